@@ -1,0 +1,35 @@
+# The toolchain and libraries that ./dev installs into .conda/.
+name: pipeloom
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # Compiler and build tools. libtorch needs the GCC that it was built with.
+  - cxx-compiler=2.0
+  - gxx_linux-64=15.3
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - mold=2.40
+  # Libraries.
+  - libtorch=2.14.1=cpu*
+  - libabseil=20260526
+  - libprotobuf=7.35
+  - nlohmann_json=3.12
+  - cli11=2.7
+  - nccl=2.29
+  - cuda-cudart-dev=13.2
+  # Tests and benchmarks.
+  - gtest=1.17
+  - gmock=1.17
+  - graphviz=14.1
+  - python=3.13
+  - pytorch=2.14.1=cpu*
+  - numpy=2.5
+  - pytest=9.1
+  # Linters.
+  - clang-tools=22.1.0
+  - clang=22.1.0
+  - clangxx=22.1.0
+  - ruff=0.16
+  - mypy=1.20

@@ -1,0 +1,3 @@
+if(NOT PIPELOOM_EXECUTOR)
+  return()
+endif()

@@ -1,0 +1,27 @@
+// The subcommands. Each is a file that declares its flags and calls a library.
+
+#ifndef PIPELOOM_CLI_COMMANDS_H_
+#define PIPELOOM_CLI_COMMANDS_H_
+
+#include <CLI/CLI.hpp>
+#include <functional>
+
+#include "absl/status/statusor.h"
+
+namespace pipeloom::cli {
+
+enum class Exit {
+  kSuccess = 0,   // done, valid or equal
+  kNegative = 1,  // invalid, different, or no schedule fits
+  kBadInput = 2,  // bad usage, or input that cannot be read or parsed
+};
+
+struct Command {
+  CLI::App* app = nullptr;
+  // Runs after parsing. An error is printed and exits with kBadInput.
+  std::function<absl::StatusOr<Exit>()> run;
+};
+
+}  // namespace pipeloom::cli
+
+#endif  // PIPELOOM_CLI_COMMANDS_H_

@@ -1,0 +1,37 @@
+#include <CLI/CLI.hpp>
+#include <iostream>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "pipeloom/cli/commands.h"
+
+namespace pipeloom::cli {
+namespace {
+
+Exit Run(int argc, char** argv) {
+  CLI::App app(
+      "Generates, checks, draws and lowers pipeline-parallel schedules.",
+      "pipeloom");
+  app.set_version_flag("--version", "pipeloom " PIPELOOM_VERSION);
+  app.require_subcommand(1);
+  const std::vector<Command> commands = {};
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? Exit::kSuccess : Exit::kBadInput;
+  }
+  for (const Command& command : commands) {
+    if (!command.app->parsed()) continue;
+    const absl::StatusOr<Exit> result = command.run();
+    if (result.ok()) return *result;
+    std::cerr << "pipeloom: error: " << result.status().message() << "\n";
+  }
+  return Exit::kBadInput;
+}
+
+}  // namespace
+}  // namespace pipeloom::cli
+
+int main(int argc, char** argv) {
+  return static_cast<int>(pipeloom::cli::Run(argc, argv));
+}

@@ -1,0 +1,85 @@
+// Runs one rank's share of a schedule on libtorch.
+
+#ifndef PIPELOOM_EXECUTOR_EXECUTOR_H_
+#define PIPELOOM_EXECUTOR_EXECUTOR_H_
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "pipeloom/executor/batch.h"
+#include "pipeloom/executor/hooks.h"
+#include "pipeloom/executor/options.h"
+#include "pipeloom/executor/stage.h"
+#include "pipeloom/ir/plan.h"
+#include "pipeloom/ir/schedule.h"
+
+namespace pipeloom {
+
+// Every rank makes the same calls in the same order, from one thread at a time.
+// No exception escapes. Once a call has failed, the transports are aborted, the
+// gradients are not to be trusted, and every later call returns that error.
+class Executor {
+ public:
+  // `stages` are those that `schedule` places on the transport's rank, in any
+  // order. A fault in this rank's own arguments is returned before anything is
+  // sent. Then the ranks compare their Plans and settings, and connect.
+  static absl::StatusOr<std::unique_ptr<Executor>> Create(
+      const Schedule& schedule, std::vector<Stage> stages,
+      ExecutorOptions options);
+
+  // Waits for work that is still on the device, within the timeout.
+  ~Executor();
+
+  // Runs every forward and backward of one batch, and adds to the weights'
+  // gradients. On an accelerator it returns once all is enqueued, in order with
+  // the caller's current stream, so a failure may surface at the next call.
+  absl::StatusOr<StepResult> Step(const Batch& batch,
+                                  const StepOptions& options = {});
+  // The same for a batch that is already split. A rank that needs no data may
+  // pass an empty list.
+  absl::StatusOr<StepResult> StepMicrobatches(
+      const std::vector<Batch>& microbatches, const StepOptions& options = {});
+
+  // Runs the forwards alone, keeping no activations and leaving the gradients
+  // as they are. There is a loss if there are a loss function and targets.
+  absl::StatusOr<StepResult> Evaluate(const Batch& batch,
+                                      const StepOptions& options = {});
+  absl::StatusOr<StepResult> EvaluateMicrobatches(
+      const std::vector<Batch>& microbatches, const StepOptions& options = {});
+
+  // Waits until the device has done all earlier steps, or they have failed.
+  absl::Status Synchronize();
+
+  // Under Shapes::kStatic, makes the next step learn the shapes again. Every
+  // rank calls it between the same two steps.
+  void ForgetShapes();
+
+  // These three are safe from any thread.
+  void SetTimeout(std::chrono::milliseconds timeout);
+  void Abort(const absl::Status& reason);
+  absl::Status status() const;
+
+  Hooks& hooks();
+  // The Plan of a training step whose shapes are known, or, under
+  // Shapes::kDynamic, of every training step.
+  const Plan& plan() const;
+  const Transport& transport() const;
+  // This pipeline's rank in the data-parallel group, or 0.
+  int replica() const;
+  // The number of the next training step.
+  int64_t step() const;
+
+ private:
+  struct State;
+  explicit Executor(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_EXECUTOR_EXECUTOR_H_

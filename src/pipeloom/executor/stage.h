@@ -1,0 +1,144 @@
+// A trainer's piece of the model, and its loss.
+
+#ifndef PIPELOOM_EXECUTOR_STAGE_H_
+#define PIPELOOM_EXECUTOR_STAGE_H_
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "pipeloom/executor/batch.h"
+#include "pipeloom/executor/tensors.h"
+
+namespace pipeloom {
+
+// Tells a stage or a loss what it is being called for.
+struct StageContext {
+  int stage = 0;
+  int microbatch = 0;
+  int64_t step = 0;
+  // False in Evaluate().
+  bool training = true;
+  // True when a forward is being repeated for its backward.
+  bool recomputing = false;
+  const Batch* batch = nullptr;
+
+  // This microbatch's side input of that name. Throws if there is none, which
+  // fails the step.
+  const at::Tensor& side(std::string_view name) const;
+};
+
+namespace internal {
+// Returns the only tensor of `tensors`, or throws an error about `what`.
+const at::Tensor& Only(const Tensors& tensors, const char* what);
+inline Tensors AsTensors(Tensors tensors) { return tensors; }
+inline Tensors AsTensors(at::Tensor tensor) { return {std::move(tensor)}; }
+}  // namespace internal
+
+// Any callable that takes a Tensor or Tensors, optionally followed by a
+// StageContext, and returns a Tensor or Tensors. It may throw.
+//
+// The inputs are the previous stage's outputs, then those of each skip
+// connection in the order of their sources.
+class StageFunction {
+ public:
+  StageFunction() = default;
+  template <typename F>
+    requires(!std::same_as<F, StageFunction>)
+  StageFunction(F f)  // NOLINT(google-explicit-constructor)
+      : call_([f = std::move(f)](const Tensors& in,
+                                 const StageContext& context) mutable {
+          using internal::AsTensors;
+          using Context = const StageContext&;
+          if constexpr (std::is_invocable_v<F&, const at::Tensor&>) {
+            return AsTensors(f(internal::Only(in, "input")));
+          } else if constexpr (std::is_invocable_v<F&, const at::Tensor&,
+                                                   Context>) {
+            return AsTensors(f(internal::Only(in, "input"), context));
+          } else if constexpr (std::is_invocable_v<F&, const Tensors&>) {
+            return AsTensors(f(in));
+          } else {
+            return AsTensors(f(in, context));
+          }
+        }) {}
+
+  explicit operator bool() const { return call_ != nullptr; }
+  Tensors operator()(const Tensors& inputs, const StageContext& context) const {
+    return call_(inputs, context);
+  }
+
+ private:
+  std::function<Tensors(const Tensors&, const StageContext&)> call_;
+};
+
+// Any callable that returns one microbatch's loss, as one number, from
+// (Tensor output, Tensor target), (Tensors outputs, Tensors targets), or the
+// latter and a StageContext. It may throw.
+class LossFunction {
+ public:
+  LossFunction() = default;
+  template <typename F>
+    requires(!std::same_as<F, LossFunction>)
+  LossFunction(F f)  // NOLINT(google-explicit-constructor)
+      : call_([f = std::move(f)](
+                  const Tensors& outputs, const Tensors& targets,
+                  const StageContext& context) mutable -> at::Tensor {
+          if constexpr (std::is_invocable_v<F&, const at::Tensor&,
+                                            const at::Tensor&>) {
+            return f(internal::Only(outputs, "output"),
+                     internal::Only(targets, "target"));
+          } else if constexpr (std::is_invocable_v<F&, const Tensors&,
+                                                   const Tensors&>) {
+            return f(outputs, targets);
+          } else {
+            return f(outputs, targets, context);
+          }
+        }) {}
+
+  explicit operator bool() const { return call_ != nullptr; }
+  at::Tensor operator()(const Tensors& outputs, const Tensors& targets,
+                        const StageContext& context) const {
+    return call_(outputs, targets, context);
+  }
+
+ private:
+  std::function<at::Tensor(const Tensors&, const Tensors&, const StageContext&)>
+      call_;
+};
+
+struct Stage {
+  // Its number in the schedule.
+  int index = 0;
+  StageFunction forward;
+  // The weights to clip and to average over replicas. Frozen ones may be
+  // listed.
+  Tensors parameters;
+  // Copies of weights that other stages hold too, under a name that they all
+  // use. Each copy starts from the earliest stage's value and gets the sum of
+  // all their gradients.
+  std::map<std::string, at::Tensor> tied;
+  // For a stage that this one feeds, the positions of the outputs that go
+  // there. A stage that is not listed gets them all.
+  std::map<int, std::vector<int>> routes;
+  // Keep only the inputs of each forward, and repeat it once for the backward
+  // with the same random numbers. Side effects, such as batch-norm statistics,
+  // happen twice.
+  bool recompute = false;
+
+  // Optional. Called for the schedule's UNSHARD and RESHARD.
+  std::function<void()> unshard;
+  std::function<void()> reshard;
+  // Optional. Called for REDUCE_GRAD, to start the trainer's own reduction. The
+  // function that it returns, if any, is called at the step's end to join it.
+  std::function<std::function<void()>()> reduce_grad;
+};
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_EXECUTOR_STAGE_H_

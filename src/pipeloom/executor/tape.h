@@ -1,0 +1,51 @@
+// The autograd graph of one microbatch on one stage, and its backward pass,
+// whole or in two halves.
+
+#ifndef PIPELOOM_EXECUTOR_TAPE_H_
+#define PIPELOOM_EXECUTOR_TAPE_H_
+
+#include <memory>
+
+#include "pipeloom/executor/tensors.h"
+
+namespace pipeloom {
+
+// Use: Watch() each input, run the forward, SetOutputs(); then Backward(), or
+// BackwardInput() and later BackwardWeight(). Methods throw what autograd
+// throws. Destroying a tape at any point frees its graph.
+class Tape {
+ public:
+  Tape();
+  Tape(Tape&&) noexcept;
+  Tape& operator=(Tape&&) noexcept;
+  ~Tape();
+
+  // Returns an alias of `input`, cut off from any earlier graph, whose gradient
+  // this tape will return. It is no leaf, so a stage may edit it in place.
+  at::Tensor Watch(const at::Tensor& input);
+
+  // Remembers where the backward starts, without keeping `outputs` alive. Any
+  // of them may be undefined, repeated, a watched input or a weight, or need
+  // no gradient.
+  void SetOutputs(const Tensors& outputs);
+
+  // B. Takes one gradient for each output, undefined where there is none, and
+  // adds to the weights' gradients. Returns one gradient for each Watch() call,
+  // undefined for an input that got none.
+  Tensors Backward(Tensors output_gradients);
+
+  // I. The same, but leaves the weights' gradients to BackwardWeight(), and
+  // frees what that will not need.
+  Tensors BackwardInput(Tensors output_gradients);
+
+  // W. Repeats none of BackwardInput()'s work.
+  void BackwardWeight();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_EXECUTOR_TAPE_H_

@@ -1,0 +1,1 @@
+pipeloom_add_library(viz PUBLIC pipeloom::ir pipeloom::lowering)
