@@ -1,0 +1,292 @@
+#include "pipeloom/ir/trace.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+namespace pipeloom {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr char kFormat[] = "pipeloom.trace";
+constexpr int kVersion = 1;
+
+std::string Quote(const std::string& text) {
+  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// Rounding both ends first keeps spans that touch from overlapping.
+double ToNanosecond(double time) {
+  return std::isfinite(time * 1000) ? std::round(time * 1000) / 1000 : 0;
+}
+
+std::string Time(double time) { return absl::StrFormat("%.3f", time); }
+
+// Viewers drop spans that overlap on one thread, so a track gets as many
+// threads, here called lanes, as it has spans at once.
+class Lanes {
+ public:
+  int Place(double start, double end) {
+    while (!busy_.empty() && busy_.begin()->first <= start) {
+      free_.insert(busy_.begin()->second);
+      busy_.erase(busy_.begin());
+    }
+    const int lane =
+        free_.empty() ? size_++ : free_.extract(free_.begin()).value();
+    busy_.emplace(end, lane);
+    return lane;
+  }
+  int size() const { return size_; }
+
+ private:
+  std::set<std::pair<double, int>> busy_;
+  std::set<int> free_;
+  int size_ = 0;
+};
+
+int ThreadId(StreamId track, int lane) {
+  return 1 + 2 * lane + (track == StreamId::kComm ? 1 : 0);
+}
+
+std::string Arguments(const TraceSpan& span) {
+  std::string out = absl::StrCat(R"("step":)", span.step);
+  if (span.action) {
+    const Action& action = *span.action;
+    absl::StrAppend(&out, R"(,"kind":")", std::string(ToString(action.kind)),
+                    R"(","stage":)", action.stage);
+    if (action.kind == ActionKind::kOverlap) {
+      absl::StrAppend(&out, R"(,"other_kind":")",
+                      std::string(ToString(action.other_kind)), "\"");
+    }
+  }
+  const auto add = [&](const char* key, int value) {
+    if (value != kNone) absl::StrAppend(&out, ",\"", key, "\":", value);
+  };
+  if (span.action) {
+    add("microbatch", span.action->microbatch);
+    add("other_stage", span.action->other_stage);
+    add("other_microbatch", span.action->other_microbatch);
+  }
+  add("peer", span.peer);
+  if (!span.detail.empty())
+    absl::StrAppend(&out, R"(,"detail":)", Quote(span.detail));
+  return out;
+}
+
+using MessageKey = std::tuple<int64_t, int, int, int>;
+
+MessageKey KeyOf(const TraceSpan& span) {
+  const Message message = span.action->message();
+  return {span.step, message.source, message.destination, message.microbatch};
+}
+
+// The indices of the two spans of a message.
+struct Ends {
+  int send = kNone;
+  int receive = kNone;
+};
+
+template <typename Integer>
+Integer ReadInteger(const Json& object, const char* key, Integer least) {
+  const Json& value = object.at(key);
+  if (!value.is_number_integer() || value.get<int64_t>() < least ||
+      value.get<int64_t>() > std::numeric_limits<Integer>::max()) {
+    throw std::invalid_argument(absl::StrCat("\"", key, "\" is out of range"));
+  }
+  return value.get<Integer>();
+}
+
+int ReadIndex(const Json& object, const char* key) {
+  return object.contains(key) ? ReadInteger(object, key, 0) : kNone;
+}
+
+ActionKind ReadKind(const Json& value) {
+  const auto& name = value.get_ref<const std::string&>();
+  for (int i = 0; i <= static_cast<int>(ActionKind::kReduceGrad); ++i) {
+    const auto kind = static_cast<ActionKind>(i);
+    if (ToString(kind) == name) return kind;
+  }
+  throw std::invalid_argument("unknown kind of action " + Quote(name));
+}
+
+TraceSpan ReadSpan(const Json& event) {
+  const Json& args = event.at("args");
+  TraceSpan span;
+  span.rank = ReadInteger(event, "pid", 0);
+  span.track = event.at("cat") == "comm" ? StreamId::kComm : StreamId::kCompute;
+  span.step = args.at("step").get<int64_t>();
+  span.peer = ReadIndex(args, "peer");
+  span.start = event.at("ts").get<double>();
+  span.end = ToNanosecond(span.start + event.at("dur").get<double>());
+  if (span.end < ToNanosecond(span.start))
+    throw std::invalid_argument("it ends before it starts");
+  span.detail = args.value("detail", "");
+  if (!args.contains("kind")) {
+    span.label = event.at("name").get<std::string>();
+    return span;
+  }
+  Action& action = span.action.emplace();
+  action.kind = ReadKind(args.at("kind"));
+  if (action.kind == ActionKind::kOverlap)
+    action.other_kind = ReadKind(args.at("other_kind"));
+  action.stage = ReadInteger(args, "stage", 0);
+  action.microbatch = ReadIndex(args, "microbatch");
+  action.other_stage = ReadIndex(args, "other_stage");
+  action.other_microbatch = ReadIndex(args, "other_microbatch");
+  return span;
+}
+
+}  // namespace
+
+std::string TraceToJson(const Trace& trace) {
+  std::vector<const TraceSpan*> spans;
+  spans.reserve(trace.spans.size());
+  for (const TraceSpan& span : trace.spans) spans.push_back(&span);
+  std::ranges::stable_sort(spans, std::less(), [](const TraceSpan* span) {
+    return ToNanosecond(span->start);
+  });
+  absl::flat_hash_map<MessageKey, Ends> messages;
+  for (int i = 0; i < spans.size(); ++i) {
+    if (!spans[i]->action || !IsMessage(spans[i]->action->kind)) continue;
+    Ends& ends = messages[KeyOf(*spans[i])];
+    (IsSend(spans[i]->action->kind) ? ends.send : ends.receive) = i;
+  }
+
+  std::string out =
+      absl::StrCat(R"({"otherData":{"format":")", kFormat, R"(","version":)",
+                   kVersion, R"(,"name":)", Quote(trace.name),
+                   R"(,"simulated":)", trace.simulated ? "true" : "false",
+                   R"(,"origin":)", trace.origin, "},\n\"traceEvents\":[");
+  const char* separator = "\n";
+  const auto event = [&](const char* phase, int rank, const auto&... rest) {
+    absl::StrAppend(&out, std::exchange(separator, ",\n"), R"({"ph":")", phase,
+                    R"(","pid":)", rank, rest..., "}");
+  };
+
+  std::map<int, std::map<StreamId, Lanes>> lanes;
+  for (int i = 0; i < spans.size(); ++i) {
+    const TraceSpan& span = *spans[i];
+    const double start = ToNanosecond(span.start);
+    const double end = std::max(start, ToNanosecond(span.end));
+    const bool message = span.action && IsMessage(span.action->kind);
+    // An arrow binds by thread and time, so even an instant message has its
+    // lane to itself.
+    const double busy_until = message ? std::max(end, start + 0.0005) : end;
+    const int thread = ThreadId(
+        span.track, lanes[span.rank][span.track].Place(start, busy_until));
+    event("X", span.rank, R"(,"tid":)", thread, R"(,"cat":")",
+          ToString(span.track), R"(","name":)",
+          Quote(span.action ? ToString(*span.action) : span.label), R"(,"ts":)",
+          Time(start), R"(,"dur":)", Time(end - start), R"(,"args":{)",
+          Arguments(span), "}");
+    if (!message) continue;
+    const Ends ends = messages[KeyOf(span)];
+    if (ends.send == kNone || ends.receive == kNone) continue;
+    if (i != ends.send && i != ends.receive) continue;
+    // A receive may be posted before its send, but an arrow points forward.
+    const double time =
+        std::clamp(ToNanosecond(spans[ends.send]->start), start, end);
+    event(i == ends.send ? "s" : "f", span.rank, R"(,"tid":)", thread,
+          R"(,"cat":"message","name":"message","id":)", ends.send + 1,
+          R"(,"ts":)", Time(time), i == ends.send ? "" : R"(,"bp":"e")");
+  }
+  for (const MemorySample& sample : trace.memory) {
+    event("C", sample.rank, R"(,"name":"memory","ts":)",
+          Time(ToNanosecond(sample.time)), R"(,"args":{"held":)",
+          Json(std::isfinite(sample.value) ? sample.value : 0).dump(), "}");
+  }
+  for (const auto& [rank, tracks] : lanes) {
+    event("M", rank, R"(,"name":"process_name","args":{"name":"rank )", rank,
+          "\"}");
+    event("M", rank, R"(,"name":"process_sort_index","args":{"sort_index":)",
+          rank, "}");
+    for (const auto& [track, used] : tracks) {
+      for (int lane = 0; lane < used.size(); ++lane) {
+        event("M", rank, R"(,"tid":)", ThreadId(track, lane),
+              R"(,"name":"thread_name","args":{"name":")", ToString(track),
+              "\"}");
+      }
+    }
+  }
+  return out + "\n]}\n";
+}
+
+absl::StatusOr<Trace> ParseTrace(std::string_view json) {
+  std::string place = "not a pipeloom trace";
+  try {
+    const Json root = Json::parse(json);
+    if (!root.contains("otherData") ||
+        root.at("otherData").value("format", "") != kFormat) {
+      throw std::invalid_argument(
+          absl::StrCat(R"("otherData" does not say ")", kFormat, "\""));
+    }
+    place = "the trace's header";
+    const Json& header = root.at("otherData");
+    if (const int version = ReadInteger(header, "version", 1);
+        version > kVersion) {
+      throw std::invalid_argument(absl::StrCat(
+          "version ", version, " is newer than this release, which reads ",
+          kVersion, "; upgrade pipeloom"));
+    }
+    Trace trace;
+    trace.name = header.at("name").get<std::string>();
+    trace.simulated = header.at("simulated").get<bool>();
+    trace.origin = ReadInteger<int64_t>(header, "origin", 0);
+    int index = 0;
+    for (const Json& event :
+         root.at("traceEvents").get_ref<const Json::array_t&>()) {
+      place = absl::StrCat("trace event ", index++);
+      const Json& phase = event.at("ph");
+      if (phase == "X") trace.spans.push_back(ReadSpan(event));
+      if (phase == "C") {
+        trace.memory.push_back({ReadInteger(event, "pid", 0),
+                                event.at("ts").get<double>(),
+                                event.at("args").at("held").get<double>()});
+      }
+    }
+    std::ranges::stable_sort(trace.spans, std::less(), &TraceSpan::start);
+    return trace;
+  } catch (const std::exception& error) {
+    return absl::InvalidArgumentError(absl::StrCat(place, ": ", error.what()));
+  }
+}
+
+Trace MergeTraces(std::vector<Trace> traces) {
+  Trace merged;
+  if (traces.empty()) return merged;
+  merged.name = traces.front().name;
+  merged.simulated = std::ranges::all_of(traces, &Trace::simulated);
+  merged.origin =
+      std::ranges::min_element(traces, std::less(), &Trace::origin)->origin;
+  for (Trace& trace : traces) {
+    const auto shift = static_cast<double>(trace.origin - merged.origin);
+    for (TraceSpan& span : trace.spans) {
+      span.start += shift;
+      span.end += shift;
+      merged.spans.push_back(std::move(span));
+    }
+    for (MemorySample sample : trace.memory) {
+      sample.time += shift;
+      merged.memory.push_back(sample);
+    }
+  }
+  return merged;
+}
+
+}  // namespace pipeloom
