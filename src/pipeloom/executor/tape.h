@@ -22,6 +22,8 @@ class Tape {
 
   // Returns an alias of `input`, cut off from any earlier graph, whose gradient
   // this tape will return. It is no leaf, so a stage may edit it in place.
+  // It shares memory and version counter with `input`. One that is undefined or
+  // of an integer type gets no gradient.
   at::Tensor Watch(const at::Tensor& input);
 
   // Remembers where the backward starts, without keeping `outputs` alive. Any
@@ -31,11 +33,18 @@ class Tape {
 
   // B. Takes one gradient for each output, undefined where there is none, and
   // adds to the weights' gradients. Returns one gradient for each Watch() call,
-  // undefined for an input that got none.
+  // undefined for an input that got none. These may share memory with
+  // `output_gradients`; no weight's gradient does.
   Tensors Backward(Tensors output_gradients);
 
   // I. The same, but leaves the weights' gradients to BackwardWeight(), and
-  // frees what that will not need.
+  // frees what that will not need. Until then, nothing may write to the watched
+  // inputs, to `output_gradients` or to the gradients returned.
+  //
+  // Matrix products and convolutions leave their weights' share of the work for
+  // later. Other operations, custom functions among them, do it now and keep
+  // the result. One that runs a backward of its own, such as a reentrant
+  // checkpoint, adds to its weights' gradients now.
   Tensors BackwardInput(Tensors output_gradients);
 
   // W. Repeats none of BackwardInput()'s work.
