@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -67,6 +68,8 @@ class Transport {
   virtual int size() const = 0;
   virtual c10::Device device() const = 0;
   virtual std::optional<c10::Stream> stream() const { return std::nullopt; }
+  // Each member's rank in the whole job, or nothing if that is not known.
+  virtual std::vector<int> world_ranks() const { return {}; }
 
   // Readies `links`, so that no later call waits for a first contact. Every
   // rank passes the same sorted list. May block, and may be called again.

@@ -1,0 +1,52 @@
+// A transport on any of PyTorch's process-group backends.
+
+#ifndef PIPELOOM_EXECUTOR_TRANSPORTS_C10D_H_
+#define PIPELOOM_EXECUTOR_TRANSPORTS_C10D_H_
+
+#include <c10/core/Device.h>
+
+#include <memory>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "pipeloom/executor/transport.h"
+
+namespace pipeloom {
+
+// On the CPU this is a host transport. On an accelerator it is a stream
+// transport: it issues the backend's calls, and the waits for them, under a
+// stream of its own.
+//
+// A lost connection is reported as Unavailable, and a peer's abort as Aborted.
+// Sizes are the caller's to match: Gloo passes a short message silently, and
+// ends the process on a long one.
+class C10dTransport : public Transport {
+ public:
+  // For the trainer's own calls between steps. Abort() ends those too, and
+  // leaves the backend unusable.
+  virtual const c10::intrusive_ptr<c10d::Backend>& backend() const = 0;
+};
+
+struct C10dOptions {
+  // Where the tensors are. An accelerator needs its index.
+  c10::Device device = c10::kCPU;
+  // Optional. A store that this group's ranks share with no other group, such
+  // as the process group's own. With it, the peers of a rank that aborts fail
+  // with its reason instead of a closed connection. A thread polls it; if the
+  // store has stopped answering at teardown, that thread is left to end later.
+  c10::intrusive_ptr<c10d::Store> store;
+  // Each member's rank in the whole job. By default the backend is asked.
+  std::vector<int> world_ranks;
+};
+
+// Every rank of the backend's group makes one. Destroying it leaves the backend
+// as it is. A backend that has a timeout of its own for enqueued work, as
+// ProcessGroupNCCL does, should be given a longer one than the executor's.
+absl::StatusOr<std::shared_ptr<C10dTransport>> MakeC10dTransport(
+    c10::intrusive_ptr<c10d::Backend> backend, C10dOptions options = {});
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_EXECUTOR_TRANSPORTS_C10D_H_

@@ -1,0 +1,57 @@
+// Transports between processes, on Gloo over TCP. Tensors are on the CPU.
+
+#ifndef PIPELOOM_EXECUTOR_TRANSPORTS_GLOO_H_
+#define PIPELOOM_EXECUTOR_TRANSPORTS_GLOO_H_
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "pipeloom/executor/transports/c10d.h"
+#include "pipeloom/executor/transports/world.h"
+
+namespace pipeloom {
+
+struct GlooOptions {
+  // The group's members, as ranks of the world, in the order of their ranks in
+  // the group. Empty means the whole world.
+  std::vector<int> ranks;
+  // For meeting and connecting, and for the trainer's own calls on backend().
+  std::chrono::milliseconds timeout = std::chrono::minutes(5);
+  // The network interface. The default is the first in $GLOO_SOCKET_IFNAME;
+  // else loopback on a single host; else the address of this host's name.
+  std::string interface;
+};
+
+// Connects a new group. Only its members call this, and those that share
+// several groups make them in the same order. It may be called again for the
+// same ranks, as after a failure.
+//
+// The reason for an abort reaches the peers over the connections themselves.
+// Ranks may destroy their ends at different times: each first sees its messages
+// delivered, and then closes backend() too.
+absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
+    const World& world, const GlooOptions& options = {});
+
+// The same, in the World that WorldFromEnvironment() gives.
+absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
+    const GlooOptions& options = {});
+
+// The two groups of a process in a world of several pipelines.
+struct GlooPipelines {
+  std::shared_ptr<C10dTransport> pipeline;
+  // For ExecutorOptions::data_parallel. Null if there is one pipeline.
+  std::shared_ptr<C10dTransport> data_parallel;
+};
+
+// Makes each `pipeline_size` consecutive ranks a pipeline; `options.ranks` must
+// be empty. Every rank of the world calls it.
+absl::StatusOr<GlooPipelines> MakeGlooPipelines(const World& world,
+                                                int pipeline_size,
+                                                GlooOptions options = {});
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_EXECUTOR_TRANSPORTS_GLOO_H_

@@ -1,0 +1,2 @@
+// See gloo/context.h in this folder.
+#include <gloo/context.h>

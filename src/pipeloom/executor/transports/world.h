@@ -1,0 +1,46 @@
+// How the processes of a job find each other.
+
+#ifndef PIPELOOM_EXECUTOR_TRANSPORTS_WORLD_H_
+#define PIPELOOM_EXECUTOR_TRANSPORTS_WORLD_H_
+
+#include <chrono>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace pipeloom {
+
+// This process's place in the job. A trainer that has a store already fills it
+// in itself.
+struct World {
+  c10::intrusive_ptr<c10d::Store> store;
+  int rank = 0;
+  int size = 1;
+  // Its number on this machine, which usually picks its device.
+  int local_rank = 0;
+  // If all ranks are on this machine, nothing listens beyond loopback.
+  bool single_host = true;
+};
+
+// Reads RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and, if set, LOCAL_RANK, as
+// torchrun sets them, and connects to the job's store. Rank 0 serves the store
+// unless torchrun does, and must then keep its World for as long as any rank
+// makes groups.
+//
+// Returns InvalidArgument, naming the variable, if one is missing or malformed.
+absl::StatusOr<World> WorldFromEnvironment(
+    std::chrono::milliseconds timeout = std::chrono::minutes(5));
+
+// Meets the other processes of `ranks`, which are distinct ranks of the world
+// and include this one. Returns a part of the store that they share, and that
+// no earlier meeting has used, even one before the job's restart.
+//
+// After `timeout` it returns DeadlineExceeded, naming who is missing.
+absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Meet(
+    const World& world, const std::vector<int>& ranks,
+    std::chrono::milliseconds timeout);
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_EXECUTOR_TRANSPORTS_WORLD_H_

@@ -1,0 +1,275 @@
+// The host transports, with threads for ranks. Gloo runs over loopback.
+
+#include <ATen/ATen.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <filesystem>
+#include <future>
+#include <latch>
+#include <thread>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+
+#include "pipeloom/executor/transports/gloo.h"
+#include "pipeloom/executor/transports/local.h"
+#include "tests/support/status.h"
+
+namespace pipeloom {
+namespace {
+
+using enum Transfer::Direction;
+using End = std::shared_ptr<Transport>;
+using std::chrono::milliseconds;
+using test::FailsWith;
+using test::Must;
+
+void OnThreads(int count, const std::function<void(int)>& body) {
+  std::vector<std::future<void>> ranks(count);
+  for (int rank = 0; rank < count; ++rank) {
+    ranks[rank] = std::async(std::launch::async, body, rank);
+  }
+  for (auto& rank : ranks) rank.get();
+}
+
+absl::Status Await(absl::StatusOr<std::unique_ptr<Pending>> pending) {
+  return pending.ok() ? (*pending)->Wait() : pending.status();
+}
+
+absl::Status Move(Transport& end, Transfer::Direction direction, int peer,
+                  const at::Tensor& tensor) {
+  return Await(end.Post({{direction, peer, tensor}}));
+}
+
+// The entries of a folder of /proc/self.
+int Count(const std::string& folder) {
+  const std::filesystem::directory_iterator entries("/proc/self/" + folder);
+  return std::distance(begin(entries), end(entries));
+}
+
+// "local", "gloo", or "borrowed": a trainer's own backend, with a store.
+class TransportTest : public testing::TestWithParam<std::string> {
+ protected:
+  std::vector<End> Make(int size) {
+    if (GetParam() == "local") return MakeLocalTransports(size);
+    std::vector<End> ends(size);
+    std::vector<std::shared_ptr<C10dTransport>> groups(size);
+    OnThreads(size, [&](int rank) {
+      ends[rank] = groups[rank] = Must(MakeGlooTransport({store_, rank, size}));
+      if (GetParam() == "gloo") return;
+      ends[rank] =
+          Must(MakeC10dTransport(groups[rank]->backend(), {.store = store_}));
+    });
+    if (GetParam() == "borrowed") lenders_ = std::move(groups);
+    return ends;
+  }
+
+  c10::intrusive_ptr<c10d::Store> store_ =
+      c10::make_intrusive<c10d::HashStore>();
+  std::vector<std::shared_ptr<C10dTransport>> lenders_;
+};
+
+INSTANTIATE_TEST_SUITE_P(, TransportTest,
+                         testing::Values("local", "gloo", "borrowed"),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(TransportTest, CarriesEveryDtypeInOrder) {
+  const std::vector<End> ends = Make(2);
+  std::vector<Transfer> sends, receives;
+  for (at::ScalarType type :
+       {at::kBool, at::kByte, at::kShort, at::kLong, at::kHalf, at::kBFloat16,
+        at::kDouble, at::kComplexFloat, at::kFloat8_e4m3fn, at::kUInt16}) {
+    sends.push_back({kSend, 1, (at::rand({3, 5}) * 9).floor().to(type)});
+    receives.push_back({kRecv, 0, at::empty({3, 5}, type)});
+  }
+  // Neither call may wait for the other end.
+  const auto sent = Must(ends[0]->Post(sends));
+  for (const Transfer& one : receives) ASSERT_OK(Await(ends[1]->Post({one})));
+  ASSERT_OK(sent->Wait());
+  for (size_t i = 0; i < sends.size(); ++i) {
+    EXPECT_TRUE(receives[i].tensor.view(at::kByte).equal(
+        sends[i].tensor.view(at::kByte)))
+        << i;
+  }
+}
+
+TEST_P(TransportTest, BuffersNothing) {
+  const std::vector<End> ends = Make(2);
+  auto sent = std::async(std::launch::async,
+                         [&] { return Move(*ends[0], kSend, 1, at::ones(1)); });
+  EXPECT_EQ(sent.wait_for(milliseconds(50)), std::future_status::timeout);
+  EXPECT_OK(Move(*ends[1], kRecv, 0, at::empty(1)));
+  EXPECT_OK(sent.get());
+}
+
+TEST_P(TransportTest, SumsInRankOrder) {
+  const std::vector<End> ends = Make(4);
+  for (const std::vector<int>& ranks :
+       {std::vector{0, 1, 2, 3}, {0, 2, 3}, {1, 3}, {2}}) {
+    for (int length : {0, 1, 7, 100003}) {
+      const at::Tensor values = at::randn({4, length});
+      at::Tensor expected = at::zeros(length);
+      for (int rank : ranks) expected += values[rank];
+      OnThreads(ranks.size(), [&](int i) {
+        const at::Tensor sum = values[ranks[i]].clone();
+        EXPECT_OK(Await(ends[ranks[i]]->AllReduce(sum, ranks)));
+        EXPECT_TRUE(sum.equal(expected)) << ranks[i] << " " << length;
+      });
+    }
+  }
+}
+
+TEST_P(TransportTest, SumsMayBeAwaitedInAnyOrder) {
+  const std::vector<End> ends = Make(3);
+  std::vector<at::Tensor> sums;
+  std::vector<std::unique_ptr<Pending>> pending;
+  for (const End& end : ends) {
+    for (int length : {50000, 3, 60000}) {
+      sums.push_back(at::ones(length, at::kShort));
+      pending.push_back(Must(end->AllReduce(sums.back(), {0, 1, 2})));
+    }
+  }
+  for (int i = 8; i >= 0; --i) {
+    ASSERT_OK(pending[i]->Wait());
+    EXPECT_TRUE(sums[i].eq(3).all().item<bool>());
+  }
+}
+
+TEST_P(TransportTest, RefusesBadArgumentsAndStaysUsable) {
+  const std::vector<End> ends = Make(2);
+  Transport& end = *ends[0];
+  EXPECT_THAT(Move(end, kSend, 2, at::ones(1)), FailsWith("has no peer 2"));
+  EXPECT_THAT(Move(end, kRecv, 0, at::ones(1)), FailsWith("has no peer 0"));
+  EXPECT_THAT(Move(end, kSend, 1, at::ones({2, 2}).t()),
+              FailsWith("contiguous"));
+  EXPECT_THAT(Move(end, kSend, 1, at::empty(1, at::kMeta)),
+              FailsWith("a tensor on meta"));
+  for (const std::vector<int>& ranks : {std::vector{1}, {1, 0}, {0, 2}, {}}) {
+    EXPECT_THAT(end.AllReduce(at::ones(1), ranks), FailsWith("cannot all-red"));
+  }
+  EXPECT_OK(end.Health());
+}
+
+TEST_P(TransportTest, AbortWakesEveryoneWithItsReasonAndLeaksNothing) {
+  Make(1);  // libtorch sets some things up once.
+  lenders_.clear();
+  const int files = Count("fd");
+  const int threads = Count("task");
+  for (int length : {1, 100000}) {
+    const std::vector<End> ends = Make(4);
+    // Rank 3 takes no part, so nothing here can finish.
+    std::latch posted(3);
+    OnThreads(4, [&](int rank) {
+      if (rank == 3) {
+        posted.wait();
+        return ends[1]->Abort(absl::InternalError("boom"));
+      }
+      auto pending = ends[rank]->AllReduce(at::ones(length), {0, 1, 2, 3});
+      posted.count_down();
+      // As the watchdog does.
+      auto result = std::async(std::launch::async,
+                               [&] { return Await(std::move(pending)); });
+      while (result.wait_for(milliseconds(10)) != std::future_status::ready) {
+        const absl::Status health = ends[rank]->Health();
+        if (!health.ok()) ends[rank]->Abort(health);
+      }
+      const absl::Status status = result.get();
+      EXPECT_EQ(status.message(), rank == 1 ? "boom" : "rank 1 failed: boom");
+      ends[rank]->Abort(status);
+      EXPECT_EQ(ends[rank]->Health(), status);
+      EXPECT_EQ(Move(*ends[rank], kSend, 3, at::ones(1)), status);
+    });
+  }
+  lenders_.clear();
+  EXPECT_EQ(Count("fd"), files);
+  // A joined thread lingers in /proc for a moment.
+  for (int i = 0; i < 500 && Count("task") > threads; ++i) {
+    std::this_thread::sleep_for(milliseconds(10));
+  }
+  EXPECT_LE(Count("task"), threads);
+}
+
+TEST_P(TransportTest, WaitingForADestroyedEndFails) {
+  std::vector<End> ends = Make(2);
+  const auto pending = Must(ends[0]->Post({{kRecv, 1, at::empty(1)}}));
+  ends[1] = nullptr;
+  if (!lenders_.empty()) lenders_[1] = nullptr;
+  const absl::Status status = pending->Wait();
+  EXPECT_TRUE(absl::IsUnavailable(status)) << status;
+  EXPECT_THAT(status, FailsWith("rank 1"));
+}
+
+TEST_P(TransportTest, ASenderMayLeaveAtOnce) {
+  std::vector<End> ends = Make(2);
+  const at::Tensor sent = at::rand(4 << 20);
+  const at::Tensor received = at::empty_like(sent);
+  const auto pending = Must(ends[1]->Post({{kRecv, 0, received}}));
+  ASSERT_OK(Move(*ends[0], kSend, 1, sent));
+  ends[0] = nullptr;
+  if (!lenders_.empty()) lenders_[0] = nullptr;
+  ASSERT_OK(pending->Wait());
+  EXPECT_TRUE(received.equal(sent));
+}
+
+TEST(LocalTest, SizeMismatchFailsBothEnds) {
+  const std::vector<End> ends = MakeLocalTransports(2);
+  const auto sent = Must(ends[0]->Post({{kSend, 1, at::ones(2)}}));
+  const auto mismatch =
+      FailsWith("rank 0 sends 8 bytes, but rank 1 receives 4");
+  EXPECT_THAT(Move(*ends[1], kRecv, 0, at::empty(1)), mismatch);
+  EXPECT_THAT(sent->Wait(), mismatch);
+}
+
+TEST(LocalTest, RunReturnsTheFirstError) {
+  const absl::Status status = RunLocalRanks(3, [](const End& end) {
+    if (end->rank() == 2) throw std::runtime_error("boom");
+    return Move(*end, kRecv, 2, at::empty(1));
+  });
+  EXPECT_EQ(status.message(), "boom");
+  EXPECT_OK(RunLocalRanks(2, [](const End&) { return absl::OkStatus(); }));
+  EXPECT_THAT(RunLocalRanks(0, nullptr), FailsWith("at least 1 rank"));
+}
+
+TEST(GlooTest, PipelinesAndTheTrainersOwnCallsCoexist) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  OnThreads(4, [&](int rank) {
+    const GlooPipelines groups = Must(MakeGlooPipelines({store, rank, 4}, 2));
+    EXPECT_THAT(groups.pipeline->world_ranks(),
+                testing::ElementsAre(rank / 2 * 2, rank / 2 * 2 + 1));
+    EXPECT_EQ(groups.data_parallel->rank(), rank / 2);
+    std::vector<at::Tensor> sum = {at::full({1}, rank)};
+    EXPECT_OK(Await(groups.data_parallel->AllReduce(sum[0], {0, 1})));
+    EXPECT_EQ(sum[0].item<int>(), 2 + rank % 2 * 2);
+    // A borrowed backend outlives its transport unharmed.
+    EXPECT_EQ(
+        Must(MakeC10dTransport(groups.pipeline->backend()))->world_ranks(),
+        groups.pipeline->world_ranks());
+    groups.pipeline->backend()->allreduce(sum)->wait();
+    EXPECT_EQ(sum[0].item<int>(), 6);
+  });
+}
+
+TEST(GlooTest, NamesWhoIsMissingAndMeetsAfreshAfterwards) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  const GlooOptions brief = {.timeout = milliseconds(50)};
+  EXPECT_THAT(MakeGlooTransport({store, 1, 3}, brief),
+              FailsWith("rank 0 did not join the group [0,1,2]"));
+  EXPECT_THAT(MakeGlooTransport({store, 0, 3}, brief),
+              FailsWith("ranks 1, 2 did not join"));
+  OnThreads(3,
+            [&](int rank) { EXPECT_OK(MakeGlooTransport({store, rank, 3})); });
+  EXPECT_THAT(MakeGlooTransport({store, 0, 3}, {.ranks = {1, 2}}),
+              FailsWith("include this one"));
+  EXPECT_THAT(MakeGlooPipelines({store, 0, 3}, 2), FailsWith("not divide"));
+}
+
+TEST(GlooTest, NamesABadVariable) {
+  setenv("WORLD_SIZE", "2", 1);
+  unsetenv("RANK");
+  EXPECT_THAT(WorldFromEnvironment(), FailsWith("RANK is not set"));
+  setenv("RANK", "2", 1);
+  EXPECT_THAT(WorldFromEnvironment(),
+              FailsWith("RANK is \"2\", but must be a number from 0 to 1"));
+}
+
+}  // namespace
+}  // namespace pipeloom
