@@ -18,7 +18,8 @@ struct Interval {
 
 struct Timeline {
   // One interval for each action of Schedule::rows. Both ends of a message
-  // run from its producer's end until `comm` later.
+  // run from its producer's end until `comm` later. A sharding action is an
+  // instant, at the end of the compute before it.
   std::vector<std::vector<Interval>> rows;
   // From 0 to the last action's end.
   double step = 0;
@@ -37,6 +38,10 @@ struct Timeline {
 // `costs` do not fit the schedule.
 absl::StatusOr<Timeline> Simulate(const Schedule& schedule,
                                   const Costs& costs = {});
+
+// Applies the compute `action` to a rank's memory `level`, and returns the
+// highest level on the way. A B changes it as an I and then a W would.
+double ApplyMemory(const Action& action, const Costs& costs, double& level);
 
 }  // namespace pipeloom
 

@@ -1,0 +1,40 @@
+// Schedules to and from files. docs/formats.md describes the formats.
+
+#ifndef PIPELOOM_IR_SCHEDULE_IO_H_
+#define PIPELOOM_IR_SCHEDULE_IO_H_
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "pipeloom/ir/schedule.h"
+
+namespace pipeloom {
+
+enum class ScheduleFormat {
+  kCsv,    // PyTorch's: a row for each rank, a cell for each action
+  kJson,   // the protobuf form as JSON
+  kProto,  // the protobuf form in binary
+};
+
+// The format that a file's ending stands for, in any letter case: .csv, .json,
+// or one of .pb, .binpb and .proto.
+std::optional<ScheduleFormat> ScheduleFormatOfPath(std::string_view path);
+
+// Reads any of the formats, telling them apart by content. The schedule is
+// parsed, not verified. Returns InvalidArgument with the line and column.
+absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes);
+
+// The same, from a file or "-". Errors name the file, and so does a schedule
+// that has no name of its own. Returns NotFound if there is no such file.
+absl::StatusOr<Schedule> ReadSchedule(std::string_view path);
+
+// Returns InvalidArgument for a schedule that would read back as another, such
+// as one with skip connections in CSV. CSV drops the name.
+absl::StatusOr<std::string> SerializeSchedule(const Schedule& schedule,
+                                              ScheduleFormat format);
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_IR_SCHEDULE_IO_H_
