@@ -10,10 +10,27 @@
 
 namespace pipeloom {
 
+class Registry;
+
 // `source` is NAME:p=RANKS,m=MICROBATCHES[,v=STAGES_PER_RANK], the path of a
 // schedule file, or "-" for standard input. A file's schedule is parsed, not
 // verified.
+//
+// NAME is in Registry::Global() (see registry.h), or is the path of a pattern
+// file, which ends in ".loom".
 absl::StatusOr<Schedule> LoadSchedule(std::string_view source);
+absl::StatusOr<Schedule> LoadSchedule(std::string_view source,
+                                      const Registry& registry);
+
+// Whether LoadSchedule() reads `source` as a schedule file or standard input,
+// where actions have a line and a column, rather than generating it. The file
+// need not exist. One that does wins over a name of the same spelling.
+bool IsScheduleFile(std::string_view source);
+
+// Parses "p=4,m=8,v=2", in any order. A key that is left out gives zero.
+// ScheduleSize is in registry.h.
+struct ScheduleSize;
+absl::StatusOr<ScheduleSize> ParseScheduleSize(std::string_view text);
 
 }  // namespace pipeloom
 

@@ -1,0 +1,32 @@
+// Forwards alone, for evaluation. With several stages to a rank, microbatches
+// loop over the ranks a round at a time.
+
+#include "pipeloom/schedules/generators/generators.h"
+#include "pipeloom/schedules/generators/rounds.h"
+#include "pipeloom/schedules/row_builder.h"
+
+namespace pipeloom::generators {
+namespace {
+
+Schedule Build(const ScheduleSize& size) {
+  const Rounds rounds(size);
+  return BuildSchedule(size, Placement::kLoop, [&](int, RowBuilder& row) {
+    for (int i = 0; i < rounds.count(); ++i)
+      row.Forward(rounds.ForwardChunk(i));
+  });
+}
+
+}  // namespace
+
+Generator Inference() {
+  return {.name = "inference",
+          .aliases = {"ForwardOnly"},
+          .summary = "forwards only",
+          .bubble = "(p-1)F/v",
+          .memory = "none kept",
+          .stages_per_rank = StagesPerRank::Any(1),
+          .forward_only = true,
+          .generate = Build};
+}
+
+}  // namespace pipeloom::generators

@@ -1,0 +1,36 @@
+// Interleaved 1F1B: microbatches loop over the ranks v times, a round at a
+// time. A rank warms up until the first round reaches its last chunk, with two
+// more forwards for every rank after it, then alternates.
+
+#include "pipeloom/schedules/generators/generators.h"
+#include "pipeloom/schedules/generators/rounds.h"
+#include "pipeloom/schedules/row_builder.h"
+
+namespace pipeloom::generators {
+namespace {
+
+Schedule Build(const ScheduleSize& size) {
+  const Rounds rounds(size);
+  return BuildSchedule(size, Placement::kLoop, [&](int rank, RowBuilder& row) {
+    const int warmup = rounds.lead() + (2 * (size.ranks - 1 - rank));
+    for (int i = -warmup; i < rounds.count(); ++i) {
+      if (i + warmup < rounds.count())
+        row.Forward(rounds.ForwardChunk(i + warmup));
+      if (i >= 0) row.Backward(rounds.BackwardChunk(i));
+    }
+  });
+}
+
+}  // namespace
+
+Generator Interleaved() {
+  return {.name = "interleaved",
+          .aliases = {"Interleaved1F1B"},
+          .summary = "1F1B, looping over the ranks v times",
+          .bubble = "(p-1)(F+I+W)/v",
+          .memory = "p+(p-1)/v",
+          .stages_per_rank = StagesPerRank::Any(2),
+          .generate = Build};
+}
+
+}  // namespace pipeloom::generators
