@@ -51,20 +51,19 @@ class TransportTest : public testing::TestWithParam<std::string> {
  protected:
   std::vector<End> Make(int size) {
     if (GetParam() == "local") return MakeLocalTransports(size);
+    const auto store = c10::make_intrusive<c10d::HashStore>();
     std::vector<End> ends(size);
     std::vector<std::shared_ptr<C10dTransport>> groups(size);
     OnThreads(size, [&](int rank) {
-      ends[rank] = groups[rank] = Must(MakeGlooTransport({store_, rank, size}));
+      ends[rank] = groups[rank] = Must(MakeGlooTransport({store, rank, size}));
       if (GetParam() == "gloo") return;
       ends[rank] =
-          Must(MakeC10dTransport(groups[rank]->backend(), {.store = store_}));
+          Must(MakeC10dTransport(groups[rank]->backend(), {.store = store}));
     });
     if (GetParam() == "borrowed") lenders_ = std::move(groups);
     return ends;
   }
 
-  c10::intrusive_ptr<c10d::Store> store_ =
-      c10::make_intrusive<c10d::HashStore>();
   std::vector<std::shared_ptr<C10dTransport>> lenders_;
 };
 
@@ -156,27 +155,23 @@ TEST_P(TransportTest, AbortWakesEveryoneWithItsReasonAndLeaksNothing) {
   const int threads = Count("task");
   for (int length : {1, 100000}) {
     const std::vector<End> ends = Make(4);
-    // Rank 3 takes no part, so nothing here can finish.
-    std::latch posted(3);
-    OnThreads(4, [&](int rank) {
-      if (rank == 3) {
+    // Rank 3 waits for something else, so nothing here can finish.
+    std::latch posted(4);
+    OnThreads(5, [&](int rank) {
+      if (rank == 4) {
         posted.wait();
         return ends[1]->Abort(absl::InternalError("boom"));
       }
-      auto pending = ends[rank]->AllReduce(at::ones(length), {0, 1, 2, 3});
+      auto pending =
+          rank == 3 ? ends[3]->Post({{kRecv, 1, at::ones(length)},
+                                     {kRecv, 1, at::ones(length)}})
+                    : ends[rank]->AllReduce(at::ones(length), {0, 1, 2, 3});
       posted.count_down();
-      // As the watchdog does.
-      auto result = std::async(std::launch::async,
-                               [&] { return Await(std::move(pending)); });
-      while (result.wait_for(milliseconds(10)) != std::future_status::ready) {
-        const absl::Status health = ends[rank]->Health();
-        if (!health.ok()) ends[rank]->Abort(health);
-      }
-      const absl::Status status = result.get();
+      const absl::Status status = Await(std::move(pending));
       EXPECT_EQ(status.message(), rank == 1 ? "boom" : "rank 1 failed: boom");
       ends[rank]->Abort(status);
       EXPECT_EQ(ends[rank]->Health(), status);
-      EXPECT_EQ(Move(*ends[rank], kSend, 3, at::ones(1)), status);
+      EXPECT_EQ(Move(*ends[rank], kSend, rank ^ 1, at::ones(1)), status);
     });
   }
   lenders_.clear();

@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -55,6 +56,21 @@ struct OverlappedPair {
   std::function<void()> backward;
 };
 
+// The flight recorder keeps each rank's latest actions in a file, from which
+// `pipeloom diagnose` tells why a job hung or failed.
+struct FlightRecorderOptions {
+  // Where the files go. The default is $PIPELOOM_FLIGHT_RECORD; without either
+  // the recorder is off.
+  std::string folder;
+  // The number of actions to keep. The default holds a few steps.
+  std::optional<int> capacity;
+  // This pipeline's number in the job. The default comes from the transports.
+  std::optional<int> pipeline;
+  // Note a SIGTERM or SIGINT that ends the process, so that ranks which the
+  // launcher stops are not taken for dead. A program's own handler is left be.
+  bool note_signals = true;
+};
+
 struct ExecutorOptions {
   // Needed on the last stage's rank, unless the schedule is forward-only.
   LossFunction loss;
@@ -83,6 +99,7 @@ struct ExecutorOptions {
   // training and of evaluation get `first_step_timeout`, if that is longer.
   std::chrono::milliseconds timeout = std::chrono::minutes(5);
   std::chrono::milliseconds first_step_timeout = std::chrono::minutes(15);
+  FlightRecorderOptions flight_recorder;
 
   // For a pass of one's own: edits each Plan after lowering. Every rank must
   // make the same edits. The result is checked again, unless `check_plan` is

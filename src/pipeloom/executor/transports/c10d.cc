@@ -16,6 +16,20 @@
 
 namespace pipeloom {
 namespace internal {
+namespace {
+
+// Drops the source location that starts Gloo's errors, and the general advice
+// that ends them.
+std::string Trimmed(const absl::Status& error) {
+  std::string text(error.message());
+  const size_t location_end = text.find("] ");
+  if (text.starts_with('[') && location_end != std::string::npos) {
+    text.erase(0, location_end + 2);
+  }
+  return text.substr(0, text.find(". This is typically caused"));
+}
+
+}  // namespace
 
 absl::Status C10dBase::Error() {
   if (!failed_.load(std::memory_order_acquire)) return absl::OkStatus();
@@ -53,7 +67,7 @@ absl::Status C10dBase::Fail(int peer, const absl::Status& error) {
   return Note(absl::UnavailableError(absl::StrCat(
                   "lost the ", name(), " connection to ",
                   peer < 0 ? "the group" : absl::StrCat("rank ", peer), ": ",
-                  error.message())),
+                  Trimmed(error))),
               /*is_notice=*/false);
 }
 

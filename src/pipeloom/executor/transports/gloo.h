@@ -29,7 +29,9 @@ struct GlooOptions {
 // several groups make them in the same order. It may be called again for the
 // same ranks, as after a failure.
 //
-// The reason for an abort reaches the peers over the connections themselves.
+// The reason for an abort travels over the connections themselves, and a peer
+// reads it when it next talks to a rank that has aborted.
+//
 // Ranks may destroy their ends at different times: each first sees its messages
 // delivered, and then closes backend() too.
 absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
