@@ -38,6 +38,16 @@ struct Spelling {
 absl::StatusOr<Action> ParseAction(std::string_view text,
                                    Spelling* spelling = nullptr);
 
+// Whether `text` was meant as an action, even if it is a broken one such as
+// "0F1x". A title such as "1F1B schedule" was not.
+bool LooksLikeAction(std::string_view text);
+
+// Whether a send or a receive runs along the chain, and so needs no "@".
+bool FacesNeighbour(const Action& message);
+
+// Whether ParseAction() reads ToString(action) back as `action`.
+bool IsWritable(const Action& action);
+
 }  // namespace pipeloom
 
 #endif  // PIPELOOM_IR_ACTION_TEXT_H_

@@ -3,8 +3,10 @@
 #ifndef PIPELOOM_IR_JSON_H_
 #define PIPELOOM_IR_JSON_H_
 
+#include <cstddef>
 #include <initializer_list>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -17,6 +19,14 @@ namespace pipeloom {
 // for bad syntax, with its line and column, for a key that an object has
 // twice, and for nesting past 64 levels. Never throws.
 absl::StatusOr<nlohmann::json> ParseJson(std::string_view bytes);
+
+struct JsonFault {
+  std::string message;
+  std::optional<size_t> offset;
+};
+
+// What ParseJson() would refuse in decoded `text`, without building the value.
+std::optional<JsonFault> FindJsonFault(std::string_view text);
 
 // Returns InvalidArgument unless `object` is an object whose keys are all
 // `known`. The message suggests the nearest known key.
