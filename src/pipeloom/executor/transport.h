@@ -71,6 +71,10 @@ class Transport {
   // Each member's rank in the whole job, or nothing if that is not known.
   virtual std::vector<int> world_ranks() const { return {}; }
 
+  // Returns why this transport's work may not overlap that of another on its
+  // device, such as a stage's own collectives, or OK if it may.
+  virtual absl::Status CheckOverlap() const { return absl::OkStatus(); }
+
   // Readies `links`, so that no later call waits for a first contact. Every
   // rank passes the same sorted list. May block, and may be called again.
   virtual absl::Status Connect(absl::Span<const Link> /*links*/) {
