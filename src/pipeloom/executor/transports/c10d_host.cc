@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <csignal>
 #include <deque>
 #include <future>
 #include <thread>
@@ -233,6 +234,16 @@ class HostTransport : public C10dBase,
 
 }  // namespace
 
+void SurviveBrokenPipes() {
+  struct sigaction action = {};
+  if (sigaction(SIGPIPE, nullptr, &action) != 0) return;
+  if (action.sa_handler != SIG_DFL) return;
+  // Unlike SIG_IGN, a handler is not inherited by the programs we start.
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGPIPE, &action, nullptr);
+}
+
 void CloseGloo(c10d::Backend& backend) {
   // When any wait times out, Gloo closes all connections of the group.
   Catching([&] {
@@ -245,6 +256,7 @@ void CloseGloo(c10d::Backend& backend) {
 std::shared_ptr<C10dTransport> MakeHostTransport(
     c10::intrusive_ptr<c10d::Backend> backend, std::vector<int> world_ranks,
     std::unique_ptr<AbortNotices> notices) {
+  SurviveBrokenPipes();
   return std::make_shared<HostTransport>(
       std::move(backend), std::move(world_ranks), std::move(notices));
 }

@@ -39,6 +39,10 @@ class AbortNotices {
 // May throw.
 std::unique_ptr<AbortNotices> MakeStoreNotices(c10d::Store& store, int rank);
 
+// Gloo's writes to a closed connection raise SIGPIPE, which Python ignores but
+// which would end a C++ program. Disarms it, unless the program has a handler.
+void SurviveBrokenPipes();
+
 // Closes every connection of a Gloo backend, whose own abort() does nothing.
 void CloseGloo(c10d::Backend& backend);
 

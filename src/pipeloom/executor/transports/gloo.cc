@@ -142,6 +142,7 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
     std::iota(ranks.begin(), ranks.end(), 0);
   }
   return Catching([&]() -> absl::StatusOr<std::shared_ptr<C10dTransport>> {
+    internal::SurviveBrokenPipes();
     auto settings = c10d::ProcessGroupGloo::Options::create(options.timeout);
     settings->devices = {MakeDevice(world, options.interface)};
     settings->threads = 1;
