@@ -62,7 +62,7 @@ enum class CollectiveKind : uint8_t {
   kReplicaGradients,
   // Sums the gradients of one tied weight's copies.
   kTiedGradients,
-  // Averages that sum over the data-parallel replicas.
+  // Before that, averages one rank's share over the data-parallel replicas.
   kReplicaTiedGradients,
   // Sums the squared gradient norm over the pipeline.
   kGradientNorm,
@@ -70,7 +70,7 @@ enum class CollectiveKind : uint8_t {
   kGroupGradientNorm,
   // Hands the last stage's loss to every rank.
   kLoss,
-  // Averages the loss over the data-parallel replicas.
+  // Before that, averages it over the data-parallel replicas.
   kReplicaLoss,
 };
 

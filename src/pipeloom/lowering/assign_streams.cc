@@ -1,0 +1,276 @@
+#include "pipeloom/lowering/assign_streams.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "pipeloom/lowering/step_writer.h"
+
+namespace pipeloom::internal {
+namespace {
+
+using Mark = StepWriter::Mark;
+
+// A receive's buffer is allocated this many compute actions before its place in
+// the row, and a sent tensor is released this many after. More tolerates more
+// drift between ranks, at the price of a few more buffers.
+constexpr int kReceiveLead = 2;
+constexpr int kSendSlack = 2;
+
+// Where a message's two ends stand in their rows.
+struct Ends {
+  int send = kNone;
+  int recv = kNone;
+};
+
+// One end of a message, while it has a slot.
+struct Buffer {
+  int slot = kNone;
+  // On the compute stream: the slot is filled, or allocated.
+  Mark ready;
+  // On the comm stream: the transfer has ended.
+  Mark done;
+};
+
+// What all ranks are lowered from.
+struct Inputs {
+  const Schedule& schedule;
+  const Timing& timing;
+  const Plan& plan;
+  StageGraph graph;
+  MessageTable<Ends> ends;
+  // For each stage, the collective that its REDUCE_GRAD starts.
+  std::vector<int> gradient_collective;
+};
+
+class RankLowering {
+ public:
+  // `buffers` is scratch space, which the ranks use one after another.
+  RankLowering(const Inputs& inputs, int rank, MessageTable<Buffer>& buffers)
+      : in_(inputs),
+        rank_(rank),
+        row_(inputs.schedule.rows[rank]),
+        buffers_(buffers),
+        out_(4 * row_.size()) {}
+
+  RankPlan Run() && {
+    for (int index = 0; index < row_.size();) {
+      const Action& action = row_[index];
+      const int count = CrossesNext(index) ? 2 : 1;
+      if (IsMessage(action.kind)) {
+        AddGroup(index, count);
+      } else if (IsCompute(action.kind)) {
+        AddCompute(action);
+      } else {
+        AddSharding(action);
+      }
+      index += count;
+    }
+    ReleaseSendsPostedBy(num_computed_);
+    AddClosingCollectives();
+    return std::move(out_).Finish();
+  }
+
+ private:
+  bool IsRemote(const Message& message) const {
+    return in_.plan.placement[message.source] !=
+           in_.plan.placement[message.destination];
+  }
+
+  // Whether this message and the next cross each other at about the same time,
+  // and stand side by side in the peer's row too. As one group they use the
+  // link in both directions at once. The peer reaches the same answer.
+  bool CrossesNext(int index) const {
+    if (in_.plan.sends_shapes || index + 1 == row_.size()) return false;
+    const Action& first = row_[index];
+    const Action& second = row_[index + 1];
+    if (!IsMessage(first.kind) || !IsMessage(second.kind) ||
+        IsSend(first.kind) == IsSend(second.kind) ||
+        in_.plan.Peer(first) != in_.plan.Peer(second)) {
+      return false;
+    }
+    const auto far_end = [&](const Action& action) {
+      const Ends& ends = in_.ends[action.message()];
+      return IsSend(action.kind) ? ends.recv : ends.send;
+    };
+    const double gap =
+        in_.timing.ready[first.message()] - in_.timing.ready[second.message()];
+    return far_end(first) + 1 == far_end(second) &&
+           2 * std::abs(gap) <= in_.timing.comm;
+  }
+
+  // Gives each message a slot with a step of `kind`, and marks them all ready.
+  void FillSlots(StepKind kind, absl::Span<const Action> messages) {
+    if (messages.empty()) return;
+    for (const Action& message : messages) {
+      const int slot = buffers_[message.message()].slot = out_.TakeSlot();
+      out_.Add({.kind = kind, .index = slot, .action = message});
+    }
+    const Mark ready = out_.Record(StreamId::kCompute);
+    for (const Action& message : messages)
+      buffers_[message.message()].ready = ready;
+  }
+
+  // Allocates for every receive that has at most `computes` compute actions
+  // before it.
+  void AllocateAhead(int computes) {
+    scratch_.clear();
+    for (; lookahead_ < row_.size(); ++lookahead_) {
+      const Action& action = row_[lookahead_];
+      if (IsCompute(action.kind)) {
+        if (computes_in_lookahead_ == computes) break;
+        ++computes_in_lookahead_;
+      } else if (IsRecv(action.kind)) {
+        scratch_.push_back(action);
+      }
+    }
+    FillSlots(StepKind::kAllocate, scratch_);
+  }
+
+  void AddGroup(int first, int count) {
+    const absl::Span<const Action> group(&row_[first], count);
+    if (in_.plan.sends_shapes) {
+      out_.Add({.kind = StepKind::kShapes,
+                .stream = StreamId::kComm,
+                .action = group[0]});
+      if (IsRecv(group[0].kind)) FillSlots(StepKind::kAllocate, group);
+    } else if (num_computed_ == 0) {
+      AllocateAhead(0);
+    }
+    out_.WaitFor(
+        std::max(buffers_[group.front().message()].ready,
+                 buffers_[group.back().message()].ready,
+                 [](Mark a, Mark b) { return a.position < b.position; }));
+    for (const Action& action : group) {
+      out_.Add({.kind = StepKind::kTransfer,
+                .stream = StreamId::kComm,
+                .group_continues = &action != &group.back(),
+                .index = buffers_[action.message()].slot,
+                .action = action});
+    }
+    const Mark done = out_.Record(StreamId::kComm);
+    for (const Action& action : group) {
+      buffers_[action.message()].done = done;
+      if (IsSend(action.kind)) sent_.emplace_back(num_computed_, action);
+    }
+  }
+
+  void ReleaseSendsPostedBy(int num_computed) {
+    for (; !sent_.empty() && sent_.front().first <= num_computed;
+         sent_.pop_front()) {
+      const Action& send = sent_.front().second;
+      const Buffer& buffer = buffers_[send.message()];
+      out_.WaitFor(buffer.done);
+      out_.Release(buffer.slot, send);
+    }
+  }
+
+  void AddCompute(const Action& action) {
+    if (!in_.plan.sends_shapes) AllocateAhead(num_computed_ + kReceiveLead);
+    in_.graph.ForEachInput(action, [&](const Message& message) {
+      if (IsRemote(message)) out_.WaitFor(buffers_[message].done);
+    });
+    ReleaseSendsPostedBy(num_computed_ - kSendSlack);
+    out_.Add({.kind = StepKind::kCompute, .action = action});
+    ++num_computed_;
+    in_.graph.ForEachInput(action, [&](const Message& message) {
+      if (IsRemote(message))
+        out_.Release(buffers_[message].slot, Action::Recv(message));
+    });
+    scratch_.clear();
+    in_.graph.ForEachOutput(action, [&](const Message& message) {
+      if (IsRemote(message)) scratch_.push_back(Action::Send(message));
+    });
+    FillSlots(StepKind::kHold, scratch_);
+  }
+
+  void AddSharding(const Action& action) {
+    out_.Add({.kind = StepKind::kCompute, .action = action});
+    const int collective = in_.gradient_collective[action.stage];
+    if (action.kind != ActionKind::kReduceGrad || collective == kNone) return;
+    const bool started = std::ranges::any_of(
+        started_, [&](const auto& s) { return s.first == collective; });
+    if (!started)
+      started_.emplace_back(collective, StartCollective(collective));
+  }
+
+  Mark StartCollective(int index) {
+    out_.Add({.kind = StepKind::kPrepare, .index = index});
+    out_.WaitFor(out_.Record(StreamId::kCompute));
+    out_.Add({.kind = StepKind::kAllReduce,
+              .stream = StreamId::kComm,
+              .index = index});
+    return out_.Record(StreamId::kComm);
+  }
+
+  void FinishCollective(int index, Mark done) {
+    out_.WaitFor(done);
+    out_.Add({.kind = StepKind::kFinish, .index = index});
+  }
+
+  void AddClosingCollectives() {
+    for (const auto& [index, done] : started_) FinishCollective(index, done);
+    for (int index = 0; index < in_.plan.collectives.size(); ++index) {
+      const Collective& collective = in_.plan.collectives[index];
+      if (collective.kind != CollectiveKind::kReplicaGradients &&
+          std::ranges::binary_search(collective.ranks, rank_)) {
+        FinishCollective(index, StartCollective(index));
+      }
+    }
+  }
+
+  const Inputs& in_;
+  const int rank_;
+  const std::vector<Action>& row_;
+  MessageTable<Buffer>& buffers_;
+  StepWriter out_;
+  int num_computed_ = 0;
+  // Every receive before this index of the row has its buffer.
+  int lookahead_ = 0;
+  int computes_in_lookahead_ = 0;
+  // Sends that still hold a slot, each with `num_computed_` as it was posted.
+  std::deque<std::pair<int, Action>> sent_;
+  std::vector<std::pair<int, Mark>> started_;
+  std::vector<Action> scratch_;
+};
+
+}  // namespace
+
+Plan AssignStreams(const Schedule& placed, const Timing& timing,
+                   std::vector<Collective> collectives, bool send_shapes) {
+  Plan plan{.name = placed.name,
+            .num_microbatches = placed.num_microbatches,
+            .placement = placed.placement,
+            .skips = placed.skips,
+            .sends_shapes = send_shapes,
+            .collectives = std::move(collectives)};
+  Inputs inputs{placed,
+                timing,
+                plan,
+                StageGraph(placed),
+                MessageTable<Ends>(placed, {}),
+                std::vector<int>(placed.num_stages(), kNone)};
+  for (const std::vector<Action>& row : placed.rows) {
+    for (int index = 0; index < row.size(); ++index) {
+      if (!IsMessage(row[index].kind)) continue;
+      Ends& ends = inputs.ends[row[index].message()];
+      (IsSend(row[index].kind) ? ends.send : ends.recv) = index;
+    }
+  }
+  for (int index = 0; index < plan.collectives.size(); ++index) {
+    const Collective& collective = plan.collectives[index];
+    if (collective.kind == CollectiveKind::kReplicaGradients) {
+      inputs.gradient_collective[collective.subject] = index;
+    }
+  }
+  MessageTable<Buffer> buffers(placed, {});
+  for (int rank = 0; rank < placed.num_ranks(); ++rank) {
+    plan.ranks.push_back(RankLowering(inputs, rank, buffers).Run());
+  }
+  return plan;
+}
+
+}  // namespace pipeloom::internal
