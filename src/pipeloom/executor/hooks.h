@@ -76,8 +76,8 @@ class HookHandle {
   explicit HookHandle(std::function<void()> remove)
       : remove_(std::move(remove)) {}
 
-  // No call of the hook starts afterwards. Safe from any thread, from inside a
-  // hook, and more than once.
+  // Safe from any thread, from inside a hook, and more than once. It does not
+  // wait for a call that another thread has begun.
   void Remove() const {
     if (remove_) remove_();
   }

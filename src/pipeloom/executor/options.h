@@ -88,8 +88,8 @@ struct ExecutorOptions {
   // The number of the first step, for a run that resumes.
   int64_t first_step = 0;
 
-  // Joins this rank to the same rank of the other pipelines. Gradients are
-  // averaged over it.
+  // Joins this rank to the same rank of the other pipelines. Weights start from
+  // its rank 0's, and gradients are averaged over it.
   std::shared_ptr<Transport> data_parallel;
   std::vector<ShardGroup> shard_groups;
   // Optional. Runs the schedule's overlapped pairs; the default is F, then B.
@@ -127,7 +127,8 @@ struct StepOptions {
 // Nothing in it holds an autograd graph. On an accelerator its tensors are
 // ready in the order of the caller's current stream.
 struct StepResult {
-  // On the last stage's rank, or on all with `share_loss`.
+  // On the last stage's rank. With `share_loss` it is on all, in float64, and
+  // NaN if there was no loss to compute.
   at::Tensor loss;
   // On the last stage's rank: what the loss function gave for each microbatch.
   Tensors microbatch_losses;

@@ -27,6 +27,9 @@ struct StageContext {
   bool training = true;
   // True when a forward is being repeated for its backward.
   bool recomputing = false;
+  // On the last stage: the factor by which the backward multiplies this
+  // microbatch's loss. A loss that calls backward() itself needs it.
+  double loss_weight = 1.0;
   const Batch* batch = nullptr;
 
   // This microbatch's side input of that name. Throws if there is none, which

@@ -1,0 +1,230 @@
+#include "pipeloom/executor/internal/handshake.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <numeric>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+#include "pipeloom/executor/internal/layout.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+namespace {
+
+// Lines of tab-separated fields, so that every version can read every other's.
+// A line's first field says what it is.
+using Line = std::vector<std::string>;
+using Greeting = std::vector<Line>;
+
+constexpr int64_t kMostGreetingWords = 1 << 24;
+
+// A line of two fields and an optional remark, on which all ranks must agree.
+Line Setting(const std::string& name, const std::string& value,
+             const std::string& remark = "") {
+  return {"setting", name, value, remark};
+}
+
+std::string Serialize(const Greeting& greeting) {
+  std::string text;
+  for (const Line& line : greeting) {
+    for (const std::string& field : line)
+      absl::StrAppend(&text, absl::CEscape(field),
+                      &field == &line.back() ? "\n" : "\t");
+  }
+  return text;
+}
+
+Greeting Parse(const std::string& text) {
+  Greeting greeting;
+  for (const absl::string_view row :
+       absl::StrSplit(text, '\n', absl::SkipEmpty())) {
+    Line& line = greeting.emplace_back();
+    for (const absl::string_view field : absl::StrSplit(row, '\t'))
+      absl::CUnescape(field, &line.emplace_back());
+    line.resize(std::max<size_t>(line.size(), 4));
+  }
+  return greeting;
+}
+
+absl::StatusOr<at::Tensor> Sum(const at::Tensor& words, Transport& transport,
+                               Streams& streams) {
+  const at::Tensor on_device = words.to(streams.device());
+  PIPELOOM_RETURN_IF_ERROR(
+      streams.AllReduceNow(transport, on_device, AllRanks(transport)));
+  return on_device.cpu();
+}
+
+// An all-gather made of two sums, since that is all a transport offers: first
+// the lengths, then the texts, each in its own stretch of zeros.
+absl::StatusOr<std::vector<Greeting>> Gather(const Greeting& mine,
+                                             Transport& transport,
+                                             Streams& streams) {
+  std::string text = Serialize(mine);
+  text.resize((text.size() / sizeof(int64_t) + 1) * sizeof(int64_t), '\n');
+  at::Tensor lengths = at::zeros({transport.size()}, at::kLong);
+  lengths[transport.rank()] =
+      static_cast<int64_t>(text.size() / sizeof(int64_t));
+  PIPELOOM_ASSIGN_OR_RETURN(lengths, Sum(lengths, transport, streams));
+  const absl::Span<const int64_t> length(lengths.const_data_ptr<int64_t>(),
+                                         transport.size());
+  if (length[transport.rank()] * sizeof(int64_t) != text.size() ||
+      std::ranges::any_of(length, [](int64_t words) {
+        return words < 1 || words > kMostGreetingWords;
+      })) {
+    return absl::DataLossError(
+        "a peer answered the handshake with something else; is it creating an "
+        "executor too?");
+  }
+  std::vector<int64_t> offset(length.size() + 1);
+  std::partial_sum(length.begin(), length.end(), offset.begin() + 1);
+  at::Tensor words = at::zeros({offset.back()}, at::kLong);
+  std::memcpy(words.mutable_data_ptr<int64_t>() + offset[transport.rank()],
+              text.data(), text.size());
+  PIPELOOM_ASSIGN_OR_RETURN(words, Sum(words, transport, streams));
+  std::vector<Greeting> greetings;
+  for (int rank = 0; rank < transport.size(); ++rank) {
+    const auto* start = reinterpret_cast<const char*>(
+        words.const_data_ptr<int64_t>() + offset[rank]);
+    greetings.push_back(
+        Parse(std::string(start, length[rank] * sizeof(int64_t))));
+  }
+  return greetings;
+}
+
+// Settings come first in a greeting, the version before all others.
+absl::Status CompareSettings(const std::vector<Greeting>& greetings,
+                             const std::string& group) {
+  const auto describe = [](const Line& line) {
+    return line[3].empty() ? line[2]
+                           : absl::StrCat(line[3], " (", line[2], ")");
+  };
+  const Greeting& first = greetings[0];
+  for (int index = 0; index < first.size() && first[index][0] == "setting";
+       ++index) {
+    for (int rank = 1; rank < greetings.size(); ++rank) {
+      const Line theirs = index < greetings[rank].size()
+                              ? greetings[rank][index]
+                              : Setting("", "none");
+      if (theirs[2] == first[index][2]) continue;
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "the ranks of %s disagree on %s: rank 0 has %s, and rank %d has %s",
+          group, first[index][1], describe(first[index]), rank,
+          describe(theirs)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
+  const auto on_or_off = [](bool on) { return on ? "on" : "off"; };
+  return {
+      Setting("pipeloom's version", PIPELOOM_VERSION),
+      Setting("shapes",
+              options.shapes == Shapes::kStatic ? "static" : "dynamic"),
+      Setting("share_loss", on_or_off(options.share_loss)),
+      Setting("the number of replicas",
+              absl::StrCat(options.data_parallel ? options.data_parallel->size()
+                                                 : 0)),
+      Setting("the number of shard groups",
+              absl::StrCat(options.shard_groups.size())),
+      Setting("the schedule or its costs",
+              absl::StrFormat("Plan %016x", Digest(plan)), plan.name),
+      Setting("first_step", absl::StrCat(options.first_step)),
+      Setting("seeding", on_or_off(options.seed.has_value())),
+  };
+}
+
+absl::StatusOr<Agreement> ReadStages(const std::vector<Greeting>& greetings) {
+  Agreement agreement;
+  std::map<std::string, const Line*> first_copy;
+  for (const Greeting& greeting : greetings) {
+    for (const Line& line : greeting) {
+      agreement.sharding.unshard |= line[0] == "unshard";
+      agreement.sharding.reduce_grad |= line[0] == "reduce_grad";
+      int stage = 0;
+      if (line[0] != "tied" || !absl::SimpleAtoi(line[2], &stage)) continue;
+      const Line& first = *first_copy.emplace(line[1], &line).first->second;
+      if (first[3] != line[3]) {
+        return absl::FailedPreconditionError(absl::StrFormat(
+            "tied weight \"%s\" is %s on stage %s, and %s on stage %s", line[1],
+            first[3], first[2], line[3], line[2]));
+      }
+      agreement.tied[line[1]].push_back(stage);
+    }
+  }
+  for (auto& [name, stages] : agreement.tied) {
+    std::ranges::sort(stages);
+    if (stages.size() > 1) continue;
+    return absl::FailedPreconditionError(
+        absl::StrFormat("only stage %d has a tied weight named \"%s\"; every "
+                        "copy must use the same name",
+                        stages[0], name));
+  }
+  return agreement;
+}
+
+}  // namespace
+
+absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
+                                        const std::vector<Stage>& stages,
+                                        const ExecutorOptions& options,
+                                        Streams& streams) {
+  Greeting mine = CommonSettings(plan, options);
+  mine.push_back(Setting(
+      "which replica they are",
+      absl::StrCat(options.data_parallel ? options.data_parallel->rank() : 0)));
+  for (const Stage& stage : stages) {
+    if (stage.unshard || stage.reshard) mine.push_back({"unshard"});
+    if (stage.reduce_grad) mine.push_back({"reduce_grad"});
+    for (const auto& [name, weight] : stage.tied) {
+      mine.push_back(
+          {"tied", name, absl::StrCat(stage.index), ToString(SpecOf(weight))});
+    }
+  }
+  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<Greeting> greetings,
+                            Gather(mine, *options.transport, streams));
+  PIPELOOM_RETURN_IF_ERROR(CompareSettings(greetings, "the pipeline"));
+  return ReadStages(greetings);
+}
+
+absl::Status GreetGroups(const Plan& plan, const Weights& weights,
+                         const ExecutorOptions& options, Streams& streams) {
+  Greeting mine = CommonSettings(plan, options);
+  mine.push_back(Setting("their rank in the pipeline",
+                         absl::StrCat(options.transport->rank())));
+  const auto greet = [&](const Greeting& greeting, Transport& transport,
+                         const std::string& group) -> absl::Status {
+    PIPELOOM_ASSIGN_OR_RETURN(const std::vector<Greeting> greetings,
+                              Gather(greeting, transport, streams));
+    return CompareSettings(greetings, group);
+  };
+  if (options.data_parallel != nullptr) {
+    Greeting with_weights = mine;
+    with_weights.push_back(
+        Setting("the number of weights", absl::StrCat(weights.all.size())));
+    for (int index = 0; index < weights.all.size(); ++index) {
+      with_weights.push_back(Setting(absl::StrCat("weight ", index),
+                                     ToString(SpecOf(weights.all[index]))));
+    }
+    PIPELOOM_RETURN_IF_ERROR(
+        greet(with_weights, *options.data_parallel, "the data-parallel group"));
+  }
+  for (int index = 0; index < options.shard_groups.size(); ++index) {
+    PIPELOOM_RETURN_IF_ERROR(greet(mine, *options.shard_groups[index].transport,
+                                   absl::StrCat("shard group ", index)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,68 @@
+// The one loop that runs every Plan on every transport.
+
+#ifndef PIPELOOM_EXECUTOR_INTERNAL_INTERPRETER_H_
+#define PIPELOOM_EXECUTOR_INTERNAL_INTERPRETER_H_
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "pipeloom/executor/internal/call.h"
+#include "pipeloom/executor/internal/collectives.h"
+#include "pipeloom/executor/internal/mailbox.h"
+#include "pipeloom/executor/internal/messenger.h"
+#include "pipeloom/executor/internal/program.h"
+#include "pipeloom/executor/internal/reporter.h"
+#include "pipeloom/executor/internal/stage_runner.h"
+#include "pipeloom/executor/internal/streams.h"
+#include "pipeloom/executor/internal/watchdog.h"
+
+namespace pipeloom::internal {
+
+class Interpreter {
+ public:
+  // All that is passed by reference must outlive it.
+  Interpreter(const Schedule& schedule, const std::vector<Stage>& stages,
+              const ExecutorOptions& options, Weights weights, Streams& streams,
+              Watchdog& watchdog, Reporter& reporter);
+
+  absl::Status AlignWeights() { return collectives_.AlignWeights(); }
+
+  // Issues this rank's steps of the program's next Plan. An error names the
+  // rank and the place, and leaves buffers in flight: abort, then Clear().
+  absl::Status Run(Program& program, Call& call);
+  void Clear();
+
+ private:
+  absl::Status RunSteps(const Plan& plan, Call& call);
+  absl::Status RunCollectivePart(const PlanStep& step,
+                                 const Collective& collective, Call& call);
+  absl::Status RunAction(const PlanStep& step, Call& call);
+  absl::Status RunOverlapped(const Action& pair, Call& call);
+  absl::Status RunCompute(const Action& action, Call& call);
+  absl::Status RunSharding(const Action& action, const Call& call);
+  HookEvent ComputeEvent(const Action& action) const;
+  void JoinTrainersReductions();
+
+  const Schedule& schedule_;
+  const ExecutorOptions& options_;
+  const int rank_;
+  Streams& streams_;
+  Watchdog& watchdog_;
+  Reporter& reporter_;
+  const MessageIndex index_;
+  Mailbox mailbox_;
+  const StageEnvironment environment_;
+  // By stage; null for those of other ranks.
+  std::vector<std::unique_ptr<StageRunner>> runners_;
+  Messenger messenger_;
+  Collectives collectives_;
+  std::vector<std::function<void()>> joins_;
+  // What an error is to name.
+  PlanStep place_;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_INTERNAL_INTERPRETER_H_

@@ -1,0 +1,186 @@
+#include "pipeloom/executor/internal/watchdog.h"
+
+#include <algorithm>
+#include <chrono>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "pipeloom/executor/catch.h"
+
+namespace pipeloom::internal {
+
+using std::chrono::milliseconds;
+
+std::string DescribePlace(const PlanStep& step) {
+  switch (step.kind) {
+    case StepKind::kPrepare:
+    case StepKind::kAllReduce:
+    case StepKind::kFinish:
+      return "an all-reduce";
+    case StepKind::kRecord:
+    case StepKind::kWait:
+      return ToString(step);
+    default:
+      break;
+  }
+  const Action& action = step.action;
+  if (action.kind == ActionKind::kOverlap || IsSharding(action.kind))
+    return ToString(action);
+  return absl::StrFormat("%s (stage %d, microbatch %d)", ToString(action),
+                         action.stage, action.microbatch);
+}
+
+Watchdog::Watchdog(Options options, Hooks& hooks)
+    : options_(std::move(options)),
+      hooks_(hooks),
+      timeout_(options_.timeout),
+      thread_([this] { Run(); }) {}
+
+Watchdog::~Watchdog() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void Watchdog::Enter(bool first, const char* activity) {
+  Reach(nullptr);
+  const std::lock_guard lock(mutex_);
+  activity_ = activity;
+  first_ = first;
+  if (tracked_.empty()) last_progress_ = Clock::now();
+}
+
+void Watchdog::Leave() {
+  const std::lock_guard lock(mutex_);
+  activity_ = nullptr;
+}
+
+void Watchdog::Track(const c10::Stream& stream) {
+  c10::Event event(stream.device_type());
+  std::unique_lock lock(mutex_);
+  if (!spare_events_.empty()) {
+    event = std::move(spare_events_.back());
+    spare_events_.pop_back();
+  }
+  // A full device queue blocks this call, and the watchdog must stay awake.
+  lock.unlock();
+  event.record(stream);
+  lock.lock();
+  if (tracked_.empty()) last_progress_ = Clock::now();
+  tracked_.push_back(
+      {std::move(event), place_.load(std::memory_order_relaxed), first_});
+}
+
+absl::Status Watchdog::AwaitDevice() {
+  PollUntil([&] {
+    if (failed()) return true;
+    const std::lock_guard lock(mutex_);
+    RetireFinished();
+    return tracked_.empty();
+  });
+  return Check();
+}
+
+absl::Status Watchdog::Check() {
+  if (failed()) return status();
+  for (const auto& transport : options_.transports) {
+    if (const absl::Status health = transport->Health(); !health.ok()) {
+      return {health.code(),
+              absl::StrCat("rank ", options_.rank, ": ", health.message())};
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Watchdog::SetTimeout(milliseconds timeout) {
+  const std::lock_guard lock(mutex_);
+  timeout_ = timeout;
+}
+
+void Watchdog::Fail(const absl::Status& reason) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!failure_.ok()) return;
+    failure_ = reason;
+    failed_ = true;
+  }
+  hooks_.RunAbort(reason);
+  for (const auto& transport : options_.transports) transport->Abort(reason);
+  const std::lock_guard lock(mutex_);
+  aborted_ = true;
+  changed_.notify_all();
+}
+
+absl::Status Watchdog::FailAndWait(const absl::Status& reason) {
+  Fail(reason);
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return aborted_; });
+  return failure_;
+}
+
+absl::Status Watchdog::status() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+void Watchdog::RetireFinished() {
+  for (; !tracked_.empty() && tracked_.front().event.query();
+       tracked_.pop_front()) {
+    spare_events_.push_back(std::move(tracked_.front().event));
+    last_progress_ = Clock::now();
+  }
+}
+
+// While the device has work, only the device's progress counts: a host can go
+// on enqueuing behind a kernel that never ends.
+absl::Status Watchdog::CheckProgress() {
+  RetireFinished();
+  const bool on_device = !tracked_.empty();
+  if (!on_device) {
+    const uint64_t progress = progress_.load(std::memory_order_relaxed);
+    if (std::exchange(seen_progress_, progress) != progress ||
+        activity_ == nullptr)
+      last_progress_ = Clock::now();
+  }
+  const bool first = on_device ? tracked_.front().first : first_;
+  const milliseconds limit =
+      first ? std::max(timeout_, options_.first_timeout) : timeout_;
+  if (std::chrono::duration_cast<milliseconds>(Clock::now() - last_progress_) <
+      limit)
+    return absl::OkStatus();
+  const PlanStep* place = on_device ? tracked_.front().place
+                                    : place_.load(std::memory_order_relaxed);
+  const char* activity = activity_ != nullptr ? activity_ : "the end of a step";
+  return absl::DeadlineExceededError(
+      absl::StrFormat("rank %d timed out: %s made no progress for %g s, at %s",
+                      options_.rank, on_device ? "its device" : "it",
+                      static_cast<double>(limit.count()) / 1000,
+                      place != nullptr ? DescribePlace(*place) : activity));
+}
+
+void Watchdog::Run() {
+  std::unique_lock lock(mutex_);
+  while (failure_.ok()) {
+    const milliseconds tick =
+        std::clamp(timeout_ / 10, milliseconds(2), milliseconds(100));
+    if (changed_.wait_for(lock, tick, [&] { return stopping_; })) return;
+    if (activity_ == nullptr && tracked_.empty()) continue;
+    // A peer's reason says more than our own timeout, so it goes first.
+    lock.unlock();
+    absl::Status status = Check();
+    lock.lock();
+    if (status.ok()) status = Catching([&] { return CheckProgress(); });
+    if (status.ok()) continue;
+    lock.unlock();
+    Fail(status);
+    return;
+  }
+}
+
+}  // namespace pipeloom::internal
