@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "pipeloom/cli/commands.h"
 #include "pipeloom/ir/costs.h"
 
 namespace pipeloom::cli {
@@ -57,6 +58,19 @@ class Output {
   std::string format_;
   std::string path_;
 };
+
+// The same error, with `place` before its message.
+absl::Status WithPlace(const std::string& place, const absl::Status& error);
+
+// Writes `error` to standard error.
+void ReportError(const absl::Status& error);
+
+// Reports why the schedule from `source` was refused. FailedPrecondition stands
+// for an invalid schedule, and gives kNegative; any other code gives kBadInput.
+Exit Refuse(const std::string& source, const absl::Status& error);
+
+// For a command that did its work although `verdict` may say "invalid".
+void WarnIfInvalid(const std::string& source, const absl::Status& verdict);
 
 }  // namespace pipeloom::cli
 
