@@ -22,6 +22,12 @@ struct Command {
   std::function<absl::StatusOr<Exit>()> run;
 };
 
+// Each adds its subcommand to `parent`.
+Command AddPrint(CLI::App& parent);
+Command AddDiff(CLI::App& parent);
+Command AddLower(CLI::App& parent);
+Command AddSimulate(CLI::App& parent);
+
 }  // namespace pipeloom::cli
 
 #endif  // PIPELOOM_CLI_COMMANDS_H_

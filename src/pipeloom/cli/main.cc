@@ -1,9 +1,9 @@
 #include <CLI/CLI.hpp>
-#include <iostream>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "pipeloom/cli/commands.h"
+#include "pipeloom/cli/common.h"
 
 namespace pipeloom::cli {
 namespace {
@@ -14,7 +14,11 @@ Exit Run(int argc, char** argv) {
       "pipeloom");
   app.set_version_flag("--version", "pipeloom " PIPELOOM_VERSION);
   app.require_subcommand(1);
-  const std::vector<Command> commands = {};
+  std::vector<Command> commands;
+  commands.push_back(AddPrint(app));
+  commands.push_back(AddDiff(app));
+  commands.push_back(AddLower(app));
+  commands.push_back(AddSimulate(app));
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -24,7 +28,7 @@ Exit Run(int argc, char** argv) {
     if (!command.app->parsed()) continue;
     const absl::StatusOr<Exit> result = command.run();
     if (result.ok()) return *result;
-    std::cerr << "pipeloom: error: " << result.status().message() << "\n";
+    ReportError(result.status());
   }
   return Exit::kBadInput;
 }

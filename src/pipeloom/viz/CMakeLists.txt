@@ -1,1 +1,11 @@
-pipeloom_add_library(viz PUBLIC pipeloom::ir pipeloom::lowering)
+pipeloom_add_library(viz PUBLIC pipeloom::ir pipeloom::lowering PRIVATE nlohmann_json::nlohmann_json)
+
+# The HTML page's sources become string constants.
+foreach(file page.html page.css model.js draw.js page.js)
+  string(MAKE_C_IDENTIFIER ${file} variable)
+  file(READ html/${file} ${variable})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/${file})
+endforeach()
+set(generated ${PROJECT_BINARY_DIR}/generated/viz)
+configure_file(html/sources.h.in ${generated}/pipeloom/viz/html_sources.h @ONLY)
+target_include_directories(pipeloom_viz PRIVATE ${generated})

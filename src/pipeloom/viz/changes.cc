@@ -1,0 +1,282 @@
+#include "pipeloom/viz/changes.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <numeric>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+
+namespace pipeloom {
+namespace {
+
+// An action that occurs several times, such as an UNSHARD, may be matched with
+// an occurrence this many before or after its own.
+constexpr int kReach = 4;
+
+// Numbers actions densely. A B and its I get the same number, as do pairs that
+// differ only in that way.
+class Identities {
+ public:
+  explicit Identities(size_t expected) { numbers_.reserve(expected); }
+
+  int Add(const Action& action) {
+    return numbers_.try_emplace(KeyOf(action), size()).first->second;
+  }
+  int Find(const Action& action) const {
+    const auto found = numbers_.find(KeyOf(action));
+    return found == numbers_.end() ? kNone : found->second;
+  }
+  int size() const { return static_cast<int>(numbers_.size()); }
+
+ private:
+  using Key = std::array<int, 5>;
+
+  static Key KeyOf(const Action& action) {
+    const ActionKind kind = action.kind == ActionKind::kBackward
+                                ? ActionKind::kBackwardInput
+                                : action.kind;
+    return {static_cast<int>(kind), action.stage, action.microbatch,
+            action.other_stage, action.other_microbatch};
+  }
+
+  absl::flat_hash_map<Key, int> numbers_;
+};
+
+// What gets matched: an action, or half of a pair that the other side lacks.
+struct Token {
+  Action action;
+  ActionRef place;
+  int identity = kNone;
+  // Its token on the other side.
+  int match = kNone;
+  bool moved = false;
+  // A W that a split or a fusion accounts for.
+  bool explained = false;
+  bool starts_broken_pair = false;
+};
+
+// One schedule's tokens, in the order of its rows.
+class Side {
+ public:
+  Side(const Schedule& schedule, const Schedule& other, Identities& all) {
+    Identities pairs(0);
+    std::vector<int> left;
+    for (const auto& row : other.rows) {
+      for (const Action& action : row) {
+        if (action.kind != ActionKind::kOverlap) continue;
+        const int pair = pairs.Add(action);
+        left.resize(pairs.size());
+        ++left[pair];
+      }
+    }
+    tokens.reserve(CountActions(schedule));
+    for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
+      for (int index = 0; index < schedule.rows[rank].size(); ++index) {
+        const Action& action = schedule.rows[rank][index];
+        const auto add = [&](const Action& part) {
+          tokens.push_back({part, {rank, index}, all.Add(part)});
+        };
+        const bool is_pair = action.kind == ActionKind::kOverlap;
+        const int pair = is_pair ? pairs.Find(action) : kNone;
+        if (!is_pair || (pair != kNone && left[pair]-- > 0)) {
+          add(action);
+        } else {
+          ForEachPart(action, add);
+          tokens[tokens.size() - 2].starts_broken_pair = true;
+        }
+      }
+    }
+  }
+
+  static size_t CountActions(const Schedule& schedule) {
+    size_t count = 0;
+    for (const auto& row : schedule.rows) count += row.size();
+    return count;
+  }
+
+  // Makes Occurrences() answer for the tokens as they now stand.
+  void Index(int num_identities) {
+    first_.assign(num_identities + 1, 0);
+    for (const Token& token : tokens) ++first_[token.identity];
+    std::partial_sum(first_.begin(), first_.end(), first_.begin());
+    sorted_.resize(tokens.size());
+    for (int i = static_cast<int>(tokens.size()) - 1; i >= 0; --i)
+      sorted_[--first_[tokens[i].identity]] = i;
+  }
+
+  // The tokens that have `identity`, ascending.
+  std::span<const int> Occurrences(int identity) const {
+    if (identity == kNone) return {};
+    return {sorted_.data() + first_[identity],
+            sorted_.data() + first_[identity + 1]};
+  }
+
+  // A pair's halves have no order, so they take the one that `other` has.
+  void AlignPairs(const Side& other, int num_identities) {
+    bool changed = false;
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      if (!tokens[i].starts_broken_pair) continue;
+      const auto forward = other.Occurrences(tokens[i].identity);
+      const auto backward = other.Occurrences(tokens[i + 1].identity);
+      if (!forward.empty() && !backward.empty() && backward[0] < forward[0]) {
+        std::swap(tokens[i], tokens[i + 1]);
+        changed = true;
+      }
+      ++i;
+    }
+    if (changed) Index(num_identities);
+  }
+
+  std::vector<Token> tokens;
+
+ private:
+  std::vector<int> first_;
+  std::vector<int> sorted_;
+};
+
+// Matches a longest common subsequence of each rank's tokens, by the method of
+// Hunt and Szymanski. The tokens left over are the ones that moved.
+void MatchInOrder(Side& before, Side& after, int num_identities) {
+  struct Node {
+    int before, after, previous;
+  };
+  std::vector<int> seen(num_identities);
+  std::vector<Node> nodes;
+  // For each length, the subsequence that ends earliest in `before`.
+  std::vector<int> ends, last_nodes;
+  for (int i = 0; i < after.tokens.size(); ++i) {
+    const Token& token = after.tokens[i];
+    const auto candidates = before.Occurrences(token.identity);
+    const int own = seen[token.identity]++;
+    for (int k = std::min<int>(own + kReach + 1, candidates.size());
+         k-- > std::max(own - kReach, 0);) {
+      const int j = candidates[k];
+      if (before.tokens[j].place.rank != token.place.rank) continue;
+      const size_t length = std::ranges::lower_bound(ends, j) - ends.begin();
+      if (length == ends.size()) {
+        ends.emplace_back();
+        last_nodes.emplace_back();
+      }
+      ends[length] = j;
+      last_nodes[length] = static_cast<int>(nodes.size());
+      nodes.push_back({j, i, length == 0 ? kNone : last_nodes[length - 1]});
+    }
+    if (i + 1 < after.tokens.size() &&
+        after.tokens[i + 1].place.rank == token.place.rank) {
+      continue;
+    }
+    for (int n = ends.empty() ? kNone : last_nodes.back(); n != kNone;
+         n = nodes[n].previous) {
+      before.tokens[nodes[n].before].match = nodes[n].after;
+      after.tokens[nodes[n].after].match = nodes[n].before;
+    }
+    nodes.clear();
+    ends.clear();
+    last_nodes.clear();
+  }
+}
+
+void MatchMoved(Side& before, Side& after, int num_identities) {
+  std::vector<int> tried(num_identities);
+  for (int i = 0; i < after.tokens.size(); ++i) {
+    Token& token = after.tokens[i];
+    if (token.match != kNone) continue;
+    const auto candidates = before.Occurrences(token.identity);
+    int& k = tried[token.identity];
+    while (k < candidates.size() && before.tokens[candidates[k]].match != kNone)
+      ++k;
+    if (k == candidates.size()) continue;
+    token.match = candidates[k];
+    token.moved = true;
+    before.tokens[token.match].match = i;
+  }
+}
+
+Action BackwardOf(const Action& action) {
+  return action.kind == ActionKind::kOverlap ? action.backward_half() : action;
+}
+
+// The place on `side` of the W that belongs to `backward`.
+ActionRef ClaimWeight(Side& side, const Action& backward,
+                      const Identities& identities) {
+  const auto found = side.Occurrences(
+      identities.Find(Action::W(backward.stage, backward.microbatch)));
+  if (found.empty()) return {};
+  Token& token = side.tokens[found.back()];
+  token.explained = true;
+  return token.place;
+}
+
+bool Relocated(const Schedule& before, const Schedule& after, int stage) {
+  return stage >= 0 &&
+         stage < std::min(before.num_stages(), after.num_stages()) &&
+         before.placement[stage] != after.placement[stage];
+}
+
+}  // namespace
+
+const char* ToString(ChangeKind kind) {
+  constexpr const char* kNames[] = {"moved",    "split", "fused",  "paired",
+                                    "unpaired", "added", "removed"};
+  return kNames[static_cast<int>(kind)];
+}
+
+std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
+  Identities identities(
+      std::max(Side::CountActions(before), Side::CountActions(after)));
+  Side old_side(before, after, identities);
+  Side new_side(after, before, identities);
+  old_side.Index(identities.size());
+  new_side.Index(identities.size());
+  old_side.AlignPairs(new_side, identities.size());
+  new_side.AlignPairs(old_side, identities.size());
+  MatchInOrder(old_side, new_side, identities.size());
+  MatchMoved(old_side, new_side, identities.size());
+
+  std::vector<Change> changes;
+  const auto match_of = [](const Token& token, const Side& other) {
+    return token.match == kNone ? ActionRef{} : other.tokens[token.match].place;
+  };
+  for (const Token& now : new_side.tokens) {
+    const ActionRef was = match_of(now, old_side);
+    if (now.starts_broken_pair) {
+      changes.push_back(
+          {ChangeKind::kPaired, after.at(now.place), was, now.place});
+    }
+    if (now.match == kNone) continue;
+    if (now.moved && (was.rank == now.place.rank ||
+                      !Relocated(before, after, now.action.stage))) {
+      changes.push_back({ChangeKind::kMoved, now.action, was, now.place});
+    }
+    const Action from = BackwardOf(old_side.tokens[now.match].action);
+    const Action to = BackwardOf(now.action);
+    if (from.kind == to.kind) continue;
+    const bool split = from.kind == ActionKind::kBackward;
+    changes.push_back(
+        {split ? ChangeKind::kSplit : ChangeKind::kFused, split ? from : to,
+         was, now.place,
+         ClaimWeight(split ? new_side : old_side, to, identities)});
+  }
+  for (const Token& token : old_side.tokens) {
+    if (token.starts_broken_pair) {
+      changes.push_back({ChangeKind::kUnpaired, before.at(token.place),
+                         token.place, match_of(token, new_side)});
+    }
+    if (token.match == kNone && !token.explained)
+      changes.push_back({ChangeKind::kRemoved, token.action, token.place, {}});
+  }
+  for (const Token& token : new_side.tokens) {
+    if (token.match == kNone && !token.explained)
+      changes.push_back({ChangeKind::kAdded, token.action, {}, token.place});
+  }
+  std::ranges::stable_sort(changes, std::less(), [](const Change& change) {
+    return change.after.rank == kNone ? change.before : change.after;
+  });
+  return changes;
+}
+
+}  // namespace pipeloom

@@ -1,0 +1,62 @@
+#include "pipeloom/viz/diff.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/verifier.h"
+#include "pipeloom/lowering/place_messages.h"
+
+namespace pipeloom {
+namespace {
+
+bool IsAllCompute(const Schedule& schedule) {
+  return std::ranges::all_of(schedule.rows, [](const auto& row) {
+    return std::ranges::all_of(
+        row, [](const Action& action) { return IsCompute(action.kind); });
+  });
+}
+
+absl::StatusOr<ScheduleDiff::Side> Judge(Schedule schedule,
+                                         const DiffOptions& options) {
+  ScheduleDiff::Side side;
+  absl::StatusOr<Figures> figures = PredictFigures(schedule, options.costs);
+  if (absl::IsInvalidArgument(figures.status())) return figures.status();
+  // The simulator has checked the compute.
+  if (!figures.ok() || !IsAllCompute(schedule)) side.verdict = Verify(schedule);
+  if (figures.ok()) side.figures = *std::move(figures);
+  if (options.comms && side.verdict.ok() && !HasMessages(schedule)) {
+    PIPELOOM_ASSIGN_OR_RETURN(schedule, PlaceMessages(schedule, options.costs));
+  }
+  std::ranges::sort(schedule.skips);
+  side.schedule = std::move(schedule);
+  return side;
+}
+
+}  // namespace
+
+absl::StatusOr<ScheduleDiff> DiffSchedules(Schedule before, Schedule after,
+                                           const DiffOptions& options) {
+  ScheduleDiff diff{.costs = options.costs};
+  PIPELOOM_ASSIGN_OR_RETURN(diff.before, Judge(std::move(before), options));
+  PIPELOOM_ASSIGN_OR_RETURN(diff.after, Judge(std::move(after), options));
+  Schedule& a = diff.before.schedule;
+  Schedule& b = diff.after.schedule;
+  if (!options.comms && HasMessages(a) != HasMessages(b)) {
+    ScheduleDiff::Side& side = HasMessages(a) ? diff.before : diff.after;
+    side.schedule = WithoutMessages(std::move(side.schedule));
+    side.messages_dropped = true;
+  }
+  diff.equal = a == b;
+  if (diff.equal) return diff;
+  for (int stage = 0; stage < std::min(a.num_stages(), b.num_stages());
+       ++stage) {
+    if (a.placement[stage] != b.placement[stage])
+      diff.relocated_stages.push_back(stage);
+  }
+  diff.changes = FindChanges(a, b);
+  return diff;
+}
+
+}  // namespace pipeloom

@@ -1,0 +1,69 @@
+// Compares two schedules, and reports the difference.
+
+#ifndef PIPELOOM_VIZ_DIFF_H_
+#define PIPELOOM_VIZ_DIFF_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "pipeloom/ir/costs.h"
+#include "pipeloom/ir/schedule.h"
+#include "pipeloom/viz/changes.h"
+#include "pipeloom/viz/options.h"
+#include "pipeloom/viz/print_figures.h"
+
+namespace pipeloom {
+
+struct DiffOptions {
+  // Messages are compared if both schedules hold them. This places them in a
+  // schedule that holds none, so that they always are.
+  bool comms = false;
+  Costs costs;
+};
+
+struct ScheduleDiff {
+  struct Side {
+    // As it was compared, which is what the changes point into.
+    Schedule schedule;
+    // Whether its messages were left out, the other side having none.
+    bool messages_dropped = false;
+    // Why it is invalid, under Queues::kRank.
+    absl::Status verdict;
+    // Absent if its compute cannot run.
+    std::optional<Figures> figures;
+  };
+
+  Side before;
+  Side after;
+  Costs costs;
+  // Names play no part in this.
+  bool equal = false;
+  // The stages that both have, but on different ranks.
+  std::vector<int> relocated_stages;
+  std::vector<Change> changes;
+};
+
+// The schedules need not be valid. Returns InvalidArgument if the costs do not
+// fit both.
+absl::StatusOr<ScheduleDiff> DiffSchedules(Schedule before, Schedule after,
+                                           const DiffOptions& options = {});
+
+struct PrintDiffOptions {
+  // Text, JSON or HTML.
+  OutputFormat format = OutputFormat::kText;
+  bool color = false;
+  // Text and HTML list this many changes and count the rest; 0 lists them all.
+  // JSON always lists them all.
+  int max_changes = 200;
+};
+
+// Returns InvalidArgument for another format.
+absl::StatusOr<std::string> PrintDiff(const ScheduleDiff& diff,
+                                      const PrintDiffOptions& options = {});
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_VIZ_DIFF_H_

@@ -1,0 +1,46 @@
+// Writes the predicted figures of several schedules, side by side.
+
+#ifndef PIPELOOM_VIZ_PRINT_FIGURES_H_
+#define PIPELOOM_VIZ_PRINT_FIGURES_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "pipeloom/ir/costs.h"
+#include "pipeloom/ir/schedule.h"
+#include "pipeloom/viz/options.h"
+
+namespace pipeloom {
+
+// The figures of a Timeline, which says what they mean.
+struct Figures {
+  double step = 0;
+  double span = 0;
+  double bubble = 0;
+  std::vector<double> peak_memory;
+};
+
+// Simulates `schedule`. Returns InvalidArgument if `costs` do not fit it, and
+// FailedPrecondition if its compute cannot run.
+absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
+                                       const Costs& costs = {});
+
+// "step", "span", "bubble" and "peak_memory", as members of a JSON object.
+std::string ToJsonMembers(const Figures& figures);
+
+struct SourceFigures {
+  // Where the schedule came from.
+  std::string source;
+  absl::StatusOr<Figures> figures;
+};
+
+// Writes a table as text, or {"results": [...]} as JSON, where a source without
+// figures has an "error". Returns InvalidArgument for another format.
+absl::StatusOr<std::string> PrintFigures(
+    const std::vector<SourceFigures>& results,
+    OutputFormat format = OutputFormat::kText);
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_VIZ_PRINT_FIGURES_H_

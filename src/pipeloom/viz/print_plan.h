@@ -1,0 +1,30 @@
+// Writes a Plan: each rank's NCCL calls, streams, events and slots.
+
+#ifndef PIPELOOM_VIZ_PRINT_PLAN_H_
+#define PIPELOOM_VIZ_PRINT_PLAN_H_
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "pipeloom/ir/plan.h"
+#include "pipeloom/viz/options.h"
+
+namespace pipeloom {
+
+struct PrintPlanOptions {
+  // Text, JSON, proto or DOT.
+  OutputFormat format = OutputFormat::kText;
+  // Show this rank alone. In JSON and proto the others stay, without steps.
+  std::optional<int> rank;
+  bool color = false;
+};
+
+// Returns FailedPrecondition if CheckPlan() refuses `plan`, and InvalidArgument
+// for another format or a rank that it lacks.
+absl::StatusOr<std::string> PrintPlan(const Plan& plan,
+                                      const PrintPlanOptions& options = {});
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_VIZ_PRINT_PLAN_H_
