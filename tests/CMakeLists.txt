@@ -25,7 +25,8 @@ endfunction()
 
 function(pipeloom_set_test_properties test)
   set(environment PIPELOOM_SOURCE_DIR=${PROJECT_SOURCE_DIR}
-                  PIPELOOM_BUILD_DIR=${PROJECT_BINARY_DIR} OMP_NUM_THREADS=1)
+                  PIPELOOM_BUILD_DIR=${PROJECT_BINARY_DIR} OMP_NUM_THREADS=1
+                  PYTHONPATH=${PROJECT_BINARY_DIR}/python)
   set_tests_properties(${test} PROPERTIES TIMEOUT 900 ENVIRONMENT "${environment}")
 endfunction()
 
@@ -67,4 +68,7 @@ if(PIPELOOM_EXECUTOR)
                <torch/csrc/autograd/custom_function.h>)
   pipeloom_add_tests(executor torch_test_support)
   pipeloom_add_tests(examples test_support)
+endif()
+if(PIPELOOM_PYTHON)
+  pipeloom_add_tests(python test_support)
 endif()
