@@ -17,6 +17,7 @@ Exit Run(int argc, char** argv) {
   std::vector<Command> commands;
   commands.push_back(AddPrint(app));
   commands.push_back(AddDiff(app));
+  commands.push_back(AddValidate(app));
   commands.push_back(AddLower(app));
   commands.push_back(AddSimulate(app));
   try {
