@@ -8,3 +8,14 @@ target_precompile_headers(
 set_source_files_properties(
   transports/gloo.cc PROPERTIES INCLUDE_DIRECTORIES
                                 ${CMAKE_CURRENT_SOURCE_DIR}/transports/gloo_declarations)
+
+# -DCMAKE_DISABLE_FIND_PACKAGE_Nccl=ON builds without NCCL even where it is installed.
+find_package(Nccl)
+if(Nccl_FOUND)
+  target_link_libraries(pipeloom_executor PRIVATE ${Nccl_LIBRARIES})
+  list(TRANSFORM Nccl_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE nccl_options)
+  list(APPEND nccl_options -idirafter${CMAKE_CURRENT_SOURCE_DIR}/transports/cuda_declarations)
+  set_source_files_properties(
+    transports/nccl_api.cc PROPERTIES COMPILE_DEFINITIONS PIPELOOM_HAVE_NCCL
+                                      COMPILE_OPTIONS "${nccl_options}" SKIP_PRECOMPILE_HEADERS ON)
+endif()

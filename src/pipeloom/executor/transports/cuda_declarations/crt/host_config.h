@@ -1,0 +1,1 @@
+// Stands in for a header of nvcc's; see host_defines.h.
