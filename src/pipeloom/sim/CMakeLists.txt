@@ -1,0 +1,1 @@
+pipeloom_add_library(sim PUBLIC pipeloom::executor)
