@@ -13,7 +13,10 @@ function(pipeloom_add_library name)
   add_library(pipeloom_${name} SHARED ${sources} CMakeLists.txt)
   set_target_properties(pipeloom_${name} PROPERTIES LINKER_LANGUAGE CXX)
   add_library(pipeloom::${name} ALIAS pipeloom_${name})
-  set_target_properties(pipeloom_${name} PROPERTIES EXPORT_NAME ${name})
+  # Until 1.0, a minor release may change the binary interface.
+  set_target_properties(
+    pipeloom_${name} PROPERTIES EXPORT_NAME ${name}
+                                SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
   target_compile_features(pipeloom_${name} PUBLIC cxx_std_20)
   target_include_directories(pipeloom_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   target_compile_definitions(pipeloom_${name} PRIVATE PIPELOOM_VERSION="${PROJECT_VERSION}")

@@ -2,10 +2,18 @@
 # sources, the two extension modules, and bin/pipeloom.
 
 find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11.get_cmake_dir())"
-  OUTPUT_VARIABLE pybind11_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-find_package(pybind11 3.0 CONFIG REQUIRED HINTS ${pybind11_folder})
+add_library(pipeloom_pybind11 INTERFACE)
+if(PIPELOOM_EXECUTOR AND EXISTS ${Libtorch_INCLUDE_DIR}/pybind11/pybind11.h)
+  # Only with PyTorch's own release of pybind11 can we take its objects, such as
+  # a process group.
+  target_include_directories(pipeloom_pybind11 SYSTEM INTERFACE ${Libtorch_INCLUDE_DIR})
+else()
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import pybind11; print(pybind11.get_cmake_dir())"
+    OUTPUT_VARIABLE pybind11_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_package(pybind11 3.0 CONFIG REQUIRED HINTS ${pybind11_folder})
+  target_link_libraries(pipeloom_pybind11 INTERFACE pybind11::headers)
+endif()
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/pipeloom)
 file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/pipeloom
@@ -28,7 +36,7 @@ function(pipeloom_add_extension name)
   set_target_properties(
     ${target} PROPERTIES OUTPUT_NAME _${name} LIBRARY_OUTPUT_DIRECTORY ${package}
                          CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-  target_link_libraries(${target} PRIVATE pybind11::headers)
+  target_link_libraries(${target} PRIVATE pipeloom_pybind11)
   # Bindings are slow to optimise, and spend their time in the libraries.
   target_compile_options(${target} PRIVATE -O1)
   add_dependencies(pipeloom_python ${target})
@@ -43,24 +51,11 @@ if(NOT PIPELOOM_EXECUTOR)
   return()
 endif()
 
-# Reads torch/version.py, since importing torch takes seconds.
-execute_process(
-  COMMAND
-    ${Python_EXECUTABLE} -c "import importlib.util, runpy
-folder = importlib.util.find_spec('torch').submodule_search_locations[0]
-print(folder, runpy.run_path(folder + '/version.py')['__version__'], sep=';')"
-  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE
-  RESULT_VARIABLE failed ERROR_QUIET)
-if(failed)
-  message(FATAL_ERROR "${Python_EXECUTABLE} has no PyTorch. Install it first, or leave the "
-                      "executor out with -DPIPELOOM_EXECUTOR=OFF.")
-endif()
-list(GET torch_facts 0 torch_folder)
-list(GET torch_facts 1 torch_version)
-find_library(Libtorch_PYTHON_LIBRARY torch_python HINTS ${torch_folder}/lib REQUIRED)
+find_library(Libtorch_PYTHON_LIBRARY torch_python HINTS ${PIPELOOM_TORCH_FOLDER}/lib REQUIRED)
 
 pipeloom_add_extension(executor bindings/executor.cc)
 target_link_libraries(pipeloom_python_executor PRIVATE pipeloom::executor
                                                        ${Libtorch_PYTHON_LIBRARY})
 # The version is kept in _core, which loads whichever PyTorch is installed.
-target_compile_definitions(pipeloom_python_core PRIVATE PIPELOOM_TORCH_VERSION="${torch_version}")
+target_compile_definitions(pipeloom_python_core
+                           PRIVATE PIPELOOM_TORCH_VERSION="${PIPELOOM_TORCH_VERSION}")

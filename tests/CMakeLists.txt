@@ -59,6 +59,9 @@ pipeloom_add_tests(schedules test_support pipeloom::schedules pipeloom::lowering
 pipeloom_add_tests(lowering test_support pipeloom::schedules pipeloom::lowering)
 pipeloom_add_tests(viz test_support pipeloom::schedules pipeloom::viz)
 pipeloom_add_tests(cli test_support)
+if(PIPELOOM_INSTALL)
+  pipeloom_add_tests(packaging test_support)
+endif()
 
 if(PIPELOOM_EXECUTOR)
   pipeloom_add_test_support(
