@@ -1,5 +1,6 @@
 # All that "./dev bench" needs.
 add_custom_target(pipeloom_benchmarks)
+add_dependencies(pipeloom_benchmarks pipeloom)
 
 # pipeloom_add_benchmark(NAME dep...) makes build/bin/bench_NAME from NAME.cc.
 function(pipeloom_add_benchmark name)

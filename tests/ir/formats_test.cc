@@ -113,7 +113,8 @@ TEST(CsvTest, NamesThePlaceAndTheCause) {
       {"0F0,None", "empty for an idle slot"},
       {"0F0,#0F1,0F2", "\"#0F1\" is not an action"},
       {"0F0\n#REF!,1F0", "\"#REF!\" is not an action"},
-      {"0F0\n\"1F0,1F1\"", "\",1F1\" follows"},
+      {"0F0\n\"1F0,1F1\"", "several cells are quoted as one"},
+      {"(0F1\t0B0)OVERLAP_F_B", "cut in two at its semicolon"},
       {"0F0\n\"1F0", "has a quote"},
       {"(0B0;0F1)OVERLAP_F_B", "a forward and then a B or an I"},
       {"(0F1;0W0)OVERLAP_F_B", "a forward and then a B or an I"},
@@ -286,7 +287,7 @@ TEST(CostsTest, NamesTheCause) {
       {R"({"version": 2, "new": 1})", "format version 2"},
       {"{\n\"forward\": 1,\n}", "line 3, column 1"},
       {"[1]", "expected a JSON object"},
-      {"", "not valid JSON"},
+      {"", "the file is empty"},
   };
   for (const auto& c : kCases) {
     SCOPED_TRACE(c.bytes);

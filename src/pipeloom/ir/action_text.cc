@@ -47,8 +47,11 @@ class ActionParser {
     if (!(Take('(') ? Pair(action) : Single(action))) return false;
     if (at_ == text_.size()) return true;
     const std::string_view rest = text_.substr(at_);
-    return Fail(absl::StrCat(Quoted(rest), " follows ", ToString(action),
-                             rest[0] == ' ' ? "; is a comma missing?" : ""));
+    const char* hint = rest[0] == ' '   ? "; is a comma missing?"
+                       : rest[0] == ',' ? "; several cells are quoted as one"
+                                        : "";
+    return Fail(
+        absl::StrCat(Quoted(rest), " follows ", ToString(action), hint));
   }
 
   absl::Status status() const {
@@ -157,6 +160,8 @@ class ActionParser {
       SkipSpace();
       if (!Single(part)) return false;
       SkipSpace();
+      if (end == ';' && at_ == text_.size())
+        return Fail("the pair is cut in two at its semicolon");
       return Take(end) || Fail(kForm);
     };
     Action forward, backward;

@@ -90,6 +90,8 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 }  // namespace
 
 std::optional<JsonFault> FindJsonFault(std::string_view text) {
+  if (text.find_first_not_of(" \t\r\n") == std::string_view::npos)
+    return JsonFault{"the file is empty"};
   Checker checker;
   Json::sax_parse(text, &checker);
   return checker.fault;

@@ -35,7 +35,8 @@ absl::StatusOr<Schedule> Parse(std::string bytes, const std::string& name) {
                 : absl::StrCat(name, ":", at.line, ":", at.column);
   }
   return absl::InvalidArgumentError(
-      absl::StrCat(place, place.empty() ? "" : ": ", ToString(error)));
+      absl::StrCat(place, place.empty() ? "" : ": ", error.message,
+                   error.remedy.empty() ? "" : " (" + error.remedy + ")"));
 }
 
 }  // namespace

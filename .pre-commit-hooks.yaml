@@ -1,0 +1,8 @@
+- id: pipeloom-validate
+  name: pipeloom validate
+  description: Checks that pipeline schedules are complete and cannot hang.
+  entry: tools/validate
+  language: script
+  files: (^|/)schedules/.*\.(csv|binpb)$
+  # The first run may build the command, which must happen only once.
+  require_serial: true
