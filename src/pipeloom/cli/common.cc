@@ -4,10 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <iostream>
 #include <string>
 #include <utility>
@@ -119,13 +116,7 @@ int Output::width() const {
 }
 
 absl::Status Output::Write(std::string_view result) const {
-  if (to_file()) return WriteFile(path_, result);
-  if (std::fwrite(result.data(), 1, result.size(), stdout) == result.size() &&
-      std::fflush(stdout) == 0) {
-    return absl::OkStatus();
-  }
-  return absl::DataLossError(
-      absl::StrCat("cannot write to standard output: ", std::strerror(errno)));
+  return WriteFile(to_file() ? path_ : "-", result);
 }
 
 absl::Status WithPlace(const std::string& place, const absl::Status& error) {
@@ -144,7 +135,7 @@ Exit Refuse(const std::string& source, const absl::Status& error) {
 void WarnIfInvalid(const std::string& source, const absl::Status& verdict) {
   if (verdict.ok()) return;
   const absl::string_view message = verdict.message();
-  std::cerr << "pipeloom: warning: " << Printable(DisplayName(source))
+  std::cerr << "pipeloom: warning: " << DisplayName(source)
             << " is invalid: " << message.substr(0, message.find('\n')) << "\n";
 }
 

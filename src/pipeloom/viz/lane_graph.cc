@@ -101,7 +101,9 @@ std::string Route(const Layout& layout, const LaneGraph::Edge& edge) {
   const double from_x = layout.x(edge.from), to_x = layout.x(edge.to);
   const double from_y = layout.y(edge.from.rank), to_y = layout.y(edge.to.rank);
   const bool same_lane = edge.from.rank == edge.to.rank;
-  const double leave = (same_lane ? to_x < from_x : to_y > from_y) ? 1 : -1;
+  // A wait within a lane goes round the side that has fewer messages.
+  const bool above = (edge.from.rank == 0) == (to_x < from_x);
+  const double leave = (same_lane ? above : to_y > from_y) ? 1 : -1;
   const double enter = same_lane ? leave : -leave;
   // Edges in opposite directions, and a wait beside a message, stay apart.
   const double shift =
@@ -158,7 +160,7 @@ std::string ToDot(const LaneGraph& graph) {
       "digraph pipeloom {\n"
       "  graph [layout=nop2, outputorder=edgesfirst, pad=0.15, "
       "bgcolor=white, fontname=monospace, fontsize=11,\n"
-      "         labelloc=t, labeljust=l, label=\"%s\"];\n"
+      "         labelloc=t, labeljust=l, label=\"%s \\l\"];\n"
       "  node [shape=box, style=filled, fixedsize=true, height=%.3f, "
       "color=\"#8c959f\", fontname=monospace, fontsize=10];\n"
       "  edge [arrowsize=0.6];\n",

@@ -109,6 +109,10 @@ std::vector<MemorySample> TrackMemory(const Picture& picture, int rank) {
   double level = 0;
   const auto apply = [&](const Action& action, double time) {
     ApplyMemory(action, picture.costs, level);
+    // A dip that lasts no time is left out.
+    if (!samples.empty() && samples.back().time == time &&
+        samples.back().value <= level)
+      samples.pop_back();
     samples.push_back({rank, time, level});
   };
   for (int index = 0; index < picture.schedule->rows[rank].size(); ++index) {
@@ -293,6 +297,13 @@ std::vector<std::string> DescribeFaults(const Picture& picture) {
         from.rank == to.rank ? "" : absl::StrCat(" on rank ", to.rank)));
   }
   return lines;
+}
+
+const char* Meaning(ActionKind kind) {
+  constexpr const char* kMeanings[] = {"F forward", "I input gradient",
+                                       "W weight gradient", "B backward",
+                                       "(F;B) overlapped"};
+  return kMeanings[static_cast<int>(kind)];
 }
 
 const char* FillColor(ActionKind kind, bool pale) {

@@ -95,6 +95,8 @@ std::string DescribeFigures(const Picture& picture);
 // The faults, then the cycle with a numbered line for each of its actions.
 std::vector<std::string> DescribeFaults(const Picture& picture);
 
+// A legend's entry for a kind of compute, such as "F forward".
+const char* Meaning(ActionKind kind);
 // Paul Tol's "light" colours, which stay apart under the common kinds of colour
 // blindness and carry black text. A rank's stages take turns at being `pale`.
 const char* FillColor(ActionKind kind, bool pale = false);

@@ -36,7 +36,7 @@ constexpr char kStyle[] =
     ".pipeloom .grid{stroke:#d1d9e0}"
     ".pipeloom .memory{fill:#c5cdd8;stroke:#6b7685}"
     ".pipeloom .arrow{stroke:#424a53}.pipeloom .head{fill:#424a53}"
-    ".pipeloom .pair{stroke:#1f2328}"
+
     ".pipeloom .wait{stroke:#c4151c}.pipeloom .fault{fill:#c4151c}\n"
     "@media (prefers-color-scheme:dark){"
     ".pipeloom .page{fill:#0d1117}.pipeloom .idle{fill:#1c222b}"
@@ -44,12 +44,16 @@ constexpr char kStyle[] =
     ".pipeloom .grid{stroke:#30363d}"
     ".pipeloom .memory{fill:#3d4654;stroke:#9ea7b3}"
     ".pipeloom .arrow{stroke:#c9d1d9}.pipeloom .head{fill:#c9d1d9}"
-    ".pipeloom .pair{stroke:#f0f6fc}"
+
     ".pipeloom .wait{stroke:#ff7b72}.pipeloom .fault{fill:#ff7b72}}\n"
     "</style>\n";
 
 std::string Px(double value) {
   return absl::StrFormat("%.7g", std::round(value * 10) / 10 + 0.0);
+}
+
+std::string Fill(const char* color) {
+  return absl::StrCat("fill=\"", color, "\"");
 }
 
 double TextWidth(const std::string& text, double size) {
@@ -75,7 +79,8 @@ class Drawing {
     length_ = picture.window.end - picture.window.start;
     if (!(length_ > 0)) length_ = 1;
     const double cell = std::max(
-        16.0, 4 + TextWidth(absl::StrCat(schedule_.num_stages() - 1, "W"), 9));
+        {16.0, 4 + TextWidth(absl::StrCat(schedule_.num_stages() - 1, "W"), 9),
+         3 + TextWidth(absl::StrCat(schedule_.num_microbatches - 1), 11)});
     plot_ = std::ceil(std::clamp(length_ / picture.TypicalDuration() * cell,
                                  kLeastPlot, kMostPlot));
     left_ =
@@ -158,12 +163,20 @@ class Drawing {
     const double gap = HasMessages(schedule_) ? 18 : 5;
     const double axis = y_ += 14;
     y_ += 7;
-    // The suspects that take no time go in pills under their rank's lane.
+    // Suspects are named in pills under their rank's lane. The last rank's go
+    // above it, so that a cycle of two neighbours crosses no lane.
     std::vector<std::pair<ActionRef, Box>> suspects;
     for (const int rank : picture_.ranks) {
+      const bool above =
+          !suspects.empty() && rank == picture_.suspects.back().rank;
+      if (above) {
+        y_ += kPill;
+        PlaceSuspects(rank, suspects);
+        y_ += 6;
+      }
       top_[rank] = y_;
       y_ += kLane;
-      PlaceSuspects(rank, suspects);
+      if (!above) PlaceSuspects(rank, suspects);
       y_ += rank == picture_.ranks.back() ? 4 : gap;
     }
     DrawAxis(axis);
@@ -205,28 +218,33 @@ class Drawing {
     return {X(time.start) + inset, top_[rank], width - 2 * inset, kLane};
   }
 
+  // Ties the halves of an overlapped pair together.
+  void Underline(const Box& box) {
+    Rect({box.x + 2, box.y + box.height - 3.5, box.width - 4, 2},
+         R"(fill="#111")");
+  }
+
   void DrawAction(ActionRef ref) {
     const Action& action = picture_.action(ref);
     const Interval& time = picture_.time(ref);
     if (!IsCompute(action.kind) || !picture_.InWindow(time)) return;
     const bool faded = !picture_.IsSelected(action) ||
                        (!picture_.cycle.empty() && !picture_.IsSuspect(ref));
-    if (faded) out_ += "<g opacity=\".55\">\n";
+    if (faded) out_ += "<g opacity=\".7\">\n";
     ForEachPart(action, [&](const Action& part) {
       const Box box =
           BoxOf(ref.rank, TimeOfPart(action, part, time, picture_.costs));
       used_.insert(part.kind);
-      Rect(box, absl::StrCat("fill=\"", FillColor(part.kind, pale_[part.stage]),
-                             "\""));
+      Rect(box, Fill(FillColor(part.kind, pale_[part.stage])));
       if (!picture_.IsSelected(action)) return;
       const std::string kind =
           absl::StrCat(part.stage, std::string(ToString(part.kind)));
       const std::string microbatch = absl::StrCat(part.microbatch);
       const double x = box.x + box.width / 2;
       if (std::max(TextWidth(kind, 9), TextWidth(microbatch, 11)) < box.width) {
-        Text(x, box.y + 11,
+        Text(x, box.y + 10.5,
              absl::StrCat(kind, R"(<tspan x=")", Px(x),
-                          R"(" dy="12" font-size="11" font-weight="bold">)",
+                          R"(" dy="11.5" font-size="11" font-weight="bold">)",
                           microbatch, "</tspan>"));
       } else if (TextWidth(microbatch, 9) < box.width) {
         Text(x, box.y + kLane / 2 + 3, microbatch);
@@ -235,10 +253,7 @@ class Drawing {
     if (action.kind == ActionKind::kOverlap) {
       used_.insert(action.kind);
       const Box box = BoxOf(ref.rank, time);
-      if (box.width > 4) {
-        Rect({box.x + 0.5, box.y + 0.5, box.width - 1, kLane - 1},
-             R"(class="pair" fill="none")");
-      }
+      if (box.width > 6) Underline(box);
     }
     if (faded) out_ += "</g>\n";
   }
@@ -386,14 +401,10 @@ class Drawing {
       Text(x + 19, y_, meaning, R"(class="soft" font-size="11")");
       return Box{std::exchange(x, x + width + 16), y_ - 10, 14, 12};
     };
-    constexpr const char* kMeanings[] = {"F forward", "I input gradient",
-                                         "W weight gradient", "B backward",
-                                         "overlapped"};
     for (const ActionKind kind : used_) {
-      Rect(entry(kMeanings[static_cast<int>(kind)]),
-           kind == ActionKind::kOverlap
-               ? R"(class="pair" fill="none")"
-               : absl::StrCat("fill=\"", FillColor(kind), "\""));
+      const Box box = entry(Meaning(kind));
+      Rect(box, Fill(FillColor(kind)));
+      if (kind == ActionKind::kOverlap) Underline(box);
     }
     Rect(entry("idle"), R"(class="idle")");
     const auto arrow = [&](const char* meaning, const char* ink,

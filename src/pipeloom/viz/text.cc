@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -311,29 +312,31 @@ void DrawRow(int rank, const std::vector<Cell>& cells, const Tick& last,
   for (const Line& note : notes) note.AppendTo(out);
 }
 
-std::string Legend(const Picture& picture) {
-  constexpr const char* kMeanings[] = {"F forward", "I input gradient",
-                                       "W weight gradient", "B backward",
-                                       "(F;B) overlapped"};
-  bool used[std::size(kMeanings)] = {};
-  const auto use = [&](const Action& action) {
-    if (IsCompute(action.kind)) used[static_cast<int>(action.kind)] = true;
-  };
+// Its lines break between entries.
+std::vector<std::string> Legend(const Picture& picture, int width) {
+  std::set<ActionKind> used;
   for (const auto& row : picture.schedule->rows) {
     for (const Action& action : row) {
-      use(action);
-      ForEachPart(action, use);
+      used.insert(action.kind);
+      ForEachPart(action, [&](const Action& part) { used.insert(part.kind); });
     }
   }
-  std::string legend = "cells are stage, kind, microbatch; ";
-  for (size_t i = 0; i < std::size(kMeanings); ++i) {
-    if (used[i]) absl::StrAppend(&legend, kMeanings[i], ", ");
+  std::vector<std::string> lines = {"cells: stage, kind, microbatch"};
+  const auto add = [&](const std::string& entry) {
+    if (lines.back().size() + 3 + entry.size() > width) {
+      lines.push_back(entry);
+    } else {
+      lines.back() += "   " + entry;
+    }
+  };
+  for (const ActionKind kind : used) {
+    if (IsCompute(kind)) add(Meaning(kind));
   }
-  legend += ". idle";
-  if (HasMessages(*picture.schedule)) legend += ", ->to rank, <-from rank";
-  if (!picture.microbatches.all()) legend += ", ~ other microbatches";
-  if (!picture.suspects.empty()) legend += ", ! at fault";
-  return legend;
+  add(". idle");
+  if (HasMessages(*picture.schedule)) add("-> to rank   <- from rank");
+  if (!picture.microbatches.all()) add("~ other microbatches");
+  if (!picture.suspects.empty()) add("! at fault");
+  return lines;
 }
 
 }  // namespace
@@ -368,7 +371,8 @@ std::string DrawText(const Picture& picture, const TextStyle& style) {
   }
 
   out += '\n';
-  paragraph(Legend(picture), kDim.label);
+  for (const std::string& line : Legend(picture, width))
+    paragraph(line, kDim.label);
   std::string figures = DescribeFigures(picture);
   if (picture.predicted && picture.ranks.size() > 1) {
     const char* separator = " (by rank: ";

@@ -20,7 +20,7 @@ class Timeline {
     this.from = 0;
     this.to = 1;
     this.scroll = 0;
-    // For a layer: the cells to stand out, and whether they form a path.
+    // For a layer: the cells to stand out, and how to join them.
     this.emphasis = new Map();
     // Cells to outline, as [layer, cell], and an idle gap to mark.
     this.outlined = [];
@@ -41,8 +41,13 @@ class Timeline {
         const memory = this.showMemory && layer.peak > 0 ? Math.floor(height * 0.55) : 0;
         const pills = layer.suspects.filter((suspect) => suspect.rank === rank);
         const label = `rank ${rank}` + (layers.length > 1 ? ` ${layer.label}` : "");
-        this.lanes.push({ rank, layer, label, y, height, memory, pills });
-        y += height + memory + (pills.length ? PILL + 8 : 0) + (layer === layers.at(-1) ? gap : 1);
+        // Pills go under their lane, but the last rank's above it, so that a
+        // cycle of two neighbours crosses no lane.
+        const above = pills.length && rank === layer.suspects.at(-1).rank && rank !== layer.suspects[0].rank;
+        if (above) y += 2 * PILL + 8;
+        const pillOffset = above ? -PILL - 4 : height + memory + 4;
+        this.lanes.push({ rank, layer, label, y, height, memory, pills, pillOffset });
+        y += height + memory + (pills.length && !above ? PILL + 8 : 0) + (layer === layers.at(-1) ? gap : 1);
       }
     }
     this.lanesOf = new Map(layers.map((layer) => [layer, []]));
@@ -75,10 +80,11 @@ class Timeline {
     this.to = this.from + span;
   }
 
-  emphasize(layer, cells, path = false) {
+  // Arrows `join` the cells as a "path", in order, or along their "data".
+  emphasize(layer, cells, join = null) {
     const lit = new Uint8Array(layer.size);
     for (const cell of cells) lit[cell] = 1;
-    this.emphasis.set(layer, { cells, lit, path });
+    this.emphasis.set(layer, { cells, lit, join });
   }
 
   draw() {
@@ -294,15 +300,15 @@ class Timeline {
   // Keeps emphasized cells in sight however thin they are, and joins them.
   drawEmphasis(layer) {
     if (!this.emphasis.has(layer)) return;
-    const { cells, lit, path } = this.emphasis.get(layer);
+    const { cells, lit, join } = this.emphasis.get(layer);
     if (cells.length > 10 * MOST_ARROWS) return;
     const arrows = [];
     cells.forEach((cell, i) => {
       const lane = this.lanesOf.get(layer)[layer.rank[cell]];
       const [x, width] = this.extent(layer.start[cell], layer.end[cell]);
       if (lane && width > 0 && width < 2) this.fill(this.colors[this.colorOf(layer, cell) & ~1], x, this.top(lane), 2, lane.height);
-      if (path && i > 0) this.addArrow(arrows, layer, cells[i - 1], cell);
-      if (path || this.layers[0].changed.length || this.layers.at(-1).changed.length) return;
+      if (join === "path" && i > 0) this.addArrow(arrows, layer, cells[i - 1], cell);
+      if (join !== "data") return;
       for (const input of layer.inputs(cell)) if (lit[input]) this.addArrow(arrows, layer, input, cell);
     });
     if (arrows.length <= MOST_ARROWS) this.strokeArrows(arrows, this.ink.accent, 1.5);
@@ -333,7 +339,7 @@ class Timeline {
     const pills = [];
     for (const lane of this.lanes) {
       if (lane.layer !== layer) continue;
-      const y = this.top(lane) + lane.height + lane.memory + 4;
+      const y = this.top(lane) + lane.pillOffset;
       const row = [];
       for (const { label, wait, time } of lane.pills) {
         const text = wait ? `${wait}. ${label}` : label;

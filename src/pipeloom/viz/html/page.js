@@ -49,18 +49,18 @@ function emphasize() {
     if (timeline.gap) {
       const { rank, next } = timeline.gap;
       if (layer !== timeline.gap.layer) continue;
-      timeline.emphasize(layer, next < 0 ? layer.criticalPath() : layer.chain(next), true);
+      timeline.emphasize(layer, next < 0 ? layer.criticalPath() : layer.chain(next), "path");
       answer = layer.explainGap(rank, timeline.gap);
     } else if (element("critical").checked) {
       const path = layer.criticalPath();
-      timeline.emphasize(layer, path, true);
+      timeline.emphasize(layer, path, "path");
       if (layer !== timeline.layers.at(-1) || !path.length) continue;
       answer =
         `The critical path has ${path.length} actions, from ${layer.name(path[0])} to ${layer.name(path.at(-1))}. ` +
         "A delay to any of them delays the step.";
     } else if (followed >= 0) {
       const cells = cellsWhere(layer, (cell) => layer.microbatch[cell] === followed);
-      timeline.emphasize(layer, cells);
+      timeline.emphasize(layer, cells, "data");
       const start = cells.reduce((least, cell) => Math.min(least, layer.start[cell]), Infinity);
       const end = cells.reduce((most, cell) => Math.max(most, layer.end[cell]), 0);
       answer = cells.length
@@ -72,7 +72,7 @@ function emphasize() {
       answer = `What changed is in full colour. ${HINT}`;
     } else if (data.selection?.length) {
       const selected = (microbatch) => data.selection.some(([first, last]) => first <= microbatch && microbatch <= last);
-      timeline.emphasize(layer, cellsWhere(layer, (cell) => selected(layer.microbatch[cell])));
+      timeline.emphasize(layer, cellsWhere(layer, (cell) => selected(layer.microbatch[cell])), "data");
     }
   }
   element("answer").textContent = answer;
