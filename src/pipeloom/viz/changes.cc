@@ -17,33 +17,68 @@ namespace {
 // an occurrence this many before or after its own.
 constexpr int kReach = 4;
 
-// Numbers actions densely. A B and its I get the same number, as do pairs that
-// differ only in that way.
+size_t CountActions(const Schedule& schedule) {
+  size_t count = 0;
+  for (const auto& row : schedule.rows) count += row.size();
+  return count;
+}
+
+// Numbers the actions of two schedules densely. A B and its I get the same
+// number, as do pairs that differ only in that way.
+//
+// Most actions are alone with their kind, stage and microbatch, and are found
+// in a table by those: hashing a million of them costs more than all the rest.
 class Identities {
  public:
-  explicit Identities(size_t expected) { numbers_.reserve(expected); }
+  Identities(const Schedule& a, const Schedule& b)
+      : stages_(std::max(a.num_stages(), b.num_stages())),
+        microbatches_(std::max({a.num_microbatches, b.num_microbatches, 0})) {
+    if (stages_ * microbatches_ > 2 * (CountActions(a) + CountActions(b)))
+      stages_ = 0;
+  }
 
   int Add(const Action& action) {
-    return numbers_.try_emplace(KeyOf(action), size()).first->second;
+    int& number = (*this)[action];
+    if (number == kNone) number = size_++;
+    return number;
   }
-  int Find(const Action& action) const {
-    const auto found = numbers_.find(KeyOf(action));
-    return found == numbers_.end() ? kNone : found->second;
-  }
-  int size() const { return static_cast<int>(numbers_.size()); }
+  int Find(const Action& action) { return (*this)[action]; }
+  int size() const { return size_; }
 
  private:
-  using Key = std::array<int, 5>;
+  struct Entry {
+    int number = kNone;
+    int other_stage = kNone;
+    int other_microbatch = kNone;
+  };
 
-  static Key KeyOf(const Action& action) {
-    const ActionKind kind = action.kind == ActionKind::kBackward
-                                ? ActionKind::kBackwardInput
-                                : action.kind;
-    return {static_cast<int>(kind), action.stage, action.microbatch,
-            action.other_stage, action.other_microbatch};
+  int& operator[](const Action& action) {
+    const int kind = static_cast<int>(action.kind == ActionKind::kBackward
+                                          ? ActionKind::kBackwardInput
+                                          : action.kind);
+    if (kind < tables_.size() && action.stage >= 0 && action.stage < stages_ &&
+        action.microbatch >= 0 && action.microbatch < microbatches_) {
+      tables_[kind].resize(stages_ * microbatches_);
+      Entry& entry =
+          tables_[kind][action.stage * microbatches_ + action.microbatch];
+      if (entry.number == kNone)
+        entry = {kNone, action.other_stage, action.other_microbatch};
+      if (entry.other_stage == action.other_stage &&
+          entry.other_microbatch == action.other_microbatch) {
+        return entry.number;
+      }
+    }
+    const std::array key = {kind, action.stage, action.microbatch,
+                            action.other_stage, action.other_microbatch};
+    return others_.try_emplace(key, kNone).first->second;
   }
 
-  absl::flat_hash_map<Key, int> numbers_;
+  size_t stages_;
+  size_t microbatches_;
+  std::array<std::vector<Entry>, static_cast<int>(ActionKind::kUnshard)>
+      tables_;
+  absl::flat_hash_map<std::array<int, 5>, int> others_;
+  int size_ = 0;
 };
 
 // What gets matched: an action, or half of a pair that the other side lacks.
@@ -63,7 +98,7 @@ struct Token {
 class Side {
  public:
   Side(const Schedule& schedule, const Schedule& other, Identities& all) {
-    Identities pairs(0);
+    Identities pairs(schedule, other);
     std::vector<int> left;
     for (const auto& row : other.rows) {
       for (const Action& action : row) {
@@ -90,12 +125,6 @@ class Side {
         }
       }
     }
-  }
-
-  static size_t CountActions(const Schedule& schedule) {
-    size_t count = 0;
-    for (const auto& row : schedule.rows) count += row.size();
-    return count;
   }
 
   // Makes Occurrences() answer for the tokens as they now stand.
@@ -202,7 +231,7 @@ Action BackwardOf(const Action& action) {
 
 // The place on `side` of the W that belongs to `backward`.
 ActionRef ClaimWeight(Side& side, const Action& backward,
-                      const Identities& identities) {
+                      Identities& identities) {
   const auto found = side.Occurrences(
       identities.Find(Action::W(backward.stage, backward.microbatch)));
   if (found.empty()) return {};
@@ -226,8 +255,7 @@ const char* ToString(ChangeKind kind) {
 }
 
 std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
-  Identities identities(
-      std::max(Side::CountActions(before), Side::CountActions(after)));
+  Identities identities(before, after);
   Side old_side(before, after, identities);
   Side new_side(after, before, identities);
   old_side.Index(identities.size());
@@ -238,6 +266,15 @@ std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
   MatchMoved(old_side, new_side, identities.size());
 
   std::vector<Change> changes;
+  // Pages that stay untouched cost nothing, unlike copying as it grows.
+  changes.reserve(old_side.tokens.size() + new_side.tokens.size());
+  // Each pass below finds its changes in order; this joins them to the others.
+  size_t merged = 0;
+  const auto merge_pass = [&] {
+    std::ranges::inplace_merge(changes, changes.begin() + merged, std::less(),
+                               &Change::place);
+    merged = changes.size();
+  };
   const auto match_of = [](const Token& token, const Side& other) {
     return token.match == kNone ? ActionRef{} : other.tokens[token.match].place;
   };
@@ -261,6 +298,7 @@ std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
          was, now.place,
          ClaimWeight(split ? new_side : old_side, to, identities)});
   }
+  merge_pass();
   for (const Token& token : old_side.tokens) {
     if (token.starts_broken_pair) {
       changes.push_back({ChangeKind::kUnpaired, before.at(token.place),
@@ -269,13 +307,12 @@ std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
     if (token.match == kNone && !token.explained)
       changes.push_back({ChangeKind::kRemoved, token.action, token.place, {}});
   }
+  merge_pass();
   for (const Token& token : new_side.tokens) {
     if (token.match == kNone && !token.explained)
       changes.push_back({ChangeKind::kAdded, token.action, {}, token.place});
   }
-  std::ranges::stable_sort(changes, std::less(), [](const Change& change) {
-    return change.after.rank == kNone ? change.before : change.after;
-  });
+  merge_pass();
   return changes;
 }
 

@@ -36,10 +36,15 @@ struct Change {
   // The place of the W: after a split, or before a fusion.
   ActionRef weight;
 
-  int rank() const { return after.rank == kNone ? before.rank : after.rank; }
+  // Its place before, if it tells of something that is gone; else after.
+  ActionRef place() const {
+    const bool gone =
+        kind == ChangeKind::kUnpaired || kind == ChangeKind::kRemoved;
+    return gone ? before : after;
+  }
 };
 
-// Returns the changes by rank, then by place, in O(n log n) time. The moves
+// Returns the changes in order of their place(), in O(n log n) time. The moves
 // are as few as possible, so moving one action is one change. A stage that went
 // to another rank takes its actions along, and those are not listed as moves.
 //

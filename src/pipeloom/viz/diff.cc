@@ -23,9 +23,12 @@ absl::StatusOr<ScheduleDiff::Side> Judge(Schedule schedule,
   ScheduleDiff::Side side;
   absl::StatusOr<Figures> figures = PredictFigures(schedule, options.costs);
   if (absl::IsInvalidArgument(figures.status())) return figures.status();
-  // The simulator has checked the compute.
-  if (!figures.ok() || !IsAllCompute(schedule)) side.verdict = Verify(schedule);
-  if (figures.ok()) side.figures = *std::move(figures);
+  side.verdict = figures.status();
+  if (figures.ok()) {
+    side.figures = *std::move(figures);
+    // The simulator has checked the compute.
+    if (!IsAllCompute(schedule)) side.verdict = Verify(schedule);
+  }
   if (options.comms && side.verdict.ok() && !HasMessages(schedule)) {
     PIPELOOM_ASSIGN_OR_RETURN(schedule, PlaceMessages(schedule, options.costs));
   }

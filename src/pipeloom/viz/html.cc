@@ -18,6 +18,7 @@
 #include "absl/strings/str_replace.h"
 #include "pipeloom/ir/json.h"
 #include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/text.h"
 #include "pipeloom/viz/html_sources.h"
 #include "pipeloom/viz/strings.h"
 
@@ -216,7 +217,7 @@ std::string Page(const std::string& title, const std::string& members) {
       ActionKind::kForward, ActionKind::kBackwardInput,
       ActionKind::kBackwardWeight, ActionKind::kBackward};
   const std::string data = absl::StrCat(
-      R"({"title":)", JsonString(OneLine(title)), R"(,"colors":)",
+      R"({"title":)", JsonString(Printable(title)), R"(,"colors":)",
       List(kKinds,
            [](ActionKind kind) {
              return Lines({FillColor(kind), FillColor(kind, /*pale=*/true)});

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/text.h"
 #include "pipeloom/viz/arrange.h"
 #include "pipeloom/viz/strings.h"
 
@@ -152,7 +153,7 @@ std::string ToDot(const LaneGraph& graph) {
   const Layout layout(graph);
   std::string caption;
   for (const std::string& paragraph : graph.caption) {
-    for (const std::string& line : Wrap(OneLine(paragraph), kCaptionWidth)) {
+    for (const std::string& line : Wrap(Printable(paragraph), kCaptionWidth)) {
       absl::StrAppend(&caption, DotText(line), "\\l");
     }
   }

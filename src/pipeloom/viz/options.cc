@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "pipeloom/viz/strings.h"
+#include "pipeloom/ir/text.h"
 
 namespace pipeloom {
 namespace {
@@ -30,7 +30,7 @@ absl::StatusOr<OutputFormat> ParseOutputFormat(std::string_view name) {
     if (name == kFormatNames[i]) return static_cast<OutputFormat>(i);
   }
   return absl::InvalidArgumentError(
-      absl::StrCat("unknown format \"", viz::OneLine(name), "\"; use ",
+      absl::StrCat("unknown format \"", Printable(name), "\"; use ",
                    absl::StrJoin(kFormatNames, ", ")));
 }
 
@@ -52,7 +52,7 @@ absl::StatusOr<Selection> ParseSelection(std::string_view text) {
     if (!absl::SimpleAtoi(part.substr(0, dash), &first) ||
         (!end.empty() && !absl::SimpleAtoi(end, &last)) || last < first) {
       return absl::InvalidArgumentError(
-          absl::StrCat("\"", viz::OneLine(part),
+          absl::StrCat("\"", Printable(part),
                        "\" is not a number or a rising range; write a list "
                        "such as 0,4-7,12-"));
     }

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "pipeloom/ir/action_index.h"
 #include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/text.h"
 #include "pipeloom/ir/verify/checks.h"
 #include "pipeloom/viz/arrange.h"
 #include "pipeloom/viz/strings.h"
@@ -42,7 +43,7 @@ void AddFaults(Queues queues, Picture& picture) {
       FindFaults(*picture.schedule, {queues, kShownFaults}).errors;
   for (const Diagnostic& error : errors.kept()) {
     const std::string code = ToString(error.code) + ": ";
-    picture.faults.push_back(OneLine(
+    picture.faults.push_back(Printable(
         (absl::StartsWith(error.message, code) ? "" : code) + error.message));
     if (picture.cycle.empty()) picture.cycle = error.cycle;
     picture.suspects.push_back(error.at);

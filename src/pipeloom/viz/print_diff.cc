@@ -13,6 +13,7 @@
 #include "absl/strings/str_join.h"
 #include "pipeloom/ir/json.h"
 #include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/text.h"
 #include "pipeloom/viz/diff.h"
 #include "pipeloom/viz/html.h"
 #include "pipeloom/viz/picture.h"
@@ -22,7 +23,6 @@ namespace pipeloom {
 namespace {
 
 using viz::Number;
-using viz::OneLine;
 using viz::Styled;
 using Side = ScheduleDiff::Side;
 
@@ -159,7 +159,7 @@ std::vector<std::string> DescribeOutcome(const ScheduleDiff& diff) {
     const std::string message(side->verdict.message());
     lines.push_back(absl::StrCat(
         which,
-        " is invalid: ", OneLine(message.substr(0, message.find('\n')))));
+        " is invalid: ", Printable(message.substr(0, message.find('\n')))));
   }
   return lines;
 }
@@ -183,16 +183,16 @@ std::string ToText(const ScheduleDiff& diff, const PrintDiffOptions& options) {
     absl::StrAppend(&out, Styled(text, style, options.color), "\n");
   };
   if (!diff.equal) {
-    line("--- " + OneLine(diff.before.schedule.name), "1");
-    line("+++ " + OneLine(diff.after.schedule.name), "1");
+    line("--- " + Printable(diff.before.schedule.name), "1");
+    line("+++ " + Printable(diff.after.schedule.name), "1");
   }
   for (const std::string& text : DescribeLayout(diff, options.max_changes))
     line(text);
   const size_t listed = Listed(diff.changes.size(), options.max_changes);
   for (size_t i = 0; i < listed; ++i) {
     const Change& change = diff.changes[i];
-    if (i == 0 || change.rank() != diff.changes[i - 1].rank())
-      line(absl::StrCat("rank ", change.rank()), "1");
+    if (i == 0 || change.place().rank != diff.changes[i - 1].place().rank)
+      line(absl::StrCat("rank ", change.place().rank), "1");
     line(absl::StrFormat("  %-8s %s", ToString(change.kind),
                          Describe(diff, change)),
          StyleOf(change.kind));
@@ -275,7 +275,7 @@ absl::StatusOr<std::string> ToHtml(const ScheduleDiff& diff, int limit) {
   described.reserve(listed);
   for (size_t i = 0; i < listed; ++i) {
     const Change& change = diff.changes[i];
-    described.push_back(absl::StrCat("rank ", change.rank(), ": ",
+    described.push_back(absl::StrCat("rank ", change.place().rank, ": ",
                                      ToString(change.kind), " ",
                                      Describe(diff, change)));
   }

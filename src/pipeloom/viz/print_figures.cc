@@ -12,6 +12,7 @@
 #include "pipeloom/ir/json.h"
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/text.h"
 #include "pipeloom/viz/strings.h"
 
 namespace pipeloom {
@@ -40,7 +41,7 @@ std::string ToTable(const std::vector<SourceFigures>& results) {
       {"schedule", "step", "span", "bubble", "peak memory", "by rank"}};
   for (const auto& [source, figures] : results) {
     if (!figures.ok()) {
-      rows.push_back({viz::OneLine(source), "-", "-", "-", "-", "-"});
+      rows.push_back({Printable(source), "-", "-", "-", "-", "-"});
       continue;
     }
     std::vector<std::string> peaks;
@@ -51,7 +52,7 @@ std::string ToTable(const std::vector<SourceFigures>& results) {
         peaks.push_back(peaks.size() < kListedRanks ? viz::Number(peak)
                                                     : "...");
     }
-    rows.push_back({viz::OneLine(source), viz::Number(figures->step),
+    rows.push_back({Printable(source), viz::Number(figures->step),
                     viz::Number(figures->span), viz::Percent(figures->bubble),
                     viz::Number(most), absl::StrJoin(peaks, " ")});
   }

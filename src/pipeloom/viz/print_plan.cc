@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "pipeloom/ir/plan_io.h"
+#include "pipeloom/ir/text.h"
 #include "pipeloom/lowering/plan_checker.h"
 #include "pipeloom/viz/lane_graph.h"
 #include "pipeloom/viz/picture.h"
@@ -193,7 +194,7 @@ absl::StatusOr<std::string> PrintPlan(const Plan& plan,
   switch (options.format) {
     case OutputFormat::kText: {
       std::string out = Styled(
-          absl::StrCat(viz::OneLine(plan.name), plan.name.empty() ? "" : "  ",
+          absl::StrCat(Printable(plan.name), plan.name.empty() ? "" : "  ",
                        DescribePlan(plan)),
           "1", options.color);
       out += '\n';

@@ -19,24 +19,17 @@ bool IsContinuation(char byte) { return (byte & 0xc0) == 0x80; }
 
 }  // namespace
 
-std::string OneLine(std::string_view text) {
-  return Printable(absl::StrReplaceAll(std::string(text), {{"\n", "\\n"}}));
-}
-
 std::string XmlText(std::string_view text) {
-  // XML has no way to write U+FFFE and U+FFFF.
-  return absl::StrReplaceAll(OneLine(text), {{"&", "&amp;"},
-                                             {"<", "&lt;"},
-                                             {">", "&gt;"},
-                                             {"\"", "&quot;"},
-                                             {"'", "&#39;"},
-                                             {"\xef\xbf\xbe", "&#xfffd;"},
-                                             {"\xef\xbf\xbf", "&#xfffd;"}});
+  return absl::StrReplaceAll(Printable(text), {{"&", "&amp;"},
+                                               {"<", "&lt;"},
+                                               {">", "&gt;"},
+                                               {"\"", "&quot;"},
+                                               {"'", "&#39;"}});
 }
 
 std::string DotText(std::string_view text) {
   // Graphviz expands entities in plain labels too.
-  return absl::StrReplaceAll(OneLine(text),
+  return absl::StrReplaceAll(Printable(text),
                              {{"\\", "\\\\"}, {"\"", "\\\""}, {"&", "&amp;"}});
 }
 

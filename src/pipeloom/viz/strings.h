@@ -11,11 +11,9 @@
 
 namespace pipeloom::viz {
 
-// One line that is safe on a terminal. A newline is spelt "\n".
-std::string OneLine(std::string_view text);
-// OneLine(), for the content or a quoted attribute of an XML or HTML element.
+// Printable(), for the content or a quoted attribute of an XML or HTML element.
 std::string XmlText(std::string_view text);
-// OneLine(), for the inside of a quoted Graphviz label.
+// Printable(), for the inside of a quoted Graphviz label.
 std::string DotText(std::string_view text);
 
 // The shortest JSON number that reads back as `value`, or null if not finite.

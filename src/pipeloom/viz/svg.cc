@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/text.h"
 #include "pipeloom/viz/formats.h"
 #include "pipeloom/viz/strings.h"
 
@@ -93,7 +94,8 @@ class Drawing {
 
   std::string Finish() && {
     y_ = kMargin - 4;
-    Paragraph(OneLine(schedule_.name), R"(class="ink" font-weight="bold")", 15);
+    Paragraph(Printable(schedule_.name), R"(class="ink" font-weight="bold")",
+              15);
     Paragraph(DescribeShape(schedule_) + "; " + DescribeFigures(picture_),
               R"(class="soft")", 12);
     y_ += 8;

@@ -6,6 +6,8 @@
 //                       0SEND_F0->1  0SEND_F1->1
 //                                    0RECV_B0<-1
 
+#include "pipeloom/ir/text.h"
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -350,7 +352,7 @@ std::string DrawText(const Picture& picture, const TextStyle& style) {
   };
   const Schedule& schedule = *picture.schedule;
   paragraph(
-      absl::StrCat(OneLine(schedule.name), schedule.name.empty() ? "" : "  ",
+      absl::StrCat(Printable(schedule.name), schedule.name.empty() ? "" : "  ",
                    DescribeShape(schedule)),
       "1");
 
