@@ -1,4 +1,5 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -22,3 +23,22 @@ def reference_data():
     if not folder.is_dir():
         pytest.skip("the reference data is not beside the checkout")
     return folder
+
+
+@pytest.fixture
+def cli(build, tmp_path):
+    """Runs the command in tmp_path, and checks its exit status."""
+
+    def run(*arguments, status=0, env=(), **options):
+        inherited = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "NO_COLOR")}
+        result = subprocess.run(
+            [build / "bin" / "pipeloom", *map(str, arguments)],
+            **{"stdout": subprocess.PIPE, "encoding": "utf-8", "timeout": 120, **options},
+            stderr=subprocess.PIPE,
+            cwd=tmp_path,
+            env=inherited | dict(env),
+        )
+        assert result.returncode == status, result.stderr
+        return result
+
+    return run
