@@ -124,6 +124,7 @@ class Side {
           tokens[tokens.size() - 2].starts_broken_pair = true;
         }
       }
+      row_starts.push_back(static_cast<int>(tokens.size()));
     }
   }
 
@@ -160,55 +161,73 @@ class Side {
     if (changed) Index(num_identities);
   }
 
+  int num_ranks() const { return static_cast<int>(row_starts.size()) - 1; }
+
   std::vector<Token> tokens;
+  // Each rank's first token, and then the total.
+  std::vector<int> row_starts = {0};
 
  private:
   std::vector<int> first_;
   std::vector<int> sorted_;
 };
 
-// Matches a longest common subsequence of each rank's tokens, by the method of
-// Hunt and Szymanski. The tokens left over are the ones that moved.
-void MatchInOrder(Side& before, Side& after, int num_identities) {
-  struct Node {
-    int before, after, previous;
-  };
-  std::vector<int> seen(num_identities);
-  std::vector<Node> nodes;
+// Two tokens that may be matched, and the match before them in a subsequence.
+struct Candidate {
+  int before;
+  int after;
+  int previous = kNone;
+};
+
+// Matches a longest common subsequence, by the method of Hunt and Szymanski.
+// `candidates` ascend by `after`, and among those descend by `before`.
+void MatchLongest(std::vector<Candidate>& candidates, Side& before,
+                  Side& after) {
   // For each length, the subsequence that ends earliest in `before`.
-  std::vector<int> ends, last_nodes;
-  for (int i = 0; i < after.tokens.size(); ++i) {
-    const Token& token = after.tokens[i];
-    const auto candidates = before.Occurrences(token.identity);
-    const int own = seen[token.identity]++;
-    for (int k = std::min<int>(own + kReach + 1, candidates.size());
-         k-- > std::max(own - kReach, 0);) {
-      const int j = candidates[k];
-      if (before.tokens[j].place.rank != token.place.rank) continue;
-      const size_t length = std::ranges::lower_bound(ends, j) - ends.begin();
-      if (length == ends.size()) {
-        ends.emplace_back();
-        last_nodes.emplace_back();
-      }
-      ends[length] = j;
-      last_nodes[length] = static_cast<int>(nodes.size());
-      nodes.push_back({j, i, length == 0 ? kNone : last_nodes[length - 1]});
+  std::vector<int> ends, lasts;
+  for (int i = 0; i < candidates.size(); ++i) {
+    Candidate& candidate = candidates[i];
+    const size_t length =
+        std::ranges::lower_bound(ends, candidate.before) - ends.begin();
+    if (length == ends.size()) {
+      ends.emplace_back();
+      lasts.emplace_back();
     }
-    if (i + 1 < after.tokens.size() &&
-        after.tokens[i + 1].place.rank == token.place.rank) {
-      continue;
-    }
-    for (int n = ends.empty() ? kNone : last_nodes.back(); n != kNone;
-         n = nodes[n].previous) {
-      before.tokens[nodes[n].before].match = nodes[n].after;
-      after.tokens[nodes[n].after].match = nodes[n].before;
-    }
-    nodes.clear();
-    ends.clear();
-    last_nodes.clear();
+    ends[length] = candidate.before;
+    lasts[length] = i;
+    if (length > 0) candidate.previous = lasts[length - 1];
+  }
+  for (int i = lasts.empty() ? kNone : lasts.back(); i != kNone;
+       i = candidates[i].previous) {
+    before.tokens[candidates[i].before].match = candidates[i].after;
+    after.tokens[candidates[i].after].match = candidates[i].before;
   }
 }
 
+// Matches the tokens of each rank that kept their order.
+void MatchInOrder(Side& before, Side& after, int num_identities) {
+  std::vector<int> seen(num_identities);
+  std::vector<Candidate> candidates;
+  for (int rank = 0; rank < std::min(before.num_ranks(), after.num_ranks());
+       ++rank) {
+    const int first = before.row_starts[rank];
+    const int last = before.row_starts[rank + 1];
+    candidates.clear();
+    for (int i = after.row_starts[rank]; i < after.row_starts[rank + 1]; ++i) {
+      const int identity = after.tokens[i].identity;
+      const auto same = before.Occurrences(identity);
+      const int own = seen[identity]++;
+      for (int k = std::min<int>(own + kReach + 1, same.size());
+           k-- > std::max(own - kReach, 0);) {
+        if (first <= same[k] && same[k] < last)
+          candidates.push_back({same[k], i});
+      }
+    }
+    MatchLongest(candidates, before, after);
+  }
+}
+
+// Matches the rest, in the order of their occurrences.
 void MatchMoved(Side& before, Side& after, int num_identities) {
   std::vector<int> tried(num_identities);
   for (int i = 0; i < after.tokens.size(); ++i) {

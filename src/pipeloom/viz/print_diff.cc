@@ -243,6 +243,7 @@ std::string ToJson(const ScheduleDiff& diff) {
                     ", \"after\": ", diff.after.schedule.placement[stage], "}");
   }
   out += "],\n \"changes\": [";
+  out.reserve(out.size() + 100 * diff.changes.size());
   separator = "\n  ";
   const auto place = [&](const char* key, ActionRef ref) {
     if (ref.rank != kNone)
