@@ -59,7 +59,7 @@ class RankLowering {
   RankPlan Run() && {
     for (int index = 0; index < row_.size();) {
       const Action& action = row_[index];
-      const int count = CrossesNext(index) ? 2 : 1;
+      const int count = GroupSize(index);
       if (IsMessage(action.kind)) {
         AddGroup(index, count);
       } else if (IsCompute(action.kind)) {
@@ -80,26 +80,30 @@ class RankLowering {
            in_.plan.placement[message.destination];
   }
 
-  // Whether this message and the next cross each other at about the same time,
-  // and stand side by side in the peer's row too. As one group they use the
-  // link in both directions at once. The peer reaches the same answer.
-  bool CrossesNext(int index) const {
-    if (in_.plan.sends_shapes || index + 1 == row_.size()) return false;
+  // How many actions from `index` on go as one group: messages of one peer that
+  // are ready at about the same time, and stand side by side in the peer's row
+  // too. They then travel at once, in both directions. The peer reaches the
+  // same answer.
+  int GroupSize(int index) const {
     const Action& first = row_[index];
-    const Action& second = row_[index + 1];
-    if (!IsMessage(first.kind) || !IsMessage(second.kind) ||
-        IsSend(first.kind) == IsSend(second.kind) ||
-        in_.plan.Peer(first) != in_.plan.Peer(second)) {
-      return false;
-    }
+    if (in_.plan.sends_shapes || !IsMessage(first.kind)) return 1;
     const auto far_end = [&](const Action& action) {
       const Ends& ends = in_.ends[action.message()];
       return IsSend(action.kind) ? ends.recv : ends.send;
     };
-    const double gap =
-        in_.timing.ready[first.message()] - in_.timing.ready[second.message()];
-    return far_end(first) + 1 == far_end(second) &&
-           2 * std::abs(gap) <= in_.timing.comm;
+    int count = 1;
+    for (; index + count < row_.size(); ++count) {
+      const Action& next = row_[index + count];
+      if (!IsMessage(next.kind) ||
+          in_.plan.Peer(next) != in_.plan.Peer(first) ||
+          far_end(next) != far_end(first) + count) {
+        break;
+      }
+      const double gap =
+          in_.timing.ready[first.message()] - in_.timing.ready[next.message()];
+      if (2 * std::abs(gap) > in_.timing.comm) break;
+    }
+    return count;
   }
 
   // Gives each message a slot with a step of `kind`, and marks them all ready.
@@ -140,10 +144,11 @@ class RankLowering {
     } else if (num_computed_ == 0) {
       AllocateAhead(0);
     }
-    out_.WaitFor(
-        std::max(buffers_[group.front().message()].ready,
-                 buffers_[group.back().message()].ready,
-                 [](Mark a, Mark b) { return a.position < b.position; }));
+    const Action latest =
+        std::ranges::max(group, {}, [&](const Action& action) {
+          return buffers_[action.message()].ready.position;
+        });
+    out_.WaitFor(buffers_[latest.message()].ready);
     for (const Action& action : group) {
       out_.Add({.kind = StepKind::kTransfer,
                 .stream = StreamId::kComm,
