@@ -96,6 +96,15 @@ absl::Status CheckTransports(const Schedule& schedule,
         "the pipeline's transport cannot also serve as its data-parallel or "
         "shard group");
   }
+  // Stages call a shard group's collectives on the compute stream, while the
+  // comm stream may be at work on any of the other transports.
+  const bool overlaps = std::ranges::any_of(
+      options.shard_groups,
+      [](const ShardGroup& group) { return group.transport->size() > 1; });
+  if (overlaps && (pipeline.size() > 1 || options.data_parallel != nullptr)) {
+    for (const std::shared_ptr<Transport>& transport : transports)
+      PIPELOOM_RETURN_IF_ERROR(transport->CheckOverlap());
+  }
   return absl::OkStatus();
 }
 
