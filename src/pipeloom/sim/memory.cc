@@ -25,6 +25,10 @@ std::map<const std::byte*, std::shared_ptr<Block>>& LiveBlocks() {
 }
 
 std::string Describe(const Op& op, Use use) {
+  if (use == Use::kEarlierOwner) {
+    return absl::StrCat("the work that ", ToString(op.actor),
+                        " was given before it allocated that memory");
+  }
   return absl::StrCat(use == Use::kRead ? "the read by " : "the write by ",
                       op.what, " on ", ToString(op.actor));
 }
@@ -46,6 +50,7 @@ Block::Block(size_t size)
 Block::~Block() { ::operator delete(data, kAlignment); }
 
 Block* Allocate(Actor stream, size_t size) {
+  const size_t wanted = size;
   size = (size + kGranule - 1) / kGranule * kGranule;
   Device& device = Devices()[stream.device];
   auto& free = device.pool[{stream.stream, size}];
@@ -55,6 +60,19 @@ Block* Allocate(Actor stream, size_t size) {
   block->owner = stream;
   block->generation = device.generation;
   Poison({block, 0, size});
+  // Free() has judged the old accesses. Only those still to happen matter.
+  std::erase_if(block->history, [](const Block::Access& access) {
+    return !access.deferred || !access.op->pending();
+  });
+  // Unless the stream is known to be idle, another must wait for an event that
+  // is recorded after this point.
+  const Stream& state = device.stream(stream.stream);
+  if (state.last && !state.last->KnownTo(HostKnowledge(device))) {
+    block->history.push_back({0, wanted, Use::kEarlierOwner,
+                              state.reserved
+                                  ? state.last
+                                  : Issue(stream, {.what = "an allocation"})});
+  }
   LiveBlocks()[block->data] = block;
   device.allocated_bytes += static_cast<int64_t>(size);
   device.peak_bytes = std::max(device.peak_bytes, device.allocated_bytes);

@@ -12,7 +12,9 @@
 
 namespace pipeloom::sim::internal {
 
-enum class Use { kRead, kWrite };
+// kEarlierOwner stands for whatever a stream may have done with a block before
+// it was allocated, since any memory may come from the cache.
+enum class Use { kRead, kWrite, kEarlierOwner };
 
 // One allocation. Its history outlives the tensor, to judge the next owner.
 struct Block {
