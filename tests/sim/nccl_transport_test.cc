@@ -11,9 +11,9 @@
 
 #include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/sim/machine.h"
-#include "tests/sim/threads.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
+#include "tests/torch_support/cluster.h"
 #include "tests/torch_support/tensors.h"
 
 namespace pipeloom {

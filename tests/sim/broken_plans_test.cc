@@ -1,0 +1,148 @@
+// The checks can fail: each way of breaking a Plan is refused by its checker,
+// and, with that off, shows on the simulated accelerator.
+
+#include <gtest/gtest-spi.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "pipeloom/lowering/plan_checker.h"
+#include "tests/sim/sim_cluster.h"
+#include "tests/support/environment.h"
+#include "tests/torch_support/scenario.h"
+
+namespace pipeloom::test {
+namespace {
+
+using Steps = std::vector<PlanStep>;
+// Breaks `steps` at one position, or returns false if it does not apply there.
+using Mutation = std::function<bool(Steps& steps, int position)>;
+
+bool DeleteWait(Steps& steps, int position) {
+  if (steps[position].kind != StepKind::kWait) return false;
+  steps.erase(steps.begin() + position);
+  return true;
+}
+
+// Moves a release up to the end of its transfer's group.
+bool ReleaseEarly(Steps& steps, int position) {
+  const auto release = steps.begin() + position;
+  if (release->kind != StepKind::kRelease) return false;
+  auto last = std::find_if(steps.begin(), release, [&](const PlanStep& step) {
+    return step.kind == StepKind::kTransfer && step.action == release->action;
+  });
+  while (last->group_continues) ++last;
+  std::rotate(last + 1, release, release + 1);
+  return true;
+}
+
+// Swaps a receive with the rank's next one into another slot. Two into one slot
+// differ only in name.
+bool SwapReceives(Steps& steps, int position) {
+  const auto is_receive = [](const PlanStep& step) {
+    return step.kind == StepKind::kTransfer && IsRecv(step.action.kind);
+  };
+  const auto first = steps.begin() + position;
+  const auto second = std::find_if(first + 1, steps.end(), [&](auto& step) {
+    return is_receive(step) && step.index != first->index;
+  });
+  if (!is_receive(*first) || second == steps.end()) return false;
+  std::swap(first->action, second->action);
+  std::swap(first->index, second->index);
+  return true;
+}
+
+// What shows that `plan` is wrong when it is run unchecked, or "nothing".
+std::string Symptom(Scenario scenario, const Plan& plan,
+                    const Outcome& expected, uint64_t seed) {
+  scenario.options.check_plan = false;
+  scenario.options.edit_plan = [&](Plan& lowered) {
+    if (lowered.sends_shapes == plan.sends_shapes) lowered = plan;
+  };
+  sim::Machine machine({.devices = plan.num_ranks(), .seed = seed});
+  // A step finds its stream busy, as it does behind an optimiser.
+  scenario.on_start = [](Executor& executor) {
+    executor.hooks().AddPre([](const HookEvent& event) {
+      if (event.kind == HookKind::kStep)
+        sim::LaunchTimedKernel(event.stream->device(), 1);
+      return absl::OkStatus();
+    });
+  };
+  // The harness itself objects to NaNs, which are expected here.
+  testing::TestPartResultArray ignored;
+  const testing::ScopedFakeTestPartResultReporter quiet(
+      testing::ScopedFakeTestPartResultReporter::INTERCEPT_ALL_THREADS,
+      &ignored);
+  const Outcome outcome = RunPipelined(scenario, ClusterOn(machine));
+  const sim::Report report = machine.report();
+  if (!report.races.empty()) return "a race";
+  if (!report.violations.empty()) return "a misuse of NCCL";
+  if (!report.deadlocks.empty()) return "a deadlock";
+  if (!std::ranges::all_of(outcome.statuses, &absl::Status::ok)) {
+    return "an error of the executor";
+  }
+  return Agree(outcome, expected) ? "nothing" : "wrong gradients";
+}
+
+void TryEverywhere(const Mutation& mutate) {
+  std::vector<std::string> schedules = {"1f1b:p=2,m=3", "zb-v:p=2,m=2"};
+  if (Seeds(1) > 1) {
+    schedules.insert(schedules.end(),
+                     {"gpipe:p=3,m=4", "1f1b:p=4,m=6", "interleaved:p=3,m=3",
+                      "zb-h1:p=3,m=5", "dualpipe-v:p=2,m=4"});
+  }
+  std::map<std::string, int> counts;
+  uint64_t seed = 0;
+  for (const std::string& name : schedules) {
+    Scenario scenario = DefaultScenario(name);
+    scenario.ops.resize(2);
+    // A transposed output is sent as a copy, which only its slot keeps alive.
+    scenario.build = [](StageBuilder& builder) {
+      builder.stage.forward = [w = builder.Weight()](const at::Tensor& x) {
+        return w.mm(x.tanh().t()).t();
+      };
+    };
+    scenario.options.timeout = std::chrono::seconds(20);
+    for (Op& op : scenario.ops) op.options.max_grad_norm = 0.1;
+    const Outcome expected = RunUnpipelined(scenario);
+
+    Plan sound;
+    Scenario spy = scenario;
+    spy.on_start = [&](Executor& executor) {
+      if (executor.transport().rank() == 0) sound = executor.plan();
+    };
+    ASSERT_TRUE(MatchesUnpipelined(spy));
+    ASSERT_EQ(Symptom(scenario, sound, expected, seed), "nothing");
+
+    for (int rank = 0; rank < sound.num_ranks(); ++rank) {
+      const Steps& steps = sound.ranks[rank].steps;
+      for (int position = 0; position < steps.size(); ++position) {
+        Plan plan = sound;
+        if (!mutate(plan.ranks[rank].steps, position)) continue;
+        const absl::Status verdict = CheckPlan(plan);
+        const std::string symptom = Symptom(scenario, plan, expected, ++seed);
+        ++counts[absl::StrCat(verdict.ok() ? "accepted" : "refused", ", and ",
+                              symptom)];
+        EXPECT_EQ(verdict.ok(), symptom == "nothing")
+            << name << ", rank " << rank << ", step " << position << ", "
+            << ToString(steps[position]) << ": " << verdict << "; " << symptom;
+      }
+    }
+  }
+  EXPECT_GT(seed, 5);
+  std::puts(absl::StrJoin(counts, "\n", absl::PairFormatter(": ")).c_str());
+}
+
+TEST(BrokenPlansTest, ADeletedWait) { TryEverywhere(DeleteWait); }
+TEST(BrokenPlansTest, AnEarlyRelease) { TryEverywhere(ReleaseEarly); }
+TEST(BrokenPlansTest, SwappedReceives) { TryEverywhere(SwapReceives); }
+
+}  // namespace
+}  // namespace pipeloom::test

@@ -1,0 +1,188 @@
+// The executor on the simulated accelerator: right under any timing, with no
+// host wait, and with its messages hidden behind compute.
+
+#include <ATen/ATen.h>
+#include <c10/core/Event.h>
+
+#include <algorithm>
+#include <barrier>
+#include <cstdio>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "pipeloom/ir/simulator.h"
+#include "pipeloom/schedules/registry.h"
+#include "tests/sim/sim_cluster.h"
+#include "tests/support/environment.h"
+#include "tests/torch_support/scenario.h"
+
+namespace pipeloom::test {
+namespace {
+
+// One step that learns the shapes, and one that knows them.
+Scenario TwoSteps(const Generator& generator, int ranks, int microbatches) {
+  Scenario scenario = DefaultScenario(
+      absl::StrCat(generator.name, ":p=", ranks, ",m=", microbatches));
+  scenario.ops.resize(2);
+  for (Op& op : scenario.ops)
+    op.options.return_outputs = generator.forward_only;
+  return scenario;
+}
+
+// Adds every collective that the executor has.
+Scenario WithCollectives(Scenario scenario) {
+  scenario.build = [](StageBuilder& builder) {
+    const at::Tensor w = builder.first() || builder.last() ? builder.Tied("t")
+                                                           : builder.Weight();
+    builder.stage.forward = [w](const at::Tensor& x) { return x.mm(w).tanh(); };
+  };
+  scenario.replicas = 2;
+  scenario.options.share_loss = true;
+  scenario.ops = ThreeSteps(scenario.schedule.num_microbatches, 2);
+  for (Op& op : scenario.ops) op.options.max_grad_norm = 0.1;
+  return scenario;
+}
+
+class EveryScheduleTest : public testing::TestWithParam<Wire> {};
+
+TEST_P(EveryScheduleTest, TrainsWithNoRaceAndNoHang) {
+  int first_seed = 0;
+  for (const Generator* generator : Registry::Global().List()) {
+    for (int ranks : {2, 3, 4}) {
+      Scenario scenario = TwoSteps(*generator, ranks, ranks + 1);
+      scenario.build = [](StageBuilder& builder) {
+        builder.stage.forward = [w = builder.Weight()](const at::Tensor& x) {
+          return x.mm(w);
+        };
+      };
+      const Outcome expected = RunUnpipelined(scenario);
+      for (int i = 0; i < Seeds(2); ++i) {
+        const uint64_t seed = first_seed + i;
+        SCOPED_TRACE(absl::StrCat(scenario.schedule.name, ", seed ", seed));
+        sim::Machine machine({.devices = ranks, .seed = seed});
+        const Cluster cluster = ClusterOn(machine, GetParam());
+        EXPECT_TRUE(Agree(RunPipelined(scenario, cluster), expected));
+        ASSERT_OK(cluster.check());
+      }
+      first_seed += 5;
+    }
+  }
+}
+
+TEST_P(EveryScheduleTest, OrdersTheCollectivesOfSeveralCommunicators) {
+  for (uint64_t seed = 0; seed < Seeds(6); ++seed) {
+    SCOPED_TRACE(seed);
+    sim::Machine machine({.devices = 6, .seed = seed});
+    Scenario scenario = WithCollectives(DefaultScenario(
+        seed % 4 < 2 ? "interleaved-zb:p=3,m=3" : "1f1b:p=3,m=4"));
+    if (seed % 5 == 4) scenario.options.shapes = Shapes::kDynamic;
+    EXPECT_TRUE(MatchesUnpipelined(scenario, ClusterOn(machine, GetParam())));
+  }
+}
+
+// The host waits of all ranks during each step.
+std::vector<int64_t> HostWaitsByStep(Scenario scenario, Wire wire) {
+  const int ranks = scenario.schedule.num_ranks() * scenario.replicas;
+  sim::Machine machine({.devices = ranks});
+  std::vector<int64_t> counts;
+  std::barrier all(
+      ranks, [&]() noexcept { counts.push_back(machine.report().host_waits); });
+  const Hook meet = [&](const HookEvent& event) {
+    if (event.kind == HookKind::kStep) all.arrive_and_wait();
+    return absl::OkStatus();
+  };
+  scenario.on_start = [&](Executor& executor) {
+    executor.hooks().AddPre(meet);
+    executor.hooks().AddPost(meet);
+  };
+  EXPECT_TRUE(MatchesUnpipelined(scenario, ClusterOn(machine, wire)));
+  std::vector<int64_t> waits;
+  for (size_t i = 0; i < counts.size(); i += 2) {
+    waits.push_back(counts[i + 1] - counts[i]);
+  }
+  return waits;
+}
+
+TEST_P(EveryScheduleTest, OnlyTheFirstStepMakesAHostWait) {
+  using testing::ElementsAre;
+  using testing::Gt;
+  for (const Generator* generator : Registry::Global().List()) {
+    EXPECT_THAT(HostWaitsByStep(TwoSteps(*generator, 3, 4), GetParam()),
+                ElementsAre(Gt(0), 0))
+        << generator->name;
+  }
+  Scenario scenario = WithCollectives(DefaultScenario("zb-h1:p=3,m=4"));
+  scenario.options.seed = 1;
+  EXPECT_THAT(HostWaitsByStep(scenario, GetParam()), ElementsAre(Gt(0), 0, 0));
+  scenario.options.shapes = Shapes::kDynamic;
+  EXPECT_THAT(HostWaitsByStep(scenario, GetParam()), testing::Each(Gt(0)));
+}
+
+INSTANTIATE_TEST_SUITE_P(, EveryScheduleTest,
+                         testing::Values(Wire::kNccl, Wire::kC10d),
+                         [](const auto& info) {
+                           return info.param == Wire::kNccl ? "Nccl" : "C10d";
+                         });
+
+// The second step's length on the streams' own clock, if actions take as long
+// as `scenario.options.costs` say.
+double StepOnTheStreamsClock(Scenario scenario) {
+  const Costs& costs = scenario.options.costs;
+  const int ranks = scenario.schedule.num_ranks();
+  sim::Machine machine({.devices = ranks,
+                        .buffered_sends = false,
+                        .operator_time = 0,
+                        .transfer_time = costs.comm});
+  // Its all-reduce ends the first step at one instant on all ranks.
+  scenario.options.share_loss = true;
+  std::deque<c10::Event> starts;
+  std::deque<c10::Event> ends;
+  for (int rank = 0; rank < ranks; ++rank) {
+    starts.emplace_back(c10::kPrivateUse1, c10::EventFlag::BACKEND_DEFAULT);
+    ends.emplace_back(c10::kPrivateUse1, c10::EventFlag::BACKEND_DEFAULT);
+  }
+  scenario.on_start = [&](Executor& executor) {
+    const int rank = executor.transport().rank();
+    executor.hooks().AddPre([&, rank](const HookEvent& event) {
+      if (event.kind == HookKind::kStep) starts[rank].record(*event.stream);
+      if (event.kind == HookKind::kCompute) {
+        sim::LaunchTimedKernel(machine.device(rank),
+                               costs.Duration(event.action));
+        ends[rank].record(*event.stream);
+      }
+      return absl::OkStatus();
+    });
+  };
+  EXPECT_TRUE(MatchesUnpipelined(scenario, ClusterOn(machine)));
+  machine.Settle();
+  double step = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    EXPECT_EQ(starts[0].elapsedTime(starts[rank]), 0);
+    step = std::max(step, starts[0].elapsedTime(ends[rank]));
+  }
+  return step;
+}
+
+TEST(OverlapTest, MessagesHideBehindCompute) {
+  for (const Generator* generator : Registry::Global().List()) {
+    std::string line;
+    for (auto [ranks, microbatches] :
+         {std::pair(2, 4), {3, 6}, {4, 8}, {4, 16}, {8, 16}}) {
+      Scenario scenario = TwoSteps(*generator, ranks, microbatches);
+      scenario.options.costs.comm = 0.25;
+      const double predicted =
+          Must(Simulate(scenario.schedule, scenario.options.costs)).step;
+      const double ratio = StepOnTheStreamsClock(scenario) / predicted;
+      EXPECT_GE(ratio, 1) << scenario.schedule.name;
+      EXPECT_LE(ratio, 1.02) << scenario.schedule.name;
+      absl::StrAppendFormat(&line, "  p=%d,m=%d %+.2f%%", ranks, microbatches,
+                            100 * (ratio - 1));
+    }
+    std::printf("%-15s%s\n", generator->name.c_str(), line.c_str());
+  }
+}
+
+}  // namespace
+}  // namespace pipeloom::test
