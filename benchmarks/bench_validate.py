@@ -58,7 +58,7 @@ def measure(path: Path, expected_status: int) -> tuple[float, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5, help="the fastest one counts")
+    parser.add_argument("--runs", type=int, default=3, help="the median counts")
     runs = parser.parse_args().runs
     print(f"{'1F1B':<26}{'1M actions':>19}{'10M actions':>20}{'growth':>9}")
     met = True
@@ -74,7 +74,7 @@ def main() -> int:
                 write(path, ranks, actions, kind)
             status = int(kind == "deadlock")
             turns = [[measure(path, status) for path in files.values()] for _ in range(runs)]
-            small, large = (min(sizes) for sizes in zip(*turns, strict=True))
+            small, large = (sorted(sizes)[runs // 2] for sizes in zip(*turns, strict=True))
             growth = large[0] / small[0]
             met &= small[0] < MAX_SECONDS and small[1] < MAX_MEGABYTES and growth <= MAX_GROWTH
             figures = "".join(f"{s:>9.2f} s {mb:>5.0f} MB" for s, mb in (small, large))

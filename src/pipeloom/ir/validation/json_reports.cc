@@ -138,8 +138,11 @@ std::string SarifReport(absl::Span<const Validation> results) {
   driver = {{"name", "pipeloom"},
             {"version", PIPELOOM_VERSION},
             {"rules", Json::array()}};
-  for (const std::string& code : codes)
-    driver["rules"].push_back({{"id", code}, {"name", code}});
+  for (const std::string& code : codes) {
+    driver["rules"].push_back(
+        {{"id", code},
+         {"shortDescription", SarifMessage("Pipeline schedule: " + code)}});
+  }
   run["columnKind"] = "unicodeCodePoints";
   run["results"] = std::move(list);
   Json log = {{"$schema", "https://json.schemastore.org/sarif-2.1.0.json"},
