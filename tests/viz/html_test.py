@@ -134,6 +134,13 @@ def test_zoom_and_pan_at_64_ranks(show, browser):
     browser.call("Input.dispatchKeyEvent", type="keyDown", key="0")
     assert page.view() == [0, 3261]
 
+    page.press("#tall")
+    assert page.point(63, 100)[1] > 800
+    for _ in range(20):
+        browser.call("Input.dispatchKeyEvent", type="keyDown", key="ArrowDown")
+    browser.settle()
+    assert "rank 63" in page.hover(63, 1000)
+
 
 def test_a_measured_trace_lies_against_the_prediction(show, cli, tmp_path):
     # A run in which everything took twice as long, and each message 3 ms.

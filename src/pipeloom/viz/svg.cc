@@ -232,7 +232,10 @@ class Drawing {
     if (!IsCompute(action.kind) || !picture_.InWindow(time)) return;
     const bool faded = !picture_.IsSelected(action) ||
                        (!picture_.cycle.empty() && !picture_.IsSuspect(ref));
-    if (faded) out_ += "<g opacity=\".7\">\n";
+    if (faded) {
+      absl::StrAppend(&out_, "<g opacity=\"",
+                      picture_.IsSelected(action) ? ".7" : ".35", "\">\n");
+    }
     ForEachPart(action, [&](const Action& part) {
       const Box box =
           BoxOf(ref.rank, TimeOfPart(action, part, time, picture_.costs));
@@ -345,10 +348,14 @@ class Drawing {
     } else {
       const bool down = from.y < to.y;
       const double shift = down ? -8 : 8;
-      path = absl::StrCat(Px(from.x + from.width / 2 + shift), " ",
-                          Px(down ? from.y + kPill : from.y), "L",
-                          Px(to.x + to.width / 2 + shift), " ",
-                          Px(down ? to.y : to.y + kPill));
+      const std::string x0 = Px(from.x + from.width / 2 + shift);
+      const std::string x1 = Px(to.x + to.width / 2 + shift);
+      const double y0 = down ? from.y + kPill : from.y;
+      const double y1 = down ? to.y : to.y + kPill;
+      // It ends with a straight piece, so that its head is clear of the pill.
+      path = absl::StrCat(x0, " ", Px(y0), "C", x0, " ", Px(y0 - 2 * shift),
+                          " ", x1, " ", Px(y1 + 3 * shift), " ", x1, " ",
+                          Px(y1 + shift), "V", Px(y1));
     }
     absl::StrAppend(&out_, R"(<path class="wait" stroke-width="1.6" d="M)",
                     path, "\" marker-end=\"url(#pipeloom-fault)\"/>\n");

@@ -6,6 +6,8 @@ const FONT = "11px ui-monospace, Menlo, Consolas, monospace";
 const CHARACTER = 6.7;
 const PILL = 17;
 const FADED = 0.25;
+// A lane this tall has room for labels.
+const TALL = 14;
 // More arrows than this in view would hide the cells.
 const MOST_ARROWS = 3000;
 
@@ -33,7 +35,9 @@ class Timeline {
     Object.assign(this, { layers, lanes: [] });
     const withMemory = this.showMemory ? layers.filter((layer) => layer.peak > 0).length : 0;
     const shares = layers.length + 0.55 * withMemory + (this.showMessages ? 0.6 : 0.25);
-    const height = Math.floor(Math.min(Math.max((room - AXIS) / ranks.length / shares, 6), 34));
+    const fitting = Math.floor((room - AXIS) / ranks.length / shares);
+    this.crowded = fitting < TALL;
+    const height = Math.min(Math.max(fitting, this.tall ? TALL : 6), 34);
     const gap = Math.max(1, Math.floor(height * (this.showMessages ? 0.6 : 0.25)));
     let y = 0;
     for (const rank of ranks) {
@@ -364,7 +368,7 @@ class Timeline {
       } else {
         const down = from.y < to.y;
         const middle = (pill) => pill.x + pill.width / 2 + (down ? -8 : 8);
-        arrows.push([middle(from), from.y + (down ? PILL : 0), middle(to), to.y + (down ? 0 : PILL)]);
+        arrows.push([middle(from), from.y + (down ? PILL : 0), middle(to), to.y + (down ? -4 : PILL + 4)]);
       }
     }
     this.strokeArrows(arrows, this.ink.fault, 2);

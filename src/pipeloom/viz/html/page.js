@@ -26,9 +26,11 @@ function layOut() {
     .join("\n");
   timeline.showMemory = element("memory").checked;
   timeline.showMessages = element("messages").checked;
+  timeline.tall = element("tall").checked;
   const main = canvas.parentElement;
   main.style.height = "100vh";
   main.style.height = `${timeline.arrange(layers, data.ranks, main.clientHeight)}px`;
+  element("tall").parentElement.hidden = !timeline.crowded && !timeline.tall;
   timeline.show(timeline.from, timeline.to);
   redraw();
 }
@@ -234,7 +236,8 @@ element("zoom-out").onclick = KEYS["-"];
 element("fit").onclick = fit;
 element("follow").oninput = () => choose({ follow: element("follow").value });
 element("critical").onchange = () => choose({ critical: element("critical").checked });
-element("messages").onchange = element("memory").onchange = window.onresize = layOut;
+for (const name of ["messages", "memory", "tall"]) element(name).onchange = layOut;
+window.onresize = layOut;
 element("step").onchange = () => {
   timeline.gap = null;
   layOut();
