@@ -28,6 +28,7 @@ Command AddDiff(CLI::App& parent);
 Command AddValidate(CLI::App& parent);
 Command AddLower(CLI::App& parent);
 Command AddSimulate(CLI::App& parent);
+Command AddDiagnose(CLI::App& parent);
 Command AddCompletion(CLI::App& parent);
 
 }  // namespace pipeloom::cli

@@ -20,6 +20,7 @@ Exit Run(int argc, char** argv) {
   commands.push_back(AddValidate(app));
   commands.push_back(AddLower(app));
   commands.push_back(AddSimulate(app));
+  commands.push_back(AddDiagnose(app));
   commands.push_back(AddCompletion(app));
   try {
     app.parse(argc, argv);

@@ -16,6 +16,7 @@
 #include "pipeloom/executor/internal/interpreter.h"
 #include "pipeloom/executor/internal/program.h"
 #include "pipeloom/executor/internal/setup.h"
+#include "pipeloom/executor/observers/flight_recorder.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 #include "pipeloom/lowering/rewrites.h"
@@ -95,6 +96,7 @@ struct Executor::State {
   // it.
   Program main;
   std::optional<Program> evaluation;
+  std::unique_ptr<internal::FlightRecorder> recorder;
   Hooks hooks;
   internal::Reporter reporter;
   internal::Watchdog watchdog;
@@ -112,6 +114,8 @@ absl::Status Executor::State::AddLearningPlan(Program& program,
 }
 
 absl::Status Executor::State::Start() {
+  PIPELOOM_ASSIGN_OR_RETURN(
+      recorder, internal::FlightRecorder::Attach(options, main.steady, hooks));
   absl::Status disagreement;
   PIPELOOM_RETURN_IF_ERROR(
       Watched(/*first=*/true, "the start-up handshake", [&]() -> absl::Status {
@@ -128,6 +132,7 @@ absl::Status Executor::State::Start() {
           return absl::OkStatus();
         }
         agreement = *std::move(greeted);
+        if (recorder) recorder->SetRunId(agreement.run_id);
         if (!agreement.tied.empty() || agreement.sharding.unshard ||
             agreement.sharding.reduce_grad) {
           PIPELOOM_ASSIGN_OR_RETURN(
@@ -146,6 +151,9 @@ absl::Status Executor::State::Start() {
         const c10::NoGradGuard no_grad;
         return interpreter->AlignWeights();
       }));
+  if (recorder) {
+    disagreement.ok() ? recorder->SetReady() : recorder->Fail(disagreement);
+  }
   return disagreement;
 }
 
@@ -248,6 +256,19 @@ absl::StatusOr<StepResult> Executor::EvaluateMicrobatches(
 absl::Status Executor::Synchronize() {
   return state_->Watched(/*first=*/false, "the end of a step",
                          [&] { return state_->watchdog.AwaitDevice(); });
+}
+
+absl::StatusOr<std::vector<std::string>> Executor::Gather(
+    const std::string& bytes) {
+  std::vector<std::string> all;
+  PIPELOOM_RETURN_IF_ERROR(
+      state_->Watched(/*first=*/false, "Gather()", [&]() -> absl::Status {
+        PIPELOOM_ASSIGN_OR_RETURN(
+            all, internal::GatherBytes(bytes, *state_->options.transport,
+                                       state_->streams));
+        return absl::OkStatus();
+      }));
+  return all;
 }
 
 void Executor::ForgetShapes() {

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -57,6 +58,11 @@ class Executor {
   // Under Shapes::kStatic, makes the next step learn the shapes again. Every
   // rank calls it between the same two steps.
   void ForgetShapes();
+
+  // Returns every rank's `bytes`, in the order of the pipeline's ranks. It is
+  // for small things, such as measurements, and every rank calls it between the
+  // same two steps.
+  absl::StatusOr<std::vector<std::string>> Gather(const std::string& bytes);
 
   // These three are safe from any thread.
   void SetTimeout(std::chrono::milliseconds timeout);

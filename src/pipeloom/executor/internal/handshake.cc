@@ -7,6 +7,7 @@
 #include <cstring>
 #include <map>
 #include <numeric>
+#include <random>
 #include <string>
 #include <utility>
 #include <vector>
@@ -152,6 +153,9 @@ absl::StatusOr<Agreement> ReadStages(const std::vector<Greeting>& greetings) {
     for (const Line& line : greeting) {
       agreement.sharding.unshard |= line[0] == "unshard";
       agreement.sharding.reduce_grad |= line[0] == "reduce_grad";
+      uint64_t draw = 0;
+      if (line[0] == "draw" && absl::SimpleAtoi(line[1], &draw))
+        agreement.run_id = (agreement.run_id * 0x9e3779b97f4a7c15 + draw) | 1;
       int stage = 0;
       if (line[0] != "tied" || !absl::SimpleAtoi(line[2], &stage)) continue;
       const Line& first = *first_copy.emplace(line[1], &line).first->second;
@@ -184,6 +188,7 @@ absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
   mine.push_back(Setting(
       "which replica they are",
       absl::StrCat(options.data_parallel ? options.data_parallel->rank() : 0)));
+  mine.push_back({"draw", absl::StrCat(std::random_device()())});
   for (const Stage& stage : stages) {
     if (stage.unshard || stage.reshard) mine.push_back({"unshard"});
     if (stage.reduce_grad) mine.push_back({"reduce_grad"});
@@ -225,6 +230,20 @@ absl::Status GreetGroups(const Plan& plan, const Weights& weights,
                                    absl::StrCat("shard group ", index)));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> GatherBytes(const std::string& bytes,
+                                                     Transport& transport,
+                                                     Streams& streams) {
+  PIPELOOM_ASSIGN_OR_RETURN(std::vector<Greeting> greetings,
+                            Gather({{"bytes", bytes}}, transport, streams));
+  std::vector<std::string> all;
+  for (Greeting& greeting : greetings) {
+    if (greeting.size() != 1 || greeting[0][0] != "bytes")
+      return absl::DataLossError("a peer did not call Gather() too");
+    all.push_back(std::move(greeting[0][1]));
+  }
+  return all;
 }
 
 }  // namespace pipeloom::internal

@@ -4,6 +4,8 @@
 #ifndef PIPELOOM_EXECUTOR_INTERNAL_HANDSHAKE_H_
 #define PIPELOOM_EXECUTOR_INTERNAL_HANDSHAKE_H_
 
+#include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,6 +23,8 @@ namespace pipeloom::internal {
 struct Agreement {
   TiedStages tied;
   ShardingOptions sharding;
+  // A random number, not 0, that tells this pipeline's run from any other.
+  uint64_t run_id = 0;
 };
 
 // Compares versions, settings and the digest of `plan` over the pipeline.
@@ -34,6 +38,11 @@ absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
 // the same rank of their pipelines. Replicas must have weights of one shape.
 absl::Status GreetGroups(const Plan& plan, const Weights& weights,
                          const ExecutorOptions& options, Streams& streams);
+
+// Every rank's `bytes`, in rank order.
+absl::StatusOr<std::vector<std::string>> GatherBytes(const std::string& bytes,
+                                                     Transport& transport,
+                                                     Streams& streams);
 
 }  // namespace pipeloom::internal
 

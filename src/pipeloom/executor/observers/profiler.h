@@ -34,7 +34,8 @@ class Profiler {
 
   // Each stage's median times and the message delay, in milliseconds. Every
   // rank of the pipeline calls this. A stage that runs only whole backwards is
-  // given half of one for I and half for W. Memory keeps its nominal costs.
+  // given half of one for I and half for W; the first stage, all for W. Memory
+  // keeps its nominal costs.
   //
   // Returns FailedPrecondition if no step has been measured.
   absl::StatusOr<Costs> Gather();

@@ -43,7 +43,6 @@ class Tracer {
   absl::Status Write(std::string_view path);
 
  private:
-  Executor& executor_;
   std::unique_ptr<SpanLog> log_;
 };
 

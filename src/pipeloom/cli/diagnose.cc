@@ -1,0 +1,60 @@
+#include "pipeloom/ir/diagnose.h"
+
+#include <iostream>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "pipeloom/cli/commands.h"
+#include "pipeloom/cli/common.h"
+#include "pipeloom/ir/flight_record.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::cli {
+namespace {
+
+struct Flags {
+  std::string folder;
+  std::optional<int> attempt;
+  bool dump = false;
+  Output output;
+};
+
+absl::StatusOr<Exit> Run(const Flags& flags) {
+  PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
+  PIPELOOM_ASSIGN_OR_RETURN(const FlightFolder folder,
+                            ReadFlightFolder(flags.folder, flags.attempt));
+  if (flags.dump) {
+    for (const std::string& problem : folder.problems) {
+      std::cerr << "pipeloom: warning: " << problem << "\n";
+    }
+    PIPELOOM_RETURN_IF_ERROR(
+        flags.output.Write(FlightRecordsToJson(folder.records)));
+    return Exit::kSuccess;
+  }
+  const Diagnosis diagnosis = Diagnose(folder);
+  PIPELOOM_RETURN_IF_ERROR(
+      flags.output.Write(format == "json" ? DiagnosisToJson(diagnosis)
+                                          : DiagnosisToText(diagnosis)));
+  return diagnosis.healthy() ? Exit::kSuccess : Exit::kNegative;
+}
+
+}  // namespace
+
+Command AddDiagnose(CLI::App& parent) {
+  const auto flags = std::make_shared<Flags>();
+  CLI::App* app = parent.add_subcommand(
+      "diagnose", "Tell from flight records why a job hung or failed");
+  app->footer("Exits with 1 unless the job looks healthy.");
+  app->add_option("FOLDER", flags->folder, "The folder of flight records")
+      ->required();
+  app->add_option("--attempt", flags->attempt,
+                  "Which attempt to look at; by default the latest");
+  app->add_flag("--dump", flags->dump,
+                "Print the records themselves, as JSON, instead");
+  flags->output.AddFormatTo(*app, {"text", "json"});
+  flags->output.AddFileTo(*app);
+  return {app, [flags] { return Run(*flags); }};
+}
+
+}  // namespace pipeloom::cli
