@@ -67,11 +67,11 @@ endif()
 if(PIPELOOM_EXECUTOR)
   pipeloom_add_test_support(
     torch_test_support torch_support
-    LINK test_support pipeloom::executor pipeloom::schedules
+    LINK test_support pipeloom::executor pipeloom::schedules pipeloom::sim
     PRECOMPILE <ATen/ATen.h> <torch/types.h> <torch/csrc/autograd/autograd.h>
                <torch/csrc/autograd/custom_function.h>)
   pipeloom_add_tests(executor torch_test_support)
-  pipeloom_add_tests(sim torch_test_support pipeloom::sim)
+  pipeloom_add_tests(sim torch_test_support)
   pipeloom_add_tests(examples test_support)
   pipeloom_add_tests(faults test_support)
   add_executable(fault_worker faults/worker.cc)

@@ -49,7 +49,8 @@ TEST(HooksTest, AHandleMayBeUsedTwiceAndOutliveItsHooks) {
   HookHandle kept;
   {
     Hooks hooks;
-    const HookHandle handle = hooks.AddPost([](const HookEvent&) { return absl::OkStatus(); });
+    const HookHandle handle =
+        hooks.AddPost([](const HookEvent&) { return absl::OkStatus(); });
     EXPECT_FALSE(hooks.empty());
     handle.Remove();
     handle.Remove();
@@ -71,16 +72,23 @@ std::string SecondStepOfRankOne(const Cluster& cluster) {
       EXPECT_TRUE(ids.insert(event.id).second);
       open.push_back(event.id);
       if (event.step != 1) return absl::OkStatus();
-      constexpr const char* kNames[] = {"step", "", "post ", "reduce ", "wait "};
-      std::string text = absl::StrCat("(", kNames[static_cast<int>(event.kind)], event.kind == HookKind::kStep ? "" : ToString(event.action));
-      if (event.peer != kNone) absl::StrAppend(&text, " peer ", event.peer, " ", c10::str(event.tensors[0].dtype(), event.tensors[0].sizes()));
+      constexpr const char* kNames[] = {"step", "", "post ", "reduce ",
+                                        "wait "};
+      std::string text = absl::StrCat(
+          "(", kNames[static_cast<int>(event.kind)],
+          event.kind == HookKind::kStep ? "" : ToString(event.action));
+      if (event.peer != kNone)
+        absl::StrAppend(
+            &text, " peer ", event.peer, " ",
+            c10::str(event.tensors[0].dtype(), event.tensors[0].sizes()));
       log.push_back(text);
       return absl::OkStatus();
     });
     executor.hooks().AddPost([&](const HookEvent& event) {
       EXPECT_EQ(event.id, open.back());
       open.pop_back();
-      if (event.step == 1) log.emplace_back(event.finished ? " finished)" : " enqueued)");
+      if (event.step == 1)
+        log.emplace_back(event.finished ? " finished)" : " enqueued)");
       return absl::OkStatus();
     });
   };
@@ -91,11 +99,14 @@ std::string SecondStepOfRankOne(const Cluster& cluster) {
 TEST(HooksTest, EventsPairUpAndDescribeTheWork) {
   const std::string on_host =
       "(step"
-      "(post 1RECV_F0 peer 0 double[2, 4] enqueued)(wait 1RECV_F0 peer 0 double[2, 4] finished)"
-      "(1F0 finished)(1I0 finished)(post 1SEND_B0 peer 0 double[2, 4] enqueued)(1W0 finished)"
+      "(post 1RECV_F0 peer 0 double[2, 4] enqueued)(wait 1RECV_F0 peer 0 "
+      "double[2, 4] finished)"
+      "(1F0 finished)(1I0 finished)(post 1SEND_B0 peer 0 double[2, 4] "
+      "enqueued)(1W0 finished)"
       "(wait 1SEND_B0 peer 0 double[2, 4] finished) finished)";
   EXPECT_EQ(SecondStepOfRankOne(LocalCluster()), on_host);
-  EXPECT_EQ(SecondStepOfRankOne(SimCluster(2, 0)), absl::StrReplaceAll(on_host, {{"finished", "enqueued"}}));
+  EXPECT_EQ(SecondStepOfRankOne(SimCluster(2, 0)),
+            absl::StrReplaceAll(on_host, {{"finished", "enqueued"}}));
 }
 
 TEST(HooksTest, AnErrorOrAnExceptionFailsTheStepAndAbortHooksRunOnce) {
@@ -105,8 +116,10 @@ TEST(HooksTest, AnErrorOrAnExceptionFailsTheStepAndAbortHooksRunOnce) {
     std::atomic<int> aborts = 0;
     scenario.on_start = [&](Executor& executor) {
       executor.hooks().AddPost([=](const HookEvent& event) {
-        if (event.kind != HookKind::kCompute || event.action != Action::B(1, 1)) return absl::OkStatus();
-        return throws ? throw std::runtime_error("not today") : absl::DataLossError("not today");
+        if (event.kind != HookKind::kCompute || event.action != Action::B(1, 1))
+          return absl::OkStatus();
+        return throws ? throw std::runtime_error("not today")
+                      : absl::DataLossError("not today");
       });
       executor.hooks().AddAbort([&](const absl::Status&) {
         executor.Abort(absl::CancelledError("again"));
@@ -118,8 +131,10 @@ TEST(HooksTest, AnErrorOrAnExceptionFailsTheStepAndAbortHooksRunOnce) {
       });
       registered.arrive_and_wait();
     };
-    EXPECT_THAT(RunPipelined(scenario, LocalCluster()).statuses,
-                Each(FailsWith("1B1 (stage 1, microbatch 1): a post hook failed: not today")));
+    EXPECT_THAT(
+        RunPipelined(scenario, LocalCluster()).statuses,
+        Each(FailsWith(
+            "1B1 (stage 1, microbatch 1): a post hook failed: not today")));
     EXPECT_EQ(aborts, 3);
   }
 }

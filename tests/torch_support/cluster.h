@@ -24,6 +24,8 @@ struct Cluster {
 Cluster LocalCluster();
 // Real Gloo, over loopback.
 Cluster GlooCluster();
+// The NCCL transport on the simulated accelerator, with a seed for its delays.
+Cluster SimCluster(int ranks, int seed);
 
 // Runs `body(rank)` for each rank on a thread of its own, and joins them.
 void OnThreads(int count, const std::function<void(int)>& body);

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
+
 #include "absl/strings/str_cat.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/internal/handshake.h"
@@ -63,18 +63,11 @@ struct Executor::State {
     });
     watchdog.Leave();
     if (!status.ok() || watchdog.failed()) {
-      status = watchdog.FailAndWait(WithRank(status));
+      status = watchdog.FailAndWait(status);
       if (interpreter) interpreter->Clear();
     }
     busy = false;
     return status;
-  }
-
-  // Peers are told the reason too, so it must say whose it is.
-  absl::Status WithRank(const absl::Status& status) const {
-    if (absl::StartsWith(status.message(), "rank ")) return status;
-    return {status.code(),
-            absl::StrCat("rank ", rank(), ": ", status.message())};
   }
 
   absl::Status Start();
@@ -282,7 +275,7 @@ void Executor::SetTimeout(std::chrono::milliseconds timeout) {
 
 void Executor::Abort(const absl::Status& reason) {
   state_->watchdog.Fail(
-      state_->WithRank(reason.ok() ? absl::CancelledError("aborted") : reason));
+      reason.ok() ? absl::CancelledError("aborted") : reason);
 }
 
 absl::Status Executor::status() const { return state_->watchdog.status(); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -19,6 +20,8 @@ using Mark = StepWriter::Mark;
 // drift between ranks, at the price of a few more buffers.
 constexpr int kReceiveLead = 2;
 constexpr int kSendSlack = 2;
+
+Mark Later(Mark a, Mark b) { return a.position < b.position ? b : a; }
 
 // Where a message's two ends stand in their rows.
 struct Ends {
@@ -144,11 +147,11 @@ class RankLowering {
     } else if (num_computed_ == 0) {
       AllocateAhead(0);
     }
-    const Action latest =
-        std::ranges::max(group, {}, [&](const Action& action) {
-          return buffers_[action.message()].ready.position;
-        });
-    out_.WaitFor(buffers_[latest.message()].ready);
+    Mark ready;
+    for (const Action& action : group) {
+      ready = Later(ready, buffers_[action.message()].ready);
+    }
+    out_.WaitFor(ready);
     for (const Action& action : group) {
       out_.Add({.kind = StepKind::kTransfer,
                 .stream = StreamId::kComm,
@@ -163,22 +166,25 @@ class RankLowering {
     }
   }
 
-  void ReleaseSendsPostedBy(int num_computed) {
-    for (; !sent_.empty() && sent_.front().first <= num_computed;
-         sent_.pop_front()) {
-      const Action& send = sent_.front().second;
-      const Buffer& buffer = buffers_[send.message()];
-      out_.WaitFor(buffer.done);
-      out_.Release(buffer.slot, send);
-    }
+  // The comm stream runs in order, so one wait covers these and `also`.
+  void ReleaseSendsPostedBy(int num_computed, Mark also = {}) {
+    const auto end = std::ranges::find_if(
+        sent_, [&](const auto& sent) { return sent.first > num_computed; });
+    if (end != sent_.begin())
+      also = Later(also, buffers_[std::prev(end)->second.message()].done);
+    out_.WaitFor(also);
+    for (auto sent = sent_.begin(); sent != end; ++sent)
+      out_.Release(buffers_[sent->second.message()].slot, sent->second);
+    sent_.erase(sent_.begin(), end);
   }
 
   void AddCompute(const Action& action) {
     if (!in_.plan.sends_shapes) AllocateAhead(num_computed_ + kReceiveLead);
+    Mark inputs;
     in_.graph.ForEachInput(action, [&](const Message& message) {
-      if (IsRemote(message)) out_.WaitFor(buffers_[message].done);
+      if (IsRemote(message)) inputs = Later(inputs, buffers_[message].done);
     });
-    ReleaseSendsPostedBy(num_computed_ - kSendSlack);
+    ReleaseSendsPostedBy(num_computed_ - kSendSlack, inputs);
     out_.Add({.kind = StepKind::kCompute, .action = action});
     ++num_computed_;
     in_.graph.ForEachInput(action, [&](const Message& message) {

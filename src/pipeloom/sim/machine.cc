@@ -3,6 +3,7 @@
 #include <future>
 #include <mutex>
 #include <numeric>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -66,14 +67,15 @@ absl::StatusOr<Machine::Transports> Machine::NcclTransports(
         absl::StrCat("a machine of ", size(), " has no device ", number));
   }
   NcclOptions options = {.ranks = numbers, .api = nccl_};
-  PIPELOOM_ASSIGN_OR_RETURN(const NcclUniqueId id, NewNcclUniqueId(options));
+  // Through a store, as in a real job, so that an abort's reason travels.
+  const auto store = c10::make_intrusive<c10d::HashStore>();
   // Each waits for the others.
   std::vector<std::future<absl::StatusOr<std::shared_ptr<Transport>>>> joining;
   const int ranks = static_cast<int>(numbers.size());
   for (int rank = 0; rank < ranks; ++rank) {
     options.device = device(numbers[rank]);
-    joining.push_back(std::async(std::launch::async, [=] {
-      return MakeNcclTransport(id, rank, ranks, options);
+    joining.push_back(std::async(std::launch::async, [=, this] {
+      return MakeNcclTransport(World{.store = store, .rank = numbers[rank], .size = size(), .local_rank = numbers[rank]}, options);
     }));
   }
   Transports transports;

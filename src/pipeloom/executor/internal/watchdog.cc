@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "pipeloom/executor/catch.h"
@@ -90,10 +91,7 @@ absl::Status Watchdog::AwaitDevice() {
 absl::Status Watchdog::Check() {
   if (failed()) return status();
   for (const auto& transport : options_.transports) {
-    if (const absl::Status health = transport->Health(); !health.ok()) {
-      return {health.code(),
-              absl::StrCat("rank ", options_.rank, ": ", health.message())};
-    }
+    if (absl::Status health = transport->Health(); !health.ok()) return health;
   }
   return absl::OkStatus();
 }
@@ -103,7 +101,9 @@ void Watchdog::SetTimeout(milliseconds timeout) {
   timeout_ = timeout;
 }
 
-void Watchdog::Fail(const absl::Status& reason) {
+void Watchdog::Fail(const absl::Status& cause) {
+  // Peers are told the reason too, so it must say whose it is.
+  const absl::Status reason = absl::StartsWith(cause.message(), "rank ") ? cause : absl::Status(cause.code(), absl::StrCat("rank ", options_.rank, ": ", cause.message()));
   {
     const std::lock_guard lock(mutex_);
     if (!failure_.ok()) return;

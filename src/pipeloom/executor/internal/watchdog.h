@@ -66,7 +66,7 @@ class Watchdog {
   // The rest is safe from any thread.
   void SetTimeout(std::chrono::milliseconds timeout);
   // The first call runs the abort hooks and aborts the transports.
-  void Fail(const absl::Status& reason);
+  void Fail(const absl::Status& cause);
   // Fail(), then returns the first failure once the transports are aborted, so
   // that buffers in flight may be freed. Not for abort hooks to call.
   absl::Status FailAndWait(const absl::Status& reason);
