@@ -24,7 +24,6 @@
 namespace pipeloom::test {
 namespace {
 
-
 using ::testing::Each;
 
 class FieldCases
@@ -132,7 +131,8 @@ TEST_P(FieldCases, Case05TooFewRowsIsAnErrorOnEveryRank) {
   Scenario scenario = With(3);
   scenario.ops = ThreeSteps(2);
   const Outcome outcome = Run(scenario);
-  EXPECT_THAT(outcome.statuses, Each(FailsWith("2 rows, too few for 3 microbatches")));
+  EXPECT_THAT(outcome.statuses,
+              Each(FailsWith("2 rows, too few for 3 microbatches")));
 }
 
 TEST_P(FieldCases, Case06PerTokenLossDividesByAllTokens) {
@@ -326,9 +326,10 @@ TEST_P(FieldCases, Case19EveryStageGetsItsMicrobatchsMask) {
   EXPECT_TRUE(Matches(scenario));
   scenario.ops[1].batch[0].side.clear();
   const Outcome outcome = Run(scenario);
-  EXPECT_THAT(outcome.statuses, Each(FailsWith("microbatch 0): the batch given to this rank has no side input \"mask\"")));
+  EXPECT_THAT(outcome.statuses,
+              Each(FailsWith("microbatch 0): the batch given to this rank has "
+                             "no side input \"mask\"")));
 }
-
 
 TEST_P(FieldCases, Case20OneOutputFeedsTwoStages) {
   Scenario scenario = DefaultScenario(
@@ -413,7 +414,7 @@ TEST_P(FieldCases, Case24LastOutputsDoNotPileUp) {
       return MeanSquaredError(output, target);
     };
     scenario.ops.resize(2);
-EXPECT_THAT(Run(scenario).statuses, Each(absl::OkStatus()));
+    EXPECT_THAT(Run(scenario).statuses, Each(absl::OkStatus()));
     return most;
   };
   EXPECT_EQ(most_alive(64, false), most_alive(4, false));
@@ -448,7 +449,10 @@ void StartOneRankLate(const std::string& name, const Cluster& cluster) {
   };
   scenario.on_start = [](Executor& executor) {
     if (executor.transport().rank() == 1)
-      std::this_thread::sleep_for(std::chrono::seconds(2)); }; EXPECT_TRUE(MatchesUnpipelined(scenario, cluster)); }
+      std::this_thread::sleep_for(std::chrono::seconds(2));
+  };
+  EXPECT_TRUE(MatchesUnpipelined(scenario, cluster));
+}
 
 // The case fixes its size, at two stages on each of four ranks.
 TEST(FieldCasesOfOneSize, Case26OneRankStartsLate) {

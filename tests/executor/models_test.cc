@@ -223,7 +223,8 @@ TEST(RandomTest, ARecomputedForwardRepeatsItsDropoutWithoutASeed) {
         [w = builder.Weight(), masks = std::map<int, at::Tensor>()](
             const at::Tensor& x, const StageContext& context) mutable {
           const at::Tensor mask = at::rand_like(x);
-          EXPECT_EQ(static_cast<bool>(Near(mask, masks[context.microbatch], 0)), context.recomputing);
+          EXPECT_EQ(static_cast<bool>(Near(mask, masks[context.microbatch], 0)),
+                    context.recomputing);
           masks[context.microbatch] = mask;
           return x.matmul(w) * mask;
         };

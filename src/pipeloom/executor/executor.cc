@@ -9,7 +9,6 @@
 #include <utility>
 #include <vector>
 
-
 #include "absl/strings/str_cat.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/internal/handshake.h"
@@ -274,8 +273,7 @@ void Executor::SetTimeout(std::chrono::milliseconds timeout) {
 }
 
 void Executor::Abort(const absl::Status& reason) {
-  state_->watchdog.Fail(
-      reason.ok() ? absl::CancelledError("aborted") : reason);
+  state_->watchdog.Fail(reason.ok() ? absl::CancelledError("aborted") : reason);
 }
 
 absl::Status Executor::status() const { return state_->watchdog.status(); }

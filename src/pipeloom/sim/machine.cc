@@ -75,7 +75,11 @@ absl::StatusOr<Machine::Transports> Machine::NcclTransports(
   for (int rank = 0; rank < ranks; ++rank) {
     options.device = device(numbers[rank]);
     joining.push_back(std::async(std::launch::async, [=, this] {
-      return MakeNcclTransport(World{.store = store, .rank = numbers[rank], .size = size(), .local_rank = numbers[rank]}, options);
+      return MakeNcclTransport(World{.store = store,
+                                     .rank = numbers[rank],
+                                     .size = size(),
+                                     .local_rank = numbers[rank]},
+                               options);
     }));
   }
   Transports transports;

@@ -103,7 +103,11 @@ void Watchdog::SetTimeout(milliseconds timeout) {
 
 void Watchdog::Fail(const absl::Status& cause) {
   // Peers are told the reason too, so it must say whose it is.
-  const absl::Status reason = absl::StartsWith(cause.message(), "rank ") ? cause : absl::Status(cause.code(), absl::StrCat("rank ", options_.rank, ": ", cause.message()));
+  const absl::Status reason =
+      absl::StartsWith(cause.message(), "rank ")
+          ? cause
+          : absl::Status(cause.code(), absl::StrCat("rank ", options_.rank,
+                                                    ": ", cause.message()));
   {
     const std::lock_guard lock(mutex_);
     if (!failure_.ok()) return;

@@ -12,11 +12,12 @@ namespace {
 Schedule Build(const ScheduleSize& size) {
   const Rounds rounds(size);
   return BuildSchedule(size, Placement::kLoop, [&](int rank, RowBuilder& row) {
-    const int warmup = rounds.lead() + (2 * (size.ranks - 1 - rank));
-    for (int i = -warmup; i < rounds.count(); ++i) {
-      if (i + warmup < rounds.count())
-        row.Forward(rounds.ForwardChunk(i + warmup));
-      if (i >= 0) row.Backward(rounds.BackwardChunk(i));
+    for (int i = 0, next = 0; i < rounds.count(); ++i) {
+      const int ahead = rounds.lead(i) + (2 * (size.ranks - 1 - rank));
+      for (; next <= i + ahead && next < rounds.count(); ++next) {
+        row.Forward(rounds.ForwardChunk(next));
+      }
+      row.Backward(rounds.BackwardChunk(i));
     }
   });
 }

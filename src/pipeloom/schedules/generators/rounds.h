@@ -20,24 +20,26 @@ class Rounds {
     const int rounds = std::max(1, size.microbatches / size.ranks);
     for (int round = 0; round < rounds; ++round) {
       const int length = (size.microbatches + rounds - 1 - round) / rounds;
-      lead_ = std::max(lead_, last_chunk_ * length);
+
       for (int chunk = 0; chunk <= last_chunk_; ++chunk) {
         chunks_.insert(chunks_.end(), length, chunk);
+        leads_.insert(leads_.end(), length, last_chunk_ * length);
       }
     }
   }
 
   // How many forwards a rank runs in all.
   int count() const { return static_cast<int>(chunks_.size()); }
-  // How many it runs before the longest round reaches its last chunk.
-  int lead() const { return lead_; }
+  // How many of them come before the last chunk in the round of the i-th. The
+  // first round is the longest.
+  int lead(int i = 0) const { return leads_[i]; }
   // The chunks of its i-th forward and of its i-th backward.
   int ForwardChunk(int i) const { return chunks_[i]; }
   int BackwardChunk(int i) const { return last_chunk_ - chunks_[i]; }
 
  private:
   int last_chunk_;
-  int lead_ = 0;
+  std::vector<int> leads_;
   std::vector<int> chunks_;
 };
 
