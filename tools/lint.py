@@ -1,6 +1,7 @@
 """Runs clang-format, clang-tidy, ruff and mypy on the checkout, or on the given files."""
 
 import argparse
+import functools
 import hashlib
 import json
 import os
@@ -13,7 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
-PASSED = BUILD / "lint-passed"
+# Like ccache, this is shared between checkouts: one empty file for each verdict of "clean".
+PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "pipeloom-lint"
 INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
 # GCC's precompiled headers and module scanning mean nothing to clang.
 GCC_ONLY = re.compile(r" (-Winvalid-pch|-fpch-preprocess|-include \S*cmake_pch\S*|-Werror)(?= )")
@@ -50,9 +52,15 @@ def flags_for(source: Path, flags: dict[Path, list[str]]) -> list[str]:
     return ["-std=c++20", *borrowed]
 
 
+@functools.cache
+def tidy_version() -> bytes:
+    return subprocess.check_output(["clang-tidy", "--version"])
+
+
 def fingerprint(source: Path, flags: list[str]) -> str:
     """Hashes all that a clang-tidy verdict depends on, the project's own headers included."""
-    digest = hashlib.sha256(" ".join(flags).encode())
+    digest = hashlib.sha256(" ".join(flags).replace(str(ROOT), "").encode())
+    digest.update(tidy_version())
     found = [ROOT / ".clang-tidy", source]
     for path in found:
         text = path.read_bytes()
@@ -79,7 +87,7 @@ def tidy(source: Path, flags: list[str]) -> bool:
 
 
 def tidy_all(sources: list[Path]) -> bool:
-    PASSED.mkdir(exist_ok=True)
+    PASSED.mkdir(parents=True, exist_ok=True)
     flags = compile_flags()
     jobs = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", "1"))
     with ThreadPoolExecutor(jobs) as pool:
