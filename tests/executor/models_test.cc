@@ -327,7 +327,7 @@ TEST(DataParallelTest, LargeSparseAndPartlyUsedGradientsAreAveraged) {
   OnThreads(2, [&](int replica) {
     const at::Tensor large =
         at::full({600, 600}, replica + 1.0).set_requires_grad(true);
-    const at::Tensor table = at::ones({2, 1}).set_requires_grad(true);
+    const at::Tensor table = at::ones({2, 3}).set_requires_grad(true);
     const at::Tensor expert = at::ones({}).set_requires_grad(true);
     const auto forward = [&](const at::Tensor& x) {
       const at::Tensor y =
@@ -343,7 +343,7 @@ TEST(DataParallelTest, LargeSparseAndPartlyUsedGradientsAreAveraged) {
     EXPECT_EQ(large.max().item<float>(), 1);
     ASSERT_OK(executor->Step({{at::full({1}, replica, at::kLong)}}));
     EXPECT_TRUE(Near(large.grad(), at::full({600, 600}, 1.5)));
-    EXPECT_TRUE(Near(table.grad(), at::full({2, 1}, 0.5)));
+    EXPECT_TRUE(Near(table.grad(), at::full({2, 3}, 0.5)));
     EXPECT_TRUE(Near(expert.grad(), at::full({}, 0.5)));
   });
 }

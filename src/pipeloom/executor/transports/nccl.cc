@@ -179,7 +179,7 @@ class NcclTransport final : public Transport {
       }
       return absl::OkStatus();
     }));
-    PIPELOOM_RETURN_IF_ERROR(comm_.Group([&](NcclComm comm) {
+    PIPELOOM_RETURN_IF_ERROR(Explain(comm_.Group([&](NcclComm comm) {
       NcclApi& api = comm_.api();
       for (size_t i = 0; i < group.size(); ++i) {
         const auto& [direction, peer, tensor] = group[i];
@@ -192,7 +192,7 @@ class NcclTransport final : public Transport {
                            parts_.stream));
       }
       return absl::OkStatus();
-    }));
+    })));
     return nullptr;
   }
 
@@ -227,7 +227,7 @@ class NcclTransport final : public Transport {
         return comm_.Fail(absl::AbortedError(*notice));
       }
     }
-    return comm_.Health();
+    return Explain(comm_.Health());
   }
 
   void Abort(const absl::Status& reason) override {
@@ -245,19 +245,26 @@ class NcclTransport final : public Transport {
   }
 
  private:
+  // NCCL may report that a peer is gone before the poll of the store says why.
+  absl::Status Explain(const absl::Status& status) {
+    if (!absl::IsUnavailable(status) || !parts_.notices) return status;
+    const auto notice = parts_.notices->Fetch(rank());
+    return notice ? absl::AbortedError(*notice) : status;
+  }
+
   absl::Status Sum(const at::Tensor& tensor) {
     void* const data = tensor.data_ptr();
     posted_.Add(tensor);
-    return comm_.Group([&](NcclComm comm) {
+    return Explain(comm_.Group([&](NcclComm comm) {
       return comm_.api().AllReduce(data, tensor.numel(), tensor.scalar_type(),
                                    comm, parts_.stream);
-    });
+    }));
   }
 
   absl::Status Drain(NcclCommunicator::Deadline deadline) {
     c10::Event end(device().type());
     end.record(parts_.stream);
-    return comm_.Await([&] { return end.query(); }, deadline);
+    return Explain(comm_.Await([&] { return end.query(); }, deadline));
   }
 
   Parts parts_;
