@@ -273,7 +273,8 @@ Tensors RandomModel(int seed, const Tensors& x, const Tensors& w) {
   pool.insert(pool.end(), w.begin(), w.end());
   const auto pick = [&] { return pool[random() % pool.size()]; };
   const auto apply = [&](const Tensor& a, const Tensor& b, const Tensor& c) {
-    switch (random() % 12) {
+    // Every other graph is of built-in nodes alone, and so bypasses the engine.
+    switch (random() % (seed % 2 == 0 ? 8 : 12)) {
       case 0:
         return a.mm(b) / kSize;
       case 1:
@@ -285,15 +286,17 @@ Tensors RandomModel(int seed, const Tensors& x, const Tensors& w) {
       case 4:
         return at::layer_norm(a, {kSize}, b[0], c[0], /*eps=*/0.5);
       case 5:
-        return OpaqueProduct::apply(a, b).tanh();
-      case 6:
         return at::cat({a.chunk(2)[1], b.chunk(2)[0]});
-      case 7: {
+      case 6:
+        return a.detach() + b.t();
+      case 7:
+        return a.view({2, 8}).view_as(b) + b.t().t();
+      case 8: {
         const Tensor y = a.mm(b);
         y[1].mul_(c[0]);
         return y.tanh();
       }
-      case 8: {
+      case 9: {
         const Tensor y = a.mm(b);
         if (y.requires_grad()) {
           y.register_hook(
@@ -301,12 +304,10 @@ Tensors RandomModel(int seed, const Tensors& x, const Tensors& w) {
         }
         return y;
       }
-      case 9:
-        return DropGradient::apply(a) + b;
       case 10:
-        return a.detach() + b.t();
+        return DropGradient::apply(a) + b;
       default:
-        return a.view({2, 8}).view_as(b) + b.t().t();
+        return OpaqueProduct::apply(a, b).tanh();
     }
   };
   for (int i = 1 + random() % 16; i > 0; --i) {
@@ -325,7 +326,7 @@ TEST(TapeTest, MatchesAutogradOnRandomGraphs) {
         [&](const Tensors& x, const Tensors& w) {
           return RandomModel(seed, x, w);
         },
-        {.seed = seed, .watch = seed % 8 != 0, .ignored_output = seed % 5});
+        {.seed = seed, .watch = seed % 7 != 0, .ignored_output = seed % 5});
   }
 }
 
@@ -365,6 +366,16 @@ TEST(TapeTest, FiresEachHookOnce) {
   });
   EXPECT_EQ(calls, 5 * 3 * kMicrobatches);
   EXPECT_TRUE(Near(retained.back().grad(), retained[kMicrobatches - 1].grad()));
+}
+
+TEST(TapeTest, FiresAHookOnAWeightAlone) {
+  const Tensor w = Weight();
+  w.register_hook([](const Tensor& gradient) { return gradient * 0 + 7; });
+  Tape tape;
+  tape.SetOutputs({tape.Watch(Random()).mm(w)});
+  tape.BackwardInput({Random()});
+  tape.BackwardWeight();
+  EXPECT_TRUE(Near(w.grad(), at::full_like(w, 7)));
 }
 
 // Returns how many matrix products `body` computes.

@@ -1,5 +1,3 @@
-// Everything that leans on the internals of libtorch's autograd is here.
-//
 // A node is on the input side if it leads to a watched input, and on the weight
 // side if not. I runs the input side and W the weight side, so the graph has to
 // be cut at every edge from the one to the other:
@@ -15,11 +13,8 @@
 
 #include "pipeloom/executor/tape.h"
 
-#include <ATen/EmptyTensor.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
@@ -32,6 +27,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "pipeloom/executor/internal/backward_pass.h"
 
 namespace pipeloom {
 namespace {
@@ -39,74 +35,19 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::Edge;
 using autograd::Node;
+using internal::RunBackwardPass;
+using internal::Seeds;
 using NodePtr = decltype(Edge::function);
 
-// Where a pass of the engine starts: a gradient for each edge.
-struct Seeds {
-  autograd::edge_list edges;
-  Tensors gradients;
-
-  void Add(Edge edge, at::Tensor gradient) {
-    edges.push_back(std::move(edge));
-    gradients.push_back(std::move(gradient));
-  }
-
-  // Keeps those for which `keep(edge, gradient)` holds. It may edit them.
-  template <typename Keep>
-  void Filter(Keep keep) {
-    size_t kept = 0;
-    for (size_t i = 0; i < edges.size(); ++i) {
-      if (!keep(edges[i], gradients[i])) continue;
-      std::swap(edges[kept], edges[i]);
-      std::swap(gradients[kept++], gradients[i]);
-    }
-    edges.resize(kept);
-    gradients.resize(kept);
-  }
-};
-
-// Takes the place of the engine's own root, which refuses undefined gradients
-// and keeps all the others alive until the pass ends.
-class Source final : public Node {
- public:
-  // The engine starts a node by giving it a tensor.
-  static const at::Tensor& Trigger() {
-    static const auto* trigger =
-        new at::Tensor(at::detail::empty_cpu({0}, at::kFloat));
-    return *trigger;
-  }
-
-  explicit Source(Seeds seeds) : gradients_(std::move(seeds.gradients)) {
-    next_edges_ = std::move(seeds.edges);
-    add_input_metadata(Trigger());
-    // Tells the engine that the gradients are ready on the current stream.
-    for (const at::Tensor& gradient : gradients_) {
-      if (gradient.defined() && !gradient.is_cpu()) {
-        add_input_metadata(gradient);
-        break;
-      }
-    }
-  }
-
-  std::string name() const override { return "pipeloom::Source"; }
-
- private:
-  Tensors apply(Tensors&& /*trigger*/) override {
-    return std::move(gradients_);
-  }
-
-  Tensors gradients_;
-};
-
 // Collects the gradients that reach it.
-class Sink : public Node {
+class Sink : public internal::PlainNode {
  public:
   // As the grad_fn of `tensor`.
   explicit Sink(const at::Tensor& tensor) { add_input_metadata(tensor); }
 
   // In place of `node`: with its shapes and dtypes, to which the engine reduces
   // and casts gradients, its streams and its turn.
-  explicit Sink(const Node& node) : Node(node.sequence_nr()) {
+  explicit Sink(const Node& node) : PlainNode(node.sequence_nr()) {
     for (uint32_t i = 0; i < node.num_inputs(); ++i) {
       input_metadata_.push_back(node.input_metadata(i));
     }
@@ -241,21 +182,20 @@ void Redirect(Node& node, uint32_t edge, NodePtr target) {
   node.next_edges()[edge].function = std::move(target);
 }
 
-// Walks a graph once, to find its weights and, if asked, to cut it in two.
+// Walks a graph once, and cuts it in two.
 class Walk {
  public:
-  // The graph is cut if there are `inputs`.
-  explicit Walk(c10::ArrayRef<c10::intrusive_ptr<Sink>> inputs)
-      : visits_(kTypicalNodes) {
+  explicit Walk(const Sinks& inputs) : visits_(kTypicalNodes) {
     for (const auto& input : inputs) {
       if (input) visits_[input.get()].input_side = true;
     }
-    cutting_ = !visits_.empty();
   }
 
   // Visits all that `root` leads to. Returns true if it is on the input side,
   // and then points it at the node that I has to run.
   bool From(Edge& root) {
+    // With no input to reach, as on the first stage, all is left to W.
+    if (visits_.empty()) return false;
     Enter(root.function);
     while (!stack_.empty()) {
       Frame& frame = stack_.back();
@@ -263,7 +203,7 @@ class Walk {
       if (frame.next_edge < edges.size()) {
         Enter(edges[frame.next_edge++].function);
       } else {
-        if (cutting_) Leave(*frame.node);
+        Leave(*frame.node);
         stack_.pop_back();
       }
     }
@@ -273,8 +213,6 @@ class Walk {
     }
     return visit.input_side;
   }
-
-  Tensors TakeWeights() { return std::move(weights_); }
 
   // After I, adds what it has left for W.
   void TakeDeferred(Seeds& seeds) {
@@ -308,13 +246,9 @@ class Walk {
   };
 
   void Enter(const NodePtr& node) {
-    if (!node || !visits_.try_emplace(node.get()).second) return;
-    Node& entered = *node;
-    if (entered.num_outputs() > 0) {
+    if (node && visits_.try_emplace(node.get()).second &&
+        node->num_outputs() > 0) {
       stack_.push_back({&node, 0});
-    } else if (typeid(entered) == typeid(autograd::AccumulateGrad)) {
-      weights_.push_back(
-          static_cast<autograd::AccumulateGrad&>(entered).variable);
     }
   }
 
@@ -367,46 +301,9 @@ class Walk {
   }
 
   absl::flat_hash_map<const Node*, Visit> visits_;
-  bool cutting_ = false;
   c10::SmallVector<Frame, 32> stack_;
   c10::SmallVector<Cut, 8> cuts_;
-  Tensors weights_;
 };
-
-void RunEngine(Seeds seeds) {
-  if (seeds.edges.empty()) return;
-  if (seeds.edges.size() > 1 || !seeds.gradients[0].defined()) {
-    NodePtr source = c10::make_intrusive<Source>(std::move(seeds));
-    seeds = {};
-    seeds.Add({std::move(source), 0}, Source::Trigger());
-  }
-  // Naming no inputs keeps the engine in the one mode that reentrant
-  // checkpoints accept, and compiled regions refuse to keep their graph.
-  autograd::Engine::get_default_engine().execute(
-      seeds.edges, seeds.gradients, /*keep_graph=*/false,
-      /*create_graph=*/false, /*accumulate_grad=*/true);
-}
-
-// Runs a pass that reaches `weights`.
-//
-// Autograd adopts a weight's first gradient without a copy even if that is a
-// view of another tensor, as in `x + positions.unsqueeze(0)` with one row. The
-// other may be a receive buffer or on its way to a peer, and the next
-// microbatch would add to both. So such a gradient is copied.
-void Accumulate(Seeds seeds, Tensors weights) {
-  std::erase_if(weights, [](const at::Tensor& weight) {
-    return weight.grad().defined();
-  });
-  RunEngine(std::move(seeds));
-  for (const at::Tensor& weight : weights) {
-    at::Tensor& gradient = weight.mutable_grad();
-    // What autograd adopts is detached. A view is a trainer's own bucket.
-    if (gradient.defined() && gradient.has_storage() && !gradient.is_view() &&
-        gradient.storage().use_count() > 1) {
-      gradient = gradient.clone();
-    }
-  }
-}
 
 }  // namespace
 
@@ -441,7 +338,6 @@ struct Tape::State {
   autograd::edge_list outputs;
   // What I leaves for W.
   Seeds deferred;
-  Tensors weights;
 };
 
 Tape::Tape() : state_(std::make_unique<State>()) {}
@@ -472,10 +368,7 @@ void Tape::SetOutputs(const Tensors& outputs) {
 }
 
 Tensors Tape::Backward(Tensors output_gradients) {
-  Seeds seeds = state_->Start(std::move(output_gradients));
-  Walk walk({});
-  for (Edge& edge : seeds.edges) walk.From(edge);
-  Accumulate(std::move(seeds), walk.TakeWeights());
+  RunBackwardPass(state_->Start(std::move(output_gradients)));
   return state_->TakeInputGradients();
 }
 
@@ -488,11 +381,10 @@ Tensors Tape::BackwardInput(Tensors output_gradients) {
     deferred.Add(std::move(edge), std::move(gradient));
     return false;
   });
-  RunEngine(std::move(seeds));
+  RunBackwardPass(std::move(seeds));
 
   walk.TakeDeferred(deferred);
   state_->deferred = std::move(deferred);
-  state_->weights = walk.TakeWeights();
   state_->phase = State::Phase::kWeightPending;
   return state_->TakeInputGradients();
 }
@@ -501,7 +393,7 @@ void Tape::BackwardWeight() {
   TORCH_CHECK(state_->phase == State::Phase::kWeightPending,
               "the weight half of a backward runs once, after its input half");
   state_->phase = State::Phase::kDone;
-  Accumulate(std::move(state_->deferred), std::move(state_->weights));
+  RunBackwardPass(std::move(state_->deferred));
   for (const auto& input : state_->inputs) {
     TORCH_CHECK(!input || !input->Take(0).defined(),
                 "a stage input got a gradient in the weight half of the "
