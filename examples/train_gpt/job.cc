@@ -1,0 +1,96 @@
+#include "examples/train_gpt/job.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <string>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "examples/train_gpt/model.h"
+#include "pipeloom/ir/costs_io.h"
+#include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/verifier.h"
+#include "pipeloom/schedules/generate.h"
+
+namespace gpt {
+namespace {
+
+constexpr int kDefaultRows = 16;
+constexpr int64_t kMaxRows = 1 << 24;
+
+absl::StatusOr<pipeloom::LayerSplit> LoadSplit(const Flags& flags, int stages) {
+  if (flags.layers.empty()) return SplitEvenly(flags.model, stages);
+  PIPELOOM_ASSIGN_OR_RETURN(pipeloom::LayerSplit split,
+                            pipeloom::ReadLayerSplit(flags.layers));
+  if (split.num_stages() != stages) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s has %d stages, but the schedule has %d",
+                        flags.layers, split.num_stages(), stages));
+  }
+  if (split.num_layers() != flags.model.num_layers()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s has %d layers, but the model has %d: the embedding, %d blocks and "
+        "the output layer; tune on the per-layer file that --profile writes",
+        flags.layers, split.num_layers(), flags.model.num_layers(),
+        flags.model.blocks));
+  }
+  return split;
+}
+
+absl::Status CheckWritable(const std::string& path) {
+  if (path.empty()) return absl::OkStatus();
+  std::error_code error;
+  const std::filesystem::path file = std::filesystem::absolute(path, error);
+  const std::filesystem::path existing =
+      std::filesystem::exists(file, error) ? file : file.parent_path() / "";
+  if (std::filesystem::is_directory(file, error)) {
+    return absl::InvalidArgumentError(path + " is a folder, not a file");
+  }
+  if (access(existing.c_str(), W_OK) != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "cannot write %s: %s", path, std::generic_category().message(errno)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Job> LoadJob(const Flags& flags) {
+  PIPELOOM_ASSIGN_OR_RETURN(pipeloom::Schedule schedule,
+                            pipeloom::LoadSchedule(flags.schedule));
+  PIPELOOM_RETURN_IF_ERROR(pipeloom::Verify(schedule));
+  PIPELOOM_ASSIGN_OR_RETURN(pipeloom::LayerSplit split,
+                            LoadSplit(flags, schedule.num_stages()));
+  pipeloom::Costs costs;
+  if (!flags.costs.empty()) {
+    PIPELOOM_ASSIGN_OR_RETURN(costs, pipeloom::ReadCosts(flags.costs));
+    PIPELOOM_RETURN_IF_ERROR(
+        pipeloom::CheckCosts(costs, schedule.num_stages()));
+  }
+  const int64_t microbatches =
+      int64_t{schedule.num_microbatches} * flags.data_parallel;
+  const int rows = flags.batch.value_or(
+      std::clamp<int64_t>(microbatches, kDefaultRows, kMaxRows));
+  if (rows < microbatches) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a --batch of %d rows cannot fill %d microbatches",
+                        rows, microbatches));
+  }
+  for (const std::string& path : {flags.log, flags.trace, flags.profile}) {
+    PIPELOOM_RETURN_IF_ERROR(CheckWritable(path));
+  }
+  PIPELOOM_ASSIGN_OR_RETURN(
+      Corpus corpus,
+      Corpus::Load(flags.text, flags.model.context, flags.model.seed));
+  return Job{.flags = flags,
+             .schedule = std::move(schedule),
+             .split = std::move(split),
+             .costs = std::move(costs),
+             .corpus = std::move(corpus),
+             .rows = rows};
+}
+
+}  // namespace gpt

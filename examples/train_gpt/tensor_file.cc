@@ -1,0 +1,92 @@
+// A file is the length of a JSON header, the header, and the tensors' bytes.
+
+#include "examples/train_gpt/tensor_file.h"
+
+#include <ATen/ATen.h>
+
+#include <bit>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "pipeloom/executor/catch.h"
+#include "pipeloom/ir/json.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace gpt {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr char kMetadata[] = "__metadata__";
+
+absl::StatusOr<TensorFile> Parse(std::string_view bytes) {
+  uint64_t length = 0;
+  TORCH_CHECK(bytes.size() >= sizeof(length), "it is cut short");
+  std::memcpy(&length, bytes.data(), sizeof(length));
+  bytes.remove_prefix(sizeof(length));
+  TORCH_CHECK(length <= bytes.size(), "its header is cut short");
+  PIPELOOM_ASSIGN_OR_RETURN(nlohmann::json header,
+                            pipeloom::ParseJson(bytes.substr(0, length)));
+  bytes.remove_prefix(length);
+
+  TensorFile file;
+  header.at(kMetadata).get_to(file.metadata);
+  header.erase(kMetadata);
+  TORCH_CHECK(file.metadata["checksum"] == Checksum(bytes),
+              "its checksum does not match");
+  for (const auto& [name, entry] : header.items()) {
+    const auto dtype = entry.at("dtype").get<std::string>();
+    TORCH_CHECK(dtype == "F32" || dtype == "F64", name, " has the type ",
+                dtype);
+    const auto begin = entry.at("data_offsets").at(0).get<uint64_t>();
+    const auto end = entry.at("data_offsets").at(1).get<uint64_t>();
+    TORCH_CHECK(begin <= end && end <= bytes.size(), name, " is out of bounds");
+    const at::Tensor raw =
+        at::empty({static_cast<int64_t>(end - begin)}, at::kByte);
+    bytes.copy(static_cast<char*>(raw.data_ptr()), end - begin, begin);
+    file.tensors[name] =
+        raw.view(dtype == "F32" ? at::kFloat : at::kDouble)
+            .view(entry.at("shape").get<std::vector<int64_t>>());
+  }
+  return file;
+}
+
+}  // namespace
+
+std::string Serialize(const TensorFile& file) {
+  nlohmann::json header = {{kMetadata, file.metadata}};
+  std::string data;
+  for (const auto& [name, tensor] : file.tensors) {
+    const at::Tensor dense = tensor.detach().cpu().contiguous();
+    header[name] = {
+        {"dtype", dense.scalar_type() == at::kFloat ? "F32" : "F64"},
+        {"shape", dense.sizes().vec()},
+        {"data_offsets", {data.size(), data.size() + dense.nbytes()}}};
+    data.append(static_cast<const char*>(dense.const_data_ptr()),
+                dense.nbytes());
+  }
+  header[kMetadata]["checksum"] = Checksum(data);
+  std::string text = header.dump();
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = text.size();
+  text.insert(0, reinterpret_cast<const char*>(&length), sizeof(length));
+  return text + data;
+}
+
+absl::StatusOr<TensorFile> ParseTensorFile(std::string_view bytes) {
+  absl::StatusOr<TensorFile> file =
+      pipeloom::Catching([&] { return Parse(bytes); });
+  if (!file.ok()) return absl::DataLossError(file.status().message());
+  return file;
+}
+
+std::string Checksum(std::string_view bytes) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
+  return absl::StrFormat("%016x", hash);
+}
+
+}  // namespace gpt

@@ -1,0 +1,228 @@
+#include "examples/train_gpt/trainer.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include <cmath>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "examples/train_gpt/checkpoint.h"
+#include "examples/train_gpt/meters.h"
+#include "examples/train_gpt/model.h"
+#include "examples/train_gpt/profile.h"
+#include "examples/train_gpt/progress.h"
+#include "examples/train_gpt/reference.h"
+#include "examples/train_gpt/tensor_file.h"
+#include "pipeloom/executor/catch.h"
+#include "pipeloom/executor/executor.h"
+#include "pipeloom/executor/observers/profiler.h"
+#include "pipeloom/executor/observers/tracer.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace gpt {
+namespace {
+
+class Trainer {
+ public:
+  Trainer(const Job& job, const Groups& groups)
+      : job_(job),
+        flags_(job.flags),
+        groups_(groups),
+        device_(groups.pipeline->device()),
+        replica_(groups.data_parallel ? groups.data_parallel->rank() : 0),
+        rank_(replica_ * groups.pipeline->size() + groups.pipeline->rank()) {}
+
+  absl::StatusOr<bool> Run() {
+    std::vector<pipeloom::Stage> stages;
+    for (const int stage : pipeloom::StagesOfRank(job_.schedule.placement,
+                                                  groups_.pipeline->rank())) {
+      segments_.emplace_back(flags_.model, job_.split.stages[stage], device_);
+      stages.push_back(segments_.back().AsStage(stage));
+    }
+    if (flags_.check) reference_.emplace(flags_, device_);
+    PIPELOOM_ASSIGN_OR_RETURN(const int64_t done, Resume());
+
+    PIPELOOM_ASSIGN_OR_RETURN(
+        executor_, pipeloom::Executor::Create(
+                       job_.schedule, std::move(stages),
+                       {.loss = &SummedLoss,
+                        .reduction = pipeloom::Reduction::kPerToken,
+                        .transport = groups_.pipeline,
+                        .costs = job_.costs,
+                        .share_loss = true,
+                        .first_step = done,
+                        .data_parallel = groups_.data_parallel,
+                        .timeout = job_.timeout(),
+                        .first_step_timeout = job_.start_timeout(),
+                        .flight_recorder = {.folder = flags_.flight_record}}));
+
+    if (rank_ == 0) progress_.emplace(job_, done);
+    if (pipeloom::HasBackward(job_.schedule) && done < flags_.steps) {
+      PIPELOOM_RETURN_IF_ERROR(TrainFrom(done + 1));
+    } else {
+      PIPELOOM_ASSIGN_OR_RETURN(const double loss, Validate());
+      if (rank_ == 0)
+        Print(absl::StrFormat("nothing to train  validation %.4f", loss));
+    }
+    if (!reference_) return true;
+    Print(absl::StrFormat("check %s on rank %d: %s",
+                          reference_->passed() ? "passed" : "FAILED", rank_,
+                          reference_->Summary()));
+    return reference_->passed();
+  }
+
+ private:
+  // Returns the number of steps that earlier runs have done.
+  absl::StatusOr<int64_t> Resume() {
+    if (flags_.checkpoint.empty()) return 0;
+    checkpoints_.emplace(
+        flags_.checkpoint, flags_.model,
+        absl::StrFormat(
+            "--seed %d --batch %d --learning-rate %g --clip %g, text %s",
+            flags_.model.seed, job_.rows, flags_.learning_rate, flags_.clip,
+            Checksum(job_.corpus.text())));
+    PIPELOOM_ASSIGN_OR_RETURN(const int64_t done, checkpoints_->Open());
+    if (done > 0) {
+      for (const Segment& segment : segments_) {
+        PIPELOOM_RETURN_IF_ERROR(checkpoints_->Load(done, segment));
+      }
+      if (reference_) {
+        PIPELOOM_RETURN_IF_ERROR(checkpoints_->Load(done, reference_->model()));
+      }
+    }
+    return done;
+  }
+
+  absl::Status TrainFrom(int64_t first) {
+    if (checkpoints_ && rank_ == 0) {
+      PIPELOOM_RETURN_IF_ERROR(checkpoints_->DiscardAfter(first - 1));
+    }
+    const int skip_steps = first < flags_.steps ? 1 : 0;
+    std::optional<pipeloom::Tracer> tracer;
+    if (!flags_.trace.empty()) tracer.emplace(*executor_);
+    std::optional<pipeloom::Profiler> profiler;
+    if (!flags_.profile.empty()) {
+      profiler.emplace(*executor_,
+                       pipeloom::ProfilerOptions{.skip_steps = skip_steps});
+    }
+
+    for (int64_t step = first; step <= flags_.steps; ++step) {
+      const auto due = [&](int period) {
+        return step == flags_.steps || (period > 0 && step % period == 0);
+      };
+      PIPELOOM_ASSIGN_OR_RETURN(StepReport report, Step(step));
+      if (flags_.validate_every > 0 && due(flags_.validate_every)) {
+        PIPELOOM_ASSIGN_OR_RETURN(report.validation_loss, Validate());
+      }
+      // First, so that a kill leaves no saved step missing from the log.
+      if (progress_) PIPELOOM_RETURN_IF_ERROR(progress_->Report(report));
+      if (checkpoints_ && replica_ == 0 && due(flags_.checkpoint_every)) {
+        for (const Segment& segment : segments_) {
+          PIPELOOM_RETURN_IF_ERROR(checkpoints_->Save(step, segment));
+        }
+      }
+    }
+
+    if (tracer) {
+      PIPELOOM_RETURN_IF_ERROR(tracer->Write(flags_.trace));
+      if (rank_ == 0)
+        Print(absl::StrCat("wrote ", flags_.trace, ", for Perfetto"));
+    }
+    if (!profiler) return absl::OkStatus();
+    PIPELOOM_ASSIGN_OR_RETURN(const pipeloom::Costs costs, profiler->Gather());
+    return rank_ == 0 ? WriteProfile(job_, costs, device_) : absl::OkStatus();
+  }
+
+  absl::StatusOr<StepReport> Step(int64_t step) {
+    const double start = SynchronizedTime(device_);
+    const pipeloom::Batch batch =
+        job_.corpus.Training(step, job_.rows, device_);
+    pipeloom::StepOptions options = {.token_count = TokensPerReplica()};
+    if (flags_.clip > 0) options.max_grad_norm = flags_.clip;
+    PIPELOOM_ASSIGN_OR_RETURN(const pipeloom::StepResult result,
+                              executor_->Step(ShareOf(batch), options));
+    // On a GPU, reading the loss would wait without the watchdog's verdict.
+    PIPELOOM_RETURN_IF_ERROR(executor_->Synchronize());
+    StepReport report = {.step = step, .loss = result.loss.item<double>()};
+    if (flags_.clip > 0) report.gradient_norm = result.grad_norm.item<double>();
+    if (!std::isfinite(report.loss + report.gradient_norm.value_or(0))) {
+      return absl::OutOfRangeError(absl::StrFormat(
+          "the loss or the gradients of step %d are not finite; try a lower "
+          "--learning-rate",
+          step));
+    }
+    if (reference_) {
+      reference_->Train(batch, report.loss);
+      for (const Segment& segment : segments_)
+        reference_->CompareGradients(segment);
+      reference_->model().Update(step, flags_.learning_rate);
+    }
+    for (const Segment& segment : segments_)
+      segment.Update(step, flags_.learning_rate);
+    report.seconds = SynchronizedTime(device_) - start;
+    return report;
+  }
+
+  absl::StatusOr<double> Validate() {
+    const pipeloom::Batch batch = job_.corpus.Validation(job_.rows, device_);
+    PIPELOOM_ASSIGN_OR_RETURN(
+        const pipeloom::StepResult result,
+        executor_->Evaluate(ShareOf(batch),
+                            {.token_count = TokensPerReplica()}));
+    PIPELOOM_RETURN_IF_ERROR(executor_->Synchronize());
+    const double loss = result.loss.item<double>();
+    if (reference_) reference_->Evaluate(batch, loss);
+    return loss;
+  }
+
+  // This pipeline's rows. Shares may differ, since the loss counts tokens.
+  pipeloom::Batch ShareOf(const pipeloom::Batch& batch) const {
+    const auto share = [&](const at::Tensor& rows) {
+      return rows.tensor_split(flags_.data_parallel)[replica_];
+    };
+    return {.inputs = {share(batch.inputs[0])},
+            .targets = {share(batch.targets[0])}};
+  }
+
+  double TokensPerReplica() const {
+    return static_cast<double>(job_.rows) * flags_.model.context /
+           flags_.data_parallel;
+  }
+
+  const Job& job_;
+  const Flags& flags_;
+  const Groups& groups_;
+  const c10::Device device_;
+  const int replica_;
+  // In the whole job.
+  const int rank_;
+
+  // A deque, since the stages refer to its elements.
+  std::deque<Segment> segments_;
+  std::optional<Reference> reference_;
+  std::optional<Checkpoints> checkpoints_;
+  std::optional<Progress> progress_;
+  std::unique_ptr<pipeloom::Executor> executor_;
+};
+
+}  // namespace
+
+absl::StatusOr<bool> Train(const Job& job, const Groups& groups) {
+  Trainer trainer(job, groups);
+  absl::StatusOr<bool> passed = pipeloom::Catching([&] {
+    const c10::DeviceGuard guard(groups.pipeline->device());
+    return trainer.Run();
+  });
+  if (!passed.ok()) {
+    groups.pipeline->Abort(passed.status());
+    if (groups.data_parallel) groups.data_parallel->Abort(passed.status());
+  }
+  return passed;
+}
+
+}  // namespace gpt
