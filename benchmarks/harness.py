@@ -1,0 +1,250 @@
+"""Runs the same cases in several runtimes, which take turns, and prints tables.
+
+A runner is a set of worker processes, one per rank, that sleep between turns. A worker reads
+lines of tab-separated fields and answers each with a line of JSON:
+
+    run STEPS MODEL SCHEDULE MICROBATCHES LAYERS    sets the case up if it is new, then times it
+    clear                                           drops every case
+"""
+
+import argparse
+import json
+import math
+import os
+import socket
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+BIN = Path(os.environ.get("PIPELOOM_BUILD_DIR", HERE.parent / "build")) / "bin"
+SCHEDULES = ("1f1b", "interleaved", "zb-v")
+
+PYTORCH = "pytorch"
+PIPELOOM = "pipeloom"
+PYTHON = "python"
+# Every runner but the peer gets a column of its own and one with its ratio to the peer.
+COMMANDS = {
+    PYTORCH: [sys.executable, str(HERE / "torch_worker.py"), "torch.distributed.pipelining"],
+    PIPELOOM: [str(BIN / "bench_worker")],
+    PYTHON: [sys.executable, str(HERE / "torch_worker.py"), "pipeloom.pipelining"],
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    # linear, norm, transformer or gpt.
+    model: str
+    # A schedule's name or file. "alone" is a rank's compute without messages or waits; "B" and
+    # "I+W" time only the backward of the model's first layer.
+    schedule: str
+    microbatches: int
+    # A file from `pipeloom tune --layers`, or "even".
+    layers: str = "even"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One turn. Each figure is that of the rank on which it is largest."""
+
+    # Per step.
+    seconds: float
+    # Per step: the calling thread's CPU time, or on a GPU its time to enqueue.
+    host_seconds: float
+    # The most memory in use on the GPU.
+    device_bytes: float
+    # For "I+W", the tensor memory in use after F and after I.
+    forward_bytes: float
+    input_bytes: float
+    # The sum of the squares of all gradients, which shows that two runners did the same work.
+    gradients: float
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Runner:
+    def __init__(self, name: str, ranks: int, device: str, variables: Mapping[str, str]):
+        self.name = name
+        shared = {
+            **os.environ,
+            **variables,
+            "WORLD_SIZE": str(ranks),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "MKL_NUM_THREADS": "1",
+        }
+        self.processes = [
+            subprocess.Popen(
+                [*COMMANDS[name], device],
+                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for rank in range(ranks)
+        ]
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.communicate()
+
+    def _ask(self, *fields: object) -> list[dict[str, float]]:
+        for process in self.processes:
+            assert process.stdin
+            os.write(process.stdin.fileno(), "\t".join(map(str, fields)).encode() + b"\n")
+        answers = []
+        for rank, process in enumerate(self.processes):
+            assert process.stdout
+            # NCCL may print there too.
+            line = next((line for line in process.stdout if line.startswith("{")), None)
+            if line is None:
+                sys.exit(f"rank {rank} of {self.name} failed at: {' '.join(map(str, fields))}")
+            answers.append(json.loads(line))
+        return answers
+
+    def run(self, case: Case, steps: int) -> Sample:
+        answers = self._ask("run", steps, *astuple(case))
+        figures = {key: max(answer[key] for answer in answers) for key in answers[0]}
+        figures["gradients"] = sum(answer["gradients"] for answer in answers)
+        return Sample(**figures)
+
+    def clear(self) -> None:
+        self._ask("clear")
+
+
+def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    """Returns the options that all these benchmarks take."""
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    result.add_argument(
+        "--rounds", type=positive, default=rounds, help=f"turns for each runner (default {rounds})"
+    )
+    result.add_argument(
+        "--runners",
+        nargs="+",
+        choices=COMMANDS,
+        help="the default is all, leaving out our Python interface if it is not built",
+    )
+    return result
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def has_python_interface() -> bool:
+    """Looks for the module without importing it, which would load torch."""
+    probe = "from importlib.util import find_spec; assert find_spec('pipeloom.pipelining')"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+@contextmanager
+def start(
+    args: argparse.Namespace,
+    ranks: int = 2,
+    only: Iterable[str] = COMMANDS,
+    variables: Mapping[str, str] | None = None,
+) -> Iterator[list[Runner]]:
+    """Starts those of the runners `only` that `args` asks for."""
+    names = [name for name in only if name in (args.runners or COMMANDS)]
+    if PYTHON in names and not args.runners and not has_python_interface():
+        names.remove(PYTHON)
+    with ExitStack() as stack:
+        runners = []
+        for name in names:
+            runners.append(Runner(name, ranks, args.device, variables or {}))
+            stack.callback(runners[-1].close)
+        yield runners
+
+
+Results = dict[tuple[str, Case], list[Sample]]
+
+
+def take_turns(
+    entries: Sequence[tuple[Runner, Case]], rounds: int, steps: int, warm_up: int = 2
+) -> Results:
+    """Gives every entry a turn in each round, in an order that reverses, after a warm-up."""
+    expected: dict[tuple[str, int], float] = {}
+    for runner, case in entries:
+        gradients = runner.run(case, warm_up).gradients
+        if case.schedule == "alone":
+            continue
+        first = expected.setdefault((case.model, case.microbatches), gradients)
+        if not math.isclose(gradients, first, rel_tol=1e-3):
+            sys.exit(f"{runner.name} computes other gradients for {case}: {gradients} for {first}")
+    results: Results = {(runner.name, case): [] for runner, case in entries}
+    for turn in range(rounds):
+        for runner, case in entries[:: -1 if turn % 2 else 1]:
+            results[runner.name, case].append(runner.run(case, steps))
+    return results
+
+
+def median(samples: Iterable[Sample]) -> float:
+    return statistics.median(sample.seconds for sample in samples)
+
+
+def spread(values: Sequence[float]) -> str:
+    """Returns the median, and half the distance between the quartiles as a share of it."""
+    middle = statistics.median(values)
+    text = f"{middle:.0f}" if middle >= 100 else f"{middle:#.3g}"
+    if len(values) < 2 or middle == 0:
+        return text
+    low, _, high = statistics.quantiles(values, method="inclusive")
+    return f"{text} ±{(high - low) / 2 / middle:.0%}"
+
+
+def milliseconds(sample: Sample, _: Case) -> float:
+    return sample.seconds * 1e3
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print()
+    for label, *cells in rows:
+        right = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))
+        print("  " + "   ".join([label.ljust(widths[0]), *right]).rstrip(), flush=True)
+
+
+def compare(title: str, rows: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
+    """Prints values by row and runner, and how many times smaller ours are than the peer's."""
+    names = [name for name in COMMANDS if any(name in row for row in rows.values())]
+    ours = [name for name in names if name != PYTORCH] if PYTORCH in names else []
+    table = [[title, *names, *(f"{PYTORCH}/{name}" for name in ours)]]
+    for label, row in rows.items():
+        middle = {name: statistics.median(values) for name, values in row.items()}
+        ratios = (
+            f"{middle[PYTORCH] / middle[name]:.2f}" if PYTORCH in row and middle.get(name) else "-"
+            for name in ours
+        )
+        table.append([label, *(spread(row[n]) if n in row else "-" for n in names), *ratios])
+    print_table(table)
+
+
+def by_schedule(
+    results: Results, figure: Callable[[Sample, Case], float] = milliseconds
+) -> dict[str, dict[str, list[float]]]:
+    """Arranges `results` as compare() takes them."""
+    rows: dict[str, dict[str, list[float]]] = {}
+    for (name, case), samples in results.items():
+        rows.setdefault(case.schedule, {})[name] = [figure(sample, case) for sample in samples]
+    return rows
+
+
+def report_target(what: str, value: float, *, least: float = 0, most: float = math.inf) -> None:
+    bound = f"at least {least:g}" if least else f"at most {most:g}"
+    verdict = "met" if least <= value <= most else "MISSED"
+    print(f"  {what}: {value:.3f} (target {bound}: {verdict})", flush=True)
