@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <optional>
 #include <set>
 #include <utility>
@@ -15,38 +16,86 @@ int ActivationChange(const Action& action) {
          static_cast<int>(action.kind == ActionKind::kBackwardWeight);
 }
 
+// The activations that a rank has yet to take and free, in the order of its
+// row. A segment tree.
+class PendingChanges {
+ public:
+  explicit PendingChanges(const std::vector<Action>& row)
+      : leaves_(std::bit_ceil(row.size())), nodes_(2 * leaves_) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      const int change = ActivationChange(row[i]);
+      nodes_[leaves_ + i] = {change, std::max(0, change)};
+    }
+    for (size_t i = leaves_ - 1; i > 0; --i) Update(i);
+  }
+
+  int Peak() const { return nodes_[1].peak; }
+
+  // The most that the changes before `position` ever add up to.
+  int PeakBefore(size_t position) const {
+    Node before;
+    for (size_t i = leaves_ + position; i > 1; i /= 2) {
+      if (i % 2 == 1) before = Join(nodes_[i - 1], before);
+    }
+    return before.peak;
+  }
+
+  void Remove(size_t position) {
+    nodes_[leaves_ + position] = {};
+    for (size_t i = (leaves_ + position) / 2; i > 0; i /= 2) Update(i);
+  }
+
+ private:
+  struct Node {
+    int sum = 0;
+    int peak = 0;
+  };
+
+  static Node Join(const Node& a, const Node& b) {
+    return {a.sum + b.sum, std::max(a.peak, a.sum + b.peak)};
+  }
+  void Update(size_t i) {
+    nodes_[i] = Join(nodes_[2 * i], nodes_[(2 * i) + 1]);
+  }
+
+  size_t leaves_;
+  std::vector<Node> nodes_;
+};
+
 // Replays a schedule slot by slot, letting ranks run ahead of their rows.
 class GapFiller {
  public:
   explicit GapFiller(const Schedule& schedule)
-      : schedule_(schedule),
-        done_(schedule.num_stages()),
-        ranks_(schedule.num_ranks()) {
-    for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
-      int held = 0;
-      for (const Action& action : schedule.rows[rank]) {
-        held += ActivationChange(action);
-        limit_ = std::max(limit_, held);
-        if (action.kind == ActionKind::kForward) ++ranks_[rank].forwards_left;
+      : schedule_(schedule), queues_(schedule.num_stages()) {
+    for (const std::vector<Action>& row : schedule.rows) {
+      Rank& rank = ranks_.emplace_back(Rank{.pending = PendingChanges(row)});
+      rank.row.reserve(row.size());
+      limit_ = std::max(limit_, rank.pending.Peak());
+      for (int i = 0; i < row.size(); ++i) {
+        Queue& queue = QueueOf(row[i]);
+        if (queue.positions.empty()) rank.queues.push_back(&queue);
+        queue.positions.push_back(i);
+        if (row[i].kind == ActionKind::kForward) ++rank.forwards_left;
       }
-      ranks_[rank].row.reserve(schedule.rows[rank].size());
     }
   }
 
   std::vector<std::vector<Action>> Run() && {
     // Only a rank that ran, or whose neighbour did, can have something new.
-    std::vector<int> awake(ranks_.size());
-    for (int rank = 0; rank < awake.size(); ++rank) awake[rank] = rank;
-    std::vector<Action> running;
+    std::vector<int> awake = {schedule_.placement.front()};
+    std::vector<ActionRef> running;
     for (int64_t slot = 1; !awake.empty(); ++slot) {
       running.clear();
       for (int rank : awake) {
-        if (const auto action = Choose(rank)) running.push_back(*action);
+        if (const int index = Choose(rank); index != kNone) {
+          running.push_back({rank, index});
+        }
       }
       awake.clear();
-      for (const Action& action : running) {
-        Finish(action);
-        for (int stage : {action.stage - 1, action.stage, action.stage + 1}) {
+      for (const ActionRef& ref : running) {
+        Finish(ref);
+        const int own = schedule_.at(ref).stage;
+        for (int stage : {own - 1, own, own + 1}) {
           if (stage < 0 || stage == schedule_.num_stages()) continue;
           const int rank = schedule_.placement[stage];
           if (std::exchange(ranks_[rank].woken, slot) != slot) {
@@ -62,74 +111,75 @@ class GapFiller {
   }
 
  private:
+  // Where one stage's Fs, Is or Ws stand in the old row, and how many have run.
+  struct Queue {
+    std::vector<int> positions;
+    int done = 0;
+  };
+
   struct Rank {
+    PendingChanges pending;
+    std::vector<const Queue*> queues;
     std::vector<Action> row;
-    // The first action of the old row that has not run.
-    size_t next = 0;
     int held = 0;
     int forwards_left = 0;
     int64_t woken = 0;
   };
 
-  int Done(ActionKind kind, int stage) const {
-    return done_[stage][static_cast<int>(kind)];
-  }
-  bool HasRun(const Action& action) const {
-    return action.microbatch < Done(action.kind, action.stage);
+  Queue& QueueOf(const Action& action) {
+    return queues_[action.stage][static_cast<int>(action.kind)];
   }
 
-  bool IsReady(const Action& action) const {
+  bool IsReady(const Action& action) {
     const int stage = action.stage;
-    const int microbatch = action.microbatch;
-    if (microbatch != Done(action.kind, stage)) return false;
+    const auto has_run = [&](const Action& input) {
+      return action.microbatch < QueueOf(input).done;
+    };
     if (action.kind == ActionKind::kForward) {
-      return stage == 0 || HasRun(Action::F(stage - 1, microbatch));
+      return stage == 0 || has_run(Action::F(stage - 1, 0));
     }
     if (action.kind == ActionKind::kBackwardWeight) {
-      return HasRun(Action::I(stage, microbatch));
+      return has_run(Action::I(stage, 0));
     }
-    return HasRun(stage + 1 == schedule_.num_stages()
-                      ? Action::F(stage, microbatch)
-                      : Action::I(stage + 1, microbatch));
+    return has_run(stage + 1 == schedule_.num_stages()
+                       ? Action::F(stage, 0)
+                       : Action::I(stage + 1, 0));
   }
 
-  std::optional<Action> Choose(int index) {
-    Rank& rank = ranks_[index];
-    const std::vector<Action>& row = schedule_.rows[index];
-    while (rank.next < row.size() && HasRun(row[rank.next])) ++rank.next;
-    // Looking a pipeline's depth ahead is enough, and keeps this linear in m.
-    const size_t end = std::min(row.size(), rank.next + (6 * done_.size()));
-    std::optional<Action> weight;
-    int held = rank.held;
-    int peak = held;
-    for (size_t i = rank.next; i < end; ++i) {
-      const Action& action = row[i];
-      if (HasRun(action)) continue;
-      if (IsReady(action)) {
-        if (action.kind == ActionKind::kBackwardWeight &&
-            rank.forwards_left == 0) {
-          if (!weight) weight = action;
-        } else if (action.kind != ActionKind::kForward || peak < limit_) {
-          return action;
-        }
+  // The place in the old row of the action to run now, or kNone.
+  int Choose(int index) {
+    const Rank& rank = ranks_[index];
+    // Whether it yields to all others, then its place.
+    std::optional<std::pair<bool, int>> best;
+    for (const Queue* queue : rank.queues) {
+      if (queue->done == queue->positions.size()) continue;
+      const int position = queue->positions[queue->done];
+      const Action& action = schedule_.rows[index][position];
+      const std::pair priority(
+          action.kind == ActionKind::kBackwardWeight && rank.forwards_left == 0,
+          position);
+      if ((best && *best < priority) || !IsReady(action)) continue;
+      if (action.kind != ActionKind::kForward ||
+          rank.held + rank.pending.PeakBefore(position) < limit_) {
+        best = priority;
       }
-      held += ActivationChange(action);
-      peak = std::max(peak, held);
     }
-    return weight;
+    return best ? best->second : kNone;
   }
 
-  void Finish(const Action& action) {
-    Rank& rank = ranks_[schedule_.placement[action.stage]];
-    ++done_[action.stage][static_cast<int>(action.kind)];
+  void Finish(const ActionRef& ref) {
+    const Action& action = schedule_.at(ref);
+    Rank& rank = ranks_[ref.rank];
+    ++QueueOf(action).done;
     rank.row.push_back(action);
+    if (action.kind == ActionKind::kBackwardInput) return;
+    rank.pending.Remove(ref.index);
     rank.held += ActivationChange(action);
     if (action.kind == ActionKind::kForward) --rank.forwards_left;
   }
 
   const Schedule& schedule_;
-  // For each stage, how many of its Fs, Is and Ws have run.
-  std::vector<std::array<int, 3>> done_;
+  std::vector<std::array<Queue, 3>> queues_;
   std::vector<Rank> ranks_;
   int limit_ = 0;
 };

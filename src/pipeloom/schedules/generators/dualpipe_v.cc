@@ -63,7 +63,7 @@ Generator DualPipeV() {
   return {.name = "dualpipe-v",
           .aliases = {"DualPipeV"},
           .summary = "a V that overlaps forwards with backwards",
-          .bubble = "(p-1)(F+2I-W)/2",
+          .bubble = "(p-1)(2F+I-W)/2",
           .memory = "p+1/2",
           .stages_per_rank = StagesPerRank::Exactly(2),
           .generate = Build};
