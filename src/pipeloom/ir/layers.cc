@@ -20,6 +20,8 @@ using Json = nlohmann::json;
 constexpr char kSplitFormat[] = "pipeloom.layers";
 constexpr int kVersion = 1;
 constexpr int kMaxLayers = 1 << 16;
+// Small enough that the sum over a stage passes CheckCosts().
+constexpr double kLargest = 1e90;
 
 template <typename Value>
 struct Field {
@@ -125,11 +127,14 @@ absl::Status CheckLayerCosts(const LayerCosts& layers) {
     }
     for (int layer = 0; layer < values.size(); ++layer) {
       const double value = values[layer];
-      if (std::isfinite(value) && (may_be_negative || value >= 0)) continue;
+      const char* fault = nullptr;
+      if (value < 0 && !may_be_negative) fault = "negative";
+      if (std::abs(value) > kLargest) fault = "too large";
+      if (!std::isfinite(value)) fault = "not finite";
+      if (fault == nullptr) continue;
       return absl::InvalidArgumentError(absl::StrCat(
           key, field->uniform() ? "" : absl::StrCat(" of layer ", layer),
-          " is ", value, ", which is ",
-          std::isfinite(value) ? "negative" : "not finite"));
+          " is ", value, ", which is ", fault));
     }
   }
   return CheckCosts(layers.costs, layers.num_layers);
