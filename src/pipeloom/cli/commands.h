@@ -30,6 +30,8 @@ Command AddLower(CLI::App& parent);
 Command AddSimulate(CLI::App& parent);
 Command AddDiagnose(CLI::App& parent);
 Command AddCompletion(CLI::App& parent);
+Command AddList(CLI::App& parent);
+Command AddTune(CLI::App& parent);
 
 }  // namespace pipeloom::cli
 

@@ -15,6 +15,7 @@ Exit Run(int argc, char** argv) {
   app.set_version_flag("--version", "pipeloom " PIPELOOM_VERSION);
   app.require_subcommand(1);
   std::vector<Command> commands;
+  commands.push_back(AddList(app));
   commands.push_back(AddPrint(app));
   commands.push_back(AddDiff(app));
   commands.push_back(AddValidate(app));
@@ -22,6 +23,7 @@ Exit Run(int argc, char** argv) {
   commands.push_back(AddSimulate(app));
   commands.push_back(AddDiagnose(app));
   commands.push_back(AddCompletion(app));
+  commands.push_back(AddTune(app));
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -1,0 +1,108 @@
+// Searches for the fastest schedule under given costs and a memory limit, and
+// proves how far from the best it can be. docs/tuning.md describes the method.
+
+#ifndef PIPELOOM_SCHEDULES_TUNE_H_
+#define PIPELOOM_SCHEDULES_TUNE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "pipeloom/ir/costs.h"
+#include "pipeloom/ir/layers.h"
+#include "pipeloom/ir/schedule.h"
+#include "pipeloom/schedules/objective.h"
+#include "pipeloom/schedules/registry.h"
+
+namespace pipeloom {
+
+struct TuneProgress {
+  double seconds = 0;
+  int64_t iterations = 0;
+  double best = 0;
+};
+
+struct TuneOptions {
+  Objective objective = Objective::kStep;
+  // For each rank, in the costs' unit.
+  double max_memory = std::numeric_limits<double>::infinity();
+
+  // The search ends at whichever budget runs out first, or after 10 seconds if
+  // neither is set. An iteration is one pass over a schedule's actions. With
+  // only `iterations`, the result depends on the seed, and not on the number of
+  // threads or their speed.
+  std::optional<double> seconds;
+  std::optional<int64_t> iterations;
+  uint64_t seed = 0;
+  // Zero means one for each core.
+  int threads = 0;
+
+  // Whose schedules to start from and compare with. Null means the global one.
+  const Registry* registry = nullptr;
+  // Once this is true, the search returns its best so far.
+  const std::atomic<bool>* interrupt = nullptr;
+  // Called a few times a second, on the caller's thread.
+  std::function<void(const TuneProgress&)> on_progress;
+};
+
+struct TuneResult {
+  enum class Stop {
+    kBound,        // no order is better
+    kConverged,    // far more effort than the size needs has gained nothing
+    kBudget,       // the seconds or the iterations ran out
+    kInterrupted,  // TuneOptions::interrupt
+  };
+
+  // A registered schedule, at the same size and costs. After TuneLayers(), on
+  // an even split with no recomputation.
+  struct Named {
+    std::string name;
+    double value = 0;
+    double peak_memory = 0;
+    bool fits = false;
+  };
+
+  // Compute only, verified, and no slower than any in `named` that fits.
+  Schedule schedule;
+  // Its objective, and the most that a rank holds.
+  double value = 0;
+  double peak_memory = 0;
+  // After Tune(), no schedule on the placements tried does better. After
+  // TuneLayers(), none does on any split or placement.
+  double lower_bound = 0;
+  // The costs of its stages.
+  Costs costs;
+  // Its layers. Empty after Tune().
+  LayerSplit split;
+
+  // Fastest first.
+  std::vector<Named> named;
+  Objective objective = Objective::kStep;
+  Stop stop = Stop::kBudget;
+  int64_t iterations = 0;
+};
+
+// Chooses each rank's order, and which backwards to split. With several stages
+// to a rank it tries the looping placement, the V, and any other that a
+// registered schedule uses. A v of zero means 1.
+//
+// Returns ResourceExhausted, with the least memory that would do, if nothing
+// fits, and InvalidArgument for a bad size, cost or option.
+absl::StatusOr<TuneResult> Tune(ScheduleSize size, const Costs& costs,
+                                const TuneOptions& options = {});
+
+// Also chooses each stage's layers and whether it recomputes, and, if v is
+// zero, up to four stages per rank. The peak memory includes the activations
+// that a recomputing stage holds during its backward. Fails as Tune() does.
+absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
+                                      const LayerCosts& layers,
+                                      const TuneOptions& options = {});
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_SCHEDULES_TUNE_H_
