@@ -48,7 +48,7 @@ std::string Describe(const ScheduleDiff& diff, const Change& change) {
   const Schedule& before = diff.before.schedule;
   const Schedule& after = diff.after.schedule;
   const Action& action = change.action;
-  const std::string name = ToString(action);
+  std::string name = ToString(action);
   const auto halves = [&] {
     return absl::StrCat(ToString(Action::I(action.stage, action.microbatch)),
                         " and ",
@@ -119,7 +119,7 @@ std::vector<std::string> DescribeLayout(const ScheduleDiff& diff, int limit) {
 
 std::string Trend(double was, double now) {
   if (Number(was) == Number(now)) return Number(was) + " (same)";
-  const std::string text = absl::StrCat(Number(was), " -> ", Number(now));
+  std::string text = absl::StrCat(Number(was), " -> ", Number(now));
   if (was == 0) return text;
   return absl::StrFormat("%s (%+.1f%%)", text, 100 * (now - was) / was);
 }

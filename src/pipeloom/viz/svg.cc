@@ -290,7 +290,7 @@ class Drawing {
 
   // Its label, after its number in the cycle if it has one.
   std::string PillText(ActionRef ref) const {
-    const std::string label = Label(schedule_, picture_.action(ref));
+    std::string label = Label(schedule_, picture_.action(ref));
     const auto found = std::ranges::find(picture_.cycle, ref);
     if (found == picture_.cycle.end()) return label;
     return absl::StrCat(found - picture_.cycle.begin() + 1, ". ", label);
