@@ -218,8 +218,10 @@ def test_every_picture_marks_the_wait_cycle(cli, source, cycle):
     assert sorted(marked) == sorted(cycle)
     _, edges = laid_out(cli("print", source, "--format", "dot").stdout)
     assert sorted(edges["wait"]) == sorted(itertools.pairwise([*cycle, cycle[0]]))
-    svg = texts_of(cli("print", source, "--format", "svg").stdout)
-    assert {f"{i}. {label}" for i, label in enumerate(cycle, 1)} <= set(svg)
+    svg = cli("print", source, "--format", "svg").stdout
+    assert {f"{i}. {label}" for i, label in enumerate(cycle, 1)} <= set(texts_of(svg))
+    arrows = ElementTree.fromstring(svg).findall(f"{SVG}path[@class='wait'][@fill='none']")
+    assert len(arrows) == len(cycle)
     events = json.loads(cli("print", source, "--format", "perfetto").stdout)["traceEvents"]
     assert sum(bool(re.match(r"\d\. ", event["name"])) for event in events) == len(cycle)
 

@@ -357,7 +357,8 @@ class Drawing {
                           " ", x1, " ", Px(y1 + 3 * shift), " ", x1, " ",
                           Px(y1 + shift), "V", Px(y1));
     }
-    absl::StrAppend(&out_, R"(<path class="wait" stroke-width="1.6" d="M)",
+    absl::StrAppend(&out_,
+                    R"(<path class="wait" fill="none" stroke-width="1.6" d="M)",
                     path, "\" marker-end=\"url(#pipeloom-fault)\"/>\n");
   }
 
