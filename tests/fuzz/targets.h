@@ -37,7 +37,7 @@ inline void FuzzSchedule(std::string_view bytes) {
     options.max_bubble = 0.1;
   }
   const Validation result = ValidateBytes(std::string(bytes), "input", options);
-  for (const Finding& finding : result.findings) {
+  for (const LocatedDiagnostic& finding : result.findings) {
     for (const std::string& text :
          {finding.diagnostic.message, finding.location.excerpt}) {
       Require(Printable(text) == text, "a report holds only printable text");

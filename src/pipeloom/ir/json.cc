@@ -120,7 +120,7 @@ absl::Status CheckKeys(const Json& object,
     std::string hint;
     for (std::string_view name : known)
       absl::StrAppendFormat(&hint, "%s%s", hint.empty() ? "" : ", ", name);
-    hint = "the keys are " + hint;
+    hint.insert(0, "the keys are ");
     size_t nearest = 1 + std::min<size_t>(key.size() / 2, 3);
     for (std::string_view name : known) {
       const size_t distance = EditDistance(key.substr(0, 64), name);

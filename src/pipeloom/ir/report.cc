@@ -32,8 +32,8 @@ std::string Underlined(const Location& at, bool color) {
       Paint("^" + std::string(at.width - 1, '~'), kGreen, color), "\n");
 }
 
-std::string FormatFinding(const Validation& result, const Finding& finding,
-                          bool color) {
+std::string FormatFinding(const Validation& result,
+                          const LocatedDiagnostic& finding, bool color) {
   const Diagnostic& diagnostic = finding.diagnostic;
   const auto heading = [&](const Location& at, Severity severity) {
     const char* style = severity == Severity::kError     ? kRed
@@ -72,7 +72,7 @@ std::string TextReport(absl::Span<const Validation> results, bool color) {
 namespace validation {
 
 std::string PlaceName(const Validation& result, const Location& location) {
-  const std::string source = Printable(result.source);
+  std::string source = Printable(result.source);
   if (location.line > 0)
     return absl::StrCat(source, ":", location.line, ":", location.column);
   if (location.ref.rank == kNone) return source;
@@ -93,7 +93,7 @@ std::string FullMessage(const Diagnostic& diagnostic) {
 
 std::string FormatFindings(const Validation& result, bool color) {
   std::string text;
-  for (const Finding& finding : result.findings)
+  for (const LocatedDiagnostic& finding : result.findings)
     text += FormatFinding(result, finding, color);
   if (result.omitted > 0) {
     absl::StrAppend(&text, Printable(result.source), ": and ",
@@ -118,7 +118,7 @@ std::string FormatVerdict(const Validation& result, bool color) {
   }
   int64_t errors = result.omitted;
   std::vector<std::string> codes;
-  for (const Finding& finding : result.findings) {
+  for (const LocatedDiagnostic& finding : result.findings) {
     if (finding.diagnostic.severity != Severity::kError) continue;
     ++errors;
     const std::string code = ToString(finding.diagnostic.code);

@@ -69,7 +69,7 @@ struct Location {
 };
 
 // A diagnostic with its places looked up.
-struct Finding {
+struct LocatedDiagnostic {
   Diagnostic diagnostic;
   Location location;
   // One for each of `diagnostic.notes`, and one for each step of its cycle.
@@ -90,7 +90,7 @@ struct Validation {
   bool is_file = false;
   Verdict verdict = Verdict::kUnchecked;
   // Errors first, then warnings and notes.
-  std::vector<Finding> findings;
+  std::vector<LocatedDiagnostic> findings;
   // The errors past ValidateOptions::max_diagnostics.
   int64_t omitted = 0;
   Queues queues = Queues::kRank;

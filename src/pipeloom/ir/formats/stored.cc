@@ -54,7 +54,7 @@ std::string Reason(const Status& status) {
 std::optional<Diagnostic> DecodeBinary(std::string_view bytes,
                                        std::string_view format,
                                        pb::Message& message) {
-  const Diagnostic damaged = Syntax("the binary file is cut off or damaged");
+  Diagnostic damaged = Syntax("the binary file is cut off or damaged");
   if (bytes.size() >= size_t{1} << 31) return damaged;
   const int size = static_cast<int>(bytes.size());
   if (stored::Header header; !header.ParseFromArray(bytes.data(), size)) {

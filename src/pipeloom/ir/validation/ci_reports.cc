@@ -35,7 +35,7 @@ int Count(absl::Span<const Validation> results, Verdict verdict) {
 std::string GitHubReport(absl::Span<const Validation> results) {
   std::string text;
   for (const Validation& result : results) {
-    for (const Finding& finding : result.findings) {
+    for (const LocatedDiagnostic& finding : result.findings) {
       const Diagnostic& diagnostic = finding.diagnostic;
       const Location& at = finding.location;
       absl::StrAppend(&text, "::",

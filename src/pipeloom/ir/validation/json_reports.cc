@@ -29,7 +29,7 @@ Json WithLocation(Json object, const Location& location) {
   return object;
 }
 
-Json ToJson(const Finding& finding) {
+Json ToJson(const LocatedDiagnostic& finding) {
   const Diagnostic& diagnostic = finding.diagnostic;
   Json json = WithLocation({{"code", ToString(diagnostic.code)},
                             {"severity", ToString(diagnostic.severity)},
@@ -105,7 +105,7 @@ std::string JsonReport(absl::Span<const Validation> results) {
                  {"diagnostics", Json::array()},
                  {"omitted", result.omitted}};
     if (result.safe_under) json["safe_under"] = ToString(*result.safe_under);
-    for (const Finding& finding : result.findings)
+    for (const LocatedDiagnostic& finding : result.findings)
       json["diagnostics"].push_back(ToJson(finding));
     list.push_back(std::move(json));
   }
@@ -116,7 +116,7 @@ std::string SarifReport(absl::Span<const Validation> results) {
   Json list = Json::array();
   std::set<std::string> codes;
   for (const Validation& result : results) {
-    for (const Finding& finding : result.findings) {
+    for (const LocatedDiagnostic& finding : result.findings) {
       const Diagnostic& diagnostic = finding.diagnostic;
       codes.insert(ToString(diagnostic.code));
       Json json = {{"ruleId", ToString(diagnostic.code)},

@@ -115,13 +115,13 @@ class Locator {
 
 }  // namespace
 
-std::vector<Finding> Locate(std::vector<Diagnostic> diagnostics,
-                            const Schedule& schedule,
-                            const ScheduleFile* file) {
-  std::vector<Finding> findings(diagnostics.size());
+std::vector<LocatedDiagnostic> Locate(std::vector<Diagnostic> diagnostics,
+                                      const Schedule& schedule,
+                                      const ScheduleFile* file) {
+  std::vector<LocatedDiagnostic> findings(diagnostics.size());
   Locator locator(schedule, file);
   for (int i = 0; i < findings.size(); ++i) {
-    Finding& finding = findings[i];
+    LocatedDiagnostic& finding = findings[i];
     const Diagnostic& diagnostic = finding.diagnostic =
         std::move(diagnostics[i]);
     locator.Add(diagnostic.at, diagnostic.span, finding.location);

@@ -13,8 +13,9 @@ namespace pipeloom::validation {
 
 // `file` is where `schedule` came from, or null. Reads its text at most once,
 // however many places there are.
-std::vector<Finding> Locate(std::vector<Diagnostic> diagnostics,
-                            const Schedule& schedule, const ScheduleFile* file);
+std::vector<LocatedDiagnostic> Locate(std::vector<Diagnostic> diagnostics,
+                                      const Schedule& schedule,
+                                      const ScheduleFile* file);
 
 }  // namespace pipeloom::validation
 
