@@ -90,6 +90,10 @@ TEST(VerifierTest, ReportsEachFaultOnce) {
       {"0F0,0B0,0REDUCE_GRAD,0REDUCE_GRAD", "duplicate-action", "twice"},
       {"0F0,0REDUCE_GRAD", "order", "no gradient to reduce"},
       // Independent faults are all there.
+      {"0F0,0SEND_F0,0F1,0SEND_F1,1SEND_F0\n"
+       "1RECV_F1,1RECV_F0,1F0,1F1,1SEND_F0,1SEND_F1\n"
+       "2RECV_F0,2RECV_F1,2F0,2F1",
+       "placement message-mismatch", "1SEND_F0 is on rank 0"},
       {"0F0,0F0,0F1,0B0,0B1\n1B0,1F0,1F1",
        "duplicate-action missing-action order", "1B1 is missing"},
       {"0F0,0B0,0F1,0B1,0F2,0B2,0F3,0B3\n1F0,1F1,1B0,1B1,1F2,1F3,1B2,1B3",

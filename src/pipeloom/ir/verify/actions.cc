@@ -131,8 +131,11 @@ class ActionChecker {
 
   void CheckRepeat(const Action& part) {
     const int first = FirstToDo(part);
+    if (first == node_) return;
+    // Later checks rely on the index finding every node that is not suspect.
+    context_.suspect[node_] = true;
     // A copy on another rank has been reported as misplaced.
-    if (first == node_ || !context_.index.OnRank(first, at_.rank)) return;
+    if (!context_.index.OnRank(first, at_.rank)) return;
     context_.suspect[first] = true;
     bool same_kind = false;
     ForEachPart(context_.index.action(first),
