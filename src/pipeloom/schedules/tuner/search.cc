@@ -234,10 +234,13 @@ class Searcher {
                                                 : own;
     Random random(run.seed);
     const double lean = random.Between(0, 1);
-    const double heat =
-        role.coolest + ((role.hottest - role.coolest) * lean * lean);
+    const Problem& problem = contest.entrant->problem;
+    // A tiny problem can afford to melt, and may have to.
+    const bool tiny = problem.num_jobs() * problem.microbatches <= 100;
+    const double hottest = role.hottest * (tiny ? 5 : 1);
+    const double heat = role.coolest + ((hottest - role.coolest) * lean * lean);
     const double start = budget_.seconds_used();
-    Annealer annealer(contest.entrant->problem, from.order, random.Bits());
+    Annealer annealer(problem, from.order, random.Bits());
     while (MayContinue(run, index)) {
       const double progress =
           std::max(static_cast<double>(run.iterations) / run.length,
