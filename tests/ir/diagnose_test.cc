@@ -393,6 +393,22 @@ TEST_F(DiagnoseTest, TheDeviceCountsAndNotTheHost) {
   EXPECT_THAT(Diagnose(folder_).ranks[1].waits_for, ElementsAre(2));
 }
 
+TEST_F(DiagnoseTest, AHostMayBeHeldUpByItsOwnTransfer) {
+  MakeJob(2);
+  Rank(0).Post(Recv(1, 0)).OnDevice(kNever).Compute(Action::F(0, 6), 2, kNever);
+  Rank(0).TimeOut();
+  Rank(1).Compute(Action::B(1, 5), 2, 2).OnDevice(kNever);
+  Expect(kStuck, {1}, "rank 0 waits for it");
+
+  Rank(0).OnDevice(kNever);
+  Expect(kStuck, {1}, "rank 0 waits for it");
+
+  // Here rank 1 cannot send until rank 0 has done more.
+  Rank(1).record.entries.pop_back();
+  Rank(1).Post(Recv(0, 1)).OnDevice(kNever);
+  Expect(kStuck, {0}, "entered 0F6");
+}
+
 TEST_F(DiagnoseTest, SaysWhatItCannotSee) {
   WaitForRankTwo();
   Rank(2).record.entries.clear();

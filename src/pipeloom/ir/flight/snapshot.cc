@@ -62,19 +62,31 @@ Position HostPosition(const FlightRecord& record, Entries past,
           &last, false, last.start, last.end};
 }
 
-Position Locate(const FlightRecord& record, FlightTime moment) {
+// Any call to a device may wait for the work before it. So a rank that is at
+// work behind a pending transfer is first taken to wait for that transfer, and
+// `at_work` gets its other reading.
+Position Locate(const FlightRecord& record, FlightTime moment,
+                std::optional<Position>& at_work) {
   Entries past = record.entries;
   while (!past.empty() && past.back().start > moment) past.remove_suffix(1);
   // A host runs ahead of its device, so the device's position comes first.
   Position position = StreamHead(past, /*comm=*/false, moment)
                           .value_or(HostPosition(record, past, moment));
-  if (position.what != What::kWaiting) return position;
+  const bool works =
+      position.what == What::kWorking || position.what == What::kBetween;
+  if (position.what != What::kWaiting && !works) return position;
   // Transfers run in order, so the first unfinished one holds up the rest.
-  if (const auto head = StreamHead(past, /*comm=*/true, moment)) {
-    position.entry = head->entry;
-    position.since = std::max(position.since, head->since);
+  std::optional<Position> head = StreamHead(past, /*comm=*/true, moment);
+  // Posting may block too, until the partner has come.
+  if (!head && position.what == What::kWorking && IsPost(*position.entry) &&
+      record.identity.device != "cpu") {
+    head = position;
+    head->what = What::kWaiting;
   }
-  return position;
+  if (!head || (works && head->entry > position.entry)) return position;
+  if (works) at_work = position;
+  head->since = std::max(head->since, position.since);
+  return *head;
 }
 
 // When `partner` had done its part of `transfer`, if it had by `moment`.
@@ -163,8 +175,10 @@ FlightTime LastSeen(const FlightRecord& record) {
 Snapshot TakeSnapshot(const std::vector<const FlightRecord*>& records,
                       FlightTime moment) {
   Snapshot snapshot;
+  std::map<int, std::optional<Position>> at_work;
   for (const FlightRecord* record : records) {
-    snapshot[record->identity.global_rank] = {record, Locate(*record, moment)};
+    const int own = record->identity.global_rank;
+    snapshot[own] = {record, Locate(*record, moment, at_work[own])};
     for (int rank : Partners(record->identity)) snapshot.try_emplace(rank);
   }
   std::map<int, FlightTime> all_posted;
@@ -188,7 +202,33 @@ Snapshot TakeSnapshot(const std::vector<const FlightRecord*>& records,
   for (const auto& [rank, time] : all_posted) {
     snapshot[rank].position.since = time;
   }
+  // If its transfer in turn waits for it, a rank was at work after all. So was
+  // a device whose transfer waits for nobody.
+  for (What what : {What::kWorking, What::kBetween}) {
+    std::vector<int> working;
+    for (const auto& [rank, position] : at_work) {
+      if (!position || position->what != what) continue;
+      const std::vector<int>& awaited = snapshot[rank].position.waits_for;
+      if ((position->on_device && awaited.empty()) ||
+          Reach(snapshot, awaited).contains(rank)) {
+        working.push_back(rank);
+      }
+    }
+    for (int rank : working) snapshot[rank].position = *at_work[rank];
+  }
   return snapshot;
+}
+
+std::set<int> Reach(const Snapshot& snapshot, std::vector<int> start) {
+  std::set<int> reached(start.begin(), start.end());
+  while (!start.empty()) {
+    const int rank = start.back();
+    start.pop_back();
+    for (int next : snapshot.at(rank).position.waits_for) {
+      if (reached.insert(next).second) start.push_back(next);
+    }
+  }
+  return reached;
 }
 
 std::string Place(const FlightEntry& entry) {

@@ -4,6 +4,7 @@
 #define PIPELOOM_IR_FLIGHT_SNAPSHOT_H_
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,9 @@ using Snapshot = std::map<int, RankView>;
 
 Snapshot TakeSnapshot(const std::vector<const FlightRecord*>& records,
                       FlightTime moment);
+
+// The ranks that `start` waits for, directly or not, and those themselves.
+std::set<int> Reach(const Snapshot& snapshot, std::vector<int> start);
 
 // The other ranks that take part in a message or an all-reduce.
 std::vector<int> Partners(const FlightIdentity& identity,

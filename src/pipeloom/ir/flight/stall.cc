@@ -42,19 +42,6 @@ bool IsUnusual(const Scene& scene, int rank) {
   return (Age(scene, rank) - kNoticeable) / 3 > longest;
 }
 
-// The ranks that `start` waits for, directly or not, and those themselves.
-std::set<int> Reach(const Scene& scene, std::vector<int> start) {
-  std::set<int> reached(start.begin(), start.end());
-  while (!start.empty()) {
-    const int rank = start.back();
-    start.pop_back();
-    for (int next : scene.position(rank).waits_for) {
-      if (reached.insert(next).second) start.push_back(next);
-    }
-  }
-  return reached;
-}
-
 Finding Stuck(const Scene& scene, const std::vector<int>& ranks) {
   const int rank = ranks[0];
   const Position& position = scene.position(rank);
@@ -150,7 +137,7 @@ std::optional<Finding> FindStall(const Scene& scene) {
     }
   }
   if (start.empty()) return std::nullopt;
-  const std::set<int> reached = Reach(scene, start);
+  const std::set<int> reached = Reach(scene.ranks, start);
 
   std::vector<int> roots;
   for (int rank : reached) {
