@@ -44,13 +44,21 @@ if(NOT Protobuf_FOUND)
   find_package(Protobuf MODULE REQUIRED)
 endif()
 include(PipeloomTorch)
+include(PipeloomSanitize)
 
 # Everything that must exist before a source file can be parsed.
 add_custom_target(pipeloom_generated)
 
+pipeloom_sanitize_from_here(address)
 foreach(layer ir schedules lowering viz cli)
   add_subdirectory(src/pipeloom/${layer})
 endforeach()
+# Of the core, only the flight record's writer is shared between our threads.
+pipeloom_sanitize_from_here(thread)
+if(PIPELOOM_SANITIZE STREQUAL "thread")
+  set_source_files_properties(src/pipeloom/ir/flight/writer.cc DIRECTORY src/pipeloom/ir
+                              PROPERTIES COMPILE_OPTIONS "${pipeloom_sanitizer_options}")
+endif()
 if(PIPELOOM_EXECUTOR)
   add_subdirectory(src/pipeloom/executor)
   add_subdirectory(src/pipeloom/sim)
