@@ -117,7 +117,7 @@ std::optional<std::string> Visit(c10d::Store& store, int rank,
                                  Clock::time_point deadline) {
   const std::string key = AnswerKey(rank, store.add(TicketKey(rank), 1));
   if (!Await(deadline, [&] { return store.check({key}); })) return std::nullopt;
-  const std::string room = store.get_to_str(key);
+  std::string room = store.get_to_str(key);
   store.set(PresenceKey(room, rank), "yes");
   return room;
 }

@@ -1,0 +1,213 @@
+// The watchdog, the flight recorder and the other hooks on an accelerator.
+
+#include <chrono>
+#include <iostream>
+#include <latch>
+#include <random>
+#include <thread>
+
+#include "pipeloom/executor/observers/finite_check.h"
+#include "pipeloom/executor/observers/profiler.h"
+#include "pipeloom/executor/observers/tracer.h"
+#include "pipeloom/ir/diagnose.h"
+#include "pipeloom/sim/machine.h"
+#include "tests/support/environment.h"
+#include "tests/torch_support/cluster.h"
+#include "tests/torch_support/small_job.h"
+
+namespace pipeloom {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+using test::FailsWith;
+using test::Must;
+using test::OnThreads;
+using test::Scratch;
+using test::SmallRank;
+using test::Transports;
+using testing::ElementsAre;
+
+constexpr milliseconds kTimeout(1500);
+// A loaded machine may add this much. The real overrun is printed.
+constexpr milliseconds kAllowedOverrun(15'000);
+
+enum class Fault { kEndlessKernel, kFailedCall, kAsyncError, kException };
+constexpr const char* kFaultNames[] = {"endless kernel", "failed call",
+                                       "asynchronous error", "exception"};
+
+// Returns how long the last rank outlived its timeout.
+Clock::duration RunFault(uint64_t seed) {
+  std::mt19937 random(seed);
+  const auto fault = static_cast<Fault>(seed % 4);
+  const int size = 2 + static_cast<int>(random() % 3);
+  const int pipelines = size == 2 && random() % 2 == 0 ? 2 : 1;
+  const int world = size * pipelines;
+  const int victim = static_cast<int>(random() % world);
+  const char* names[] = {"1f1b", "zb-h1", "zb-v", "gpipe"};
+  const std::string schedule =
+      absl::StrFormat("%s:p=%d,m=4", names[random() % 4], size);
+  int countdown = static_cast<int>(random() % 16);
+  const bool dynamic = random() % 4 == 0;
+  const bool share_loss = random() % 2 == 0;
+  SCOPED_TRACE(absl::StrFormat("seed %d: %s on rank %d of %d, %s", seed,
+                               kFaultNames[seed % 4], victim, world, schedule));
+
+  const Scratch folder;
+  sim::Machine machine({.devices = world,
+                        .seed = random(),
+                        .implicit_launch_order = true,
+                        .peers_see_abort = random() % 2 == 0});
+  std::vector<ExecutorOptions> options(
+      world, {.shapes = dynamic ? Shapes::kDynamic : Shapes::kStatic,
+              .share_loss = share_loss,
+              .timeout = kTimeout,
+              .flight_recorder = {.folder = folder.path}});
+  const auto join = [&](int first, int stride, int count, auto field) {
+    std::vector<int> ranks(count);
+    for (int i = 0; i < count; ++i) ranks[i] = first + i * stride;
+    const Transports ends = Must(machine.NcclTransports(ranks));
+    for (int i = 0; i < count; ++i) options[ranks[i]].*field = ends[i];
+  };
+  for (int i = 0; i < pipelines; ++i) {
+    join(i * size, 1, size, &ExecutorOptions::transport);
+  }
+  for (int i = 0; pipelines > 1 && i < size; ++i) {
+    join(i, size, pipelines, &ExecutorOptions::data_parallel);
+  }
+
+  Clock::time_point struck;
+  Action place;
+  const auto strike = [&](const HookEvent& event) {
+    if (event.kind != HookKind::kCompute || countdown-- != 0) return;
+    struck = Clock::now();
+    place = event.action;
+    switch (fault) {
+      case Fault::kEndlessKernel:
+        return sim::LaunchEndlessKernel(machine.device(victim));
+      case Fault::kFailedCall:
+        return machine.FailCall(victim, seed % 8 < 4 ? "ncclSend" : "ncclRecv");
+      case Fault::kAsyncError:
+        return machine.InjectAsyncError(victim);
+      case Fault::kException:
+        throw std::runtime_error("the seeded exception");
+    }
+  };
+  std::vector<Clock::time_point> ends(world);
+  std::latch warm(world);
+  std::latch survivors(world - 1);
+  std::thread operator_of_the_machine([&] {
+    survivors.wait();
+    // A host that waits for every call cannot get away from its own kernel.
+    std::this_thread::sleep_for(milliseconds(300));
+    const Diagnosis diagnosis = Diagnose(Must(ReadFlightFolder(folder.path)));
+    EXPECT_THAT(diagnosis.culprits(), ElementsAre(victim))
+        << DiagnosisToText(diagnosis);
+    const Finding& finding = diagnosis.findings.at(0);
+    const bool endless = fault == Fault::kEndlessKernel;
+    EXPECT_EQ(ToString(finding.kind), endless ? "stuck" : "error");
+    if (endless) {
+      EXPECT_EQ(finding.action, place) << DiagnosisToText(diagnosis);
+    }
+    machine.EndEndlessKernels();
+  });
+  OnThreads(world, [&](int rank) {
+    SmallRank job(schedule, std::move(options[rank]));
+    EXPECT_OK(job.Steps(1));
+    EXPECT_OK(job.executor().Synchronize());
+    warm.arrive_and_wait();
+    if (rank == victim) {
+      job.executor().hooks().AddPre([&](const HookEvent& event) {
+        strike(event);
+        return absl::OkStatus();
+      });
+    }
+    absl::Status status = job.Steps(5);
+    status.Update(job.executor().Synchronize());
+    EXPECT_FALSE(status.ok()) << "rank " << rank << ", seed " << seed;
+    if (rank == victim) return;
+    job.created = status;
+    ends[rank] = Clock::now();
+    survivors.count_down();
+  });
+  operator_of_the_machine.join();
+  EXPECT_THAT(machine.report().races, testing::IsEmpty());
+  EXPECT_EQ(machine.report().open_communicators, 0);
+  const Clock::duration overrun = std::ranges::max(ends) - struck - kTimeout;
+  EXPECT_LT(overrun, kAllowedOverrun);
+  return overrun;
+}
+
+TEST(AcceleratorFaultTest, SurvivorsEndAndTheCulpritIsNamed) {
+  Clock::duration longest = -kTimeout;
+  for (int seed = 0; seed < test::Seeds(4); ++seed) {
+    longest = std::max(longest, RunFault(seed));
+  }
+  std::cout << test::Seeds(4) << " faults; longest overrun "
+            << std::chrono::duration<double>(longest).count() << " s\n";
+}
+
+TEST(AcceleratorHooksTest, TimeWithEventsAndNeverWaitInAStep) {
+  const Scratch folder;
+  sim::Machine machine({.devices = 2,
+                        .timing = sim::Timing::kLate,
+                        .buffered_sends = false,
+                        .operator_time = 0,
+                        .transfer_time = 0.5});
+  const Transports ends = Must(machine.NcclTransports());
+  std::vector<std::unique_ptr<SmallRank>> jobs(2);
+  std::vector<std::unique_ptr<Tracer>> tracers(2);
+  std::vector<std::unique_ptr<Profiler>> profilers(2);
+  const auto timed = [](at::Tensor y, const StageContext& context) {
+    sim::LaunchTimedKernel(y.device(), 1000 * (context.stage + 1));
+    return y;
+  };
+  OnThreads(2, [&](int rank) {
+    jobs[rank] = std::make_unique<SmallRank>(
+        "1f1b:p=2,m=3",
+        ExecutorOptions{.transport = ends[rank],
+                        .flight_recorder = {.folder = folder.path}},
+        timed);
+    tracers[rank] = std::make_unique<Tracer>(jobs[rank]->executor());
+    profilers[rank] = std::make_unique<Profiler>(jobs[rank]->executor());
+    EXPECT_OK(jobs[rank]->Steps(1));
+  });
+  const int64_t waits = machine.report().host_waits;
+  OnThreads(2, [&](int rank) { EXPECT_OK(jobs[rank]->Steps(2)); });
+  EXPECT_EQ(machine.report().host_waits, waits);
+  OnThreads(2, [&](int rank) {
+    const Costs costs = Must(profilers[rank]->Gather());
+    EXPECT_NEAR(costs.forward[0], 1000, 0.01);
+    EXPECT_NEAR(costs.forward[1], 2000, 0.01);
+    EXPECT_NEAR(costs.comm, 0.5, 0.01);
+    // Three steps of three microbatches, with F, B and two message ends a rank.
+    EXPECT_EQ(Must(tracers[rank]->Gather()).spans.size(), 3 * 3 * 4 * 2);
+    tracers[rank] = nullptr;
+    profilers[rank] = nullptr;
+    jobs[rank] = nullptr;
+  });
+  EXPECT_OK(machine.Check());
+}
+
+TEST(AcceleratorHooksTest, TheNanCheckTellsTheMakerFromTheReceiver) {
+  const Scratch folder;
+  sim::Machine machine({.devices = 2, .peers_see_abort = false});
+  const Transports ends = Must(machine.NcclTransports());
+  const auto spoil = [](const at::Tensor& y, const StageContext& context) {
+    return context.stage == 0 && context.microbatch == 2 ? y / 0 : y;
+  };
+  OnThreads(2, [&](int rank) {
+    SmallRank job(
+        "1f1b:p=2,m=3",
+        {.transport = ends[rank], .flight_recorder = {.folder = folder.path}},
+        spoil);
+    AddFiniteCheck(job.executor());
+    EXPECT_THAT(job.Steps(1), FailsWith(rank == 0 ? "(0F2, step 0) made"
+                                                  : "(1F2, step 0) was given"));
+  });
+  EXPECT_THAT(Diagnose(Must(ReadFlightFolder(folder.path))).culprits(),
+              ElementsAre(0));
+}
+
+}  // namespace
+}  // namespace pipeloom
