@@ -88,6 +88,40 @@ TEST(BoundaryTest, AStageMayEditItsInputInPlace) {
   }
 }
 
+TEST(BoundaryTest, AnEditInPlaceNeverReachesTheProducersWeight) {
+  Scenario scenario = DefaultScenario("zb-v:p=2,m=4");
+  scenario.build = [](StageBuilder& builder) {
+    builder.stage.forward =
+        [w = builder.Weight(),
+         table = builder.Weight("table", {kWidth})](const Tensors& in) {
+          const at::Tensor y = in[0].matmul(w);
+          return Tensors{in.size() == 1 ? y : y + in[1].mul_(2), table};
+        };
+  };
+  scenario.options.loss = [](const Tensors& out, const Tensors& targets) {
+    return MeanSquaredError(out[0].tanh(), targets[0]);
+  };
+  ExpectMatch(scenario);
+}
+
+// Some kernels draw other random numbers for other strides.
+TEST(BoundaryTest, ARecomputedForwardSeesTheSameStrides) {
+  Scenario scenario = DefaultScenario("zb-v:p=1,m=1");
+  std::vector<std::vector<int64_t>> strides;
+  scenario.build = [&](StageBuilder& builder) {
+    builder.stage.recompute = builder.last();
+    builder.stage.forward = [&, w = builder.Weight()](
+                                const at::Tensor& x,
+                                const StageContext& context) {
+      if (context.stage == 1) strides.push_back(x.strides().vec());
+      return at::cat({x.matmul(w), x}, 1).narrow(1, 1, kWidth);
+    };
+  };
+  RunPipelined(scenario, LocalCluster());
+  ASSERT_EQ(strides.size(), 6);
+  EXPECT_THAT(strides, testing::Each(strides[0]));
+}
+
 TEST(BoundaryTest, AnInputThatGoesUnusedInALaterStepGetsZeros) {
   Scenario scenario = DefaultScenario("1f1b:p=2,m=2");
   scenario.build = [](StageBuilder& builder) {

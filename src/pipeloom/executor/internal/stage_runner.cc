@@ -147,6 +147,11 @@ Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
     activation.tape.emplace();
     // The batch's own gradient, if it wants one, is treated like a weight's.
     if (!is_first()) WatchAll(*activation.tape, inputs, activation.watched);
+    // The first run must leave the inputs unedited. The second gets copies too,
+    // as CUDA's dropout draws another mask for other strides or alignment.
+    for (at::Tensor& input : inputs) {
+      if (stage_.recompute && input.defined()) input = input.clone();
+    }
   }
   return stage_.forward(inputs, context);
 }
@@ -170,11 +175,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   const c10::AutoGradMode grad_mode(call.training);
   if (recompute) {
     activation.random_state = random.Save();
-    // The stage gets copies, as it may edit its inputs in place.
     activation.inputs = tensors;
-    for (at::Tensor& tensor : tensors) {
-      if (tensor.defined()) tensor = tensor.clone();
-    }
   }
   // A forward that will be repeated still records its graph, and drops it: only
   // so does it run the same kernels, and show which outputs need a gradient.
@@ -278,9 +279,20 @@ absl::Status StageRunner::Scatter(const Action& action, Tensors tensors) {
   return absl::OkStatus();
 }
 
+bool StageRunner::AliasesAWeight(const at::Tensor& tensor) const {
+  const auto aliases = [&](const at::Tensor& weight) {
+    return Aliases(tensor, weight);
+  };
+  return std::ranges::any_of(stage_.parameters, aliases) ||
+         std::ranges::any_of(stage_.tied, [&](const auto& entry) {
+           return aliases(entry.second);
+         });
+}
+
 absl::Status StageRunner::ScatterOutputs(int microbatch, Tensors outputs) {
   const std::vector<int>& consumers = env_.graph.consumers(stage_.index);
-  if (consumers.size() == 1 && outputs.size() == 1 && stage_.routes.empty()) {
+  if (consumers.size() == 1 && outputs.size() == 1 && stage_.routes.empty() &&
+      !(IsLocal(consumers[0]) && AliasesAWeight(outputs[0]))) {
     env_.mailbox.Put({stage_.index, consumers[0], microbatch},
                      std::move(outputs));
     return absl::OkStatus();
@@ -300,15 +312,17 @@ absl::Status StageRunner::ScatterOutputs(int microbatch, Tensors outputs) {
     }
     handed_out.insert(handed_out.end(), part.begin(), part.end());
   }
-  const std::vector<int>& placement = env_.schedule.placement;
+
   for (int index = 0; index < consumers.size(); ++index) {
     for (at::Tensor& tensor : parts[index]) {
       // A stage on this rank may edit its input in place, so it must not share
-      // memory with another input, or with a send in flight.
-      if (placement[consumers[index]] == placement[stage_.index] &&
-          std::ranges::count_if(handed_out, [&](const at::Tensor& other) {
-            return Aliases(tensor, other);
-          }) > 1) {
+      // memory with a weight, another input, or a send in flight.
+      const auto aliases = [&](const at::Tensor& other) {
+        return Aliases(tensor, other);
+      };
+      if (IsLocal(consumers[index]) &&
+          (AliasesAWeight(tensor) ||
+           std::ranges::count_if(handed_out, aliases) > 1)) {
         tensor =
             tensor.detach().clone().set_requires_grad(tensor.requires_grad());
       }

@@ -68,6 +68,11 @@ class StageRunner {
   bool is_last() const {
     return stage_.index + 1 == env_.schedule.num_stages();
   }
+  bool IsLocal(int stage) const {
+    return env_.schedule.placement[stage] ==
+           env_.schedule.placement[stage_.index];
+  }
+  bool AliasesAWeight(const at::Tensor& tensor) const;
   // The positions of the outputs that go to `consumer`, or null for all.
   const std::vector<int>* Route(int consumer) const;
   StageContext ContextFor(int microbatch, const Call& call) const;
