@@ -294,6 +294,42 @@ TEST(WatchdogTest, OnlyALackOfProgressCountsAndTheFirstStepGetsLonger) {
   EXPECT_OK(executor->Step(RandomBatch("batch", {40})));
 }
 
+// Its abort ends only once the other transport's has begun, as NCCL's does
+// behind another communicator's stuck kernel.
+class Entangled : public Transport {
+ public:
+  explicit Entangled(std::latch& aborts) : aborts_(aborts) {}
+
+  std::string name() const override { return "entangled"; }
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  c10::Device device() const override { return at::kCPU; }
+  absl::StatusOr<std::unique_ptr<Pending>> Post(
+      absl::Span<const Transfer>) override {
+    return nullptr;
+  }
+  absl::StatusOr<std::unique_ptr<Pending>> AllReduce(
+      const at::Tensor&, absl::Span<const int>) override {
+    return nullptr;
+  }
+  absl::Status Health() override { return absl::OkStatus(); }
+  void Abort(const absl::Status&) override { aborts_.arrive_and_wait(); }
+
+ private:
+  std::latch& aborts_;
+};
+
+TEST(WatchdogTest, NoAbortWaitsForAnother) {
+  std::latch aborts(2);
+  const auto executor = Must(
+      Executor::Create(Must(LoadSchedule("1f1b:p=1,m=2")), {{0, Identity}},
+                       {.loss = MeanSquaredError,
+                        .transport = std::make_shared<Entangled>(aborts),
+                        .data_parallel = std::make_shared<Entangled>(aborts)}));
+  EXPECT_THAT(executor->Step(RandomBatch("short", {1})), FailsWith("too few"));
+  EXPECT_TRUE(aborts.try_wait());
+}
+
 TEST(WatchdogTest, AbortFromAnotherThreadWakesABlockedStep) {
   const Transports ends = MakeLocalTransports(2);
   std::unique_ptr<Executor> executors[2];

@@ -1,5 +1,7 @@
 #include "pipeloom/executor/internal/watchdog.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <algorithm>
 #include <chrono>
 #include <mutex>
@@ -10,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
 
@@ -38,7 +41,10 @@ Watchdog::Watchdog(Options options, Hooks& hooks)
     : options_(std::move(options)),
       hooks_(hooks),
       timeout_(options_.timeout),
-      thread_([this] { Run(); }) {}
+      timer_([this] { Watch(&Watchdog::CheckProgress); }) {
+  if (options_.transports[0]->device().is_cpu()) return;
+  poller_ = std::thread([this] { Watch(&Watchdog::RetireFinished); });
+}
 
 Watchdog::~Watchdog() {
   {
@@ -46,7 +52,8 @@ Watchdog::~Watchdog() {
     stopping_ = true;
   }
   changed_.notify_all();
-  thread_.join();
+  timer_.join();
+  if (poller_.joinable()) poller_.join();
 }
 
 void Watchdog::Enter(bool first, const char* activity) {
@@ -81,8 +88,8 @@ void Watchdog::Track(const c10::Stream& stream) {
 absl::Status Watchdog::AwaitDevice() {
   PollUntil([&] {
     if (failed()) return true;
+    RetireFinished().IgnoreError();
     const std::lock_guard lock(mutex_);
-    RetireFinished();
     return tracked_.empty();
   });
   return Check();
@@ -115,7 +122,15 @@ void Watchdog::Fail(const absl::Status& cause) {
     failed_ = true;
   }
   hooks_.RunAbort(reason);
-  for (const auto& transport : options_.transports) transport->Abort(reason);
+  {
+    // One abort may wait for a kernel that only another can end.
+    std::vector<std::jthread> others;
+    for (size_t index = 1; index < options_.transports.size(); ++index) {
+      others.emplace_back(
+          [&, index] { options_.transports[index]->Abort(reason); });
+    }
+    options_.transports[0]->Abort(reason);
+  }
   const std::lock_guard lock(mutex_);
   aborted_ = true;
   changed_.notify_all();
@@ -133,18 +148,29 @@ absl::Status Watchdog::status() const {
   return failure_;
 }
 
-void Watchdog::RetireFinished() {
-  for (; !tracked_.empty() && tracked_.front().event.query();
-       tracked_.pop_front()) {
-    spare_events_.push_back(std::move(tracked_.front().event));
+absl::Status Watchdog::RetireFinished() {
+  const std::lock_guard polling(poll_mutex_);
+  std::unique_lock lock(mutex_);
+  while (!tracked_.empty()) {
+    // Adding to a deque leaves its front where it is.
+    c10::Event& event = tracked_.front().event;
+    lock.unlock();
+    const c10::DeviceGuard device(options_.transports[0]->device());
+    if (!event.query()) break;
+    lock.lock();
+    spare_events_.push_back(std::move(event));
+    tracked_.pop_front();
     last_progress_ = Clock::now();
   }
+  return absl::OkStatus();
 }
 
 // While the device has work, only the device's progress counts: a host can go
 // on enqueuing behind a kernel that never ends.
 absl::Status Watchdog::CheckProgress() {
-  RetireFinished();
+  // A peer's reason says more than our own timeout, so it goes first.
+  PIPELOOM_RETURN_IF_ERROR(Check());
+  const std::lock_guard lock(mutex_);
   const bool on_device = !tracked_.empty();
   if (!on_device) {
     const uint64_t progress = progress_.load(std::memory_order_relaxed);
@@ -168,22 +194,17 @@ absl::Status Watchdog::CheckProgress() {
                       place != nullptr ? DescribePlace(*place) : activity));
 }
 
-void Watchdog::Run() {
+void Watchdog::Watch(absl::Status (Watchdog::*check)()) {
   std::unique_lock lock(mutex_);
   while (failure_.ok()) {
     const milliseconds tick =
         std::clamp(timeout_ / 10, milliseconds(2), milliseconds(100));
     if (changed_.wait_for(lock, tick, [&] { return stopping_; })) return;
     if (activity_ == nullptr && tracked_.empty()) continue;
-    // A peer's reason says more than our own timeout, so it goes first.
     lock.unlock();
-    absl::Status status = Check();
+    const absl::Status status = Catching([&] { return (this->*check)(); });
+    if (!status.ok()) return Fail(status);
     lock.lock();
-    if (status.ok()) status = Catching([&] { return CheckProgress(); });
-    if (status.ok()) continue;
-    lock.unlock();
-    Fail(status);
-    return;
   }
 }
 

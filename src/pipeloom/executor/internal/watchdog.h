@@ -29,7 +29,7 @@ namespace pipeloom::internal {
 // "2F5 (stage 2, microbatch 5)", for a message about where a rank is.
 std::string DescribePlace(const PlanStep& step);
 
-// A thread that watches while a call runs, and afterwards for as long as the
+// Watches while a call runs, and afterwards for as long as the
 // device has work of ours. It fails the executor when a transport reports an
 // error, or when nothing has moved for the timeout.
 class Watchdog {
@@ -82,10 +82,10 @@ class Watchdog {
     bool first;
   };
 
-  void Run();
-  // These need `mutex_`.
-  void RetireFinished();
+  // Calls `check` every tick, and fails the executor at its first error.
+  void Watch(absl::Status (Watchdog::*check)());
   absl::Status CheckProgress();
+  absl::Status RetireFinished();
 
   const Options options_;
   Hooks& hooks_;
@@ -106,7 +106,12 @@ class Watchdog {
   absl::Status failure_;
   bool aborted_ = false;
   bool stopping_ = false;
-  std::thread thread_;
+  // Asking a device about an event can block behind a call that is stuck on it.
+  // So that is done under this lock alone, and not by the thread that keeps
+  // time.
+  std::mutex poll_mutex_;
+  std::thread timer_;
+  std::thread poller_;
 };
 
 // Calls `done` until it holds, with pauses that grow from none to 200 us.

@@ -264,7 +264,8 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeC10dTransport(
     }
     return std::make_shared<internal::StreamTransport>(
         std::move(backend), std::move(options.world_ranks), std::move(notices),
-        c10::impl::VirtualGuardImpl(device.type()).getNewStream(device));
+        c10::impl::VirtualGuardImpl(device.type())
+            .getNewStream(device, /*priority=*/-1));
   });
 }
 
