@@ -7,9 +7,9 @@ from pathlib import Path
 import harness
 from harness import PYTORCH, SCHEDULES, Case, Runner
 
-FEW, MANY = 8, 128
 # Makes glibc return every tensor's memory at once, so that resident memory follows what is alive.
-VARIABLES = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+# Huge pages make that cheaper.
+VARIABLES = {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def resident(pid: int, field: str) -> int:
@@ -32,13 +32,17 @@ def peak_mebibytes(runner: Runner, case: Case, device: str) -> float:
 
 
 def main() -> None:
-    args = harness.parser(__doc__, rounds=1).parse_args()
+    parser = harness.parser(__doc__, rounds=1)
+    parser.add_argument(
+        "--microbatches", type=harness.positive, nargs=2, default=(8, 128), metavar=("FEW", "MANY")
+    )
+    args = parser.parse_args()
     peaks: dict[tuple[str, int], dict[str, list[float]]] = {}
     with harness.start(args, variables=VARIABLES) as runners:
         # A first step loads code and starts threads, which is no case's memory.
-        harness.take_turns([(r, Case("norm", "zb-v", 4)) for r in runners], rounds=0, steps=0)
+        harness.take_turns([(r, Case("norm", "zb-v", 2)) for r in runners], 0, 0, warm_up=1)
         for schedule in SCHEDULES * args.rounds:
-            for count in (FEW, MANY):
+            for count in args.microbatches:
                 for runner in runners:
                     peak = peak_mebibytes(runner, Case("norm", schedule, count), args.device)
                     peaks.setdefault((schedule, count), {}).setdefault(runner.name, []).append(peak)
@@ -46,7 +50,7 @@ def main() -> None:
     print()
     for name in (runner.name for runner in runners if runner.name != PYTORCH):
         for schedule in SCHEDULES:
-            few, many = (statistics.median(peaks[schedule, m][name]) for m in (FEW, MANY))
+            few, many = (statistics.median(peaks[schedule, m][name]) for m in args.microbatches)
             harness.report_target(f"{name}, growth on {schedule}", many / few, most=1.1)
 
 
