@@ -224,6 +224,9 @@ def test_a_profile_leads_to_a_tuned_split(build, train, tmp_path):
     assert len(layers["forward"]) == 6
     assert layers["memory_forward"][5] > layers["memory_forward"][4] > 0
     pipeloom("simulate zb-v:p=2,m=4 --costs costs.json")
+    pipeloom("tune --ranks 2 --microbatches 4 --layers costs.per-layer.json --seconds 1 -o t.json")
+    result = train(*model, "--schedule", "t.json", "--layers", "t.ranges.json", "--check")
+    assert_checked(result.stdout, 2)
 
 
 def write_split(path, *stages):
