@@ -1,6 +1,7 @@
 // The NCCL transport, on the double.
 
 #include <ATen/ATen.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include <chrono>
@@ -195,6 +196,7 @@ TEST(NcclTransportTest, BorrowsTheTrainersCommunicator) {
   Must(BorrowNcclTransport(comms[0], &aborted, {.api = api}))
       ->Abort(absl::CancelledError("enough"));
   EXPECT_TRUE(aborted);
+  const c10::DeviceGuard guard(machine.device(1));
   EXPECT_OK(api->CommAbort(comms[1]));
   ExpectClean(machine);
 }
@@ -220,6 +222,7 @@ TEST(NcclTransportTest, AbortWakesAFirstContact) {
       end->Abort(absl::CancelledError("enough"));
     });
     end.reset();
+    const c10::DeviceGuard guard(machine.device(1));
     EXPECT_OK(api->CommAbort(absent));
     ExpectClean(machine);
   }

@@ -330,6 +330,11 @@ absl::Status NcclDouble::CommAbort(NcclComm handle) {
   if (!shared_->options.blocking_communicators || comm.state == State::kGone) {
     PIPELOOM_RETURN_IF_ERROR(entry.CheckHandle());
   }
+  // NCCL would open a context on whichever device is current.
+  if (c10::impl::VirtualGuardImpl(device_type()).getDevice().index() !=
+      comm.device) {
+    entry.Misuse("while another device is current").IgnoreError();
+  }
   comm.error.Update(absl::AbortedError("the communicator was aborted"));
   CancelKernels(comm);
   // It returns only when its kernels have gone.

@@ -153,8 +153,15 @@ class StreamTransport : public C10dBase {
       const bool coalesce = !group.empty() && backend()->supportsCoalescing();
       Works works;
       if (coalesce) backend()->startCoalescing();
-      for (const Transfer& transfer : group) {
-        works.push_back(Issue(transfer, kMessageTag, /*as_bytes=*/true));
+      try {
+        for (const Transfer& transfer : group) {
+          works.push_back(Issue(transfer, kMessageTag, /*as_bytes=*/true));
+        }
+      } catch (...) {
+        // An NCCL group left open would swallow this thread's later calls, even
+        // the abort.
+        if (coalesce) backend()->endCoalescing();
+        throw;
       }
       if (coalesce) works = {backend()->endCoalescing()};
       return works;

@@ -94,7 +94,8 @@ class NcclTransport final : public Transport {
  public:
   explicit NcclTransport(Parts parts)
       : parts_(std::move(parts)),
-        comm_(parts_.options.api, parts_.comm, parts_.aborted != nullptr) {}
+        comm_(parts_.options.api, parts_.comm, parts_.stream.device(),
+              parts_.aborted != nullptr) {}
 
   ~NcclTransport() override {
     const absl::Status closed = Catching([&] {
@@ -170,29 +171,7 @@ class NcclTransport final : public Transport {
   absl::StatusOr<std::unique_ptr<Pending>> Post(
       absl::Span<const Transfer> group) override {
     PIPELOOM_RETURN_IF_ERROR(CheckTransfers(*this, group));
-    // Whatever can throw does so before the group is open.
-    c10::SmallVector<void*, 8> pointers;
-    PIPELOOM_RETURN_IF_ERROR(Catching([&] {
-      for (const Transfer& transfer : group) {
-        pointers.push_back(transfer.tensor.data_ptr());
-        posted_.Add(transfer.tensor);
-      }
-      return absl::OkStatus();
-    }));
-    PIPELOOM_RETURN_IF_ERROR(Explain(comm_.Group([&](NcclComm comm) {
-      NcclApi& api = comm_.api();
-      for (size_t i = 0; i < group.size(); ++i) {
-        const auto& [direction, peer, tensor] = group[i];
-        if (tensor.numel() == 0) continue;
-        PIPELOOM_RETURN_IF_ERROR(
-            direction == Transfer::Direction::kSend
-                ? api.Send(pointers[i], tensor.nbytes(), at::kByte, peer, comm,
-                           parts_.stream)
-                : api.Recv(pointers[i], tensor.nbytes(), at::kByte, peer, comm,
-                           parts_.stream));
-      }
-      return absl::OkStatus();
-    })));
+    PIPELOOM_RETURN_IF_ERROR(Catching([&] { return Move(group); }));
     return nullptr;
   }
 
@@ -250,6 +229,29 @@ class NcclTransport final : public Transport {
     if (!absl::IsUnavailable(status) || !parts_.notices) return status;
     const auto notice = parts_.notices->Fetch(rank());
     return notice ? absl::AbortedError(*notice) : status;
+  }
+
+  absl::Status Move(absl::Span<const Transfer> group) {
+    // Whatever can throw does so before the group is open.
+    c10::SmallVector<void*, 8> pointers;
+    for (const Transfer& transfer : group) {
+      pointers.push_back(transfer.tensor.data_ptr());
+      posted_.Add(transfer.tensor);
+    }
+    return Explain(comm_.Group([&](NcclComm comm) {
+      NcclApi& api = comm_.api();
+      for (size_t i = 0; i < group.size(); ++i) {
+        const auto& [direction, peer, tensor] = group[i];
+        if (tensor.numel() == 0) continue;
+        PIPELOOM_RETURN_IF_ERROR(
+            direction == Transfer::Direction::kSend
+                ? api.Send(pointers[i], tensor.nbytes(), at::kByte, peer, comm,
+                           parts_.stream)
+                : api.Recv(pointers[i], tensor.nbytes(), at::kByte, peer, comm,
+                           parts_.stream));
+      }
+      return absl::OkStatus();
+    }));
   }
 
   absl::Status Sum(const at::Tensor& tensor) {
@@ -392,7 +394,9 @@ absl::StatusOr<std::shared_ptr<Transport>> BorrowNcclTransport(
   return Catching([&]() -> absl::StatusOr<std::shared_ptr<Transport>> {
     PIPELOOM_RETURN_IF_ERROR(ChooseApi(options));
     PIPELOOM_RETURN_IF_ERROR(
-        NcclCommunicator(options.api, comm, /*borrowed=*/true)
+        NcclCommunicator(options.api, comm,
+                         c10::Device(options.api->device_type()),
+                         /*borrowed=*/true)
             .Settle(After(options.timeout)));
     PIPELOOM_ASSIGN_OR_RETURN(const auto info, options.api->CommGetInfo(comm));
     PIPELOOM_RETURN_IF_ERROR(CheckRanks(options, info.rank, info.size));

@@ -1,8 +1,11 @@
 #include "pipeloom/executor/transports/nccl_communicator.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <algorithm>
 #include <utility>
 
+#include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -38,9 +41,10 @@ absl::Status CheckDeadline(NcclCommunicator::Deadline deadline) {
 }  // namespace
 
 NcclCommunicator::NcclCommunicator(std::shared_ptr<NcclApi> api, NcclComm comm,
-                                   bool borrowed)
+                                   c10::Device device, bool borrowed)
     : api_(std::move(api)),
       handle_(std::make_shared<Handle>()),
+      device_(device),
       borrowed_(borrowed) {
   handle_->comm = comm;
 }
@@ -70,6 +74,7 @@ absl::Status NcclCommunicator::Fail(const absl::Status& error) {
 absl::Status NcclCommunicator::Group(
     absl::FunctionRef<absl::Status(NcclComm)> calls) {
   {
+    const c10::DeviceGuard guard(device_);
     const std::lock_guard lock(handle_->mutex);
     PIPELOOM_RETURN_IF_ERROR(Error());
     absl::Status status = api_->GroupStart();
@@ -115,6 +120,7 @@ absl::Status NcclCommunicator::Await(absl::FunctionRef<bool()> done,
 }
 
 absl::Status NcclCommunicator::Close(Deadline deadline) {
+  const c10::DeviceGuard guard(device_);
   PIPELOOM_RETURN_IF_ERROR(api_->CommFinalize(handle_->comm));
   PIPELOOM_RETURN_IF_ERROR(Settle(deadline));
   // Whatever it returns, the handle is gone.
@@ -136,22 +142,29 @@ absl::Status NcclCommunicator::Health() {
 void NcclCommunicator::Abort(std::vector<c10::Storage> in_flight) {
   std::promise<void> done;
   aborted_ = done.get_future();
-  aborter_ = std::thread([api = api_, handle = handle_, borrowed = borrowed_,
-                          in_flight = std::move(in_flight),
-                          done = std::move(done)]() mutable {
-    std::unique_lock lock(handle->mutex, std::defer_lock);
-    // Only the abort itself gets a thread out of a blocking call.
-    if (!lock.try_lock_until(std::chrono::system_clock::now() +
-                             kAbortPatience / 2) &&
-        !borrowed) {
-      lock.lock();
-    }
-    // From here on every call sees the error, and stays away from NCCL.
-    if (lock.owns_lock()) lock.unlock();
-    api->CommAbort(handle->comm).IgnoreError();
-    in_flight.clear();
-    done.set_value();
-  });
+  aborter_ = std::thread(
+      [api = api_, handle = handle_, device = device_, borrowed = borrowed_,
+       in_flight = std::move(in_flight), done = std::move(done)]() mutable {
+        std::unique_lock lock(handle->mutex, std::defer_lock);
+        // Only the abort itself gets a thread out of a blocking call.
+        if (!lock.try_lock_until(std::chrono::system_clock::now() +
+                                 kAbortPatience / 2) &&
+            !borrowed) {
+          lock.lock();
+        }
+        // From here on every call sees the error, and stays away from NCCL.
+        if (lock.owns_lock()) lock.unlock();
+        // A device that has failed may refuse, and must be aborted all the
+        // same.
+        c10::OptionalDeviceGuard guard;
+        Catching([&] {
+          guard.reset_device(device);
+          return absl::OkStatus();
+        }).IgnoreError();
+        api->CommAbort(handle->comm).IgnoreError();
+        in_flight.clear();
+        done.set_value();
+      });
   aborted_.wait_for(kAbortPatience);
 }
 

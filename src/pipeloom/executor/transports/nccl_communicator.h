@@ -28,13 +28,15 @@ class NcclCommunicator {
   using Deadline = std::chrono::steady_clock::time_point;
 
   // `borrowed` says that `comm` is the trainer's, and so may be blocking.
-  NcclCommunicator(std::shared_ptr<NcclApi> api, NcclComm comm, bool borrowed);
+  NcclCommunicator(std::shared_ptr<NcclApi> api, NcclComm comm,
+                   c10::Device device, bool borrowed);
   // Only joins an abort. The owner calls Close() or Abort() first.
   ~NcclCommunicator();
 
   NcclApi& api() const { return *api_; }
 
-  // Makes `calls` as one group, and returns once that is on its stream.
+  // Makes `calls` as one group, and returns once that is on its stream. This
+  // and Close() may throw.
   absl::Status Group(absl::FunctionRef<absl::Status(NcclComm)> calls);
   // Polls until the last call is no longer in progress.
   absl::Status Settle(Deadline deadline = Deadline::max());
@@ -65,6 +67,9 @@ class NcclCommunicator {
 
   const std::shared_ptr<NcclApi> api_;
   const std::shared_ptr<Handle> handle_;
+  // Made current around NCCL's calls. Some select the communicator's device and
+  // then the one that they found, which would open a context on device 0.
+  const c10::Device device_;
   const bool borrowed_;
   // Whether the issuing thread has a call in progress. Under the handle's
   // mutex.
