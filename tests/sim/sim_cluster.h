@@ -10,6 +10,9 @@
 
 namespace pipeloom::test {
 
+// A sweep gives each seed a step of its own, and starts afresh after this many.
+inline constexpr int kSeedsPerStart = 25;
+
 enum class Wire { kNccl, kC10d };
 
 // The machine's devices as a cluster, whose check also wants every communicator

@@ -7,6 +7,9 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <algorithm>
+#include <cmath>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -81,20 +84,24 @@ Stage MakeStage(int index, c10::Device device, Transport* group) {
 
 struct Job {
   Schedule schedule;
+  // After the one that learns the shapes.
+  int steps = 1;
   Batch batch = RandomBatch("batch", {schedule.num_microbatches});
   std::vector<Stage> reference;
   double squared_norm = 0;
+  // Called on one rank before each of `steps`.
+  std::function<void(int step)> before_step = [](int) {};
 };
 
-// The reference gets the gradients of two steps.
-Job MakeJob(const std::string& name) {
-  Job job = {Must(LoadSchedule(name))};
+// The reference gets the gradients of all steps.
+Job MakeJob(const std::string& name, int steps = 1) {
+  Job job = {Must(LoadSchedule(name)), steps};
   at::Tensor x = job.batch.inputs[0];
   for (int index = 0; index < job.schedule.num_stages(); ++index) {
     job.reference.push_back(MakeStage(index, at::kCPU, nullptr));
     x = job.reference.back().forward({x}, {})[0];
   }
-  (2 * MeanSquaredError(x, job.batch.targets[0])).backward();
+  ((1 + steps) * MeanSquaredError(x, job.batch.targets[0])).backward();
   for (const Stage& stage : job.reference) {
     for (const at::Tensor& weight : stage.parameters) {
       job.squared_norm += weight.grad().square().sum().item<double>();
@@ -119,12 +126,17 @@ absl::Status RunRank(const Job& job, const std::shared_ptr<Transport>& pipeline,
   const Batch batch = {{job.batch.inputs[0].to(device)},
                        {job.batch.targets[0].to(device)}};
   PIPELOOM_RETURN_IF_ERROR(executor->Step(batch).status());
-  PIPELOOM_ASSIGN_OR_RETURN(const StepResult result,
-                            executor->Step(batch, {.max_grad_norm = INFINITY}));
+  StepResult result;
+  for (int step = 0; step < job.steps; ++step) {
+    if (pipeline->rank() == 0 && group->rank() == 0) job.before_step(step);
+    StepOptions last;
+    if (step + 1 == job.steps) last.max_grad_norm = INFINITY;
+    PIPELOOM_ASSIGN_OR_RETURN(result, executor->Step(batch, last));
+  }
   PIPELOOM_RETURN_IF_ERROR(executor->Synchronize());
   if (!declare) return absl::OkStatus();
   EXPECT_NEAR(result.grad_norm.square().item<double>(), job.squared_norm,
-              1e-10);
+              1e-10 * job.squared_norm);
   for (const Stage& stage : stages) {
     const Tensors& whole = job.reference[stage.index].parameters;
     const Tensors& mine = stage.parameters;
@@ -154,25 +166,34 @@ std::vector<absl::Status> RunAll(const Cluster& cluster,
   return statuses;
 }
 
-TEST(TensorParallelTest, EveryScheduleTrainsWithNoRaceAndNoHang) {
-  int first_seed = 0;
+std::vector<std::string> TrainingSchedules() {
+  std::vector<std::string> names;
   for (const Generator* generator : Registry::Global().List()) {
-    if (generator->forward_only) continue;
-    const Job job = MakeJob(generator->name + ":p=2,m=3");
-    for (int i = 0; i < Seeds(2); ++i) {
-      const uint64_t seed = first_seed + i;
-      SCOPED_TRACE(absl::StrCat(job.schedule.name, ", seed ", seed));
-      sim::Machine machine(
-          {.devices = 4, .seed = seed, .implicit_launch_order = true});
-      const Cluster cluster =
-          ClusterOn(machine, seed % 7 < 4 ? Wire::kNccl : Wire::kC10d);
-      EXPECT_THAT(RunAll(cluster, {&job, &job}),
-                  testing::Each(absl::OkStatus()));
-      ASSERT_OK(cluster.check());
-    }
-    first_seed += 5;
+    if (!generator->forward_only) names.push_back(generator->name);
+  }
+  return names;
+}
+
+class EveryScheduleTest : public testing::TestWithParam<std::string> {};
+
+TEST_P(EveryScheduleTest, TrainsWithNoRaceAndNoHang) {
+  Job job =
+      MakeJob(GetParam() + ":p=2,m=3", std::min(Seeds(3), kSeedsPerStart));
+  for (int done = 0; done < Seeds(3); done += job.steps) {
+    const uint64_t seed = done + GetParam().size();
+    SCOPED_TRACE(absl::StrCat("from seed ", seed));
+    sim::Machine machine(
+        {.devices = 4, .seed = seed, .implicit_launch_order = true});
+    job.before_step = [&](int step) { machine.Reseed(seed + step); };
+    const Cluster cluster =
+        ClusterOn(machine, seed % 2 == 0 ? Wire::kNccl : Wire::kC10d);
+    EXPECT_THAT(RunAll(cluster, {&job, &job}), testing::Each(absl::OkStatus()));
+    ASSERT_OK(cluster.check());
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(, EveryScheduleTest,
+                         testing::ValuesIn(TrainingSchedules()));
 
 TEST(TensorParallelTest, IsRefusedWithoutAnImplicitLaunchOrder) {
   const Job job = MakeJob("1f1b:p=2,m=3");

@@ -45,33 +45,50 @@ Scenario WithCollectives(Scenario scenario) {
   return scenario;
 }
 
-class EveryScheduleTest : public testing::TestWithParam<Wire> {};
+// By the generator's place in the registry, so that a long sweep can be
+// sharded.
+class EveryScheduleTest : public testing::TestWithParam<size_t> {};
 
 TEST_P(EveryScheduleTest, TrainsWithNoRaceAndNoHang) {
-  int first_seed = 0;
-  for (const Generator* generator : Registry::Global().List()) {
-    for (int ranks : {2, 3, 4}) {
-      Scenario scenario = TwoSteps(*generator, ranks, ranks + 1);
-      scenario.build = [](StageBuilder& builder) {
-        builder.stage.forward = [w = builder.Weight()](const at::Tensor& x) {
-          return x.mm(w);
-        };
+  const Generator& generator = *Registry::Global().List()[GetParam()];
+  for (int ranks : {2, 3, 4}) {
+    Scenario scenario = TwoSteps(generator, ranks, ranks + 1);
+    scenario.build = [](StageBuilder& builder) {
+      builder.stage.forward = [w = builder.Weight()](const at::Tensor& x) {
+        return x.mm(w);
       };
-      const Outcome expected = RunUnpipelined(scenario);
-      for (int i = 0; i < Seeds(2); ++i) {
-        const uint64_t seed = first_seed + i;
-        SCOPED_TRACE(absl::StrCat(scenario.schedule.name, ", seed ", seed));
+    };
+    // The first step learns the shapes. Small gradients keep the others stable.
+    const int seeds_per_start = std::min(Seeds(2), kSeedsPerStart);
+    scenario.ops.resize(1 + seeds_per_start, scenario.ops[1]);
+    for (Op& op : scenario.ops) op.options.loss_scale = 1e-3;
+    const Outcome expected = RunUnpipelined(scenario);
+    for (int done = 0; done < Seeds(2); done += seeds_per_start) {
+      for (Wire wire : {Wire::kNccl, Wire::kC10d}) {
+        // So that even the quick share has every timing.
+        const uint64_t seed = done + GetParam() + 2 * ranks;
+        SCOPED_TRACE(absl::StrCat(scenario.schedule.name, ", from seed ", seed,
+                                  wire == Wire::kC10d ? ", c10d" : ", nccl"));
         sim::Machine machine({.devices = ranks, .seed = seed});
-        const Cluster cluster = ClusterOn(machine, GetParam());
+        scenario.on_result = [&](Executor& executor, int op,
+                                 const StepResult&) {
+          if (executor.transport().rank() == 0) machine.Reseed(seed + op);
+        };
+        const Cluster cluster = ClusterOn(machine, wire);
         EXPECT_TRUE(Agree(RunPipelined(scenario, cluster), expected));
         ASSERT_OK(cluster.check());
       }
-      first_seed += 5;
     }
   }
 }
 
-TEST_P(EveryScheduleTest, OrdersTheCollectivesOfSeveralCommunicators) {
+INSTANTIATE_TEST_SUITE_P(, EveryScheduleTest,
+                         testing::Range(size_t{0},
+                                        Registry::Global().List().size()));
+
+class EitherWireTest : public testing::TestWithParam<Wire> {};
+
+TEST_P(EitherWireTest, OrdersTheCollectivesOfSeveralCommunicators) {
   for (uint64_t seed = 0; seed < Seeds(6); ++seed) {
     SCOPED_TRACE(seed);
     sim::Machine machine({.devices = 6, .seed = seed});
@@ -105,7 +122,7 @@ std::vector<int64_t> HostWaitsByStep(Scenario scenario, Wire wire) {
   return waits;
 }
 
-TEST_P(EveryScheduleTest, OnlyTheFirstStepMakesAHostWait) {
+TEST_P(EitherWireTest, OnlyTheFirstStepMakesAHostWait) {
   using testing::ElementsAre;
   using testing::Gt;
   for (const Generator* generator : Registry::Global().List()) {
@@ -120,7 +137,7 @@ TEST_P(EveryScheduleTest, OnlyTheFirstStepMakesAHostWait) {
   EXPECT_THAT(HostWaitsByStep(scenario, GetParam()), testing::Each(Gt(0)));
 }
 
-INSTANTIATE_TEST_SUITE_P(, EveryScheduleTest,
+INSTANTIATE_TEST_SUITE_P(, EitherWireTest,
                          testing::Values(Wire::kNccl, Wire::kC10d),
                          [](const auto& info) {
                            return info.param == Wire::kNccl ? "Nccl" : "C10d";
@@ -168,8 +185,10 @@ double StepOnTheStreamsClock(Scenario scenario) {
 TEST(OverlapTest, MessagesHideBehindCompute) {
   for (const Generator* generator : Registry::Global().List()) {
     std::string line;
+    // The quick share is one size.
     for (auto [ranks, microbatches] :
          {std::pair(2, 4), {3, 6}, {4, 8}, {4, 16}, {8, 16}}) {
+      if (Seeds(1) == 1 && microbatches != 8) continue;
       Scenario scenario = TwoSteps(*generator, ranks, microbatches);
       scenario.options.costs.comm = 0.25;
       const double predicted =

@@ -43,7 +43,8 @@ std::shared_ptr<internal::NcclDouble> Claim(const MachineOptions& options) {
 
 }  // namespace
 
-Machine::Machine(const MachineOptions& options) : nccl_(Claim(options)) {}
+Machine::Machine(const MachineOptions& options)
+    : nccl_(Claim(options)), options_(options) {}
 Machine::~Machine() { EndEndlessKernels(); }
 
 int Machine::size() const { return static_cast<int>(nccl_->devices().size()); }
@@ -100,6 +101,17 @@ absl::StatusOr<Machine::Transports> Machine::C10dTransports(
                  {.device = end->device(), .world_ranks = end->world_ranks()}));
   }
   return transports;
+}
+
+void Machine::Reseed(uint64_t seed) {
+  MachineOptions options = options_;
+  options.seed = seed;
+  const internal::Shared fresh(options);
+  const Lock lock = Acquire();
+  nccl_->shared().options.timing = fresh.options.timing;
+  nccl_->shared().options.buffered_sends = fresh.options.buffered_sends;
+  nccl_->shared().random = fresh.random;
+  internal::WakeHosts();
 }
 
 Report Machine::report() const {

@@ -64,6 +64,9 @@ class Machine {
   // For NcclOptions::api.
   std::shared_ptr<NcclApi> nccl() const;
 
+  // Goes on with the delays of another seed, even in the middle of a step.
+  void Reseed(uint64_t seed);
+
   Report report() const;
   // An error that lists the races, violations and deadlocks so far, if any.
   absl::Status Check() const;
@@ -89,7 +92,13 @@ class Machine {
 
  private:
   std::shared_ptr<internal::NcclDouble> nccl_;
+  const MachineOptions options_;
 };
+
+// This library is also a plug-in. Loading it with LoadPlugin() registers the
+// transports "sim-nccl", the default, and "sim-c10d", on this machine of eight
+// devices. They join threads, not processes.
+Machine& PluginMachine();
 
 // These enqueue a kernel on the current stream of a simulated `device`: one
 // that takes `milliseconds` on the streams' own clock, and one that never ends.
