@@ -20,6 +20,10 @@ namespace {
 constexpr int64_t kHeaderWords = 32;
 constexpr int64_t kMostHeaderWords = 1 << 24;
 
+bool IsSubclass(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
 absl::Status CheckSendable(const at::Tensor& tensor, int position,
                            c10::Device device) {
   std::string problem;
@@ -27,6 +31,8 @@ absl::Status CheckSendable(const at::Tensor& tensor, int position,
       tensor.is_quantized()) {
     problem =
         "it is sparse, nested or quantized, and only dense tensors travel";
+  } else if (IsSubclass(tensor)) {
+    problem = "it is of a Python subclass of Tensor, which hides its data";
   } else if (tensor.device() != device) {
     problem = absl::StrCat("it is on ", tensor.device().str(),
                            ", and the transport is on ", device.str());
@@ -102,9 +108,14 @@ absl::Status Messenger::MatchKnownLayout(const Action& send, Tensors& tensors) {
 absl::Status Messenger::Hold(const PlanStep& step) {
   Tensors tensors = mailbox_.Take(step.action.message());
   for (int position = 0; position < tensors.size(); ++position) {
-    if (!tensors[position].defined()) continue;
+    at::Tensor& tensor = tensors[position];
+    if (!tensor.defined()) continue;
+    // The result of an asynchronous collective turns plain when it is copied.
+    if (IsSubclass(tensor)) {
+      tensor = tensor.clone().set_requires_grad(tensor.requires_grad());
+    }
     PIPELOOM_RETURN_IF_ERROR(
-        CheckSendable(tensors[position], position, streams_.device()));
+        CheckSendable(tensor, position, streams_.device()));
   }
   if (plan_->sends_shapes) {
     Layout& layout = LayoutOf(step.action);
