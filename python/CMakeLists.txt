@@ -53,7 +53,7 @@ endif()
 
 find_library(Libtorch_PYTHON_LIBRARY torch_python HINTS ${PIPELOOM_TORCH_FOLDER}/lib REQUIRED)
 
-pipeloom_add_extension(executor bindings/executor.cc)
+pipeloom_add_extension(executor bindings/executor.cc bindings/interrupt.cc)
 target_link_libraries(pipeloom_python_executor PRIVATE pipeloom::executor
                                                        ${Libtorch_PYTHON_LIBRARY})
 # The version is kept in _core, which loads whichever PyTorch is installed.

@@ -1,8 +1,345 @@
-// pipeloom._core: everything that needs no libtorch.
+// pipeloom._core: everything that needs no libtorch. The package's Python files
+// give it its public shape; costs and reports cross as JSON.
 
+#include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
-namespace py = pybind11;
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "common.h"
+#include "pipeloom/ir/action_text.h"
+#include "pipeloom/ir/costs_io.h"
+#include "pipeloom/ir/files.h"
+#include "pipeloom/ir/plan_io.h"
+#include "pipeloom/ir/report.h"
+#include "pipeloom/ir/schedule_io.h"
+#include "pipeloom/ir/simulator.h"
+#include "pipeloom/ir/validate.h"
+#include "pipeloom/ir/verifier.h"
+#include "pipeloom/lowering/lower.h"
+#include "pipeloom/lowering/place_messages.h"
+#include "pipeloom/lowering/rewrites.h"
+#include "pipeloom/schedules/generate.h"
+#include "pipeloom/schedules/registry.h"
+#include "pipeloom/schedules/tune.h"
+#include "pipeloom/viz/diff.h"
+#include "pipeloom/viz/print.h"
+#include "pipeloom/viz/print_plan.h"
+
+namespace pipeloom::python {
+namespace {
+
+using String = const std::string&;
+using Pair = std::pair<int, int>;
+// Ranks, microbatches and stages per rank.
+using Size = std::tuple<int, int, int>;
+
+template <typename Result>
+auto Get(Result result) {
+  return Unwrap(std::move(result), "_schedule_error");
+}
+
+// For calls that may take long, or that call a generator written in Python.
+template <typename Body>
+auto Run(const Body& body) {
+  return Get(WithoutGil(body));
+}
+
+template <typename To>
+To Convert(const Size& size) {
+  return {std::get<0>(size), std::get<1>(size), std::get<2>(size)};
+}
+
+Selection Select(String text) {
+  return text.empty() ? Selection() : Get(ParseSelection(text));
+}
+
+std::optional<int> Index(int value) {
+  return value == kNone ? std::nullopt : std::optional(value);
+}
+
+void BindAction(py::module_& module) {
+  const auto text = [](const Action& action) { return ToString(action); };
+  const auto parse = [](String text) { return Get(ParseAction(text)); };
+  py::class_<Action>(module, "Action")
+      .def(py::init(parse))
+      .def_property_readonly("kind",
+                             [](const Action& a) { return ToString(a.kind); })
+      .def_readonly("stage", &Action::stage)
+      .def_property_readonly(
+          "microbatch", [](const Action& a) { return Index(a.microbatch); })
+      .def_property_readonly(
+          "other_stage", [](const Action& a) { return Index(a.other_stage); })
+      .def_property_readonly("is_compute",
+                             [](const Action& a) { return IsCompute(a.kind); })
+      .def_property_readonly("is_message",
+                             [](const Action& a) { return IsMessage(a.kind); })
+      .def_property_readonly(
+          "parts",
+          [](const Action& a) {
+            std::vector<Action> parts;
+            ForEachPart(a, [&](const Action& part) { parts.push_back(part); });
+            return parts;
+          })
+      .def("__hash__",
+           [](const Action& a) {
+             return (int64_t{a.stage} << 32) + (int64_t{a.microbatch} << 4) +
+                    static_cast<int>(a.kind);
+           })
+      .def(py::self == py::self)  // NOLINT(misc-redundant-expression)
+      .def("__str__", text)
+      .def("__repr__",
+           [](const Action& a) { return "Action('" + ToString(a) + "')"; })
+      .def(py::pickle(text, parse));
+}
+
+void BindSchedule(py::module_& module) {
+  py::class_<Schedule>(module, "Schedule")
+      .def(py::init([](String name, int num_microbatches,
+                       std::vector<int> placement,
+                       const std::vector<Pair>& skips,
+                       std::vector<std::vector<Action>> rows) {
+        Schedule schedule = {
+            name, num_microbatches, std::move(placement), {}, std::move(rows)};
+        for (const auto& [source, destination] : skips)
+          schedule.skips.push_back({source, destination});
+        return schedule;
+      }))
+      .def_property_readonly("name",
+                             [](const Schedule& s) { return Text(s.name); })
+      .def_readonly("num_microbatches", &Schedule::num_microbatches)
+      .def_readonly("placement", &Schedule::placement)
+      .def_property_readonly("num_ranks", &Schedule::num_ranks)
+      .def_property_readonly("has_messages", &HasMessages)
+      .def_property_readonly("has_backward", &HasBackward)
+      .def("rows", [](const Schedule& s) { return s.rows; })
+      .def("skips",
+           [](const Schedule& s) {
+             std::vector<Pair> skips;
+             skips.reserve(s.skips.size());
+             for (const Skip& skip : s.skips)
+               skips.emplace_back(skip.source, skip.destination);
+             return skips;
+           })
+      .def(py::self == py::self)  // NOLINT(misc-redundant-expression)
+      .def("without_messages", &WithoutMessages)
+      .def("with_messages",
+           [](const Schedule& s, String costs) {
+             const Costs parsed = Get(ParseCosts(costs));
+             return Run([&] { return PlaceMessages(s, parsed); });
+           })
+      .def("with_sharding",
+           [](const Schedule& s) {
+             Run([&] { return Verify(WithoutMessages(s)); });
+             return InsertSharding(s, {.reduce_grad = true, .unshard = true});
+           })
+      .def("forward_only", &ForwardOnly)
+      .def("simulate",
+           [](const Schedule& s, String costs) {
+             const Costs parsed = Get(ParseCosts(costs));
+             const Timeline timeline = Run([&] { return Simulate(s, parsed); });
+             py::list rows;
+             for (const std::vector<Interval>& intervals : timeline.rows) {
+               py::list row;
+               for (const Interval& interval : intervals)
+                 row.append(py::make_tuple(interval.start, interval.end));
+               rows.append(row);
+             }
+             return py::make_tuple(timeline.step, timeline.span,
+                                   timeline.bubble, timeline.peak_memory, rows);
+           })
+      .def("lower",
+           [](const Schedule& s, String costs) {
+             const LowerOptions options = {.costs = Get(ParseCosts(costs))};
+             return Run([&] { return Lower(s, options); });
+           })
+      .def("print",
+           [](const Schedule& s, String format, bool comms, String costs,
+              String queues, String ranks, String microbatches, int width,
+              bool color, const std::optional<std::string>& measured) {
+             PrintOptions options = {.format = Get(ParseOutputFormat(format)),
+                                     .comms = comms,
+                                     .costs = Get(ParseCosts(costs)),
+                                     .queues = Get(ParseQueues(queues)),
+                                     .ranks = Select(ranks),
+                                     .microbatches = Select(microbatches),
+                                     .text = {width, color}};
+             if (measured) options.measured = Get(ParseTrace(*measured));
+             return py::bytes(Run([&] { return PrintSchedule(s, options); }));
+           });
+
+  py::class_<Plan>(module, "Plan")
+      .def_property_readonly("digest", &Digest)
+      .def("print", [](const Plan& plan, String format, std::optional<int> rank,
+                       bool color) {
+        return py::bytes(Get(
+            PrintPlan(plan, {Get(ParseOutputFormat(format)), rank, color})));
+      });
+
+  py::class_<ScheduleDiff>(module, "Diff")
+      .def(py::init([](const Schedule& before, const Schedule& after,
+                       bool comms, String costs) {
+        const DiffOptions options = {comms, Get(ParseCosts(costs))};
+        return Run([&] { return DiffSchedules(before, after, options); });
+      }))
+      .def_readonly("equal", &ScheduleDiff::equal)
+      .def("print", [](const ScheduleDiff& diff, String format, bool color,
+                       int max_changes) {
+        return Text(Get(PrintDiff(
+            diff, {Get(ParseOutputFormat(format)), color, max_changes})));
+      });
+}
+
+void BindFiles(py::module_& module) {
+  module.def("is_schedule_file", &IsScheduleFile);
+  module.def("load_schedule", [](String source) {
+    return Run([&] { return LoadSchedule(source); });
+  });
+  module.def("read_schedule", [](String path) {
+    return Run([&] { return ReadSchedule(path); });
+  });
+  module.def("parse_schedule",
+             [](String bytes) { return Get(ParseSchedule(bytes)); });
+  module.def("parse_plan", [](String bytes) { return Get(ParsePlan(bytes)); });
+  module.def("read_costs",
+             [](String path) { return SerializeCosts(Get(ReadCosts(path))); });
+  module.def("read_layer_costs", [](String path) {
+    return SerializeLayerCosts(Get(ReadLayerCosts(path)));
+  });
+  module.def("write_file", [](String path, String bytes) {
+    Unwrap(WriteFile(path, bytes), "_write_error");
+  });
+}
+
+void BindValidation(py::module_& module) {
+  py::class_<ValidateOptions>(module, "ValidateOptions")
+      .def(py::init([](String queues, bool pytorch, const Size& expect,
+                       String costs, std::optional<double> max_memory,
+                       std::optional<double> max_bubble, int max_diagnostics) {
+        ValidateOptions options = {
+            Get(ParseQueues(queues)),
+            pytorch ? Runtime::kPyTorch : Runtime::kPipeloom,
+            Convert<ExpectedSize>(expect),
+            Get(ParseCosts(costs)),
+            max_memory,
+            max_bubble,
+            max_diagnostics};
+        Get(CheckOptions(options));
+        return options;
+      }));
+  py::class_<Validation>(module, "Validation")
+      .def_property_readonly("valid", &Validation::valid)
+      .def("print", [](const Validation& result, int format, bool color) {
+        return Text(FormatReport({&result, 1},
+                                 {static_cast<ReportFormat>(format), color}));
+      });
+  module.def("validate", &Validate, py::call_guard<py::gil_scoped_release>());
+  module.def("validate_file", &ValidateFile,
+             py::call_guard<py::gil_scoped_release>());
+}
+
+void BindRegistry(py::module_& module) {
+  module.def("generate", [](String name, const Size& size) {
+    return Run([&] {
+      return Registry::Global().Generate(name, Convert<ScheduleSize>(size));
+    });
+  });
+  module.def("list_generators", [] {
+    py::list list;
+    for (const Generator* g : Registry::Global().List()) {
+      list.append(py::make_tuple(g->name, g->aliases, g->summary, g->bubble,
+                                 g->memory, g->forward_only));
+    }
+    return list;
+  });
+  // `function` returns a Schedule, or says why it cannot.
+  module.def("add_generator", [](String name, std::vector<std::string> aliases,
+                                 String summary, const Size& stages_per_rank,
+                                 bool forward_only, py::object function) {
+    const auto generate =
+        [function = Share(std::move(function))](
+            const ScheduleSize& size) -> absl::StatusOr<Schedule> {
+      const py::gil_scoped_acquire gil;
+      try {
+        const py::object result =
+            (*function)(size.ranks, size.microbatches, size.stages_per_rank);
+        if (py::isinstance<Schedule>(result)) return result.cast<Schedule>();
+        return absl::InvalidArgumentError(result.cast<std::string>());
+      } catch (const std::exception& error) {
+        return absl::UnknownError(error.what());
+      }
+    };
+    Get(Registry::Global().Add(
+        {.name = name,
+         .aliases = std::move(aliases),
+         .summary = summary,
+         .stages_per_rank = Convert<StagesPerRank>(stages_per_rank),
+         .forward_only = forward_only,
+         .generate = generate}));
+  });
+}
+
+py::tuple TuneFromPython(const Size& size, String costs, bool by_layer,
+                         bool span, double max_memory,
+                         std::optional<double> seconds,
+                         std::optional<int64_t> iterations, uint64_t seed,
+                         int threads, const py::object& on_progress) {
+  std::atomic<bool> interrupt = false;
+  std::optional<py::error_already_set> failure;
+  const auto report = [&](const TuneProgress& progress) {
+    if (interrupt) return;
+    const py::gil_scoped_acquire gil;
+    try {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      if (!on_progress.is_none())
+        on_progress(progress.seconds, progress.iterations, progress.best);
+    } catch (py::error_already_set& error) {
+      failure = std::move(error);
+      interrupt = true;
+    }
+  };
+  const TuneOptions options = {
+      .objective = span ? Objective::kSpan : Objective::kStep,
+      .max_memory = max_memory,
+      .seconds = seconds,
+      .iterations = iterations,
+      .seed = seed,
+      .threads = threads,
+      .interrupt = &interrupt,
+      .on_progress = report};
+  LayerCosts layers;
+  if (by_layer) {
+    layers = Get(ParseLayerCosts(costs));
+  } else {
+    layers.costs = Get(ParseCosts(costs));
+  }
+  absl::StatusOr<TuneResult> outcome = WithoutGil([&] {
+    const auto wanted = Convert<ScheduleSize>(size);
+    return by_layer ? TuneLayers(wanted, layers, options)
+                    : Tune(wanted, layers.costs, options);
+  });
+  if (failure) throw *std::move(failure);
+  TuneResult result = Get(std::move(outcome));
+  py::list split;
+  for (const LayerRange& range : result.split.stages)
+    split.append(py::make_tuple(range.begin, range.end, range.recompute));
+  py::list named;
+  for (const TuneResult::Named& n : result.named)
+    named.append(py::make_tuple(n.name, n.value, n.peak_memory, n.fits));
+  return py::make_tuple(std::move(result.schedule), result.value,
+                        result.peak_memory, result.lower_bound,
+                        SerializeCosts(result.costs), split, named,
+                        result.iterations);
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_core, module) {
   module.attr("VERSION") = PIPELOOM_VERSION;
@@ -11,4 +348,12 @@ PYBIND11_MODULE(_core, module) {
 #else
   module.attr("TORCH_VERSION") = py::none();
 #endif
+  BindAction(module);
+  BindSchedule(module);
+  BindFiles(module);
+  BindValidation(module);
+  BindRegistry(module);
+  module.def("tune", &TuneFromPython);
 }
+
+}  // namespace pipeloom::python

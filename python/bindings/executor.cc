@@ -1,5 +1,386 @@
-// pipeloom._executor: the executor, on Python's tensors and process groups.
+// pipeloom._executor: the executor, on flat lists of tensors.
+//
+// The GIL is released for every call that may wait, and for the executor's
+// destruction, which joins a thread that may be in an abort hook.
+
+#include "pipeloom/executor/executor.h"
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
 
-PYBIND11_MODULE(_executor, module) { module.doc() = "pipeloom's executor"; }
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common.h"
+#include "interrupt.h"
+#include "pipeloom/executor/observers/finite_check.h"
+#include "pipeloom/executor/observers/profiler.h"
+#include "pipeloom/executor/observers/tracer.h"
+#include "pipeloom/executor/transports/c10d.h"
+#include "pipeloom/executor/transports/nccl.h"
+#include "pipeloom/ir/costs_io.h"
+
+namespace pipeloom::python {
+namespace {
+
+using Handle = std::shared_ptr<Executor>;
+
+// What a callback raised, on its way through the executor to the caller.
+thread_local std::optional<py::error_already_set> raised;
+
+template <typename Result>
+auto Get(Result result) {
+  if (raised) std::exchange(raised, std::nullopt)->restore();
+  return Unwrap(std::move(result), "_executor_error");
+}
+
+// Runs `body` without the GIL. If `interruptible`, Ctrl-C calls `abort`.
+template <typename Abort, typename Body>
+auto Block(bool interruptible, const Abort& abort, const Body& body) {
+  auto result = WithoutGil([&] {
+    std::optional<InterruptScope> scope;
+    if (interruptible) {
+      scope.emplace(
+          [&] { abort(absl::CancelledError("interrupted by SIGINT")); });
+    }
+    return body();
+  });
+  if (!raised && PyErr_Occurred() == nullptr && PyErr_CheckSignals() != 0)
+    throw py::error_already_set();
+  return Get(std::move(result));
+}
+
+template <typename Body>
+auto Block(bool interruptible, Executor& executor, const Body& body) {
+  return Block(
+      interruptible, [&](const absl::Status& why) { executor.Abort(why); },
+      body);
+}
+
+template <typename T>
+std::shared_ptr<T> DestroyedWithoutGil(std::shared_ptr<T> object) {
+  T* const pointer = object.get();
+  return {pointer, [object = std::move(object)](T*) mutable {
+            std::optional<py::gil_scoped_release> released;
+            if (PyGILState_Check() != 0) released.emplace();
+            object.reset();
+          }};
+}
+
+// Runs `body`, which calls Python. What that raises is kept in `raised`, and
+// thrown on as plain text.
+template <typename Body>
+auto InPython(const Body& body) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return body();
+  } catch (const py::error_already_set& error) {
+    if (!raised) raised = error;
+    std::string text = py::str(error.type().attr("__name__"));
+    const std::string message = py::str(error.value());
+    if (!message.empty()) text += ": " + message;
+    throw std::runtime_error(text);
+  }
+}
+
+Tensors ToTensors(py::handle list) {
+  Tensors tensors;
+  for (const py::handle item : list)
+    tensors.push_back(item.is_none() ? at::Tensor() : item.cast<at::Tensor>());
+  return tensors;
+}
+
+py::list ToList(absl::Span<const at::Tensor> tensors) {
+  py::list list(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) list[i] = py::cast(tensors[i]);
+  return list;
+}
+
+std::chrono::milliseconds Milliseconds(double seconds) {
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      std::chrono::duration<double>(seconds));
+}
+
+std::function<void()> Procedure(py::object function) {
+  if (function.is_none()) return nullptr;
+  return [function = Share(std::move(function))] {
+    InPython([&] { (*function)(); });
+  };
+}
+
+template <typename T>
+c10::intrusive_ptr<T> FromTorch(py::handle object) {
+  return c10::intrusive_ptr<T>::reclaim_copy(object.cast<T*>());
+}
+
+std::shared_ptr<Transport> MakeC10d(py::handle backend, py::handle store,
+                                    c10::Device device,
+                                    std::vector<int> world_ranks) {
+  const auto pointer = FromTorch<c10d::Backend>(backend);
+  const C10dOptions options = {device, FromTorch<c10d::Store>(store),
+                               std::move(world_ranks)};
+  return DestroyedWithoutGil<Transport>(
+      Get(WithoutGil([&] { return MakeC10dTransport(pointer, options); })));
+}
+
+// A communicator of our own among the ranks that share `store`.
+std::shared_ptr<Transport> MakeNccl(py::handle store, int rank, int size,
+                                    c10::Device device, double timeout) {
+  const World world = {FromTorch<c10d::Store>(store), rank, size};
+  const NcclOptions options = {.device = device,
+                               .timeout = Milliseconds(timeout)};
+  return DestroyedWithoutGil(
+      Get(WithoutGil([&] { return MakeNcclTransport(world, options); })));
+}
+
+Stage MakeStage(const py::dict& fields) {
+  Stage stage = {
+      .index = fields["index"].cast<int>(),
+      .parameters = ToTensors(fields["parameters"]),
+      .tied = fields["tied"].cast<std::map<std::string, at::Tensor>>(),
+      .routes = fields["routes"].cast<std::map<int, std::vector<int>>>(),
+      .recompute = fields["recompute"].cast<bool>(),
+      .unshard = Procedure(fields["unshard"]),
+      .reshard = Procedure(fields["reshard"])};
+  stage.forward = [forward = Share(fields["forward"])](
+                      const Tensors& inputs, const StageContext& context) {
+    return InPython([&] {
+      return ToTensors((*forward)(ToList(inputs), context.microbatch,
+                                  context.recomputing, context.loss_weight));
+    });
+  };
+  if (const auto start = Procedure(fields["reduce_grad"])) {
+    stage.reduce_grad = [start, join = Procedure(fields["join"])] {
+      start();
+      return join;
+    };
+  }
+  return stage;
+}
+
+void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
+  if (!fields["loss"].is_none()) {
+    options.loss = [loss = Share(fields["loss"])](const Tensors& outputs,
+                                                  const Tensors& /*targets*/,
+                                                  const StageContext& context) {
+      return InPython([&] {
+        return (*loss)(ToList(outputs), context.microbatch, context.loss_weight)
+            .cast<at::Tensor>();
+      });
+    };
+  }
+  if (!fields["run_overlapped"].is_none()) {
+    options.run_overlapped =
+        [run = Share(fields["run_overlapped"])](const OverlappedPair& pair) {
+          // Python may keep a half for longer than the pair lives.
+          const auto alive = std::make_shared<const OverlappedPair>(pair);
+          const auto half = [&](std::function<void()> OverlappedPair::* part) {
+            return py::cpp_function([weak = std::weak_ptr(alive), part] {
+              const auto held = weak.lock();
+              if (!held) throw std::runtime_error("this pair has already run");
+              try {
+                WithoutGil((*held).*part);
+              } catch (const std::exception& error) {
+                Get(absl::UnknownError(error.what()));
+              }
+            });
+          };
+          InPython([&] {
+            (*run)(Action(pair.action), half(&OverlappedPair::forward),
+                   half(&OverlappedPair::backward));
+          });
+        };
+  }
+  if (!fields["edit_plan"].is_none()) {
+    options.edit_plan = [edit = Share(fields["edit_plan"])](Plan& plan) {
+      InPython([&] { plan = (*edit)(Plan(plan)).cast<Plan>(); });
+    };
+  }
+}
+
+Handle Create(const Schedule& schedule, const py::list& stage_fields,
+              const py::dict& fields, bool interruptible) {
+  std::vector<std::shared_ptr<Transport>> transports;
+  const auto transport = [&](py::handle object) -> std::shared_ptr<Transport> {
+    if (object.is_none()) return nullptr;
+    return transports.emplace_back(object.cast<std::shared_ptr<Transport>>());
+  };
+  ExecutorOptions options = {
+      .reduction = static_cast<Reduction>(fields["reduction"].cast<int>()),
+      .transport = transport(fields["transport"]),
+      .shapes =
+          fields["dynamic"].cast<bool>() ? Shapes::kDynamic : Shapes::kStatic,
+      .costs = Get(ParseCosts(fields["costs"].cast<std::string>())),
+      .share_loss = fields["share_loss"].cast<bool>(),
+      .seed = fields["seed"].cast<std::optional<uint64_t>>(),
+      .first_step = fields["first_step"].cast<int64_t>(),
+      .data_parallel = transport(fields["data_parallel"]),
+      .timeout = Milliseconds(fields["timeout"].cast<double>()),
+      .first_step_timeout =
+          Milliseconds(fields["first_step_timeout"].cast<double>()),
+      .flight_recorder = {.folder =
+                              fields["flight_record"].cast<std::string>()}};
+  for (const py::handle group : fields["shard_groups"]) {
+    const auto pair = group.cast<py::tuple>();
+    options.shard_groups.push_back({transport(pair[0]), ToTensors(pair[1])});
+  }
+  AddCallbacks(fields, options);
+  std::vector<Stage> stages;
+  for (const py::handle stage : stage_fields)
+    stages.push_back(MakeStage(stage.cast<py::dict>()));
+  return Block(
+      interruptible,
+      [&](const absl::Status& why) {
+        for (const auto& each : transports) each->Abort(why);
+      },
+      [&]() -> absl::StatusOr<Handle> {
+        auto made =
+            Executor::Create(schedule, std::move(stages), std::move(options));
+        if (!made.ok()) return made.status();
+        return DestroyedWithoutGil<Executor>(*std::move(made));
+      });
+}
+
+py::tuple Run(Executor& executor, bool training, const py::list& inputs,
+              const py::list& targets, std::optional<double> token_count,
+              double loss_scale, bool reduce_gradients,
+              std::optional<double> max_grad_norm, bool return_outputs,
+              bool interruptible) {
+  std::vector<Batch> batches(inputs.size());
+  for (size_t i = 0; i < batches.size(); ++i)
+    batches[i] = {ToTensors(inputs[i]), ToTensors(targets[i])};
+  const StepOptions options = {token_count, loss_scale, reduce_gradients,
+                               max_grad_norm, return_outputs};
+  const StepResult result = Block(interruptible, executor, [&] {
+    return training ? executor.StepMicrobatches(batches, options)
+                    : executor.EvaluateMicrobatches(batches, options);
+  });
+  py::list outputs;
+  for (const Tensors& each : result.outputs) outputs.append(ToList(each));
+  return py::make_tuple(result.loss, ToList(result.microbatch_losses), outputs,
+                        result.grad_norm);
+}
+
+// `kinds` has a bit for each HookKind that `function` is to see.
+HookHandle AddHook(Executor& executor, bool post, unsigned kinds,
+                   py::object function) {
+  Hook hook = [kinds,
+               function = Share(std::move(function))](const HookEvent& event) {
+    const int kind = static_cast<int>(event.kind);
+    if ((kinds >> kind & 1) == 0) return absl::OkStatus();
+    std::optional<Action> action;
+    std::optional<std::string> collective;
+    if (event.collective != nullptr) {
+      collective = ToString(*event.collective);
+    } else if (event.kind != HookKind::kStep) {
+      action = event.action;
+    }
+    std::optional<int> peer;
+    if (event.peer != kNone) peer = event.peer;
+    InPython([&] {
+      (*function)(kind, event.id, event.step, event.training,
+                  py::cast(action, py::return_value_policy::copy), collective,
+                  peer, ToList(event.tensors), event.finished, event.stream);
+    });
+    return absl::OkStatus();
+  };
+  return post ? executor.hooks().AddPost(std::move(hook))
+              : executor.hooks().AddPre(std::move(hook));
+}
+
+HookHandle AddAbortHook(Executor& executor, py::object function) {
+  return executor.hooks().AddAbort(
+      [function = Share(std::move(function))](const absl::Status& reason) {
+        const py::gil_scoped_acquire gil;
+        // A backward that failed leaves its exception pending on this thread.
+        const py::error_scope pending;
+        try {
+          (*function)(absl::StatusCodeToString(reason.code()),
+                      Text(std::string(reason.message())));
+        } catch (py::error_already_set& error) {
+          error.discard_as_unraisable("an abort hook");
+        }
+      });
+}
+
+// Keeps the executor alive for as long as its observer.
+template <typename Observer>
+struct Observing {
+  Observing(Handle handle, int skip_steps, int max_steps)
+      : executor(std::move(handle)),
+        observer(*executor, {skip_steps, max_steps}) {}
+
+  Handle executor;
+  Observer observer;
+};
+
+template <typename Observer, typename Serialize>
+void BindObserver(py::module_& module, const char* name, Serialize serialize) {
+  using Self = Observing<Observer>;
+  py::class_<Self>(module, name)
+      .def(py::init<Handle, int, int>())
+      .def("gather",
+           [serialize](Self& self, bool interruptible) {
+             return Text(serialize(Block(interruptible, *self.executor, [&] {
+               return self.observer.Gather();
+             })));
+           })
+      .def("write",
+           [](Self& self, const std::string& path, bool interruptible) {
+             Block(interruptible, *self.executor,
+                   [&] { return self.observer.Write(path); });
+           });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_executor, module) {
+  // Schedule, Plan and Action are bound there.
+  py::module_::import("pipeloom._core");
+
+  py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
+      .def_static("c10d", &MakeC10d)
+      .def_static("nccl", &MakeNccl);
+  py::class_<HookHandle>(module, "HookHandle")
+      .def("remove", &HookHandle::Remove,
+           py::call_guard<py::gil_scoped_release>());
+
+  py::class_<Executor, Handle>(module, "Executor")
+      .def(py::init(&Create))
+      .def("run", &Run)
+      .def("synchronize",
+           [](Executor& self, bool interruptible) {
+             Block(interruptible, self, [&] { return self.Synchronize(); });
+           })
+      .def("forget_shapes", &Executor::ForgetShapes)
+      .def("set_timeout",
+           [](Executor& self, double seconds) {
+             self.SetTimeout(Milliseconds(seconds));
+           })
+      .def("abort",
+           [](Executor& self, const std::string& reason) {
+             WithoutGil([&] { self.Abort(absl::CancelledError(reason)); });
+           })
+      .def("check", [](const Executor& self) { Get(self.status()); })
+      .def("plan", [](const Executor& self) { return self.plan(); })
+      .def_property_readonly("step", &Executor::step)
+      .def("add_hook", &AddHook)
+      .def("add_abort_hook", &AddAbortHook)
+      .def("add_finite_check", [](Executor& self, bool allow_infinity,
+                                  std::map<int, Tensors> parameters) {
+        return AddFiniteCheck(self, {allow_infinity, std::move(parameters)});
+      });
+
+  BindObserver<Tracer>(module, "Tracer", TraceToJson);
+  BindObserver<Profiler>(module, "Profiler", SerializeCosts);
+}
+
+}  // namespace pipeloom::python

@@ -1,0 +1,135 @@
+"""Between pipeloom's schedules and those of `torch.distributed.pipelining`'s own runtime."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+import torch
+from torch.distributed.pipelining import schedules as theirs
+
+from pipeloom.analysis import Report, ValidateOptions, validate
+from pipeloom.costs import CostsLike
+from pipeloom.errors import ScheduleError
+from pipeloom.registry import ScheduleLike, generate, load
+from pipeloom.schedule import Schedule
+
+# These run a loop of their own, which their `pipeline_order` only sketches.
+_LOOPS: dict[object, str] = {
+    theirs.ScheduleGPipe._step_microbatches: "gpipe",
+    theirs.Schedule1F1B._step_microbatches: "1f1b",
+    theirs._ScheduleForwardOnly._step_microbatches: "inference",
+}
+
+
+def from_torch(schedule: Any, *, comms: bool = True) -> Schedule:
+    """What a live schedule object runs on all ranks: PyTorch's, or one of `pipeloom.pipelining`.
+
+    With `comms` it holds the messages and sharding actions, where the object lists them.
+    """
+    if isinstance(ours := getattr(schedule, "schedule", None), Schedule):
+        return ours
+    name = type(schedule).__name__
+    if not isinstance(schedule, theirs._PipelineSchedule):
+        raise TypeError(f"a {name} is not a schedule of torch.distributed.pipelining")
+    live: Any = schedule
+    if (generator := _LOOPS.get(live._step_microbatches.__func__)) is not None:
+        return generate(generator, live._num_stages, live._n_microbatches).replace(name=name)
+    lowered = getattr(live, "pipeline_order_with_comms", None)
+    order = lowered if comms and lowered else live.pipeline_order or lowered
+    if not order:
+        raise ScheduleError(f"this {name} lists no actions; load its schedule first")
+    rows = [order.get(rank, []) for rank in range(max(order) + 1)]
+    result = Schedule(rows, name=name, num_microbatches=live._n_microbatches)
+    return result if comms else result.without_messages()
+
+
+def validate_torch(schedule: Any, **options: Unpack[ValidateOptions]) -> Report:
+    """Validates a live schedule object, with the messages that PyTorch has placed in it.
+
+    The default model of `queues` is the one that its stages use on NCCL: "direction" with
+    per-direction communicators, "rank" if the group is bound to a device, and else "pair".
+    """
+    converted = from_torch(schedule)
+    if isinstance(schedule, theirs._PipelineSchedule):
+        live: Any = schedule
+        stage = live._stages[0] if hasattr(live, "_stages") else live._stage
+        group = stage.group or torch.distributed.group.WORLD
+        if getattr(stage, "p2p_per_direction", False):
+            options.setdefault("queues", "direction")
+        elif getattr(group, "bound_device_id", None) is None:
+            options.setdefault("queues", "pair")
+        if converted.has_backward:
+            options.setdefault("runtime", "pytorch")
+    return validate(converted, **options)
+
+
+def torch_order(schedule: Schedule) -> dict[int, list[Any]]:
+    """The rows, as the actions of PyTorch."""
+    return {
+        rank: [theirs._Action.from_str(str(action)) for action in row]
+        for rank, row in enumerate(schedule.rows)
+    }
+
+
+def _with_backwards(schedule: Schedule) -> Schedule:
+    """PyTorch wants backwards in every schedule, and skips them if there is no loss function."""
+    microbatches = range(schedule.num_microbatches)
+    return schedule.replace(
+        rows=[
+            [*row, *(f"{s}B{m}" for s in reversed(schedule.stages_of(rank)) for m in microbatches)]
+            for rank, row in enumerate(schedule.without_messages().rows)
+        ]
+    )
+
+
+def to_torch(
+    schedule: ScheduleLike,
+    stages: Any,
+    loss_fn: Callable[..., torch.Tensor] | None = None,
+    *,
+    costs: CostsLike = None,
+    **arguments: Any,
+) -> theirs._PipelineScheduleRuntime:
+    """Makes PyTorch's runtime run `schedule`, with its messages in an order that cannot hang.
+
+    `stages` are this rank's, of PyTorch's own `PipelineStage`. `arguments`, such as
+    `scale_grads`, go to the runtime. Raises ScheduleError for what PyTorch would get wrong.
+    """
+    if arguments.get("defer_pp_recv"):
+        raise TypeError("to_torch() does not support defer_pp_recv; it places the receives itself")
+    schedule = load(schedule)
+    listed = list(stages) if isinstance(stages, Sequence) else [stages]
+    if not listed:
+        raise ValueError("a rank needs at least one stage")
+    listed.sort(key=lambda stage: stage.stage_index)
+    first = listed[0]
+    given = [stage.stage_index for stage in listed]
+    wanted = schedule.stages_of(first.group_rank)
+    if (schedule.num_ranks, schedule.num_stages, wanted) != (
+        first.group_size,
+        first.num_stages,
+        given,
+    ):
+        raise ScheduleError(
+            f"the schedule has {schedule.num_stages} stages on {schedule.num_ranks} ranks, with "
+            f"{wanted} on rank {first.group_rank}; that rank of {first.group_size} was given "
+            f"stages {given} of {first.num_stages}"
+        )
+    validate(schedule).check()
+    if not schedule.has_backward:
+        if loss_fn is not None:
+            raise ScheduleError("the schedule is forward-only, so it takes no loss_fn")
+        schedule = _with_backwards(schedule)
+    lowered = Schedule._wrap(schedule._value.with_sharding())
+    if not lowered.has_messages:
+        lowered = lowered.with_messages(costs)
+    validate(lowered, runtime="pytorch").check()
+
+    runtime = theirs._PipelineScheduleRuntime(
+        listed, n_microbatches=schedule.num_microbatches, loss_fn=loss_fn, **arguments
+    )
+    runtime.pipeline_order = {
+        rank: [action for action in row if action.is_compute_op]
+        for rank, row in torch_order(schedule).items()
+    }
+    runtime._prepare_schedule_with_comms(torch_order(lowered), format="compute_comms")
+    return runtime

@@ -1,0 +1,25 @@
+"""Runs one rank's share of a schedule on `nn.Module` stages."""
+
+# First, as it explains a missing or a mismatched PyTorch.
+from pipeloom.executor import _native as _native
+from pipeloom.executor.batch import Batch
+from pipeloom.executor.executor import Executor
+from pipeloom.executor.hooks import HookEvent, HookHandle, Profiler, Tracer
+from pipeloom.executor.options import ExecutorOptions, ShardGroup, StepOptions, StepResult
+from pipeloom.executor.stage import Stage, StageContext, stage_context
+
+__all__ = [
+    "Batch",
+    "Executor",
+    "ExecutorOptions",
+    "HookEvent",
+    "HookHandle",
+    "Profiler",
+    "ShardGroup",
+    "Stage",
+    "StageContext",
+    "StepOptions",
+    "StepResult",
+    "Tracer",
+    "stage_context",
+]

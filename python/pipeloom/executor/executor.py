@@ -1,0 +1,416 @@
+"""The executor, on modules and the trainer's own process groups."""
+
+import contextlib
+import contextvars
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack, get_args
+
+import torch
+import torch.distributed as dist
+
+from pipeloom.costs import costs_to_json
+from pipeloom.errors import ExecutorError
+from pipeloom.executor import groups
+from pipeloom.executor._native import blocking, extension
+from pipeloom.executor.batch import Batch, Tensors, flatten
+from pipeloom.executor.boundary import is_dtensor
+from pipeloom.executor.hooks import HookEvent, HookHandle, HookKind, Profiler, Tracer
+from pipeloom.executor.options import (
+    ExecutorOptions,
+    Reduction,
+    Seconds,
+    StepOptions,
+    StepResult,
+    check_choice,
+    check_names,
+    to_seconds,
+)
+from pipeloom.executor.sharded_norm import ShardedNorm
+from pipeloom.executor.stage import Call, Runner, Stage
+from pipeloom.registry import ScheduleLike, load
+from pipeloom.schedule import Plan
+
+StageLike = Stage | Callable[..., Any]
+Stages = StageLike | Sequence[StageLike] | Mapping[int, StageLike]
+Data = Batch | Sequence[Batch] | None
+
+_KINDS: tuple[HookKind, ...] = get_args(HookKind)
+
+
+def _number_stages(stages: Stages, indices: list[int], rank: int) -> dict[int, Stage]:
+    given: Any = stages
+    if not isinstance(given, Mapping):
+        many = isinstance(given, Sequence | torch.nn.ModuleList)
+        listed = list(given) if many else [given]
+        if len(listed) != len(indices):
+            raise ValueError(
+                f"the schedule places stages {indices} on rank {rank}, "
+                f"which was given {len(listed)}"
+            )
+        given = dict(zip(indices, listed, strict=True))
+    return {
+        index: stage if isinstance(stage, Stage) else Stage(stage)
+        for index, stage in sorted(given.items())
+    }
+
+
+class Executor:
+    """Runs this rank's share of `schedule`. Every rank of `group` makes one.
+
+    `stages` are those of this rank: one, a list in ascending order, or a dict by their numbers.
+    `loss_fn(output, target)` is needed on the last stage's rank.
+
+    Every rank then makes the same calls in the same order. Once one has failed, the process
+    groups are closed, so that no peer is left waiting, and every later call fails too.
+    """
+
+    # Whether every stage takes sharding actions, so that its module can be replaced later.
+    _replaceable_stages = False
+
+    def __init__(
+        self,
+        schedule: ScheduleLike,
+        stages: Stages,
+        loss_fn: Callable[..., torch.Tensor] | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        device: torch.device | str | int | None = None,
+        **options: Unpack[ExecutorOptions],
+    ) -> None:
+        check_names(options, ExecutorOptions, "Executor")
+        self.schedule = load(schedule)
+        group = groups.pipeline_group(group, self.schedule.num_ranks)
+        self.rank = 0 if group is None else dist.get_rank(group)
+        numbered = _number_stages(stages, self.schedule.stages_of(self.rank), self.rank)
+        self.device = groups.resolve_device(device, (each.module for each in numbered.values()))
+        last = self.schedule.num_stages - 1
+        self._runners = {i: Runner(i, stage, i == last) for i, stage in numbered.items()}
+        # C++ holds its callbacks weakly and these hold them strongly, so that the garbage
+        # collector sees a cycle through a callback that refers to its executor.
+        self._callbacks: set[Callable[..., Any]] = set()
+        self._averages = options.get("data_parallel") is not None
+        self._drives_fsdp = False
+        self._busy = False
+        self._trains = self.schedule.has_backward
+
+        self._weights = self._parameters()
+        sharded = [weight for weight in self._weights if is_dtensor(weight)]
+        tied = [weight for stage in numbered.values() for weight in stage.tied.values()]
+        if any(map(is_dtensor, tied)):
+            raise NotImplementedError("tied weights cannot be DTensors")
+        if sharded and self._averages:
+            raise NotImplementedError(
+                "data_parallel cannot average DTensor weights; replicate them with FSDP2 instead"
+            )
+        self._sharded_norm = ShardedNorm(sharded, self.device) if sharded else None
+        self._unreduced: set[int] = set()
+        stage_fields = [self._describe(runner) for runner in self._runners.values()]
+        fields = self._settings(group, loss_fn, options)
+        self._native: extension.Executor | None = blocking(
+            extension.Executor, self.schedule._value, stage_fields, fields
+        )
+
+    def step(self, data: Data = None, /, **options: Unpack[StepOptions]) -> StepResult:
+        """Runs every forward and backward, and adds to the weights' gradients.
+
+        `data` is a Batch to split, a list with one for each microbatch, or nothing on a rank
+        that needs none.
+        """
+        check_names(options, StepOptions, "step")
+        return self._run(True, data, options)
+
+    def evaluate(
+        self,
+        data: Data = None,
+        /,
+        *,
+        token_count: float | None = None,
+        return_outputs: bool = False,
+    ) -> StepResult:
+        """Runs the forwards alone. There is a loss if there are a loss function and targets."""
+        return self._run(
+            False, data, {"token_count": token_count, "return_outputs": return_outputs}
+        )
+
+    @property
+    def step_count(self) -> int:
+        """The number of the next training step."""
+        return self._open().step
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self._open().plan())
+
+    def synchronize(self) -> None:
+        """Waits until the device has done all earlier steps, and raises if they failed."""
+        blocking(self._open().synchronize)
+
+    def forget_shapes(self) -> None:
+        """Makes the next step learn static shapes again. Every rank calls it."""
+        self._open().forget_shapes()
+
+    def set_timeout(self, timeout: Seconds) -> None:
+        self._open().set_timeout(to_seconds("timeout", timeout))
+
+    def abort(self, reason: str = "aborted") -> None:
+        """Fails this rank and its peers. Safe from any thread."""
+        self._open().abort(reason.encode(errors="replace").decode())
+
+    def check(self) -> None:
+        """Raises the error with which the executor has failed, if it has."""
+        self._open().check()
+
+    def close(self) -> None:
+        """Ends the executor's threads, and leaves the process groups as they are."""
+        self._native = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def register_pre_hook(
+        self, hook: Callable[[HookEvent], object], *, kinds: Iterable[HookKind] = _KINDS
+    ) -> HookHandle:
+        """Calls `hook` before each piece of work of those kinds. An exception fails the step."""
+        return self._register(False, hook, kinds)
+
+    def register_post_hook(
+        self, hook: Callable[[HookEvent], object], *, kinds: Iterable[HookKind] = _KINDS
+    ) -> HookHandle:
+        """The same, after each that did not fail."""
+        return self._register(True, hook, kinds)
+
+    def register_abort_hook(self, hook: Callable[[ExecutorError], object]) -> HookHandle:
+        """Calls `hook` once, on whichever thread sees a failure, before the groups are closed."""
+
+        def call(code: str, message: str) -> None:
+            hook(ExecutorError(message, code))
+
+        return self._handle(self._open().add_abort_hook(self._lend(call)), call)
+
+    def check_finite(self, *, allow_infinity: bool = False) -> HookHandle:
+        """Fails a step at the first action that takes or gives a NaN or an infinity."""
+        weights: dict[int, Sequence[torch.Tensor]] = {
+            index: [weight for weight in runner.parameters() if not is_dtensor(weight)]
+            for index, runner in self._runners.items()
+        }
+        return HookHandle(self._open().add_finite_check(allow_infinity, weights), lambda: None)
+
+    def trace(self, *, skip_steps: int = 0, max_steps: int = 20) -> Tracer:
+        return Tracer(extension.Tracer(self._open(), skip_steps, max_steps))
+
+    def profile(self, *, skip_steps: int = 1, max_steps: int = 20) -> Profiler:
+        return Profiler(extension.Profiler(self._open(), skip_steps, max_steps))
+
+    def _open(self) -> extension.Executor:
+        if self._native is None:
+            raise ExecutorError("the executor is closed", "FAILED_PRECONDITION")
+        return self._native
+
+    def _lend(self, callback: Callable[..., Any]) -> Any:
+        self._callbacks.add(callback)
+        return weakref.proxy(callback)
+
+    def _handle(self, handle: extension.HookHandle, callback: Callable[..., Any]) -> HookHandle:
+        return HookHandle(handle, functools.partial(self._callbacks.discard, callback))
+
+    def _register(
+        self, post: bool, hook: Callable[[HookEvent], object], kinds: Iterable[HookKind]
+    ) -> HookHandle:
+        names = {kinds} if isinstance(kinds, str) else set(kinds)
+        mask = sum(1 << _KINDS.index(check_choice("kind", name, _KINDS)) for name in names)
+
+        def call(kind: int, *fields: Any) -> None:
+            hook(HookEvent(_KINDS[kind], *fields))
+
+        return self._handle(self._open().add_hook(post, mask, self._lend(call)), call)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [weight for runner in self._runners.values() for weight in runner.parameters()]
+
+    def _describe(self, runner: Runner) -> dict[str, Any]:
+        weights = [weight for weight in runner.parameters() if not is_dtensor(weight)]
+        norm, unreduced = self._sharded_norm, self._unreduced
+        if norm is not None:
+            weights.append(norm.stand_in)
+
+        def join() -> None:
+            runner.finish_reduction()
+            # This set is filled only for a step that takes the norm.
+            if norm is not None and runner.index in unreduced:
+                unreduced.remove(runner.index)
+                if not unreduced:
+                    norm.measure()
+
+        callbacks = {
+            "unshard": lambda: runner.wrappers.unshard(),
+            "reshard": lambda: runner.wrappers.reshard(),
+            "reduce_grad": runner.start_reduction,
+            "join": join,
+        }
+        managed = self._replaceable_stages or runner.wrappers or norm is not None
+        return {
+            "index": runner.index,
+            "forward": self._lend(runner.forward),
+            "parameters": weights,
+            "tied": dict(runner.stage.tied),
+            "routes": {stage: list(outputs) for stage, outputs in runner.stage.routes.items()},
+            "recompute": runner.stage.recompute,
+        } | {name: self._lend(each) if managed else None for name, each in callbacks.items()}
+
+    def _settings(
+        self,
+        group: dist.ProcessGroup | None,
+        loss_fn: Callable[..., torch.Tensor] | None,
+        options: ExecutorOptions,
+    ) -> dict[str, Any]:
+        given = options.get("timeout")
+        timeout = to_seconds(
+            "timeout", groups.default_timeout(group, self.device) if given is None else given
+        )
+        first_timeout = to_seconds("first_step_timeout", options.get("first_step_timeout", 900))
+        reductions = get_args(Reduction)
+        reduction = check_choice("reduction", options.get("reduction", "mean"), reductions)
+        shapes = check_choice("shapes", options.get("shapes", "static"), ("static", "dynamic"))
+        kind = check_choice("transport", options.get("transport", "c10d"), ("c10d", "nccl"))
+        connect = functools.partial(
+            groups.make_transport,
+            device=self.device,
+            kind=kind,
+            timeout=max(timeout, first_timeout),
+        )
+        share_loss = options.get("share_loss", False)
+        stand_ins = [] if self._sharded_norm is None else [self._sharded_norm.stand_in]
+        fields: dict[str, Any] = dict.fromkeys(("loss", "run_overlapped", "edit_plan"))
+        last = self._runners.get(self.schedule.num_stages - 1)
+        if last is not None and loss_fn is not None:
+            fields["loss"] = self._lend(functools.partial(last.loss, loss_fn, share_loss))
+        if (run := options.get("run_overlapped")) is not None:
+            fields["run_overlapped"] = self._lend(functools.partial(run))
+        if (edit := options.get("edit_plan")) is not None:
+            fields["edit_plan"] = self._lend(lambda plan: edit(Plan(plan))._value)
+        return fields | {
+            "reduction": reductions.index(reduction),
+            "dynamic": shapes == "dynamic",
+            "costs": costs_to_json(options.get("costs")),
+            "share_loss": share_loss,
+            "seed": options.get("seed"),
+            "first_step": options.get("first_step", 0),
+            "timeout": timeout,
+            "first_step_timeout": first_timeout,
+            "flight_record": os.fsencode(options.get("flight_record") or ""),
+            "transport": connect(group),
+            "data_parallel": connect(options.get("data_parallel")),
+            "shard_groups": [
+                (connect(each.group), [*each.replicated, *stand_ins])
+                for each in options.get("shard_groups", ())
+            ],
+        }
+
+    @contextlib.contextmanager
+    def _failing_peers(self) -> Iterator[None]:
+        """For work on this rank's own data, whose failure the peers would wait out."""
+        try:
+            yield
+        except BaseException as error:
+            self.abort(f"{type(error).__name__}: {error}")
+            raise
+
+    def _microbatches(self, data: Data) -> Sequence[Batch]:
+        count = self.schedule.num_microbatches
+        if data is None:
+            return [Batch()] * count
+        if isinstance(data, Batch):
+            return data.split(count)
+        if not isinstance(data, Sequence) or not all(isinstance(each, Batch) for each in data):
+            raise TypeError("a step takes a Batch or a list of them, as in Batch(x, target=y)")
+        if len(data) != count:
+            raise ValueError(f"{len(data)} microbatches were given, and the schedule has {count}")
+        return data
+
+    def _drive_fsdp(self) -> None:
+        runners = self._runners
+        if self._drives_fsdp or not any(each.wrappers.sharded for each in runners.values()):
+            return
+        self._drives_fsdp = True
+
+        def drive(after: bool, event: HookEvent) -> None:
+            action = event.action
+            if event.training and action is not None and action.is_compute:
+                wrappers = runners[action.stage].wrappers
+                (wrappers.after if after else wrappers.before)(action.kind)
+
+        self.register_pre_hook(functools.partial(drive, False), kinds=["compute"])
+        self.register_post_hook(functools.partial(drive, True), kinds=["compute"])
+
+    def _prepare_reductions(self, options: StepOptions) -> None:
+        takes_norm = options.get("max_grad_norm") is not None
+        if (takes_norm or self._averages) and list(map(id, self._parameters())) != list(
+            map(id, self._weights)
+        ):
+            raise ValueError(
+                "the stages have other weights than when the executor was made, and max_grad_norm "
+                "and data_parallel would miss them; make a new executor"
+            )
+        wrapped = any(runner.wrappers for runner in self._runners.values())
+        if (
+            takes_norm
+            and not options.get("reduce_gradients", True)
+            and (wrapped or self._sharded_norm)
+        ):
+            raise ValueError(
+                "max_grad_norm needs reduced gradients; set it only on the last step of an "
+                "accumulation"
+            )
+        if takes_norm and self._sharded_norm is not None:
+            self._unreduced.update(self._runners)
+
+    def _run(self, training: bool, data: Data, options: StepOptions) -> StepResult:
+        native = self._open()
+        if self._busy:
+            raise ExecutorError("the executor is already inside a call", "FAILED_PRECONDITION")
+        with self._failing_peers(), contextlib.ExitStack() as stack:
+            self._busy = True
+            stack.callback(setattr, self, "_busy", False)
+            batches = self._microbatches(data)
+            flat = [flatten(batch.args) for batch in batches]
+            targets: list[Tensors] = [
+                [] if batch.target is None else flatten(batch.target)[0] or [None]
+                for batch in batches
+            ]
+            backward = training and self._trains
+            returns_outputs = options.get("return_outputs", False)
+            call = Call(native.step, backward, batches, [each for _, each in flat], returns_outputs)
+            if backward:
+                self._prepare_reductions(options)
+                self._drive_fsdp()
+            for runner in self._runners.values():
+                runner.call = call
+                stack.callback(runner.end_call)
+                if runner.wrappers:
+                    stack.enter_context(runner.wrappers.step())
+            if self.device.type != "cpu":
+                # As torch.autograd.backward does, for the engine's device threads.
+                torch._C._stash_obj_in_tls("context", contextvars.copy_context())
+                stack.callback(torch._C._remove_obj_from_tls, "context")
+            max_norm = options.get("max_grad_norm")
+            loss, losses, outputs, norm = blocking(
+                native.run,
+                training,
+                [tensors for tensors, _ in flat],
+                targets,
+                options.get("token_count"),
+                options.get("loss_scale", 1.0),
+                options.get("reduce_gradients", True),
+                max_norm,
+                returns_outputs,
+            )
+        if self._sharded_norm is not None and norm is not None and max_norm is not None:
+            self._sharded_norm.clip(norm, max_norm)
+        rebuilt = [call.rebuild_outputs[index](each) for index, each in enumerate(outputs)]
+        return StepResult(loss, losses, rebuilt, norm)

@@ -1,0 +1,86 @@
+"""The settings of an executor and of one step. docs/python.md describes each."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal, TypedDict
+
+import torch
+import torch.distributed as dist
+
+from pipeloom._core import Action
+from pipeloom.costs import CostsLike, Path
+from pipeloom.schedule import Plan
+
+# In the order of the C++ enumeration.
+Reduction = Literal["mean", "sum", "per_token", "microbatch_mean"]
+Seconds = float | timedelta
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardGroup:
+    """Further ranks over which plain tensors are sharded by hand, for the gradient norm."""
+
+    group: dist.ProcessGroup
+    # Weights of which every member holds all.
+    replicated: Sequence[torch.Tensor] = ()
+
+
+class ExecutorOptions(TypedDict, total=False):
+    reduction: Reduction
+    shapes: Literal["static", "dynamic"]
+    costs: CostsLike
+    share_loss: bool
+    seed: int | None
+    first_step: int
+    data_parallel: dist.ProcessGroup | None
+    shard_groups: Sequence[ShardGroup]
+    transport: Literal["c10d", "nccl"]
+    timeout: Seconds | None
+    first_step_timeout: Seconds
+    flight_record: Path | None
+    run_overlapped: Callable[[Action, Callable[[], None], Callable[[], None]], object] | None
+    edit_plan: Callable[[Plan], Plan] | None
+
+
+class StepOptions(TypedDict, total=False):
+    token_count: float | None
+    loss_scale: float
+    reduce_gradients: bool
+    max_grad_norm: float | None
+    return_outputs: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class StepResult:
+    """All but `grad_norm` is on the last stage's rank alone. None of it holds a graph."""
+
+    # With `share_loss`, on every rank.
+    loss: torch.Tensor | None
+    microbatch_losses: list[torch.Tensor]
+    # With `return_outputs`: that of each microbatch.
+    outputs: list[Any]
+    # With `max_grad_norm`: the norm before clipping.
+    grad_norm: torch.Tensor | None
+
+
+def check_names(given: Mapping[str, object], options: type, owner: str) -> None:
+    known = options.__annotations__
+    if unknown := sorted(given.keys() - known.keys()):
+        raise TypeError(
+            f"{owner} does not support {', '.join(unknown)}; its options are {', '.join(known)}"
+        )
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+    return value
+
+
+def to_seconds(name: str, value: Seconds) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    if not seconds > 0:
+        raise ValueError(f"{name} must be positive, and is {value}")
+    # About 30 years, which stands in for infinity.
+    return min(seconds, 1e9)

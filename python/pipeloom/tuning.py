@@ -1,0 +1,100 @@
+"""Searches for the fastest schedule, as `pipeloom tune` does."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from pipeloom import _core
+from pipeloom.costs import Costs, CostsLike, LayerCosts, costs_to_json
+from pipeloom.errors import ScheduleError
+from pipeloom.schedule import Schedule
+
+
+class LayerRange(NamedTuple):
+    """A stage's layers: from `begin` up to, but not including, `end`."""
+
+    begin: int
+    end: int
+    recompute: bool
+
+
+class Candidate(NamedTuple):
+    """A registered schedule, at the same size and costs."""
+
+    name: str
+    value: float
+    peak_memory: float
+    fits: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class TuneResult:
+    schedule: Schedule
+    # Its objective, and the most that a rank holds.
+    value: float
+    peak_memory: float
+    # No schedule of the kinds that were searched does better.
+    lower_bound: float
+    # Those of its stages.
+    costs: Costs
+    # With `layers`: those of each stage.
+    split: list[LayerRange]
+    # Fastest first.
+    named: list[Candidate]
+    iterations: int
+
+    def _repr_svg_(self) -> str:
+        return self.schedule.draw("svg", costs=self.costs)
+
+
+def tune(
+    ranks: int,
+    microbatches: int,
+    stages_per_rank: int | None = None,
+    *,
+    costs: CostsLike = None,
+    layers: CostsLike = None,
+    max_memory: float | None = None,
+    objective: Literal["step", "span"] = "step",
+    seconds: float | None = None,
+    iterations: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    on_progress: Callable[[float, int, float], object] | None = None,
+) -> TuneResult:
+    """Give the `costs` of stages, or those of `layers` to have the split chosen too.
+
+    The search ends after `seconds` or `iterations`, or after 10 seconds. With `iterations`
+    alone, every process finds the same schedule. `on_progress` gets the seconds and iterations
+    so far, and the best value. Raises ScheduleError if nothing fits in `max_memory`.
+    """
+    if costs is not None and layers is not None:
+        raise ScheduleError("give costs or layers, not both")
+    if objective not in ("step", "span"):
+        raise ScheduleError(f"unknown objective {objective!r}; choose from step, span")
+    if isinstance(layers, str | os.PathLike):
+        layers = LayerCosts.load(layers)
+    schedule, value, peak, bound, stage_costs, split, named, done = _core.tune(
+        (ranks, microbatches, stages_per_rank or 0),
+        costs_to_json(costs if layers is None else layers),
+        layers is not None,
+        objective == "span",
+        math.inf if max_memory is None else max_memory,
+        seconds,
+        iterations,
+        seed,
+        threads or 0,
+        on_progress,
+    )
+    return TuneResult(
+        Schedule._wrap(schedule),
+        value,
+        peak,
+        bound,
+        Costs._from_json(stage_costs),
+        [LayerRange(*fields) for fields in split],
+        [Candidate(*fields) for fields in named],
+        done,
+    )

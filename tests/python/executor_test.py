@@ -1,0 +1,405 @@
+"""pipeloom.Executor, on Gloo ranks."""
+
+import copy
+import gc
+import json
+import os
+import signal
+import threading
+import time
+import traceback
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import WIDTH, assert_same_gradients, block, chain, data, mse, on_ranks, twins
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import pipeloom
+from pipeloom import Batch, Executor, ExecutorError, Stage
+
+
+def make(name, parts, rank, loss=mse, **options):
+    schedule = pipeloom.load(name)
+    mine = schedule.stages_of(rank)
+    return Executor(schedule, [parts[index] for index in mine], loss, **options), mine
+
+
+def test_every_schedule_gives_the_reference():
+    @on_ranks(2)
+    def _(rank):
+        for generator in pipeloom.generators():
+            if generator.forward_only:
+                continue
+            schedule = pipeloom.generate(generator.name, 2, 4)
+            parts, reference = twins(schedule.num_stages)
+            executor, mine = make(schedule, parts, rank, share_loss=True)
+            for _ in range(2):
+                x, y = data(10)
+                wanted = mse(chain(reference, x), y)
+                wanted.backward()
+                assert_close(executor.step(Batch(x, target=y)).loss, wanted)
+                evaluated = executor.evaluate(Batch(x, target=y), return_outputs=True)
+                assert_close(evaluated.loss, wanted)
+                if schedule.num_stages - 1 in mine:
+                    assert_close(torch.cat(evaluated.outputs), chain(reference, x))
+            assert_same_gradients(parts, reference, mine)
+            assert executor.step_count == 2
+
+
+class Spread(nn.Linear):
+    def forward(self, inputs, mask, scale):
+        hidden = super().forward(inputs["x"].mul_(2)) * mask
+        return [hidden.t().contiguous().t(), None, inputs["ids"], hidden > 0]
+
+
+class Middle(nn.Linear):
+    def forward(self, hidden, nothing, ids, positive, mask, scale):
+        assert nothing is None and ids.dtype == torch.int64 and positive.dtype == torch.bool
+        return super().forward(hidden * positive) * scale + ids
+
+
+class Join(nn.Linear):
+    def forward(self, hidden, mask, scale):
+        return {"y": super().forward(hidden) * mask, "name": "out"}
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_nested_data_of_changing_lengths(recompute):
+    @on_ranks(3)
+    def _(rank):
+        parts = [kind(WIDTH, WIDTH) for kind in (Spread, Middle, Join)]
+        reference = copy.deepcopy(parts)
+        stages = [Stage(part, recompute=recompute) for part in parts]
+
+        def loss(output, target, power):
+            return (output["y"] - target[0]).abs().pow(power).sum()
+
+        executor, mine = make(
+            "zb-h1:p=3,m=4", stages, rank, loss, shapes="dynamic", reduction="per_token"
+        )
+        for lengths in ([1, 7, 3, 2], [5, 2, 2, 9]):
+            batches = []
+            for length in lengths:
+                x, y = data(length)
+                ids, mask = torch.randint(5, (length, 1)), torch.rand(length, 1)
+                output = chain(reference, {"x": x.clone(), "ids": ids}, mask=mask, scale=3)
+                (loss(output, [y], 3) / sum(lengths)).backward()
+                batches.append(
+                    Batch(
+                        {"x": x, "ids": ids},
+                        target=[y],
+                        loss_kwargs={"power": 3},
+                        mask=mask,
+                        scale=3,
+                    )
+                )
+            result = executor.step(batches, token_count=sum(lengths), return_outputs=True)
+            if rank == 2:
+                assert result.outputs[-1]["name"] == "out"
+                assert_close(result.outputs[-1]["y"], output["y"])
+        assert_same_gradients(parts, reference, mine)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.before, self.inner, self.reentrant = block(), block(), reentrant
+
+    def forward(self, x):
+        return checkpoint(self.inner, self.before(x), use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_stages(reentrant):
+    @on_ranks(2)
+    def _(rank):
+        for name in ("interleaved", "zb-v"):
+            parts, reference = twins(4, lambda: Checkpointed(reentrant))
+            executor, mine = make(f"{name}:p=2,m=4", parts, rank)
+            x, y = data(8)
+            mse(chain(reference, x), y).backward()
+            executor.step(Batch(x, target=y))
+            assert_same_gradients(parts, reference, mine)
+
+
+def test_replicas_tied_weights_and_clipping():
+    @on_ranks(4)
+    def _(rank):
+        pipelines = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
+        replicas = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+        index, replica = divmod(rank, 2)
+        parts, reference = twins(2)
+        reference[1][0].weight = reference[0][0].weight
+        stages = [Stage(part, tied={"in": part[0].weight}) for part in parts]
+        executor, mine = make(
+            "1f1b:p=2,m=2", stages, index, group=pipelines[replica], data_parallel=replicas[index]
+        )
+        x, y = data(2, 4)
+        mse(chain(reference, x), y).backward()
+        norm = nn.utils.clip_grad_norm_(nn.ModuleList(reference).parameters(), 0.01)
+        result = executor.step(Batch(x[replica], target=y[replica]), max_grad_norm=0.01)
+        assert_close(result.grad_norm, norm)
+        assert_same_gradients(parts, reference, mine)
+
+
+def test_a_skip_connection_with_routes():
+    @on_ranks(3)
+    def _(rank):
+        parts, reference = twins(3)
+        x, y = data(4)
+        hidden = reference[0](x)
+        mse(reference[2](reference[1](hidden) * hidden.sin()), y).backward()
+        stages = [
+            Stage(lambda x: (h := parts[0](x), h.sin()), routes={1: [0], 2: [1]}),
+            parts[1],
+            lambda near, far: parts[2](near * far),
+        ]
+        schedule = pipeloom.load("zb-h1:p=3,m=4").replace(skips=[(0, 2)])
+        executor, mine = make(schedule, stages, rank)
+        executor.step(Batch(x, target=y))
+        assert_same_gradients(parts, reference, mine)
+
+
+def test_static_shapes_say_how_to_change():
+    @on_ranks(2)
+    def _(rank):
+        executor, _ = make("1f1b:p=2,m=2", twins(2)[0], rank)
+        for rows in (4, 6):
+            executor.forget_shapes()
+            x, y = data(rows)
+            executor.step(Batch(x, target=y))
+        x, y = data(8)
+        with pytest.raises(ExecutorError, match=r'shapes="dynamic".*forget_shapes'):
+            executor.step(Batch(x, target=y))
+
+
+class Bomb(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        explode()
+
+
+def explode(*_):
+    raise ZeroDivisionError("the stage blew up")
+
+
+@pytest.mark.parametrize("where", ["forward", "backward", "loss", "hook"])
+def test_an_exception_keeps_its_traceback_and_reaches_the_peer(where):
+    @on_ranks(2)
+    def _(rank):
+        last = {"forward": explode, "backward": Bomb.apply}.get(where, block())
+        loss = explode if where == "loss" else mse
+        executor, _ = make("zb-h1:p=2,m=2", [block(), last], rank, loss)
+        if where == "hook" and rank == 1:
+            executor.register_post_hook(explode, kinds=["compute"])
+        reasons = []
+        executor.register_abort_hook(reasons.append)
+        x, y = data(4)
+        expected = ZeroDivisionError if rank == 1 else ExecutorError
+        with pytest.raises(expected, match="the stage blew up") as raised:
+            executor.step(Batch(x, target=y))
+        if rank == 1:
+            assert traceback.extract_tb(raised.value.__traceback__)[-1].name == "explode"
+            assert "stage 1, microbatch 0" in raised.value.__notes__[0]
+        assert len(reasons) == 1 and "rank 1" in str(reasons[0])
+        with pytest.raises(ExecutorError, match="has failed"):
+            executor.step(Batch(x, target=y))
+
+
+class Opaque(torch.Tensor):
+    @staticmethod
+    def __new__(cls, like):
+        return torch.Tensor._make_wrapper_subclass(cls, like.shape)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return Opaque(args[0])
+
+
+@pytest.mark.parametrize(
+    ("first", "rows", "message"),
+    [
+        (nn.Identity(), 2, "2 rows, too few for 3 microbatches"),
+        (lambda x: {"x": x}, 3, "output 0 of stage 0 is a dict"),
+        (Opaque, 3, "subclass"),
+    ],
+)
+def test_one_ranks_bad_input_fails_both(first, rows, message):
+    @on_ranks(2)
+    def _(rank):
+        executor, _ = make("1f1b:p=2,m=3", [first, block()], rank)
+        with pytest.raises(Exception, match=message):
+            executor.step(Batch(data(rows)[0]) if rank == 0 else None)
+
+
+@pytest.mark.parametrize("during", ["start", "step"])
+def test_ctrl_c_ends_a_wait(during):
+    @on_ranks(2)
+    def _(rank):
+        side = dist.new_group()
+        if during == "step":
+            executor, _ = make("1f1b:p=2,m=2", twins(2)[0], rank)
+        if rank == 1:
+            # That this thread gets to run also shows that the wait has released the GIL.
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                executor.step() if during == "step" else make("1f1b:p=2,m=2", twins(2)[0], rank)
+        dist.barrier(side)
+
+
+def test_a_programs_own_sigint_handler_lets_the_step_finish():
+    @on_ranks(2)
+    def _(rank):
+        seen = []
+        signal.signal(signal.SIGINT, lambda *_: seen.append(1))
+        executor, _ = make("1f1b:p=2,m=2", twins(2)[0], rank)
+        executor.register_pre_hook(lambda _: os.kill(os.getpid(), signal.SIGINT), kinds=["step"])
+        x, y = data(4)
+        executor.step(Batch(x, target=y))
+        executor.check()
+        assert seen == [1]
+
+
+def test_a_timeout_runs_the_abort_hook_on_another_thread():
+    @on_ranks(2)
+    def _(rank):
+        side = dist.new_group()
+        executor, _ = make("1f1b:p=2,m=2", twins(2)[0], rank)
+        x, y = data(4)
+        executor.step(Batch(x, target=y))
+        if rank == 1:
+            threads = []
+            executor.register_abort_hook(lambda _: threads.append(threading.get_ident()))
+            executor.set_timeout(0.2)
+            with pytest.raises(ExecutorError, match="timed out") as raised:
+                executor.step(Batch(x, target=y))
+            assert raised.value.code == "DEADLINE_EXCEEDED"
+            assert len(threads) == 1 and threads[0] != threading.get_ident()
+        dist.barrier(side)
+
+
+def test_hooks_see_each_action_until_they_are_removed():
+    @on_ranks(2)
+    def _(rank):
+        executor, _ = make("zb-v:p=2,m=4", twins(4)[0], rank)
+        before, after = [], []
+        x, y = data(8)
+        with (
+            executor.register_pre_hook(before.append),
+            executor.register_post_hook(after.append, kinds=["compute"]),
+        ):
+            executor.step(Batch(x, target=y))
+        count = len(before)
+        executor.step(Batch(x, target=y))
+        assert len(before) == count and before[0].kind == "step"
+        assert tuple(event.action for event in after) == executor.schedule.rows[rank]
+        assert [e.id for e in after] == [e.id for e in before if e.kind == "compute"]
+        assert after[0].tensors[0].shape == (2, WIDTH) and after[0].finished
+        assert {e.peer for e in before if e.kind == "message"} == {1 - rank}
+
+
+def test_observers(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        parts = twins(2)[0]
+        parts[1].register_forward_hook(lambda *_: time.sleep(0.02))
+        executor, _ = make("zb-h1:p=2,m=2", parts, rank, flight_record=tmp_path / "flight")
+        x, y = data(4)
+        with executor.trace() as tracer, executor.profile() as profiler:
+            for _ in range(2):
+                executor.step(Batch(x, target=y))
+            tracer.write(tmp_path / "trace.json")
+            assert "<html" in executor.schedule.draw("html", measured=tracer.gather())
+            assert profiler.gather().forward[1] >= 20
+        executor.check_finite()
+        x[3, 0] = float("nan")
+        with pytest.raises(ExecutorError, match="0F1"):
+            executor.step(Batch(x, target=y))
+
+    names = {
+        event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    }
+    assert {"0F0", "1W1"} <= names
+    assert len(list((tmp_path / "flight").iterdir())) == 2
+
+
+def test_overlapped_pairs_plan_edits_and_context():
+    @on_ranks(2)
+    def _(rank):
+        parts, reference = twins(4)
+        pairs, plans, contexts = [], [], []
+
+        def backward_first(action, forward, backward):
+            pairs.append((action, forward))
+            backward()
+            forward()
+
+        def loss(output, target):
+            contexts.append(pipeloom.stage_context())
+            return mse(output, target)
+
+        executor, mine = make(
+            "dualpipe-v:p=2,m=4",
+            parts,
+            rank,
+            loss,
+            run_overlapped=backward_first,
+            edit_plan=lambda plan: plans.append(plan.digest) or plan,
+            first_step=7,
+        )
+        x, y = data(8)
+        mse(chain(reference, x), y).backward()
+        executor.step(Batch(x, target=y))
+        assert_same_gradients(parts, reference, mine)
+        assert executor.plan.digest in plans
+        with pytest.raises(RuntimeError, match="already run"):
+            pairs[0][1]()
+        assert contexts == [(3, m, 7, True, False, 0.25) for m in range(4) if rank == 0]
+
+
+def test_nothing_outlives_its_use():
+    @on_ranks(1)
+    def _(rank):
+        parts = twins(2)[0]
+        seen = []
+        for part in parts:
+            part.register_forward_hook(lambda _, __, output: seen.append(weakref.ref(output)))
+        executor = Executor("zb-v:p=1,m=2", parts, mse)
+        x, y = data(4)
+        result = executor.step(Batch(x, target=y))
+        assert len(seen) == 4 and all(each() is None for each in seen)
+        assert result.loss.grad_fn is None
+        executor.register_pre_hook(lambda _, owner=executor: None)
+        dead = weakref.ref(executor)
+        del executor
+        gc.collect()
+        assert dead() is None
+
+
+def test_bad_options_are_named():
+    @on_ranks(1)
+    def _(rank):
+        for options, message in [
+            ({"shape": "dynamic"}, "does not support shape"),
+            ({"reduction": "avg"}, "per_token"),
+            ({"timeout": 0}, "positive"),
+            ({"transport": "nccl", "group": dist.group.WORLD}, "NCCL|nccl"),
+        ]:
+            with pytest.raises((TypeError, ValueError, ExecutorError), match=message):
+                Executor("gpipe:p=1,m=2", block(), mse, **options)
+        with pytest.raises(ValueError, match=r"stages \[0, 1\]"):
+            Executor("zb-v:p=1,m=2", block(), mse)
+        with pytest.raises(ExecutorError, match="for 2 ranks"):
+            Executor("gpipe:p=2,m=2", block(), mse)
+        with Executor("gpipe:p=1,m=2", block(), mse) as executor, pytest.raises(TypeError):
+            executor.step(torch.ones(2))
+        with pytest.raises(ExecutorError, match="closed"):
+            executor.step()

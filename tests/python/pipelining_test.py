@@ -1,0 +1,480 @@
+"""pipeloom.pipelining and the bridge, beside torch.distributed.pipelining."""
+
+import inspect
+import os
+
+import pipeloom.bridge
+import pipeloom.pipelining as ours
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.pipelining as theirs
+from pipeloom.pipelining._sharding import add_unshards
+from ranks import WIDTH, assert_same_gradients, block, chain, data, mse, on_ranks, twins, whole
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import pipeloom
+
+SINGLE = ["GPipe", "1F1B"]
+V = ["ZBVZeroBubble", "DualPipeV"]
+SEVEN = [*SINGLE, "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", *V]
+CPU = torch.device("cpu")
+
+
+def placed(name, rank):
+    return [rank] if name in SINGLE else [rank, 3 - rank] if name in V else [rank, rank + 2]
+
+
+def build(library, name, parts, rank, loss=mse, group=None, get_mesh=None, csv=None, **arguments):
+    stages = [
+        library.PipelineStage(parts[i], i, len(parts), CPU, group=group, get_mesh=get_mesh)
+        for i in placed(name, rank)
+    ]
+    schedules = library.schedules
+    kind = schedules._PipelineScheduleRuntime if csv else schedules.get_schedule_class(name)
+    single = issubclass(kind, schedules.PipelineScheduleSingle)
+    schedule = kind(stages[0] if single else stages, n_microbatches=4, loss_fn=loss, **arguments)
+    if csv:
+        schedule._load_csv(str(csv))
+    return schedule
+
+
+def tensor_parallel(part, mesh, boundary, first, last):
+    """With a `boundary` placement, DTensors pass between stages."""
+    inner = boundary or Replicate()
+    plan = {
+        "0": ColwiseParallel(input_layouts=Replicate() if first else inner),
+        "2": RowwiseParallel(
+            output_layouts=Replicate() if last else inner,
+            use_local_output=last or boundary is None,
+        ),
+    }
+    parallelize_module(part, mesh, plan)
+
+
+def train(library, name, rank, mesh=None, mode=None, csv=None):
+    """The one training script. Returns its losses, outputs and gradients."""
+    torch.manual_seed(1)
+    parts = [block() for _ in range(2 if name in SINGLE else 4)]
+    group, replica = None, 0
+    if mesh is not None:
+        group, inner = mesh.get_group("pp"), mesh["inner"]
+        rank = group.rank()
+        for index in placed(name, rank):
+            if mode == "fsdp":
+                replica = inner.get_local_rank()
+                # PyTorch's split backward misses the weights that a forward has resharded.
+                fully_shard(parts[index][0], mesh=inner, reshard_after_forward=False)
+                fully_shard(parts[index], mesh=inner)
+            else:
+                boundary = {"tp": None, "dtensor": Replicate()}[mode]
+                tensor_parallel(parts[index], inner, boundary, index == 0, index == len(parts) - 1)
+                if library is theirs:
+                    # Its split backward fails on an output that is a view.
+                    parts[index].register_forward_hook(lambda _, __, output: output.clone())
+    schedule = build(library, name, parts, rank, group=group, csv=csv, get_mesh=lambda *_: inner)
+    mine = placed(name, rank)
+    weights = [weight for index in mine for weight in parts[index].parameters()]
+    record = []
+    for _ in range(2):
+        x, y = (each[replica] for each in data(2, 8))
+        losses = []
+        args = (x,) if 0 in mine else ()
+        output = schedule.step(*args, target=y if len(parts) - 1 in mine else None, losses=losses)
+        record.append((losses, output, [whole(weight.grad) for weight in weights]))
+        with torch.no_grad():
+            for weight in weights:
+                weight -= 0.1 * weight.grad
+                weight.grad = None
+    return record
+
+
+@pytest.mark.parametrize("mode", [None, "fsdp", "tp", "dtensor"])
+def test_one_script_gives_the_same_under_both_imports(tmp_path, mode):
+    csv = tmp_path / "schedule.csv"
+    pipeloom.load("v-half:p=2,m=4").save(csv)
+    cases = [*((name, None) for name in SEVEN), (V[0], csv)]
+    if mode is not None and "PIPELOOM_SEEDS" not in os.environ:
+        cases = [("1F1B" if mode == "tp" else "DualPipeV", None)]
+
+    @on_ranks(2 if mode is None else 4)
+    def _(rank):
+        mesh = mode and init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "inner"))
+        for name, file in cases:
+            wanted = train(theirs, name, rank, mesh, mode, file)
+            actual = train(ours, name, rank, mesh, mode, file)
+            assert_close(actual, wanted, rtol=1e-12, atol=1e-14, msg=lambda m, n=name: f"{n}: {m}")
+
+
+def test_the_classes_are_shaped_like_pytorchs():
+    names = [*SEVEN, "PipelineScheduleSingle", "PipelineScheduleMulti"]
+    bases = ["PipelineScheduleSingle", "PipelineScheduleMulti", "_PipelineScheduleRuntime"]
+    pairs = [(ours.PipelineStage, theirs.PipelineStage)]
+    for name in names:
+        mine, wanted = (each.schedules.get_schedule_class(name.upper()) for each in (ours, theirs))
+        assert mine is getattr(ours.schedules, wanted.__name__)
+        for base in [*bases, "_PipelineSchedule"]:
+            derives = issubclass(wanted, getattr(theirs.schedules, base))
+            assert issubclass(mine, getattr(ours.schedules, base)) == derives
+        pairs.append((mine, wanted))
+    for mine, wanted in pairs:
+        actual, expected = (
+            [(p.name, p.default) for p in inspect.signature(each).parameters.values()]
+            for each in (mine, wanted)
+        )
+        assert actual[: len(expected)] == expected
+    with pytest.raises(ValueError, match="DualPipeV"):
+        ours.schedules.get_schedule_class("zb-v")
+    with pytest.raises(ImportError, match="does not support pipeline"):
+        from pipeloom.pipelining import pipeline  # noqa: F401
+
+
+class Masked(nn.Linear):
+    def forward(self, x, mask, name):
+        assert name == "text" and torch.is_autocast_cache_enabled() is False
+        return super().forward(x) * mask
+
+
+def test_split_calls_accumulate_with_changing_shapes():
+    @on_ranks(2)
+    def _(rank):
+        for name in ("1F1B", "ZBVZeroBubble"):
+            parts, reference = twins(2 if name in SINGLE else 4, lambda: Masked(WIDTH, WIDTH))
+            placeholders = [nn.Linear(1, 1, device="meta") for _ in parts]
+
+            def loss(output, target, weight, shift):
+                return weight * mse(output, target + shift)
+
+            schedule = build(ours, name, placeholders, rank, loss)
+            mine = placed(name, rank)
+            for stage in schedule._stages:
+                stage.submod = parts[stage.stage_index]
+            for lengths in ([8] * 4, [12, 3, 5, 1]):
+                xs, ys = zip(*(data(2, length) for length in lengths), strict=True)
+                kwarg_mbs = [{"mask": torch.rand(2, n, 1), "name": "text"} for n in lengths]
+                call = {
+                    "arg_mbs": [(x,) for x in xs] if 0 in mine else None,
+                    "kwarg_mbs": kwarg_mbs,
+                    "target_mbs": list(ys),
+                    "loss_kwargs": {"weight": 3},
+                    "loss_kwarg_mbs": [{"shift": m} for m in range(4)],
+                    "return_outputs": False,
+                }
+                with torch.autocast("cpu", enabled=False, cache_enabled=False):
+                    wanted = [
+                        loss(chain(reference, xs[m], **kwarg_mbs[m]), ys[m], 3, m) for m in range(4)
+                    ]
+                    torch.stack(wanted).mean().backward()
+                    random_state = torch.get_rng_state()
+                    for method in (schedule.eval, schedule.step):
+                        losses = ["stale"]
+                        assert method(losses=losses, **call) is None
+                        if len(parts) - 1 in mine:
+                            assert_close(losses, wanted)
+                    assert torch.equal(random_state, torch.get_rng_state())
+                dist.barrier()
+            assert_same_gradients(parts, reference, mine)
+
+
+class Handed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, loss, gradient):
+        ctx.gradient = gradient
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx, scale):
+        return ctx.gradient * scale, None, None
+
+
+def test_scale_grads_reaches_a_loss_with_its_own_backward_and_the_input():
+    @on_ranks(2)
+    def _(rank):
+        parts, reference = twins(3)
+        x, y = data(8)
+        x, wanted = x.requires_grad_(), x.clone().detach().requires_grad_()
+        mse(chain(reference, wanted), y).backward()
+
+        def chunked(hidden, target):
+            leaf = hidden.detach().requires_grad_()
+            loss = mse(parts[2](leaf), target)
+            loss.backward()
+            return Handed.apply(hidden, loss.detach(), leaf.grad)
+
+        parts[1].head = parts[2]
+        parts[1].forward = lambda x: chain(list(parts[1])[:3], x)
+        build(ours, "1F1B", parts[:2], rank, chunked).step(x, target=y)
+        del parts[1].head
+        assert_same_gradients(parts, reference, [[0], [1, 2]][rank])
+        if rank == 0:
+            assert_close(x.grad, wanted.grad)
+
+
+def test_chunk_specs_examples_and_inference():
+    @on_ranks(2)
+    def _(rank):
+        parts, _ = twins(2)
+        x = data(3, 8)[0]
+        spec = theirs.microbatch.TensorChunkSpec(1)
+        example = torch.empty(3, 2, WIDTH, device="meta")
+        stage = ours.PipelineStage(parts[rank], rank, 2, CPU, example, example)
+        schedule = ours.ScheduleGPipe(stage, 4, args_chunk_spec=(spec,), output_merge_spec=spec)
+        with torch.inference_mode():
+            output = schedule.step(*[x][rank:])
+        assert_close(output, chain(parts, x) if rank == 1 else None)
+        stage = ours.PipelineStage(parts[rank], rank, 2, CPU, example)
+        with pytest.raises(Exception, match=r"input_args\[0\] of stage 0"):
+            ours.ScheduleGPipe(stage, 3).step(x)
+
+
+def test_dw_builder_runs_once_for_each_backward():
+    @on_ranks(1)
+    def _(rank):
+        runs = []
+        stages = [
+            ours.PipelineStage(block(), i, 2, CPU, dw_builder=lambda i=i: lambda: runs.append(i))
+            for i in range(2)
+        ]
+        x, y = data(4)
+        ours.ScheduleZBVZeroBubble(stages, 4, mse).step(x, target=y)
+        assert sorted(runs) == [0] * 4 + [1] * 4
+
+
+def test_a_pipeline_order_of_ones_own_is_run():
+    @on_ranks(1)
+    def _(rank):
+        parts, reference = twins(2)
+        stages = [ours.PipelineStage(part, i, 2, CPU) for i, part in enumerate(parts)]
+        schedule = ours.schedules.PipelineScheduleMulti(stages, 2, mse)
+        cells = ["0F0", "0F1", "1F1", "1F0", "", "1B0", "1I1", "0B1", "0B0", "1W1"]
+        schedule.pipeline_order[0] = list(map(ours.schedules._Action.from_str, cells))
+        x, y = data(4)
+        mse(chain(reference, x), y).backward()
+        schedule.step(x, target=y)
+        assert_same_gradients(parts, reference, range(2))
+        assert schedule.pipeline_order[0][-1].computation_type == theirs.schedules.BACKWARD_WEIGHT
+
+
+def test_what_is_not_supported_is_refused_by_name(tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        stages = [ours.PipelineStage(block(), index, 2, CPU) for index in range(2)]
+        runtime = ours.schedules._PipelineScheduleRuntime
+        for name in ("defer_pp_recv", "use_full_backward", "max_outstanding_sends", "novelty"):
+            with pytest.raises(TypeError, match=f"does not support {name}"):
+                runtime(stages, 2, mse, **{name: True})
+        with pytest.raises(TypeError, match=r"not of torch\.distributed"):
+            ours.Schedule1F1B(theirs.PipelineStage(block(), 0, 1, CPU), 2)
+        schedule = runtime(stages, 2, mse)
+        with pytest.raises(NotImplementedError, match="register_custom_function"):
+            schedule.register_custom_function(ours.schedules.FORWARD, print)
+        x, y = data(4)
+        with pytest.raises(RuntimeError, match="_load_csv"):
+            schedule.step(x, target=y)
+        path = tmp_path / "schedule.csv"
+        for text, message in [
+            ("0F0,1B0,1F0,0B0", "csv:1:5"),
+            ("0F0,1F0,1B0,0B0", "1 microbatches"),
+        ]:
+            path.write_text(text)
+            with pytest.raises(ValueError, match=message):
+                schedule._load_csv(path)
+        ours.ScheduleLoopedBFS(stages, 2, mse)._dump_csv(path)
+        schedule._load_csv(path, format="compute_comms")
+        for call, message in [
+            ({"arg_mbs": [(x,)]}, "1 entries"),
+            ({"arg_mbs": [x, x]}, "must be a tuple"),
+            ({"arg_mbs": [(x,), (x,)], "target": y}, "already split"),
+        ]:
+            with pytest.raises((TypeError, ValueError), match=message):
+                schedule.step(**call)
+        with torch.no_grad(), pytest.raises(RuntimeError, match="eval"):
+            schedule.step(x, target=y)
+        assert schedule.step(x, target=y).shape == y.shape
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_replicas_reduce_once_in_a_step(wrapper):
+    @on_ranks(4)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+        index, replica = divmod(rank, 2)
+        reductions = []
+
+        def counted(group, bucket):
+            reductions.append(1)
+            return allreduce_hook(group, bucket)
+
+        def make():
+            # The weight is derived, so W needs it whole.
+            part = block()
+            nn.utils.parametrize.register_parametrization(part[0], "weight", nn.Tanh())
+            return part
+
+        for number, name in enumerate(["1F1B", *V]):
+            parts, reference = twins(2 if name in SINGLE else 4, make)
+            mine = placed(name, index)
+            for i in mine:
+                if wrapper == "ddp":
+                    options = {
+                        "find_unused_parameters": number % 2,
+                        "gradient_as_bucket_view": number > 1,
+                    }
+                    parts[i] = DistributedDataParallel(
+                        parts[i], process_group=mesh.get_group("dp"), **options
+                    )
+                    parts[i].register_comm_hook(mesh.get_group("dp"), counted)
+                else:
+                    for module in (parts[i][0], parts[i]):
+                        fully_shard(module, mesh=mesh["dp"]).set_all_reduce_hook(reductions.append)
+            options = (
+                {}
+                if name in SINGLE
+                else {"max_active_stages": 1 + number % 2, "defer_reduce_grad_wait": number > 1}
+            )
+            schedule = build(ours, name, parts, index, group=mesh.get_group("pp"), **options)
+            for final in (True, False, True):
+                x, y = data(2, 8)
+                mse(chain(reference, x), y).backward()
+                reductions.clear()
+                schedule.step(x[replica], target=y[replica], finalize_gradients=final)
+                assert len(reductions) == final * len(mine) * (1 if wrapper == "ddp" else 2)
+                schedule.eval(x[replica])
+            assert_same_gradients(parts, reference, mine)
+
+            x, y = data(2, 8)
+            mse(chain(reference, x), y).backward()
+            norm = nn.utils.clip_grad_norm_(nn.ModuleList(reference).parameters(), 0.01)
+            schedule.step(x[replica], target=y[replica], step_options={"max_grad_norm": 0.01})
+            assert_close(schedule.last_result.grad_norm, norm)
+            assert_same_gradients(parts, reference, mine)
+
+
+def test_fsdp_sums_split_backwards_in_its_reduce_dtype():
+    @on_ranks(1)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (1,))
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float64)
+        models = twins(2)
+        x, y = data(8)
+        rows = "0F0 0F1 1F0 1F1 1I0 1I1 0I0 0I1 1W0 1W1 0W0 0W1"
+        for parts, schedule in zip(
+            models, (pipeloom.Schedule([rows]), "looped-bfs:p=1,m=2,v=2"), strict=True
+        ):
+            for part in parts:
+                fully_shard(part, mesh=mesh, mp_policy=policy)
+            pipeloom.Executor(schedule, parts, mse).step(pipeloom.Batch(x, target=y))
+        split, unsplit = (
+            [whole(w.grad) for p in parts for w in p.parameters()] for parts in models
+        )
+        assert_close(split, unsplit, rtol=1e-12, atol=0)
+
+
+def test_uneven_shards_and_a_dtensor_loss_cross():
+    @on_ranks(4)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "tp"))
+        parts, reference = twins(4, lambda: nn.Linear(WIDTH, WIDTH))
+        x, y = data(12)
+        wanted = (chain(reference, x) - y).square().sum()
+        wanted.backward()
+        schedule = pipeloom.load("zb-v:p=2,m=4")
+        mine = schedule.stages_of(rank // 2)
+        executor = pipeloom.Executor(
+            schedule,
+            [distribute_module(parts[index], mesh["tp"]) for index in mine],
+            lambda output, target: (output - target).square().sum(),
+            group=mesh.get_group("pp"),
+            reduction="sum",
+        )
+        batches = [
+            pipeloom.Batch(x, target=y)
+            for x, y in zip(
+                *(
+                    [distribute_tensor(rows, mesh["tp"], [Shard(0)]) for rows in each.split(3)]
+                    for each in (x, y)
+                ),
+                strict=True,
+            )
+        ]
+        result = executor.step(batches)
+        if 3 in mine:
+            assert_close(whole(result.loss), wanted)
+        assert_same_gradients(parts, reference, mine)
+
+
+def test_compiled_stages():
+    @on_ranks(1)
+    def _(rank):
+        parts, reference = twins(2)
+        compiled = [torch.compile(part, backend="aot_eager", dynamic=False) for part in parts]
+        stages = [ours.PipelineStage(part, i, 2, CPU) for i, part in enumerate(compiled)]
+        for kind in (ours.ScheduleInterleaved1F1B, ours.ScheduleZBVZeroBubble):
+            x, y = data(8)
+            mse(chain(reference, x), y).backward()
+            kind(stages, 4, mse).step(x, target=y)
+        assert_same_gradients(parts, reference, range(2))
+
+
+@pytest.mark.parametrize(
+    "name", ["looped-bfs:p=2,m=4,v=5", "interleaved-zb:p=2,m=6,v=4", "dualpipe-v:p=2,m=6"]
+)
+@pytest.mark.parametrize("capacity", [1, 2, 3])
+def test_no_more_stages_are_unsharded_than_asked(name, capacity):
+    schedule = pipeloom.load(name)
+    for lookahead in (1, 2, 5):
+        rows = [add_unshards(row, capacity, lookahead) for row in schedule.rows]
+        pipeloom.validate(schedule.replace(rows=rows)).check()
+        for row in rows:
+            level = peak = 0
+            for action in row:
+                level += {"UNSHARD": 1, "RESHARD": -1}.get(action.kind, 0)
+                peak = max(peak, level)
+            assert level == 0 and peak <= max(capacity, 2 * name.startswith("dual"))
+
+
+def test_live_schedules_are_validated():
+    @on_ranks(2)
+    def _(rank):
+        for name in SEVEN:
+            live = build(theirs, name, twins(2 if name in SINGLE else 4)[0], rank)
+            pipeloom.validate_torch(live).check()
+            assert pipeloom.from_torch(live).has_messages == (name not in SINGLE)
+            assert pipeloom.from_torch(live, comms=False).stages_of(rank) == placed(name, rank)
+        row = live.pipeline_order_with_comms[1]
+        first, second = [i for i, a in enumerate(row) if str(a) in ("1RECV_F0", "1RECV_F1")]
+        row.insert(first, row.pop(second))
+        assert pipeloom.validate_torch(live).diagnostics[0].code == "message-mismatch"
+
+
+def test_pytorchs_runtime_runs_our_schedules():
+    costs = pipeloom.Costs(forward=[1, 2, 1, 3], backward_weight=[2, 1, 1, 2], comm=0.3)
+    tuned = pipeloom.tune(2, 6, 2, costs=costs, max_memory=5, iterations=300, threads=1)
+    assert tuned.value < min(each.value for each in tuned.named if each.fits)
+    named = [pipeloom.generate(each.name, 2, 6) for each in pipeloom.generators()]
+
+    @on_ranks(2)
+    def _(rank):
+        for schedule in [tuned.schedule, *named]:
+            parts, reference = twins(schedule.num_stages)
+            mine = schedule.stages_of(rank)
+            stages = [theirs.PipelineStage(parts[i], i, len(parts), CPU) for i in mine]
+            runtime = pipeloom.to_torch(schedule, stages, mse if schedule.has_backward else None)
+            assert type(runtime) is theirs.schedules._PipelineScheduleRuntime
+            x, y = data(12)
+            wanted = chain(reference, x)
+            output = runtime.step(*[x][0 not in mine :], target=y)
+            assert_close(output, wanted if len(parts) - 1 in mine else None)
+            if schedule.has_backward:
+                mse(wanted, y).backward()
+                assert_same_gradients(parts, reference, mine)
+        stage = theirs.PipelineStage(block(), rank, 2, CPU)
+        with pytest.raises(pipeloom.ScheduleError, match="wrong losses"):
+            pipeloom.to_torch(pipeloom.Schedule(["0F0 0F1 0B0 0B1", "1F1 1F0 1B0 1B1"]), stage, mse)
