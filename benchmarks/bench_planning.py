@@ -7,7 +7,7 @@ import time
 from types import SimpleNamespace
 
 import harness
-from harness import PIPELOOM, PYTORCH
+from harness import PIPELOOM, PYTHON, PYTORCH
 
 CLASSES = {"interleaved": "ScheduleInterleaved1F1B", "zb-v": "ScheduleZBVZeroBubble"}
 
@@ -17,6 +17,19 @@ def plan(name: str, ranks: int, microbatches: int, goal: str) -> dict[str, float
     command = [harness.BIN / "bench_planning", f"{name}:p={ranks},m={microbatches},v=2", goal]
     result: dict[str, float] = json.loads(subprocess.check_output(list(map(str, command))))
     return result
+
+
+def plan_in_python(name: str, ranks: int, microbatches: int) -> float:
+    """Times the same work through our Python package."""
+    import pipeloom
+
+    start = time.perf_counter()
+    schedule = pipeloom.generate(name, ranks, microbatches, 2)
+    pipeloom.validate(schedule).check()
+    schedule = schedule.with_messages()
+    seconds = time.perf_counter() - start
+    assert schedule.has_messages
+    return seconds
 
 
 def plan_in_pytorch(name: str, ranks: int, microbatches: int) -> float:
@@ -42,6 +55,7 @@ def main() -> None:
     parser.add_argument("--microbatches", type=harness.positive, default=1024)
     args = parser.parse_args()
     size = (args.ranks, args.microbatches)
+    with_python = PYTHON in args.runners if args.runners else harness.has_python_interface()
     rows: dict[str, dict[str, list[float]]] = {}
     for name in CLASSES:
         messages = rows[name] = {PIPELOOM: []}
@@ -51,6 +65,8 @@ def main() -> None:
                 messages[PYTORCH] = [plan_in_pytorch(name, *size) * 1e3]
             messages[PIPELOOM].append(plan(name, *size, "messages")["seconds"] * 1e3)
             full[PIPELOOM].append(plan(name, *size, "plan")["seconds"] * 1e3)
+            if with_python:
+                messages.setdefault(PYTHON, []).append(plan_in_python(name, *size) * 1e3)
     harness.compare("planning, ms", rows)
     print()
     for name in CLASSES:
