@@ -13,6 +13,7 @@
 #include "pipeloom/executor/transports/gloo.h"
 #include "pipeloom/executor/transports/local.h"
 #include "tests/support/status.h"
+#include "tests/torch_support/cluster.h"
 
 namespace pipeloom {
 namespace {
@@ -22,14 +23,7 @@ using End = std::shared_ptr<Transport>;
 using std::chrono::milliseconds;
 using test::FailsWith;
 using test::Must;
-
-void OnThreads(int count, const std::function<void(int)>& body) {
-  std::vector<std::future<void>> ranks(count);
-  for (int rank = 0; rank < count; ++rank) {
-    ranks[rank] = std::async(std::launch::async, body, rank);
-  }
-  for (auto& rank : ranks) rank.get();
-}
+using test::OnThreads;
 
 absl::Status Await(absl::StatusOr<std::unique_ptr<Pending>> pending) {
   return pending.ok() ? (*pending)->Wait() : pending.status();

@@ -17,10 +17,10 @@ OVERRUN = 15
 @pytest.mark.parametrize(
     "case",
     [
-        Case("kill", ranks=2, pipelines=2, victim=2, at=31),
-        Case("stop", "zb-v", ranks=2, victim=0, at=40),
-        Case("throw", "interleaved", victim=2, share_loss=True),
-        Case("cut", victim=1, peer=2, at=17),
+        Case("kill", ranks=2, pipelines=2, victim=2, at=31, timeout=20),
+        Case("stop", "zb-v", ranks=2, victim=0, at=40, timeout=5),
+        Case("throw", "interleaved", victim=2, share_loss=True, timeout=20),
+        Case("cut", victim=1, peer=2, at=17, timeout=5),
     ],
     ids=lambda case: case.fault,
 )

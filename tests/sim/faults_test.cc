@@ -61,7 +61,6 @@ Clock::duration RunFault(uint64_t seed) {
   std::vector<ExecutorOptions> options(
       world, {.shapes = dynamic ? Shapes::kDynamic : Shapes::kStatic,
               .share_loss = share_loss,
-              .timeout = kTimeout,
               .flight_recorder = {.folder = folder.path}});
   const auto join = [&](int first, int stride, int count, auto field) {
     std::vector<int> ranks(count);
@@ -78,8 +77,11 @@ Clock::duration RunFault(uint64_t seed) {
 
   Clock::time_point struck;
   Action place;
+  std::vector<Executor*> executors(world);
   const auto strike = [&](const HookEvent& event) {
     if (event.kind != HookKind::kCompute || countdown-- != 0) return;
+    // Only now, so that a loaded machine causes no timeout of its own.
+    for (Executor* executor : executors) executor->SetTimeout(kTimeout);
     struck = Clock::now();
     place = event.action;
     switch (fault) {
@@ -115,6 +117,7 @@ Clock::duration RunFault(uint64_t seed) {
     SmallRank job(schedule, std::move(options[rank]));
     EXPECT_OK(job.Steps(1));
     EXPECT_OK(job.executor().Synchronize());
+    executors[rank] = &job.executor();
     warm.arrive_and_wait();
     if (rank == victim) {
       job.executor().hooks().AddPre([&](const HookEvent& event) {
