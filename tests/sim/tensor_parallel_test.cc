@@ -30,7 +30,7 @@ using torch::autograd::variable_list;
 
 // A stage's own all-reduce, in the order of the current stream.
 at::Tensor Sum(Transport& group, const at::Tensor& part) {
-  const at::Tensor sum = part.clone(at::MemoryFormat::Contiguous);
+  at::Tensor sum = part.clone(at::MemoryFormat::Contiguous);
   const c10::Stream current =
       c10::impl::VirtualGuardImpl(sum.device().type()).getStream(sum.device());
   c10::Event event(sum.device().type());

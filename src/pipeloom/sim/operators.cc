@@ -192,7 +192,7 @@ class HostCall {
       if (views_[i].is_same(result)) return operands_[i].tensor;
     }
     const c10::DeviceGuard guard(*device_);
-    const at::Tensor tensor = at::detail::empty_strided_generic(
+    at::Tensor tensor = at::detail::empty_strided_generic(
         result.sizes(), result.strides(), DeviceAllocator(), kSimKeys,
         result.scalar_type());
     tensor._set_conj(result.is_conj());

@@ -133,7 +133,7 @@ class NcclTransport final : public Transport {
 
   absl::Status CheckOverlap() const override {
     if (parts_.options.allow_unordered_communicators) return absl::OkStatus();
-    const absl::Status ordered = comm_.api().CheckImplicitLaunchOrder();
+    absl::Status ordered = comm_.api().CheckImplicitLaunchOrder();
     if (ordered.ok()) return ordered;
     return absl::FailedPreconditionError(absl::StrCat(
         "NCCL may hang when two communicators run at once on one device; ",

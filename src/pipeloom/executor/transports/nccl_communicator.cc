@@ -93,8 +93,7 @@ absl::Status NcclCommunicator::Group(
 absl::StatusOr<Progress> NcclCommunicator::Poll() {
   const std::lock_guard lock(handle_->mutex);
   PIPELOOM_RETURN_IF_ERROR(Error());
-  const absl::StatusOr<Progress> progress =
-      api_->CommGetAsyncError(handle_->comm);
+  absl::StatusOr<Progress> progress = api_->CommGetAsyncError(handle_->comm);
   if (!progress.ok()) return Fail(progress.status());
   settling_ = *progress == Progress::kInProgress;
   return progress;
