@@ -42,8 +42,8 @@ using Pair = std::pair<int, int>;
 using Size = std::tuple<int, int, int>;
 
 template <typename Result>
-auto Get(Result result) {
-  return Unwrap(std::move(result), "_schedule_error");
+auto Get(Result&& result) {
+  return Unwrap(std::forward<Result>(result), "_schedule_error");
 }
 
 // For calls that may take long, or that call a generator written in Python.

@@ -37,9 +37,9 @@ using Handle = std::shared_ptr<Executor>;
 thread_local std::optional<py::error_already_set> raised;
 
 template <typename Result>
-auto Get(Result result) {
+auto Get(Result&& result) {
   if (raised) std::exchange(raised, std::nullopt)->restore();
-  return Unwrap(std::move(result), "_executor_error");
+  return Unwrap(std::forward<Result>(result), "_executor_error");
 }
 
 // Runs `body` without the GIL. If `interruptible`, Ctrl-C calls `abort`.
