@@ -115,7 +115,7 @@ at::Tensor Collectives::SquaredNorm() const {
 }
 
 at::Tensor Collectives::LossToShare(Call& call) const {
-  const at::Tensor loss =
+  at::Tensor loss =
       at::zeros({}, at::dtype(at::kDouble).device(streams_.device()));
   if (!call.has_last_stage) return loss;
   TotalLoss(call);
