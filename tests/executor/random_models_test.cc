@@ -2,6 +2,7 @@
 // model.
 
 #include <gtest/gtest.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include <random>
 #include <string>

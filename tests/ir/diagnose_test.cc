@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <random>
 
+#include "absl/strings/str_cat.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/flight/writer.h"
 #include "pipeloom/ir/flight_record.h"

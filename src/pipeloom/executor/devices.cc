@@ -41,7 +41,7 @@ absl::StatusOr<c10::Device> OpenDevice(c10::Device device, int default_index) {
     }
     at::globalContext().lazyInitDevice(device.type());
     if (index < 0) {
-      index = c10::impl::VirtualGuardImpl(device.type()).getDevice().index();
+      return c10::impl::VirtualGuardImpl(device.type()).getDevice();
     }
     return c10::Device(device.type(), static_cast<c10::DeviceIndex>(index));
   });

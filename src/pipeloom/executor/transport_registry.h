@@ -61,9 +61,10 @@ absl::Status RegisterTransport(TransportFactory factory);
 
 // Registers a class that has a constructor from a TransportSetup.
 template <typename T>
-absl::Status RegisterTransport(std::string name, c10::DeviceType device_type) {
+absl::Status RegisterTransport(const std::string& name,
+                               c10::DeviceType device_type) {
   return RegisterTransport(
-      {.name = std::move(name),
+      {.name = name,
        .device_type = device_type,
        .make = [](const TransportSetup& setup) -> std::shared_ptr<Transport> {
          return std::make_shared<T>(setup);

@@ -53,7 +53,7 @@ std::string ToString(const Collective& collective) {
 }
 
 std::string ToString(const PlanStep& step) {
-  const std::string action = ToString(step.action);
+  std::string action = ToString(step.action);
   switch (step.kind) {
     case StepKind::kCompute:
       return action;

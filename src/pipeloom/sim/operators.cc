@@ -95,12 +95,12 @@ void MapTensors(c10::IValue& value, const Map& map) {
   if (value.isTensor()) {
     value = map(value.toTensor());
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    c10::impl::GenericList list = value.toList().copy();
+    const c10::impl::GenericList list = value.toList().copy();
     for (size_t i = 0; i < list.size(); ++i) {
-      const c10::IValue item = list.get(i);
+      const c10::IValue& item = list.get(i);
       if (item.isTensor()) list.set(i, map(item.toTensor()));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 
