@@ -144,7 +144,7 @@ def test_expectations_and_budgets(check, flags, codes):
 
 def test_budgets_use_the_costs_and_forgive_rounding(check, tmp_path):
     costs = tmp_path / "costs.json"
-    costs.write_text('{"memory_forward": 0.1}')
+    costs.write_text('{"memory_forward": 0.1, "memory_input": -0.05, "memory_weight": -0.05}')
     three = "0F0,0F1,0F2,0B0,0B1,0B2"
     assert check(three, "--costs", costs, "--max-memory", 0.3)[0] == 0
     assert check(three, "--costs", costs, "--max-memory", 0.29)[0] == 1

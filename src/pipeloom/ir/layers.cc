@@ -8,6 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/json.h"
 #include "pipeloom/ir/status_macros.h"
@@ -80,6 +82,22 @@ absl::StatusOr<PerStage> ParsePerLayer(const Json& value, const char* key) {
     numbers.push_back(number);
   }
   return PerStage(std::move(numbers));
+}
+
+// A layer may become a stage, so its memory follows a costs file's rules.
+absl::Status SettleMemory(const Json& json, Costs& costs) {
+  Json memory = Json::object();
+  for (const char* key : {"memory_forward", "memory_input", "memory_weight"}) {
+    if (json.contains(key)) memory[key] = json[key];
+  }
+  const absl::StatusOr<Costs> settled = ParseCosts(memory.dump());
+  if (!settled.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrReplaceAll(settled.status().message(), {{"stage", "layer"}}));
+  }
+  costs.memory_input = settled->memory_input;
+  costs.memory_weight = settled->memory_weight;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<LayerRange> ParseRange(const Json& object) {
@@ -226,6 +244,7 @@ absl::StatusOr<LayerCosts> ParseLayerCosts(std::string_view bytes) {
                               JsonNumber(json["comm"], "comm"));
   }
   PIPELOOM_RETURN_IF_ERROR(CheckLayerCosts(layers));
+  PIPELOOM_RETURN_IF_ERROR(SettleMemory(json, layers.costs));
   return layers;
 }
 

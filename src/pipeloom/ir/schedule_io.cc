@@ -1,5 +1,6 @@
 #include "pipeloom/ir/schedule_io.h"
 
+#include <iostream>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,27 +17,44 @@
 #include "pipeloom/ir/schedule_file.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/text.h"
+#include "pipeloom/ir/verifier.h"
 
 namespace pipeloom {
 namespace {
 
-absl::StatusOr<Schedule> Parse(std::string bytes, const std::string& name) {
-  ScheduleFile file = ParseScheduleFile(std::move(bytes), 1);
-  if (file.errors.empty()) {
-    if (file.schedule.name.empty()) file.schedule.name = name;
-    return std::move(file.schedule);
-  }
-  const Diagnostic& error = file.errors.kept().front();
+std::string Describe(const Diagnostic& diagnostic, const ScheduleFile& file,
+                     const std::string& name) {
   std::string place = name;
-  if (error.span) {
-    const TextPosition at = PositionOf(file.text, error.span->offset);
+  if (diagnostic.span) {
+    const TextPosition at = PositionOf(file.text, diagnostic.span->offset);
     place = name.empty()
                 ? absl::StrCat("line ", at.line, ", column ", at.column)
                 : absl::StrCat(name, ":", at.line, ":", at.column);
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat(place, place.empty() ? "" : ": ", error.message,
-                   error.remedy.empty() ? "" : " (" + error.remedy + ")"));
+  return absl::StrCat(
+      place, place.empty() ? "" : ": ", diagnostic.message,
+      diagnostic.remedy.empty() ? "" : " (" + diagnostic.remedy + ")");
+}
+
+absl::StatusOr<Schedule> TakeSchedule(ScheduleFile file,
+                                      const std::string& name) {
+  if (!file.errors.empty()) {
+    return absl::InvalidArgumentError(
+        Describe(file.errors.kept().front(), file, name));
+  }
+  if (file.schedule.name.empty()) file.schedule.name = name;
+  return std::move(file.schedule);
+}
+
+// A Schedule has no place for what its reader passed over or reinterpreted, so
+// this is the last chance to say it. Notes only serve to explain errors.
+void PrintWarnings(const ScheduleFile& file, const std::string& name) {
+  for (const Diagnostic& warning : file.warnings) {
+    if (warning.severity == Severity::kNote && Verify(file.schedule).ok())
+      continue;
+    std::cerr << absl::StrCat("pipeloom: ", ToString(warning.severity), ": ",
+                              Describe(warning, file, name), "\n");
+  }
 }
 
 }  // namespace
@@ -53,12 +71,15 @@ std::optional<ScheduleFormat> ScheduleFormatOfPath(std::string_view path) {
 }
 
 absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes) {
-  return Parse(std::string(bytes), "");
+  return TakeSchedule(ParseScheduleFile(std::string(bytes), 1), "");
 }
 
 absl::StatusOr<Schedule> ReadSchedule(std::string_view path) {
   PIPELOOM_ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
-  return Parse(std::move(bytes), DisplayName(path));
+  ScheduleFile file = ParseScheduleFile(std::move(bytes), 1);
+  const std::string name = DisplayName(path);
+  if (file.errors.empty()) PrintWarnings(file, name);
+  return TakeSchedule(std::move(file), name);
 }
 
 absl::StatusOr<std::string> SerializeSchedule(const Schedule& schedule,

@@ -74,6 +74,12 @@ Validation Check(const Schedule& schedule, const ScheduleFile* file,
     if (file != nullptr) validation::CheckPyTorchFile(*file, errors);
     validation::CheckPyTorchSchedule(schedule, errors, remarks);
   }
+  // The reader's notes only serve to explain errors.
+  if (errors.empty()) {
+    std::erase_if(remarks, [](const Diagnostic& remark) {
+      return remark.severity == Severity::kNote;
+    });
+  }
   if (result.forward_only && result.actions > 0) {
     remarks.push_back({.code = DiagnosticCode::kForwardOnly,
                        .severity = Severity::kNote,

@@ -246,7 +246,13 @@ class CsvReader {
     }
   }
 
-  std::optional<std::string_view> FindBWithItsOwnW() {
+  // The cell that shows a file to be in the older dialect, and how it does.
+  struct Mark {
+    std::string_view cell;
+    std::string reason;
+  };
+
+  std::optional<Mark> FindBWithItsOwnW() {
     std::vector<std::pair<int, int>> weights;
     for (const std::vector<Action>& row : rows_) {
       for (const Action& action : row) {
@@ -255,23 +261,38 @@ class CsvReader {
       }
     }
     std::ranges::sort(weights);
-    std::optional<std::string_view> found;
+    std::optional<Mark> found;
     ForEachPlainB([&](const Action& action, std::string_view text) {
       const Action b =
           action.kind == ActionKind::kOverlap ? action.backward_half() : action;
-      if (!found &&
-          std::ranges::binary_search(weights, std::pair(b.stage, b.microbatch)))
-        found = text;
+      if (!found && std::ranges::binary_search(
+                        weights, std::pair(b.stage, b.microbatch))) {
+        found =
+            Mark{text, absl::StrFormat(
+                           "both %s and %s, and no I", Quoted(text),
+                           Quoted(ToString(Action::W(b.stage, b.microbatch))))};
+      }
     });
     return found;
   }
 
   // Older PyTorch wrote BW for today's B, and B for today's I.
   void ResolveDialect() {
-    std::optional<std::string_view> mark = old_backward_;
+    std::optional<Mark> mark;
+    if (old_backward_) mark = Mark{*old_backward_, Quoted(*old_backward_)};
     if (!mark && has_weight_ && !has_input_) mark = FindBWithItsOwnW();
     if (!mark) return;
-    Allow(*mark, "the older dialect, with BW for B and B for I");
+    Allow(mark->cell, "the older dialect, with BW for B and B for I");
+    // A note, unlike a warning, is shown only if the schedule is invalid.
+    file_.warnings.push_back(
+        {.severity = Severity::kNote,
+         .message = absl::StrFormat(
+             "the file is read as PyTorch's older dialect because it has %s; "
+             "messages call its B an I, and its BW a B",
+             mark->reason),
+         .span = SpanOf(mark->cell),
+         .remedy = "in today's dialect, write B for a full backward, and I for "
+                   "one that has a W"});
     ForEachPlainB([&](Action& action, std::string_view text) {
       LastKind(action) = ActionKind::kBackwardInput;
       if (!has_input_ || !file_.errors.empty()) return;
@@ -279,7 +300,7 @@ class CsvReader {
            absl::StrFormat(
                "%s is ambiguous: beside %s it is the input half of a backward, "
                "as older PyTorch wrote it, but the file also has I actions",
-               Quoted(text), Quoted(*mark)),
+               Quoted(text), Quoted(mark->cell)),
            "write B for a full backward and I for the input half, and no BW");
     });
   }

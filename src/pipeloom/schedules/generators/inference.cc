@@ -23,7 +23,7 @@ Generator Inference() {
           .aliases = {"ForwardOnly"},
           .summary = "forwards only",
           .bubble = "(p-1)F/v",
-          .memory = "none kept",
+          .memory = "m; 0 if memory_forward is 0",
           .stages_per_rank = StagesPerRank::Any(1),
           .forward_only = true,
           .generate = Build};
