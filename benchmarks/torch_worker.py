@@ -1,6 +1,7 @@
 """One rank of a runner that has the interface of torch.distributed.pipelining.
 
 Usage: torch_worker.py MODULE DEVICE. harness.py describes what it reads and writes.
+PIPELOOM_BENCH_SHAPES=dynamic measures pipeloom.pipelining with its default shapes.
 """
 
 import gc
@@ -47,8 +48,11 @@ def pipeline(
         api.PipelineStage(module, index, count, device)
         for module, index in zip(modules, indices, strict=True)
     ]
+    # PyTorch's shapes are always static.
+    shapes = os.environ.get("PIPELOOM_BENCH_SHAPES") or "static"
+    options = {"shapes": shapes} if api.__name__ == "pipeloom.pipelining" else {}
     schedule = getattr(api, CLASSES[name])(
-        stages[0] if name == "1f1b" else stages, microbatches, loss_fn=model.loss
+        stages[0] if name == "1f1b" else stages, microbatches, loss_fn=model.loss, **options
     )
     inputs, targets = model.batch(microbatches, device)
     args = [inputs] if 0 in indices else []
