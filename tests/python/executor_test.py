@@ -146,6 +146,43 @@ def test_replicas_tied_weights_and_clipping():
         assert_same_gradients(parts, reference, mine)
 
 
+def test_tied_weights_are_checked_by_name():
+    class Head(nn.Linear):
+        def forward(self, output, target):
+            return mse(super().forward(output), target)
+
+    @on_ranks(1)
+    def _(rank):
+        parts, reference = twins(2, lambda: nn.Linear(WIDTH, WIDTH))
+        for module, weight, message in [
+            (parts[0], "wieght", "'in' of stage 0 names 'wieght'"),
+            (torch.sin, "weight", "'in' of stage 0 names 'weight'"),
+            (parts[0], 3, "'in' of stage 0 must be a tensor"),
+        ]:
+            with pytest.raises((TypeError, ValueError), match=message):
+                Executor("zb-v:p=1,m=2", [Stage(module, tied={"in": weight}), parts[1]], mse)
+
+        head = Head(WIDTH, WIDTH, bias=False)
+        stages = [Stage(parts[0], tied={"in": "weight"}), Stage(parts[1], tied={"in": head.weight})]
+        executor = Executor("zb-v:p=1,m=2", stages, head)
+        x, y = data(4)
+        mse(chain(reference, x) @ reference[0].weight.T, y).backward()
+        executor.step(Batch(x, target=y))
+        assert_same_gradients(parts, reference, range(2))
+        assert_close(head.weight.grad, reference[0].weight.grad)
+        head.load_state_dict(copy.deepcopy(head.state_dict()), assign=True)
+        with pytest.raises(ValueError, match="'in' is no longer a parameter of stage 1"):
+            executor.step(Batch(x, target=y))
+
+
+def test_one_ranks_bad_step_option_fails_both():
+    @on_ranks(2)
+    def _(rank):
+        executor, _ = make("1f1b:p=2,m=2", twins(2)[0], rank, timeout=30, first_step_timeout=30)
+        with pytest.raises(Exception, match="does not support clip"):
+            executor.step(**({"clip": 1} if rank == 0 else {}))
+
+
 def test_a_skip_connection_with_routes():
     @on_ranks(3)
     def _(rank):

@@ -1,5 +1,6 @@
 """pipeloom.pipelining and the bridge, beside torch.distributed.pipelining."""
 
+import copy
 import inspect
 import os
 
@@ -217,6 +218,176 @@ def test_scale_grads_reaches_a_loss_with_its_own_backward_and_the_input():
             assert_close(x.grad, wanted.grad)
 
 
+class Shifted(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.p = nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self, x, own, nested):
+        x = x["x"] if isinstance(x, dict) else x
+        return super().forward(x + own) * self.p + nested["v"][0] * nested["v"][1]
+
+
+@pytest.mark.parametrize("kind", [ours.ScheduleInterleaved1F1B, ours.ScheduleZBVZeroBubble])
+def test_scale_grads_divides_each_leaf_once(kind):
+    @on_ranks(1)
+    def _(rank):
+        def loss(output, target, scale):
+            return mse(output * scale["by"], target[0])
+
+        def gradients(pipelined):
+            torch.manual_seed(1)
+            parts = [Shifted(), Shifted()]
+            x, y, q, r, s = (torch.randn(4, 2, WIDTH, requires_grad=True) for _ in range(5))
+            stages = [ours.PipelineStage(part, i, 2, CPU) for i, part in enumerate(parts)]
+            schedule = kind(stages, 4, loss)
+            for _ in range(2):
+                args = [({"x": x[m]},) for m in range(4)]
+                kwargs = [
+                    {"own": parts[0].p, "nested": {"v": [q, r[m] - parts[1].p]}} for m in range(4)
+                ]
+                targets = [[y[m]] for m in range(4)]
+                shared = {"scale": {"by": s}}
+                if pipelined:
+                    schedule.step(
+                        arg_mbs=args, kwarg_mbs=kwargs, target_mbs=targets, loss_kwargs=shared
+                    )
+                else:
+                    for m in range(4):
+                        output = chain(parts, *args[m], **kwargs[m])
+                        (loss(output, targets[m], **shared) / 4).backward()
+            return [each.grad for each in (x, y, q, r, s, *nn.ModuleList(parts).parameters())]
+
+        assert_close(gradients(True), gradients(False))
+
+
+def replace_weights(stage, wanted, how):
+    if how == "assign":
+        stage.submod.load_state_dict(copy.deepcopy(wanted.state_dict()), assign=True)
+    elif how == "to_empty":
+        stage.submod.to("meta").to_empty(device=CPU).load_state_dict(wanted.state_dict())
+    else:
+        stage.submod = copy.deepcopy(wanted)
+
+
+@pytest.mark.parametrize("how", ["assign", "to_empty", "submod"])
+def test_replaced_weights_stay_tied_or_are_refused(how):
+    @on_ranks(2)
+    def _(rank):
+        parts, reference = twins(2)
+        reference[1][0].weight = reference[0][0].weight
+        x, y = data(8)
+        mse(chain(reference, x), y).backward()
+        stale, named = (
+            ours.PipelineStage(parts[rank], rank, 2, CPU, tied={"in": weight})
+            for weight in (parts[rank][0].weight, "0.weight")
+        )
+        refused, schedule = (ours.Schedule1F1B(stage, 4, mse) for stage in (stale, named))
+        for stage in (stale, named):
+            replace_weights(stage, reference[rank], how)
+        with pytest.raises(ValueError, match=f"'in' is no longer a parameter of stage {rank}"):
+            refused.step(x, target=y)
+        schedule.step(x, target=y)
+        assert_same_gradients({rank: named.submod}, reference, [rank])
+
+        if rank == 1:
+            replace_weights(named, reference[rank], how)
+        schedule.eval(x)
+        dist.barrier()
+        with pytest.raises(Exception, match="'in' is no longer a parameter of stage 1"):
+            schedule.step(x, target=y)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ({"arg_mbs": [()]}, "1 entries"),
+        ({"arg_mbs": [0] * 4}, "must be a tuple"),
+        ({"kwarg_mbs": ({},) * 4}, "must be a list"),
+        ({"target_mbs": [0] * 4, "target": 0}, "already split"),
+        ({"loss_kwarg_mbs": [{}]}, "1 entries"),
+        ({"losses": ()}, "losses must be a list"),
+        ({"step_options": {"clip": 1}}, "does not support clip"),
+        ({}, "call eval"),
+    ],
+)
+def test_one_ranks_bad_argument_fails_both(call, message):
+    @on_ranks(2)
+    def _(rank):
+        schedule = build(ours, "1F1B", twins(2)[0], rank, timeout=30, first_step_timeout=30)
+        with (
+            torch.set_grad_enabled(rank == 1 or bool(call)),
+            pytest.raises(Exception, match=message),
+        ):
+            schedule.step(**(call if rank == 0 else {"target": data(8)[1]}))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("recompute", True), ("tied", {"a": "0.bias"}), ("routes", {1: [0]}), ("dw_builder", list)],
+)
+def test_settings_are_fixed_by_the_first_step(name, value):
+    @on_ranks(1)
+    def _(rank):
+        parts, reference = twins(1)
+        x, y = data(8)
+        (4 * mse(chain(reference, x), y)).backward()
+        schedule = build(ours, "1F1B", parts, rank)
+        schedule.scale_grads = False
+        schedule.step(x, target=y)
+        schedule.scale_grads = False
+        with pytest.raises(RuntimeError, match="scale_grads cannot be changed"):
+            schedule.scale_grads = True
+        assert schedule.scale_grads is False
+        setattr(schedule._stages[0], name, value)
+        with pytest.raises(RuntimeError, match=f"{name} of stage 0 cannot be changed"):
+            schedule.step(x, target=y)
+        assert_same_gradients(parts, reference, [0])
+
+
+def test_a_refused_step_leaves_the_gradients():
+    @on_ranks(1)
+    def _(rank):
+        parts, reference = twins(1)
+        x, y = data(8)
+        mse(chain(reference, x), y).backward()
+        schedule = build(ours, "1F1B", parts, rank)
+        schedule.step(x, target=y)
+        with pytest.raises(Exception, match="max_grad_norm"):
+            schedule.step(x, target=y, step_options={"max_grad_norm": -1.0})
+        assert_same_gradients(parts, reference, [0])
+
+
+@pytest.mark.parametrize("shard", [fully_shard, distribute_module])
+def test_check_finite_sees_dtensor_weights(shard):
+    class Root(nn.Linear):
+        def forward(self, x):
+            # The output is finite, and the gradient of the bias is not.
+            return x @ self.weight + self.bias.sqrt()
+
+    @on_ranks(1)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (1,))
+        part = Root(WIDTH, WIDTH)
+        nn.init.zeros_(part.bias)
+        x, y = data(2)
+        if shard is fully_shard:
+            fully_shard(part, mesh=mesh)
+        else:
+            distribute_module(part, mesh)
+            x, y = (distribute_tensor(each, mesh) for each in (x, y))
+        executor = pipeloom.Executor("gpipe:p=1,m=1", part, mse)
+        batches = [pipeloom.Batch(x, target=y)]
+        executor.check_finite().remove()
+        with executor.check_finite(allow_infinity=True):
+            executor.step(batches)
+        executor.check_finite()
+        executor.evaluate(batches)
+        part.zero_grad()
+        with pytest.raises(pipeloom.ExecutorError, match=r"stage 0 ended step 1 .* weight 'bias'"):
+            executor.step(batches)
+
+
 def test_chunk_specs_examples_and_inference():
     @on_ranks(2)
     def _(rank):
@@ -288,15 +459,6 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path):
                 schedule._load_csv(path)
         ours.ScheduleLoopedBFS(stages, 2, mse)._dump_csv(path)
         schedule._load_csv(path, format="compute_comms")
-        for call, message in [
-            ({"arg_mbs": [(x,)]}, "1 entries"),
-            ({"arg_mbs": [x, x]}, "must be a tuple"),
-            ({"arg_mbs": [(x,), (x,)], "target": y}, "already split"),
-        ]:
-            with pytest.raises((TypeError, ValueError), match=message):
-                schedule.step(**call)
-        with torch.no_grad(), pytest.raises(RuntimeError, match="eval"):
-            schedule.step(x, target=y)
         assert schedule.step(x, target=y).shape == y.shape
 
 

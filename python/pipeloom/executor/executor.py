@@ -17,6 +17,7 @@ from pipeloom.executor import groups
 from pipeloom.executor._native import blocking, extension
 from pipeloom.executor.batch import Batch, Tensors, flatten
 from pipeloom.executor.boundary import is_dtensor
+from pipeloom.executor.finite import check_sharded_gradients
 from pipeloom.executor.hooks import HookEvent, HookHandle, HookKind, Profiler, Tracer
 from pipeloom.executor.options import (
     ExecutorOptions,
@@ -98,7 +99,9 @@ class Executor:
 
         self._weights = self._parameters()
         sharded = [weight for weight in self._weights if is_dtensor(weight)]
-        tied = [weight for stage in numbered.values() for weight in stage.tied.values()]
+        self._loss_fn = loss_fn
+        self._check_tied()
+        tied = [weight for each in self._runners.values() for weight in each.tied.tensors.values()]
         if any(map(is_dtensor, tied)):
             raise NotImplementedError("tied weights cannot be DTensors")
         if sharded and self._averages:
@@ -119,7 +122,6 @@ class Executor:
         `data` is a Batch to split, a list with one for each microbatch, or nothing on a rank
         that needs none.
         """
-        check_names(options, StepOptions, "step")
         return self._run(True, data, options)
 
     def evaluate(
@@ -194,12 +196,18 @@ class Executor:
         return self._handle(self._open().add_abort_hook(self._lend(call)), call)
 
     def check_finite(self, *, allow_infinity: bool = False) -> HookHandle:
-        """Fails a step at the first action that takes or gives a NaN or an infinity."""
+        """Fails a step at the first action that takes or gives a NaN or an infinity.
+
+        The gradients of DTensor weights are checked once, at the end of each training step, so
+        that error names the stage and the weight, and no action.
+        """
         weights: dict[int, Sequence[torch.Tensor]] = {
             index: [weight for weight in runner.parameters() if not is_dtensor(weight)]
             for index, runner in self._runners.items()
         }
-        return HookHandle(self._open().add_finite_check(allow_infinity, weights), lambda: None)
+        plain = self._open().add_finite_check(allow_infinity, weights)
+        hook = functools.partial(check_sharded_gradients, self._runners, allow_infinity)
+        return HookHandle(plain, self.register_post_hook(hook, kinds=["step"]).remove)
 
     def trace(self, *, skip_steps: int = 0, max_steps: int = 20) -> Tracer:
         return Tracer(extension.Tracer(self._open(), skip_steps, max_steps))
@@ -233,6 +241,10 @@ class Executor:
     def _parameters(self) -> list[torch.Tensor]:
         return [weight for runner in self._runners.values() for weight in runner.parameters()]
 
+    def _check_tied(self) -> None:
+        for runner in self._runners.values():
+            runner.tied.check(runner.module, self._loss_fn if runner.is_last else None)
+
     def _describe(self, runner: Runner) -> dict[str, Any]:
         weights = [weight for weight in runner.parameters() if not is_dtensor(weight)]
         norm, unreduced = self._sharded_norm, self._unreduced
@@ -258,7 +270,7 @@ class Executor:
             "index": runner.index,
             "forward": self._lend(runner.forward),
             "parameters": weights,
-            "tied": dict(runner.stage.tied),
+            "tied": runner.tied.tensors,
             "routes": {stage: list(outputs) for stage, outputs in runner.stage.routes.items()},
             "recompute": runner.stage.recompute,
         } | {name: self._lend(each) if managed else None for name, each in callbacks.items()}
@@ -377,6 +389,7 @@ class Executor:
         with self._failing_peers(), contextlib.ExitStack() as stack:
             self._busy = True
             stack.callback(setattr, self, "_busy", False)
+            check_names(options, StepOptions, "step")
             batches = self._microbatches(data)
             flat = [flatten(batch.args) for batch in batches]
             targets: list[Tensors] = [
@@ -387,6 +400,7 @@ class Executor:
             returns_outputs = options.get("return_outputs", False)
             call = Call(native.step, backward, batches, [each for _, each in flat], returns_outputs)
             if backward:
+                self._check_tied()
                 self._prepare_reductions(options)
                 self._drive_fsdp()
             for runner in self._runners.values():

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from pipeloom.executor.batch import Batch, Rebuild, Tensors, flatten
 from pipeloom.executor.boundary import Boundary, GetMesh, is_dtensor
+from pipeloom.executor.tied import Tied, TiedWeights
 from pipeloom.executor.wrappers import Wrappers
 
 
@@ -25,8 +26,9 @@ class Stage:
     _: dataclasses.KW_ONLY
     # The weights to clip and to average over replicas. The default is the module's.
     parameters: Sequence[torch.Tensor] | None = None
-    # Copies of weights that other stages hold too, under a name that they all use.
-    tied: Mapping[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    # Copies of weights that other stages hold too, under a name that they all use. Each is a
+    # tensor, or a parameter's name, which is looked up when the executor starts.
+    tied: Tied = dataclasses.field(default_factory=dict)
     # For a stage that this one feeds, the positions of the outputs that go there.
     routes: Mapping[int, Sequence[int]] = dataclasses.field(default_factory=dict)
     # Keep only each forward's inputs, and repeat it for the backward.
@@ -83,6 +85,7 @@ class Runner:
         # Is shown the tensors that the next forward takes and gives.
         self.check_once: Callable[[Tensors, Tensors], None] | None = None
         self.use(stage.module)
+        self.tied = TiedWeights(index, stage.tied, stage.module)
 
     def use(self, module: Callable[..., Any]) -> None:
         self.module = module

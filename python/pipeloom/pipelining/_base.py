@@ -10,7 +10,7 @@ from pipeloom.analysis import validate
 from pipeloom.executor import Batch, Executor, ExecutorOptions, HookEvent, StepOptions, StepResult
 from pipeloom.executor.batch import split
 from pipeloom.executor.options import check_names
-from pipeloom.executor.sharded_norm import local_gradients
+from pipeloom.pipelining._scaling import dividing, leaves_behind
 from pipeloom.pipelining.stage import PipelineStage
 from pipeloom.schedule import Schedule
 
@@ -31,14 +31,6 @@ def _run_deferred(builders: dict[int, Callable[[], Callable[..., None]]], event:
     action = event.action
     if action is not None and action.kind in ("W", "B") and action.stage in builders:
         builders[action.stage]()()
-
-
-def _scale_gradient(value: Any, factor: float) -> Any:
-    if not (isinstance(value, torch.Tensor) and value.requires_grad):
-        return value
-    alias = value.view_as(value)
-    alias.register_hook(lambda gradient: None if gradient is None else gradient * factor)
-    return alias
 
 
 def _merge(outputs: list[Any], spec: Any) -> Any:
@@ -95,7 +87,7 @@ class _PipelineSchedule:
         self._args_chunk_spec = args_chunk_spec
         self._kwargs_chunk_spec = kwargs_chunk_spec
         self._output_merge_spec = output_merge_spec
-        self.scale_grads = scale_grads
+        self._scale_grads = scale_grads
         self.stage_index_to_group_rank = dict(stages[0].stage_index_to_group_rank)
         self._options = options
         self._schedule: Schedule | None = None
@@ -129,6 +121,16 @@ class _PipelineSchedule:
         self._schedule, self._order = None, order
 
     @property
+    def scale_grads(self) -> bool:
+        return self._scale_grads
+
+    @scale_grads.setter
+    def scale_grads(self, value: bool) -> None:
+        if value != self._scale_grads:
+            self._check_unstarted("scale_grads")
+        self._scale_grads = value
+
+    @property
     def executor(self) -> Executor:
         """For hooks, tracing and profiling. The first use waits for every rank's."""
         if self._executor is None:
@@ -155,35 +157,36 @@ class _PipelineSchedule:
         `args` go to the first stage and `kwargs` to every stage. On the last stage's rank it fills
         `losses` and returns the joined outputs. `step_options` are those of `Executor.step`.
         """
-        training = self._has_backward
-        if training and self._backward_requires_autograd and not torch.is_grad_enabled():
-            raise RuntimeError("step() cannot train under torch.no_grad(); call eval() instead")
-        if losses is not None and not isinstance(losses, list):
-            raise TypeError(f"losses must be a list, not a {type(losses).__name__}")
-        options: StepOptions = {"reduce_gradients": finalize_gradients, **(step_options or {})}
-        check_names(options, StepOptions, "step_options")
-        options.setdefault("return_outputs", return_outputs)
-        count = self._n_microbatches
-        for_loss = self._check_list("loss_kwarg_mbs", loss_kwarg_mbs, dict, {})
-        for_loss = [{**(loss_kwargs or {}), **each} for each in for_loss]
+        # Any of these checks may fail on this rank alone.
+        with self.executor._failing_peers():
+            training = self._has_backward
+            if training and self._backward_requires_autograd and not torch.is_grad_enabled():
+                raise RuntimeError("step() cannot train under torch.no_grad(); call eval() instead")
+            if losses is not None and not isinstance(losses, list):
+                raise TypeError(f"losses must be a list, not a {type(losses).__name__}")
+            options: StepOptions = {"reduce_gradients": finalize_gradients, **(step_options or {})}
+            check_names(options, StepOptions, "step_options")
+            options.setdefault("return_outputs", return_outputs)
+            for_loss = self._check_list("loss_kwarg_mbs", loss_kwarg_mbs, dict, {})
+            for_loss = [{**(loss_kwargs or {}), **each} for each in for_loss]
 
-        if arg_mbs is None and kwarg_mbs is None and target_mbs is None:
-            with self.executor._failing_peers():
+            if arg_mbs is None and kwarg_mbs is None and target_mbs is None:
                 arg_mbs, kwarg_mbs = self._split(args, kwargs)
-                target_mbs = split(target, count, "the target")
-        else:
-            whole = ["positional inputs"] * bool(args) + ["target"] * (target is not None)
-            if whole or kwargs:
-                raise ValueError(
-                    f"{', '.join([*whole, *kwargs])} cannot go with inputs that are already split; "
-                    "pass all of them in arg_mbs, kwarg_mbs and target_mbs"
-                )
-            arg_mbs = self._check_list("arg_mbs", arg_mbs, tuple, ())
-            kwarg_mbs = self._check_list("kwarg_mbs", kwarg_mbs, dict, {})
-            target_mbs = self._check_list("target_mbs", target_mbs, object, None)
+                target_mbs = split(target, self._n_microbatches, "the target")
+            else:
+                whole = ["positional inputs"] * bool(args) + ["target"] * (target is not None)
+                if whole or kwargs:
+                    raise ValueError(
+                        f"{', '.join([*whole, *kwargs])} cannot go with inputs that are already "
+                        "split; pass all of them in arg_mbs, kwarg_mbs and target_mbs"
+                    )
+                arg_mbs = self._check_list("arg_mbs", arg_mbs, tuple, ())
+                kwarg_mbs = self._check_list("kwarg_mbs", kwarg_mbs, dict, {})
+                target_mbs = self._check_list("target_mbs", target_mbs, object, None)
+            batches = list(map(Batch._of, arg_mbs, kwarg_mbs, target_mbs, for_loss))
+            self._refresh_stages()
 
-        batches = list(map(Batch._of, arg_mbs, kwarg_mbs, target_mbs, for_loss))
-        result = self._run(batches, options)
+        result = self._run(batches, Batch._of(args, kwargs, target, None), options)
         self.last_result = StepResult(result.loss, result.microbatch_losses, [], result.grad_norm)
         if losses is not None and any(stage.is_last for stage in self._stages):
             losses[:] = result.microbatch_losses
@@ -197,9 +200,9 @@ class _PipelineSchedule:
         finally:
             self._has_backward = has_backward
 
-    def _check_unstarted(self) -> None:
+    def _check_unstarted(self, what: str = "the schedule") -> None:
         if self._executor is not None:
-            raise RuntimeError("the schedule cannot be changed after the first step")
+            raise RuntimeError(f"{what} cannot be changed after the first step")
 
     def _use(self, schedule: Schedule) -> None:
         self._check_unstarted()
@@ -250,6 +253,7 @@ class _PipelineSchedule:
             if stage._examples:
                 runner.boundary.learn_meshes(t for each in stage._examples.values() for t in each)
                 runner.check_once = stage._check_first_microbatch
+        self._stage_settings = [stage._settings() for stage in self._stages]
         builders = {s.stage_index: s.dw_builder for s in self._stages if s.dw_builder is not None}
         if builders:
             hook = functools.partial(_run_deferred, builders)
@@ -289,31 +293,28 @@ class _PipelineSchedule:
             )
         return chunks
 
-    def _run(self, batches: list[Batch], options: StepOptions) -> StepResult:
-        executor = self.executor
-        for stage in self._stages:
+    def _refresh_stages(self) -> None:
+        for stage, settings in zip(self._stages, self._stage_settings, strict=True):
+            for name, value in stage._settings().items():
+                if value != settings[name]:
+                    self._check_unstarted(f"{name} of stage {stage.stage_index}")
             stage.has_backward = self._has_backward
-            runner = executor._runners[stage.stage_index]
+            runner = self.executor._runners[stage.stage_index]
             if runner.module is not stage.submod:
                 runner.use(stage.submod)
+
+    def _run(self, batches: list[Batch], unsplit: Batch, options: StepOptions) -> StepResult:
+        executor = self.executor
         count = self._n_microbatches
         if not (self._has_backward and self._averages_losses and count > 1):
             return executor._run(self._has_backward, batches, options)
 
         # As in PyTorch, each backward starts from 1 and the sum is divided at the end, which is
-        # right for a loss that runs a backward of its own too. What earlier steps have left is
-        # multiplied first, so that it is not divided twice.
-        weights = executor._parameters()
-        if isinstance(self._loss_fn, torch.nn.Module):
-            weights += self._loss_fn.parameters()
-        if gradients := local_gradients(weights):
-            torch._foreach_mul_(gradients, count)
-        for batch in batches:
-            batch.args = tuple([_scale_gradient(each, 1 / count) for each in batch.args])
-            if batch.kwargs:
-                batch.kwargs = {k: _scale_gradient(v, 1 / count) for k, v in batch.kwargs.items()}
-        options["loss_scale"] = options.get("loss_scale", 1.0) * count
-        result = executor._run(True, batches, options)
-        if gradients := local_gradients(weights):
-            torch._foreach_div_(gradients, count)
-        return result
+        # right for a loss that runs a backward of its own too.
+        with executor._failing_peers():
+            weights = executor._parameters() + leaves_behind([unsplit, *batches])
+            if isinstance(self._loss_fn, torch.nn.Module):
+                weights += self._loss_fn.parameters()
+            options["loss_scale"] = options.get("loss_scale", 1.0) * count
+        with dividing(weights, count):
+            return executor._run(True, batches, options)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from pipeloom.executor import Stage
 from pipeloom.executor.boundary import GetMesh
+from pipeloom.executor.tied import Tied
 
 Examples = torch.Tensor | Sequence[torch.Tensor | None] | None
 
@@ -26,7 +27,8 @@ class PipelineStage:
     Shapes are learnt as tensors pass, with no trial run. Examples are optional: they are checked
     against the first microbatch, and the meshes of those that are DTensors are remembered.
 
-    `tied`, `routes` and `recompute` are pipeloom's own; see `pipeloom.Stage`.
+    `tied`, `routes` and `recompute` are pipeloom's own; see `pipeloom.Stage`. They and
+    `dw_builder` are read when a schedule's executor starts, and a later change is refused.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class PipelineStage:
         dw_builder: Callable[[], Callable[..., None]] | None = None,
         get_mesh: GetMesh | None = None,
         *,
-        tied: Mapping[str, torch.Tensor] | None = None,
+        tied: Tied | None = None,
         routes: Mapping[int, Sequence[int]] | None = None,
         recompute: bool = False,
     ) -> None:
@@ -94,11 +96,20 @@ class PipelineStage:
     def _as_stage(self) -> Stage:
         return Stage(
             self.submod,
-            tied=self.tied,
+            tied=dict(self.tied),
             routes=self.routes,
             recompute=self.recompute,
             get_mesh=self._get_mesh,
         )
+
+    def _settings(self) -> dict[str, object]:
+        """What an executor reads only once, in a form to compare."""
+        return {
+            "tied": {k: v if isinstance(v, str) else id(v) for k, v in self.tied.items()},
+            "routes": {stage: list(outputs) for stage, outputs in self.routes.items()},
+            "recompute": self.recompute,
+            "dw_builder": self.dw_builder,
+        }
 
     def _check_examples(self, name: str, actual: Sequence[torch.Tensor | None]) -> None:
         """A gradient's example is held against the tensor whose gradient it is."""

@@ -1,0 +1,84 @@
+"""Runs the Python samples of docs/python.md, as they stand on the page."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from ranks import assert_same_gradients, chain, data, mse, on_ranks, twins
+from torch.distributed.pipelining import PipelineStage
+
+import pipeloom
+
+PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
+# A sample that is added to the page fails here until it has a test.
+SCHEDULES, GENERATOR, LIVE, TO_TORCH, TRAINER, HOOKS = re.findall(
+    r"^```python\n(.*?)^```$", PAGE, re.DOTALL | re.MULTILINE
+)
+
+
+def run(sample, **names):
+    exec(compile(sample, "a sample of docs/python.md", "exec"), names)
+    return names
+
+
+def test_schedules_and_pytorchs_runtime(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tuned = run(SCHEDULES)["tuned"]
+    assert pipeloom.load("tuned.csv").rows == tuned.schedule.rows
+
+    @on_ranks(tuned.schedule.num_ranks)
+    def _(rank):
+        parts, reference = twins(tuned.schedule.num_stages)
+        mine = tuned.schedule.stages_of(rank)
+        stages = [PipelineStage(parts[i], i, len(parts), torch.device("cpu")) for i in mine]
+        x, y = data(16)
+        mse(chain(reference, x), y).backward()
+        run(TO_TORCH, pipeloom=pipeloom, tuned=tuned, stages=stages, loss_fn=mse, x=x, y=y)
+        assert_same_gradients(parts, reference, mine)
+
+
+def test_a_generator_and_a_live_schedule():
+    @on_ranks(2)
+    def _(rank):
+        run(GENERATOR, pipeloom=pipeloom)
+        row = pipeloom.load("last-first:p=2,m=2").rows[0]
+        assert list(map(str, row)) == ["0F0", "0F1", "0B1", "0B0"]
+        parts = twins(4)[0]
+        stages = [PipelineStage(parts[i], i, 4, torch.device("cpu")) for i in (rank, rank + 2)]
+        live = run(LIVE, pipeloom=pipeloom, torch=torch, stages=stages, loss_fn=mse)["schedule"]
+        assert pipeloom.from_torch(live).stages_of(rank) == [rank, rank + 2]
+
+
+def test_hooks_and_observers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    @on_ranks(2)
+    def _(rank):
+        executor = pipeloom.Executor("1f1b:p=2,m=2", twins(2)[0][rank], mse)
+        x, y = data(4)
+        costs = run(HOOKS, executor=executor, batch=pipeloom.Batch(x, target=y))["costs"]
+        assert len(costs.forward) == 2 and executor.step_count == 3
+
+    events = json.loads((tmp_path / "run.trace.json").read_text())["traceEvents"]
+    assert {"0F0", "1B1"} <= {event["name"] for event in events}
+
+
+def test_the_trainer_learns(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINER)
+    arguments = re.search(r"run `torchrun (.*? train\.py)`", PAGE)[1].split()
+    result = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *arguments],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+    # The ranks' lines may run into each other.
+    losses = [float(each) for each in re.findall(r"\d\.\d{3}", result.stdout)]
+    assert len(losses) == 20 and losses[-1] < losses[0]
