@@ -11,11 +11,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/executor/internal/flight_recorder.h"
 #include "pipeloom/executor/internal/handshake.h"
 #include "pipeloom/executor/internal/interpreter.h"
 #include "pipeloom/executor/internal/program.h"
 #include "pipeloom/executor/internal/setup.h"
-#include "pipeloom/executor/observers/flight_recorder.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 #include "pipeloom/lowering/rewrites.h"

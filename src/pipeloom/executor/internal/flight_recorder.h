@@ -1,8 +1,8 @@
 // The hooks that write a flight record. An executor makes one by itself when
 // ExecutorOptions::flight_recorder or $PIPELOOM_FLIGHT_RECORD names a folder.
 
-#ifndef PIPELOOM_EXECUTOR_OBSERVERS_FLIGHT_RECORDER_H_
-#define PIPELOOM_EXECUTOR_OBSERVERS_FLIGHT_RECORDER_H_
+#ifndef PIPELOOM_EXECUTOR_INTERNAL_FLIGHT_RECORDER_H_
+#define PIPELOOM_EXECUTOR_INTERNAL_FLIGHT_RECORDER_H_
 
 #include <c10/core/Event.h>
 
@@ -70,4 +70,4 @@ class FlightRecorder {
 
 }  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_EXECUTOR_OBSERVERS_FLIGHT_RECORDER_H_
+#endif  // PIPELOOM_EXECUTOR_INTERNAL_FLIGHT_RECORDER_H_

@@ -1,4 +1,4 @@
-#include "pipeloom/executor/observers/flight_recorder.h"
+#include "pipeloom/executor/internal/flight_recorder.h"
 
 #include <unistd.h>
 
