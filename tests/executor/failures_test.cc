@@ -264,7 +264,11 @@ TEST(WatchdogTest, AStalledPeerEndsTheStepAndTheTimeoutCanBeChanged) {
       const auto executor = Must(Arguments(ends[rank]).Create());
       ASSERT_OK(executor->Step(RandomBatch("batch", {2})));
       if (rank == 1) return ended.wait();
-      executor->SetTimeout(milliseconds(100));
+      executor->hooks().AddPre([&](const HookEvent& event) {
+        if (event.kind == HookKind::kWait)
+          executor->SetTimeout(milliseconds(100));
+        return absl::OkStatus();
+      });
       const absl::Status status =
           executor->Step(RandomBatch("batch", {2})).status();
       EXPECT_TRUE(absl::IsDeadlineExceeded(status));

@@ -72,6 +72,12 @@ std::string Symptom(Scenario scenario, const Plan& plan,
     executor.hooks().AddPre([](const HookEvent& event) {
       if (event.kind == HookKind::kStep)
         sim::LaunchTimedKernel(event.stream->device(), 1);
+      // The first stage's I has nothing to compute, so by itself it would never
+      // read the gradient that the Plan makes it wait for.
+      if (event.kind == HookKind::kCompute && event.action.stage == 0 &&
+          event.action.kind == ActionKind::kBackwardInput) {
+        event.tensors[0].neg();
+      }
       return absl::OkStatus();
     });
   };
