@@ -21,8 +21,9 @@ class Costs:
     backward_weight: PerStage = 1.0
     comm: float = 0.0
     memory_forward: PerStage = 1.0
-    memory_input: PerStage = -0.5
-    memory_weight: PerStage = -0.5
+    # Each is -0.5 if left out, which is refused beside a `memory_forward` that they do not cancel.
+    memory_input: PerStage | None = None
+    memory_weight: PerStage | None = None
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -35,6 +36,12 @@ class Costs:
     def _from_json(cls, text: str) -> Self:
         values = json.loads(text)
         names = {field.name for field in dataclasses.fields(cls)}
+        if [values.get(f"memory_{part}") for part in ("forward", "input", "weight")] == [
+            1,
+            -0.5,
+            -0.5,
+        ]:
+            names -= {"memory_input", "memory_weight"}
         return cls(**{name: value for name, value in values.items() if name in names})
 
 

@@ -89,6 +89,7 @@ def test_files_and_pickles_read_back(tmp_path, ending):
         (lambda: pipeloom.generate("1f1b", -2, 4), "-2"),
         (lambda: pipeloom.simulate("1f1b:p=2,m=2", {"forwards": 1}), "forwards"),
         (lambda: pipeloom.simulate("1f1b:p=2,m=2", Costs(forward=[1, 2, 3])), "forward"),
+        (lambda: pipeloom.simulate("1f1b:p=2,m=2", Costs(memory_forward=4)), "memory_input"),
         (lambda: Schedule(["0B0 0F0"]).lower(), "0B0"),
         (lambda: pipeloom.load("1f1b:p=2,m=2").draw("png"), "svg"),
         (lambda: pipeloom.load("1f1b:p=2,m=2").save("schedule.png"), "ending"),

@@ -27,7 +27,7 @@ struct ScheduleFile {
   // Of use only if there are no `errors`.
   Schedule schedule;
   DiagnosticList errors;
-  std::vector<Diagnostic> warnings;
+  std::vector<Diagnostic> warnings;  // And notes, to show if it is invalid.
   std::vector<Liberty> liberties;
 
   ScheduleFormat format = ScheduleFormat::kCsv;

@@ -26,8 +26,8 @@ std::optional<ScheduleFormat> ScheduleFormatOfPath(std::string_view path);
 // parsed, not verified. Returns InvalidArgument with the line and column.
 absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes);
 
-// The same, from a file or "-". Errors name the file, and so does a schedule
-// that has no name of its own. Returns NotFound if there is no such file.
+// The same, from a file or "-", which names errors and an unnamed schedule.
+// Prints warnings to standard error. Returns NotFound for a missing file.
 absl::StatusOr<Schedule> ReadSchedule(std::string_view path);
 
 // Returns InvalidArgument for a schedule that would read back as another, such
