@@ -23,3 +23,18 @@ macro(pipeloom_sanitize_from_here kind)
     add_compile_options(${pipeloom_sanitizer_options})
   endif()
 endmacro()
+
+# With UBSan's null checks on, GCC cannot compile some of Abseil's hash tables.
+function(pipeloom_spare_hash_tables)
+  if(NOT PIPELOOM_SANITIZE STREQUAL "address")
+    return()
+  endif()
+  foreach(source ${ARGN})
+    file(STRINGS ${source} includes REGEX "absl/container/.*_hash_")
+    if(includes)
+      set_source_files_properties(
+        ${source} PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
+                             -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
+    endif()
+  endforeach()
+endfunction()

@@ -13,6 +13,7 @@ function(pipeloom_add_library name)
   add_library(pipeloom_${name} SHARED ${sources} CMakeLists.txt)
   set_target_properties(pipeloom_${name} PROPERTIES LINKER_LANGUAGE CXX)
   add_library(pipeloom::${name} ALIAS pipeloom_${name})
+  pipeloom_spare_hash_tables(${sources})
   # Until 1.0, a minor release may change the binary interface.
   set_target_properties(
     pipeloom_${name} PROPERTIES EXPORT_NAME ${name}

@@ -19,11 +19,3 @@ if(Nccl_FOUND)
     transports/nccl_api.cc PROPERTIES COMPILE_DEFINITIONS PIPELOOM_HAVE_NCCL
                                       COMPILE_OPTIONS "${nccl_options}" SKIP_PRECOMPILE_HEADERS ON)
 endif()
-
-if(PIPELOOM_SANITIZE STREQUAL "address")
-  # With these checks on, GCC cannot compile Abseil's maps keyed by pointer.
-  set_source_files_properties(
-    tape.cc internal/backward_pass.cc
-    PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-               COMPILE_OPTIONS -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
-endif()
