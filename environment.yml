@@ -23,10 +23,15 @@ dependencies:
   - gtest=1.17
   - gmock=1.17
   - graphviz=14.1
+  - pytest=9.1
+  - transformers=5.9
+  # The Python package.
   - python=3.13
   - pytorch=2.14.1=cpu*
   - numpy=2.5
-  - pytest=9.1
+  - pybind11=3.0
+  - scikit-build-core=1.1
+  - pip
   # Linters.
   - clang-tools=22.1.0
   - clang=22.1.0

@@ -1,10 +1,12 @@
-"""The gallery is current, and the command's page shows what its commands print."""
+"""The gallery is current, and pages show what their commands print."""
 
 import json
 import os
 import re
 import subprocess
 import sys
+
+import pytest
 
 
 def test_the_gallery_is_current(root, build):
@@ -21,11 +23,12 @@ def test_the_gallery_has_every_schedule(root, cli):
     assert re.findall(r"^## (.*)", page, re.MULTILINE) == [entry["name"] for entry in listed]
 
 
-def test_the_commands_print_what_the_page_shows(root, build, tmp_path):
+@pytest.mark.parametrize("name", ["README.md", "docs/command.md"])
+def test_the_commands_print_what_the_page_shows(root, build, tmp_path, name):
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     env |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "COLUMNS": "100"}
     env["PATH"] = f"{build / 'bin'}{os.pathsep}{env['PATH']}"
-    page = (root / "docs" / "command.md").read_text()
+    page = (root / name).read_text()
     blocks = re.findall(r"^```console\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     assert blocks
     for block in blocks:
