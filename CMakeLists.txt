@@ -53,9 +53,10 @@ pipeloom_sanitize_from_here(address)
 foreach(layer ir schedules lowering viz cli)
   add_subdirectory(src/pipeloom/${layer})
 endforeach()
-# Of the core, only the flight record's writer is shared between our threads.
+# Of the core, our threads share only the tuner, the registry and the flight record's writer.
 pipeloom_sanitize_from_here(thread)
 if(PIPELOOM_SANITIZE STREQUAL "thread")
+  target_compile_options(pipeloom_schedules PRIVATE ${pipeloom_sanitizer_options})
   set_source_files_properties(src/pipeloom/ir/flight/writer.cc DIRECTORY src/pipeloom/ir
                               PROPERTIES COMPILE_OPTIONS "${pipeloom_sanitizer_options}")
 endif()
