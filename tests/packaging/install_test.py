@@ -65,7 +65,7 @@ def test_installed_headers_include_only_installed_headers(prefix):
     include = prefix / "include"
     headers = list(include.rglob("*.h"))
     assert include / "pipeloom/ir/schedule.h" in headers
-    assert not (include / "pipeloom/executor/internal").exists()
+    assert not list(include.rglob("internal"))
     for header in headers:
         for name in re.findall(r'#include ["<](.*)[">]', header.read_text()):
             assert "protobuf" not in name, header

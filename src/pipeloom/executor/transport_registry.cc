@@ -13,7 +13,8 @@
 #include "absl/strings/str_split.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/devices.h"
-#include "pipeloom/executor/transports/builtin.h"
+#include "pipeloom/executor/transports/internal/builtin.h"
+#include "pipeloom/executor/transports/internal/meeting.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
@@ -175,7 +176,8 @@ absl::StatusOr<std::shared_ptr<Transport>> MakeTransport(
       ranks.resize(std::max(world.size, 0));
       std::iota(ranks.begin(), ranks.end(), 0);
     }
-    PIPELOOM_ASSIGN_OR_RETURN(setup.store, Meet(world, ranks, options.timeout));
+    PIPELOOM_ASSIGN_OR_RETURN(setup.store,
+                              internal::Meet(world, ranks, options.timeout));
     setup.size = static_cast<int>(ranks.size());
     setup.rank =
         static_cast<int>(std::ranges::find(ranks, world.rank) - ranks.begin());

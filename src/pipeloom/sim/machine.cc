@@ -10,9 +10,9 @@
 #include "pipeloom/executor/transports/c10d.h"
 #include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/sim/backend.h"
-#include "pipeloom/sim/device.h"
-#include "pipeloom/sim/nccl_double.h"
+#include "pipeloom/sim/internal/backend.h"
+#include "pipeloom/sim/internal/device.h"
+#include "pipeloom/sim/internal/nccl_double.h"
 
 namespace pipeloom::sim {
 namespace {
@@ -97,7 +97,7 @@ absl::StatusOr<Machine::Transports> Machine::C10dTransports(
   for (std::shared_ptr<Transport>& end : transports) {
     PIPELOOM_ASSIGN_OR_RETURN(
         end, MakeC10dTransport(
-                 MakeBackend(end),
+                 internal::MakeBackend(end),
                  {.device = end->device(), .world_ranks = end->world_ranks()}));
   }
   return transports;

@@ -6,7 +6,7 @@
 #include "pipeloom/executor/transports/c10d.h"
 #include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/sim/backend.h"
+#include "pipeloom/sim/internal/backend.h"
 #include "pipeloom/sim/machine.h"
 
 namespace pipeloom::sim {
@@ -24,7 +24,7 @@ Made MakeNccl(const TransportSetup& setup) {
 Made MakeC10d(const TransportSetup& setup) {
   PIPELOOM_ASSIGN_OR_RETURN(auto wire, MakeNccl(setup));
   PIPELOOM_ASSIGN_OR_RETURN(
-      auto transport, MakeC10dTransport(MakeBackend(std::move(wire)),
+      auto transport, MakeC10dTransport(internal::MakeBackend(std::move(wire)),
                                         {.device = setup.device,
                                          .store = setup.store,
                                          .world_ranks = setup.world_ranks}));

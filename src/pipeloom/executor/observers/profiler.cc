@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "pipeloom/executor/observers/span_log.h"
+#include "pipeloom/executor/observers/internal/span_log.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -82,8 +82,9 @@ double MessageDelay(const Trace& trace, bool on_host) {
 
 Profiler::Profiler(Executor& executor, const ProfilerOptions& options)
     : executor_(executor),
-      log_(std::make_unique<SpanLog>(
-          executor, SpanLog::Options{options.skip_steps, options.max_steps})) {}
+      log_(std::make_unique<internal::SpanLog>(
+          executor,
+          internal::SpanLog::Options{options.skip_steps, options.max_steps})) {}
 
 Profiler::~Profiler() = default;
 

@@ -13,7 +13,9 @@
 
 namespace pipeloom {
 
+namespace internal {
 class SpanLog;
+}  // namespace internal
 
 struct ProfilerOptions {
   // The number of training steps to let pass first, while caches warm up.
@@ -45,7 +47,7 @@ class Profiler {
 
  private:
   Executor& executor_;
-  std::unique_ptr<SpanLog> log_;
+  std::unique_ptr<internal::SpanLog> log_;
 };
 
 }  // namespace pipeloom

@@ -1,13 +1,14 @@
 #include "pipeloom/executor/observers/tracer.h"
 
-#include "pipeloom/executor/observers/span_log.h"
+#include "pipeloom/executor/observers/internal/span_log.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
 
 Tracer::Tracer(Executor& executor, const TracerOptions& options)
-    : log_(std::make_unique<SpanLog>(
-          executor, SpanLog::Options{options.skip_steps, options.max_steps,
+    : log_(std::make_unique<internal::SpanLog>(
+          executor,
+          internal::SpanLog::Options{options.skip_steps, options.max_steps,
                                      /*details=*/true})) {}
 
 Tracer::~Tracer() = default;

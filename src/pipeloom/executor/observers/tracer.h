@@ -14,7 +14,9 @@
 
 namespace pipeloom {
 
+namespace internal {
 class SpanLog;
+}  // namespace internal
 
 struct TracerOptions {
   // The number of training steps to let pass first.
@@ -43,7 +45,7 @@ class Tracer {
   absl::Status Write(std::string_view path);
 
  private:
-  std::unique_ptr<SpanLog> log_;
+  std::unique_ptr<internal::SpanLog> log_;
 };
 
 }  // namespace pipeloom

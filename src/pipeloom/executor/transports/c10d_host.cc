@@ -1,5 +1,7 @@
 // The c10d transport on the CPU.
 
+#include "pipeloom/executor/transports/internal/c10d_host.h"
+
 #include <ATen/ATen.h>
 #include <c10/util/SmallVector.h>
 
@@ -12,7 +14,6 @@
 #include <utility>
 
 #include "pipeloom/executor/catch.h"
-#include "pipeloom/executor/transports/c10d_base.h"
 #include "pipeloom/executor/transports/exchange.h"
 #include "pipeloom/ir/status_macros.h"
 

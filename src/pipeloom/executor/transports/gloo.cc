@@ -16,7 +16,8 @@
 
 #include "absl/strings/str_format.h"
 #include "pipeloom/executor/catch.h"
-#include "pipeloom/executor/transports/c10d_internal.h"
+#include "pipeloom/executor/transports/internal/c10d_host.h"
+#include "pipeloom/executor/transports/internal/meeting.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
@@ -173,7 +174,7 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
     settings->threads = 1;
     settings->global_ranks_in_group.assign(ranks.begin(), ranks.end());
     PIPELOOM_ASSIGN_OR_RETURN(const auto store,
-                              Meet(world, ranks, options.timeout));
+                              internal::Meet(world, ranks, options.timeout));
     const auto rank = std::ranges::find(ranks, world.rank) - ranks.begin();
     const c10::intrusive_ptr<c10d::Backend> backend =
         c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, ranks.size(),

@@ -18,9 +18,10 @@
 #include "absl/strings/str_format.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/devices.h"
-#include "pipeloom/executor/transports/c10d_internal.h"
 #include "pipeloom/executor/transports/exchange.h"
-#include "pipeloom/executor/transports/nccl_communicator.h"
+#include "pipeloom/executor/transports/internal/abort_notices.h"
+#include "pipeloom/executor/transports/internal/meeting.h"
+#include "pipeloom/executor/transports/internal/nccl_communicator.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
@@ -359,8 +360,9 @@ absl::StatusOr<std::shared_ptr<Transport>> MakeNcclTransport(
       options.ranks.resize(std::max(world.size, 0));
       std::iota(options.ranks.begin(), options.ranks.end(), 0);
     }
-    PIPELOOM_ASSIGN_OR_RETURN(const auto store,
-                              Meet(world, options.ranks, options.timeout));
+    PIPELOOM_ASSIGN_OR_RETURN(
+        const auto store,
+        internal::Meet(world, options.ranks, options.timeout));
     const int rank = static_cast<int>(
         std::ranges::find(options.ranks, world.rank) - options.ranks.begin());
     PIPELOOM_ASSIGN_OR_RETURN(const NcclUniqueId id,

@@ -5,7 +5,6 @@
 
 #include <chrono>
 #include <torch/csrc/distributed/c10d/Store.hpp>
-#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -31,15 +30,6 @@ struct World {
 // Returns InvalidArgument, naming the variable, if one is missing or malformed.
 absl::StatusOr<World> WorldFromEnvironment(
     std::chrono::milliseconds timeout = std::chrono::minutes(5));
-
-// Meets the other processes of `ranks`, which are distinct ranks of the world
-// and include this one. Returns a part of the store that they share, and that
-// no earlier meeting has used, even one before the job's restart.
-//
-// After `timeout` it returns DeadlineExceeded, naming who is missing.
-absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Meet(
-    const World& world, const std::vector<int>& ranks,
-    std::chrono::milliseconds timeout);
 
 }  // namespace pipeloom
 

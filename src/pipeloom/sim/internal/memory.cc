@@ -1,4 +1,4 @@
-#include "pipeloom/sim/memory.h"
+#include "pipeloom/sim/internal/memory.h"
 
 #include <algorithm>
 #include <cstring>

@@ -1,14 +1,14 @@
-// The simulated accelerator's memory, and its race detector. Internal, and
+// The simulated accelerator's memory, and its race detector. All of it is
 // under the mutex of runtime.h.
 
-#ifndef PIPELOOM_SIM_MEMORY_H_
-#define PIPELOOM_SIM_MEMORY_H_
+#ifndef PIPELOOM_SIM_INTERNAL_MEMORY_H_
+#define PIPELOOM_SIM_INTERNAL_MEMORY_H_
 
 #include <cstddef>
 #include <memory>
 #include <vector>
 
-#include "pipeloom/sim/runtime.h"
+#include "pipeloom/sim/internal/runtime.h"
 
 namespace pipeloom::sim::internal {
 
@@ -69,4 +69,4 @@ std::vector<std::shared_ptr<Op>> Declare(const std::shared_ptr<Op>& op,
 
 }  // namespace pipeloom::sim::internal
 
-#endif  // PIPELOOM_SIM_MEMORY_H_
+#endif  // PIPELOOM_SIM_INTERNAL_MEMORY_H_

@@ -1,4 +1,4 @@
-#include "pipeloom/executor/transports/nccl_communicator.h"
+#include "pipeloom/executor/transports/internal/nccl_communicator.h"
 
 #include <c10/core/DeviceGuard.h>
 

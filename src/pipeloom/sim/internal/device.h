@@ -1,7 +1,7 @@
-// The simulated accelerator as libtorch sees it. Internal: use machine.h.
+// The simulated accelerator as libtorch sees it.
 
-#ifndef PIPELOOM_SIM_DEVICE_H_
-#define PIPELOOM_SIM_DEVICE_H_
+#ifndef PIPELOOM_SIM_INTERNAL_DEVICE_H_
+#define PIPELOOM_SIM_INTERNAL_DEVICE_H_
 
 #include <ATen/core/Generator.h>
 #include <c10/core/Allocator.h>
@@ -9,7 +9,7 @@
 #include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
 
-#include "pipeloom/sim/runtime.h"
+#include "pipeloom/sim/internal/runtime.h"
 
 namespace pipeloom::sim::internal {
 
@@ -39,4 +39,4 @@ at::Generator HostGenerator(const at::Generator& generator);
 
 }  // namespace pipeloom::sim::internal
 
-#endif  // PIPELOOM_SIM_DEVICE_H_
+#endif  // PIPELOOM_SIM_INTERNAL_DEVICE_H_

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "pipeloom/sim/runtime.h"
+#include "pipeloom/sim/internal/runtime.h"
 
 namespace pipeloom::sim::internal {
 namespace {

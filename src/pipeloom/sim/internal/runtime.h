@@ -1,4 +1,4 @@
-// The simulated accelerator's streams. Internal: use machine.h.
+// The simulated accelerator's streams.
 //
 // An operator runs on the host when it is issued, and only its place on the
 // stream is queued. A transfer is a Task, which runs when the stream reaches
@@ -7,8 +7,8 @@
 // One mutex guards everything here; a function that takes no Lock needs it
 // held all the same.
 
-#ifndef PIPELOOM_SIM_RUNTIME_H_
-#define PIPELOOM_SIM_RUNTIME_H_
+#ifndef PIPELOOM_SIM_INTERNAL_RUNTIME_H_
+#define PIPELOOM_SIM_INTERNAL_RUNTIME_H_
 
 #include <array>
 #include <cstdint>
@@ -209,4 +209,4 @@ bool BreakDeadlock(Shared& shared);
 
 }  // namespace pipeloom::sim::internal
 
-#endif  // PIPELOOM_SIM_RUNTIME_H_
+#endif  // PIPELOOM_SIM_INTERNAL_RUNTIME_H_

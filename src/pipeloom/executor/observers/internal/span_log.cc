@@ -1,4 +1,4 @@
-#include "pipeloom/executor/observers/span_log.h"
+#include "pipeloom/executor/observers/internal/span_log.h"
 
 #include <string>
 #include <utility>
@@ -9,7 +9,7 @@
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/status_macros.h"
 
-namespace pipeloom {
+namespace pipeloom::internal {
 namespace {
 
 c10::Event TimedEvent(const c10::Stream& stream) {
@@ -156,4 +156,4 @@ absl::Status SpanLog::WriteOnce(std::string_view path,
   return writes ? WriteFile(path, bytes) : absl::OkStatus();
 }
 
-}  // namespace pipeloom
+}  // namespace pipeloom::internal

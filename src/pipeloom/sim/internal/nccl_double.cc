@@ -1,4 +1,4 @@
-#include "pipeloom/sim/nccl_double.h"
+#include "pipeloom/sim/internal/nccl_double.h"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 

@@ -1,8 +1,7 @@
 // The part of a c10d transport that is the same on the host and on a stream.
-// Not part of the public API.
 
-#ifndef PIPELOOM_EXECUTOR_TRANSPORTS_C10D_BASE_H_
-#define PIPELOOM_EXECUTOR_TRANSPORTS_C10D_BASE_H_
+#ifndef PIPELOOM_EXECUTOR_TRANSPORTS_INTERNAL_C10D_BASE_H_
+#define PIPELOOM_EXECUTOR_TRANSPORTS_INTERNAL_C10D_BASE_H_
 
 #include <atomic>
 #include <memory>
@@ -11,9 +10,19 @@
 #include <utility>
 #include <vector>
 
-#include "pipeloom/executor/transports/c10d_internal.h"
+#include "pipeloom/executor/transports/c10d.h"
+#include "pipeloom/executor/transports/internal/abort_notices.h"
 
 namespace pipeloom::internal {
+
+// Tags keep our messages apart from the trainer's. With several interfaces Gloo
+// picks one by the tag modulo their number, so ours are multiples of 1 to 16.
+constexpr int Tag(int number) { return 720720 * (2000 + number); }
+inline constexpr int kMessageTag = Tag(0);
+inline constexpr int kReduceTag = Tag(1);
+inline constexpr int kNoticeTag = Tag(2);
+inline constexpr int kFlushTag = Tag(3);
+inline constexpr int kUnusedTag = Tag(4);
 
 class C10dBase : public C10dTransport {
  public:
@@ -69,4 +78,4 @@ class C10dBase : public C10dTransport {
 
 }  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_EXECUTOR_TRANSPORTS_C10D_BASE_H_
+#endif  // PIPELOOM_EXECUTOR_TRANSPORTS_INTERNAL_C10D_BASE_H_

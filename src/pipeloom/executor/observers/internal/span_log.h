@@ -1,7 +1,7 @@
 // Times what the hooks report, for the tracer and the profiler.
 
-#ifndef PIPELOOM_EXECUTOR_OBSERVERS_SPAN_LOG_H_
-#define PIPELOOM_EXECUTOR_OBSERVERS_SPAN_LOG_H_
+#ifndef PIPELOOM_EXECUTOR_OBSERVERS_INTERNAL_SPAN_LOG_H_
+#define PIPELOOM_EXECUTOR_OBSERVERS_INTERNAL_SPAN_LOG_H_
 
 #include <c10/core/Event.h>
 
@@ -17,7 +17,7 @@
 #include "pipeloom/executor/executor.h"
 #include "pipeloom/ir/trace.h"
 
-namespace pipeloom {
+namespace pipeloom::internal {
 
 // On the CPU a send's span is its posting, and a receive's is the wait for it.
 // On an accelerator each is its time on the comm stream.
@@ -65,6 +65,6 @@ class SpanLog {
   HookHandle post_;
 };
 
-}  // namespace pipeloom
+}  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_EXECUTOR_OBSERVERS_SPAN_LOG_H_
+#endif  // PIPELOOM_EXECUTOR_OBSERVERS_INTERNAL_SPAN_LOG_H_

@@ -1,4 +1,4 @@
-#include "pipeloom/sim/nccl_state.h"
+#include "pipeloom/sim/internal/nccl_state.h"
 
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>

@@ -1,4 +1,4 @@
-#include "pipeloom/sim/runtime.h"
+#include "pipeloom/sim/internal/runtime.h"
 
 #include <algorithm>
 #include <condition_variable>

@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeloom/executor/catch.h"
-#include "pipeloom/executor/transports/c10d_internal.h"
+#include "pipeloom/executor/transports/internal/abort_notices.h"
 
 namespace pipeloom::internal {
 namespace {

@@ -8,9 +8,9 @@
 #include <memory>
 #include <utility>
 
-#include "pipeloom/sim/device.h"
-#include "pipeloom/sim/memory.h"
-#include "pipeloom/sim/runtime.h"
+#include "pipeloom/sim/internal/device.h"
+#include "pipeloom/sim/internal/memory.h"
+#include "pipeloom/sim/internal/runtime.h"
 
 namespace pipeloom::sim::internal {
 namespace {

@@ -1,4 +1,4 @@
-#include "pipeloom/executor/transports/builtin.h"
+#include "pipeloom/executor/transports/internal/builtin.h"
 
 #include <map>
 #include <mutex>

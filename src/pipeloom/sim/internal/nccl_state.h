@@ -1,8 +1,8 @@
 // What the NCCL double's calls act on: communicators, and the kernels that they
-// launch. Internal, and under the mutex of runtime.h.
+// launch. All of it is under the mutex of runtime.h.
 
-#ifndef PIPELOOM_SIM_NCCL_STATE_H_
-#define PIPELOOM_SIM_NCCL_STATE_H_
+#ifndef PIPELOOM_SIM_INTERNAL_NCCL_STATE_H_
+#define PIPELOOM_SIM_INTERNAL_NCCL_STATE_H_
 
 #include <c10/core/ScalarType.h>
 
@@ -18,8 +18,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "pipeloom/sim/memory.h"
-#include "pipeloom/sim/runtime.h"
+#include "pipeloom/sim/internal/memory.h"
+#include "pipeloom/sim/internal/runtime.h"
 
 namespace pipeloom::sim::internal {
 
@@ -105,4 +105,4 @@ std::optional<std::string> FindLeftover(const Comm& comm);
 
 }  // namespace pipeloom::sim::internal
 
-#endif  // PIPELOOM_SIM_NCCL_STATE_H_
+#endif  // PIPELOOM_SIM_INTERNAL_NCCL_STATE_H_

@@ -17,8 +17,8 @@
 #include <utility>
 #include <vector>
 
-#include "pipeloom/sim/device.h"
-#include "pipeloom/sim/memory.h"
+#include "pipeloom/sim/internal/device.h"
+#include "pipeloom/sim/internal/memory.h"
 
 namespace pipeloom::sim::internal {
 namespace {

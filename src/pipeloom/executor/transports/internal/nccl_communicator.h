@@ -1,8 +1,8 @@
 // The life of one NCCL communicator, shared between the thread that issues work
-// and one that watches it. Not part of the public API.
+// and one that watches it.
 
-#ifndef PIPELOOM_EXECUTOR_TRANSPORTS_NCCL_COMMUNICATOR_H_
-#define PIPELOOM_EXECUTOR_TRANSPORTS_NCCL_COMMUNICATOR_H_
+#ifndef PIPELOOM_EXECUTOR_TRANSPORTS_INTERNAL_NCCL_COMMUNICATOR_H_
+#define PIPELOOM_EXECUTOR_TRANSPORTS_INTERNAL_NCCL_COMMUNICATOR_H_
 
 #include <c10/core/Storage.h>
 
@@ -85,4 +85,4 @@ class NcclCommunicator {
 
 }  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_EXECUTOR_TRANSPORTS_NCCL_COMMUNICATOR_H_
+#endif  // PIPELOOM_EXECUTOR_TRANSPORTS_INTERNAL_NCCL_COMMUNICATOR_H_

@@ -1,7 +1,7 @@
-// A strict stand-in for NCCL on the simulated streams. Internal: use machine.h.
+// A strict stand-in for NCCL on the simulated streams.
 
-#ifndef PIPELOOM_SIM_NCCL_DOUBLE_H_
-#define PIPELOOM_SIM_NCCL_DOUBLE_H_
+#ifndef PIPELOOM_SIM_INTERNAL_NCCL_DOUBLE_H_
+#define PIPELOOM_SIM_INTERNAL_NCCL_DOUBLE_H_
 
 #include <deque>
 #include <map>
@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "pipeloom/executor/transports/nccl_api.h"
-#include "pipeloom/sim/nccl_state.h"
+#include "pipeloom/sim/internal/nccl_state.h"
 
 namespace pipeloom::sim::internal {
 
@@ -73,4 +73,4 @@ class NcclDouble final : public NcclApi {
 
 }  // namespace pipeloom::sim::internal
 
-#endif  // PIPELOOM_SIM_NCCL_DOUBLE_H_
+#endif  // PIPELOOM_SIM_INTERNAL_NCCL_DOUBLE_H_

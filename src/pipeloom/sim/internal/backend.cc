@@ -1,4 +1,4 @@
-#include "pipeloom/sim/backend.h"
+#include "pipeloom/sim/internal/backend.h"
 
 #include <c10/core/Event.h>
 
@@ -8,13 +8,11 @@
 #include <utility>
 #include <vector>
 
-#include "pipeloom/sim/device.h"
+#include "pipeloom/sim/internal/device.h"
 
-namespace pipeloom::sim {
+namespace pipeloom::sim::internal {
 namespace {
 
-using internal::CurrentStream;
-using internal::kSim;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 class StreamWork final : public c10d::Work {
@@ -122,4 +120,4 @@ c10::intrusive_ptr<c10d::Backend> MakeBackend(std::shared_ptr<Transport> wire) {
   return c10::make_intrusive<Backend>(std::move(wire));
 }
 
-}  // namespace pipeloom::sim
+}  // namespace pipeloom::sim::internal
