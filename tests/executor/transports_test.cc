@@ -7,10 +7,13 @@
 #include <filesystem>
 #include <future>
 #include <latch>
+#include <mutex>
 #include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
+#include "pipeloom/executor/transport_registry.h"
 #include "pipeloom/executor/transports/gloo.h"
+#include "pipeloom/executor/transports/internal/abort_notices.h"
 #include "pipeloom/executor/transports/local.h"
 #include "tests/support/status.h"
 #include "tests/torch_support/cluster.h"
@@ -249,6 +252,45 @@ TEST(GlooTest, NamesWhoIsMissingAndMeetsAfreshAfterwards) {
   EXPECT_THAT(MakeGlooTransport({store, 0, 3}, {.ranks = {1, 2}}),
               FailsWith("include this one"));
   EXPECT_THAT(MakeGlooPipelines({store, 0, 3}, 2), FailsWith("not divide"));
+}
+
+TEST(MeetingTest, AnEndlessTimeoutWaitsForALateRank) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  const milliseconds never = milliseconds::max();
+  OnThreads(2, [&](int rank) {
+    const World world = {store, rank, 2};
+    std::this_thread::sleep_for(milliseconds(50 * rank));
+    EXPECT_OK(MakeGlooTransport(world, {.timeout = never}));
+    EXPECT_OK(
+        MakeTransport({.name = "local", .world = world, .timeout = never}));
+  });
+}
+
+// Its check() holds its caller until the gate opens.
+class GatedStore : public c10d::HashStore {
+ public:
+  bool check(const std::vector<std::string>& keys) override {
+    std::call_once(first_, [&] { entered.count_down(); });
+    gate.wait();
+    return HashStore::check(keys);
+  }
+
+  std::latch entered{1};
+  std::latch gate{1};
+
+ private:
+  std::once_flag first_;
+};
+
+TEST(StoreNoticesTest, AFetchKeepsTheNoticeThatASlowStoreHasYetToTake) {
+  const auto store = c10::make_intrusive<GatedStore>();
+  const auto notices = internal::MakeStoreNotices(*store, 0);
+  store->entered.wait();
+  notices->Publish("boom");
+  EXPECT_EQ(notices->Fetch(1), std::nullopt);
+  store->gate.count_down();
+  for (int i = 0; i < 100 && !notices->Peek(); ++i) notices->Fetch(1);
+  EXPECT_EQ(notices->Peek(), "boom");
 }
 
 TEST(GlooTest, NamesABadVariable) {

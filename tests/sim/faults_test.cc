@@ -1,6 +1,7 @@
 // The watchdog, the flight recorder and the other hooks on an accelerator.
 
 #include <chrono>
+#include <future>
 #include <iostream>
 #include <latch>
 #include <random>
@@ -148,6 +149,45 @@ TEST(AcceleratorFaultTest, SurvivorsEndAndTheCulpritIsNamed) {
   }
   std::cout << test::Seeds(4) << " faults; longest overrun "
             << std::chrono::duration<double>(longest).count() << " s\n";
+}
+
+TEST(AcceleratorFaultTest, TheTimeoutHoldsWhileQueriesOfEventsBlock) {
+  sim::Machine machine({.timing = sim::Timing::kLate});
+  std::promise<absl::Status> reason;
+  SmallRank job("1f1b:p=1,m=2",
+                {.transport = Must(machine.NcclTransports())[0]});
+  job.executor().hooks().AddAbort(
+      [&](const absl::Status& status) { reason.set_value(status); });
+  ASSERT_OK(job.Steps(1));
+  ASSERT_OK(job.executor().Synchronize());
+  sim::LaunchEndlessKernel(machine.device(0));
+  machine.BlockQueries(0);
+  EXPECT_OK(job.Steps(1));
+  job.executor().SetTimeout(milliseconds(300));
+  std::future<absl::Status> failure = reason.get_future();
+  // The bound only keeps a broken watchdog from hanging the test.
+  const std::future_status ended = failure.wait_for(std::chrono::minutes(1));
+  machine.EndEndlessKernels();
+  ASSERT_EQ(ended, std::future_status::ready);
+  EXPECT_THAT(failure.get(), FailsWith("its device made no progress"));
+}
+
+TEST(AcceleratorHooksTest, ATraceThatIsCollectedADayLaterIsAsSharp) {
+  sim::Machine machine({.operator_time = 0});
+  SmallRank job("gpipe:p=1,m=2",
+                {.transport = Must(machine.NcclTransports())[0]},
+                [](at::Tensor y, const StageContext&) {
+                  sim::LaunchTimedKernel(y.device(), 0.25);
+                  return y;
+                });
+  Tracer tracer(job.executor());
+  ASSERT_OK(job.Steps(1));
+  sim::LaunchTimedKernel(machine.device(0), 24 * 3600e3);
+  // The host's clock gets there too.
+  c10::Stream(c10::Stream::DEFAULT, machine.device(0)).synchronize();
+  const Trace trace = Must(tracer.Collect());
+  ASSERT_EQ(trace.spans.at(1).action, Action::F(0, 1));
+  EXPECT_NEAR(trace.spans[1].start - trace.spans[0].start, 250, 0.01);
 }
 
 TEST(AcceleratorHooksTest, TimeWithEventsAndNeverWaitInAStep) {

@@ -1,15 +1,19 @@
-// The NCCL transport, on the double.
+// The stream transports: NCCL on the double, and c10d.
 
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <memory>
+#include <stdexcept>
+#include <string>
 #include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <vector>
 
+#include "pipeloom/executor/transports/c10d.h"
 #include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/sim/machine.h"
 #include "tests/support/environment.h"
@@ -179,6 +183,36 @@ TEST(NcclTransportTest, RefusesABadStart) {
   ExpectClean(machine);
 }
 
+TEST(NcclTransportTest, RefusesToBeMadeBlocking) {
+  const sim::Machine machine;
+  const NcclOptions options = {.api = machine.nccl()};
+  const World alone = {.store = c10::make_intrusive<c10d::HashStore>()};
+  const NcclUniqueId id = Must(NewNcclUniqueId(options));
+  const auto refused = FailsWith("unset NCCL_COMM_BLOCKING");
+  for (const char* value : {"1", "0x1"}) {
+    setenv("NCCL_COMM_BLOCKING", value, /*replace=*/1);
+    EXPECT_THAT(MakeNcclTransport(alone, options), refused);
+    EXPECT_THAT(MakeNcclTransport(id, 0, 1, options), refused);
+  }
+  setenv("NCCL_COMM_BLOCKING", "0", /*replace=*/1);
+  EXPECT_OK(MakeNcclTransport(id, 0, 1, options));
+  unsetenv("NCCL_COMM_BLOCKING");
+  ExpectClean(machine);
+}
+
+TEST(NcclTransportTest, AnEndlessTimeoutWaitsForALateRank) {
+  const sim::Machine machine({.devices = 2});
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  OnThreads(2, [&](int rank) {
+    std::this_thread::sleep_for(milliseconds(50 * rank));
+    EXPECT_OK(MakeNcclTransport(World{store, rank, 2, rank},
+                                {.timeout = milliseconds::max(),
+                                 .close_timeout = milliseconds::max(),
+                                 .api = machine.nccl()}));
+  });
+  ExpectClean(machine);
+}
+
 TEST(NcclTransportTest, BorrowsTheTrainersCommunicator) {
   sim::Machine machine({.devices = 2, .blocking_communicators = true});
   const std::shared_ptr<NcclApi> api = machine.nccl();
@@ -238,18 +272,29 @@ TEST(NcclTransportTest, AnErrorSticksAndEndsInAnAbort) {
     const at::Tensor out = at::empty({2}, machine.device(0));
     at::Tensor in = at::empty({2}, machine.device(1));
     ASSERT_OK(ends[1]->Post({{kRecv, 0, in}}));
-    machine.FailCall(0, function);
-    if (function[0] == 'a') machine.InjectAsyncError(0);
+    function[0] == 'a' ? machine.InjectAsyncError(0)
+                       : machine.FailCall(0, function);
     const std::string error = std::string(function) + " failed";
     EXPECT_THAT(ends[0]->Post({{kSend, 1, out}}), FailsWith(error));
     EXPECT_THAT(ends[0]->Health(), FailsWith(error));
     EXPECT_THAT(ends[0]->AllReduce(out, {0, 1}), FailsWith(error));
+    const absl::Status own = ends[0]->Health();
+    ends[0]->Abort(own);
+    EXPECT_EQ(ends[0]->Health(), own);
+    EXPECT_EQ(ends[0]->Post({{kSend, 1, out}}).status(), own);
     ends[0].reset();
-    EXPECT_THAT(AwaitFailure(*ends[1]), FailsWith("remote rank 0"));
+    // The double tells the peer at once, and the store says why.
+    for (int i = 0; i < 2; ++i) {
+      EXPECT_THAT(AwaitFailure(*ends[1]), FailsWith("rank 0 failed: " + error));
+    }
     ends[1].reset();
     in.reset();
     ExpectClean(machine);
   }
+}
+
+TEST(NcclTransportTest, AFaultThatCouldNeverStrikeIsRefused) {
+  EXPECT_THROW(sim::Machine().FailCall(0, "ncclSned"), c10::Error);
 }
 
 TEST(NcclTransportTest, TeardownAbortsWhatCannotBeFinalised) {
@@ -283,6 +328,45 @@ TEST(NcclTransportTest, OverlapNeedsAnImplicitLaunchOrder) {
   EXPECT_THAT(check(false, false), FailsWith("implicit_launch_order"));
   EXPECT_OK(check(true, false));
   EXPECT_OK(check(false, true));
+}
+
+// Notes its calls, and throws at every receive.
+class SendOnlyBackend : public c10d::Backend {
+ public:
+  using Work = c10::intrusive_ptr<c10d::Work>;
+
+  SendOnlyBackend() : Backend(/*rank=*/0, /*size=*/2) {}
+
+  // NOLINTNEXTLINE(readability-const-return-type): as c10d declares it.
+  const std::string getBackendName() const override { return "send-only"; }
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override { calls += "("; }
+  Work endCoalescing() override { return Note(")"); }
+  Work send(std::vector<at::Tensor>&, int, int) override { return Note("s"); }
+  Work recv(std::vector<at::Tensor>&, int, int) override {
+    throw std::runtime_error("no cable");
+  }
+
+  std::string calls;
+
+ private:
+  Work Note(const char* call) {
+    calls += call;
+    return nullptr;
+  }
+};
+
+TEST(C10dStreamTest, CoalescesEvenOneTransferAndClosesAGroupThatThrows) {
+  const sim::Machine machine;
+  const auto backend = c10::make_intrusive<SendOnlyBackend>();
+  const auto end = Must(MakeC10dTransport(backend, {machine.device(0)}));
+  const at::Tensor x = at::empty({2}, machine.device(0));
+  EXPECT_OK(end->Post({{kSend, 1, x}}));
+  EXPECT_OK(end->Post({}));
+  EXPECT_OK(end->Post({{kSend, 1, x}, {kSend, 1, x}}));
+  EXPECT_THAT(end->Post({{kSend, 1, x}, {kRecv, 1, x}}), FailsWith("no cable"));
+  EXPECT_THAT(end->Post({{kSend, 1, x}}), FailsWith("no cable"));
+  EXPECT_EQ(backend->calls, "(s)(ss)(s)");
 }
 
 }  // namespace

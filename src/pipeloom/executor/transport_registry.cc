@@ -15,6 +15,7 @@
 #include "pipeloom/executor/devices.h"
 #include "pipeloom/executor/transports/internal/builtin.h"
 #include "pipeloom/executor/transports/internal/meeting.h"
+#include "pipeloom/executor/transports/internal/timeout.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
@@ -166,7 +167,7 @@ absl::StatusOr<std::shared_ptr<Transport>> MakeTransport(
         options.world ? *options.world : WorldFromEnvironment(options.timeout));
     TransportSetup setup = {.world_ranks = options.ranks,
                             .single_host = world.single_host,
-                            .timeout = options.timeout};
+                            .timeout = internal::Bounded(options.timeout)};
     PIPELOOM_ASSIGN_OR_RETURN(
         setup.device,
         OpenDevice(options.device.value_or(c10::Device(factory.device_type)),

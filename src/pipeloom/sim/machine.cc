@@ -167,9 +167,15 @@ void Machine::CutOff(int number) {
   nccl_->Stall(nccl_->devices().at(number), absl::OkStatus());
 }
 
+void Machine::BlockQueries(int number) {
+  const Lock lock = Acquire();
+  Devices()[nccl_->devices().at(number)].queries_block = true;
+}
+
 void Machine::EndEndlessKernels() {
   const Lock lock = Acquire();
   for (int index : nccl_->devices()) {
+    Devices()[index].queries_block = false;
     for (internal::Stream& stream : Devices()[index].streams) {
       for (const auto& op : stream.queue) {
         if (dynamic_cast<EndlessKernel*>(op->task.get())) op->cancelled = true;

@@ -81,13 +81,18 @@ class Machine {
   // Lets `skip` calls of an NCCL function on a device succeed, and fails the
   // next: "ncclSend", "ncclRecv", "ncclAllReduce", "ncclGroupEnd",
   // "ncclCommInitRank", "ncclCommFinalize" or, on device 0, "ncclGetUniqueId".
+  // Throws for any other name.
   void FailCall(int number, const std::string& function, int skip = 0);
   // The device's communicators report an asynchronous error, and their kernels
   // do not end until they are aborted.
   void InjectAsyncError(int number);
   // The same with no error anywhere, as its peers see a process that has died.
   void CutOff(int number);
-  // Lets the kernels of LaunchEndlessKernel() end, as the destructor does.
+  // Queries of the device's events do not return, as behind a call that is
+  // stuck in the driver.
+  void BlockQueries(int number);
+  // Lets the kernels of LaunchEndlessKernel() end and blocked queries return,
+  // as the destructor does.
   void EndEndlessKernels();
 
  private:

@@ -18,6 +18,7 @@
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/transports/internal/c10d_host.h"
 #include "pipeloom/executor/transports/internal/meeting.h"
+#include "pipeloom/executor/transports/internal/timeout.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
@@ -169,7 +170,8 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
   }
   return Catching([&]() -> absl::StatusOr<std::shared_ptr<C10dTransport>> {
     internal::SurviveBrokenPipes();
-    auto settings = c10d::ProcessGroupGloo::Options::create(options.timeout);
+    auto settings = c10d::ProcessGroupGloo::Options::create(
+        internal::Bounded(options.timeout));
     settings->devices = {MakeDevice(world, options.interface)};
     settings->threads = 1;
     settings->global_ranks_in_group.assign(ranks.begin(), ranks.end());

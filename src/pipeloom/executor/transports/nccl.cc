@@ -7,6 +7,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <mutex>
 #include <numeric>
 #include <set>
@@ -22,6 +23,7 @@
 #include "pipeloom/executor/transports/internal/abort_notices.h"
 #include "pipeloom/executor/transports/internal/meeting.h"
 #include "pipeloom/executor/transports/internal/nccl_communicator.h"
+#include "pipeloom/executor/transports/internal/timeout.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
@@ -30,9 +32,7 @@ namespace {
 using internal::NcclCommunicator;
 
 NcclCommunicator::Deadline After(std::chrono::milliseconds timeout) {
-  // Bounded, since "for ever" in nanoseconds overflows.
-  return std::chrono::steady_clock::now() +
-         std::min<std::chrono::milliseconds>(timeout, std::chrono::years(10));
+  return std::chrono::steady_clock::now() + internal::Bounded(timeout);
 }
 
 // The memory that was handed to NCCL and still exists. Knowing it delays no
@@ -204,7 +204,7 @@ class NcclTransport final : public Transport {
   absl::Status Health() override {
     if (parts_.notices) {
       if (const auto notice = parts_.notices->Peek()) {
-        return comm_.Fail(absl::AbortedError(*notice));
+        comm_.Fail(absl::AbortedError(*notice)).IgnoreError();
       }
     }
     return Explain(comm_.Health());
@@ -229,7 +229,9 @@ class NcclTransport final : public Transport {
   absl::Status Explain(const absl::Status& status) {
     if (!absl::IsUnavailable(status) || !parts_.notices) return status;
     const auto notice = parts_.notices->Fetch(rank());
-    return notice ? absl::AbortedError(*notice) : status;
+    const bool is_a_peers =
+        notice && *notice != PeerAbortError(rank(), status).message();
+    return is_a_peers ? absl::AbortedError(*notice) : status;
   }
 
   absl::Status Move(absl::Span<const Transfer> group) {
@@ -300,6 +302,17 @@ absl::Status Complete(NcclOptions& options, int default_index) {
   return absl::OkStatus();
 }
 
+// NCCL lets this variable override a communicator's configuration.
+absl::Status CheckNonBlocking() {
+  const char* value = std::getenv("NCCL_COMM_BLOCKING");
+  if (value == nullptr || std::strtoll(value, nullptr, 0) != 1) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(
+      "a blocking communicator can neither time out nor be aborted safely; "
+      "unset NCCL_COMM_BLOCKING");
+}
+
 absl::Status CheckRanks(const NcclOptions& options, int rank, int size) {
   if (rank < 0 || rank >= size) {
     return absl::InvalidArgumentError(
@@ -340,7 +353,7 @@ absl::StatusOr<NcclUniqueId> ShareId(c10d::Store& store, int rank,
                            : "-" + std::string(id.status().message()));
     return id;
   }
-  store.wait({key}, options.timeout);
+  store.wait({key}, internal::Bounded(options.timeout));
   const std::string value = store.get_to_str(key);
   NcclUniqueId id;
   if (value.at(0) != '+' || value.size() != 1 + id.size()) {
@@ -356,6 +369,7 @@ absl::StatusOr<std::shared_ptr<Transport>> MakeNcclTransport(
     const World& world, NcclOptions options) {
   return Catching([&]() -> absl::StatusOr<std::shared_ptr<Transport>> {
     PIPELOOM_RETURN_IF_ERROR(Complete(options, world.local_rank));
+    PIPELOOM_RETURN_IF_ERROR(CheckNonBlocking());
     if (options.ranks.empty()) {
       options.ranks.resize(std::max(world.size, 0));
       std::iota(options.ranks.begin(), options.ranks.end(), 0);
@@ -376,6 +390,7 @@ absl::StatusOr<std::shared_ptr<Transport>> MakeNcclTransport(
     const NcclUniqueId& id, int rank, int size, NcclOptions options) {
   return Catching([&]() -> absl::StatusOr<std::shared_ptr<Transport>> {
     PIPELOOM_RETURN_IF_ERROR(Complete(options, -1));
+    PIPELOOM_RETURN_IF_ERROR(CheckNonBlocking());
     return Join(id, rank, size, options, nullptr);
   });
 }

@@ -11,7 +11,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
-#include <string_view>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -156,13 +155,6 @@ class SystemApi final : public NcclApi {
   absl::StatusOr<NcclComm> CommInitRank(const NcclUniqueId& bytes,
                                         const CommInfo& info) override {
     return Catching([&]() -> absl::StatusOr<NcclComm> {
-      // NCCL lets this variable override the configuration below.
-      const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
-      if (blocking != nullptr && std::string_view(blocking) == "1") {
-        return absl::FailedPreconditionError(
-            "a blocking communicator can neither time out nor be aborted "
-            "safely; unset NCCL_COMM_BLOCKING");
-      }
       const c10::DeviceGuard guard(c10::Device(c10::kCUDA, info.device));
       PIPELOOM_RETURN_IF_ERROR(
           Check(cudaSetDevice(info.device), "cudaSetDevice"));

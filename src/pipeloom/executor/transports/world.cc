@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/executor/transports/internal/timeout.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
@@ -90,7 +91,7 @@ absl::StatusOr<World> WorldFromEnvironment(milliseconds timeout) {
   options.isServer =
       world.rank == 0 && Variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
   options.waitWorkers = false;
-  options.timeout = timeout;
+  options.timeout = internal::Bounded(timeout);
   options.multiTenant = true;
   if (options.isServer && world.single_host) {
     options.masterListenFd = ListenOnLoopback(port);

@@ -97,7 +97,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     Advance(device);
   }
   bool queryEvent(void* event) const override {
-    const Lock lock = Acquire();
+    Lock lock = Acquire();
+    Device& device = Devices()[AsEvent(event)->actor.device];
+    if (device.queries_block) {
+      Await(lock, device, {}, [&] { return !device.queries_block; });
+    }
     return Query(AsEvent(event));
   }
   void synchronizeEvent(void* event) const override {
@@ -108,7 +112,8 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   double elapsedTime(void* from, void* to,
                      c10::DeviceIndex /*index*/) const override {
     const Lock lock = Acquire();
-    return AsEvent(to)->end - AsEvent(from)->end;
+    // With CUDA's precision.
+    return static_cast<float>(AsEvent(to)->end - AsEvent(from)->end);
   }
   void destroyEvent(void* event,
                     c10::DeviceIndex /*index*/) const noexcept override {

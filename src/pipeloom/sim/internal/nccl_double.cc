@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -161,6 +162,11 @@ NcclDouble::~NcclDouble() {
 }
 
 void NcclDouble::FailCall(int device, const std::string& function, int skip) {
+  constexpr const char* kFunctions[] = {
+      "ncclSend",         "ncclRecv",         "ncclAllReduce",  "ncclGroupEnd",
+      "ncclCommInitRank", "ncclCommFinalize", "ncclGetUniqueId"};
+  TORCH_CHECK(std::ranges::count(kFunctions, function) > 0, "cannot fail \"",
+              function, "\"; choose from ", absl::StrJoin(kFunctions, ", "));
   const Lock lock = Acquire();
   failures_[{device, function}] = skip;
 }

@@ -152,6 +152,8 @@ struct Device {
   Blocked blocked;
   // Set once the device may never drain, so that serial timing stops trying.
   bool stalled = false;
+  // While it is set, no query of an event returns.
+  bool queries_block = false;
   // The NCCL kernel that was launched last, and its communicator's number.
   std::pair<int, std::shared_ptr<Op>> last_collective;
   // Free blocks by stream and size.

@@ -123,12 +123,20 @@ absl::StatusOr<Trace> SpanLog::Collect() {
                    .origin = std::chrono::floor<std::chrono::microseconds>(
                                  origin_.time_since_epoch())
                                  .count()};
+    // CUDA gives elapsed milliseconds as a float, which after hours of training
+    // cannot tell two spans apart. So only the first is measured that far.
+    const c10::Event* first = nullptr;
+    double first_start = 0;
     for (const Timed& timed : spans_) {
       if (!timed.closed) continue;
       TraceSpan& span = trace.spans.emplace_back(timed.span);
       span.rank = executor_.transport().rank();
       if (!anchor) continue;
-      span.start = now - 1e3 * timed.start->elapsedTime(*anchor);
+      if (first == nullptr) {
+        first = &*timed.start;
+        first_start = now - 1e3 * first->elapsedTime(*anchor);
+      }
+      span.start = first_start + 1e3 * first->elapsedTime(*timed.start);
       span.end = span.start + 1e3 * timed.start->elapsedTime(*timed.end);
     }
     return trace;

@@ -25,7 +25,8 @@ class AbortNotices {
   virtual std::optional<std::string> Fetch(int peer) = 0;
 };
 
-// May throw.
+// Its Fetch() may be called at any time and any number of times, and gives this
+// rank's own notice if that was the first. May throw.
 std::unique_ptr<AbortNotices> MakeStoreNotices(c10d::Store& store, int rank);
 
 }  // namespace pipeloom::internal

@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/executor/transports/internal/timeout.h"
 
 namespace pipeloom::internal {
 namespace {
@@ -73,6 +74,7 @@ std::optional<std::string> Visit(c10d::Store& store, int rank,
 absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Meet(
     const World& world, const std::vector<int>& ranks, milliseconds timeout) {
   if (!world.store) return absl::InvalidArgumentError("the World has no store");
+  timeout = Bounded(timeout);
   const std::set<int> distinct(ranks.begin(), ranks.end());
   const std::string list = absl::StrJoin(ranks, ",");
   if (distinct.size() != ranks.size() || !distinct.contains(world.rank) ||

@@ -89,7 +89,8 @@ class StoreNotices : public AbortNotices {
  private:
   void Visit(std::optional<std::string> outgoing) {
     std::unique_lock lock(box_->mutex);
-    box_->outgoing = std::move(outgoing);
+    // An earlier visit's text may still be waiting for the thread.
+    if (outgoing) box_->outgoing = std::move(outgoing);
     const int64_t request = ++box_->requested;
     box_->changed.notify_all();
     box_->changed.wait_for(lock, kPatience, [&] {
