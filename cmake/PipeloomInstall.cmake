@@ -64,7 +64,8 @@ function(pipeloom_install_layer layer component)
           REGEX "/pipeloom/${layer}/${private_folders}$" EXCLUDE)
 endfunction()
 
-# A layer's public headers are those at its top, and in these two folders.
+# A layer's public headers are those at its top, and in these two folders. Users
+# come to rely on each, so a helper belongs in another folder.
 set(public_folders observers transports)
 file(GLOB entries LIST_DIRECTORIES ON RELATIVE ${PROJECT_SOURCE_DIR}/src/pipeloom
      src/pipeloom/*/* src/pipeloom/*/*/*)

@@ -4,13 +4,16 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <iostream>
 #include <string>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "examples/train_gpt/model.h"
 #include "pipeloom/ir/costs_io.h"
+#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 #include "pipeloom/schedules/generate.h"
@@ -59,8 +62,12 @@ absl::Status CheckWritable(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<Job> LoadJob(const Flags& flags) {
+  std::vector<std::string> warnings;
   PIPELOOM_ASSIGN_OR_RETURN(pipeloom::Schedule schedule,
-                            pipeloom::LoadSchedule(flags.schedule));
+                            pipeloom::LoadSchedule(flags.schedule, &warnings));
+  for (const std::string& warning : warnings) {
+    std::cerr << "train_gpt: warning: " + warning + "\n";
+  }
   PIPELOOM_RETURN_IF_ERROR(pipeloom::Verify(schedule));
   PIPELOOM_ASSIGN_OR_RETURN(pipeloom::LayerSplit split,
                             LoadSplit(flags, schedule.num_stages()));

@@ -16,7 +16,7 @@
 #include "pipeloom/executor/tape.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
-#include "pipeloom/ir/layers.h"
+#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace gpt {

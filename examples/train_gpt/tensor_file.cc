@@ -12,8 +12,6 @@
 
 #include "absl/strings/str_format.h"
 #include "pipeloom/executor/catch.h"
-#include "pipeloom/ir/json.h"
-#include "pipeloom/ir/status_macros.h"
 
 namespace gpt {
 namespace {
@@ -28,8 +26,7 @@ absl::StatusOr<TensorFile> Parse(std::string_view bytes) {
   std::memcpy(&length, bytes.data(), sizeof(length));
   bytes.remove_prefix(sizeof(length));
   TORCH_CHECK(length <= bytes.size(), "its header is cut short");
-  PIPELOOM_ASSIGN_OR_RETURN(nlohmann::json header,
-                            pipeloom::ParseJson(bytes.substr(0, length)));
+  nlohmann::json header = nlohmann::json::parse(bytes.substr(0, length));
   bytes.remove_prefix(length);
 
   TensorFile file;

@@ -17,6 +17,7 @@
 #include "pipeloom/ir/action_text.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
+#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/plan_io.h"
 #include "pipeloom/ir/report.h"
 #include "pipeloom/ir/schedule_io.h"
@@ -197,13 +198,25 @@ void BindSchedule(py::module_& module) {
       });
 }
 
+template <typename Read>
+Schedule ReadAndWarn(const Read& read) {
+  std::vector<std::string> warnings;
+  Schedule schedule = Run([&] { return read(&warnings); });
+  for (String warning : warnings) {
+    py::module_::import("warnings").attr("warn")(warning);
+  }
+  return schedule;
+}
+
 void BindFiles(py::module_& module) {
   module.def("is_schedule_file", &IsScheduleFile);
   module.def("load_schedule", [](String source) {
-    return Run([&] { return LoadSchedule(source); });
+    return ReadAndWarn(
+        [&](auto* warnings) { return LoadSchedule(source, warnings); });
   });
   module.def("read_schedule", [](String path) {
-    return Run([&] { return ReadSchedule(path); });
+    return ReadAndWarn(
+        [&](auto* warnings) { return ReadSchedule(path, warnings); });
   });
   module.def("parse_schedule",
              [](String bytes) { return Get(ParseSchedule(bytes)); });

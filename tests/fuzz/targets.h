@@ -9,12 +9,13 @@
 #include <string_view>
 
 #include "pipeloom/ir/costs_io.h"
-#include "pipeloom/ir/layers.h"
+#include "pipeloom/ir/flight_record.h"
+#include "pipeloom/ir/internal/text.h"
+#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/plan_io.h"
 #include "pipeloom/ir/report.h"
 #include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/simulator.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/ir/trace.h"
 #include "pipeloom/ir/validate.h"
 #include "pipeloom/ir/verifier.h"
@@ -77,6 +78,8 @@ inline void FuzzOtherFiles(std::string_view bytes) {
     Require(again.ok() && *again == *plan, "a plan reads back");
   }
   ParseLayerCosts(bytes).IgnoreError();
+  ParseLayerSplit(bytes).IgnoreError();
+  ParseFlightRecord(bytes).IgnoreError();
   ParseTrace(bytes).IgnoreError();
   ParsePattern(bytes, "input").IgnoreError();
 }

@@ -346,6 +346,29 @@ TEST_F(DiagnoseTest, AnErrorIsBlamedOnItsSourceDespiteClockSkew) {
   Expect(kError, {2}, "in 2B5 (stage 2, microbatch 5, step 0): bo\uFFFDm");
 }
 
+// The texts are spelt out, since records that hold them outlive a release.
+TEST_F(DiagnoseTest, KnowsTheExecutorsErrorsByCodeAndPhrase) {
+  using enum absl::StatusCode;
+  const struct {
+    absl::StatusCode code;
+    const char* text;
+    FindingKind kind;
+    std::vector<int> culprits;
+  } cases[] = {
+      {kDeadlineExceeded, "a pre hook failed: late", kError, {1}},
+      {kFailedPrecondition, "the ranks disagree on weight 0", kMismatch, {}},
+      {kInvalidArgument, "shapes are static, but", kMismatch, {1}},
+      {kInvalidArgument, "size mismatch: rank 0 sends", kMismatch, {1}},
+      // What a stage throws may say anything.
+      {kUnknown, "the heads disagree on a size", kError, {1}},
+      {kUnknown, "size mismatch, got input (2)", kError, {1}}};
+  for (const auto& c : cases) {
+    MakeJob(2);
+    Rank(1).Compute(Action::F(1, 5), 2, kNever).Fail({c.code, c.text}, 3);
+    Expect(c.kind, c.culprits, c.text);
+  }
+}
+
 TEST_F(DiagnoseTest, Mismatches) {
   MakeJob(2);
   Rank(0).Post(Send(0, 1)).record.entries.back().payload = {1, 8, 1,

@@ -5,13 +5,14 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/strings/str_replace.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/plan_io.h"
 #include "pipeloom/ir/schedule_io.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/ir/verifier.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
@@ -88,6 +89,20 @@ TEST(CsvTest, TellsTheOlderDialectByABWithItsOwnW) {
   EXPECT_EQ(AsCsv("0F0,0B0,0W0"), "0F0,0I0,0W0\n");
   EXPECT_EQ(AsCsv("0F0,0F1,0B0,0W1"), "0F0,0F1,0B0,0W1\n");
   EXPECT_EQ(AsCsv("0F0,0F1,0BW0,0I1,0W1"), "0F0,0F1,0B0,0I1,0W1\n");
+}
+
+TEST(CsvTest, HandsWarningsToTheCallerAndPrintsNone) {
+  const std::string path =
+      testing::TempDir() + "skipped-" + std::to_string(getpid()) + ".csv";
+  ASSERT_OK(WriteFile(path, "0F0,0B0\nF0,B0\n"));
+  std::vector<std::string> warnings;
+  testing::internal::CaptureStderr();
+  EXPECT_OK(ReadSchedule(path));
+  EXPECT_OK(ReadSchedule(path, &warnings));
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
+  EXPECT_THAT(warnings, testing::ElementsAre(testing::StartsWith(
+                            path + ":2:1: this row holds no action")));
+  fs::remove(path);
 }
 
 TEST(CsvTest, NamesThePlaceAndTheCause) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "pipeloom/ir/layers_io.h"
 #include "tests/support/status.h"
 
 namespace pipeloom {
@@ -74,17 +75,17 @@ TEST(LayersTest, NamesThePlaceOfABadCost) {
       {"[]", "object"},
       {"{}", "give \"layers\", or a list"},
       {R"({"forward": [1, -2]})",
-       "forward of layer 1 is -2, which is negative"},
-      {R"({"forward": [1, "NaN"]})", "forward of layer 1"},
+       "\"forward\" of layer 1 is -2, which is negative"},
+      {R"({"forward": [1, "NaN"]})", "\"forward\" of layer 1"},
       {R"({"forward": [1, 2], "memory_input": [0]})",
-       "memory_input has 1 entries, but there are 2 layers"},
-      {R"({"forward": [1, 2], "layers": 3})", "forward has 2 entries"},
+       "\"memory_input\" has 1 entries, but there are 2 layers"},
+      {R"({"forward": [1, 2], "layers": 3})", "\"forward\" has 2 entries"},
       {R"({"layers": 2.5})", "layers is 2.5"},
       {R"({"layers": 2, "comm": -1})", "comm"},
       {R"({"layers": 2, "memory_checkpoint": 1e300})",
-       "memory_checkpoint is 1e+300, which is too large"},
+       "\"memory_checkpoint\" is 1e+300, which is too large"},
       {R"({"layers": 2, "froward": 1})", "froward"},
-      {R"({"version": 2, "novel": 1})", "reads version 1, not 2"},
+      {R"({"version": 2, "novel": 1})", "has format version 2"},
       {kSplitVersion1, "holds layer ranges"}};
   for (const auto& [text, error] : kCases) {
     EXPECT_THAT(ParseLayerCosts(text), FailsWith(error)) << text;

@@ -50,6 +50,12 @@ TEST(TraceTest, ReadsVersion1) {
   EXPECT_EQ(Must(ParseTrace(Stored())), Sample());
 }
 
+TEST(TraceTest, ReadsWhatWindowsSaves) {
+  std::string utf16 = "\xFF\xFE";
+  for (char c : Stored()) utf16 += {c, '\0'};
+  EXPECT_EQ(Must(ParseTrace(utf16)), Sample());
+}
+
 TEST(TraceTest, ReadsWhatItWrites) {
   EXPECT_EQ(Must(ParseTrace(TraceToJson(Sample()))), Sample());
   EXPECT_EQ(Must(ParseTrace(TraceToJson({}))), Trace{});
@@ -71,8 +77,13 @@ TEST(TraceTest, NamesTheFault) {
       {R"("kind":"SEND_F")", R"("kind":"X")", "event 3: unknown kind"},
       {R"("dur":1.500)", R"("dur":-1)", "event 3: it ends before it starts"},
       {R"("pid":1)", R"("pid":-1)", "event 0: \"pid\" is out of range"},
-      {R"("stage":1)", R"("stage":1e10)", "event 0: \"stage\" is out of range"},
-      {R"("ts":13.000)", R"("ts":"13")", "event 5"},
+      {R"("stage":1)", R"("stage":1e10)", "event 0: \"stage\" is not a whole"},
+      {R"("ts":13.000)", R"("ts":"13")", "event 5: \"ts\" is not a time"},
+      {R"("ts":13.000)", R"("ts":1e308)", "event 5: \"ts\" is not a time"},
+      {R"({"step":7})", R"({"step":7.5})", "event 5: \"step\" is not a whole"},
+      {R"({"step":7})", "{}", "event 5: key 'step' not found"},
+      {R"("tid":4)", R"("pid":4)", "\"pid\" appears twice"},
+      {R"("tid":4,)", R"("tid":4)", "line 9, column"},
   };
   for (const Case& c : kCases) {
     EXPECT_THAT(ParseTrace(absl::StrReplaceAll(Stored(), {{c.from, c.to}})),

@@ -68,7 +68,7 @@ def test_installed_headers_include_only_installed_headers(prefix):
     assert not list(include.rglob("internal"))
     for header in headers:
         for name in re.findall(r'#include ["<](.*)[">]', header.read_text()):
-            assert "protobuf" not in name, header
+            assert not re.search("protobuf|nlohmann", name), header
             assert not name.startswith("pipeloom/") or (include / name).exists(), (header, name)
 
 

@@ -80,6 +80,14 @@ def test_files_and_pickles_read_back(tmp_path, ending):
     assert pickle.loads(pickle.dumps(skipping)) == skipping
 
 
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_skipped_row_gives_a_warning(tmp_path, as_text):
+    path = tmp_path / "s.csv"
+    path.write_text("0F0,0B0\nF0,B0\n")
+    with pytest.warns(UserWarning, match=r"s\.csv:2:1: this row holds no action"):
+        pipeloom.load(str(path) if as_text else path)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

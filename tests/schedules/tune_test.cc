@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeloom/ir/costs_io.h"
+#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/lowering/lower.h"
 #include "pipeloom/schedules/row_builder.h"

@@ -16,7 +16,9 @@
 #include "absl/strings/str_join.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
-#include "pipeloom/ir/text.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
+#include "pipeloom/schedules/generate.h"
 
 namespace pipeloom::cli {
 namespace {
@@ -58,6 +60,13 @@ std::string RefuseEmpty(const std::string& path) {
 
 }  // namespace
 
+std::string RefuseOddNumber(const std::string& text) {
+  const bool octal = text.size() > 1 && text.front() == '0' &&
+                     text.find_first_not_of("0123456789") == std::string::npos;
+  if (text.empty()) return "the value is empty";
+  return octal ? "write the number without a leading zero" : "";
+}
+
 void CostsFlag::AddTo(CLI::App& app) {
   app.add_option("--costs", path_, "A JSON file of times and memory per action")
       ->type_name("FILE")
@@ -94,7 +103,7 @@ absl::StatusOr<std::string> Output::Format() const {
     known.emplace_back(entry.ending);
   }
   return absl::InvalidArgumentError(
-      absl::StrCat("cannot tell a format from the ending of ", path_,
+      absl::StrCat("cannot tell a format from the ending of ", Printable(path_),
                    "; pass --format, or use ", absl::StrJoin(known, ", ")));
 }
 
@@ -119,8 +128,15 @@ absl::Status Output::Write(std::string_view result) const {
   return WriteFile(to_file() ? path_ : "-", result);
 }
 
-absl::Status WithPlace(const std::string& place, const absl::Status& error) {
-  return {error.code(), absl::StrCat(Printable(place), ": ", error.message())};
+absl::StatusOr<Schedule> LoadAndWarn(const std::string& source) {
+  std::vector<std::string> warnings;
+  absl::StatusOr<Schedule> schedule = LoadSchedule(source, &warnings);
+  for (const std::string& warning : warnings) Warn(warning);
+  return schedule;
+}
+
+void Warn(const std::string& message) {
+  std::cerr << "pipeloom: warning: " << message << "\n";
 }
 
 void ReportError(const absl::Status& error) {
@@ -135,8 +151,8 @@ Exit Refuse(const std::string& source, const absl::Status& error) {
 void WarnIfInvalid(const std::string& source, const absl::Status& verdict) {
   if (verdict.ok()) return;
   const absl::string_view message = verdict.message();
-  std::cerr << "pipeloom: warning: " << DisplayName(source)
-            << " is invalid: " << message.substr(0, message.find('\n')) << "\n";
+  Warn(absl::StrCat(DisplayName(source),
+                    " is invalid: ", message.substr(0, message.find('\n'))));
 }
 
 }  // namespace pipeloom::cli

@@ -12,12 +12,17 @@
 #include "absl/status/statusor.h"
 #include "pipeloom/cli/commands.h"
 #include "pipeloom/ir/costs.h"
+#include "pipeloom/ir/schedule.h"
 
 namespace pipeloom::cli {
 
 inline constexpr char kScheduleHelp[] =
     "A file, - for standard input, or "
     "NAME:p=RANKS,m=MICROBATCHES[,v=STAGES_PER_RANK]";
+
+// The check for every flag that takes a number. CLI11 would take an empty value
+// for zero, and "010" for eight.
+std::string RefuseOddNumber(const std::string& text);
 
 // The flag --costs FILE. It must stay in place once added.
 class CostsFlag {
@@ -59,10 +64,11 @@ class Output {
   std::string path_;
 };
 
-// The same error, with `place` before its message.
-absl::Status WithPlace(const std::string& place, const absl::Status& error);
+// LoadSchedule(), with its warnings on standard error.
+absl::StatusOr<Schedule> LoadAndWarn(const std::string& source);
 
-// Writes `error` to standard error.
+// These write to standard error.
+void Warn(const std::string& message);
 void ReportError(const absl::Status& error);
 
 // Reports why the schedule from `source` was refused. FailedPrecondition stands

@@ -1,6 +1,5 @@
 #include "pipeloom/ir/diagnose.h"
 
-#include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,9 +24,7 @@ absl::StatusOr<Exit> Run(const Flags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const FlightFolder folder,
                             ReadFlightFolder(flags.folder, flags.attempt));
   if (flags.dump) {
-    for (const std::string& problem : folder.problems) {
-      std::cerr << "pipeloom: warning: " << problem << "\n";
-    }
+    for (const std::string& problem : folder.problems) Warn(problem);
     PIPELOOM_RETURN_IF_ERROR(
         flags.output.Write(FlightRecordsToJson(folder.records)));
     return Exit::kSuccess;
@@ -49,7 +46,8 @@ Command AddDiagnose(CLI::App& parent) {
   app->add_option("FOLDER", flags->folder, "The folder of flight records")
       ->required();
   app->add_option("--attempt", flags->attempt,
-                  "Which attempt to look at; by default the latest");
+                  "Which attempt to look at; by default the latest")
+      ->check(RefuseOddNumber);
   app->add_flag("--dump", flags->dump,
                 "Print the records themselves, as JSON, instead");
   flags->output.AddFormatTo(*app, {"text", "json"});

@@ -9,10 +9,9 @@
 #include "pipeloom/cli/commands.h"
 #include "pipeloom/cli/common.h"
 #include "pipeloom/ir/files.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
-#include "pipeloom/schedules/generate.h"
 #include "pipeloom/viz/print.h"
 
 namespace pipeloom::cli {
@@ -55,7 +54,10 @@ absl::Status CompareForGit(const Costs& costs, const Flags& flags) {
   const std::vector<std::string>& arguments = flags.arguments;
   if (arguments.size() == 1) return absl::AbortedError("it has conflicts");
   const auto read = [&](int file, const std::string& name) {
-    absl::StatusOr<Schedule> schedule = ReadSchedule(arguments[file]);
+    std::vector<std::string> warnings;
+    absl::StatusOr<Schedule> schedule =
+        ReadSchedule(arguments[file], &warnings);
+    for (const std::string& warning : warnings) Warn(warning);
     if (schedule.ok()) schedule->name = name;
     return schedule;
   };
@@ -101,8 +103,8 @@ absl::StatusOr<Exit> Diff(const Flags& flags) {
   if (arguments[0] == "-" && arguments[1] == "-")
     return absl::InvalidArgumentError(
         "only one schedule can be standard input");
-  PIPELOOM_ASSIGN_OR_RETURN(Schedule before, LoadSchedule(arguments[0]));
-  PIPELOOM_ASSIGN_OR_RETURN(Schedule after, LoadSchedule(arguments[1]));
+  PIPELOOM_ASSIGN_OR_RETURN(Schedule before, LoadAndWarn(arguments[0]));
+  PIPELOOM_ASSIGN_OR_RETURN(Schedule after, LoadAndWarn(arguments[1]));
   before.name = DisplayName(arguments[0]);
   after.name = DisplayName(arguments[1]);
   return Compare(std::move(before), std::move(after), costs, flags);
@@ -124,6 +126,7 @@ Command AddDiff(CLI::App& parent) {
   app.add_option("--max-changes", flags->max_changes,
                  "List this many changes and count the rest; 0 lists all")
       ->capture_default_str()
+      ->check(RefuseOddNumber)
       ->check(CLI::NonNegativeNumber);
   app.add_flag("--git", flags->git,
                "Act as git's diff driver: pipeloom diff --git --");

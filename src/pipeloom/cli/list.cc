@@ -1,3 +1,5 @@
+#include "pipeloom/schedules/list.h"
+
 #include <memory>
 #include <string>
 
@@ -5,7 +7,6 @@
 #include "pipeloom/cli/common.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/registry.h"
-#include "pipeloom/schedules/report.h"
 
 namespace pipeloom::cli {
 namespace {

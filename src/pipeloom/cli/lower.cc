@@ -6,7 +6,6 @@
 #include "pipeloom/cli/commands.h"
 #include "pipeloom/cli/common.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/schedules/generate.h"
 #include "pipeloom/viz/print_plan.h"
 
 namespace pipeloom::cli {
@@ -26,8 +25,7 @@ absl::StatusOr<Exit> PrintLowered(const Flags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
   PIPELOOM_ASSIGN_OR_RETURN(options.format, ParseOutputFormat(format));
   PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
-  PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule,
-                            LoadSchedule(flags.source));
+  PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule, LoadAndWarn(flags.source));
   // With the costs known to fit, any refusal is about the schedule.
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
   const absl::StatusOr<Plan> plan = Lower(schedule, {.costs = costs});
@@ -49,7 +47,8 @@ Command AddLower(CLI::App& parent) {
       "lower", "Show each rank's NCCL calls, streams and events");
   app.add_option("SCHEDULE", flags->source, kScheduleHelp)->required();
   flags->rank_option =
-      app.add_option("--rank", flags->rank, "Show this rank alone");
+      app.add_option("--rank", flags->rank, "Show this rank alone")
+          ->check(RefuseOddNumber);
   flags->costs.AddTo(app);
   flags->output.AddFormatTo(app, {"text", "json", "proto", "dot"});
   flags->output.AddFileTo(app);

@@ -8,11 +8,11 @@
 #include "absl/strings/str_cat.h"
 #include "pipeloom/cli/commands.h"
 #include "pipeloom/cli/common.h"
-#include "pipeloom/ir/files.h"
+#include "pipeloom/ir/internal/parse_file.h"
+#include "pipeloom/ir/internal/strings.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/trace.h"
 #include "pipeloom/ir/verifier.h"
-#include "pipeloom/schedules/generate.h"
 
 namespace pipeloom::cli {
 namespace {
@@ -39,10 +39,8 @@ absl::StatusOr<Selection> Select(const char* flag, const std::string& text) {
 absl::StatusOr<Trace> ReadTraces(const std::vector<std::string>& paths) {
   std::vector<Trace> traces;
   for (const std::string& path : paths) {
-    PIPELOOM_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-    absl::StatusOr<Trace> trace = ParseTrace(bytes);
-    if (!trace.ok()) return WithPlace(DisplayName(path), trace.status());
-    traces.push_back(*std::move(trace));
+    PIPELOOM_ASSIGN_OR_RETURN(traces.emplace_back(),
+                              ParseFile(path, ParseTrace));
   }
   return MergeTraces(std::move(traces));
 }
@@ -61,8 +59,7 @@ absl::StatusOr<Exit> Print(const Flags& flags) {
   if (!flags.traces.empty()) {
     PIPELOOM_ASSIGN_OR_RETURN(options.measured, ReadTraces(flags.traces));
   }
-  PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule,
-                            LoadSchedule(flags.source));
+  PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule, LoadAndWarn(flags.source));
   const absl::StatusOr<std::string> result = PrintSchedule(schedule, options);
   if (!result.ok()) return Refuse(flags.source, result.status());
   PIPELOOM_RETURN_IF_ERROR(flags.output.Write(*result));
@@ -96,8 +93,9 @@ Command AddPrint(CLI::App& parent) {
                  "Draw only these, such as 8-15")
       ->type_name("LIST");
   app.add_option("--queues", flags->queues,
-                 "Mark faults under this model: rank, pair, direction or none")
-      ->type_name("MODEL");
+                 "Mark faults under this model; the default is rank")
+      ->type_name("MODEL")
+      ->check(CLI::IsMember({"rank", "pair", "direction", "none"}));
   app.add_option(
          "--trace", flags->traces,
          "For html: lay the traces of a real run against the prediction")

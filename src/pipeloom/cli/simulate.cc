@@ -7,7 +7,6 @@
 #include "pipeloom/cli/common.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
-#include "pipeloom/schedules/generate.h"
 #include "pipeloom/viz/print_figures.h"
 
 namespace pipeloom::cli {
@@ -27,7 +26,7 @@ absl::StatusOr<Exit> SimulateAll(const Flags& flags) {
   Exit status = Exit::kSuccess;
   std::vector<SourceFigures> results;
   for (const std::string& source : flags.sources) {
-    const absl::StatusOr<Schedule> schedule = LoadSchedule(source);
+    const absl::StatusOr<Schedule> schedule = LoadAndWarn(source);
     if (!schedule.ok()) {
       ReportError(schedule.status());
       status = Exit::kBadInput;

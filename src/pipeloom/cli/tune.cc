@@ -18,10 +18,10 @@
 #include "pipeloom/cli/common.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
-#include "pipeloom/ir/layers.h"
+#include "pipeloom/ir/internal/text.h"
+#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
-#include "pipeloom/schedules/report.h"
+#include "pipeloom/schedules/tune_report.h"
 #include "pipeloom/viz/print.h"
 
 namespace pipeloom::cli {
@@ -185,14 +185,6 @@ absl::StatusOr<Exit> RunTune(const Flags& flags) {
   PIPELOOM_RETURN_IF_ERROR(result.status());
   PIPELOOM_RETURN_IF_ERROR(WriteResult(flags, format, *result));
   return Exit::kSuccess;
-}
-
-// CLI11 would take an empty value for zero, and "010" for eight.
-std::string RefuseOddNumber(const std::string& text) {
-  const bool octal = text.size() > 1 && text.front() == '0' &&
-                     text.find_first_not_of("0123456789") == std::string::npos;
-  if (text.empty()) return "the value is empty";
-  return octal ? "write the number without a leading zero" : "";
 }
 
 }  // namespace

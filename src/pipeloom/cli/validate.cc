@@ -12,9 +12,10 @@
 #include "absl/strings/str_cat.h"
 #include "pipeloom/cli/commands.h"
 #include "pipeloom/cli/common.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/report.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/schedules/generate.h"
 #include "pipeloom/schedules/registry.h"
 
@@ -145,6 +146,7 @@ Command AddValidate(CLI::App& parent) {
   app->add_option("--max-diagnostics", flags->max_diagnostics,
                   "The most errors to list for each schedule")
       ->type_name("N")
+      ->check(RefuseOddNumber)
       ->check(CLI::Range(1, 10'000))
       ->capture_default_str();
   flags->output.AddFormatTo(*app, {"text", "json", "github", "sarif", "junit"});

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/ir/flight/phrases.h"
 
 namespace pipeloom {
 
@@ -74,8 +75,8 @@ namespace {
 absl::Status Call(const Hook& hook, const HookEvent& event, const char* when) {
   absl::Status status = Catching([&] { return hook(event); });
   if (status.ok()) return status;
-  return {status.code(),
-          absl::StrCat("a ", when, " hook failed: ", status.message())};
+  return {status.code(), absl::StrCat("a ", when, " ", flight::kHookFailed,
+                                      ": ", status.message())};
 }
 
 }  // namespace

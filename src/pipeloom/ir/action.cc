@@ -1,12 +1,12 @@
 #include "pipeloom/ir/action.h"
 
-#include <cstdint>
 #include <iterator>
 #include <ostream>
 #include <string>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "pipeloom/ir/action_text.h"
 
 namespace pipeloom {
 
@@ -28,14 +28,8 @@ std::string ToString(const Action& action) {
   }
   if (IsSharding(action.kind)) return absl::StrCat(action.stage, kind);
   std::string text = absl::StrCat(action.stage, kind, action.microbatch);
-  if (IsMessage(action.kind)) {
-    const bool faces_later_stage = action.kind == ActionKind::kSendForward ||
-                                   action.kind == ActionKind::kRecvBackward;
-    const int64_t neighbour =
-        int64_t{action.stage} + (faces_later_stage ? 1 : -1);
-    if (action.other_stage != neighbour)
-      absl::StrAppend(&text, "@", action.other_stage);
-  }
+  if (IsMessage(action.kind) && !FacesNeighbour(action))
+    absl::StrAppend(&text, "@", action.other_stage);
   return text;
 }
 

@@ -10,8 +10,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/limits.h"
-#include "pipeloom/ir/text.h"
 
 namespace pipeloom {
 namespace {

@@ -14,7 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "pipeloom/ir/text.h"
+#include "pipeloom/ir/internal/text.h"
 
 namespace pipeloom {
 namespace {

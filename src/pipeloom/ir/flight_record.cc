@@ -16,8 +16,9 @@
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/flight/json.h"
 #include "pipeloom/ir/flight/layout.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
 
 namespace pipeloom {
 namespace {
@@ -201,10 +202,7 @@ absl::StatusOr<FlightRecord> ReadFlightRecord(const std::string& path) {
   if (fd >= 0) close(fd);
   PIPELOOM_RETURN_IF_ERROR(bytes.status());
   absl::StatusOr<FlightRecord> record = Parse(*bytes, since.written);
-  if (!record.ok()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Printable(path), ": ", record.status().message()));
-  }
+  if (!record.ok()) return WithPlace(path, record.status());
   if (is_open) record->open_at = now;
   return record;
 }

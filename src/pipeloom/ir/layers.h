@@ -1,18 +1,16 @@
-// The two files of `tune --layers`: what each layer of a model costs, and which
-// layers each stage gets.
+// What each layer of a model costs, and which layers each stage gets.
 
 #ifndef PIPELOOM_IR_LAYERS_H_
 #define PIPELOOM_IR_LAYERS_H_
 
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "pipeloom/ir/costs.h"
 
 namespace pipeloom {
+
+inline constexpr int kMaxLayers = 65'536;
 
 // A layer is any piece of a chain that a stage may begin with: an embedding, a
 // block, an output head.
@@ -58,28 +56,6 @@ LayerSplit EvenSplit(int num_layers, int num_stages);
 // checkpoint until its I, which takes a forward longer. `split` must cover
 // exactly the layers.
 Costs StageCosts(const LayerCosts& layers, const LayerSplit& split);
-
-// Layer costs are stored as a costs file whose lists have an entry per layer.
-// It may also hold "memory_checkpoint", and "layers", the number of layers,
-// which is needed only if no value is a list:
-//
-//   {"forward": [1, 1, 3], "backward_input": [1, 1, 3],
-//    "backward_weight": [1, 1, 3], "comm": 0.1}
-//
-// A split is stored as
-//
-//   {"format": "pipeloom.layers", "version": 1, "stages": [
-//     {"begin": 0, "end": 2, "recompute": true},
-//     {"begin": 2, "end": 3, "recompute": false}]}
-//
-// What is parsed has passed its check. Errors from reading name the file.
-absl::StatusOr<LayerCosts> ParseLayerCosts(std::string_view bytes);
-absl::StatusOr<LayerCosts> ReadLayerCosts(std::string_view path);
-std::string SerializeLayerCosts(const LayerCosts& layers);
-
-absl::StatusOr<LayerSplit> ParseLayerSplit(std::string_view bytes);
-absl::StatusOr<LayerSplit> ReadLayerSplit(std::string_view path);
-std::string SerializeLayerSplit(const LayerSplit& split);
 
 }  // namespace pipeloom
 

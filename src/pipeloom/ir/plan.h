@@ -17,8 +17,7 @@ enum class StreamId : uint8_t { kCompute, kComm };
 
 enum class StepKind : uint8_t {
   // Runs `action`, which is compute or sharding, on the compute stream. It
-  // reads
-  // its inputs from the slots that hold their messages.
+  // reads its inputs from the slots that hold their messages.
   kCompute,
   // Puts the output for the send `action` in slot `index`, as contiguous
   // tensors, on the compute stream.

@@ -8,11 +8,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "pipeloom/ir/action_text.h"
-#include "pipeloom/ir/files.h"
 #include "pipeloom/ir/formats/proto.h"
 #include "pipeloom/ir/formats/stored.h"
+#include "pipeloom/ir/internal/parse_file.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
 
 namespace pipeloom {
 namespace {
@@ -114,11 +114,7 @@ absl::StatusOr<Plan> ParsePlan(std::string_view bytes) {
 }
 
 absl::StatusOr<Plan> ReadPlan(std::string_view path) {
-  PIPELOOM_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  absl::StatusOr<Plan> plan = ParsePlan(bytes);
-  if (plan.ok()) return plan;
-  return absl::InvalidArgumentError(
-      absl::StrCat(DisplayName(path), ": ", plan.status().message()));
+  return ParseFile(path, ParsePlan);
 }
 
 absl::StatusOr<std::string> SerializePlan(const Plan& plan, PlanFormat format) {

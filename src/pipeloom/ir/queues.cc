@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "pipeloom/ir/internal/text.h"
 
 namespace pipeloom {
 
@@ -27,8 +28,8 @@ absl::StatusOr<Queues> ParseQueues(std::string_view name) {
     if (ToString(queues) == name) return queues;
   }
   return absl::InvalidArgumentError(
-      absl::StrCat("unknown queue model \"", std::string(name),
-                   "\"; choose rank, pair, direction or none"));
+      absl::StrCat("unknown queue model ", Quoted(name),
+                   "; choose rank, pair, direction or none"));
 }
 
 }  // namespace pipeloom

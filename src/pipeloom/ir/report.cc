@@ -8,7 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "pipeloom/ir/text.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/validation/reports.h"
 
 namespace pipeloom {
@@ -17,19 +18,11 @@ namespace {
 constexpr char kBold[] = "1", kRed[] = "1;31", kGreen[] = "1;32",
                kYellow[] = "1;33", kCyan[] = "1;36";
 
-std::string Paint(const std::string& text, const char* style, bool color) {
-  return color ? absl::StrCat("\033[", style, "m", text, "\033[0m") : text;
-}
-
-std::string Counted(int64_t count, const char* one, const char* many) {
-  return absl::StrCat(count, " ", count == 1 ? one : many);
-}
-
 std::string Underlined(const Location& at, bool color) {
   if (at.excerpt.empty()) return "";
   return absl::StrCat(
       "    ", at.excerpt, "\n", std::string(4 + at.indent, ' '),
-      Paint("^" + std::string(at.width - 1, '~'), kGreen, color), "\n");
+      Styled("^" + std::string(at.width - 1, '~'), kGreen, color), "\n");
 }
 
 std::string FormatFinding(const Validation& result,
@@ -40,12 +33,12 @@ std::string FormatFinding(const Validation& result,
                         : severity == Severity::kWarning ? kYellow
                                                          : kCyan;
     return absl::StrCat(
-        Paint(validation::PlaceName(result, at) + ":", kBold, color), " ",
-        Paint(ToString(severity) + ":", style, color), " ");
+        Styled(validation::PlaceName(result, at) + ":", kBold, color), " ",
+        Styled(ToString(severity) + ":", style, color), " ");
   };
   std::string text = absl::StrCat(
       heading(finding.location, diagnostic.severity),
-      Paint(diagnostic.message, kBold, color), " [", ToString(diagnostic.code),
+      Styled(diagnostic.message, kBold, color), " [", ToString(diagnostic.code),
       "]\n", Underlined(finding.location, color));
   for (int i = 0; i < finding.notes.size(); ++i) {
     const Location& at = finding.notes[i];
@@ -54,7 +47,7 @@ std::string FormatFinding(const Validation& result,
         at.ref == finding.location.ref ? "" : Underlined(at, color));
   }
   if (!diagnostic.remedy.empty()) {
-    absl::StrAppend(&text, "  ", Paint("fix:", kGreen, color), " ",
+    absl::StrAppend(&text, "  ", Styled("fix:", kGreen, color), " ",
                     diagnostic.remedy, "\n");
   }
   return text;
@@ -97,7 +90,7 @@ std::string FormatFindings(const Validation& result, bool color) {
     text += FormatFinding(result, finding, color);
   if (result.omitted > 0) {
     absl::StrAppend(&text, Printable(result.source), ": and ",
-                    Counted(result.omitted, "more error", "more errors"),
+                    Count(result.omitted, "more error", "more errors"),
                     "; --max-diagnostics lists more\n");
   }
   return text;
@@ -107,11 +100,11 @@ std::string FormatVerdict(const Validation& result, bool color) {
   const std::string source = Printable(result.source);
   if (result.valid()) {
     return absl::StrFormat(
-        "%s: %s (%s, %s, %s, %s; %s)\n", source, Paint("valid", kGreen, color),
-        Counted(result.ranks, "rank", "ranks"),
-        Counted(result.stages, "stage", "stages"),
-        Counted(result.microbatches, "microbatch", "microbatches"),
-        Counted(result.actions, "action", "actions"),
+        "%s: %s (%s, %s, %s, %s; %s)\n", source, Styled("valid", kGreen, color),
+        Count(result.ranks, "rank", "ranks"),
+        Count(result.stages, "stage", "stages"),
+        Count(result.microbatches, "microbatch", "microbatches"),
+        Count(result.actions, "action", "actions"),
         result.has_messages
             ? "messages safe under --queues " + ToString(result.queues)
             : "compute only");
@@ -126,9 +119,9 @@ std::string FormatVerdict(const Validation& result, bool color) {
   }
   return absl::StrFormat(
       "%s: %s (%s: %s)\n", source,
-      Paint(result.verdict == Verdict::kInvalid ? "invalid" : "not checked",
-            kRed, color),
-      Counted(errors, "error", "errors"), absl::StrJoin(codes, ", "));
+      Styled(result.verdict == Verdict::kInvalid ? "invalid" : "not checked",
+             kRed, color),
+      Count(errors, "error", "errors"), absl::StrJoin(codes, ", "));
 }
 
 std::string FormatReport(absl::Span<const Validation> results,

@@ -1,6 +1,5 @@
 #include "pipeloom/ir/schedule_io.h"
 
-#include <iostream>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,9 +13,9 @@
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/formats/csv.h"
 #include "pipeloom/ir/formats/proto.h"
-#include "pipeloom/ir/schedule_file.h"
+#include "pipeloom/ir/formats/schedule_file.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/ir/verifier.h"
 
 namespace pipeloom {
@@ -46,17 +45,6 @@ absl::StatusOr<Schedule> TakeSchedule(ScheduleFile file,
   return std::move(file.schedule);
 }
 
-// A Schedule has no place for what its reader passed over or reinterpreted, so
-// this is the last chance to say it. Notes only serve to explain errors.
-void PrintWarnings(const ScheduleFile& file, const std::string& name) {
-  for (const Diagnostic& warning : file.warnings) {
-    if (warning.severity == Severity::kNote && Verify(file.schedule).ok())
-      continue;
-    std::cerr << absl::StrCat("pipeloom: ", ToString(warning.severity), ": ",
-                              Describe(warning, file, name), "\n");
-  }
-}
-
 }  // namespace
 
 std::optional<ScheduleFormat> ScheduleFormatOfPath(std::string_view path) {
@@ -74,11 +62,18 @@ absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes) {
   return TakeSchedule(ParseScheduleFile(std::string(bytes), 1), "");
 }
 
-absl::StatusOr<Schedule> ReadSchedule(std::string_view path) {
+absl::StatusOr<Schedule> ReadSchedule(std::string_view path,
+                                      std::vector<std::string>* warnings) {
   PIPELOOM_ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
   ScheduleFile file = ParseScheduleFile(std::move(bytes), 1);
   const std::string name = DisplayName(path);
-  if (file.errors.empty()) PrintWarnings(file, name);
+  if (warnings != nullptr && file.errors.empty()) {
+    for (const Diagnostic& warning : file.warnings) {
+      // Notes only serve to explain errors.
+      if (warning.severity != Severity::kNote || !Verify(file.schedule).ok())
+        warnings->push_back(Describe(warning, file, name));
+    }
+  }
   return TakeSchedule(std::move(file), name);
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "pipeloom/ir/schedule.h"
@@ -27,8 +28,12 @@ std::optional<ScheduleFormat> ScheduleFormatOfPath(std::string_view path);
 absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes);
 
 // The same, from a file or "-", which names errors and an unnamed schedule.
-// Prints warnings to standard error. Returns NotFound for a missing file.
-absl::StatusOr<Schedule> ReadSchedule(std::string_view path);
+// Returns NotFound for a missing file.
+//
+// `warnings` gets a line, with its place, for what the reader passed over or
+// reinterpreted, such as a row without an action. Show them to the user.
+absl::StatusOr<Schedule> ReadSchedule(
+    std::string_view path, std::vector<std::string>* warnings = nullptr);
 
 // Returns InvalidArgument for a schedule that would read back as another, such
 // as one with skip connections in CSV. CSV drops the name.

@@ -18,6 +18,9 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/internal/json.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 
 namespace pipeloom {
 namespace {
@@ -26,10 +29,6 @@ using Json = nlohmann::json;
 
 constexpr char kFormat[] = "pipeloom.trace";
 constexpr int kVersion = 1;
-
-std::string Quote(const std::string& text) {
-  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
-}
 
 // Rounding both ends first keeps spans that touch from overlapping.
 double ToNanosecond(double time) {
@@ -85,7 +84,7 @@ std::string Arguments(const TraceSpan& span) {
   }
   add("peer", span.peer);
   if (!span.detail.empty())
-    absl::StrAppend(&out, R"(,"detail":)", Quote(span.detail));
+    absl::StrAppend(&out, R"(,"detail":)", JsonString(span.detail));
   return out;
 }
 
@@ -105,11 +104,23 @@ struct Ends {
 template <typename Integer>
 Integer ReadInteger(const Json& object, const char* key, Integer least) {
   const Json& value = object.at(key);
-  if (!value.is_number_integer() || value.get<int64_t>() < least ||
+  if (!value.is_number_integer()) {
+    throw std::invalid_argument(Quoted(key) + " is not a whole number");
+  }
+  if (value.get<int64_t>() < least ||
       value.get<int64_t>() > std::numeric_limits<Integer>::max()) {
     throw std::invalid_argument(absl::StrCat("\"", key, "\" is out of range"));
   }
   return value.get<Integer>();
+}
+
+// The bound keeps sums and ratios of times finite.
+double ReadTime(const Json& event, const char* key) {
+  const Json& value = event.at(key);
+  if (!value.is_number() || std::abs(value.get<double>()) > 1e150) {
+    throw std::invalid_argument(Quoted(key) + " is not a time");
+  }
+  return value.get<double>();
 }
 
 int ReadIndex(const Json& object, const char* key) {
@@ -122,7 +133,7 @@ ActionKind ReadKind(const Json& value) {
     const auto kind = static_cast<ActionKind>(i);
     if (ToString(kind) == name) return kind;
   }
-  throw std::invalid_argument("unknown kind of action " + Quote(name));
+  throw std::invalid_argument("unknown kind of action " + Quoted(name));
 }
 
 TraceSpan ReadSpan(const Json& event) {
@@ -130,10 +141,10 @@ TraceSpan ReadSpan(const Json& event) {
   TraceSpan span;
   span.rank = ReadInteger(event, "pid", 0);
   span.track = event.at("cat") == "comm" ? StreamId::kComm : StreamId::kCompute;
-  span.step = args.at("step").get<int64_t>();
+  span.step = ReadInteger(args, "step", std::numeric_limits<int64_t>::min());
   span.peer = ReadIndex(args, "peer");
-  span.start = event.at("ts").get<double>();
-  span.end = ToNanosecond(span.start + event.at("dur").get<double>());
+  span.start = ReadTime(event, "ts");
+  span.end = ToNanosecond(span.start + ReadTime(event, "dur"));
   if (span.end < ToNanosecond(span.start))
     throw std::invalid_argument("it ends before it starts");
   span.detail = args.value("detail", "");
@@ -170,7 +181,7 @@ std::string TraceToJson(const Trace& trace) {
 
   std::string out =
       absl::StrCat(R"({"otherData":{"format":")", kFormat, R"(","version":)",
-                   kVersion, R"(,"name":)", Quote(trace.name),
+                   kVersion, R"(,"name":)", JsonString(trace.name),
                    R"(,"simulated":)", trace.simulated ? "true" : "false",
                    R"(,"origin":)", trace.origin, "},\n\"traceEvents\":[");
   const char* separator = "\n";
@@ -192,9 +203,9 @@ std::string TraceToJson(const Trace& trace) {
         span.track, lanes[span.rank][span.track].Place(start, busy_until));
     event("X", span.rank, R"(,"tid":)", thread, R"(,"cat":")",
           ToString(span.track), R"(","name":)",
-          Quote(span.action ? ToString(*span.action) : span.label), R"(,"ts":)",
-          Time(start), R"(,"dur":)", Time(end - start), R"(,"args":{)",
-          Arguments(span), "}");
+          JsonString(span.action ? ToString(*span.action) : span.label),
+          R"(,"ts":)", Time(start), R"(,"dur":)", Time(end - start),
+          R"(,"args":{)", Arguments(span), "}");
     if (!message) continue;
     const Ends ends = messages[KeyOf(span)];
     if (ends.send == kNone || ends.receive == kNone) continue;
@@ -229,8 +240,10 @@ std::string TraceToJson(const Trace& trace) {
 
 absl::StatusOr<Trace> ParseTrace(std::string_view json) {
   std::string place = "not a pipeloom trace";
+  const absl::StatusOr<Json> parsed = ParseJson(json);
+  if (!parsed.ok()) return WithPlace(place, parsed.status());
+  const Json& root = *parsed;
   try {
-    const Json root = Json::parse(json);
     if (!root.contains("otherData") ||
         root.at("otherData").value("format", "") != kFormat) {
       throw std::invalid_argument(
@@ -256,14 +269,18 @@ absl::StatusOr<Trace> ParseTrace(std::string_view json) {
       if (phase == "X") trace.spans.push_back(ReadSpan(event));
       if (phase == "C") {
         trace.memory.push_back({ReadInteger(event, "pid", 0),
-                                event.at("ts").get<double>(),
+                                ReadTime(event, "ts"),
                                 event.at("args").at("held").get<double>()});
       }
     }
     std::ranges::stable_sort(trace.spans, std::less(), &TraceSpan::start);
     return trace;
   } catch (const std::exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat(place, ": ", error.what()));
+    // nlohmann's start with a tag, such as "[json.exception.out_of_range.403]
+    // ".
+    std::string_view why = error.what();
+    if (why.starts_with('[')) why.remove_prefix(why.find(' ') + 1);
+    return WithPlace(place, absl::InvalidArgumentError(Printable(why)));
   }
 }
 

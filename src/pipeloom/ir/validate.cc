@@ -10,9 +10,9 @@
 
 #include "absl/strings/str_format.h"
 #include "pipeloom/ir/files.h"
+#include "pipeloom/ir/formats/schedule_file.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/report.h"
-#include "pipeloom/ir/schedule_file.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/ir/validation/locate.h"
 #include "pipeloom/ir/validation/policies.h"
 #include "pipeloom/ir/verifier.h"

@@ -82,6 +82,12 @@ absl::Status Verify(const Schedule& schedule, Queues queues) {
   return ToStatus(FindFaults(schedule, {queues, kFaultsInAStatus}).errors);
 }
 
+std::optional<ActionIndex> TryIndex(const Schedule& schedule) {
+  DiagnosticList errors(1);
+  if (!verify::CheckShape(schedule, errors)) return std::nullopt;
+  return ActionIndex(schedule);
+}
+
 absl::StatusOr<OrderedCompute> OrderCompute(const Schedule& schedule) {
   DiagnosticList errors(kFaultsInAStatus);
   if (!verify::CheckShape(schedule, errors)) return ToStatus(errors);

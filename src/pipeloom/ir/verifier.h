@@ -47,6 +47,10 @@ struct Faults {
 // The same check as Verify(), with its findings as data.
 Faults FindFaults(const Schedule& schedule, const VerifyOptions& options = {});
 
+// Indexes even a faulty schedule, unless its sizes, placement or skips are at
+// fault. The result points to `schedule`.
+std::optional<ActionIndex> TryIndex(const Schedule& schedule);
+
 struct OrderedCompute {
   ActionIndex index;
   // Every node, in an order in which the compute can run: each row's compute

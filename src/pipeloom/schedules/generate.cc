@@ -11,9 +11,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "pipeloom/ir/files.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/schedules/pattern.h"
 #include "pipeloom/schedules/registry.h"
 
@@ -49,10 +50,7 @@ absl::StatusOr<Generator> ReadPattern(std::string_view path) {
   PIPELOOM_ASSIGN_OR_RETURN(std::string bytes,
                             ReadFile(path, kMaxPatternBytes));
   const absl::StatusOr<std::string> text = DecodeText(std::move(bytes));
-  if (!text.ok()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Printable(path), ": ", text.status().message()));
-  }
+  if (!text.ok()) return WithPlace(path, text.status());
   return ParsePattern(*text, Printable(path));
 }
 
@@ -90,13 +88,15 @@ bool IsScheduleFile(std::string_view source) {
   return IsScheduleFile(source, Registry::Global());
 }
 
-absl::StatusOr<Schedule> LoadSchedule(std::string_view source) {
-  return LoadSchedule(source, Registry::Global());
+absl::StatusOr<Schedule> LoadSchedule(std::string_view source,
+                                      std::vector<std::string>* warnings) {
+  return LoadSchedule(source, Registry::Global(), warnings);
 }
 
 absl::StatusOr<Schedule> LoadSchedule(std::string_view source,
-                                      const Registry& registry) {
-  if (IsScheduleFile(source, registry)) return ReadSchedule(source);
+                                      const Registry& registry,
+                                      std::vector<std::string>* warnings) {
+  if (IsScheduleFile(source, registry)) return ReadSchedule(source, warnings);
   const std::string_view name =
       IsPattern(source) ? source : source.substr(0, source.rfind(':'));
   const std::string_view fields =

@@ -3,7 +3,9 @@
 #ifndef PIPELOOM_SCHEDULES_GENERATE_H_
 #define PIPELOOM_SCHEDULES_GENERATE_H_
 
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "pipeloom/ir/schedule.h"
@@ -17,10 +19,12 @@ class Registry;
 // verified.
 //
 // NAME is in Registry::Global() (see registry.h), or is the path of a pattern
-// file, which ends in ".loom".
-absl::StatusOr<Schedule> LoadSchedule(std::string_view source);
-absl::StatusOr<Schedule> LoadSchedule(std::string_view source,
-                                      const Registry& registry);
+// file, which ends in ".loom". `warnings` is as for ReadSchedule().
+absl::StatusOr<Schedule> LoadSchedule(
+    std::string_view source, std::vector<std::string>* warnings = nullptr);
+absl::StatusOr<Schedule> LoadSchedule(
+    std::string_view source, const Registry& registry,
+    std::vector<std::string>* warnings = nullptr);
 
 // Whether LoadSchedule() reads `source` as a schedule file or standard input,
 // where actions have a line and a column, rather than generating it. The file

@@ -15,8 +15,8 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/schedules/building_block.h"
-#include "pipeloom/schedules/expression.h"
+#include "pipeloom/schedules/internal/building_block.h"
+#include "pipeloom/schedules/internal/expression.h"
 
 namespace pipeloom {
 namespace {

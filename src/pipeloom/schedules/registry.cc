@@ -9,9 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/schedules/generators/generators.h"
 
 namespace pipeloom {

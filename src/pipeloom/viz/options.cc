@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "pipeloom/ir/text.h"
+#include "pipeloom/ir/internal/text.h"
 
 namespace pipeloom {
 namespace {

@@ -8,9 +8,9 @@
 #include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/lowering/place_messages.h"
-#include "pipeloom/viz/formats.h"
-#include "pipeloom/viz/html.h"
-#include "pipeloom/viz/picture.h"
+#include "pipeloom/viz/draw/formats.h"
+#include "pipeloom/viz/draw/html.h"
+#include "pipeloom/viz/draw/picture.h"
 
 namespace pipeloom {
 namespace {

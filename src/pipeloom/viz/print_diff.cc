@@ -11,19 +11,19 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "pipeloom/ir/json.h"
+#include "pipeloom/ir/internal/json.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/viz/diff.h"
-#include "pipeloom/viz/html.h"
-#include "pipeloom/viz/picture.h"
-#include "pipeloom/viz/strings.h"
+#include "pipeloom/viz/draw/html.h"
+#include "pipeloom/viz/draw/picture.h"
+#include "pipeloom/viz/draw/strings.h"
 
 namespace pipeloom {
 namespace {
 
 using viz::Number;
-using viz::Styled;
 using Side = ScheduleDiff::Side;
 
 constexpr int kNumKinds = static_cast<int>(ChangeKind::kRemoved) + 1;
@@ -220,7 +220,8 @@ std::string ToJson(const Side& side) {
                     }),
       "], \"messages_dropped\": ", side.messages_dropped ? "true" : "false",
       ", \"valid\": ", side.verdict.ok() ? "true" : "false");
-  if (side.figures) absl::StrAppend(&out, ", ", ToJsonMembers(*side.figures));
+  if (side.figures)
+    absl::StrAppend(&out, ", ", viz::JsonMembers(*side.figures));
   return out + "}";
 }
 

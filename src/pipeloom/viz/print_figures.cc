@@ -1,19 +1,18 @@
 #include "pipeloom/viz/print_figures.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "pipeloom/ir/json.h"
+#include "pipeloom/ir/internal/json.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/ir/text.h"
-#include "pipeloom/viz/strings.h"
+#include "pipeloom/viz/draw/strings.h"
 
 namespace pipeloom {
 namespace {
@@ -27,7 +26,7 @@ std::string ToJson(const std::vector<SourceFigures>& results) {
   for (const auto& [source, figures] : results) {
     objects.push_back(absl::StrCat(
         "\n  {\"source\": ", JsonString(source), ", ",
-        figures.ok() ? ToJsonMembers(*figures)
+        figures.ok() ? viz::JsonMembers(*figures)
                      : "\"error\": " +
                            JsonString(std::string(figures.status().message())),
         "}"));
@@ -36,8 +35,7 @@ std::string ToJson(const std::vector<SourceFigures>& results) {
 }
 
 std::string ToTable(const std::vector<SourceFigures>& results) {
-  using Row = std::array<std::string, 6>;
-  std::vector<Row> rows = {
+  std::vector<std::vector<std::string>> rows = {
       {"schedule", "step", "span", "bubble", "peak memory", "by rank"}};
   for (const auto& [source, figures] : results) {
     if (!figures.ok()) {
@@ -56,20 +54,7 @@ std::string ToTable(const std::vector<SourceFigures>& results) {
                     viz::Number(figures->span), viz::Percent(figures->bubble),
                     viz::Number(most), absl::StrJoin(peaks, " ")});
   }
-  std::array<int, 5> widths = {};
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < widths.size(); ++i)
-      widths[i] = std::max(widths[i], viz::Length(row[i]));
-  }
-  std::string out;
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < widths.size(); ++i) {
-      const std::string padding(widths[i] - viz::Length(row[i]), ' ');
-      absl::StrAppend(&out, i == 0 ? row[i] + padding : padding + row[i], "  ");
-    }
-    absl::StrAppend(&out, row.back(), "\n");
-  }
-  return out;
+  return Table(rows, "lrrrrl");
 }
 
 }  // namespace
@@ -80,18 +65,8 @@ absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
   absl::StatusOr<Timeline> timeline = Simulate(schedule, costs);
   if (!timeline.ok())
     return absl::FailedPreconditionError(timeline.status().message());
-  if (!std::isfinite(timeline->step))
-    return absl::InvalidArgumentError("the costs are too large to add up");
   return Figures{timeline->step, timeline->span, timeline->bubble,
                  std::move(timeline->peak_memory)};
-}
-
-std::string ToJsonMembers(const Figures& figures) {
-  return absl::StrCat(
-      "\"step\": ", viz::ExactNumber(figures.step),
-      ", \"span\": ", viz::ExactNumber(figures.span),
-      ", \"bubble\": ", viz::ExactNumber(figures.bubble),
-      ", \"peak_memory\": ", viz::ExactNumbers(figures.peak_memory));
 }
 
 absl::StatusOr<std::string> PrintFigures(

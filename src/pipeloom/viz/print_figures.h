@@ -26,9 +26,6 @@ struct Figures {
 absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
                                        const Costs& costs = {});
 
-// "step", "span", "bubble" and "peak_memory", as members of a JSON object.
-std::string ToJsonMembers(const Figures& figures);
-
 struct SourceFigures {
   // Where the schedule came from.
   std::string source;

@@ -9,19 +9,17 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/plan_io.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/lowering/plan_checker.h"
-#include "pipeloom/viz/lane_graph.h"
-#include "pipeloom/viz/picture.h"
-#include "pipeloom/viz/strings.h"
+#include "pipeloom/viz/draw/lane_graph.h"
+#include "pipeloom/viz/draw/legend.h"
 
 namespace pipeloom {
 namespace {
 
-using viz::Count;
 using viz::LaneGraph;
-using viz::Styled;
 
 const char* CallOf(const Action& message) {
   return IsSend(message.kind) ? "ncclSend" : "ncclRecv";
@@ -80,8 +78,7 @@ void AppendRank(const Plan& plan, int rank, bool color, std::string& out) {
     if (step.stream == StreamId::kCompute)
       column = std::max(column, Describe(plan, step).size() + 2);
   }
-  const int digits =
-      std::max(4, viz::Length(absl::StrCat(program.steps.size())));
+  const int digits = std::max(4, Length(absl::StrCat(program.steps.size())));
   absl::StrAppend(&out,
                   Styled(absl::StrFormat("%*s  %-*s%s", digits, "step", column,
                                          "compute stream", "comm stream"),

@@ -18,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "pipeloom/executor/internal/layout.h"
+#include "pipeloom/ir/flight/phrases.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -119,8 +120,8 @@ absl::Status CompareSettings(const std::vector<Greeting>& greetings,
                               : Setting("", "none");
       if (theirs[2] == first[index][2]) continue;
       return absl::FailedPreconditionError(absl::StrFormat(
-          "the ranks of %s disagree on %s: rank 0 has %s, and rank %d has %s",
-          group, first[index][1], describe(first[index]), rank,
+          "the ranks of %s %s %s: rank 0 has %s, and rank %d has %s", group,
+          flight::kDisagreeOn, first[index][1], describe(first[index]), rank,
           describe(theirs)));
     }
   }

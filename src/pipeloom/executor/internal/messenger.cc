@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/flight/phrases.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -45,7 +46,7 @@ absl::Status CheckSendable(const at::Tensor& tensor, int position,
 
 absl::Status ShapeChange(const std::string& what) {
   return absl::InvalidArgumentError(
-      absl::StrCat("shapes are static, but ", what,
+      absl::StrCat(flight::kShapesAreStatic, ", but ", what,
                    " in the first step; use Shapes::kDynamic, or call "
                    "ForgetShapes() on every rank before such a step"));
 }

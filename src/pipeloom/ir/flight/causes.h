@@ -51,8 +51,18 @@ struct Scene {
                 std::string explanation) const;
 };
 
+Scene::Trigger Classify(const absl::Status& failure);
+// These take the error of the rank that noticed: as its own, or as word of
+// another's.
+Finding OwnError(const Scene& scene);
+Finding Hearsay(const Scene& scene);
+
 // Different Plans, calls, shapes or dtypes.
 std::optional<Finding> FindMismatch(const Scene& scene);
+// Ranks that have not run for a noticeable time.
+std::optional<Finding> FindSilence(const Scene& scene);
+// After a lost connection, a signal or a record that just ends: who went first.
+std::optional<Finding> FindDeparture(const Scene& scene);
 // The root of the waits, if they timed out or have lasted unusually long.
 std::optional<Finding> FindStall(const Scene& scene);
 // A rank that computes for far longer than all the others.

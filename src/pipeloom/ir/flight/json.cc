@@ -10,7 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "pipeloom/ir/diagnose.h"
 #include "pipeloom/ir/flight/layout.h"
-#include "pipeloom/ir/json.h"
+#include "pipeloom/ir/internal/json.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {

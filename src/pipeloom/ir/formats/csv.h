@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeloom/ir/formats/schedule_file.h"
 #include "pipeloom/ir/schedule.h"
-#include "pipeloom/ir/schedule_file.h"
 
 namespace pipeloom::formats {
 

@@ -12,8 +12,8 @@
 #include "pipeloom/ir/action_text.h"
 #include "pipeloom/ir/formats/csv.h"
 #include "pipeloom/ir/formats/csv_scanner.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/limits.h"
-#include "pipeloom/ir/text.h"
 
 namespace pipeloom::formats {
 namespace {

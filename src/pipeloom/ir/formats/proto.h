@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "pipeloom/ir/schedule_file.h"
+#include "pipeloom/ir/formats/schedule_file.h"
 
 namespace pipeloom::formats {
 

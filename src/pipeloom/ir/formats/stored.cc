@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_format.h"
-#include "pipeloom/ir/json.h"
+#include "pipeloom/ir/internal/json.h"
 
 namespace pipeloom::formats {
 namespace {

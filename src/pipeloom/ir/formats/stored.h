@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "pipeloom/ir/diagnostic.h"
 #include "pipeloom/ir/formats/pipeloom.pb.h"
-#include "pipeloom/ir/text.h"
+#include "pipeloom/ir/internal/text.h"
 
 namespace pipeloom::formats {
 

@@ -40,8 +40,7 @@ void CheckMemory(const Schedule& schedule, int rank, double peak,
                 ? "run a backward or a W before it, or let `pipeloom tune "
                   "--max-memory` find a schedule that fits"
                 : "a forward-only schedule frees nothing; if its forwards keep "
-                  "no "
-                  "activations, set \"memory_forward\" to 0 in the costs"};
+                  "no activations, set \"memory_forward\" to 0 in the costs"};
     if (highest != first) {
       fault.notes.push_back(
           {"the peak is at " + ToString(row[highest]), {rank, highest}});

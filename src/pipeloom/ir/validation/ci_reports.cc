@@ -4,8 +4,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/report.h"
-#include "pipeloom/ir/text.h"
 #include "pipeloom/ir/validation/reports.h"
 
 namespace pipeloom::validation {
@@ -20,13 +21,7 @@ std::string CommandProperty(const std::string& text) {
   return absl::StrReplaceAll(CommandData(text), {{":", "%3A"}, {",", "%2C"}});
 }
 
-// `text` must be printable, but for line ends.
-std::string Xml(const std::string& text) {
-  return absl::StrReplaceAll(
-      text, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}});
-}
-
-int Count(absl::Span<const Validation> results, Verdict verdict) {
+int CountOf(absl::Span<const Validation> results, Verdict verdict) {
   return std::ranges::count(results, verdict, &Validation::verdict);
 }
 
@@ -60,7 +55,7 @@ std::string GitHubReport(absl::Span<const Validation> results) {
   }
   // Outside a command, a name could itself be taken for one.
   absl::StrAppendFormat(&text, "%d of %d schedule(s) valid\n",
-                        Count(results, Verdict::kValid), results.size());
+                        CountOf(results, Verdict::kValid), results.size());
   return text;
 }
 
@@ -68,8 +63,8 @@ std::string JUnitReport(absl::Span<const Validation> results) {
   const std::string counts =
       absl::StrFormat(R"(name="pipeloom validate" tests="%d" failures="%d" )"
                       R"(errors="%d")",
-                      results.size(), Count(results, Verdict::kInvalid),
-                      Count(results, Verdict::kUnchecked));
+                      results.size(), CountOf(results, Verdict::kInvalid),
+                      CountOf(results, Verdict::kUnchecked));
   std::string text = absl::StrFormat(
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites %s>\n"
       "  <testsuite %s>\n",
@@ -77,9 +72,9 @@ std::string JUnitReport(absl::Span<const Validation> results) {
   for (const Validation& result : results) {
     absl::StrAppendFormat(
         &text, "    <testcase classname=\"pipeloom.validate\" name=\"%s\">\n",
-        Xml(Printable(result.source)));
+        EscapeXml(Printable(result.source)));
     const std::string body =
-        Xml(FormatFindings(result) + FormatVerdict(result));
+        EscapeXml(FormatFindings(result) + FormatVerdict(result));
     if (result.valid() || result.findings.empty()) {
       absl::StrAppend(&text, "      <system-out>", body, "</system-out>\n");
     } else {
@@ -88,7 +83,7 @@ std::string JUnitReport(absl::Span<const Validation> results) {
           result.verdict == Verdict::kInvalid ? "failure" : "error";
       absl::StrAppendFormat(
           &text, "      <%s type=\"%s\" message=\"%s\">%s</%s>\n", tag,
-          ToString(first.code), Xml(first.message), body, tag);
+          ToString(first.code), EscapeXml(first.message), body, tag);
     }
     text += "    </testcase>\n";
   }

@@ -8,7 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "pipeloom/ir/text.h"
+#include "pipeloom/ir/internal/strings.h"
+#include "pipeloom/ir/internal/text.h"
 
 namespace pipeloom::validation {
 namespace {
@@ -16,8 +17,6 @@ namespace {
 // About how much of a row an excerpt shows on either side of its place.
 constexpr size_t kContextBytes = 32;
 constexpr size_t kPlaceBytes = 48;
-
-bool StartsCharacter(char byte) { return (byte & 0xC0) != 0x80; }
 
 std::string Shown(std::string_view text) {
   std::string spaced(text);
@@ -28,9 +27,8 @@ std::string Shown(std::string_view text) {
 void SetExcerpt(const std::string& before, const std::string& place,
                 const std::string& after, Location& location) {
   location.excerpt = before + place + after;
-  location.indent = std::ranges::count_if(before, StartsCharacter);
-  location.width =
-      std::max<int>(std::ranges::count_if(place, StartsCharacter), 1);
+  location.indent = Length(before);
+  location.width = std::max(Length(place), 1);
 }
 
 // Shows whole cells only, and stays within the line.

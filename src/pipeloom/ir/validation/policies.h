@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "pipeloom/ir/diagnostic.h"
-#include "pipeloom/ir/schedule_file.h"
+#include "pipeloom/ir/formats/schedule_file.h"
 #include "pipeloom/ir/validate.h"
 
 namespace pipeloom::validation {

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "pipeloom/schedules/building_block.h"
 #include "pipeloom/schedules/generators/generators.h"
+#include "pipeloom/schedules/internal/building_block.h"
 #include "pipeloom/schedules/row_builder.h"
 
 namespace pipeloom::generators {

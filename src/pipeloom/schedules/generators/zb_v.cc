@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "pipeloom/schedules/building_block.h"
 #include "pipeloom/schedules/generators/generators.h"
+#include "pipeloom/schedules/internal/building_block.h"
 #include "pipeloom/schedules/row_builder.h"
 
 namespace pipeloom::generators {
