@@ -19,13 +19,14 @@ using ::testing::HasSubstr;
 constexpr char kVersion1[] = R"json(
 {"otherData":{"format":"pipeloom.trace","version":1,"name":"a \"run\"\n","simulated":false,"origin":1700000000000000},
 "traceEvents":[
-{"ph":"X","pid":1,"tid":2,"cat":"comm","name":"1RECV_F3","ts":0.000,"dur":14.000,"args":{"step":7,"kind":"RECV_F","stage":1,"microbatch":3,"other_stage":0,"peer":0}},
-{"ph":"f","pid":1,"tid":2,"cat":"message","name":"message","id":3,"ts":12.500,"bp":"e"},
-{"ph":"X","pid":0,"tid":1,"cat":"compute","name":"(0F3;2I1)OVERLAP_F_B","ts":1.001,"dur":11.499,"args":{"step":7,"kind":"OVERLAP_F_B","stage":0,"other_kind":"I","microbatch":3,"other_stage":2,"other_microbatch":1}},
-{"ph":"X","pid":0,"tid":2,"cat":"comm","name":"0SEND_F3","ts":12.500,"dur":1.500,"args":{"step":7,"kind":"SEND_F","stage":0,"microbatch":3,"other_stage":1,"peer":1,"detail":"f32[4, 8]"}},
-{"ph":"s","pid":0,"tid":2,"cat":"message","name":"message","id":3,"ts":12.500},
-{"ph":"X","pid":0,"tid":4,"cat":"comm","name":"the loss","ts":13.000,"dur":7.000,"args":{"step":7}},
-{"ph":"C","pid":0,"name":"memory","ts":1.001,"args":{"held":0.5}},
+{"ph":"X","pid":1,"tid":5,"cat":"comm","name":"1RECV_F3","ts":0.000,"dur":14.000,"args":{"rank":1,"step":7,"kind":"RECV_F","stage":1,"microbatch":3,"other_stage":0,"peer":0}},
+{"ph":"X","pid":1,"tid":2,"cat":"compute","name":"(0F3;2I1)OVERLAP_F_B","ts":1.001,"dur":11.499,"args":{"rank":0,"step":7,"kind":"OVERLAP_F_B","stage":0,"other_kind":"I","microbatch":3,"other_stage":2,"other_microbatch":1}},
+{"ph":"X","pid":1,"tid":3,"cat":"comm","name":"0SEND_F3","ts":12.500,"dur":1.500,"args":{"rank":0,"step":7,"kind":"SEND_F","stage":0,"microbatch":3,"other_stage":1,"peer":1,"detail":"f32[4, 8]"}},
+{"ph":"X","pid":1,"tid":4,"cat":"comm","name":"the loss","ts":13.000,"dur":7.000,"args":{"rank":0,"step":7}},
+{"ph":"i","pid":1,"tid":5,"cat":"message","name":"arrived","ts":13.999,"s":"t"},
+{"ph":"s","pid":1,"tid":3,"cat":"message","name":"message","id":3,"ts":12.500},
+{"ph":"f","pid":1,"tid":5,"cat":"message","name":"message","id":3,"ts":13.999,"bp":"e"},
+{"ph":"C","pid":1,"rank":0,"name":"rank 0 memory","ts":1.001,"args":{"held":0.5}},
 )json";
 
 std::string Stored() {
@@ -74,16 +75,16 @@ TEST(TraceTest, NamesTheFault) {
       {"pipeloom.trace", "other", "not a pipeloom trace"},
       {"]}", "", "not a pipeloom trace"},
       {R"("version":1)", R"("version":2)", "version 2 is newer"},
-      {R"("kind":"SEND_F")", R"("kind":"X")", "event 3: unknown kind"},
-      {R"("dur":1.500)", R"("dur":-1)", "event 3: it ends before it starts"},
-      {R"("pid":1)", R"("pid":-1)", "event 0: \"pid\" is out of range"},
+      {R"("kind":"SEND_F")", R"("kind":"X")", "event 2: unknown kind"},
+      {R"("dur":1.500)", R"("dur":-1)", "event 2: it ends before it starts"},
+      {R"("rank":1)", R"("rank":-1)", "event 0: \"rank\" is out of range"},
       {R"("stage":1)", R"("stage":1e10)", "event 0: \"stage\" is not a whole"},
-      {R"("ts":13.000)", R"("ts":"13")", "event 5: \"ts\" is not a time"},
-      {R"("ts":13.000)", R"("ts":1e308)", "event 5: \"ts\" is not a time"},
-      {R"({"step":7})", R"({"step":7.5})", "event 5: \"step\" is not a whole"},
-      {R"({"step":7})", "{}", "event 5: key 'step' not found"},
+      {R"("ts":13.000)", R"("ts":"13")", "event 3: \"ts\" is not a time"},
+      {R"("ts":13.000)", R"("ts":1e308)", "event 3: \"ts\" is not a time"},
+      {R"("step":7})", R"("step":7.5})", "event 3: \"step\" is not a whole"},
+      {R"(,"step":7})", "}", "event 3: key 'step' not found"},
       {R"("tid":4)", R"("pid":4)", "\"pid\" appears twice"},
-      {R"("tid":4,)", R"("tid":4)", "line 9, column"},
+      {R"("tid":4,)", R"("tid":4)", "line 7, column"},
   };
   for (const Case& c : kCases) {
     EXPECT_THAT(ParseTrace(absl::StrReplaceAll(Stored(), {{c.from, c.to}})),

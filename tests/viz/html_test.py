@@ -189,6 +189,12 @@ def test_a_deadlock_is_marked(show, browser, name):
     page.press("#critical")
 
 
+def test_a_low_window_holds_every_lane_and_the_cycle(show, browser, tmp_path):
+    show("print", DATA / "crossed_sends.csv")
+    browser.open(tmp_path / "page.html", height=420)
+    assert browser.evaluate("timeline.height") <= browser.evaluate("canvas.clientHeight")
+
+
 def test_a_name_stays_text(show, browser, tmp_path):
     name = "</script><script>console.log(1)</script></title><!-- <b>\"x\" 'y' {{data}}\nnext"
     named = json.loads((DATA / "skip.json").read_text()) | {"name": name}

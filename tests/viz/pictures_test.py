@@ -189,21 +189,37 @@ def test_perfetto_has_spans_arrows_and_memory(cli):
     events = json.loads(cli("print", *arguments, "--format", "perfetto").stdout)["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]
     for rank, row in enumerate(rows_of(cli, *arguments)):
-        names = [span["name"].removesuffix("OVERLAP_F_B") for span in spans if span["pid"] == rank]
-        assert Counter(names) == Counter(row)
+        names = [span["name"] for span in spans if span["args"]["rank"] == rank]
+        assert Counter(name.removesuffix("OVERLAP_F_B") for name in names) == Counter(row)
     threads = defaultdict(list)
     for span in spans:
-        threads[span["pid"], span["tid"]].append(span)
+        threads[span["tid"]].append(span)
     for thread in threads.values():
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(thread))
     starts, ends = ({e["id"]: e for e in events if e["ph"] == phase} for phase in "sf")
     assert starts.keys() == ends.keys()
     assert len(starts) == sum("SEND" in span["name"] for span in spans)
-    assert all(starts[i]["pid"] != ends[i]["pid"] for i in starts)
+    # Perfetto takes events by time and then as they come, and needs an arrow's tail first.
+    arrows = sorted((e for e in events if e["ph"] in "sf"), key=lambda e: e["ts"])
+    assert all(arrows.index(starts[i]) < arrows.index(ends[i]) for i in starts)
     [figures] = json.loads(cli("simulate", arguments[0], "--format", "json").stdout)["results"]
     assert max(span["ts"] + span["dur"] for span in spans) == 1000 * figures["step"]
     for rank, peak in enumerate(figures["peak_memory"]):
-        assert max(e["args"]["held"] for e in events if e["ph"] == "C" and e["pid"] == rank) == peak
+        assert max(e["args"]["held"] for e in events if e.get("rank") == rank) == peak
+
+
+def test_perfetto_lists_the_ranks_in_order(cli):
+    """It sorts a process's threads by id, but for the one with its id, and counters by name."""
+    trace = cli("print", "1f1b:p=11,m=1", "--comms", "--format", "perfetto").stdout
+    events = json.loads(trace)["traceEvents"]
+    (process,) = {event["pid"] for event in events}
+    threads = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    assert process not in threads
+    assert list(dict.fromkeys(threads[tid] for tid in sorted(threads))) == [
+        f"rank {rank} {track}" for rank in range(11) for track in ("compute", "comm")
+    ]
+    counters = sorted({(event["name"], event["rank"]) for event in events if event["ph"] == "C"})
+    assert [rank for _, rank in counters] == list(range(11))
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,22 @@ using Json = nlohmann::json;
 constexpr char kFormat[] = "pipeloom.trace";
 constexpr int kVersion = 1;
 
+// Perfetto sorts processes by how much they hold, but threads by their ids, so
+// all ranks share one process. It would put a thread with this id first.
+constexpr int kProcess = 1;
+
 // Rounding both ends first keeps spans that touch from overlapping.
 double ToNanosecond(double time) {
   return std::isfinite(time * 1000) ? std::round(time * 1000) / 1000 : 0;
+}
+
+std::pair<double, double> Rounded(const TraceSpan& span) {
+  return {ToNanosecond(span.start),
+          ToNanosecond(std::max(span.start, span.end))};
+}
+
+bool IsMessage(const TraceSpan& span) {
+  return span.action && IsMessage(span.action->kind);
 }
 
 std::string Time(double time) { return absl::StrFormat("%.3f", time); }
@@ -51,7 +64,6 @@ class Lanes {
     busy_.emplace(end, lane);
     return lane;
   }
-  int size() const { return size_; }
 
  private:
   std::set<std::pair<double, int>> busy_;
@@ -59,12 +71,28 @@ class Lanes {
   int size_ = 0;
 };
 
-int ThreadId(StreamId track, int lane) {
-  return 1 + 2 * lane + (track == StreamId::kComm ? 1 : 0);
+// A rank, one of its tracks, and a lane of that.
+using Thread = std::tuple<int, StreamId, int>;
+
+// The thread of each of `spans`, which are in order of their start.
+std::vector<Thread> PlaceSpans(const std::vector<const TraceSpan*>& spans) {
+  std::map<std::pair<int, StreamId>, Lanes> lanes;
+  std::vector<Thread> threads;
+  threads.reserve(spans.size());
+  for (const TraceSpan* span : spans) {
+    auto [start, end] = Rounded(*span);
+    // An arrow binds by thread and time, so even an instant message has its
+    // lane to itself.
+    if (IsMessage(*span)) end = std::max(end, start + 0.0005);
+    threads.emplace_back(span->rank, span->track,
+                         lanes[{span->rank, span->track}].Place(start, end));
+  }
+  return threads;
 }
 
 std::string Arguments(const TraceSpan& span) {
-  std::string out = absl::StrCat(R"("step":)", span.step);
+  std::string out =
+      absl::StrCat(R"("rank":)", span.rank, R"(,"step":)", span.step);
   if (span.action) {
     const Action& action = *span.action;
     absl::StrAppend(&out, R"(,"kind":")", std::string(ToString(action.kind)),
@@ -139,7 +167,7 @@ ActionKind ReadKind(const Json& value) {
 TraceSpan ReadSpan(const Json& event) {
   const Json& args = event.at("args");
   TraceSpan span;
-  span.rank = ReadInteger(event, "pid", 0);
+  span.rank = ReadInteger(args, "rank", 0);
   span.track = event.at("cat") == "comm" ? StreamId::kComm : StreamId::kCompute;
   span.step = ReadInteger(args, "step", std::numeric_limits<int64_t>::min());
   span.peer = ReadIndex(args, "peer");
@@ -174,10 +202,15 @@ std::string TraceToJson(const Trace& trace) {
   });
   absl::flat_hash_map<MessageKey, Ends> messages;
   for (int i = 0; i < spans.size(); ++i) {
-    if (!spans[i]->action || !IsMessage(spans[i]->action->kind)) continue;
+    if (!IsMessage(*spans[i])) continue;
     Ends& ends = messages[KeyOf(*spans[i])];
     (IsSend(spans[i]->action->kind) ? ends.send : ends.receive) = i;
   }
+  const std::vector<Thread> threads = PlaceSpans(spans);
+  std::map<Thread, int> ids;
+  for (const Thread& thread : threads) ids.try_emplace(thread);
+  int last_id = kProcess;
+  for (auto& [thread, id] : ids) id = ++last_id;
 
   std::string out =
       absl::StrCat(R"({"otherData":{"format":")", kFormat, R"(","version":)",
@@ -185,55 +218,60 @@ std::string TraceToJson(const Trace& trace) {
                    R"(,"simulated":)", trace.simulated ? "true" : "false",
                    R"(,"origin":)", trace.origin, "},\n\"traceEvents\":[");
   const char* separator = "\n";
-  const auto event = [&](const char* phase, int rank, const auto&... rest) {
+  const auto event = [&](const char* phase, const auto&... rest) {
     absl::StrAppend(&out, std::exchange(separator, ",\n"), R"({"ph":")", phase,
-                    R"(","pid":)", rank, rest..., "}");
+                    R"(","pid":)", kProcess, rest..., "}");
   };
 
-  std::map<int, std::map<StreamId, Lanes>> lanes;
   for (int i = 0; i < spans.size(); ++i) {
     const TraceSpan& span = *spans[i];
-    const double start = ToNanosecond(span.start);
-    const double end = std::max(start, ToNanosecond(span.end));
-    const bool message = span.action && IsMessage(span.action->kind);
-    // An arrow binds by thread and time, so even an instant message has its
-    // lane to itself.
-    const double busy_until = message ? std::max(end, start + 0.0005) : end;
-    const int thread = ThreadId(
-        span.track, lanes[span.rank][span.track].Place(start, busy_until));
-    event("X", span.rank, R"(,"tid":)", thread, R"(,"cat":")",
+    const auto [start, end] = Rounded(span);
+    event("X", R"(,"tid":)", ids[threads[i]], R"(,"cat":")",
           ToString(span.track), R"(","name":)",
           JsonString(span.action ? ToString(*span.action) : span.label),
           R"(,"ts":)", Time(start), R"(,"dur":)", Time(end - start),
           R"(,"args":{)", Arguments(span), "}");
-    if (!message) continue;
-    const Ends ends = messages[KeyOf(span)];
-    if (ends.send == kNone || ends.receive == kNone) continue;
-    if (i != ends.send && i != ends.receive) continue;
-    // A receive may be posted before its send, but an arrow points forward.
-    const double time =
-        std::clamp(ToNanosecond(spans[ends.send]->start), start, end);
-    event(i == ends.send ? "s" : "f", span.rank, R"(,"tid":)", thread,
-          R"(,"cat":"message","name":"message","id":)", ends.send + 1,
-          R"(,"ts":)", Time(time), i == ends.send ? "" : R"(,"bp":"e")");
   }
-  for (const MemorySample& sample : trace.memory) {
-    event("C", sample.rank, R"(,"name":"memory","ts":)",
-          Time(ToNanosecond(sample.time)), R"(,"args":{"held":)",
-          Json(std::isfinite(sample.value) ? sample.value : 0).dump(), "}");
-  }
-  for (const auto& [rank, tracks] : lanes) {
-    event("M", rank, R"(,"name":"process_name","args":{"name":"rank )", rank,
-          "\"}");
-    event("M", rank, R"(,"name":"process_sort_index","args":{"sort_index":)",
-          rank, "}");
-    for (const auto& [track, used] : tracks) {
-      for (int lane = 0; lane < used.size(); ++lane) {
-        event("M", rank, R"(,"tid":)", ThreadId(track, lane),
-              R"(,"name":"thread_name","args":{"name":")", ToString(track),
-              "\"}");
-      }
+  // Perfetto drops an arrow whose head it reads before its tail.
+  for (int i = 0; i < spans.size(); ++i) {
+    if (!IsMessage(*spans[i])) continue;
+    const Ends ends = messages[KeyOf(*spans[i])];
+    if (i != ends.send || ends.receive == kNone) continue;
+    const double sent = Rounded(*spans[i]).first;
+    auto [time, end] = Rounded(*spans[ends.receive]);
+    const int receiver = ids[threads[ends.receive]];
+    // Perfetto starts an arrow at whichever span began first. So the arrow to a
+    // receive that was waiting goes to a mark just inside its end.
+    if (time < sent) {
+      time = std::max(time, end - 0.001);
+      event("i", R"(,"tid":)", receiver,
+            R"(,"cat":"message","name":"arrived","ts":)", Time(time),
+            R"(,"s":"t")");
     }
+    const std::string arrow = absl::StrCat(
+        R"(,"cat":"message","name":"message","id":)", i + 1, R"(,"ts":)");
+    event("s", R"(,"tid":)", ids[threads[i]], arrow, Time(sent));
+    event("f", R"(,"tid":)", receiver, arrow, Time(time), R"(,"bp":"e")");
+  }
+  // Counters are sorted by name.
+  size_t digits = 0;
+  for (const MemorySample& sample : trace.memory)
+    digits = std::max(digits, absl::StrCat(sample.rank).size());
+  for (const MemorySample& sample : trace.memory) {
+    event("C", R"(,"rank":)", sample.rank,
+          absl::StrFormat(R"(,"name":"rank %*d memory")", digits, sample.rank),
+          R"(,"ts":)", Time(ToNanosecond(sample.time)), R"(,"args":{"held":)",
+          ExactNumber(std::isfinite(sample.value) ? sample.value : 0), "}");
+  }
+  event("M", R"(,"name":"process_name","args":{"name":)",
+        JsonString(Printable(trace.name)), "}");
+  for (const auto& [thread, id] : ids) {
+    const auto [rank, track, lane] = thread;
+    event("M", R"(,"tid":)", id,
+          R"(,"name":"thread_name","args":{"name":"rank )", rank, " ",
+          ToString(track), "\"}");
+    event("M", R"(,"tid":)", id,
+          R"(,"name":"thread_sort_index","args":{"sort_index":)", id, "}");
   }
   return out + "\n]}\n";
 }
@@ -268,7 +306,7 @@ absl::StatusOr<Trace> ParseTrace(std::string_view json) {
       const Json& phase = event.at("ph");
       if (phase == "X") trace.spans.push_back(ReadSpan(event));
       if (phase == "C") {
-        trace.memory.push_back({ReadInteger(event, "pid", 0),
+        trace.memory.push_back({ReadInteger(event, "rank", 0),
                                 ReadTime(event, "ts"),
                                 event.at("args").at("held").get<double>()});
       }

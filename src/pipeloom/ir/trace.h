@@ -58,8 +58,8 @@ struct Trace {
   friend bool operator==(const Trace&, const Trace&) = default;
 };
 
-// Writes the trace-event JSON that Perfetto and chrome://tracing open: a
-// process for each rank, with compute and comm tracks, and an arrow from each
+// Writes the trace-event JSON that Perfetto and chrome://tracing open:
+// compute and comm tracks for each rank in turn, and an arrow from each
 // send to the receive of the same message and step. Times are kept to the
 // nanosecond.
 std::string TraceToJson(const Trace& trace);

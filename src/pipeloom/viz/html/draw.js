@@ -35,24 +35,27 @@ class Timeline {
     Object.assign(this, { layers, lanes: [] });
     const withMemory = this.showMemory ? layers.filter((layer) => layer.peak > 0).length : 0;
     const shares = layers.length + 0.55 * withMemory + (this.showMessages ? 0.6 : 0.25);
-    const fitting = Math.floor((room - AXIS) / ranks.length / shares);
+    // Pills go under their lane, but the last rank's above it, so that a cycle
+    // of two neighbours crosses no lane.
+    const lanes = ranks.flatMap((rank) =>
+      layers.map((layer) => {
+        const pills = layer.suspects.filter((suspect) => suspect.rank === rank);
+        const above = pills.length && rank === layer.suspects.at(-1).rank && rank !== layer.suspects[0].rank;
+        return { rank, layer, pills, above, pillRoom: above ? 2 * PILL + 8 : pills.length && PILL + 8 };
+      }),
+    );
+    const fixed = lanes.reduce((sum, lane) => sum + lane.pillRoom, AXIS + lanes.length - ranks.length);
+    const fitting = Math.floor((room - fixed) / ranks.length / shares);
     this.crowded = fitting < TALL;
     const height = Math.min(Math.max(fitting, this.tall ? TALL : 6), 34);
     const gap = Math.max(1, Math.floor(height * (this.showMessages ? 0.6 : 0.25)));
     let y = 0;
-    for (const rank of ranks) {
-      for (const layer of layers) {
-        const memory = this.showMemory && layer.peak > 0 ? Math.floor(height * 0.55) : 0;
-        const pills = layer.suspects.filter((suspect) => suspect.rank === rank);
-        const label = `rank ${rank}` + (layers.length > 1 ? ` ${layer.label}` : "");
-        // Pills go under their lane, but the last rank's above it, so that a
-        // cycle of two neighbours crosses no lane.
-        const above = pills.length && rank === layer.suspects.at(-1).rank && rank !== layer.suspects[0].rank;
-        if (above) y += 2 * PILL + 8;
-        const pillOffset = above ? -PILL - 4 : height + memory + 4;
-        this.lanes.push({ rank, layer, label, y, height, memory, pills, pillOffset });
-        y += height + memory + (pills.length && !above ? PILL + 8 : 0) + (layer === layers.at(-1) ? gap : 1);
-      }
+    for (const { rank, layer, pills, above, pillRoom } of lanes) {
+      const memory = this.showMemory && layer.peak > 0 ? Math.floor(height * 0.55) : 0;
+      const label = `rank ${rank}` + (layers.length > 1 ? ` ${layer.label}` : "");
+      const pillOffset = above ? -PILL - 4 : height + memory + 4;
+      this.lanes.push({ rank, layer, label, y: above ? y + pillRoom : y, height, memory, pills, pillOffset });
+      y += height + memory + pillRoom + (layer === layers.at(-1) ? gap : 1);
     }
     this.lanesOf = new Map(layers.map((layer) => [layer, []]));
     for (const lane of this.lanes) this.lanesOf.get(lane.layer)[lane.rank] = lane;

@@ -256,13 +256,16 @@ for (const change of data.changes ?? []) {
   element("changes").append(button);
 }
 if (data.unlisted) element("changes").append(`and ${data.unlisted} more`);
-KINDS.forEach((letter, kind) => {
-  if (!allLayers.some((layer) => layer.kind.includes(kind))) return;
+function addToLegend(text, background) {
   const [entry, swatch] = [document.createElement("span"), document.createElement("i")];
-  swatch.style.background = data.colors[kind][0];
-  entry.append(swatch, `${letter} ${MEANINGS[kind]}`);
+  swatch.style.background = background;
+  entry.append(swatch, text);
   element("legend").append(entry);
+}
+KINDS.forEach((letter, kind) => {
+  if (allLayers.some((layer) => layer.kind.includes(kind))) addToLegend(`${letter} ${MEANINGS[kind]}`, data.colors[kind][0]);
 });
+if (allLayers.some((layer) => layer.half.includes(1))) addToLegend("overlapped", "linear-gradient(#ddd 8px, #111 0 10px, #ddd 0)");
 for (const layer of measured) element("step").add(new Option(layer.step, layer.step, false, true));
 element("step").parentElement.hidden = !measured.length;
 element("follow").max = Math.max(...allLayers.map((layer) => layer.microbatches)) - 1;
