@@ -27,6 +27,7 @@
 #include "pipeloom/executor/executor.h"
 #include "pipeloom/executor/tape.h"
 #include "pipeloom/executor/transport_registry.h"
+#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/schedules/generate.h"
 
 namespace pipeloom::bench {
