@@ -445,6 +445,16 @@ TEST_F(DiagnoseTest, SaysWhatItCannotSee) {
   EXPECT_THAT(Diagnose(folder_).notes, ElementsAre(HasSubstr("no record")));
 }
 
+TEST_F(DiagnoseTest, ACutOffRecordIsNoSignOfAKill) {
+  MakeJob(2);
+  Rank(0).EndStep(2).record.closed = At(12);
+  Rank(1).record.closed = At(12);
+  Rank(1).record.entries.clear();
+  Rank(1).record.dropped = 9;
+  Rank(1).record.cut_off = true;
+  Expect(kUnknown, {}, "the end of the job cannot be seen on rank 1");
+}
+
 TEST_F(DiagnoseTest, ALongActionIsFineIfItAlwaysWasLong) {
   MakeJob(2);
   Rank(0).Await(Recv(1, 0)).record.open_at = At(12);

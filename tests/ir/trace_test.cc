@@ -57,6 +57,12 @@ TEST(TraceTest, ReadsWhatWindowsSaves) {
   EXPECT_EQ(Must(ParseTrace(utf16)), Sample());
 }
 
+TEST(TraceTest, ReadsNumbersAsOtherToolsWriteThem) {
+  const std::string text = absl::StrReplaceAll(
+      Stored(), {{":7", ":7.0"}, {":7.000", ":7"}, {":12.500", R"(:"12.5")"}});
+  EXPECT_EQ(Must(ParseTrace(text)), Sample());
+}
+
 TEST(TraceTest, ReadsWhatItWrites) {
   EXPECT_EQ(Must(ParseTrace(TraceToJson(Sample()))), Sample());
   EXPECT_EQ(Must(ParseTrace(TraceToJson({}))), Trace{});
@@ -77,11 +83,11 @@ TEST(TraceTest, NamesTheFault) {
       {R"("version":1)", R"("version":2)", "version 2 is newer"},
       {R"("kind":"SEND_F")", R"("kind":"X")", "event 2: unknown kind"},
       {R"("dur":1.500)", R"("dur":-1)", "event 2: it ends before it starts"},
-      {R"("rank":1)", R"("rank":-1)", "event 0: \"rank\" is out of range"},
-      {R"("stage":1)", R"("stage":1e10)", "event 0: \"stage\" is not a whole"},
-      {R"("ts":13.000)", R"("ts":"13")", "event 3: \"ts\" is not a time"},
-      {R"("ts":13.000)", R"("ts":1e308)", "event 3: \"ts\" is not a time"},
-      {R"("step":7})", R"("step":7.5})", "event 3: \"step\" is not a whole"},
+      {R"("rank":1)", R"("rank":-1)", "event 0: rank is out of range"},
+      {R"("stage":1)", R"("stage":1e10)", "event 0: stage is out of range"},
+      {R"("ts":13.000)", R"("ts":"n/a")", "event 3: ts must be a number"},
+      {R"("ts":13.000)", R"("ts":1e308)", "event 3: ts is out of range"},
+      {R"("step":7})", R"("step":7.5})", "event 3: step is not a whole"},
       {R"(,"step":7})", "}", "event 3: key 'step' not found"},
       {R"("tid":4)", R"("pid":4)", "\"pid\" appears twice"},
       {R"("tid":4,)", R"("tid":4)", "line 7, column"},

@@ -81,6 +81,16 @@ Finding Healthy(const Scene& scene) {
     return scene.position(rank).what == What::kOutside;
   });
   if (!runs && !between_steps) {
+    if (std::ranges::all_of(all, [&](int rank) {
+          const What what = scene.position(rank).what;
+          return what == What::kOutside || what == What::kUnknown;
+        })) {
+      return {.candidates = scene.Unseen(),
+              .explanation =
+                  "no record shows a fault, but the end of the job cannot be "
+                  "seen on " +
+                  RankList(scene.Unseen())};
+    }
     return {.candidates = scene.Unseen(),
             .explanation = absl::StrCat(
                 "the records of ", RankList(all),

@@ -29,6 +29,8 @@ using Json = nlohmann::json;
 
 constexpr char kFormat[] = "pipeloom.trace";
 constexpr int kVersion = 1;
+// Keeps sums and ratios of what is read finite.
+constexpr double kLargest = 1e150;
 
 // Perfetto sorts processes by how much they hold, but threads by their ids, so
 // all ranks share one process. It would put a thread with this id first.
@@ -129,26 +131,30 @@ struct Ends {
   int receive = kNone;
 };
 
-template <typename Integer>
-Integer ReadInteger(const Json& object, const char* key, Integer least) {
-  const Json& value = object.at(key);
-  if (!value.is_number_integer()) {
-    throw std::invalid_argument(Quoted(key) + " is not a whole number");
-  }
-  if (value.get<int64_t>() < least ||
-      value.get<int64_t>() > std::numeric_limits<Integer>::max()) {
-    throw std::invalid_argument(absl::StrCat("\"", key, "\" is out of range"));
-  }
-  return value.get<Integer>();
+double ReadNumber(const Json& object, const char* key, double least,
+                  double most) {
+  const absl::StatusOr<double> value = JsonNumber(object.at(key), key);
+  if (!value.ok())
+    throw std::invalid_argument(std::string(value.status().message()));
+  if (*value < least || *value > most)
+    throw std::invalid_argument(absl::StrCat(key, " is out of range"));
+  return *value;
 }
 
-// The bound keeps sums and ratios of times finite.
+template <typename Integer>
+Integer ReadInteger(const Json& object, const char* key, Integer least) {
+  // Past 2^53, a double may have rounded it.
+  const double most =
+      std::min<double>(std::numeric_limits<Integer>::max(), 0x1p53);
+  const double value =
+      ReadNumber(object, key, std::max<double>(least, -most), most);
+  if (value != std::floor(value))
+    throw std::invalid_argument(absl::StrCat(key, " is not a whole number"));
+  return static_cast<Integer>(value);
+}
+
 double ReadTime(const Json& event, const char* key) {
-  const Json& value = event.at(key);
-  if (!value.is_number() || std::abs(value.get<double>()) > 1e150) {
-    throw std::invalid_argument(Quoted(key) + " is not a time");
-  }
-  return value.get<double>();
+  return ReadNumber(event, key, -kLargest, kLargest);
 }
 
 int ReadIndex(const Json& object, const char* key) {
@@ -306,9 +312,9 @@ absl::StatusOr<Trace> ParseTrace(std::string_view json) {
       const Json& phase = event.at("ph");
       if (phase == "X") trace.spans.push_back(ReadSpan(event));
       if (phase == "C") {
-        trace.memory.push_back({ReadInteger(event, "rank", 0),
-                                ReadTime(event, "ts"),
-                                event.at("args").at("held").get<double>()});
+        trace.memory.push_back(
+            {ReadInteger(event, "rank", 0), ReadTime(event, "ts"),
+             ReadNumber(event.at("args"), "held", -kLargest, kLargest)});
       }
     }
     std::ranges::stable_sort(trace.spans, std::less(), &TraceSpan::start);
