@@ -72,6 +72,16 @@ TEST(PlanCheckerTest, NamesAReadThatRacesWithItsReceive) {
                                               FailsWith("(1F0): it races")));
 }
 
+TEST(PlanCheckerTest, NamesTheLowestFaultyRankOfAPlanThatThreadsShare) {
+  Plan plan = PlanOf("zb-v:p=16,m=1024");
+  EXPECT_TRUE(plan == PlanOf("zb-v:p=16,m=1024"));
+  for (int rank : {15, 14, 3}) {
+    plan.ranks[rank].steps.front().stream = StreamId::kComm;
+    EXPECT_THAT(CheckPlan(plan),
+                FailsWith("rank " + std::to_string(rank) + ", step 0"));
+  }
+}
+
 TEST(PlanCheckerTest, NamesASlotReleasedInFlight) {
   Plan plan = PlanOf("gpipe:p=2,m=2");
   Steps& steps = plan.ranks[0].steps;

@@ -1,1 +1,1 @@
-pipeloom_add_library(lowering PUBLIC pipeloom::ir)
+pipeloom_add_library(lowering PUBLIC pipeloom::ir PRIVATE Threads::Threads)

@@ -1,5 +1,6 @@
 #include "pipeloom/lowering/lower.h"
 
+#include <algorithm>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -9,13 +10,19 @@
 #include "absl/strings/str_format.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
-#include "pipeloom/lowering/assign_streams.h"
+#include "pipeloom/lowering/internal/assign_streams.h"
+#include "pipeloom/lowering/internal/timing.h"
 #include "pipeloom/lowering/plan_checker.h"
 #include "pipeloom/lowering/rewrites.h"
-#include "pipeloom/lowering/timing.h"
 
 namespace pipeloom {
 namespace {
+
+bool HoldsOnlyCompute(const Schedule& schedule) {
+  return std::ranges::all_of(schedule.rows, [](const std::vector<Action>& row) {
+    return std::ranges::all_of(row, IsCompute, &Action::kind);
+  });
+}
 
 absl::Status VerifyInput(const Schedule& schedule) {
   absl::Status status = Verify(schedule);
@@ -92,15 +99,19 @@ absl::StatusOr<std::vector<Collective>> ListCollectives(
 
 absl::StatusOr<Plan> Lower(const Schedule& schedule,
                            const LowerOptions& options) {
-  PIPELOOM_RETURN_IF_ERROR(VerifyInput(schedule));
+  // Predicting the times verifies the compute, which may be all there is.
+  const bool compute_only = HoldsOnlyCompute(schedule);
+  if (!compute_only) PIPELOOM_RETURN_IF_ERROR(VerifyInput(schedule));
+  const bool has_messages = !compute_only && HasMessages(schedule);
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const internal::Timing timing,
+      has_messages
+          ? internal::PredictTiming(WithoutMessages(schedule), options.costs)
+          : internal::PredictTiming(schedule, options.costs));
   PIPELOOM_ASSIGN_OR_RETURN(std::vector<Collective> collectives,
                             ListCollectives(schedule, options.collectives));
-  const Schedule compute = WithoutMessages(schedule);
-  PIPELOOM_ASSIGN_OR_RETURN(const internal::Timing timing,
-                            internal::PredictTiming(compute, options.costs));
-  Schedule placed = HasMessages(schedule)
-                        ? schedule
-                        : internal::PlaceMessagesAt(compute, timing);
+  Schedule placed =
+      has_messages ? schedule : internal::PlaceMessagesAt(schedule, timing);
   if (options.collectives.data_parallel) {
     placed = InsertSharding(std::move(placed), {.reduce_grad = true});
   }

@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/lowering/timing.h"
+#include "pipeloom/lowering/internal/for_each_rank.h"
+#include "pipeloom/lowering/internal/timing.h"
 
 namespace pipeloom {
 namespace internal {
@@ -50,16 +51,16 @@ std::vector<Place> MessagesOfRank(const Schedule& compute,
 // The total order sorts compute by its start and messages by their producer's
 // end, messages first at a tie.
 Schedule PlaceMessagesAt(const Schedule& compute, const Timing& timing) {
-  Schedule placed{compute.name,
-                  compute.num_microbatches,
-                  compute.placement,
+  Schedule placed{compute.name, compute.num_microbatches, compute.placement,
                   compute.skips,
-                  {}};
+                  std::vector<std::vector<Action>>(compute.num_ranks())};
   const StageGraph graph(compute);
-  for (int rank = 0; rank < compute.num_ranks(); ++rank) {
+  const size_t size =
+      static_cast<size_t>(compute.num_stages()) * compute.num_microbatches;
+  ForEachRank(compute.num_ranks(), size, [&](int rank) {
     const std::vector<Place> places =
         MessagesOfRank(compute, graph, timing, rank);
-    std::vector<Action>& row = placed.rows.emplace_back();
+    std::vector<Action>& row = placed.rows[rank];
     row.reserve(compute.rows[rank].size() + places.size());
     auto next = places.begin();
     const auto post_until = [&](double time) {
@@ -76,7 +77,7 @@ Schedule PlaceMessagesAt(const Schedule& compute, const Timing& timing) {
       row.push_back(action);
       if (IsCompute(action.kind)) post_until(interval.end);
     }
-  }
+  });
   return placed;
 }
 

@@ -1,13 +1,27 @@
 #include "pipeloom/lowering/plan_checker.h"
 
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/lowering/checker/checks.h"
+#include "pipeloom/lowering/internal/for_each_rank.h"
 
 namespace pipeloom {
 namespace internal {
+
+absl::Status CheckEachRank(const Plan& plan,
+                           const std::function<absl::Status(int)>& check) {
+  size_t size = 0;
+  for (const RankPlan& rank : plan.ranks) size += rank.steps.size();
+  std::vector<absl::Status> results(plan.num_ranks());
+  ForEachRank(plan.num_ranks(), size,
+              [&](int rank) { results[rank] = check(rank); });
+  for (const absl::Status& result : results) PIPELOOM_RETURN_IF_ERROR(result);
+  return absl::OkStatus();
+}
 
 std::string DescribeStep(const Plan& plan, int rank, int position) {
   return absl::StrCat("rank ", rank, ", step ", position, " (",

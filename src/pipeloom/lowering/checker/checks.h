@@ -4,6 +4,7 @@
 #ifndef PIPELOOM_LOWERING_CHECKER_CHECKS_H_
 #define PIPELOOM_LOWERING_CHECKER_CHECKS_H_
 
+#include <functional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -18,6 +19,11 @@ absl::Status CheckIndices(const Plan& plan);
 absl::Status CheckDataflow(const Plan& plan);
 // Between ranks: sends meet their receives, and nobody waits for ever.
 absl::Status CheckRendezvous(const Plan& plan);
+
+// Calls `check(rank)` on every rank, maybe on several at once. Returns the
+// error of the lowest that has one.
+absl::Status CheckEachRank(const Plan& plan,
+                           const std::function<absl::Status(int)>& check);
 
 // "rank 1, step 7 (1RECV_F0 in slot 0)"
 std::string DescribeStep(const Plan& plan, int rank, int position);

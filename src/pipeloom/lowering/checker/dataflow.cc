@@ -5,6 +5,7 @@
 // the other stream touched only at an earlier position than that.
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -46,7 +47,8 @@ struct CollectiveState {
   int touched = kNone;
 };
 
-// The state that all ranks add to.
+// The state that all ranks add to. Each touches only its own stages' progress
+// and its own ends of messages.
 struct Tables {
   explicit Tables(const Plan& plan)
       : graph(plan.num_stages(), plan.skips),
@@ -67,7 +69,7 @@ struct Tables {
   size_t microbatches;
   std::vector<Progress> progress;
   std::vector<End> ends;
-  std::vector<int> collective_members;
+  std::vector<std::atomic<int>> collective_members;
 };
 
 // Walks one rank's steps, and stops at the first problem.
@@ -108,8 +110,13 @@ class RankDataflow {
   // Keeps the first problem. Returns `holds`.
   template <typename... Words>
   bool Require(bool holds, const Words&... words) {
-    if (!holds && problem_.empty()) problem_ = absl::StrCat(Text(words)...);
+    if (!holds) [[unlikely]]
+      Fail(words...);
     return holds;
+  }
+  template <typename... Words>
+  [[gnu::noinline]] void Fail(const Words&... words) {
+    if (problem_.empty()) problem_ = absl::StrCat(Text(words)...);
   }
   static std::string Text(const Action& action) { return ToString(action); }
   static std::string Text(const char* text) { return text; }
@@ -295,9 +302,8 @@ class RankDataflow {
 
 absl::Status CheckDataflow(const Plan& plan) {
   Tables tables(plan);
-  for (int rank = 0; rank < plan.num_ranks(); ++rank) {
-    PIPELOOM_RETURN_IF_ERROR(RankDataflow(plan, rank, tables).Run());
-  }
+  PIPELOOM_RETURN_IF_ERROR(CheckEachRank(
+      plan, [&](int rank) { return RankDataflow(plan, rank, tables).Run(); }));
   const bool trains = std::ranges::max(tables.progress) > Progress::kForward;
   const Progress complete = trains ? Progress::kAll : Progress::kForward;
   const auto short_of = std::ranges::find_if(

@@ -161,15 +161,15 @@ class StepChecks {
 absl::Status CheckIndices(const Plan& plan) {
   PIPELOOM_RETURN_IF_ERROR(CheckHeader(plan));
   const StageGraph graph(plan.num_stages(), plan.skips);
-  for (int rank = 0; rank < plan.num_ranks(); ++rank) {
+  return CheckEachRank(plan, [&](int rank) {
     const StepChecks checks(plan, graph, rank);
     const std::vector<PlanStep>& steps = plan.ranks[rank].steps;
     for (int position = 0; position < steps.size(); ++position) {
       if (const char* problem = checks.Check(steps[position]))
         return StepError(plan, rank, position, problem);
     }
-  }
-  return absl::OkStatus();
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace pipeloom::internal

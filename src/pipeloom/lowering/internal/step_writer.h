@@ -1,8 +1,8 @@
 // Writes one rank's steps, and looks after their events and slots. Not a
 // public API.
 
-#ifndef PIPELOOM_LOWERING_STEP_WRITER_H_
-#define PIPELOOM_LOWERING_STEP_WRITER_H_
+#ifndef PIPELOOM_LOWERING_INTERNAL_STEP_WRITER_H_
+#define PIPELOOM_LOWERING_INTERNAL_STEP_WRITER_H_
 
 #include <cstddef>
 #include <vector>
@@ -25,7 +25,10 @@ class StepWriter {
 
   // Marks what `stream` has been given so far. It costs an event only if it is
   // waited for.
-  Mark Record(StreamId stream);
+  Mark Record(StreamId stream) {
+    steps_.push_back({.kind = StepKind::kRecord, .stream = stream});
+    return {stream, static_cast<int>(steps_.size()) - 1};
+  }
   // Makes the other stream wait for `mark`, unless it has waited for a later
   // one.
   void WaitFor(Mark mark);
@@ -48,4 +51,4 @@ class StepWriter {
 
 }  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_LOWERING_STEP_WRITER_H_
+#endif  // PIPELOOM_LOWERING_INTERNAL_STEP_WRITER_H_

@@ -1,7 +1,7 @@
-// The predicted times from which lowering takes its order. Not a public API.
+// The predicted times from which lowering takes its order.
 
-#ifndef PIPELOOM_LOWERING_TIMING_H_
-#define PIPELOOM_LOWERING_TIMING_H_
+#ifndef PIPELOOM_LOWERING_INTERNAL_TIMING_H_
+#define PIPELOOM_LOWERING_INTERNAL_TIMING_H_
 
 #include <cstddef>
 #include <vector>
@@ -57,4 +57,4 @@ Schedule PlaceMessagesAt(const Schedule& compute, const Timing& timing);
 
 }  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_LOWERING_TIMING_H_
+#endif  // PIPELOOM_LOWERING_INTERNAL_TIMING_H_

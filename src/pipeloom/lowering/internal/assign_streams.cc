@@ -1,14 +1,14 @@
-#include "pipeloom/lowering/assign_streams.h"
+#include "pipeloom/lowering/internal/assign_streams.h"
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
 #include <iterator>
 #include <utility>
 #include <vector>
 
 #include "absl/types/span.h"
-#include "pipeloom/lowering/step_writer.h"
+#include "pipeloom/lowering/internal/for_each_rank.h"
+#include "pipeloom/lowering/internal/step_writer.h"
 
 namespace pipeloom::internal {
 namespace {
@@ -51,13 +51,12 @@ struct Inputs {
 
 class RankLowering {
  public:
-  // `buffers` is scratch space, which the ranks use one after another.
-  RankLowering(const Inputs& inputs, int rank, MessageTable<Buffer>& buffers)
+  RankLowering(const Inputs& inputs, int rank)
       : in_(inputs),
         rank_(rank),
         row_(inputs.schedule.rows[rank]),
-        buffers_(buffers),
-        out_(4 * row_.size()) {}
+        buffers_(row_.size()),
+        out_(MostSteps()) {}
 
   RankPlan Run() && {
     for (int index = 0; index < row_.size();) {
@@ -78,6 +77,18 @@ class RankLowering {
   }
 
  private:
+  // Short of collectives, a message takes at most a slot's filling and release,
+  // its shapes, its transfer, two records and two waits.
+  size_t MostSteps() const {
+    return row_.size() +
+           7 * std::ranges::count_if(row_, IsMessage, &Action::kind);
+  }
+
+  Buffer& BufferOf(const Action& message) {
+    const Ends& ends = in_.ends[message.message()];
+    return buffers_[IsSend(message.kind) ? ends.send : ends.recv];
+  }
+
   bool IsRemote(const Message& message) const {
     return in_.plan.placement[message.source] !=
            in_.plan.placement[message.destination];
@@ -113,12 +124,11 @@ class RankLowering {
   void FillSlots(StepKind kind, absl::Span<const Action> messages) {
     if (messages.empty()) return;
     for (const Action& message : messages) {
-      const int slot = buffers_[message.message()].slot = out_.TakeSlot();
+      const int slot = BufferOf(message).slot = out_.TakeSlot();
       out_.Add({.kind = kind, .index = slot, .action = message});
     }
     const Mark ready = out_.Record(StreamId::kCompute);
-    for (const Action& message : messages)
-      buffers_[message.message()].ready = ready;
+    for (const Action& message : messages) BufferOf(message).ready = ready;
   }
 
   // Allocates for every receive that has at most `computes` compute actions
@@ -149,19 +159,19 @@ class RankLowering {
     }
     Mark ready;
     for (const Action& action : group) {
-      ready = Later(ready, buffers_[action.message()].ready);
+      ready = Later(ready, BufferOf(action).ready);
     }
     out_.WaitFor(ready);
     for (const Action& action : group) {
       out_.Add({.kind = StepKind::kTransfer,
                 .stream = StreamId::kComm,
                 .group_continues = &action != &group.back(),
-                .index = buffers_[action.message()].slot,
+                .index = BufferOf(action).slot,
                 .action = action});
     }
     const Mark done = out_.Record(StreamId::kComm);
     for (const Action& action : group) {
-      buffers_[action.message()].done = done;
+      BufferOf(action).done = done;
       if (IsSend(action.kind)) sent_.emplace_back(num_computed_, action);
     }
   }
@@ -171,10 +181,10 @@ class RankLowering {
     const auto end = std::ranges::find_if(
         sent_, [&](const auto& sent) { return sent.first > num_computed; });
     if (end != sent_.begin())
-      also = Later(also, buffers_[std::prev(end)->second.message()].done);
+      also = Later(also, BufferOf(std::prev(end)->second).done);
     out_.WaitFor(also);
     for (auto sent = sent_.begin(); sent != end; ++sent)
-      out_.Release(buffers_[sent->second.message()].slot, sent->second);
+      out_.Release(BufferOf(sent->second).slot, sent->second);
     sent_.erase(sent_.begin(), end);
   }
 
@@ -182,14 +192,16 @@ class RankLowering {
     if (!in_.plan.sends_shapes) AllocateAhead(num_computed_ + kReceiveLead);
     Mark inputs;
     in_.graph.ForEachInput(action, [&](const Message& message) {
-      if (IsRemote(message)) inputs = Later(inputs, buffers_[message].done);
+      if (IsRemote(message))
+        inputs = Later(inputs, BufferOf(Action::Recv(message)).done);
     });
     ReleaseSendsPostedBy(num_computed_ - kSendSlack, inputs);
     out_.Add({.kind = StepKind::kCompute, .action = action});
     ++num_computed_;
     in_.graph.ForEachInput(action, [&](const Message& message) {
       if (IsRemote(message))
-        out_.Release(buffers_[message].slot, Action::Recv(message));
+        out_.Release(BufferOf(Action::Recv(message)).slot,
+                     Action::Recv(message));
     });
     scratch_.clear();
     in_.graph.ForEachOutput(action, [&](const Message& message) {
@@ -236,14 +248,15 @@ class RankLowering {
   const Inputs& in_;
   const int rank_;
   const std::vector<Action>& row_;
-  MessageTable<Buffer>& buffers_;
+  // By index in the row.
+  std::vector<Buffer> buffers_;
   StepWriter out_;
   int num_computed_ = 0;
   // Every receive before this index of the row has its buffer.
   int lookahead_ = 0;
   int computes_in_lookahead_ = 0;
   // Sends that still hold a slot, each with `num_computed_` as it was posted.
-  std::deque<std::pair<int, Action>> sent_;
+  std::vector<std::pair<int, Action>> sent_;
   std::vector<std::pair<int, Mark>> started_;
   std::vector<Action> scratch_;
 };
@@ -264,23 +277,26 @@ Plan AssignStreams(const Schedule& placed, const Timing& timing,
                 StageGraph(placed),
                 MessageTable<Ends>(placed, {}),
                 std::vector<int>(placed.num_stages(), kNone)};
-  for (const std::vector<Action>& row : placed.rows) {
+  size_t size = 0;
+  for (const std::vector<Action>& row : placed.rows) size += row.size();
+  ForEachRank(placed.num_ranks(), size, [&](int rank) {
+    const std::vector<Action>& row = placed.rows[rank];
     for (int index = 0; index < row.size(); ++index) {
       if (!IsMessage(row[index].kind)) continue;
       Ends& ends = inputs.ends[row[index].message()];
       (IsSend(row[index].kind) ? ends.send : ends.recv) = index;
     }
-  }
+  });
   for (int index = 0; index < plan.collectives.size(); ++index) {
     const Collective& collective = plan.collectives[index];
     if (collective.kind == CollectiveKind::kReplicaGradients) {
       inputs.gradient_collective[collective.subject] = index;
     }
   }
-  MessageTable<Buffer> buffers(placed, {});
-  for (int rank = 0; rank < placed.num_ranks(); ++rank) {
-    plan.ranks.push_back(RankLowering(inputs, rank, buffers).Run());
-  }
+  plan.ranks.resize(placed.num_ranks());
+  ForEachRank(placed.num_ranks(), size, [&](int rank) {
+    plan.ranks[rank] = RankLowering(inputs, rank).Run();
+  });
   return plan;
 }
 

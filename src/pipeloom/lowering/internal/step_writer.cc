@@ -1,4 +1,4 @@
-#include "pipeloom/lowering/step_writer.h"
+#include "pipeloom/lowering/internal/step_writer.h"
 
 #include <deque>
 #include <utility>
@@ -15,11 +15,6 @@ int TakeNumber(std::vector<int>& free, int& count) {
 }
 
 }  // namespace
-
-StepWriter::Mark StepWriter::Record(StreamId stream) {
-  steps_.push_back({.kind = StepKind::kRecord, .stream = stream});
-  return {stream, static_cast<int>(steps_.size()) - 1};
-}
 
 void StepWriter::WaitFor(Mark mark) {
   int& awaited = awaited_[static_cast<int>(mark.stream)];

@@ -1,4 +1,4 @@
-#include "pipeloom/lowering/timing.h"
+#include "pipeloom/lowering/internal/timing.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-// Turns rows with messages into steps on two streams. Not a public API.
+// Turns rows with messages into steps on two streams.
 //
 // The steps keep the row's order, and every wait points backwards in it. A
 // message that overlaps compute looks like this:
@@ -16,14 +16,14 @@
 // had ended. Were slot 1 released with no wait, the allocator could hand its
 // memory to later compute while the send still reads it.
 
-#ifndef PIPELOOM_LOWERING_ASSIGN_STREAMS_H_
-#define PIPELOOM_LOWERING_ASSIGN_STREAMS_H_
+#ifndef PIPELOOM_LOWERING_INTERNAL_ASSIGN_STREAMS_H_
+#define PIPELOOM_LOWERING_INTERNAL_ASSIGN_STREAMS_H_
 
 #include <vector>
 
 #include "pipeloom/ir/plan.h"
 #include "pipeloom/ir/schedule.h"
-#include "pipeloom/lowering/timing.h"
+#include "pipeloom/lowering/internal/timing.h"
 
 namespace pipeloom::internal {
 
@@ -35,4 +35,4 @@ Plan AssignStreams(const Schedule& placed, const Timing& timing,
 
 }  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_LOWERING_ASSIGN_STREAMS_H_
+#endif  // PIPELOOM_LOWERING_INTERNAL_ASSIGN_STREAMS_H_
