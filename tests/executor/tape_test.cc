@@ -228,6 +228,14 @@ TEST(TapeTest, MatchesAutograd) {
       {"convolution",
        MODEL(return {
            at::conv1d(x[0].view({1, 2, 8}), w[0].view({4, 2, 2}), w[1][0])})},
+      {"scaled", MODEL(return {at::addmm(w[0][0], x[0], w[1].t(), 2, -3),
+                               at::addmm(w[2], w[0].t(), w[0], 0, 5)})},
+      {"embedding",
+       MODEL(const Tensor rows = at::tensor({3, 0, 3, 1}); return {
+           at::embedding(w[0], rows.view({2, 2})), at::embedding(w[0], rows[0]),
+           at::embedding(w[0].t(), rows),
+           at::embedding(w[1], rows, /*padding_idx=*/3),
+           at::embedding(w[2], rows, -1, true)})},
       {"custom", MODEL(return {OpaqueProduct::apply(x[0].mm(w[0]), w[0])})},
       {"dropped gradient",
        MODEL(return {DropGradient::apply(
@@ -378,13 +386,15 @@ TEST(TapeTest, FiresAHookOnAWeightAlone) {
   EXPECT_TRUE(Near(w.grad(), at::full_like(w, 7)));
 }
 
-// Returns how many matrix products `body` computes.
-int CountProducts(const std::function<void()>& body) {
+// Returns how often `body` calls the operator `name`.
+int CountCalls(std::string_view name, const std::function<void()>& body) {
   static int count;
+  static std::string_view counted;
   count = 0;
+  counted = name;
   const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(
       [](const at::RecordFunction& f) -> std::unique_ptr<at::ObserverContext> {
-        count += std::string_view(f.name()) == "aten::mm";
+        count += f.name() == counted;
         return nullptr;
       }));
   body();
@@ -396,8 +406,53 @@ TEST(TapeTest, EachHalfDoesOnlyItsOwnProducts) {
   Tape tape;
   tape.SetOutputs(
       {Block(tape.Watch(Random()), {Weight(), Weight(), Weight()})});
-  EXPECT_EQ(CountProducts([&] { tape.BackwardInput({Random()}); }), 2);
-  EXPECT_EQ(CountProducts([&] { tape.BackwardWeight(); }), 2);
+  EXPECT_EQ(CountCalls("aten::mm", [&] { tape.BackwardInput({Random()}); }), 2);
+  EXPECT_EQ(CountCalls("aten::mm", [&] { tape.BackwardWeight(); }), 2);
+}
+
+TEST(TapeTest, LaterMicrobatchesAddToTheGradientsWhereTheyLie) {
+  const Tensor table = Weight();
+  const Tensor weight = Weight();
+  const Tensor bias = at::zeros({kSize}, at::kDouble).requires_grad_();
+  const Tensor rows = at::tensor({1, 1, 2, 0});
+  const auto run = [&] {
+    Tape tape;
+    tape.SetOutputs({at::linear(at::embedding(table, rows), weight, bias)});
+    tape.Backward({at::ones_like(weight)});
+  };
+  run();
+  const Tensors once = {table.grad().clone(), weight.grad().clone(),
+                        bias.grad().clone()};
+  const int64_t version = weight.grad()._version();
+  EXPECT_EQ(CountCalls("aten::addmm_", run), 1);
+  EXPECT_EQ(CountCalls("aten::embedding_backward", run), 0);
+  EXPECT_GT(weight.grad()._version(), version);
+  EXPECT_TRUE(Near(table.grad(), 3 * once[0]));
+  EXPECT_TRUE(Near(weight.grad(), 3 * once[1]));
+  EXPECT_TRUE(Near(bias.grad(), 3 * once[2]));
+
+  // A hook has to see each microbatch's own gradient.
+  Tensor seen;
+  weight.register_hook([&](const Tensor& gradient) { seen = gradient; });
+  run();
+  EXPECT_TRUE(Near(seen, once[1]));
+}
+
+TEST(TapeTest, AddsToAGradientOfAnyKind) {
+  for (const at::ScalarType dtype : {at::kDouble, at::kComplexDouble}) {
+    const Tensor start = at::randn({kSize, kSize}, dtype);
+    for (const Tensor& sum :
+         {start.clone(), start.t().contiguous().t(),
+          start.repeat({1, 2}).narrow(1, 0, kSize), start.to_sparse()}) {
+      const Tensor x = at::randn_like(start);
+      const Tensor w = at::randn_like(start).requires_grad_();
+      w.mutable_grad() = sum;
+      Tape tape;
+      tape.SetOutputs({x.mm(w)});
+      tape.Backward({start});
+      EXPECT_TRUE(w.grad().to_dense().allclose(start + x.mH().mm(start)));
+    }
+  }
 }
 
 // Stands for a checkpoint, which recomputes on each pass that unpacks.
@@ -429,6 +484,16 @@ TEST(TapeTest, UnpacksEachSavedTensorOnce) {
   tape.BackwardWeight();
   EXPECT_EQ(unpacks, 2);
   EXPECT_TRUE(Near(w.grad(), x.t().mm(gradient)));
+
+  // Now there is a gradient to add to.
+  Tape whole;
+  const Tensor z = whole.Watch(x).mm(w);
+  dynamic_cast<torch::autograd::generated::MmBackward0&>(*z.grad_fn())
+      .self_.register_hooks(std::make_unique<CountingHooks>(&unpacks));
+  whole.SetOutputs({z});
+  whole.Backward({gradient});
+  EXPECT_EQ(unpacks, 3);
+  EXPECT_TRUE(Near(w.grad(), 2 * x.t().mm(gradient)));
 }
 
 TEST(TapeTest, KeepsOnlyWhatIsStillNeeded) {

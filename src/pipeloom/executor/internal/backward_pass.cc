@@ -1,13 +1,17 @@
 // For every node, the engine swaps all thread-local state in and out, takes
 // locks and reconciles streams, which on small tensors costs more than the
 // node. None of that has any effect on a plain graph: one of built-in nodes
-// without hooks, all on the caller's stream. Such a graph therefore runs inside
-// a single node of the engine, in the engine's own order. Any other is left to
-// the engine.
+// without hooks, all on the caller's stream. Such a graph is therefore run
+// here, in the engine's own order. Any other is left to the engine.
+//
+// Under Python even a plain graph runs inside a node of the engine, since a
+// checkpoint asks which of its passes is running, and otherwise recomputes once
+// for every tensor that it has dropped.
 
 #include "pipeloom/executor/internal/backward_pass.h"
 
 #include <ATen/EmptyTensor.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/SmallVector.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -21,6 +25,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "pipeloom/executor/internal/accumulate.h"
 
 namespace pipeloom::internal {
 namespace {
@@ -80,6 +85,21 @@ class Root final : public Node {
   }
 
   std::string name() const override { return "pipeloom::Root"; }
+  bool plain() const { return plain_; }
+
+  void RunPlain() {
+    Deliver(*this, seeds_.edges, 0, std::move(seeds_.gradients));
+    while (!ready_.empty()) {
+      std::pop_heap(ready_.begin(), ready_.end());
+      Task& task = tasks_[ready_.pop_back_val().second];
+      Node& node = *task.node;
+      node.will_release_variables();
+      Tensors outputs =
+          RunAndAccumulate(node, std::exchange(task.gradients, {}));
+      node.release_variables();
+      Deliver(node, node.next_edges(), task.first_target, std::move(outputs));
+    }
+  }
 
  private:
   struct Task {
@@ -128,16 +148,7 @@ class Root final : public Node {
 
   Tensors apply(Tensors&& /*trigger*/) override {
     if (!plain_) return std::move(seeds_.gradients);
-    Deliver(*this, seeds_.edges, 0, std::move(seeds_.gradients));
-    while (!ready_.empty()) {
-      std::pop_heap(ready_.begin(), ready_.end());
-      Task& task = tasks_[ready_.pop_back_val().second];
-      Node& node = *task.node;
-      node.will_release_variables();
-      Tensors outputs = node(std::exchange(task.gradients, {}));
-      node.release_variables();
-      Deliver(node, node.next_edges(), task.first_target, std::move(outputs));
-    }
+    RunPlain();
     return {};
   }
 
@@ -182,17 +193,26 @@ class Root final : public Node {
   c10::SmallVector<std::pair<uint64_t, uint32_t>, 8> ready_;
 };
 
+void Run(c10::intrusive_ptr<Root> root) {
+  autograd::Engine& engine = autograd::Engine::get_default_engine();
+  if (root->plain() && typeid(engine) == typeid(autograd::Engine)) {
+    const c10::NoGradGuard no_grad;
+    root->RunPlain();
+    return;
+  }
+  // Naming no inputs keeps the engine in the one mode that reentrant
+  // checkpoints accept, and compiled regions refuse to keep their graph.
+  engine.execute({Edge(std::move(root), 0)}, {Root::Trigger()},
+                 /*keep_graph=*/false, /*create_graph=*/false,
+                 /*accumulate_grad=*/true);
+}
+
 }  // namespace
 
 void RunBackwardPass(Seeds seeds) {
   if (seeds.edges.empty()) return;
   Tensors fresh;
-  // Naming no inputs keeps the engine in the one mode that reentrant
-  // checkpoints accept, and compiled regions refuse to keep their graph.
-  autograd::Engine::get_default_engine().execute(
-      {Edge(c10::make_intrusive<Root>(std::move(seeds), fresh), 0)},
-      {Root::Trigger()}, /*keep_graph=*/false, /*create_graph=*/false,
-      /*accumulate_grad=*/true);
+  Run(c10::make_intrusive<Root>(std::move(seeds), fresh));
 
   // Autograd adopts a weight's first gradient without a copy even if that is a
   // view of another tensor, as in `x + positions.unsqueeze(0)` with one row.
