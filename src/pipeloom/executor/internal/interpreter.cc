@@ -1,6 +1,7 @@
 #include "pipeloom/executor/internal/interpreter.h"
 
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -8,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/executor/internal/receive_backlog.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -34,8 +36,9 @@ Interpreter::Interpreter(const Schedule& schedule,
           streams.device(),
           options.data_parallel != nullptr ? options.data_parallel->rank() : 0},
       runners_(schedule.num_stages()),
+      shapes_(*options.transport, streams),
       messenger_(*options.transport, streams, watchdog, reporter, index_,
-                 mailbox_),
+                 mailbox_, shapes_),
       collectives_(options, std::move(weights), streams, reporter) {
   for (const Stage& stage : stages)
     runners_[stage.index] = std::make_unique<StageRunner>(stage, environment_);
@@ -68,48 +71,63 @@ absl::Status Interpreter::Run(Program& program, Call& call) {
 
 absl::Status Interpreter::RunSteps(const Plan& plan, Call& call) {
   const std::vector<PlanStep>& steps = plan.ranks[rank_].steps;
+  std::optional<ReceiveBacklog> backlog;
+  if (streams_.on_host() && plan.sends_shapes)
+    backlog.emplace(plan, rank_, index_.graph(), shapes_);
   for (size_t position = 0; position < steps.size(); ++position) {
     const PlanStep& step = steps[position];
-    place_ = step;
-    watchdog_.Reach(&step);
-    if (watchdog_.failed()) return watchdog_.status();
-    switch (step.kind) {
-      case StepKind::kCompute:
-        PIPELOOM_RETURN_IF_ERROR(RunAction(step, call));
-        break;
-      case StepKind::kHold:
-        PIPELOOM_RETURN_IF_ERROR(messenger_.Hold(step));
-        break;
-      case StepKind::kShapes:
-        PIPELOOM_RETURN_IF_ERROR(messenger_.ExchangeShapes(step));
-        break;
-      case StepKind::kAllocate:
-        PIPELOOM_RETURN_IF_ERROR(messenger_.Allocate(step));
-        break;
-      case StepKind::kTransfer: {
-        size_t count = 1;
-        for (; steps[position].group_continues && position + 1 < steps.size();
-             ++position)
-          ++count;
-        PIPELOOM_RETURN_IF_ERROR(messenger_.TransferGroup({&step, count}));
-        break;
-      }
-      case StepKind::kRelease:
-        PIPELOOM_RETURN_IF_ERROR(messenger_.Release(step));
-        break;
-      case StepKind::kPrepare:
-      case StepKind::kAllReduce:
-      case StepKind::kFinish:
-        PIPELOOM_RETURN_IF_ERROR(
-            RunCollectivePart(step, plan.collectives[step.index], call));
-        break;
-      case StepKind::kRecord:
-        streams_.Record(step.stream, step.index);
-        break;
-      case StepKind::kWait:
-        streams_.Wait(step.stream, step.index);
-        break;
+    if (backlog && ReceiveBacklog::Takes(step)) {
+      place_ = step;
+      PIPELOOM_RETURN_IF_ERROR(backlog->Add(step));
+      continue;
     }
+    while (const PlanStep* due = backlog ? backlog->TakeDue(step) : nullptr) {
+      PIPELOOM_RETURN_IF_ERROR(RunGroup(plan, {due, 1}, call));
+      PIPELOOM_RETURN_IF_ERROR(backlog->Ran(*due));
+    }
+    // On the host, separate posts progress independently anyway, and can be
+    // waited for apart.
+    size_t count = 1;
+    for (; !streams_.on_host() && steps[position].group_continues &&
+           position + 1 < steps.size();
+         ++position) {
+      ++count;
+    }
+    PIPELOOM_RETURN_IF_ERROR(RunGroup(plan, {&step, count}, call));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Interpreter::RunGroup(const Plan& plan,
+                                   absl::Span<const PlanStep> group,
+                                   Call& call) {
+  const PlanStep& step = group.front();
+  place_ = step;
+  watchdog_.Reach(&step);
+  if (watchdog_.failed()) return watchdog_.status();
+  switch (step.kind) {
+    case StepKind::kCompute:
+      return RunAction(step, call);
+    case StepKind::kHold:
+      return messenger_.Hold(step);
+    case StepKind::kShapes:
+      return messenger_.ExchangeShapes(step);
+    case StepKind::kAllocate:
+      return messenger_.Allocate(step);
+    case StepKind::kTransfer:
+      return messenger_.TransferGroup(group);
+    case StepKind::kRelease:
+      return messenger_.Release(step);
+    case StepKind::kPrepare:
+    case StepKind::kAllReduce:
+    case StepKind::kFinish:
+      return RunCollectivePart(step, plan.collectives[step.index], call);
+    case StepKind::kRecord:
+      streams_.Record(step.stream, step.index);
+      break;
+    case StepKind::kWait:
+      streams_.Wait(step.stream, step.index);
+      break;
   }
   return absl::OkStatus();
 }
@@ -216,6 +234,7 @@ void Interpreter::Clear() {
   joins_.clear();
   collectives_.Clear();
   messenger_.Clear();
+  shapes_.Clear();
   mailbox_.Clear();
   for (const std::unique_ptr<StageRunner>& runner : runners_) {
     if (runner != nullptr) runner->Clear();

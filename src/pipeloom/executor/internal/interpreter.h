@@ -8,12 +8,14 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 #include "pipeloom/executor/internal/call.h"
 #include "pipeloom/executor/internal/collectives.h"
 #include "pipeloom/executor/internal/mailbox.h"
 #include "pipeloom/executor/internal/messenger.h"
 #include "pipeloom/executor/internal/program.h"
 #include "pipeloom/executor/internal/reporter.h"
+#include "pipeloom/executor/internal/shape_channel.h"
 #include "pipeloom/executor/internal/stage_runner.h"
 #include "pipeloom/executor/internal/streams.h"
 #include "pipeloom/executor/internal/watchdog.h"
@@ -36,6 +38,9 @@ class Interpreter {
 
  private:
   absl::Status RunSteps(const Plan& plan, Call& call);
+  // `group` is one step, or several transfers.
+  absl::Status RunGroup(const Plan& plan, absl::Span<const PlanStep> group,
+                        Call& call);
   absl::Status RunCollectivePart(const PlanStep& step,
                                  const Collective& collective, Call& call);
   absl::Status RunAction(const PlanStep& step, Call& call);
@@ -56,6 +61,7 @@ class Interpreter {
   const StageEnvironment environment_;
   // By stage; null for those of other ranks.
   std::vector<std::unique_ptr<StageRunner>> runners_;
+  ShapeChannel shapes_;
   Messenger messenger_;
   Collectives collectives_;
   std::vector<std::function<void()>> joins_;

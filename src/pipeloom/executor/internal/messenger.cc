@@ -1,10 +1,8 @@
 #include "pipeloom/executor/internal/messenger.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,10 +14,6 @@
 
 namespace pipeloom::internal {
 namespace {
-
-// Shapes travel as one block of this many words, and a second if that is short.
-constexpr int64_t kHeaderWords = 32;
-constexpr int64_t kMostHeaderWords = 1 << 24;
 
 bool IsSubclass(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->is_python_dispatch();
@@ -55,13 +49,14 @@ absl::Status ShapeChange(const std::string& what) {
 
 Messenger::Messenger(Transport& transport, Streams& streams, Watchdog& watchdog,
                      Reporter& reporter, const MessageIndex& index,
-                     Mailbox& mailbox)
+                     Mailbox& mailbox, ShapeChannel& shapes)
     : transport_(transport),
       streams_(streams),
       watchdog_(watchdog),
       reporter_(reporter),
       index_(index),
       mailbox_(mailbox),
+      shapes_(shapes),
       slot_of_message_(index.size(), kNone) {}
 
 void Messenger::BeginCall(const Plan& plan, std::vector<Layout>& layouts) {
@@ -72,7 +67,7 @@ void Messenger::BeginCall(const Plan& plan, std::vector<Layout>& layouts) {
 }
 
 HookEvent Messenger::EventFor(HookKind kind, const Action& action,
-                              const Tensors& tensors) const {
+                              absl::Span<const at::Tensor> tensors) const {
   const bool waits = kind == HookKind::kWait;
   return {
       .kind = kind,
@@ -139,59 +134,19 @@ absl::Status Messenger::Hold(const PlanStep& step) {
   return absl::OkStatus();
 }
 
-// A header is allocated, copied and moved on the comm stream alone, so it needs
-// no event.
 absl::Status Messenger::ExchangeShapes(const PlanStep& step) {
-  const c10::OptionalStreamGuard on_comm(streams_.stream(StreamId::kComm));
-  if (IsSend(step.action.kind)) return SendShapes(step.action);
-  HookEvent event = EventFor(HookKind::kWait, step.action, incoming_.tensors);
-  event.finished = true;
-  return reporter_.Around(
-      event, [&](HookEvent&) { return ReceiveShapes(step.action); });
-}
-
-absl::Status Messenger::SendShapes(const Action& action) {
-  Slot& slot = slots_.at(slot_of_message_[index_(action.message())]);
-  std::vector<int64_t> words = Encode(LayoutOf(action));
-  words.resize(std::max<size_t>(words.size(), kHeaderWords));
-  const at::Tensor on_host = at::tensor(words, at::kLong);
-  const at::Tensor header =
-      on_host.to(streams_.device(), at::kLong, /*non_blocking=*/true);
-  slot.header = {on_host, header};
-  for (const at::Tensor& block :
-       {header.slice(0, 0, kHeaderWords), header.slice(0, kHeaderWords)}) {
-    if (block.numel() == 0) continue;
-    PIPELOOM_ASSIGN_OR_RETURN(slot.pending.emplace_back(),
-                              transport_.Post({{Transfer::Direction::kSend,
-                                                plan_->Peer(action), block}}));
+  const int peer = plan_->Peer(step.action);
+  if (IsRecv(step.action.kind)) {
+    HookEvent event = EventFor(HookKind::kWait, step.action, {});
+    event.finished = true;
+    return reporter_.Around(event, [&](HookEvent&) -> absl::Status {
+      PIPELOOM_ASSIGN_OR_RETURN(LayoutOf(step.action), shapes_.Receive(peer));
+      return absl::OkStatus();
+    });
   }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<at::Tensor> Messenger::ReceiveWords(int peer, int64_t count) {
-  incoming_.header = {
-      at::empty({count}, at::dtype(at::kLong).device(streams_.device()))};
-  incoming_.pending.resize(1);
-  PIPELOOM_ASSIGN_OR_RETURN(incoming_.pending[0],
-                            transport_.Post({{Transfer::Direction::kRecv, peer,
-                                              incoming_.header[0]}}));
-  PIPELOOM_RETURN_IF_ERROR(Await(incoming_.pending[0]));
-  PIPELOOM_RETURN_IF_ERROR(streams_.Drain(StreamId::kComm));
-  return std::exchange(incoming_.header, {})[0].cpu();
-}
-
-absl::Status Messenger::ReceiveShapes(const Action& action) {
-  const int peer = plan_->Peer(action);
-  PIPELOOM_ASSIGN_OR_RETURN(at::Tensor words, ReceiveWords(peer, kHeaderWords));
-  const int64_t count = *words.const_data_ptr<int64_t>();
-  if (count > kHeaderWords && count <= kMostHeaderWords) {
-    PIPELOOM_ASSIGN_OR_RETURN(const at::Tensor rest,
-                              ReceiveWords(peer, count - kHeaderWords));
-    words = at::cat({words, rest});
-  }
+  Slot& slot = slots_.at(slot_of_message_[index_(step.action.message())]);
   PIPELOOM_ASSIGN_OR_RETURN(
-      LayoutOf(action), Decode(absl::MakeConstSpan(
-                            words.const_data_ptr<int64_t>(), words.numel())));
+      slot.header, shapes_.Send(peer, LayoutOf(step.action), slot.pending));
   return absl::OkStatus();
 }
 
@@ -211,13 +166,8 @@ absl::Status Messenger::Allocate(const PlanStep& step) {
 }
 
 absl::Status Messenger::TransferGroup(absl::Span<const PlanStep> group) {
-  if (!streams_.on_host()) return Post(group);
-  // Separate posts progress independently anyway, and can be waited for apart.
-  for (const PlanStep& step : group) {
-    if (IsSend(step.action.kind) || !receives_early_)
-      PIPELOOM_RETURN_IF_ERROR(Post({&step, 1}));
-  }
-  return absl::OkStatus();
+  const bool posted = receives_early_ && IsRecv(group.front().action.kind);
+  return posted ? absl::OkStatus() : Post(group);
 }
 
 absl::Status Messenger::Post(absl::Span<const PlanStep> steps) {
@@ -288,7 +238,6 @@ absl::Status Messenger::Release(const PlanStep& step) {
 
 void Messenger::Clear() {
   slots_.clear();
-  incoming_ = {};
   transfers_.clear();
 }
 

@@ -11,6 +11,7 @@
 #include "pipeloom/executor/internal/layout.h"
 #include "pipeloom/executor/internal/mailbox.h"
 #include "pipeloom/executor/internal/reporter.h"
+#include "pipeloom/executor/internal/shape_channel.h"
 #include "pipeloom/executor/internal/streams.h"
 #include "pipeloom/executor/transport.h"
 #include "pipeloom/ir/plan.h"
@@ -21,7 +22,8 @@ namespace pipeloom::internal {
 class Messenger {
  public:
   Messenger(Transport& transport, Streams& streams, Watchdog& watchdog,
-            Reporter& reporter, const MessageIndex& index, Mailbox& mailbox);
+            Reporter& reporter, const MessageIndex& index, Mailbox& mailbox,
+            ShapeChannel& shapes);
 
   // `layouts` has an entry for each message of the index. A Plan that sends
   // shapes fills it in; any other relies on it.
@@ -30,6 +32,7 @@ class Messenger {
   absl::Status Hold(const PlanStep& step);
   absl::Status ExchangeShapes(const PlanStep& step);
   absl::Status Allocate(const PlanStep& step);
+  // On the host, a group is one transfer.
   absl::Status TransferGroup(absl::Span<const PlanStep> group);
   // Moves a received message from its slot to the mailbox.
   absl::Status Deliver(const Message& message);
@@ -52,11 +55,8 @@ class Messenger {
     return (*layouts_)[index_(action.message())];
   }
   HookEvent EventFor(HookKind kind, const Action& action,
-                     const Tensors& tensors) const;
+                     absl::Span<const at::Tensor> tensors) const;
   absl::Status MatchKnownLayout(const Action& send, Tensors& tensors);
-  absl::Status SendShapes(const Action& action);
-  absl::Status ReceiveShapes(const Action& action);
-  absl::StatusOr<at::Tensor> ReceiveWords(int peer, int64_t count);
   // Posts the messages that `steps` name, as one group.
   absl::Status Post(absl::Span<const PlanStep> steps);
   absl::Status AwaitSlot(Slot& slot);
@@ -67,6 +67,7 @@ class Messenger {
   Reporter& reporter_;
   const MessageIndex& index_;
   Mailbox& mailbox_;
+  ShapeChannel& shapes_;
   const Plan* plan_ = nullptr;
   std::vector<Layout>* layouts_ = nullptr;
   // A host transport's posts wait for nothing, so there a receive is posted as
@@ -74,8 +75,6 @@ class Messenger {
   bool receives_early_ = false;
   std::vector<Slot> slots_;
   std::vector<int> slot_of_message_;
-  // The shapes being received.
-  Slot incoming_;
   std::vector<Transfer> transfers_;
 };
 
