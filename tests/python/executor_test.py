@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,8 +123,12 @@ def test_checkpointed_stages(reentrant):
             executor, mine = make(f"{name}:p=2,m=4", parts, rank)
             x, y = data(8)
             mse(chain(reference, x), y).backward()
+            calls = []
+            parts[mine[-1]].inner.register_forward_pre_hook(lambda *_, c=calls: c.append(None))
             executor.step(Batch(x, target=y))
             assert_same_gradients(parts, reference, mine)
+            # Each microbatch is recomputed once.
+            assert len(calls) == 2 * 4
 
 
 def test_replicas_tied_weights_and_clipping():
@@ -419,6 +424,22 @@ def test_nothing_outlives_its_use():
         del executor
         gc.collect()
         assert dead() is None
+
+
+def test_gloos_threads_stop_preempting_the_rank():
+    def policies():
+        tasks = Path("/proc/self/task").iterdir()
+        loops = [task for task in tasks if (task / "comm").read_text() == "gloo_tcp_loop\n"]
+        return {os.sched_getscheduler(int(task.name)) for task in loops}
+
+    @on_ranks(2)
+    def _(rank):
+        dist.barrier()
+        before = os.sched_getscheduler(0)
+        assert policies() == {before}
+        Executor("1f1b:p=2,m=2", twins(2)[0][rank], mse)
+        assert policies() == {os.SCHED_BATCH if before == os.SCHED_OTHER else before}
+        assert os.sched_getscheduler(0) == before
 
 
 def test_bad_options_are_named():

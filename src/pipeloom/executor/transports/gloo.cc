@@ -1,7 +1,6 @@
 #include "pipeloom/executor/transports/gloo.h"
 
 #include <ATen/ATen.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -123,33 +122,9 @@ class Farewell : public internal::AbortNotices {
   bool flushed_ = false;
 };
 
-// Threads that start during its life keep their full share of the CPU, but do
-// not preempt another thread when they wake.
-//
-// Gloo's I/O thread spins while a connection's lock is taken. If it preempts
-// the thread that is posting a message, it spins for that thread's whole time
-// slice.
-class WithoutPreemption {
- public:
-  WithoutPreemption()
-      : changed_(sched_getscheduler(0) == SCHED_OTHER && Set(SCHED_BATCH)) {}
-  ~WithoutPreemption() {
-    if (changed_) Set(SCHED_OTHER);
-  }
-
- private:
-  static bool Set(int policy) {
-    const sched_param parameters = {};
-    return sched_setscheduler(0, policy, &parameters) == 0;
-  }
-
-  bool changed_;
-};
-
 std::shared_ptr<gloo::transport::Device> MakeDevice(const World& world,
                                                     std::string interface) {
   using Gloo = c10d::ProcessGroupGloo;
-  const WithoutPreemption for_the_io_thread;
   if (const char* names = std::getenv("GLOO_SOCKET_IFNAME");
       interface.empty() && names != nullptr) {
     interface.assign(names, std::strcspn(names, ","));
