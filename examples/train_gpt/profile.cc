@@ -71,13 +71,53 @@ class Probe {
   at::Tensor gradient_;
 };
 
-double Total(const pipeloom::Costs& costs, int stages) {
-  double total = 0;
-  for (int i = 0; i < stages; ++i) {
-    total +=
-        costs.forward[i] + costs.backward_input[i] + costs.backward_weight[i];
+double Sum(const Phases& phases) { return phases[0] + phases[1] + phases[2]; }
+
+// Scales the probes' times, one entry for each layer, to those of the real
+// steps. A probe runs alone, with other caches and another heap, so it gives
+// only proportions. The output layer's large tensors feel that most, and it
+// gets factors of its own from what the other layers leave of its stage's time.
+void FitToStages(const pipeloom::LayerSplit& split,
+                 const pipeloom::Costs& measured, std::vector<Phases>& layers) {
+  const int output = static_cast<int>(layers.size()) - 1;
+  const auto probed = [&](const pipeloom::LayerRange& range, int end) {
+    Phases sum = {};
+    for (int layer = range.begin; layer < std::min(range.end, end); ++layer) {
+      for (int phase = 0; phase < 3; ++phase)
+        sum[phase] += layers[layer][phase];
+    }
+    if (range.recompute) sum[1] += sum[0];
+    return sum;
+  };
+  const auto real = [&](int stage) {
+    return Phases{measured.forward[stage], measured.backward_input[stage],
+                  measured.backward_weight[stage]};
+  };
+  int last = 0;
+  while (split.stages[last].end <= output) ++last;
+  // The embedding alone is too cheap to set the scale.
+  const bool apart = split.stages[last].begin > 1;
+  double real_total = 0;
+  double probed_total = 0;
+  for (int stage = 0; stage < last + !apart; ++stage) {
+    real_total += Sum(real(stage));
+    probed_total += Sum(probed(split.stages[stage], output + 1));
   }
-  return total;
+  for (Phases& layer : layers) {
+    for (double& time : layer) time *= real_total / probed_total;
+  }
+  if (!apart) return;
+
+  const Phases others = probed(split.stages[last], output);
+  Phases& own = layers[output];
+  // Beyond these bounds, the difference of two times is taken for noise.
+  const auto factor = [](double ratio) { return std::clamp(ratio, 0.25, 4.0); };
+  own[0] *= factor((real(last)[0] - others[0]) / own[0]);
+  const double forwards = own[0] * (split.stages[last].recompute ? 2 : 1);
+  const double backward =
+      factor((Sum(real(last)) - Sum(others) - forwards) / (own[1] + own[2]));
+  own[1] *= backward;
+  own[2] *= backward;
 }
 
 pipeloom::LayerCosts MeasureLayers(const Job& job,
@@ -105,39 +145,41 @@ pipeloom::LayerCosts MeasureLayers(const Job& job,
     memory[kind] = probes[kind].Run([&] { return meter.bytes() / kMebibyte; });
   }
 
-  const auto per_layer = [&](const std::function<double(int kind)>& figure) {
-    std::vector<double> values(layers, figure(1));
-    values.front() = figure(0);
-    values.back() = figure(2);
+  const auto kind_of = [&](int layer) {
+    return layer == 0 ? 0 : layer < layers - 1 ? 1 : 2;
+  };
+  std::vector<Phases> medians(layers);
+  for (int layer = 0; layer < layers; ++layer) {
+    std::vector<Phases>& samples = times[kind_of(layer)];
+    for (int phase = 0; phase < 3; ++phase) {
+      std::ranges::sort(samples, {}, [&](const Phases& t) { return t[phase]; });
+      medians[layer][phase] = samples[kRepeats / 2][phase];
+    }
+  }
+  FitToStages(job.split, measured, medians);
+
+  const auto per_layer = [&](const std::function<double(int layer)>& figure) {
+    std::vector<double> values(layers);
+    for (int layer = 0; layer < layers; ++layer) values[layer] = figure(layer);
     return values;
   };
-  const auto median_time = [&](int phase, double scale) {
-    return per_layer([&](int kind) {
-      std::ranges::sort(times[kind], {},
-                        [&](const Phases& t) { return t[phase]; });
-      return scale * times[kind][kRepeats / 2][phase];
-    });
+  const auto time = [&](int phase) {
+    return per_layer([&](int layer) { return medians[layer][phase]; });
   };
-  const auto scaled = [&](double scale) {
-    return pipeloom::LayerCosts{
-        .num_layers = layers,
-        .costs =
-            {.forward = median_time(0, scale),
-             .backward_input = median_time(1, scale),
-             .backward_weight = median_time(2, scale),
-             .comm = measured.comm,
-             .memory_forward = per_layer([&](int k) { return memory[k][0]; }),
-             .memory_input = per_layer([&](int k) { return memory[k][1]; }),
-             .memory_weight = per_layer([&](int k) { return memory[k][2]; })},
-        .memory_checkpoint =
-            per_layer([&](int k) { return probes[k].input_mebibytes(); })};
+  const auto held = [&](int phase) {
+    return per_layer([&](int layer) { return memory[kind_of(layer)][phase]; });
   };
-  pipeloom::LayerSplit split = job.split;
-  std::erase_if(split.stages,
-                [](const auto& range) { return range.begin == range.end; });
-  return scaled(
-      Total(measured, job.split.num_stages()) /
-      Total(pipeloom::StageCosts(scaled(1), split), split.num_stages()));
+  return {.num_layers = layers,
+          .costs = {.forward = time(0),
+                    .backward_input = time(1),
+                    .backward_weight = time(2),
+                    .comm = measured.comm,
+                    .memory_forward = held(0),
+                    .memory_input = held(1),
+                    .memory_weight = held(2)},
+          .memory_checkpoint = per_layer([&](int layer) {
+            return probes[kind_of(layer)].input_mebibytes();
+          })};
 }
 
 }  // namespace

@@ -219,9 +219,14 @@ def test_a_profile_leads_to_a_tuned_split(build, train, tmp_path):
 
     model = ["--vocabulary", 8192, "--untied", "--steps", 4]
     train(*model, "--schedule", "zb-v:p=2,m=4", "--profile", "costs.json")
-    assert len(json.loads((tmp_path / "costs.json").read_text())["forward"]) == 4
+    stages = json.loads((tmp_path / "costs.json").read_text())
+    assert len(stages["forward"]) == 4
     layers = json.loads((tmp_path / "costs.per-layer.json").read_text())
     assert len(layers["forward"]) == 6
+    # The layers of all stages but the last add up to what those stages took.
+    phases = ("forward", "backward_input", "backward_weight")
+    took = sum(sum(stages[phase][:3]) for phase in phases)
+    assert sum(sum(layers[phase][:4]) for phase in phases) == pytest.approx(took, rel=1e-4)
     assert layers["memory_forward"][5] > layers["memory_forward"][4] > 0
     pipeloom("simulate zb-v:p=2,m=4 --costs costs.json")
     pipeloom("tune --ranks 2 --microbatches 4 --layers costs.per-layer.json --seconds 1 -o t.json")
