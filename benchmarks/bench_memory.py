@@ -32,7 +32,7 @@ def peak_mebibytes(runner: Runner, case: Case, device: str) -> float:
 
 
 def main() -> None:
-    parser = harness.parser(__doc__, rounds=1)
+    parser = harness.parser(__doc__, rounds=3)
     parser.add_argument(
         "--microbatches", type=harness.positive, nargs=2, default=(8, 128), metavar=("FEW", "MANY")
     )
@@ -46,9 +46,11 @@ def main() -> None:
                 for runner in runners:
                     peak = peak_mebibytes(runner, Case("norm", schedule, count), args.device)
                     peaks.setdefault((schedule, count), {}).setdefault(runner.name, []).append(peak)
-    harness.compare("peak, MiB", {f"{name}, m={m}": row for (name, m), row in peaks.items()})
+    rows = {f"{name}, m={m}": row for (name, m), row in peaks.items()}
+    harness.compare("peak, MiB", rows)
     print()
     for name in (runner.name for runner in runners if runner.name != PYTORCH):
+        harness.report_least_gain(rows, name)
         for schedule in SCHEDULES:
             few, many = (statistics.median(peaks[schedule, m][name]) for m in args.microbatches)
             harness.report_target(f"{name}, growth on {schedule}", many / few, most=1.1)

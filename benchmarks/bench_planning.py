@@ -1,7 +1,6 @@
 """Planning for 64 ranks and 1,024 microbatches. PyTorch's side takes minutes."""
 
 import json
-import statistics
 import subprocess
 import time
 from types import SimpleNamespace
@@ -50,7 +49,7 @@ def plan_in_pytorch(name: str, ranks: int, microbatches: int) -> float:
 
 
 def main() -> None:
-    parser = harness.parser(__doc__, rounds=5)
+    parser = harness.parser(__doc__, rounds=15)
     parser.add_argument("--ranks", type=harness.positive, default=64)
     parser.add_argument("--microbatches", type=harness.positive, default=1024)
     args = parser.parse_args()
@@ -70,12 +69,15 @@ def main() -> None:
     harness.compare("planning, ms", rows)
     print()
     for name in CLASSES:
-        ours = statistics.median(rows[name][PIPELOOM])
-        lowered = statistics.median(rows[f"{name}, full Plan"][PIPELOOM])
-        for peer in rows[name].get(PYTORCH, []):
-            harness.report_target(f"gain on {name}", peer / ours, least=100)
-            harness.report_target(f"gain of the full Plan on {name}", peer / lowered, least=50)
-        harness.report_target(f"full Plan over messages on {name}", lowered / ours, most=2)
+        ours = rows[name][PIPELOOM]
+        lowered = rows[f"{name}, full Plan"][PIPELOOM]
+        if peer := rows[name].get(PYTORCH):
+            harness.report_target(f"gain on {name}", harness.ratio(peer, ours), least=100)
+            gain = harness.ratio(peer, lowered)
+            harness.report_target(f"gain of the full Plan on {name}", gain, least=50)
+        excess = harness.ratio(lowered, ours)
+        harness.report_target(f"full Plan over messages on {name}", excess, most=2)
+    harness.report_least_gain(rows, PYTHON)
 
 
 if __name__ == "__main__":

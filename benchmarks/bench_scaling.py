@@ -1,7 +1,5 @@
 """Ten times the microbatches, in planning and in a step; and a Plan for 512 ranks."""
 
-import statistics
-
 import harness
 from bench_planning import plan
 from harness import PIPELOOM, SCHEDULES, Case
@@ -11,7 +9,7 @@ STEPPED = (32, 320)
 
 
 def main() -> None:
-    args = harness.parser(__doc__, rounds=7).parse_args()
+    args = harness.parser(__doc__, rounds=11).parse_args()
     times: dict[str, tuple[list[float], list[float]]] = {}
     for name in ("interleaved", "zb-v"):
         pair = times[f"planning {name}, p=64, m={PLANNED[0]}"] = ([], [])
@@ -26,7 +24,7 @@ def main() -> None:
                 [sample.seconds * 1e3 for sample in few],
                 [sample.seconds * 1e3 for sample in many],
             )
-    ratios = {k: statistics.median(b) / statistics.median(a) for k, (a, b) in times.items()}
+    ratios = {k: harness.ratio(b, a) for k, (a, b) in times.items()}
     harness.print_table(
         [
             ["ms", "m", "10 m", "ratio"],

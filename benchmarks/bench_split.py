@@ -1,7 +1,5 @@
 """The backward of one transformer block, whole (B) and in two halves (I and W)."""
 
-import statistics
-
 import harness
 from harness import PIPELOOM, PYTORCH, Case
 
@@ -12,7 +10,7 @@ NEEDED_BYTES = 256 * 4 * ((256 + 768) + (256 + 256) + (256 + 1024) + (1024 + 256
 
 def main() -> None:
     args = harness.parser(__doc__, rounds=60).parse_args()
-    with harness.start(args, ranks=1, only=(PYTORCH, PIPELOOM)) as runners:
+    with harness.start(args, ranks=1) as runners:
         for model, steps, title in (("linear", 100, "Linear(16,16)"), ("transformer", 3, "block")):
             whole, split = Case(model, "B", 1), Case(model, "I+W", 1)
             entries = [(runner, case) for runner in runners for case in (whole, split)]
@@ -22,13 +20,14 @@ def main() -> None:
 
     print()
     for name in rows["B"]:
-        # Each turn is compared with its neighbour, which ran on a machine in the same state.
-        pairs = zip(rows["I+W"][name], rows["B"][name], strict=True)
-        ratio = statistics.median(halves / both for halves, both in pairs)
+        ratio = harness.ratio(rows["I+W"][name], rows["B"][name])
         if name == PYTORCH:
             print(f"  {name}, I+W over B on the block: {ratio:.3f}")
             continue
         harness.report_target(f"{name}, I+W over B on the block", ratio, most=1.03)
+        harness.report_least_gain({"I+W": rows["I+W"]}, name)
+        if name != PIPELOOM:
+            continue
         sample = results[name, split][0]
         print(
             f"  {name} holds {sample.forward_bytes / 1024:.0f} KiB after F and"

@@ -193,8 +193,20 @@ def take_turns(
     return results
 
 
-def median(samples: Iterable[Sample]) -> float:
-    return statistics.median(sample.seconds for sample in samples)
+def seconds(samples: Iterable[Sample]) -> list[float]:
+    return [sample.seconds for sample in samples]
+
+
+def fastest(results: Results, name: str, cases: Iterable[Case]) -> list[float]:
+    """Returns the times of that one of `cases` whose median is the least."""
+    return min((seconds(results[name, case]) for case in cases), key=statistics.median)
+
+
+def ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    """Compares round by round, since a shared machine's speed drifts, and takes the median."""
+    if len(above) != len(below):
+        return statistics.median(above) / statistics.median(below)
+    return statistics.median(a / b for a, b in zip(above, below, strict=True))
 
 
 def spread(values: Sequence[float]) -> str:
@@ -225,9 +237,10 @@ def compare(title: str, rows: Mapping[str, Mapping[str, Sequence[float]]]) -> No
     ours = [name for name in names if name != PYTORCH] if PYTORCH in names else []
     table = [[title, *names, *(f"{PYTORCH}/{name}" for name in ours)]]
     for label, row in rows.items():
-        middle = {name: statistics.median(values) for name, values in row.items()}
         ratios = (
-            f"{middle[PYTORCH] / middle[name]:.2f}" if PYTORCH in row and middle.get(name) else "-"
+            f"{ratio(row[PYTORCH], row[name]):.2f}"
+            if PYTORCH in row and name in row and all(row[name])
+            else "-"
             for name in ours
         )
         table.append([label, *(spread(row[n]) if n in row else "-" for n in names), *ratios])
@@ -242,6 +255,13 @@ def by_schedule(
     for (name, case), samples in results.items():
         rows.setdefault(case.schedule, {})[name] = [figure(sample, case) for sample in samples]
     return rows
+
+
+def report_least_gain(rows: Mapping[str, Mapping[str, Sequence[float]]], name: str) -> None:
+    """Says whether the runner `name` beats the peer in every row that has them both."""
+    gains = [ratio(row[PYTORCH], row[name]) for row in rows.values() if {PYTORCH, name} <= {*row}]
+    if gains:
+        report_target(f"{name}, least gain", min(gains), least=1)
 
 
 def report_target(what: str, value: float, *, least: float = 0, most: float = math.inf) -> None:

@@ -77,6 +77,9 @@ class Model:
         each = (len(self.layers) - 2 * ends) // count
         begin = ends + index * each if index > 0 else 0
         end = ends + (index + 1) * each if index < count - 1 else len(self.layers)
+        return self.segment(begin, end)
+
+    def segment(self, begin: int, end: int) -> nn.Module:
         return nn.Sequential(*(self.layer(layer) for layer in range(begin, end)))
 
     def batch(self, microbatches: int, device: torch.device) -> tuple[Tensor, Tensor]:

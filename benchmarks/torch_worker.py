@@ -1,9 +1,10 @@
 """One rank of a runner that has the interface of torch.distributed.pipelining.
 
 Usage: torch_worker.py MODULE DEVICE. harness.py describes what it reads and writes.
-PIPELOOM_BENCH_SHAPES=dynamic measures pipeloom.pipelining with its default shapes.
+PIPELOOM_BENCH_SHAPES=static passes that option to pipeloom.pipelining.
 """
 
+import functools
 import gc
 import importlib
 import json
@@ -12,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -19,6 +21,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import _backward
 from torch_models import MODELS, Model
 
+OURS = "pipeloom.pipelining"
 CLASSES = {
     "1f1b": "Schedule1F1B",
     "interleaved": "ScheduleInterleaved1F1B",
@@ -31,29 +34,47 @@ CLASSES = {
 class Work:
     weights: list[torch.nn.Parameter]
     step: Callable[[], object]
-    # Runs before each step, and is not timed.
-    prepare: Callable[[], None] | None = None
+    # The seconds that steps have spent on other work than that to be measured.
+    untimed: float = 0.0
+
+
+def now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def pipeline(
-    api: ModuleType, model: Model, name: str, microbatches: int, device: torch.device
+    api: ModuleType, model: Model, name: str, microbatches: int, layers: str, device: torch.device
 ) -> Work:
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    indices = [rank]
-    if name != "1f1b":
-        indices.append(2 * ranks - 1 - rank if name == "zb-v" else ranks + rank)
-    count = ranks * len(indices)
-    modules = [model.stage(index, count).to(device) for index in indices]
+    if name in CLASSES:
+        indices = [rank]
+        if name != "1f1b":
+            indices.append(2 * ranks - 1 - rank if name == "zb-v" else ranks + rank)
+        count = ranks * len(indices)
+        modules = [model.stage(index, count) for index in indices]
+    else:
+        import pipeloom
+
+        tuned = pipeloom.load(name)
+        indices, count = tuned.stages_of(rank), tuned.num_stages
+        ranges = json.loads(Path(layers).read_text())["stages"]
+        if any(each["recompute"] for each in ranges):
+            sys.exit("this worker cannot recompute a stage")
+        modules = [model.segment(ranges[i]["begin"], ranges[i]["end"]) for i in indices]
     stages = [
-        api.PipelineStage(module, index, count, device)
+        api.PipelineStage(module.to(device), index, count, device)
         for module, index in zip(modules, indices, strict=True)
     ]
-    # PyTorch's shapes are always static.
-    shapes = os.environ.get("PIPELOOM_BENCH_SHAPES") or "static"
-    options = {"shapes": shapes} if api.__name__ == "pipeloom.pipelining" else {}
-    schedule = getattr(api, CLASSES[name])(
-        stages[0] if name == "1f1b" else stages, microbatches, loss_fn=model.loss, **options
-    )
+    options: dict[str, object] = {"loss_fn": model.loss}
+    if api.__name__ == OURS and (shapes := os.environ.get("PIPELOOM_BENCH_SHAPES")):
+        options["shapes"] = shapes
+    if name in CLASSES:
+        given = stages[0] if name == "1f1b" else stages
+        schedule = getattr(api, CLASSES[name])(given, microbatches, **options)
+    else:
+        schedule = api.ScheduleCustom(stages, tuned, **options)
     inputs, targets = model.batch(microbatches, device)
     args = [inputs] if 0 in indices else []
     target = targets if count - 1 in indices else None
@@ -63,52 +84,72 @@ def pipeline(
     )
 
 
-def backward(model: Model, split: bool, device: torch.device) -> Work:
+def our_backward(model: Model, split: bool, device: torch.device) -> Work:
+    """The layer is the middle stage of three on one rank, and hooks time its backward alone."""
+    import pipeloom
+
+    layer = model.layer(0).to(device)
+    data, gradient = model.batch(1, device)
+    data.requires_grad_()
+    row = f"0F0 1F0 2F0 2B0 {'1I0 1W0' if split else '1B0'} 0B0"
+    executor = pipeloom.Executor(
+        pipeloom.Schedule([row]),
+        [torch.clone, layer, torch.clone],
+        lambda output, target: (output * target).sum(),
+        device=device,
+    )
+
+    def clock(sign: int, event: pipeloom.HookEvent) -> None:
+        if event.action is not None and event.action.stage == 1 and event.action.kind != "F":
+            work.untimed -= sign * now(device)
+
+    def step() -> None:
+        data.grad = None
+        work.untimed -= now(device)
+        executor.step(pipeloom.Batch(data, target=gradient))
+        work.untimed += now(device)
+
+    executor.register_pre_hook(functools.partial(clock, -1), kinds=["compute"])
+    executor.register_post_hook(functools.partial(clock, 1), kinds=["compute"])
+    work = Work(list(layer.parameters()), step)
+    return work
+
+
+def pytorchs_backward(model: Model, split: bool, device: torch.device) -> Work:
     layer = model.layer(0).to(device)
     data, gradient = model.batch(1, device)
     weights = list(layer.parameters())
-    pending: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def forward() -> None:
-        x = data.detach().requires_grad_()
-        pending.append((x, layer(x)))
 
     def step() -> None:
-        x, y = pending.pop()
+        work.untimed -= now(device)
+        x = data.detach().requires_grad_()
+        y = layer(x)
+        work.untimed += now(device)
         if split:
             _, groups = _backward.stage_backward_input([y], [gradient], [x], iter(weights))
             _backward.stage_backward_weight(iter(weights), groups)
         else:
             _backward.stage_backward(y, gradient, [x])
 
-    return Work(weights, step, forward)
+    work = Work(weights, step)
+    return work
 
 
 def measure(work: Work, steps: int, device: torch.device) -> dict[str, float]:
     gpu = device.type != "cpu"
     host_clock = time.perf_counter if gpu else time.thread_time
-
-    def now() -> float:
-        if gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     if gpu:
         torch.cuda.reset_peak_memory_stats()
-    host = untimed = 0.0
-    start = now()
+    host = work.untimed = 0.0
+    start = now(device)
     for _ in range(steps):
         for weight in work.weights:
             weight.grad = None
-        if work.prepare:
-            untimed -= now()
-            work.prepare()
-            untimed += now()
         host -= host_clock()
         work.step()
         host += host_clock()
     return {
-        "seconds": (now() - start - untimed) / max(steps, 1),
+        "seconds": (now(device) - start - work.untimed) / max(steps, 1),
         "host_seconds": host / max(steps, 1),
         "device_bytes": torch.cuda.max_memory_allocated() if gpu else 0,
         "forward_bytes": 0,
@@ -137,11 +178,12 @@ def main() -> None:
             continue
         key = tuple(fields[1:])
         if key not in cases:
-            model, schedule, microbatches, _ = key
-            if schedule in CLASSES:
-                cases[key] = pipeline(api, MODELS[model], schedule, int(microbatches), device)
+            model, schedule, count, layers = key
+            if schedule in ("B", "I+W"):
+                backward = our_backward if api.__name__ == OURS else pytorchs_backward
+                cases[key] = backward(MODELS[model], schedule == "I+W", device)
             else:
-                cases[key] = backward(MODELS[model], {"B": False, "I+W": True}[schedule], device)
+                cases[key] = pipeline(api, MODELS[model], schedule, int(count), layers, device)
         print(json.dumps(measure(cases[key], int(fields[0]), device)), flush=True)
 
 
