@@ -59,7 +59,7 @@ pipeloom_add_tests(schedules test_support pipeloom::schedules pipeloom::lowering
 pipeloom_add_tests(lowering test_support pipeloom::schedules pipeloom::lowering)
 pipeloom_add_tests(viz test_support pipeloom::schedules pipeloom::viz)
 pipeloom_add_tests(cli test_support)
-pipeloom_add_tests(docs test_support)
+pipeloom_add_tests(docs test_support pipeloom::schedules pipeloom::lowering)
 pipeloom_add_tests(fuzz test_support pipeloom::schedules)
 if(PIPELOOM_INSTALL)
   pipeloom_add_tests(packaging test_support)

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -15,6 +16,12 @@ def root():
 @pytest.fixture(scope="session")
 def build():
     return Path(os.environ.get("PIPELOOM_BUILD_DIR", ROOT / "build"))
+
+
+@pytest.fixture(scope="session")
+def cache(build):
+    """The build's CMake variables."""
+    return dict(re.findall(r"^(\w+):\w+=(.*)$", (build / "CMakeCache.txt").read_text(), re.M))
 
 
 @pytest.fixture(scope="session")

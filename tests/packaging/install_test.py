@@ -1,11 +1,14 @@
 """Installs the existing build, and uses it from outside as a user would."""
 
 import os
+import platform
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
+
+from docs import manual
 
 CONSUMER = Path(__file__).parent / "consumer"
 
@@ -20,11 +23,6 @@ def run(*command, succeeds=True, **options):
 
 def loaded_libraries(program):
     return {n: Path(p) for n, p in re.findall(r"(\S+) => (\S+)", run("ldd", program, env={}))}
-
-
-@pytest.fixture(scope="module")
-def cache(build):
-    return dict(re.findall(r"^(\w+):\w+=(.*)$", (build / "CMakeCache.txt").read_text(), re.M))
 
 
 @pytest.fixture(scope="module")
@@ -76,10 +74,12 @@ def test_a_project_builds_and_runs_the_example(
     prefix, root, cache, configure, tmp_path, needs_executor
 ):
     example = root / "examples/embed.cc"
-    configure(f"-DCMAKE_PREFIX_PATH={prefix}", "-DCOMPONENTS=executor", f"-DEXAMPLE={example}")
+    recipe = tmp_path / "recipe.cmake"
+    recipe.write_text(manual.sample("find-package"))
+    configure(f"-DCMAKE_PREFIX_PATH={prefix}", f"-DEXAMPLE={example}", f"-DRECIPE={recipe}")
     run(cache["CMAKE_COMMAND"], "--build", tmp_path / "build")
     assert run(tmp_path / "build/check", env={}) == "OK\n"
-    output = run(tmp_path / "build/example", env={"OMP_NUM_THREADS": "1"})
+    output = run(tmp_path / "build/trainer", env={"OMP_NUM_THREADS": "1"})
     losses = [float(loss) for loss in re.findall(r"^loss (\S+)$", output, re.M)]
     assert losses[-1] < losses[0] / 2
 
@@ -113,9 +113,11 @@ def test_add_subdirectory_brings_the_targets_and_nothing_else(root, cache, confi
 
 
 def test_the_archive_needs_only_the_system_runtime(build, cache, tmp_path):
-    run(cache["CMAKE_CPACK_COMMAND"], "--config", build / "CPackConfig.cmake", "-B", tmp_path)
-    (archive,) = tmp_path.glob("*.tar.gz")
-    run("tar", "-xf", archive, cwd=tmp_path)
+    config = build / "CPackConfig.cmake"
+    run(cache["CMAKE_CPACK_COMMAND"], "--config", config, "-B", tmp_path / "dist")
+    unpack = manual.sample("archive").replace("x86_64", platform.machine())
+    output = run("bash", "-ec", unpack, cwd=tmp_path, env={"PATH": os.defpath})
+    assert output == f"pipeloom {cache['CMAKE_PROJECT_VERSION']}\n"
     (program,) = tmp_path.glob("pipeloom-*/bin/pipeloom")
     libraries = loaded_libraries(program)
     assert any("protobuf" in name for name in libraries)

@@ -1,23 +1,19 @@
-"""Runs the Python samples of docs/python.md, as they stand on the page."""
+"""Runs those Python samples of the manual that need ranks or variables set up for them."""
 
 import json
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 from ranks import assert_same_gradients, chain, data, mse, on_ranks, twins
 from torch.distributed.pipelining import PipelineStage
 
 import pipeloom
+from docs import manual
 
-PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text(encoding="utf-8")
-# A sample that is added to the page fails here until it has a test.
-SCHEDULES, GENERATOR, LIVE, TO_TORCH, TRAINER, HOOKS = re.findall(
-    r"^```python\n(.*?)^```$", PAGE, re.DOTALL | re.MULTILINE
-)
+SCHEDULES = manual.sample("schedules")
+GENERATOR = manual.sample("generator")
+LIVE = manual.sample("live-schedule")
+TO_TORCH = manual.sample("to-torch")
+HOOKS = manual.sample("hooks")
 
 
 def run(sample, **names):
@@ -67,18 +63,16 @@ def test_hooks_and_observers(tmp_path, monkeypatch):
     assert {"0F0", "1B1"} <= {event["name"] for event in events}
 
 
-def test_the_trainer_learns(tmp_path):
-    (tmp_path / "train.py").write_text(TRAINER)
-    arguments = re.search(r"run `torchrun (.*? train\.py)`", PAGE)[1].split()
-    result = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *arguments],
-        cwd=tmp_path,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr
-    # The ranks' lines may run into each other.
-    losses = [float(each) for each in re.findall(r"\d\.\d{3}", result.stdout)]
-    assert len(losses) == 20 and losses[-1] < losses[0]
+def test_the_changed_import_gives_the_same_gradients():
+    @on_ranks(2)
+    def _(rank):
+        modules = []
+        x, y = data(4)
+        for line, parts in zip(manual.sample("import").splitlines(), twins(2), strict=True):
+            names = run(line[1:])
+            modules.append((names["Schedule1F1B"].__module__.partition(".")[0], parts))
+            stage = names["PipelineStage"](parts[rank], rank, 2, torch.device("cpu"))
+            names["Schedule1F1B"](stage, 2, mse).step(*[x][rank:], target=y)
+        (before, theirs), (after, ours) = modules
+        assert (before, after) == ("torch", "pipeloom")
+        assert_same_gradients(ours, theirs, [rank])

@@ -16,7 +16,8 @@ add_executable(check check.cc)
 target_link_libraries(check PRIVATE ${core})
 add_custom_target(validate ALL COMMAND pipeloom::command validate 1f1b:p=2,m=4)
 
+# RECIPE holds the manual's lines for linking a trainer.
 if(EXAMPLE)
-  add_executable(example ${EXAMPLE})
-  target_link_libraries(example PRIVATE pipeloom::executor pipeloom::schedules)
+  add_executable(trainer ${EXAMPLE})
+  include(${RECIPE})
 endif()
