@@ -24,6 +24,15 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in anchors(target), f"{page.name}: {link}"
 
 
+def test_every_source_file_that_is_named_exists():
+    folders = ROOT / "src", ROOT / "tests", ROOT / "examples"
+    files = [path.as_posix() for folder in folders for path in folder.rglob("*")]
+    spans = {span for page in PAGES for span in manual.code_spans(page)}
+    named = {span for span in spans if re.fullmatch(r"(?!torch/)[a-z_\d/]+\.(h|cc)", span)}
+    assert named
+    assert [name for name in named if not any(f.endswith(f"/{name}") for f in files)] == []
+
+
 def test_the_readme_lists_every_page():
     readme = manual.prose(PAGES[0])
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
