@@ -17,9 +17,10 @@
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/generate.h"
 #include "pipeloom/schedules/registry.h"
-#include "tests/sim/sim_cluster.h"
 #include "tests/support/environment.h"
+#include "tests/support/status.h"
 #include "tests/torch_support/scenario.h"
+#include "tests/torch_support/sim_cluster.h"
 #include "tests/torch_support/tensors.h"
 
 namespace pipeloom::test {

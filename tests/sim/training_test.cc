@@ -14,9 +14,10 @@
 #include "absl/strings/str_cat.h"
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/schedules/registry.h"
-#include "tests/sim/sim_cluster.h"
 #include "tests/support/environment.h"
+#include "tests/support/status.h"
 #include "tests/torch_support/scenario.h"
+#include "tests/torch_support/sim_cluster.h"
 
 namespace pipeloom::test {
 namespace {
