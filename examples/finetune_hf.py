@@ -164,7 +164,13 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--save", type=Path, help="a folder for the result")
     add("--check", action="store_true", help="turn dropout off, and compare with the whole model")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    for name in ("microbatches", "batch_size", "max_length", "steps"):
+        if getattr(args, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    if not args.text.is_file():
+        parser.error(f"--text: there is no file {args.text}")
+    return args
 
 
 def main(argv: list[str] | None = None) -> int:

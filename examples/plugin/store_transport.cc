@@ -65,7 +65,7 @@ class StoreTransport : public pipeloom::Transport {
 
   void Abort(const absl::Status& reason) override {
     const std::lock_guard lock(mutex_);
-    error_.Update(reason);
+    error_.Update(reason.ok() ? absl::CancelledError("aborted") : reason);
   }
 
  private:

@@ -23,6 +23,7 @@ namespace {
 
 constexpr int kDefaultRows = 16;
 constexpr int64_t kMaxRows = 1 << 24;
+constexpr int kMaxRanks = 1 << 24;
 
 absl::StatusOr<pipeloom::LayerSplit> LoadSplit(const Flags& flags, int stages) {
   if (flags.layers.empty()) return SplitEvenly(flags.model, stages);
@@ -69,6 +70,17 @@ absl::StatusOr<Job> LoadJob(const Flags& flags) {
     std::cerr << "train_gpt: warning: " + warning + "\n";
   }
   PIPELOOM_RETURN_IF_ERROR(pipeloom::Verify(schedule));
+  if (int64_t{schedule.num_ranks()} * flags.data_parallel > kMaxRanks) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "--data-parallel %d pipelines of %d make more than %d ranks",
+        flags.data_parallel, schedule.num_ranks(), kMaxRanks));
+  }
+  if (!pipeloom::HasBackward(schedule) &&
+      !(flags.trace.empty() && flags.profile.empty())) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "--trace and --profile measure training steps, but %s has no backward",
+        flags.schedule));
+  }
   PIPELOOM_ASSIGN_OR_RETURN(pipeloom::LayerSplit split,
                             LoadSplit(flags, schedule.num_stages()));
   pipeloom::Costs costs;

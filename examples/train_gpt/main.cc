@@ -71,7 +71,7 @@ absl::StatusOr<bool> RunThreads(const Job& job) {
   ShareCores(job.flags, job.world_size());
   const auto store = c10::make_intrusive<c10d::HashStore>();
   std::mutex mutex;
-  absl::Status first_error;
+  absl::Status cause;
   bool passed = true;
   {
     std::vector<std::jthread> threads;
@@ -82,12 +82,16 @@ absl::StatusOr<bool> RunThreads(const Job& job) {
         const absl::StatusOr<bool> result = RunRank(
             job, {.store = store, .rank = rank, .size = job.world_size()});
         const std::lock_guard lock(mutex);
-        first_error.Update(result.status());
+        // A rank that was only told of a failure may end before its culprit.
+        if (cause.ok() || (absl::IsAborted(cause) && !result.ok() &&
+                           !absl::IsAborted(result.status()))) {
+          cause = result.status();
+        }
         passed = passed && result.value_or(false);
       });
     }
   }
-  PIPELOOM_RETURN_IF_ERROR(first_error);
+  PIPELOOM_RETURN_IF_ERROR(cause);
   return passed;
 }
 

@@ -265,6 +265,8 @@ def test_writes_a_trace_and_a_flight_record(train, tmp_path):
         ("--text missing.txt", "missing.txt"),
         ("--context 5000", "needs at least 10002"),
         ("--trace missing/t.json", "cannot write missing/t.json"),
+        ("--trace t.json --schedule inference:p=2,m=2", "has no backward"),
+        ("--data-parallel 1048576 --schedule gpipe:p=4096,m=1", "make more than"),
         ("--layers split.json", "has 5 layers, but the model has 6"),
         ("--layers split.json --schedule zb-v:p=2,m=2", "has 2 stages, but the schedule has 4"),
     ],
