@@ -45,35 +45,21 @@ Schedule WithoutMessages(Schedule schedule) {
 StageGraph::StageGraph(int num_stages, const std::vector<Skip>& skips)
     : producers_(num_stages),
       consumers_(num_stages),
-      first_edge_(num_stages + 1, 0) {
-  std::vector<Skip> edges;
-  edges.reserve(num_stages + skips.size());
-  for (int stage = 1; stage < num_stages; ++stage)
-    edges.push_back({stage - 1, stage});
-  const auto first_skip = edges.insert(edges.end(), skips.begin(), skips.end());
-  std::sort(first_skip, edges.end());
-  for (const Skip& edge : edges) {
+      links_(std::max(num_stages - 1, 0)),
+      skips_(skips) {
+  const auto join = [&](const Skip& edge) {
     producers_[edge.destination].push_back(edge.source);
     consumers_[edge.source].push_back(edge.destination);
-  }
-  for (int stage = 0; stage < num_stages; ++stage) {
-    first_edge_[stage + 1] = first_edge_[stage] + consumers_[stage].size() +
-                             producers_[stage].size();
-  }
+  };
+  for (int link = 0; link < links_; ++link) join({link, link + 1});
+  std::ranges::sort(skips_);
+  std::ranges::for_each(skips_, join);
 }
 
-int StageGraph::EdgeIndex(int source, int destination) const {
-  if (source < 0 || source >= consumers_.size()) return kNone;
-  const bool forward = source < destination;
-  const std::vector<int>& ends = (forward ? consumers_ : producers_)[source];
-  if (ends.empty()) return kNone;
-  const int first =
-      first_edge_[source] + (forward ? 0 : consumers_[source].size());
-  if (ends.front() == destination) return first;
-  const auto found =
-      std::lower_bound(ends.begin() + 1, ends.end(), destination);
-  if (found == ends.end() || *found != destination) return kNone;
-  return first + static_cast<int>(found - ends.begin());
+int StageGraph::FindSkip(Skip skip) const {
+  const auto found = std::ranges::lower_bound(skips_, skip);
+  if (found == skips_.end() || *found != skip) return kNone;
+  return links_ + static_cast<int>(found - skips_.begin());
 }
 
 }  // namespace pipeloom

@@ -77,8 +77,17 @@ class StageGraph {
 
   // Edges are numbered densely, for tables indexed by message. The two
   // directions of an edge get different numbers. Returns kNone for no edge.
-  int num_edges() const { return first_edge_.back(); }
-  int EdgeIndex(int source, int destination) const;
+  int num_edges() const {
+    return 2 * (links_ + static_cast<int>(skips_.size()));
+  }
+  int EdgeIndex(int source, int destination) const {
+    const bool backward = destination < source;
+    const int first = backward ? destination : source;
+    const int last = backward ? source : destination;
+    if (first < 0 || last > links_) return kNone;
+    const int edge = last - first == 1 ? first : FindSkip({first, last});
+    return edge == kNone ? kNone : 2 * edge + backward;
+  }
 
   // Call `visit(Message)` on what a compute action takes from, or hands to,
   // other stages, whichever ranks those are on.
@@ -107,11 +116,15 @@ class StageGraph {
   static bool HasBoundary(const Action& part) {
     return IsCompute(part.kind) && part.kind != ActionKind::kBackwardWeight;
   }
+  // Skips are numbered after the chain's links.
+  int FindSkip(Skip skip) const;
 
   std::vector<std::vector<int>> producers_;
   std::vector<std::vector<int>> consumers_;
-  // The number of the first edge that leaves each stage, then the total.
-  std::vector<int> first_edge_;
+  // Of the chain: one fewer than its stages.
+  int links_;
+  // Sorted.
+  std::vector<Skip> skips_;
 };
 
 }  // namespace pipeloom

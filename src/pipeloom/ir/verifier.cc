@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "pipeloom/ir/dependency_graph.h"
 #include "pipeloom/ir/verify/checks.h"
+#include "pipeloom/ir/verify/dependency_graph.h"
 
 namespace pipeloom {
 namespace {

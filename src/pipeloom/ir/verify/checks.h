@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "pipeloom/ir/action_index.h"
-#include "pipeloom/ir/dependency_graph.h"
 #include "pipeloom/ir/diagnostic.h"
 #include "pipeloom/ir/queues.h"
 #include "pipeloom/ir/schedule.h"
+#include "pipeloom/ir/verify/dependency_graph.h"
 
 namespace pipeloom::verify {
 

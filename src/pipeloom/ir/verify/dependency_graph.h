@@ -1,7 +1,7 @@
 // What each action of a schedule waits for.
 
-#ifndef PIPELOOM_IR_DEPENDENCY_GRAPH_H_
-#define PIPELOOM_IR_DEPENDENCY_GRAPH_H_
+#ifndef PIPELOOM_IR_VERIFY_DEPENDENCY_GRAPH_H_
+#define PIPELOOM_IR_VERIFY_DEPENDENCY_GRAPH_H_
 
 #include <optional>
 #include <vector>
@@ -81,4 +81,4 @@ void ForEachDataDependency(const ActionIndex& index, const Action& action,
 
 }  // namespace pipeloom
 
-#endif  // PIPELOOM_IR_DEPENDENCY_GRAPH_H_
+#endif  // PIPELOOM_IR_VERIFY_DEPENDENCY_GRAPH_H_

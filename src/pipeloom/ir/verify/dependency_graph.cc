@@ -1,4 +1,4 @@
-#include "pipeloom/ir/dependency_graph.h"
+#include "pipeloom/ir/verify/dependency_graph.h"
 
 #include <algorithm>
 #include <cstddef>
