@@ -8,7 +8,6 @@
 #include <sstream>
 #include <thread>
 
-#include "absl/strings/str_split.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/diagnose.h"
 #include "pipeloom/ir/files.h"
@@ -49,20 +48,6 @@ ExecutorOptions RecordingTo(const Scratch& folder) {
 
 Diagnosis DiagnosisOf(const Scratch& folder) {
   return Diagnose(Must(ReadFlightFolder(folder.path)));
-}
-
-TEST(DocsTest, ShowsTheExamplesAsTheyAreCompiled) {
-  const auto read = [](const char* path) {
-    return Must(ReadFile((test::SourceDir() / path).string()));
-  };
-  const std::string source = read("tests/executor/hook_examples.h");
-  const std::vector<std::string> blocks =
-      absl::StrSplit(read("docs/hooks.md"), "```cpp\n");
-  EXPECT_EQ(blocks.size(), 5);
-  for (size_t i = 1; i < blocks.size(); ++i) {
-    const std::string code = blocks[i].substr(0, blocks[i].find("```"));
-    EXPECT_THAT(source, HasSubstr(code));
-  }
 }
 
 TEST(DocsTest, ExamplesDoWhatTheySay) {

@@ -1,5 +1,3 @@
-// Also the example of validation from a team's own GoogleTest suite.
-
 #include "pipeloom/ir/validate.h"
 
 #include <gtest/gtest.h>

@@ -25,7 +25,6 @@ namespace {
 using test::FailsWith;
 using test::Must;
 
-// The sample in docs/schedules.md.
 Generator OneAtATime() {
   return {.name = "one-at-a-time", .generate = [](const ScheduleSize& size) {
             return BuildSchedule(size, Placement::kLoop,
