@@ -154,8 +154,10 @@ TEST(AcceleratorFaultTest, SurvivorsEndAndTheCulpritIsNamed) {
 TEST(AcceleratorFaultTest, TheTimeoutHoldsWhileQueriesOfEventsBlock) {
   sim::Machine machine({.timing = sim::Timing::kLate});
   std::promise<absl::Status> reason;
-  SmallRank job("1f1b:p=1,m=2",
-                {.transport = Must(machine.NcclTransports())[0]});
+  // The recorder queries events too, and its abort hook runs first.
+  const Scratch folder;
+  SmallRank job("1f1b:p=1,m=2", {.transport = Must(machine.NcclTransports())[0],
+                                 .flight_recorder = {.folder = folder.path}});
   job.executor().hooks().AddAbort(
       [&](const absl::Status& status) { reason.set_value(status); });
   ASSERT_OK(job.Steps(1));

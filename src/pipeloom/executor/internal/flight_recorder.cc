@@ -1,7 +1,5 @@
 #include "pipeloom/executor/internal/flight_recorder.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
@@ -9,8 +7,8 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/numbers.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/executor/internal/flight_identity.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -19,72 +17,10 @@ namespace {
 using flight::Slot;
 
 constexpr std::chrono::milliseconds kHeartbeat(100);
+// How long a failure waits to learn where the device stands.
+constexpr std::chrono::milliseconds kLastPoll(300);
 constexpr int kLeastCapacity = 2000;
 constexpr int kMostCapacity = 250'000;
-
-// Where the transports do not know the job's ranks, pipelines are taken to be
-// consecutive: first by replica, then by shard group.
-FlightIdentity Identify(const ExecutorOptions& options, const Plan& plan) {
-  const Transport& transport = *options.transport;
-  const int size = transport.size();
-  std::vector<const Transport*> groups;
-  if (options.data_parallel) groups.push_back(options.data_parallel.get());
-  for (const ShardGroup& group : options.shard_groups) {
-    groups.push_back(group.transport.get());
-  }
-  int pipeline = 0;
-  int stride = 1;
-  bool known = !transport.world_ranks().empty() || size == 1;
-  for (const Transport* group : groups) {
-    pipeline += stride * group->rank();
-    stride *= group->size();
-    known = known && !group->world_ranks().empty();
-  }
-  FlightIdentity identity = {.rank = transport.rank(),
-                             .members = transport.world_ranks(),
-                             .pid = getpid(),
-                             .plan_name = plan.name,
-                             .plan_digest = Digest(plan),
-                             .transport = transport.name(),
-                             .device = transport.device().str(),
-                             .release = PIPELOOM_VERSION};
-  if (known && identity.members.empty()) {
-    known = !groups.empty();
-    if (known) identity.members = {groups[0]->world_ranks()[groups[0]->rank()]};
-  }
-  if (known && groups.empty()) {
-    // Pipelines are either runs of ranks or interleaved.
-    const int first = std::ranges::min(identity.members);
-    const bool is_run = std::ranges::max(identity.members) - first < size;
-    pipeline = is_run ? first / size : first;
-  }
-  identity.pipeline = options.flight_recorder.pipeline.value_or(pipeline);
-  const auto numbered = [](int first, int step, int count) {
-    std::vector<int> ranks(count);
-    for (int i = 0; i < count; ++i) ranks[i] = first + i * step;
-    return ranks;
-  };
-  if (!known) identity.members = numbered(identity.pipeline * size, 1, size);
-  identity.global_rank = identity.members.at(identity.rank);
-  stride = size;
-  for (const Transport* group : groups) {
-    (group == options.data_parallel.get() ? identity.replicas
-                                          : identity.shards.emplace_back()) =
-        known ? group->world_ranks()
-              : numbered(identity.global_rank - stride * group->rank(), stride,
-                         group->size());
-    stride *= group->size();
-  }
-
-  std::array<char, 256> host = {};
-  gethostname(host.data(), host.size() - 1);
-  identity.host = host.data();
-  const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
-  if (restarts == nullptr || !absl::SimpleAtoi(restarts, &identity.attempt)) {
-    identity.attempt = 0;
-  }
-  return identity;
-}
 
 std::vector<std::string> DtypeNames() {
   std::vector<std::string> names(c10::NumScalarTypes);
@@ -164,6 +100,7 @@ FlightRecorder::~FlightRecorder() {
   }
   changed_.notify_all();
   heart_.join();
+  if (poller_.joinable()) poller_.join();
 }
 
 Slot& FlightRecorder::Begin(const HookEvent& event, FlightKind kind) {
@@ -247,28 +184,49 @@ void FlightRecorder::Mark(const HookEvent& event, uint64_t entry) {
   const bool on_comm =
       event.kind == HookKind::kMessage || event.kind == HookKind::kCollective;
   markers_[on_comm].push_back(std::move(marker));
+  if (!poller_.joinable()) poller_ = std::thread([this] { KeepPolling(); });
 }
 
-void FlightRecorder::PollDevice() {
-  // A device in error may throw, and then has got no further.
-  Catching([&] {
-    for (std::deque<Marker>& markers : markers_) {
-      for (; !markers.empty() && markers.front().event.query();
-           markers.pop_front()) {
-        // An abort ends transfers and the waits for them, but not as done.
-        if (!failed_ || markers.front().is_compute) {
-          writer_->Done(markers.front().entry);
-        }
-        spare_events_.push_back(std::move(markers.front().event));
-      }
+void FlightRecorder::PollDevice(std::unique_lock<std::mutex>& lock) {
+  for (std::deque<Marker>& markers : markers_) {
+    for (; !markers.empty(); markers.pop_front()) {
+      // Adding to a deque leaves its front where it is.
+      Marker& marker = markers.front();
+      lock.unlock();
+      // A device in error may throw, and then has got no further.
+      const bool done = Catching([&]() -> absl::StatusOr<bool> {
+                          return marker.event.query();
+                        }).value_or(false);
+      lock.lock();
+      if (!done) break;
+      // An abort ends transfers and the waits for them, but not as done.
+      if (!failed_ || marker.is_compute) writer_->Done(marker.entry);
+      spare_events_.push_back(std::move(marker.event));
     }
-    return absl::OkStatus();
-  }).IgnoreError();
+  }
+}
+
+void FlightRecorder::KeepPolling() {
+  std::unique_lock lock(mutex_);
+  for (bool last = false; !last;) {
+    changed_.wait_for(lock, kHeartbeat,
+                      [&] { return stopping_ || poll_wanted_; });
+    last = stopping_;
+    const bool wanted = poll_wanted_;
+    PollDevice(lock);
+    if (!wanted) continue;
+    poll_wanted_ = false;
+    changed_.notify_all();
+  }
 }
 
 void FlightRecorder::Fail(const absl::Status& reason) {
-  const std::lock_guard lock(mutex_);
-  PollDevice();
+  std::unique_lock lock(mutex_);
+  if (poller_.joinable()) {
+    poll_wanted_ = true;
+    changed_.notify_all();
+    changed_.wait_for(lock, kLastPoll, [&] { return !poll_wanted_; });
+  }
   writer_->Fail(reason);
   failed_ = true;
   changed_.notify_all();
@@ -280,7 +238,6 @@ void FlightRecorder::KeepBeating() {
     changed_.wait_for(lock, kHeartbeat,
                       [&] { return stopping_ || failed_ != flushed; });
     writer_->Beat();
-    PollDevice();
     if (failed_ == flushed) continue;
     flushed = true;
     lock.unlock();

@@ -49,8 +49,10 @@ class FlightRecorder {
   void Leave(const HookEvent& event);
   flight::Slot& Begin(const HookEvent& event, FlightKind kind);
   void Mark(const HookEvent& event, uint64_t entry);
-  // Notes how far the device has got. Needs `mutex_`.
-  void PollDevice();
+  // Notes how far the device has got. A query can block for as long as the
+  // device hangs, so it runs on a thread of its own, and without the lock.
+  void PollDevice(std::unique_lock<std::mutex>& lock);
+  void KeepPolling();
   void KeepBeating();
 
   const std::unique_ptr<flight::Writer> writer_;
@@ -65,6 +67,9 @@ class FlightRecorder {
   std::vector<c10::Event> spare_events_;
   bool failed_ = false;
   bool stopping_ = false;
+  bool poll_wanted_ = false;
+  // Started with the first marker.
+  std::thread poller_;
   std::thread heart_;
 };
 
