@@ -83,6 +83,16 @@ TEST(CreateTest, RefusesItsOwnArgumentsBeforeSendingAnything) {
          };
        },
        "not finished"},
+      {[](Arguments& a) {
+         a.options.edit_plan = [](Plan& plan) {
+           plan.collectives[0].kind = CollectiveKind::kReplicaLoss;
+         };
+       },
+       "may change a Plan's steps, but not"},
+      {[](Arguments& a) {
+         a.options.edit_plan = [](Plan& plan) { ++plan.num_microbatches; };
+       },
+       "may change a Plan's steps, but not"},
   };
   const Transports ends = MakeLocalTransports(2);
   for (const Case& c : cases) {

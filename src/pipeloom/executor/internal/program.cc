@@ -9,6 +9,19 @@
 #include "pipeloom/lowering/rewrites.h"
 
 namespace pipeloom::internal {
+namespace {
+
+// What the executor is set up for: all of a Plan but its name and its steps.
+Plan Frame(const Plan& plan) {
+  return {.num_microbatches = plan.num_microbatches,
+          .placement = plan.placement,
+          .skips = plan.skips,
+          .sends_shapes = plan.sends_shapes,
+          .collectives = plan.collectives,
+          .ranks = std::vector<RankPlan>(plan.num_ranks())};
+}
+
+}  // namespace
 
 absl::StatusOr<Plan> MakePlan(const Schedule& schedule,
                               const ExecutorOptions& options,
@@ -26,8 +39,15 @@ absl::StatusOr<Plan> MakePlan(const Schedule& schedule,
   PIPELOOM_ASSIGN_OR_RETURN(
       Plan plan, Lower(InsertSharding(schedule, agreement.sharding), lower));
   if (options.edit_plan) {
+    const Plan frame = Frame(plan);
     options.edit_plan(plan);
-    if (options.check_plan) PIPELOOM_RETURN_IF_ERROR(CheckPlan(plan));
+    if (!options.check_plan) return plan;
+    if (Frame(plan) != frame) {
+      return absl::InvalidArgumentError(
+          "edit_plan may change a Plan's steps, but not its ranks, stages, "
+          "microbatches, skips, collectives or sends_shapes");
+    }
+    PIPELOOM_RETURN_IF_ERROR(CheckPlan(plan));
   }
   return plan;
 }
