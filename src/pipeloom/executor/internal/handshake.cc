@@ -4,9 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <map>
-#include <numeric>
 #include <random>
 #include <string>
 #include <utility>
@@ -17,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "pipeloom/executor/internal/all_gather.h"
 #include "pipeloom/executor/internal/layout.h"
 #include "pipeloom/ir/flight/phrases.h"
 #include "pipeloom/ir/status_macros.h"
@@ -28,8 +27,6 @@ namespace {
 // A line's first field says what it is.
 using Line = std::vector<std::string>;
 using Greeting = std::vector<Line>;
-
-constexpr int64_t kMostGreetingWords = 1 << 24;
 
 // A line of two fields and an optional remark, on which all ranks must agree.
 Line Setting(const std::string& name, const std::string& value,
@@ -59,48 +56,13 @@ Greeting Parse(const std::string& text) {
   return greeting;
 }
 
-absl::StatusOr<at::Tensor> Sum(const at::Tensor& words, Transport& transport,
-                               Streams& streams) {
-  const at::Tensor on_device = words.to(streams.device());
-  PIPELOOM_RETURN_IF_ERROR(
-      streams.AllReduceNow(transport, on_device, AllRanks(transport)));
-  return on_device.cpu();
-}
-
-// An all-gather made of two sums, since that is all a transport offers: first
-// the lengths, then the texts, each in its own stretch of zeros.
 absl::StatusOr<std::vector<Greeting>> Gather(const Greeting& mine,
                                              Transport& transport,
                                              Streams& streams) {
-  std::string text = Serialize(mine);
-  text.resize((text.size() / sizeof(int64_t) + 1) * sizeof(int64_t), '\n');
-  at::Tensor lengths = at::zeros({transport.size()}, at::kLong);
-  lengths[transport.rank()] =
-      static_cast<int64_t>(text.size() / sizeof(int64_t));
-  PIPELOOM_ASSIGN_OR_RETURN(lengths, Sum(lengths, transport, streams));
-  const absl::Span<const int64_t> length(lengths.const_data_ptr<int64_t>(),
-                                         transport.size());
-  if (length[transport.rank()] * sizeof(int64_t) != text.size() ||
-      std::ranges::any_of(length, [](int64_t words) {
-        return words < 1 || words > kMostGreetingWords;
-      })) {
-    return absl::DataLossError(
-        "a peer answered the handshake with something else; is it creating an "
-        "executor too?");
-  }
-  std::vector<int64_t> offset(length.size() + 1);
-  std::partial_sum(length.begin(), length.end(), offset.begin() + 1);
-  at::Tensor words = at::zeros({offset.back()}, at::kLong);
-  std::memcpy(words.mutable_data_ptr<int64_t>() + offset[transport.rank()],
-              text.data(), text.size());
-  PIPELOOM_ASSIGN_OR_RETURN(words, Sum(words, transport, streams));
-  std::vector<Greeting> greetings;
-  for (int rank = 0; rank < transport.size(); ++rank) {
-    const auto* start = reinterpret_cast<const char*>(
-        words.const_data_ptr<int64_t>() + offset[rank]);
-    greetings.push_back(
-        Parse(std::string(start, length[rank] * sizeof(int64_t))));
-  }
+  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<std::string> texts,
+                            AllGather(Serialize(mine), transport, streams));
+  std::vector<Greeting> greetings(texts.size());
+  std::ranges::transform(texts, greetings.begin(), Parse);
   return greetings;
 }
 

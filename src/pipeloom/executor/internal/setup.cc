@@ -1,16 +1,14 @@
 #include "pipeloom/executor/internal/setup.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <algorithm>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "pipeloom/executor/transports/internal/solo.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -21,35 +19,6 @@ absl::Status Invalid(const absl::FormatSpec<Args...>& format,
                      const Args&... args) {
   return absl::InvalidArgumentError(absl::StrFormat(format, args...));
 }
-
-// A group of one, on any device.
-class SoloTransport : public Transport {
- public:
-  explicit SoloTransport(c10::Device device) : device_(device) {
-    if (!device.is_cpu())
-      stream_ = c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
-  }
-
-  std::string name() const override { return "solo"; }
-  int rank() const override { return 0; }
-  int size() const override { return 1; }
-  c10::Device device() const override { return device_; }
-  std::optional<c10::Stream> stream() const override { return stream_; }
-  absl::StatusOr<std::unique_ptr<Pending>> Post(
-      absl::Span<const Transfer>) override {
-    return absl::FailedPreconditionError("a group of one has no peer");
-  }
-  absl::StatusOr<std::unique_ptr<Pending>> AllReduce(
-      const at::Tensor&, absl::Span<const int>) override {
-    return nullptr;
-  }
-  absl::Status Health() override { return absl::OkStatus(); }
-  void Abort(const absl::Status&) override {}
-
- private:
-  c10::Device device_;
-  std::optional<c10::Stream> stream_;
-};
 
 Tensors WeightsOf(const Stage& stage) {
   Tensors weights = stage.parameters;
