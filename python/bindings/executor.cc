@@ -131,11 +131,14 @@ std::shared_ptr<Transport> MakeC10d(py::handle backend, py::handle store,
       Get(WithoutGil([&] { return MakeC10dTransport(pointer, options); })));
 }
 
-// A communicator of our own among the ranks that share `store`.
+// A communicator of our own among `members`, which share `store`. All ranks are
+// those of the whole job.
 std::shared_ptr<Transport> MakeNccl(py::handle store, int rank, int size,
+                                    std::vector<int> members,
                                     c10::Device device, double timeout) {
   const World world = {FromTorch<c10d::Store>(store), rank, size};
   const NcclOptions options = {.device = device,
+                               .ranks = std::move(members),
                                .timeout = Milliseconds(timeout)};
   return DestroyedWithoutGil(
       Get(WithoutGil([&] { return MakeNcclTransport(world, options); })));

@@ -14,7 +14,13 @@ class Transport:
     ) -> Transport: ...
     @staticmethod
     def nccl(
-        store: object, rank: int, size: int, device: torch.device, timeout: float, /
+        store: object,
+        rank: int,
+        size: int,
+        members: list[int],
+        device: torch.device,
+        timeout: float,
+        /,
     ) -> Transport: ...
 
 class HookHandle:

@@ -74,6 +74,9 @@ def tune(
         raise ScheduleError("give costs or layers, not both")
     if objective not in ("step", "span"):
         raise ScheduleError(f"unknown objective {objective!r}; choose from step, span")
+    for name, count in ("stages_per_rank", stages_per_rank), ("threads", threads):
+        if count is not None and count < 1:
+            raise ScheduleError(f"{name} must be at least 1, not {count}")
     if isinstance(layers, str | os.PathLike):
         layers = LayerCosts.load(layers)
     schedule, value, peak, bound, stage_costs, split, named, done = _core.tune(

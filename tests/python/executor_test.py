@@ -442,6 +442,11 @@ def test_gloos_threads_stop_preempting_the_rank():
         assert os.sched_getscheduler(0) == before
 
 
+def test_a_batch_of_unequal_rows_is_not_split():
+    with pytest.raises(ValueError, match="tensors of 4 and of 8 rows"):
+        Batch(torch.ones(8, 2), target={"y": torch.ones(4, 2)}).split(4)
+
+
 def test_bad_options_are_named():
     @on_ranks(1)
     def _(rank):

@@ -102,6 +102,8 @@ def test_a_skipped_row_gives_a_warning(tmp_path, as_text):
         (lambda: pipeloom.load("1f1b:p=2,m=2").draw("png"), "svg"),
         (lambda: pipeloom.load("1f1b:p=2,m=2").save("schedule.png"), "ending"),
         (lambda: pipeloom.validate("1f1b:p=2,m=2", queues="one"), "direction"),
+        (lambda: pipeloom.tune(4, 8, 0), "stages_per_rank must be at least 1"),
+        (lambda: pipeloom.tune(4, 8, threads=0), "threads must be at least 1"),
         (lambda: pipeloom.tune(4, 8, max_memory=0.1, iterations=10), "memory"),
     ],
 )

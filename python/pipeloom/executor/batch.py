@@ -50,6 +50,13 @@ class Batch:
 
         Sizes differ by at most one row. Scalars and all else go to every microbatch as they are.
         """
+        tensors = flatten((*self.args, *self.kwargs.values(), self.target))[0]
+        rows = sorted({len(each) for each in tensors if each is not None and each.dim() > 0})
+        if len(rows) > 1:
+            raise ValueError(
+                f"the batch has tensors of {rows[0]} and of {rows[-1]} rows; pass such data "
+                "already split, as a list with a Batch for each microbatch"
+            )
         parts = zip(
             split(self.args, count, "an input"),
             split(self.kwargs, count, "a keyword input"),

@@ -58,9 +58,10 @@ def make_transport(
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{group!r} is not a process group that this rank is a member of")
     store = group.get_group_store()
+    ranks = dist.get_process_group_ranks(group)
     if kind == "nccl":
-        return extension.Transport.nccl(store, group.rank(), group.size(), device, timeout)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        return extension.Transport.nccl(store, rank, size, ranks, device, timeout)
     if dist.get_backend(group) == "fake":
         raise NotImplementedError("the fake process group cannot carry a pipeline's messages")
-    ranks = dist.get_process_group_ranks(group)
     return extension.Transport.c10d(group._get_backend(device), store, device, ranks)
