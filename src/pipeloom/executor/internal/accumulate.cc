@@ -41,6 +41,7 @@ bool IsOrdinary(const at::Tensor& tensor, const at::Tensor& like) {
   return tensor.defined() && tensor.layout() == at::kStrided &&
          !tensor.is_nested() && !tensor._is_zerotensor() &&
          !at::isTensorSubclassLike(tensor) && tensor.is_floating_point() &&
+         !tensor._fw_grad(/*level=*/0).defined() &&
          tensor.dtype() == like.dtype() && tensor.device() == like.device();
 }
 

@@ -1,5 +1,7 @@
 #include "pipeloom/executor/internal/flight_recorder.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
@@ -195,6 +197,7 @@ void FlightRecorder::PollDevice(std::unique_lock<std::mutex>& lock) {
       lock.unlock();
       // A device in error may throw, and then has got no further.
       const bool done = Catching([&]() -> absl::StatusOr<bool> {
+                          const c10::DeviceGuard device(marker.event.device());
                           return marker.event.query();
                         }).value_or(false);
       lock.lock();
