@@ -1,5 +1,7 @@
 """Ten times the microbatches, in planning and in a step; and a Plan for 512 ranks."""
 
+import os
+
 import harness
 from bench_planning import plan
 from harness import PIPELOOM, SCHEDULES, Case
@@ -11,11 +13,15 @@ STEPPED = (32, 320)
 def main() -> None:
     args = harness.parser(__doc__, rounds=11).parse_args()
     times: dict[str, tuple[list[float], list[float]]] = {}
+    # On one core, since a larger Plan would otherwise get more threads.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
     for name in ("interleaved", "zb-v"):
         pair = times[f"planning {name}, p=64, m={PLANNED[0]}"] = ([], [])
         for _ in range(args.rounds):
             for values, count in zip(pair, PLANNED, strict=True):
                 values.append(plan(name, 64, count, "plan")["seconds"] * 1e3)
+    os.sched_setaffinity(0, cores)
     with harness.start(args, only=[PIPELOOM]) as runners:
         for runner, name in ((runner, name) for runner in runners for name in SCHEDULES):
             entries = [(runner, Case("linear", name, count)) for count in STEPPED]

@@ -12,9 +12,9 @@ def main() -> None:
         harness.compare("tiny stages, ms", harness.by_schedule(results))
 
         cases = [Case("transformer", name, 8) for name in SCHEDULES]
-        alone = Case("transformer", "alone", 8)
+        alone, bound = (Case("transformer", name, 8) for name in ("alone", "alone, in place"))
         entries = [(runner, case) for case in cases for runner in runners]
-        entries += [(runner, alone) for runner in runners if runner.name == PIPELOOM]
+        entries += [(r, case) for r in runners if r.name == PIPELOOM for case in (alone, bound)]
         results = harness.take_turns(entries, args.rounds, steps=1)
     rows = harness.by_schedule(results)
     harness.compare("transformer blocks, ms", rows)
@@ -31,6 +31,8 @@ def main() -> None:
             harness.report_target(f"{name}, best against best", gain, least=1.1)
         excess = harness.ratio(ours, harness.seconds(results[name, alone]))
         harness.report_target(f"{name}, best over compute alone", excess, most=1.05)
+        excess = harness.ratio(ours, harness.seconds(results[name, bound]))
+        print(f"  {name}, best over compute alone, in place: {excess:.3f}")
 
 
 if __name__ == "__main__":

@@ -39,8 +39,9 @@ COMMANDS = {
 class Case:
     # linear, norm, transformer or gpt.
     model: str
-    # A schedule's name or file. "alone" is a rank's compute without messages or waits; "B" and
-    # "I+W" time only the backward of the model's first layer.
+    # A schedule's name or file. "alone" is a rank's compute without messages or waits, and
+    # "alone, in place" the same with our backward; "B" and "I+W" time only the backward of the
+    # model's first layer.
     schedule: str
     microbatches: int
     # A file from `pipeloom tune --layers`, or "even".
@@ -181,7 +182,7 @@ def take_turns(
     expected: dict[tuple[str, int], float] = {}
     for runner, case in entries:
         gradients = runner.run(case, warm_up).gradients
-        if case.schedule == "alone":
+        if case.schedule.startswith("alone"):
             continue
         first = expected.setdefault((case.model, case.microbatches), gradients)
         if not math.isclose(gradients, first, rel_tol=1e-3):

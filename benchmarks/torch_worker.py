@@ -60,8 +60,6 @@ def pipeline(
         tuned = pipeloom.load(name)
         indices, count = tuned.stages_of(rank), tuned.num_stages
         ranges = json.loads(Path(layers).read_text())["stages"]
-        if any(each["recompute"] for each in ranges):
-            sys.exit("this worker cannot recompute a stage")
         modules = [model.segment(ranges[i]["begin"], ranges[i]["end"]) for i in indices]
     stages = [
         api.PipelineStage(module.to(device), index, count, device)
@@ -74,6 +72,8 @@ def pipeline(
         given = stages[0] if name == "1f1b" else stages
         schedule = getattr(api, CLASSES[name])(given, microbatches, **options)
     else:
+        for stage in stages:
+            stage.recompute = ranges[stage.stage_index]["recompute"]
         schedule = api.ScheduleCustom(stages, tuned, **options)
     inputs, targets = model.batch(microbatches, device)
     args = [inputs] if 0 in indices else []

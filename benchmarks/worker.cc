@@ -70,6 +70,8 @@ class Worker {
         work = Backward(model, /*split=*/schedule != "B");
       } else if (schedule == "alone") {
         work = Alone(model, microbatches);
+      } else if (schedule == "alone, in place") {
+        work = AloneOnTapes(model, microbatches);
       } else {
         work = Pipeline(model, schedule, microbatches, fields[5]);
       }
@@ -123,6 +125,27 @@ class Worker {
                 } else {
                   outputs[0].backward(batch.targets[0]);
                 }
+              }
+            }};
+  }
+
+  // The same with our backward, which adds to the gradients in place.
+  Work AloneOnTapes(const Model& model, int microbatches) const {
+    const Stage stage = model.MakeStage(
+        world_.rank, model.SplitEvenly(world_.size).stages[world_.rank]);
+    const bool first = world_.rank == 0;
+    const bool last = world_.rank == world_.size - 1;
+    return {.weights = stage.parameters,
+            .step = [=, loss = model.loss(), batch = model.MakeBatch(1)] {
+              for (int i = 0; i < microbatches; ++i) {
+                Tape tape;
+                const at::Tensor& x = batch.inputs[0];
+                Tensors outputs =
+                    stage.forward({first ? x : tape.Watch(x)}, {});
+                if (last) outputs = {loss(outputs, batch.targets, {})};
+                tape.SetOutputs(outputs);
+                tape.Backward(
+                    {last ? at::ones_like(outputs[0]) : batch.targets[0]});
               }
             }};
   }
