@@ -8,6 +8,7 @@ import math
 import os
 import random
 import re
+import shutil
 import subprocess
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -44,6 +45,8 @@ def read_timeline(text):
 
 
 def render(dot, form):
+    if shutil.which("dot") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Graphviz is not on the PATH")
     result = subprocess.run(["dot", f"-T{form}"], input=dot, capture_output=True, encoding="utf-8")
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
