@@ -68,10 +68,8 @@ class Worker {
       const int microbatches = std::stoi(fields[4]);
       if (schedule == "B" || schedule == "I+W") {
         work = Backward(model, /*split=*/schedule != "B");
-      } else if (schedule == "alone") {
-        work = Alone(model, microbatches);
-      } else if (schedule == "alone, in place") {
-        work = AloneOnTapes(model, microbatches);
+      } else if (schedule == "alone" || schedule == "alone, in place") {
+        work = Alone(model, microbatches, /*in_place=*/schedule != "alone");
       } else {
         work = Pipeline(model, schedule, microbatches, fields[5]);
       }
@@ -109,43 +107,30 @@ class Worker {
     return work;
   }
 
-  // This rank's even share of the layers, on plain autograd.
-  Work Alone(const Model& model, int microbatches) const {
+  // This rank's even share of the layers: on plain autograd, or with our
+  // backward, which adds to the gradients in place.
+  Work Alone(const Model& model, int microbatches, bool in_place) const {
     const Stage stage = model.MakeStage(
         world_.rank, model.SplitEvenly(world_.size).stages[world_.rank]);
     const bool first = world_.rank == 0;
     const bool last = world_.rank == world_.size - 1;
-    return {.weights = stage.parameters,
-            .step = [=, loss = model.loss(), batch = model.MakeBatch(1)] {
+    const Batch batch = model.MakeBatch(1);
+    const auto forward = [=, loss = model.loss()](const at::Tensor& x) {
+      const Tensors outputs = stage.forward({x}, {});
+      return last ? loss(outputs, batch.targets, {}) : outputs[0];
+    };
+    return {.weights = stage.parameters, .step = [=] {
+              const at::Tensor& x = batch.inputs[0];
               for (int i = 0; i < microbatches; ++i) {
-                const Tensors outputs = stage.forward(
-                    {batch.inputs[0].detach().requires_grad_(!first)}, {});
-                if (last) {
-                  loss(outputs, batch.targets, {}).backward();
-                } else {
-                  outputs[0].backward(batch.targets[0]);
+                if (!in_place) {
+                  forward(x.detach().requires_grad_(!first))
+                      .backward(last ? at::Tensor() : batch.targets[0]);
+                  continue;
                 }
-              }
-            }};
-  }
-
-  // The same with our backward, which adds to the gradients in place.
-  Work AloneOnTapes(const Model& model, int microbatches) const {
-    const Stage stage = model.MakeStage(
-        world_.rank, model.SplitEvenly(world_.size).stages[world_.rank]);
-    const bool first = world_.rank == 0;
-    const bool last = world_.rank == world_.size - 1;
-    return {.weights = stage.parameters,
-            .step = [=, loss = model.loss(), batch = model.MakeBatch(1)] {
-              for (int i = 0; i < microbatches; ++i) {
                 Tape tape;
-                const at::Tensor& x = batch.inputs[0];
-                Tensors outputs =
-                    stage.forward({first ? x : tape.Watch(x)}, {});
-                if (last) outputs = {loss(outputs, batch.targets, {})};
-                tape.SetOutputs(outputs);
-                tape.Backward(
-                    {last ? at::ones_like(outputs[0]) : batch.targets[0]});
+                const at::Tensor y = forward(first ? x : tape.Watch(x));
+                tape.SetOutputs({y});
+                tape.Backward({last ? at::ones_like(y) : batch.targets[0]});
               }
             }};
   }
