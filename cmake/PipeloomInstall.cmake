@@ -13,7 +13,7 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/pipeloom)
-set(core_layers ir schedules lowering viz)
+set(core_layers support ir flight schedules lowering viz)
 set(torch_layers)
 foreach(layer executor sim)
   if(TARGET pipeloom_${layer})
@@ -59,21 +59,11 @@ function(pipeloom_install_layer layer component)
   install(TARGETS pipeloom_${layer} EXPORT pipeloom_${component}
           LIBRARY COMPONENT ${component} ${namelink}
           INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-  install(DIRECTORY src/pipeloom/${layer} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/pipeloom
-          COMPONENT development FILES_MATCHING PATTERN *.h
-          REGEX "/pipeloom/${layer}/${private_folders}$" EXCLUDE)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${layer}/include)
+    install(DIRECTORY ${layer}/include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}
+            COMPONENT development)
+  endif()
 endfunction()
-
-# A layer's public headers are those at its top, and in these two folders. Users
-# come to rely on each, so a helper belongs in another folder.
-set(public_folders observers transports)
-file(GLOB entries LIST_DIRECTORIES ON RELATIVE ${PROJECT_SOURCE_DIR}/src/pipeloom
-     src/pipeloom/*/* src/pipeloom/*/*/*)
-list(FILTER entries EXCLUDE REGEX "\\.")
-list(TRANSFORM entries REPLACE "^[^/]+/(.*)" "\\1")
-list(REMOVE_ITEM entries ${public_folders})
-list(JOIN entries | private_folders)
-set(private_folders "(${private_folders})")
 
 foreach(layer ${core_layers})
   pipeloom_install_layer(${layer} command)
@@ -84,7 +74,7 @@ endforeach()
 set_target_properties(pipeloom PROPERTIES EXPORT_NAME command)
 pipeloom_set_install_rpath(pipeloom ${CMAKE_INSTALL_BINDIR})
 install(TARGETS pipeloom EXPORT pipeloom_command COMPONENT command)
-install(FILES src/pipeloom/ir/formats/pipeloom.proto DESTINATION ${CMAKE_INSTALL_DATADIR}/pipeloom
+install(FILES ir/src/formats/pipeloom.proto DESTINATION ${CMAKE_INSTALL_DATADIR}/pipeloom
         COMPONENT command)
 
 function(pipeloom_install_completion shell path)

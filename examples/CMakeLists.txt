@@ -22,6 +22,7 @@ file(GLOB sources CONFIGURE_DEPENDS train_gpt/*.cc)
 list(FILTER sources EXCLUDE REGEX "/model\\.cc$")
 add_executable(train_gpt ${sources})
 pipeloom_use_gpt_model(train_gpt)
+pipeloom_join_by_folder(train_gpt ${sources})
 target_link_libraries(train_gpt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_source_files_properties(
   train_gpt/corpus.cc PROPERTIES COMPILE_DEFINITIONS PIPELOOM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

@@ -36,6 +36,7 @@ function(pipeloom_add_extension name)
   set_target_properties(
     ${target} PROPERTIES OUTPUT_NAME _${name} LIBRARY_OUTPUT_DIRECTORY ${package}
                          CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_libraries(${target} PRIVATE pipeloom_pybind11)
   # Bindings are slow to optimise, and spend their time in the libraries.
   target_compile_options(${target} PRIVATE -O1)

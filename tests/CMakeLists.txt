@@ -53,7 +53,7 @@ function(pipeloom_add_tests folder support)
   endforeach()
 endfunction()
 
-pipeloom_add_test_support(test_support support LINK pipeloom::ir GTest::gmock)
+pipeloom_add_test_support(test_support support LINK pipeloom::flight pipeloom::support GTest::gmock)
 pipeloom_add_tests(ir test_support)
 pipeloom_add_tests(schedules test_support pipeloom::schedules pipeloom::lowering)
 pipeloom_add_tests(lowering test_support pipeloom::schedules pipeloom::lowering)

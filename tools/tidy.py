@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
+PUBLIC_FOLDERS = sorted(ROOT.glob("[!.]*/include"))
 # Like ccache, this is shared between checkouts: one empty file for each verdict of "clean".
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "pipeloom-lint"
 INCLUDE = re.compile(r'^#include ["<](.+)[">]', re.MULTILINE)
@@ -30,7 +31,9 @@ def compile_flags() -> dict[Path, list[str]]:
     flags = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         words = shlex.split(GCC_ONLY.sub("", entry["command"]))
-        flags[Path(entry["file"])] = words[1 : words.index("-o")]
+        unit = Path(entry["file"])
+        joined = INCLUDE.findall(unit.read_text()) if unit.parent.name == "Unity" else [unit]
+        flags |= {Path(source): words[1 : words.index("-o")] for source in joined}
     return flags
 
 
@@ -64,7 +67,7 @@ class Unit:
             text = path.read_bytes()
             digest.update(text)
             for name in INCLUDE.findall(text.decode()):
-                folders = (ROOT / "src", ROOT, path.parent, BUILD / "generated")
+                folders = (*PUBLIC_FOLDERS, ROOT, path.parent, BUILD / "generated")
                 own = [folder / name for folder in folders if (folder / name).is_file()]
                 files.extend(header for header in own if header not in files)
                 if not own:

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "common.h"
-#include "pipeloom/ir/action_text.h"
+#include "ir/src/formats/action_text.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/layers_io.h"

@@ -174,8 +174,7 @@ def checker(build, shell, monkeypatch):
 @pytest.fixture(scope="module")
 def variables_read():
     sources = [ROOT / "dev", ROOT / "pyproject.toml", *ROOT.glob("tools/*")]
-    for folder in "src", "python", "benchmarks", "tests":
-        sources += [p for p in (ROOT / folder).rglob("*") if p.suffix in (".cc", ".py")]
+    sources += [path for path in manual.source_files() if path.suffix in (".cc", ".py")]
     text = "".join(path.read_text("utf-8") for path in sources if path.is_file())
     return set(re.findall(r'(?:"|\$\{?)([A-Z_]+)\b', text))
 

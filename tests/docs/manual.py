@@ -82,3 +82,9 @@ def shows(shown: str, output: str) -> bool:
     """Whether `output` is `shown`, where an ellipsis with its padding is any part of a line."""
     parts = re.split(" *… *", shown)
     return re.fullmatch(".+".join(map(re.escape, parts)), output) is not None
+
+
+def source_files() -> list[Path]:
+    """All that is in the folders which the build reads."""
+    folders = [each.parent for each in ROOT.glob("*/CMakeLists.txt")]
+    return [path for folder in folders for path in folder.rglob("*") if path.is_file()]

@@ -25,8 +25,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_every_source_file_that_is_named_exists():
-    folders = ROOT / "src", ROOT / "tests", ROOT / "examples"
-    files = [path.as_posix() for folder in folders for path in folder.rglob("*")]
+    files = [path.as_posix() for path in manual.source_files()]
     spans = {span for page in PAGES for span in manual.code_spans(page)}
     named = {span for span in spans if re.fullmatch(r"(?!torch/)[a-z_\d/]+\.(h|cc)", span)}
     assert named

@@ -8,8 +8,8 @@
 #include <sstream>
 #include <thread>
 
+#include "flight/diagnose.h"
 #include "pipeloom/ir/costs_io.h"
-#include "pipeloom/ir/diagnose.h"
 #include "pipeloom/ir/files.h"
 #include "tests/executor/hook_examples.h"
 #include "tests/support/environment.h"

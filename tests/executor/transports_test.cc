@@ -11,9 +11,9 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
+#include "executor/src/transports/abort_notices.h"
 #include "pipeloom/executor/transport_registry.h"
 #include "pipeloom/executor/transports/gloo.h"
-#include "pipeloom/executor/transports/internal/abort_notices.h"
 #include "pipeloom/executor/transports/local.h"
 #include "tests/support/status.h"
 #include "tests/torch_support/cluster.h"

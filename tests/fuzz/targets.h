@@ -8,9 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "flight/flight_record.h"
 #include "pipeloom/ir/costs_io.h"
-#include "pipeloom/ir/flight_record.h"
-#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/plan_io.h"
 #include "pipeloom/ir/report.h"
@@ -20,6 +19,7 @@
 #include "pipeloom/ir/validate.h"
 #include "pipeloom/ir/verifier.h"
 #include "pipeloom/schedules/pattern.h"
+#include "support/text.h"
 
 namespace pipeloom::fuzz {
 

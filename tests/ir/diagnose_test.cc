@@ -1,7 +1,7 @@
 // Flight records, and diagnosis on records written by hand. Real faults are in
 // tests/faults.
 
-#include "pipeloom/ir/diagnose.h"
+#include "flight/diagnose.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,9 +11,9 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
+#include "flight/flight_record.h"
+#include "flight/writer.h"
 #include "pipeloom/ir/files.h"
-#include "pipeloom/ir/flight/writer.h"
-#include "pipeloom/ir/flight_record.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
 

@@ -10,10 +10,10 @@
 #include "absl/strings/str_replace.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
-#include "pipeloom/ir/internal/text.h"
 #include "pipeloom/ir/plan_io.h"
 #include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/verifier.h"
+#include "support/text.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "pipeloom/ir/action_text.h"
+#include "ir/src/formats/action_text.h"
 #include "pipeloom/ir/limits.h"
 #include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/simulator.h"

@@ -59,14 +59,14 @@ def test_the_command_runs_on_the_installed_libraries(prefix, cache):
     assert "torch" not in listing.replace(str(prefix), "")
 
 
-def test_installed_headers_include_only_installed_headers(prefix):
+def test_installed_headers_include_only_installed_headers(prefix, root):
     include = prefix / "include"
     headers = list(include.rglob("*.h"))
     assert include / "pipeloom/ir/schedule.h" in headers
-    assert not list(include.rglob("internal"))
     for header in headers:
         for name in re.findall(r'#include ["<](.*)[">]', header.read_text()):
             assert not re.search("protobuf|nlohmann", name), header
+            assert not (root / name).exists(), f"{header} includes the private {name}"
             assert not name.startswith("pipeloom/") or (include / name).exists(), (header, name)
 
 

@@ -12,10 +12,10 @@
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/ir/verifier.h"
 #include "pipeloom/schedules/generate.h"
-#include "pipeloom/schedules/internal/expression.h"
 #include "pipeloom/schedules/pattern.h"
 #include "pipeloom/schedules/row_builder.h"
 #include "pipeloom/schedules/tune.h"
+#include "schedules/src/patterns/expression.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
 

@@ -17,9 +17,9 @@
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/lowering/lower.h"
 #include "pipeloom/schedules/row_builder.h"
-#include "pipeloom/schedules/tuner/annealer.h"
-#include "pipeloom/schedules/tuner/bound.h"
-#include "pipeloom/schedules/tuner/list_scheduler.h"
+#include "schedules/src/tuner/annealer.h"
+#include "schedules/src/tuner/bound.h"
+#include "schedules/src/tuner/list_scheduler.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
 

@@ -7,10 +7,10 @@
 #include <random>
 #include <thread>
 
+#include "flight/diagnose.h"
 #include "pipeloom/executor/observers/finite_check.h"
 #include "pipeloom/executor/observers/profiler.h"
 #include "pipeloom/executor/observers/tracer.h"
-#include "pipeloom/ir/diagnose.h"
 #include "pipeloom/sim/machine.h"
 #include "tests/support/environment.h"
 #include "tests/torch_support/cluster.h"

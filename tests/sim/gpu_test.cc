@@ -21,7 +21,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "pipeloom/executor/devices.h"
+#include "executor/src/startup/devices.h"
 #include "pipeloom/executor/transports/exchange.h"
 #include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/schedules/registry.h"

@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <vector>
 
-#include "pipeloom/executor/devices.h"
+#include "executor/src/startup/devices.h"
 #include "pipeloom/executor/transport_registry.h"
 #include "pipeloom/executor/transports/nccl_api.h"
 #include "pipeloom/sim/machine.h"

@@ -1,0 +1,158 @@
+#include "cli/common.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "pipeloom/ir/costs_io.h"
+#include "pipeloom/ir/files.h"
+#include "pipeloom/schedules/generate.h"
+#include "support/strings.h"
+#include "support/text.h"
+
+namespace pipeloom::cli {
+namespace {
+
+struct Ending {
+  const char* ending;
+  const char* format;
+};
+
+// The first that fits counts.
+constexpr Ending kEndings[] = {
+    {".txt", "text"},
+    {".csv", "csv"},
+    {".trace.json", "perfetto"},
+    {".perfetto.json", "perfetto"},
+    {".perfetto", "perfetto"},
+    {".json", "json"},
+    {".pb", "proto"},
+    {".binpb", "proto"},
+    {".proto", "proto"},
+    {".dot", "dot"},
+    {".gv", "dot"},
+    {".svg", "svg"},
+    {".html", "html"},
+    {".htm", "html"},
+    {".sarif", "sarif"},
+    {".xml", "junit"},
+};
+
+std::string Environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// An empty name is most often an unset shell variable, not a wish for defaults.
+std::string RefuseEmpty(const std::string& path) {
+  return path.empty() ? "the file's name is empty" : "";
+}
+
+}  // namespace
+
+std::string RefuseOddNumber(const std::string& text) {
+  const bool octal = text.size() > 1 && text.front() == '0' &&
+                     text.find_first_not_of("0123456789") == std::string::npos;
+  if (text.empty()) return "the value is empty";
+  return octal ? "write the number without a leading zero" : "";
+}
+
+void CostsFlag::AddTo(CLI::App& app) {
+  app.add_option("--costs", path_, "A JSON file of times and memory per action")
+      ->type_name("FILE")
+      ->check(RefuseEmpty);
+}
+
+absl::StatusOr<Costs> CostsFlag::Load() const {
+  if (path_.empty()) return Costs{};
+  return ReadCosts(path_);
+}
+
+void Output::AddFormatTo(CLI::App& app, std::vector<std::string> formats) {
+  formats_ = std::move(formats);
+  app.add_option("--format", format_, "The default is " + formats_.front())
+      ->type_name("FORMAT")
+      ->check(CLI::IsMember(formats_));
+}
+
+void Output::AddFileTo(CLI::App& app) {
+  app.add_option("-o,--output", path_,
+                 "Replace this file, in the format that its ending names")
+      ->type_name("FILE")
+      ->check(RefuseEmpty);
+}
+
+absl::StatusOr<std::string> Output::Format() const {
+  if (!format_.empty()) return format_;
+  if (!to_file()) return formats_.front();
+  std::vector<std::string> known;
+  for (const Ending& entry : kEndings) {
+    if (std::ranges::count(formats_, entry.format) == 0) continue;
+    if (absl::EndsWithIgnoreCase(path_, entry.ending))
+      return std::string(entry.format);
+    known.emplace_back(entry.ending);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("cannot tell a format from the ending of ", Printable(path_),
+                   "; pass --format, or use ", absl::StrJoin(known, ", ")));
+}
+
+bool Output::color() const {
+  return !to_file() && isatty(STDOUT_FILENO) != 0 &&
+         Environment("NO_COLOR").empty() && Environment("TERM") != "dumb";
+}
+
+int Output::width() const {
+  int columns = 0;
+  if (absl::SimpleAtoi(Environment("COLUMNS"), &columns) && columns > 0)
+    return columns;
+  winsize size{};
+  if (!to_file() && ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 &&
+      size.ws_col > 0) {
+    return size.ws_col;
+  }
+  return 100;
+}
+
+absl::Status Output::Write(std::string_view result) const {
+  return WriteFile(to_file() ? path_ : "-", result);
+}
+
+absl::StatusOr<Schedule> LoadAndWarn(const std::string& source) {
+  std::vector<std::string> warnings;
+  absl::StatusOr<Schedule> schedule = LoadSchedule(source, &warnings);
+  for (const std::string& warning : warnings) Warn(warning);
+  return schedule;
+}
+
+void Warn(const std::string& message) {
+  std::cerr << "pipeloom: warning: " << message << "\n";
+}
+
+void ReportError(const absl::Status& error) {
+  std::cerr << "pipeloom: error: " << error.message() << "\n";
+}
+
+Exit Refuse(const std::string& source, const absl::Status& error) {
+  ReportError(WithPlace(DisplayName(source), error));
+  return absl::IsFailedPrecondition(error) ? Exit::kNegative : Exit::kBadInput;
+}
+
+void WarnIfInvalid(const std::string& source, const absl::Status& verdict) {
+  if (verdict.ok()) return;
+  const absl::string_view message = verdict.message();
+  Warn(absl::StrCat(DisplayName(source),
+                    " is invalid: ", message.substr(0, message.find('\n'))));
+}
+
+}  // namespace pipeloom::cli

@@ -1,0 +1,58 @@
+#include "pipeloom/lowering/lower.h"
+
+#include <memory>
+#include <string>
+
+#include "cli/commands.h"
+#include "cli/common.h"
+#include "pipeloom/ir/status_macros.h"
+#include "pipeloom/viz/print_plan.h"
+
+namespace pipeloom::cli {
+namespace {
+
+struct LowerFlags {
+  std::string source;
+  int rank = 0;
+  const CLI::Option* rank_option = nullptr;
+  CostsFlag costs;
+  Output output;
+};
+
+absl::StatusOr<Exit> PrintLowered(const LowerFlags& flags) {
+  PrintPlanOptions options{.color = flags.output.color()};
+  if (flags.rank_option->count() > 0) options.rank = flags.rank;
+  PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
+  PIPELOOM_ASSIGN_OR_RETURN(options.format, ParseOutputFormat(format));
+  PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
+  PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule, LoadAndWarn(flags.source));
+  // With the costs known to fit, any refusal is about the schedule.
+  PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
+  const absl::StatusOr<Plan> plan = Lower(schedule, {.costs = costs});
+  if (!plan.ok()) {
+    return Refuse(flags.source,
+                  absl::FailedPreconditionError(plan.status().message()));
+  }
+  PIPELOOM_ASSIGN_OR_RETURN(const std::string result,
+                            PrintPlan(*plan, options));
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Write(result));
+  return Exit::kSuccess;
+}
+
+}  // namespace
+
+Command AddLower(CLI::App& parent) {
+  const auto flags = std::make_shared<LowerFlags>();
+  CLI::App& app = *parent.add_subcommand(
+      "lower", "Show each rank's NCCL calls, streams and events");
+  app.add_option("SCHEDULE", flags->source, kScheduleHelp)->required();
+  flags->rank_option =
+      app.add_option("--rank", flags->rank, "Show this rank alone")
+          ->check(RefuseOddNumber);
+  flags->costs.AddTo(app);
+  flags->output.AddFormatTo(app, {"text", "json", "proto", "dot"});
+  flags->output.AddFileTo(app);
+  return {&app, [flags] { return PrintLowered(*flags); }};
+}
+
+}  // namespace pipeloom::cli

@@ -1,0 +1,22 @@
+pipeloom_add_library(
+  executor
+  PUBLIC pipeloom::ir pipeloom::lowering Libtorch::Libtorch Threads::Threads
+  PRIVATE pipeloom::flight nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+target_precompile_headers(
+  pipeloom_executor PRIVATE <ATen/ATen.h> <torch/csrc/autograd/engine.h>
+  <absl/status/statusor.h> <absl/strings/str_format.h> <absl/strings/str_cat.h>)
+set_source_files_properties(
+  src/transports/gloo/gloo.cc
+  PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/src/transports/gloo/gloo_declarations)
+
+# -DCMAKE_DISABLE_FIND_PACKAGE_Nccl=ON builds without NCCL even where it is installed.
+find_package(Nccl)
+if(Nccl_FOUND)
+  target_link_libraries(pipeloom_executor PRIVATE ${Nccl_LIBRARIES})
+  list(TRANSFORM Nccl_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE nccl_options)
+  list(APPEND nccl_options -idirafter${CMAKE_CURRENT_SOURCE_DIR}/src/transports/nccl/cuda_declarations)
+  set_source_files_properties(
+    src/transports/nccl/nccl_api.cc
+    PROPERTIES COMPILE_DEFINITIONS PIPELOOM_HAVE_NCCL COMPILE_OPTIONS "${nccl_options}"
+               SKIP_PRECOMPILE_HEADERS ON)
+endif()

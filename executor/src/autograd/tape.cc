@@ -1,0 +1,412 @@
+// A node is on the input side if it leads to a watched input, and on the weight
+// side if not. I runs the input side and W the weight side, so the graph has to
+// be cut at every edge from the one to the other:
+//
+//  - A matrix product or a convolution with a weight runs twice, each time with
+//    only one side's edges, since it computes a gradient only for a live edge.
+//  - Any other node runs whole in I, and its weight gradients wait for W. Those
+//    of the built-in ones are cheap, and smaller than what it takes to compute
+//    them later; custom functions and compiled regions cannot be split at all.
+//
+// Only input-side nodes are edited. They belong to one microbatch, whereas a
+// weight-side node, such as a cast that autocast has cached, may be shared.
+
+#include "pipeloom/executor/tape.h"
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/SmallVector.h>
+#include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <typeinfo>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "executor/src/autograd/backward_pass.h"
+
+namespace pipeloom {
+namespace internal {
+
+using NodePtr = decltype(torch::autograd::Edge::function);
+
+// Collects the gradients that reach it.
+class Sink : public PlainNode {
+ public:
+  // As the grad_fn of `tensor`.
+  explicit Sink(const at::Tensor& tensor) { add_input_metadata(tensor); }
+
+  // In place of `node`: with its shapes and dtypes, to which the engine reduces
+  // and casts gradients, its streams and its turn.
+  explicit Sink(const Node& node) : PlainNode(node.sequence_nr()) {
+    for (uint32_t i = 0; i < node.num_inputs(); ++i) {
+      input_metadata_.push_back(node.input_metadata(i));
+    }
+  }
+
+  std::string name() const override { return "pipeloom::Sink"; }
+
+  // Returns undefined if none has come.
+  at::Tensor Take(uint32_t input) {
+    return input < gradients_.size() ? std::move(gradients_[input])
+                                     : at::Tensor();
+  }
+
+ protected:
+  Tensors apply(Tensors&& gradients) override {
+    if (gradients_.empty()) {
+      gradients_ = std::move(gradients);
+      return {};
+    }
+    // A reentrant backward may come by more than once.
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (!gradients[i].defined()) continue;
+      at::Tensor& sum = gradients_[i];
+      sum = sum.defined() ? sum + gradients[i] : gradients[i];
+    }
+    return {};
+  }
+
+ private:
+  Tensors gradients_;
+};
+
+}  // namespace internal
+
+namespace {
+
+namespace autograd = torch::autograd;
+using autograd::Edge;
+using autograd::Node;
+using internal::NodePtr;
+using internal::RunBackwardPass;
+using internal::Seeds;
+using internal::Sink;
+
+// The two factors that a node has saved.
+struct Product {
+  autograd::SavedVariable* factors[2];
+  // The edge of the first factor. That of the second follows it.
+  uint32_t first_edge;
+  // True if a factor's gradient needs that factor too, not just the other.
+  bool needs_both;
+};
+
+std::optional<Product> AsProduct(Node& node) {
+  namespace g = autograd::generated;
+  const std::type_info& type = typeid(node);
+#define PIPELOOM_PRODUCT(Type, first, second, first_edge, needs_both)      \
+  if (type == typeid(g::Type)) {                                           \
+    auto& typed = static_cast<g::Type&>(node);                             \
+    return Product{{&typed.first, &typed.second}, first_edge, needs_both}; \
+  }
+  PIPELOOM_PRODUCT(AddmmBackward0, mat1_, mat2_, 1, false)
+  PIPELOOM_PRODUCT(MmBackward0, self_, mat2_, 0, false)
+  PIPELOOM_PRODUCT(BmmBackward0, self_, mat2_, 0, false)
+  PIPELOOM_PRODUCT(BaddbmmBackward0, batch1_, batch2_, 1, false)
+  PIPELOOM_PRODUCT(MvBackward0, self_, vec_, 0, false)
+  PIPELOOM_PRODUCT(AddmvBackward0, mat_, vec_, 1, false)
+  PIPELOOM_PRODUCT(GroupedMmBackward0, self_, mat2_, 0, true)
+  PIPELOOM_PRODUCT(ConvolutionBackward0, input_, weight_, 0, true)
+  PIPELOOM_PRODUCT(ConvolutionOverrideableBackward0, input_, weight_, 0, true)
+  PIPELOOM_PRODUCT(LinearBackward0, input_, weight_, 0, true)
+  PIPELOOM_PRODUCT(MatmulBackward0, self_, other_, 0, true)
+#undef PIPELOOM_PRODUCT
+  return std::nullopt;
+}
+
+// Runs the input side of a product in I, and keeps its gradient for W. The
+// engine never sees the product itself in I, so it does not release it.
+class InputHalf final : public Sink {
+ public:
+  // `input_edges` are the product's, which is left with the weight side's.
+  InputHalf(NodePtr node, const Product& product,
+            autograd::edge_list input_edges)
+      : Sink(*node), node_(std::move(node)), product_(product) {
+    next_edges_ = std::move(input_edges);
+    // Hooks fire here, and W takes the gradient that they return.
+    pre_hooks_.swap(node_->pre_hooks());
+    tensor_pre_hooks_.swap(node_->tensor_pre_hooks());
+    retains_grad_hooks_.swap(node_->retains_grad_hooks());
+  }
+
+  std::string name() const override {
+    return node_ ? node_->name() : Sink::name();
+  }
+
+  void Forget() { node_.reset(); }
+
+ private:
+  bool WeightNeeds(int factor) const {
+    return product_.needs_both ||
+           node_->should_compute_output(product_.first_edge + 1 - factor);
+  }
+
+  Tensors apply(Tensors&& gradients) override {
+    TORCH_CHECK(node_, "this graph's backward has already run");
+    // Saves anew what W needs, without the graph behind it and without the
+    // hooks of a checkpoint, which would recompute it a second time.
+    for (int i = 0; i < 2; ++i) {
+      if (!WeightNeeds(i)) continue;
+      const at::Tensor factor = product_.factors[i]->unpack();
+      if (!factor.defined()) continue;
+      *product_.factors[i] =
+          autograd::SavedVariable(factor.tensor_data(), /*is_output=*/false);
+    }
+    Sink::apply(Tensors(gradients));
+
+    Tensors result;
+    {
+      next_edges_.swap(node_->next_edges());
+      const auto swap_back = c10::make_scope_exit(
+          [this] { next_edges_.swap(node_->next_edges()); });
+      result = (*node_)(std::move(gradients));
+    }
+    for (int i = 0; i < 2; ++i) {
+      if (!WeightNeeds(i)) *product_.factors[i] = autograd::SavedVariable();
+    }
+    return result;
+  }
+
+  NodePtr node_;
+  Product product_;
+};
+
+using Sinks = c10::SmallVector<c10::intrusive_ptr<Sink>, 2>;
+
+// Points one edge of `node` elsewhere.
+void Redirect(Node& node, uint32_t edge, NodePtr target) {
+  // The node of an in-place edit of a view wraps another, and insists that the
+  // two agree on every edge but the first.
+  if (edge > 0 && typeid(node) == typeid(autograd::CopySlices)) {
+    const NodePtr& inner = static_cast<autograd::CopySlices&>(node).fn;
+    if (inner) inner->next_edges()[edge].function = target;
+  }
+  node.next_edges()[edge].function = std::move(target);
+}
+
+// Walks a graph once, and cuts it in two.
+class Walk {
+ public:
+  explicit Walk(const Sinks& inputs) : visits_(kTypicalNodes) {
+    for (const auto& input : inputs) {
+      if (input) visits_[input.get()].input_side = true;
+    }
+  }
+
+  // Visits all that `root` leads to. Returns true if it is on the input side,
+  // and then points it at the node that I has to run.
+  bool From(Edge& root) {
+    // With no input to reach, as on the first stage, all is left to W.
+    if (visits_.empty()) return false;
+    Enter(root.function);
+    while (!stack_.empty()) {
+      Frame& frame = stack_.back();
+      const autograd::edge_list& edges = (*frame.node)->next_edges();
+      if (frame.next_edge < edges.size()) {
+        Enter(edges[frame.next_edge++].function);
+      } else {
+        Leave(*frame.node);
+        stack_.pop_back();
+      }
+    }
+    const Visit& visit = visits_[root.function.get()];
+    if (visit.input_side && visit.stand_in) {
+      root.function = visit.stand_in->getptr();
+    }
+    return visit.input_side;
+  }
+
+  // After I, adds what it has left for W.
+  void TakeDeferred(Seeds& seeds) {
+    seeds.edges.reserve(seeds.edges.size() + cuts_.size());
+    seeds.gradients.reserve(seeds.edges.capacity());
+    for (Cut& cut : cuts_) {
+      for (uint32_t i = 0; i < cut.node->num_inputs(); ++i) {
+        seeds.Add({cut.node, i}, cut.stand_in->Take(i));
+      }
+      if (cut.half) cut.half->Forget();
+    }
+  }
+
+ private:
+  static constexpr size_t kTypicalNodes = 28;
+
+  struct Visit {
+    bool input_side = false;
+    // What the input side's edges to this node point at instead, if anything.
+    Sink* stand_in = nullptr;
+  };
+  struct Frame {
+    const NodePtr* node;
+    uint32_t next_edge;
+  };
+  // W runs `node` on the gradients that `stand_in` got in I.
+  struct Cut {
+    NodePtr node;
+    c10::intrusive_ptr<Sink> stand_in;
+    InputHalf* half = nullptr;
+  };
+
+  void Enter(const NodePtr& node) {
+    if (node && visits_.try_emplace(node.get()).second &&
+        node->num_outputs() > 0) {
+      stack_.push_back({&node, 0});
+    }
+  }
+
+  // Called once all that `node` leads to has been left.
+  void Leave(const NodePtr& node) {
+    autograd::edge_list& edges = node->next_edges();
+    // Null for a dead edge. The map does not grow in here.
+    c10::SmallVector<Visit*, 4> targets;
+    bool input_side = false;
+    bool weight_side = false;
+    for (const Edge& edge : edges) {
+      Visit* target = nullptr;
+      if (edge.is_valid()) {
+        target = &visits_.find(edge.function.get())->second;
+        (target->input_side ? input_side : weight_side) = true;
+      }
+      targets.push_back(target);
+    }
+    if (!input_side) return;
+    Visit& visit = visits_.find(node.get())->second;
+    visit.input_side = true;
+
+    // A post hook expects all of a node's gradients at once.
+    std::optional<Product> product;
+    if (weight_side && node->post_hooks().empty()) product = AsProduct(*node);
+    const auto is_weight = [&](uint32_t edge) {
+      return targets[edge] && !targets[edge]->input_side;
+    };
+    const bool split = product && (is_weight(product->first_edge) ||
+                                   is_weight(product->first_edge + 1));
+
+    autograd::edge_list input_edges(split ? edges.size() : 0);
+    for (uint32_t i = 0; i < edges.size(); ++i) {
+      if (!targets[i] || (split && is_weight(i))) continue;
+      Sink*& stand_in = targets[i]->stand_in;
+      if (is_weight(i) && !stand_in) {
+        const NodePtr& target = edges[i].function;
+        cuts_.push_back({target, c10::make_intrusive<Sink>(*target)});
+        stand_in = cuts_.back().stand_in.get();
+      }
+      if (stand_in) Redirect(*node, i, stand_in->getptr());
+      if (split) input_edges[i] = std::exchange(edges[i], Edge());
+    }
+    if (split) {
+      auto half = c10::make_intrusive<InputHalf>(node, *product,
+                                                 std::move(input_edges));
+      visit.stand_in = half.get();
+      cuts_.push_back({node, half, half.get()});
+    }
+  }
+
+  absl::flat_hash_map<const Node*, Visit> visits_;
+  c10::SmallVector<Frame, 32> stack_;
+  c10::SmallVector<Cut, 8> cuts_;
+};
+
+}  // namespace
+
+struct Tape::State {
+  enum class Phase { kRecording, kWeightPending, kDone };
+
+  // Pairs the outputs with their gradients, and lets go of the graph.
+  Seeds Start(Tensors gradients) {
+    TORCH_CHECK(phase == Phase::kRecording,
+                "this tape's backward has already run");
+    TORCH_CHECK(gradients.size() == outputs.size(), "got ", gradients.size(),
+                " gradients for ", outputs.size(), " outputs");
+    phase = Phase::kDone;
+    Seeds seeds{std::move(outputs), std::move(gradients)};
+    seeds.Filter([](const Edge& edge, const at::Tensor& gradient) {
+      return edge.is_valid() && gradient.defined();
+    });
+    return seeds;
+  }
+
+  Tensors TakeInputGradients() {
+    Tensors gradients(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i]) gradients[i] = inputs[i]->Take(0);
+    }
+    return gradients;
+  }
+
+  Phase phase = Phase::kRecording;
+  // Null for an input that cannot have a gradient.
+  c10::SmallVector<c10::intrusive_ptr<Sink>, 2> inputs;
+  autograd::edge_list outputs;
+  // What I leaves for W.
+  Seeds deferred;
+};
+
+Tape::Tape() : state_(std::make_unique<State>()) {}
+Tape::Tape(Tape&&) noexcept = default;
+Tape& Tape::operator=(Tape&&) noexcept = default;
+Tape::~Tape() = default;
+
+at::Tensor Tape::Watch(const at::Tensor& input) {
+  state_->inputs.emplace_back();
+  if (!input.defined()) return input;
+  // It shares the version counter, so an in-place edit of something that the
+  // stage before has saved is still caught.
+  at::Tensor alias = input.tensor_data();
+  if (autograd::isDifferentiableType(alias.scalar_type())) {
+    state_->inputs.back() = c10::make_intrusive<Sink>(alias);
+    autograd::impl::set_gradient_edge(alias, {state_->inputs.back(), 0});
+  }
+  return alias;
+}
+
+void Tape::SetOutputs(const Tensors& outputs) {
+  state_->outputs.assign(outputs.size(), Edge());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].defined() && outputs[i].requires_grad()) {
+      state_->outputs[i] = autograd::impl::gradient_edge(outputs[i]);
+    }
+  }
+}
+
+Tensors Tape::Backward(Tensors output_gradients) {
+  RunBackwardPass(state_->Start(std::move(output_gradients)));
+  return state_->TakeInputGradients();
+}
+
+Tensors Tape::BackwardInput(Tensors output_gradients) {
+  Seeds seeds = state_->Start(std::move(output_gradients));
+  Seeds deferred;
+  Walk walk(state_->inputs);
+  seeds.Filter([&](Edge& edge, at::Tensor& gradient) {
+    if (walk.From(edge)) return true;
+    deferred.Add(std::move(edge), std::move(gradient));
+    return false;
+  });
+  RunBackwardPass(std::move(seeds));
+
+  walk.TakeDeferred(deferred);
+  state_->deferred = std::move(deferred);
+  state_->phase = State::Phase::kWeightPending;
+  return state_->TakeInputGradients();
+}
+
+void Tape::BackwardWeight() {
+  TORCH_CHECK(state_->phase == State::Phase::kWeightPending,
+              "the weight half of a backward runs once, after its input half");
+  state_->phase = State::Phase::kDone;
+  RunBackwardPass(std::move(state_->deferred));
+  for (const auto& input : state_->inputs) {
+    TORCH_CHECK(!input || !input->Take(0).defined(),
+                "a stage input got a gradient in the weight half of the "
+                "backward, from a function that runs a backward of its own; "
+                "pass the input to that function as an argument");
+  }
+}
+
+}  // namespace pipeloom

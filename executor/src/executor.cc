@@ -1,0 +1,293 @@
+#include "pipeloom/executor/executor.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "executor/src/observers/flight_recorder.h"
+#include "executor/src/run/interpreter.h"
+#include "executor/src/run/program.h"
+#include "executor/src/startup/handshake.h"
+#include "executor/src/startup/setup.h"
+#include "pipeloom/executor/catch.h"
+#include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/verifier.h"
+#include "pipeloom/lowering/rewrites.h"
+
+namespace pipeloom {
+
+using internal::Program;
+
+struct Executor::State {
+  State(Schedule schedule_in, std::vector<Stage> stages_in,
+        ExecutorOptions options_in, Plan plan)
+      : schedule(std::move(schedule_in)),
+        stages(std::move(stages_in)),
+        options(std::move(options_in)),
+        trains(HasBackward(schedule)),
+        step(options.first_step),
+        main{.steady = std::move(plan)},
+        reporter(hooks),
+        watchdog({rank(), internal::TransportsOf(options), options.timeout,
+                  options.first_step_timeout},
+                 hooks),
+        streams(*options.transport, watchdog) {}
+
+  int rank() const { return options.transport->rank(); }
+
+  // Runs `body` under the watchdog, on the transport's device. An error fails
+  // the executor.
+  template <typename Body>
+  absl::Status Watched(bool first, const char* activity, Body body) {
+    if (watchdog.failed()) {
+      const absl::Status failure = watchdog.FailAndWait(watchdog.status());
+      return {failure.code(),
+              absl::StrCat("the executor has failed: ", failure.message())};
+    }
+    if (busy.exchange(true))
+      return absl::FailedPreconditionError(
+          "the executor is already inside a call");
+    watchdog.Enter(first, activity);
+    absl::Status status = Catching([&] {
+      c10::OptionalDeviceGuard device;
+      if (!streams.on_host()) device.reset_device(streams.device());
+      streams.BeginCall();
+      return body();
+    });
+    watchdog.Leave();
+    if (!status.ok() || watchdog.failed()) {
+      status = watchdog.FailAndWait(status);
+      if (interpreter) interpreter->Clear();
+    }
+    busy = false;
+    return status;
+  }
+
+  absl::Status Start();
+  absl::Status AddLearningPlan(Program& program, const Schedule& source) const;
+  absl::StatusOr<Program*> EvaluationProgram();
+  // Takes `batch` if it is not null, and otherwise `microbatches`.
+  absl::StatusOr<StepResult> Run(bool training, const Batch* batch,
+                                 const std::vector<Batch>& microbatches,
+                                 const StepOptions& step_options);
+
+  const Schedule schedule;
+  const std::vector<Stage> stages;
+  const ExecutorOptions options;
+  const bool trains;
+  internal::Agreement agreement;
+  int64_t step;
+  std::atomic<bool> busy = false;
+  // The watchdog points into these Plans and calls these hooks, so they outlive
+  // it.
+  Program main;
+  std::optional<Program> evaluation;
+  std::unique_ptr<internal::FlightRecorder> recorder;
+  Hooks hooks;
+  internal::Reporter reporter;
+  internal::Watchdog watchdog;
+  internal::Streams streams;
+  std::optional<internal::Interpreter> interpreter;
+};
+
+absl::Status Executor::State::AddLearningPlan(Program& program,
+                                              const Schedule& source) const {
+  if (options.shapes == Shapes::kDynamic) return absl::OkStatus();
+  PIPELOOM_ASSIGN_OR_RETURN(
+      program.learning,
+      internal::MakePlan(source, options, agreement, /*send_shapes=*/true));
+  return absl::OkStatus();
+}
+
+absl::Status Executor::State::Start() {
+  PIPELOOM_ASSIGN_OR_RETURN(
+      recorder, internal::FlightRecorder::Attach(options, main.steady, hooks));
+  absl::Status disagreement;
+  PIPELOOM_RETURN_IF_ERROR(
+      Watched(/*first=*/true, "the start-up handshake", [&]() -> absl::Status {
+        absl::StatusOr<internal::Agreement> greeted =
+            internal::GreetPipeline(main.steady, stages, options, streams);
+        if (!greeted.ok()) {
+          // Every rank of the pipeline has seen the same, so unless another
+          // group waits for us, the transport can be left fit for another try.
+          const bool seen_by_all =
+              absl::IsFailedPrecondition(greeted.status()) &&
+              internal::TransportsOf(options).size() == 1;
+          if (!seen_by_all) return greeted.status();
+          disagreement = greeted.status();
+          return absl::OkStatus();
+        }
+        agreement = *std::move(greeted);
+        if (recorder) recorder->SetRunId(agreement.run_id);
+        if (!agreement.tied.empty() || agreement.sharding.unshard ||
+            agreement.sharding.reduce_grad) {
+          PIPELOOM_ASSIGN_OR_RETURN(
+              main.steady, internal::MakePlan(schedule, options, agreement,
+                                              main.steady.sends_shapes));
+        }
+        PIPELOOM_RETURN_IF_ERROR(AddLearningPlan(main, schedule));
+        internal::Weights weights = internal::SortWeights(
+            schedule, rank(), stages, agreement.tied, options.shard_groups);
+        PIPELOOM_RETURN_IF_ERROR(
+            internal::GreetGroups(main.steady, weights, options, streams));
+        PIPELOOM_RETURN_IF_ERROR(options.transport->Connect(
+            internal::LinksOf(main.steady, agreement)));
+        interpreter.emplace(schedule, stages, options, std::move(weights),
+                            streams, watchdog, reporter);
+        const c10::NoGradGuard no_grad;
+        return interpreter->AlignWeights();
+      }));
+  if (recorder) {
+    disagreement.ok() ? recorder->SetReady() : recorder->Fail(disagreement);
+  }
+  return disagreement;
+}
+
+absl::StatusOr<Program*> Executor::State::EvaluationProgram() {
+  if (!trains) return &main;
+  if (!evaluation) {
+    const Schedule forwards = ForwardOnly(schedule);
+    PIPELOOM_ASSIGN_OR_RETURN(Plan steady,
+                              internal::MakePlan(forwards, options, agreement,
+                                                 main.steady.sends_shapes));
+    PIPELOOM_RETURN_IF_ERROR(AddLearningPlan(
+        evaluation.emplace(Program{.steady = std::move(steady)}), forwards));
+  }
+  return &*evaluation;
+}
+
+absl::StatusOr<StepResult> Executor::State::Run(
+    bool training, const Batch* batch, const std::vector<Batch>& microbatches,
+    const StepOptions& step_options) {
+  const bool first =
+      training || !trains ? !main.has_run : !evaluation.has_value();
+  StepResult result;
+  PIPELOOM_RETURN_IF_ERROR(Watched(first, "the start of a step", [&] {
+    reporter.BeginCall(step, training && trains);
+    const HookEvent event = {.kind = HookKind::kStep,
+                             .finished = streams.on_host(),
+                             .stream = streams.stream(StreamId::kCompute)};
+    return reporter.Around(event, [&](HookEvent&) -> absl::Status {
+      PIPELOOM_RETURN_IF_ERROR(watchdog.Check());
+      std::vector<Batch> split;
+      if (batch != nullptr) {
+        PIPELOOM_ASSIGN_OR_RETURN(
+            split, SplitBatch(*batch, schedule.num_microbatches));
+      }
+      internal::Call call = {
+          .microbatches = batch != nullptr ? split : microbatches,
+          .options = step_options,
+          .step = step,
+          .training = training && trains,
+          .has_last_stage = schedule.placement.back() == rank()};
+      PIPELOOM_RETURN_IF_ERROR(
+          internal::PrepareCall(call, options, schedule.num_microbatches));
+      PIPELOOM_ASSIGN_OR_RETURN(Program * program,
+                                training ? &main : EvaluationProgram());
+      const c10::NoGradGuard no_grad;
+      PIPELOOM_RETURN_IF_ERROR(interpreter->Run(*program, call));
+      result = std::move(call.result);
+      return absl::OkStatus();
+    });
+  }));
+  if (training) ++step;
+  return result;
+}
+
+absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
+    const Schedule& schedule, std::vector<Stage> stages,
+    ExecutorOptions options) {
+  return Catching([&]() -> absl::StatusOr<std::unique_ptr<Executor>> {
+    // Lowering gives the better message for a fault in the messages alone.
+    PIPELOOM_RETURN_IF_ERROR(Verify(WithoutMessages(schedule)));
+    PIPELOOM_RETURN_IF_ERROR(
+        internal::CompleteSetup(schedule, stages, options));
+    PIPELOOM_ASSIGN_OR_RETURN(
+        Plan plan, internal::MakePlan(schedule, options, {},
+                                      options.shapes == Shapes::kDynamic));
+    auto state = std::make_unique<State>(schedule, std::move(stages),
+                                         std::move(options), std::move(plan));
+    PIPELOOM_RETURN_IF_ERROR(state->Start());
+    return std::unique_ptr<Executor>(new Executor(std::move(state)));
+  });
+}
+
+Executor::Executor(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Executor::~Executor() {
+  // On the CPU a step leaves nothing behind, and peers may be gone by now.
+  if (!state_->streams.on_host()) Synchronize().IgnoreError();
+}
+
+absl::StatusOr<StepResult> Executor::Step(const Batch& batch,
+                                          const StepOptions& options) {
+  return state_->Run(/*training=*/true, &batch, {}, options);
+}
+
+absl::StatusOr<StepResult> Executor::StepMicrobatches(
+    const std::vector<Batch>& microbatches, const StepOptions& options) {
+  return state_->Run(/*training=*/true, nullptr, microbatches, options);
+}
+
+absl::StatusOr<StepResult> Executor::Evaluate(const Batch& batch,
+                                              const StepOptions& options) {
+  return state_->Run(/*training=*/false, &batch, {}, options);
+}
+
+absl::StatusOr<StepResult> Executor::EvaluateMicrobatches(
+    const std::vector<Batch>& microbatches, const StepOptions& options) {
+  return state_->Run(/*training=*/false, nullptr, microbatches, options);
+}
+
+absl::Status Executor::Synchronize() {
+  return state_->Watched(/*first=*/false, "the end of a step",
+                         [&] { return state_->watchdog.AwaitDevice(); });
+}
+
+absl::StatusOr<std::vector<std::string>> Executor::Gather(
+    const std::string& bytes) {
+  std::vector<std::string> all;
+  PIPELOOM_RETURN_IF_ERROR(
+      state_->Watched(/*first=*/false, "Gather()", [&]() -> absl::Status {
+        PIPELOOM_ASSIGN_OR_RETURN(
+            all, internal::GatherBytes(bytes, *state_->options.transport,
+                                       state_->streams));
+        return absl::OkStatus();
+      }));
+  return all;
+}
+
+void Executor::ForgetShapes() {
+  state_->main.shapes_known = false;
+  if (state_->evaluation) state_->evaluation->shapes_known = false;
+}
+
+void Executor::SetTimeout(std::chrono::milliseconds timeout) {
+  state_->watchdog.SetTimeout(timeout);
+}
+
+void Executor::Abort(const absl::Status& reason) {
+  state_->watchdog.Fail(reason.ok() ? absl::CancelledError("aborted") : reason);
+}
+
+absl::Status Executor::status() const { return state_->watchdog.status(); }
+Hooks& Executor::hooks() { return state_->hooks; }
+const Plan& Executor::plan() const { return state_->main.steady; }
+const Transport& Executor::transport() const {
+  return *state_->options.transport;
+}
+int64_t Executor::step() const { return state_->step; }
+
+int Executor::replica() const {
+  return state_->options.data_parallel != nullptr
+             ? state_->options.data_parallel->rank()
+             : 0;
+}
+
+}  // namespace pipeloom

@@ -1,0 +1,244 @@
+#include "executor/src/run/messenger.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "flight/phrases.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+namespace {
+
+bool IsSubclass(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+absl::Status CheckSendable(const at::Tensor& tensor, int position,
+                           c10::Device device) {
+  std::string problem;
+  if (tensor.layout() != at::kStrided || tensor.is_nested() ||
+      tensor.is_quantized()) {
+    problem =
+        "it is sparse, nested or quantized, and only dense tensors travel";
+  } else if (IsSubclass(tensor)) {
+    problem = "it is of a Python subclass of Tensor, which hides its data";
+  } else if (tensor.device() != device) {
+    problem = absl::StrCat("it is on ", tensor.device().str(),
+                           ", and the transport is on ", device.str());
+  } else {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrFormat("tensor %d cannot be sent: %s", position, problem));
+}
+
+absl::Status ShapeChange(const std::string& what) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(flight::kShapesAreStatic, ", but ", what,
+                   " in the first step; use Shapes::kDynamic, or call "
+                   "ForgetShapes() on every rank before such a step"));
+}
+
+}  // namespace
+
+Messenger::Messenger(Transport& transport, Streams& streams, Watchdog& watchdog,
+                     Reporter& reporter, const MessageIndex& index,
+                     Mailbox& mailbox, ShapeChannel& shapes)
+    : transport_(transport),
+      streams_(streams),
+      watchdog_(watchdog),
+      reporter_(reporter),
+      index_(index),
+      mailbox_(mailbox),
+      shapes_(shapes),
+      slot_of_message_(index.size(), kNone) {}
+
+void Messenger::BeginCall(const Plan& plan, std::vector<Layout>& layouts) {
+  plan_ = &plan;
+  layouts_ = &layouts;
+  receives_early_ = streams_.on_host() && !plan.sends_shapes;
+  slots_.resize(plan.ranks[transport_.rank()].num_slots);
+}
+
+HookEvent Messenger::EventFor(HookKind kind, const Action& action,
+                              absl::Span<const at::Tensor> tensors) const {
+  const bool waits = kind == HookKind::kWait;
+  return {
+      .kind = kind,
+      .action = action,
+      .peer = plan_->Peer(action),
+      .tensors = tensors,
+      .finished = waits && streams_.on_host(),
+      .stream = streams_.stream(waits ? StreamId::kCompute : StreamId::kComm)};
+}
+
+absl::Status Messenger::MatchKnownLayout(const Action& send, Tensors& tensors) {
+  const Layout& known = LayoutOf(send);
+  if (tensors.size() != known.size()) {
+    return ShapeChange(absl::StrFormat("the message has %d tensors and had %d",
+                                       tensors.size(), known.size()));
+  }
+  for (int position = 0; position < known.size(); ++position) {
+    const TensorSpec& spec = known[position];
+    at::Tensor& tensor = tensors[position];
+    // An input that goes unused this time has a gradient of zero.
+    if (send.kind == ActionKind::kSendBackward && !tensor.defined() &&
+        spec.defined()) {
+      tensor = at::zeros(spec.sizes,
+                         at::dtype(spec.dtype).device(streams_.device()));
+    }
+    if (const TensorSpec actual = SpecOf(tensor); actual != spec) {
+      return ShapeChange(absl::StrFormat("tensor %d is %s and was %s", position,
+                                         ToString(actual), ToString(spec)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Messenger::Hold(const PlanStep& step) {
+  Tensors tensors = mailbox_.Take(step.action.message());
+  for (int position = 0; position < tensors.size(); ++position) {
+    at::Tensor& tensor = tensors[position];
+    if (!tensor.defined()) continue;
+    // The result of an asynchronous collective turns plain when it is copied.
+    if (IsSubclass(tensor)) {
+      tensor = tensor.clone().set_requires_grad(tensor.requires_grad());
+    }
+    PIPELOOM_RETURN_IF_ERROR(
+        CheckSendable(tensor, position, streams_.device()));
+  }
+  if (plan_->sends_shapes) {
+    Layout& layout = LayoutOf(step.action);
+    layout.resize(tensors.size());
+    std::ranges::transform(tensors, layout.begin(), SpecOf);
+  } else {
+    PIPELOOM_RETURN_IF_ERROR(MatchKnownLayout(step.action, tensors));
+  }
+  for (at::Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    if (tensor.requires_grad()) tensor = tensor.detach();
+    // These three are flags on a tensor, which its bytes do not show.
+    if (tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor())
+      tensor = tensor.clone();
+    tensor = tensor.contiguous();
+  }
+  slots_[step.index].owner = &step;
+  slots_[step.index].tensors = std::move(tensors);
+  slot_of_message_[index_(step.action.message())] = step.index;
+  return absl::OkStatus();
+}
+
+absl::Status Messenger::ExchangeShapes(const PlanStep& step) {
+  const int peer = plan_->Peer(step.action);
+  if (IsRecv(step.action.kind)) {
+    HookEvent event = EventFor(HookKind::kWait, step.action, {});
+    event.finished = true;
+    return reporter_.Around(event, [&](HookEvent&) -> absl::Status {
+      PIPELOOM_ASSIGN_OR_RETURN(LayoutOf(step.action), shapes_.Receive(peer));
+      return absl::OkStatus();
+    });
+  }
+  Slot& slot = slots_.at(slot_of_message_[index_(step.action.message())]);
+  PIPELOOM_ASSIGN_OR_RETURN(
+      slot.header, shapes_.Send(peer, LayoutOf(step.action), slot.pending));
+  return absl::OkStatus();
+}
+
+absl::Status Messenger::Allocate(const PlanStep& step) {
+  Slot& slot = slots_[step.index];
+  slot.owner = &step;
+  slot.tensors.clear();
+  for (const TensorSpec& spec : LayoutOf(step.action)) {
+    slot.tensors.push_back(
+        spec.defined()
+            ? at::empty(spec.sizes,
+                        at::dtype(spec.dtype).device(streams_.device()))
+            : at::Tensor());
+  }
+  slot_of_message_[index_(step.action.message())] = step.index;
+  return receives_early_ ? Post({&step, 1}) : absl::OkStatus();
+}
+
+absl::Status Messenger::TransferGroup(absl::Span<const PlanStep> group) {
+  const bool posted = receives_early_ && IsRecv(group.front().action.kind);
+  return posted ? absl::OkStatus() : Post(group);
+}
+
+absl::Status Messenger::Post(absl::Span<const PlanStep> steps) {
+  const PlanStep& step = steps.front();
+  Slot& slot = slots_[step.index];
+  for (const at::Tensor& tensor : slot.tensors) {
+    // Both ends leave out what has no bytes.
+    if (!tensor.defined() || tensor.numel() == 0) continue;
+    transfers_.push_back({IsSend(step.action.kind) ? Transfer::Direction::kSend
+                                                   : Transfer::Direction::kRecv,
+                          plan_->Peer(step.action), tensor});
+  }
+  // The hooks of a group's messages nest around the one call that posts them.
+  return reporter_.Around(
+      EventFor(HookKind::kMessage, step.action, slot.tensors),
+      [&](HookEvent&) -> absl::Status {
+        if (steps.size() > 1) return Post(steps.subspan(1));
+        if (transfers_.empty()) return absl::OkStatus();
+        PIPELOOM_ASSIGN_OR_RETURN(slot.pending.emplace_back(),
+                                  transport_.Post(transfers_));
+        transfers_.clear();
+        return absl::OkStatus();
+      });
+}
+
+absl::Status Messenger::AwaitSlot(Slot& slot) {
+  watchdog_.Reach(slot.owner);
+  return reporter_.Around(
+      EventFor(HookKind::kWait, slot.owner->action, slot.tensors),
+      [&](HookEvent&) -> absl::Status {
+        for (std::unique_ptr<Pending>& pending : slot.pending)
+          PIPELOOM_RETURN_IF_ERROR(Await(pending));
+        slot.pending.clear();
+        return absl::OkStatus();
+      });
+}
+
+absl::Status Messenger::Deliver(const Message& message) {
+  const Action receive = Action::Recv(message);
+  const int index = slot_of_message_[index_(message)];
+  if (index < 0 || index >= slots_.size() || slots_[index].owner == nullptr ||
+      slots_[index].owner->action != receive) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("no slot holds ", ToString(receive)));
+  }
+  Slot& slot = slots_[index];
+  PIPELOOM_RETURN_IF_ERROR(AwaitSlot(slot));
+  const Layout& layout = LayoutOf(receive);
+  for (int position = 0; position < layout.size(); ++position) {
+    if (layout[position].requires_grad)
+      slot.tensors[position].set_requires_grad(true);
+  }
+  // The compute stream has waited for the transfer, so the consumer may free
+  // the memory as soon as it is done with it.
+  mailbox_.Put(message, std::exchange(slot.tensors, {}));
+  return absl::OkStatus();
+}
+
+absl::Status Messenger::Release(const PlanStep& step) {
+  Slot& slot = slots_[step.index];
+  if (slot.owner != nullptr && IsSend(step.action.kind))
+    PIPELOOM_RETURN_IF_ERROR(AwaitSlot(slot));
+  slot.owner = nullptr;
+  slot.tensors.clear();
+  slot.header.clear();
+  return absl::OkStatus();
+}
+
+void Messenger::Clear() {
+  slots_.clear();
+  transfers_.clear();
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,99 @@
+// Runs F, I, W and B of one stage, from the mailbox to the mailbox.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_RUN_STAGE_RUNNER_H_
+#define PIPELOOM_EXECUTOR_SRC_RUN_STAGE_RUNNER_H_
+
+#include <c10/core/Device.h>
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "executor/src/run/call.h"
+#include "executor/src/run/mailbox.h"
+#include "executor/src/run/watchdog.h"
+#include "pipeloom/executor/options.h"
+#include "pipeloom/executor/stage.h"
+#include "pipeloom/executor/tape.h"
+
+namespace pipeloom::internal {
+
+// What the stages of one rank share.
+struct StageEnvironment {
+  const Schedule& schedule;
+  const StageGraph& graph;
+  const ExecutorOptions& options;
+  const Watchdog& watchdog;
+  Mailbox& mailbox;
+  c10::Device device;
+  int replica = 0;
+};
+
+// Methods may throw what the stage, the loss or autograd throws.
+class StageRunner {
+ public:
+  StageRunner(const Stage& stage, const StageEnvironment& environment);
+
+  const Stage& stage() const { return stage_; }
+
+  // A compute action is these three in turn, so that hooks see what it takes
+  // and what it gives. Run() replaces the inputs in `tensors` with the outputs.
+  Tensors Gather(const Action& action, const Call& call);
+  absl::Status Run(const Action& action, Call& call, Tensors& tensors);
+  absl::Status Scatter(const Action& action, Tensors tensors);
+
+  // Drops all that a failed step left.
+  void Clear();
+
+ private:
+  // What one microbatch keeps from its forward to its last backward.
+  struct Activation {
+    std::optional<Tape> tape;
+    // For each input, whether its gradient is wanted back.
+    c10::SmallVector<bool, 8> watched;
+    // For each producer, how many of the inputs are its.
+    c10::SmallVector<int, 2> input_counts;
+    int num_outputs = 0;
+    // For a stage that recomputes. Its loss has a tape of its own, so that the
+    // loss function runs only once.
+    Tensors inputs;
+    Tensors random_state;
+    std::optional<Tape> loss_tape;
+    c10::SmallVector<bool, 8> loss_watched;
+  };
+
+  bool is_first() const { return stage_.index == 0; }
+  bool is_last() const {
+    return stage_.index + 1 == env_.schedule.num_stages();
+  }
+  bool IsLocal(int stage) const {
+    return env_.schedule.placement[stage] ==
+           env_.schedule.placement[stage_.index];
+  }
+  bool AliasesAWeight(const at::Tensor& tensor) const;
+  // The positions of the outputs that go to `consumer`, or null for all.
+  const std::vector<int>* Route(int consumer) const;
+  StageContext ContextFor(int microbatch, const Call& call) const;
+
+  Tensors GatherInputs(int microbatch, const Call& call);
+  Tensors GatherGradients(int microbatch, const Call& call);
+  absl::Status Forward(int microbatch, Call& call, Tensors& tensors);
+  // Calls the stage, on a fresh tape when training.
+  Tensors CallStage(Activation& activation, Tensors inputs,
+                    const StageContext& context);
+  absl::StatusOr<at::Tensor> CallLoss(const Tensors& outputs,
+                                      const StageContext& context, Call& call);
+  void Recompute(int microbatch, const Call& call);
+  Tensors Backward(const Action& action, const Call& call, Tensors gradients);
+  absl::Status ScatterOutputs(int microbatch, Tensors outputs);
+
+  const Stage& stage_;
+  const StageEnvironment& env_;
+  std::vector<Activation> activations_;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_RUN_STAGE_RUNNER_H_

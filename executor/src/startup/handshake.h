@@ -1,0 +1,49 @@
+// What the ranks tell each other at start-up, before any tensor of the model
+// moves.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_STARTUP_HANDSHAKE_H_
+#define PIPELOOM_EXECUTOR_SRC_STARTUP_HANDSHAKE_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "executor/src/gradients/weights.h"
+#include "executor/src/run/streams.h"
+#include "pipeloom/executor/options.h"
+#include "pipeloom/executor/stage.h"
+#include "pipeloom/ir/plan.h"
+#include "pipeloom/lowering/rewrites.h"
+
+namespace pipeloom::internal {
+
+// What every rank's Plan needs to know of the other ranks' stages.
+struct Agreement {
+  TiedStages tied;
+  ShardingOptions sharding;
+  // A random number, not 0, that tells this pipeline's run from any other.
+  uint64_t run_id = 0;
+};
+
+// Compares versions, settings and the digest of `plan` over the pipeline.
+// Every rank returns the same FailedPrecondition, naming a difference.
+absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
+                                        const std::vector<Stage>& stages,
+                                        const ExecutorOptions& options,
+                                        Streams& streams);
+
+// The same over the data-parallel and shard groups, whose members must also be
+// the same rank of their pipelines. Replicas must have weights of one shape.
+absl::Status GreetGroups(const Plan& plan, const Weights& weights,
+                         const ExecutorOptions& options, Streams& streams);
+
+// Every rank's `bytes`, in rank order.
+absl::StatusOr<std::vector<std::string>> GatherBytes(const std::string& bytes,
+                                                     Transport& transport,
+                                                     Streams& streams);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_STARTUP_HANDSHAKE_H_

@@ -1,0 +1,181 @@
+#include "executor/src/startup/setup.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "executor/src/transports/local/solo.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+namespace {
+
+template <typename... Args>
+absl::Status Invalid(const absl::FormatSpec<Args...>& format,
+                     const Args&... args) {
+  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
+}
+
+Tensors WeightsOf(const Stage& stage) {
+  Tensors weights = stage.parameters;
+  for (const auto& entry : stage.tied) weights.push_back(entry.second);
+  return weights;
+}
+
+c10::Device GuessDevice(const std::vector<Stage>& stages,
+                        const ExecutorOptions& options) {
+  if (options.data_parallel != nullptr) return options.data_parallel->device();
+  for (const Stage& stage : stages) {
+    for (const at::Tensor& weight : WeightsOf(stage)) {
+      if (weight.defined() && !weight.is_cpu() && !weight.is_meta())
+        return weight.device();
+    }
+  }
+  return at::kCPU;
+}
+
+absl::Status CheckTransports(const Schedule& schedule,
+                             const ExecutorOptions& options) {
+  const Transport& pipeline = *options.transport;
+  if (pipeline.size() != schedule.num_ranks()) {
+    return Invalid("the schedule is for %d ranks, and the %s transport has %d",
+                   schedule.num_ranks(), pipeline.name(), pipeline.size());
+  }
+  for (const std::shared_ptr<Transport>& transport : TransportsOf(options)) {
+    if (transport == nullptr) return Invalid("a shard group has no transport");
+    if (transport->device() != pipeline.device()) {
+      return Invalid("the pipeline's transport is on %s, and another is on %s",
+                     pipeline.device().str(), transport->device().str());
+    }
+    if (transport->stream().has_value() == transport->device().is_cpu()) {
+      return Invalid(
+          "the %s transport must have a stream on an accelerator, and none on "
+          "the CPU",
+          transport->name());
+    }
+  }
+  const auto transports = TransportsOf(options);
+  if (pipeline.size() > 1 &&
+      std::ranges::count(transports, options.transport) > 1) {
+    return Invalid(
+        "the pipeline's transport cannot also serve as its data-parallel or "
+        "shard group");
+  }
+  // Stages call a shard group's collectives on the compute stream, while the
+  // comm stream may be at work on any of the other transports.
+  const bool overlaps = std::ranges::any_of(
+      options.shard_groups,
+      [](const ShardGroup& group) { return group.transport->size() > 1; });
+  if (overlaps && (pipeline.size() > 1 || options.data_parallel != nullptr)) {
+    for (const std::shared_ptr<Transport>& transport : transports)
+      PIPELOOM_RETURN_IF_ERROR(transport->CheckOverlap());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckStage(const Stage& stage, const StageGraph& graph,
+                        c10::Device device) {
+  if (!stage.forward)
+    return Invalid("stage %d has no forward function", stage.index);
+  const Tensors weights = WeightsOf(stage);
+  for (int position = 0; position < weights.size(); ++position) {
+    const at::Tensor& weight = weights[position];
+    if (!weight.defined() || !weight.is_leaf()) {
+      return Invalid(
+          "stage %d's weight %d is undefined or computed from another, so it "
+          "cannot hold a gradient",
+          stage.index, position);
+    }
+    // Weights may rest on the CPU between uses.
+    if (!weight.is_cpu() && weight.device() != device) {
+      return Invalid(
+          "stage %d's weight %d is on %s, and the transport is on %s",
+          stage.index, position, weight.device().str(), device.str());
+    }
+  }
+  const std::vector<int>& consumers = graph.consumers(stage.index);
+  for (const auto& [consumer, outputs] : stage.routes) {
+    if (std::ranges::count(consumers, consumer) == 0) {
+      return Invalid(
+          "stage %d has a route to stage %d, which it does not feed; add the "
+          "edge to Schedule::skips",
+          stage.index, consumer);
+    }
+    if (std::ranges::any_of(outputs, [](int output) { return output < 0; })) {
+      return Invalid("stage %d's route to stage %d names a negative output",
+                     stage.index, consumer);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckTiedNames(const std::vector<Stage>& stages) {
+  std::map<const void*, std::string> names;
+  for (const Stage& stage : stages) {
+    for (const auto& [name, weight] : stage.tied) {
+      const std::string& first =
+          names.emplace(weight.unsafeGetTensorImpl(), name).first->second;
+      if (first != name)
+        return Invalid("stage %d ties one weight as both \"%s\" and \"%s\"",
+                       stage.index, first, name);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<std::shared_ptr<Transport>> TransportsOf(
+    const ExecutorOptions& options) {
+  std::vector<std::shared_ptr<Transport>> transports = {options.transport};
+  if (options.data_parallel != nullptr)
+    transports.push_back(options.data_parallel);
+  for (const ShardGroup& group : options.shard_groups)
+    transports.push_back(group.transport);
+  return transports;
+}
+
+absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
+                           ExecutorOptions& options) {
+  if (options.transport == nullptr) {
+    if (schedule.num_ranks() > 1) {
+      return Invalid(
+          "the schedule is for %d ranks, and no transport was given; "
+          "RunLocalRanks makes in-process ones",
+          schedule.num_ranks());
+    }
+    options.transport =
+        std::make_shared<SoloTransport>(GuessDevice(stages, options));
+  }
+  PIPELOOM_RETURN_IF_ERROR(CheckTransports(schedule, options));
+  if (options.timeout.count() <= 0)
+    return Invalid("the timeout must be positive");
+
+  const int rank = options.transport->rank();
+  std::ranges::sort(stages, {}, &Stage::index);
+  std::vector<int> given(stages.size());
+  std::ranges::transform(stages, given.begin(), &Stage::index);
+  if (const std::vector<int> wanted = StagesOfRank(schedule.placement, rank);
+      given != wanted) {
+    return Invalid(
+        "the schedule places stages [%s] on rank %d, which was given stages "
+        "[%s]",
+        absl::StrJoin(wanted, ", "), rank, absl::StrJoin(given, ", "));
+  }
+  const StageGraph graph(schedule);
+  for (const Stage& stage : stages)
+    PIPELOOM_RETURN_IF_ERROR(
+        CheckStage(stage, graph, options.transport->device()));
+  if (schedule.placement.back() == rank && !options.loss &&
+      HasBackward(schedule)) {
+    return Invalid("rank %d has the last stage, and was given no loss function",
+                   rank);
+  }
+  return CheckTiedNames(stages);
+}
+
+}  // namespace pipeloom::internal

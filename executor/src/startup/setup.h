@@ -1,0 +1,27 @@
+// Checks what a trainer hands to Executor::Create, before anything is sent.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_STARTUP_SETUP_H_
+#define PIPELOOM_EXECUTOR_SRC_STARTUP_SETUP_H_
+
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "pipeloom/executor/options.h"
+#include "pipeloom/executor/stage.h"
+#include "pipeloom/ir/schedule.h"
+
+namespace pipeloom::internal {
+
+// Sorts `stages`, supplies the transport of a pipeline of one rank, and returns
+// InvalidArgument for the first fault. `schedule` is valid.
+absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
+                           ExecutorOptions& options);
+
+// The pipeline's, then the data-parallel one, then those of the shard groups.
+std::vector<std::shared_ptr<Transport>> TransportsOf(
+    const ExecutorOptions& options);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_STARTUP_SETUP_H_

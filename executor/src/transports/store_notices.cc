@@ -1,0 +1,117 @@
+// Abort notices that travel through a c10d::Store. A call to a store whose
+// server is stopped or cut off never returns, so all calls are made by a thread
+// for which nobody waits long.
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "executor/src/transports/abort_notices.h"
+#include "pipeloom/executor/catch.h"
+
+namespace pipeloom::internal {
+namespace {
+
+constexpr std::chrono::milliseconds kPollPeriod(500);
+constexpr std::chrono::milliseconds kPatience(400);
+
+struct Mailbox {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::optional<std::string> outgoing;
+  std::optional<std::string> incoming;
+  // The visits to the store that have been asked for, and made.
+  int64_t requested = 0;
+  int64_t served = 0;
+  bool stop = false;
+  bool ended = false;
+};
+
+void Serve(Mailbox& box, c10d::Store& store, const std::string& key) {
+  std::unique_lock lock(box.mutex);
+  for (bool reachable = true; reachable && !box.incoming;) {
+    box.changed.wait_for(lock, kPollPeriod, [&] {
+      return box.stop || box.requested > box.served;
+    });
+    if (box.stop) break;
+    const int64_t request = box.requested;
+    const std::optional<std::string> outgoing = box.outgoing;
+    std::optional<std::string> incoming;
+    lock.unlock();
+    reachable = Catching([&] {
+                  if (outgoing) {
+                    incoming = store.compareSet(key, "", *outgoing);
+                  } else if (store.check({key})) {
+                    incoming = store.get_to_str(key);
+                  }
+                  return absl::OkStatus();
+                }).ok();
+    lock.lock();
+    box.incoming = std::move(incoming);
+    box.served = request;
+    box.changed.notify_all();
+  }
+  box.ended = true;
+  box.changed.notify_all();
+}
+
+class StoreNotices : public AbortNotices {
+ public:
+  StoreNotices(c10::intrusive_ptr<c10d::Store> store, std::string key)
+      : thread_([box = box_, store = std::move(store), key = std::move(key)] {
+          Serve(*box, *store, key);
+        }) {}
+
+  ~StoreNotices() override {
+    std::unique_lock lock(box_->mutex);
+    box_->stop = true;
+    box_->changed.notify_all();
+    const bool ended =
+        box_->changed.wait_for(lock, kPatience, [&] { return box_->ended; });
+    lock.unlock();
+    ended ? thread_.join() : thread_.detach();
+  }
+
+  void Publish(const std::string& text) override { Visit(text); }
+  std::optional<std::string> Fetch(int /*peer*/) override {
+    Visit(std::nullopt);
+    return Peek();
+  }
+  std::optional<std::string> Peek() override {
+    const std::lock_guard lock(box_->mutex);
+    return box_->incoming;
+  }
+
+ private:
+  void Visit(std::optional<std::string> outgoing) {
+    std::unique_lock lock(box_->mutex);
+    // An earlier visit's text may still be waiting for the thread.
+    if (outgoing) box_->outgoing = std::move(outgoing);
+    const int64_t request = ++box_->requested;
+    box_->changed.notify_all();
+    box_->changed.wait_for(lock, kPatience, [&] {
+      return box_->ended || box_->served >= request;
+    });
+  }
+
+  std::shared_ptr<Mailbox> box_ = std::make_shared<Mailbox>();
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<AbortNotices> MakeStoreNotices(c10d::Store& store, int rank) {
+  // Counting this rank's transports keeps an earlier one's notice from the
+  // next.
+  const int64_t count = store.add(absl::StrCat("pipeloom/made/", rank), 1);
+  // The clone has a connection of its own, so the trainer's waits don't hold
+  // it.
+  return std::make_unique<StoreNotices>(store.clone(),
+                                        absl::StrCat("pipeloom/abort/", count));
+}
+
+}  // namespace pipeloom::internal

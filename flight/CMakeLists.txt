@@ -1,0 +1,1 @@
+pipeloom_add_library(flight PUBLIC pipeloom::ir PRIVATE pipeloom::support nlohmann_json::nlohmann_json)

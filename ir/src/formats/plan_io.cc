@@ -1,0 +1,141 @@
+#include "pipeloom/ir/plan_io.h"
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "ir/src/formats/action_text.h"
+#include "ir/src/formats/parse_file.h"
+#include "ir/src/formats/proto.h"
+#include "ir/src/formats/stored.h"
+#include "pipeloom/ir/status_macros.h"
+#include "support/text.h"
+
+namespace pipeloom {
+namespace {
+
+constexpr char kPlanFormat[] = "pipeloom.plan";
+
+// The stored enums are ours plus one, since 0 stands for "not given". A new
+// value goes at the end of both.
+template <typename Stored, typename Enum>
+constexpr Stored ToStored(Enum value) {
+  return static_cast<Stored>(static_cast<int>(value) + 1);
+}
+static_assert(ToStored<int>(StepKind::kRelease) == stored::Step::RELEASE);
+static_assert(ToStored<int>(StreamId::kComm) == stored::Step::COMM_STREAM);
+static_assert(ToStored<int>(CollectiveKind::kReplicaLoss) ==
+              stored::Collective::REPLICA_LOSS);
+
+template <typename Enum>
+absl::Status FromStored(int value, int last, const char* what, Enum& out) {
+  if (value < 1 || value > last) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the %s is missing or unknown (%d)", what, value));
+  }
+  out = static_cast<Enum>(value - 1);
+  return absl::OkStatus();
+}
+
+absl::Status LoadStep(const stored::Step& stored, PlanStep& step) {
+  PIPELOOM_RETURN_IF_ERROR(
+      FromStored(stored.kind(), stored::Step::Kind_MAX, "kind", step.kind));
+  PIPELOOM_RETURN_IF_ERROR(FromStored(stored.stream(), stored::Step::Stream_MAX,
+                                      "stream", step.stream));
+  step.group_continues = stored.group_continues();
+  if (stored.has_index()) step.index = stored.index();
+  if (stored.action().empty()) return absl::OkStatus();
+  PIPELOOM_ASSIGN_OR_RETURN(step.action, ParseAction(stored.action()));
+  return absl::OkStatus();
+}
+
+absl::Status StoreStep(const PlanStep& step, stored::Step& stored) {
+  stored.set_kind(ToStored<stored::Step::Kind>(step.kind));
+  stored.set_stream(ToStored<stored::Step::Stream>(step.stream));
+  stored.set_group_continues(step.group_continues);
+  if (step.index != kNone) stored.set_index(step.index);
+  if (step.action == Action{}) return absl::OkStatus();
+  stored.set_action(ToString(step.action));
+  if (IsWritable(step.action)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(stored.action(), " is malformed, and would not read back"));
+}
+
+absl::Status Decode(std::string_view bytes, stored::Plan& stored) {
+  std::optional<Diagnostic> fault;
+  std::string place;
+  if (formats::IsStoredBinary(bytes)) {
+    fault = formats::DecodeBinary(bytes, kPlanFormat, stored);
+  } else {
+    PIPELOOM_ASSIGN_OR_RETURN(const std::string text,
+                              DecodeText(std::string(bytes)));
+    fault = formats::DecodeJson(text, kPlanFormat, stored);
+    if (fault && fault->span) {
+      const TextPosition at = PositionOf(text, fault->span->offset);
+      place = absl::StrFormat("line %d, column %d: ", at.line, at.column);
+    }
+  }
+  if (!fault) return absl::OkStatus();
+  return absl::InvalidArgumentError(place + ToString(*fault));
+}
+
+}  // namespace
+
+absl::StatusOr<Plan> ParsePlan(std::string_view bytes) {
+  stored::Plan stored;
+  PIPELOOM_RETURN_IF_ERROR(Decode(bytes, stored));
+  Plan plan;
+  formats::LoadLayout(stored, plan);
+  plan.sends_shapes = stored.sends_shapes();
+  for (const stored::Collective& from : stored.collectives()) {
+    Collective& collective = plan.collectives.emplace_back();
+    PIPELOOM_RETURN_IF_ERROR(FromStored(from.kind(),
+                                        stored::Collective::Kind_MAX,
+                                        "collective's kind", collective.kind));
+    if (from.has_subject()) collective.subject = from.subject();
+    collective.ranks.assign(from.ranks().begin(), from.ranks().end());
+  }
+  for (const stored::RankPlan& from : stored.ranks()) {
+    RankPlan& rank = plan.ranks.emplace_back();
+    rank.num_events = from.num_events();
+    rank.num_slots = from.num_slots();
+    rank.steps.resize(from.steps_size());
+    for (int i = 0; i < from.steps_size(); ++i) {
+      const absl::Status status = LoadStep(from.steps(i), rank.steps[i]);
+      if (status.ok()) continue;
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "rank %d, step %d: %s", plan.num_ranks() - 1, i, status.message()));
+    }
+  }
+  return plan;
+}
+
+absl::StatusOr<Plan> ReadPlan(std::string_view path) {
+  return ParseFile(path, ParsePlan);
+}
+
+absl::StatusOr<std::string> SerializePlan(const Plan& plan, PlanFormat format) {
+  stored::Plan stored;
+  formats::StoreLayout(plan, kPlanFormat, stored);
+  stored.set_sends_shapes(plan.sends_shapes);
+  for (const Collective& collective : plan.collectives) {
+    stored::Collective& to = *stored.add_collectives();
+    to.set_kind(ToStored<stored::Collective::Kind>(collective.kind));
+    if (collective.subject != kNone) to.set_subject(collective.subject);
+    for (int rank : collective.ranks) to.add_ranks(rank);
+  }
+  for (const RankPlan& rank : plan.ranks) {
+    stored::RankPlan& to = *stored.add_ranks();
+    to.set_num_events(rank.num_events);
+    to.set_num_slots(rank.num_slots);
+    for (const PlanStep& step : rank.steps)
+      PIPELOOM_RETURN_IF_ERROR(StoreStep(step, *to.add_steps()));
+  }
+  return format == PlanFormat::kJson ? formats::EncodeJson(stored)
+                                     : formats::EncodeBinary(stored);
+}
+
+}  // namespace pipeloom

@@ -1,0 +1,94 @@
+#include "pipeloom/ir/schedule_io.h"
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "ir/src/formats/action_text.h"
+#include "ir/src/formats/csv.h"
+#include "ir/src/formats/proto.h"
+#include "ir/src/formats/schedule_file.h"
+#include "pipeloom/ir/files.h"
+#include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/verifier.h"
+#include "support/text.h"
+
+namespace pipeloom {
+namespace {
+
+std::string Describe(const Diagnostic& diagnostic, const ScheduleFile& file,
+                     const std::string& name) {
+  std::string place = name;
+  if (diagnostic.span) {
+    const TextPosition at = PositionOf(file.text, diagnostic.span->offset);
+    place = name.empty()
+                ? absl::StrCat("line ", at.line, ", column ", at.column)
+                : absl::StrCat(name, ":", at.line, ":", at.column);
+  }
+  return absl::StrCat(
+      place, place.empty() ? "" : ": ", diagnostic.message,
+      diagnostic.remedy.empty() ? "" : " (" + diagnostic.remedy + ")");
+}
+
+absl::StatusOr<Schedule> TakeSchedule(ScheduleFile file,
+                                      const std::string& name) {
+  if (!file.errors.empty()) {
+    return absl::InvalidArgumentError(
+        Describe(file.errors.kept().front(), file, name));
+  }
+  if (file.schedule.name.empty()) file.schedule.name = name;
+  return std::move(file.schedule);
+}
+
+}  // namespace
+
+std::optional<ScheduleFormat> ScheduleFormatOfPath(std::string_view path) {
+  const std::string name = absl::AsciiStrToLower(std::string(path));
+  if (name.ends_with(".csv")) return ScheduleFormat::kCsv;
+  if (name.ends_with(".json")) return ScheduleFormat::kJson;
+  if (name.ends_with(".pb") || name.ends_with(".binpb") ||
+      name.ends_with(".proto")) {
+    return ScheduleFormat::kProto;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes) {
+  return TakeSchedule(ParseScheduleFile(std::string(bytes), 1), "");
+}
+
+absl::StatusOr<Schedule> ReadSchedule(std::string_view path,
+                                      std::vector<std::string>* warnings) {
+  PIPELOOM_ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
+  ScheduleFile file = ParseScheduleFile(std::move(bytes), 1);
+  const std::string name = DisplayName(path);
+  if (warnings != nullptr && file.errors.empty()) {
+    for (const Diagnostic& warning : file.warnings) {
+      // Notes only serve to explain errors.
+      if (warning.severity != Severity::kNote || !Verify(file.schedule).ok())
+        warnings->push_back(Describe(warning, file, name));
+    }
+  }
+  return TakeSchedule(std::move(file), name);
+}
+
+absl::StatusOr<std::string> SerializeSchedule(const Schedule& schedule,
+                                              ScheduleFormat format) {
+  for (const std::vector<Action>& row : schedule.rows) {
+    for (const Action& action : row) {
+      if (IsWritable(action)) continue;
+      return absl::InvalidArgumentError(absl::StrCat(
+          ToString(action), " is malformed, and would not read back"));
+    }
+  }
+  return format == ScheduleFormat::kCsv
+             ? formats::WriteCsv(schedule)
+             : formats::WriteStoredSchedule(schedule, format);
+}
+
+}  // namespace pipeloom

@@ -1,0 +1,60 @@
+// What the protobuf forms of a schedule and a plan share. Not a public
+// interface: it includes protobuf.
+
+#ifndef PIPELOOM_IR_SRC_FORMATS_STORED_H_
+#define PIPELOOM_IR_SRC_FORMATS_STORED_H_
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "pipeloom.pb.h"
+#include "pipeloom/ir/diagnostic.h"
+#include "support/text.h"
+
+namespace pipeloom::formats {
+
+inline constexpr int kStoredVersion = 1;
+
+// Each checks that the file's header names `format` and a version that this
+// release reads, and that it has no unknown field. Returns the fault, if any.
+std::optional<Diagnostic> DecodeBinary(std::string_view bytes,
+                                       std::string_view format,
+                                       google::protobuf::Message& message);
+std::optional<Diagnostic> DecodeJson(const std::string& text,
+                                     std::string_view format,
+                                     google::protobuf::Message& message);
+
+absl::StatusOr<std::string> EncodeBinary(
+    const google::protobuf::Message& message);
+absl::StatusOr<std::string> EncodeJson(
+    const google::protobuf::Message& message);
+
+// Copies the fields that a schedule and a plan both have.
+template <typename Value, typename Stored>
+void StoreLayout(const Value& value, const char* format, Stored& stored) {
+  stored.set_format(format);
+  stored.set_version(kStoredVersion);
+  stored.set_name(Printable(value.name));
+  stored.set_num_microbatches(value.num_microbatches);
+  for (int rank : value.placement) stored.add_placement(rank);
+  for (const Skip& skip : value.skips) {
+    auto& added = *stored.add_skips();
+    added.set_source(skip.source);
+    added.set_destination(skip.destination);
+  }
+}
+
+template <typename Stored, typename Value>
+void LoadLayout(const Stored& stored, Value& value) {
+  value.name = Printable(stored.name());
+  value.num_microbatches = stored.num_microbatches();
+  value.placement.assign(stored.placement().begin(), stored.placement().end());
+  for (const auto& skip : stored.skips())
+    value.skips.push_back({skip.source(), skip.destination()});
+}
+
+}  // namespace pipeloom::formats
+
+#endif  // PIPELOOM_IR_SRC_FORMATS_STORED_H_

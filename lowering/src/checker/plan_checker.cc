@@ -1,0 +1,45 @@
+#include "pipeloom/lowering/plan_checker.h"
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "lowering/src/checker/checks.h"
+#include "lowering/src/for_each_rank.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom {
+namespace internal {
+
+absl::Status CheckEachRank(const Plan& plan,
+                           const std::function<absl::Status(int)>& check) {
+  size_t size = 0;
+  for (const RankPlan& rank : plan.ranks) size += rank.steps.size();
+  std::vector<absl::Status> results(plan.num_ranks());
+  ForEachRank(plan.num_ranks(), size,
+              [&](int rank) { results[rank] = check(rank); });
+  for (const absl::Status& result : results) PIPELOOM_RETURN_IF_ERROR(result);
+  return absl::OkStatus();
+}
+
+std::string DescribeStep(const Plan& plan, int rank, int position) {
+  return absl::StrCat("rank ", rank, ", step ", position, " (",
+                      ToString(plan.ranks[rank].steps[position]), ")");
+}
+
+absl::Status StepError(const Plan& plan, int rank, int position,
+                       const std::string& problem) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(DescribeStep(plan, rank, position), ": ", problem));
+}
+
+}  // namespace internal
+
+absl::Status CheckPlan(const Plan& plan) {
+  PIPELOOM_RETURN_IF_ERROR(internal::CheckIndices(plan));
+  PIPELOOM_RETURN_IF_ERROR(internal::CheckDataflow(plan));
+  return internal::CheckRendezvous(plan);
+}
+
+}  // namespace pipeloom

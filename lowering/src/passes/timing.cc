@@ -1,0 +1,57 @@
+#include "lowering/src/passes/timing.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+namespace {
+
+// Scales by a power of two, which keeps costs like 1 and 0.25 in proportion.
+// With about 20 bits for the largest, any schedule's total fits a double.
+Costs InWholeNumbers(const Costs& costs) {
+  Costs whole;
+  constexpr PerStage Costs::* kTimes[] = {
+      &Costs::forward, &Costs::backward_input, &Costs::backward_weight};
+  double largest = costs.comm;
+  for (const auto time : kTimes)
+    largest = std::max(largest, std::ranges::max((costs.*time).values()));
+  const int shift = largest > 0 ? 20 - std::ilogb(largest) : 0;
+  for (const auto time : kTimes) {
+    std::vector<double> values = (costs.*time).values();
+    for (double& value : values)
+      value = std::max(1.0, std::round(std::ldexp(value, shift)));
+    whole.*time = (costs.*time).uniform() ? PerStage(values[0])
+                                          : PerStage(std::move(values));
+  }
+  whole.comm = std::round(std::ldexp(costs.comm, shift));
+  return whole;
+}
+
+}  // namespace
+
+absl::StatusOr<Timing> PredictTiming(const Schedule& compute,
+                                     const Costs& costs) {
+  PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, compute.num_stages()));
+  if (compute.num_stages() == 0)
+    return absl::InvalidArgumentError("the schedule has no stages");
+  const Costs whole = InWholeNumbers(costs);
+  PIPELOOM_ASSIGN_OR_RETURN(Timeline timeline, Simulate(compute, whole));
+  Timing timing{std::move(timeline), MessageTable<double>(compute, 0),
+                whole.comm};
+  const StageGraph graph(compute);
+  for (int rank = 0; rank < compute.num_ranks(); ++rank) {
+    for (int index = 0; index < compute.rows[rank].size(); ++index) {
+      graph.ForEachOutput(
+          compute.rows[rank][index], [&](const Message& message) {
+            timing.ready[message] = timing.timeline.rows[rank][index].end;
+          });
+    }
+  }
+  return timing;
+}
+
+}  // namespace pipeloom::internal

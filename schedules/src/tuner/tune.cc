@@ -1,0 +1,187 @@
+#include "pipeloom/schedules/tune.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "pipeloom/ir/status_macros.h"
+#include "schedules/src/tuner/bound.h"
+#include "schedules/src/tuner/partition.h"
+#include "schedules/src/tuner/tournament.h"
+
+namespace pipeloom {
+namespace tuner {
+namespace {
+
+constexpr int kMostChosenStagesPerRank = 4;
+
+// One search for a split, on one thread.
+struct Proposal {
+  PartitionRequest request;
+  Refined found;
+};
+
+// Runs `search` on each proposal, sharing out the phase's time, then enters
+// what they found.
+template <typename Search>
+void EnterSplits(Tournament& tournament, const LayerCosts& layers,
+                 std::vector<Proposal> proposals, bool timed, Search search) {
+  Budget& budget = tournament.budget();
+  const int count = static_cast<int>(proposals.size());
+  const int waves = (count + budget.threads() - 1) / budget.threads();
+  const double seconds = budget.seconds_left() / waves;
+  budget.ForEach(count, [&](int index) {
+    Proposal& proposal = proposals[index];
+    proposal.request.should_stop = [&, end = budget.seconds_used() + seconds] {
+      return timed && (budget.interrupted() || budget.seconds_used() > end);
+    };
+    search(proposal);
+    budget.Report(proposal.found.iterations, proposal.found.best.value);
+  });
+  for (const Proposal& proposal : proposals)
+    budget.Spend(proposal.found.iterations);
+  // The phase is spent, but the named schedules are still worth trying.
+  budget.BeginPhase(1);
+  for (auto& [request, found] : proposals) {
+    const LayerSplit& split = found.split;
+    if (split.stages.empty()) continue;
+    const int ranks = std::ranges::max(request.placement) + 1;
+    tournament.Enter({ranks, request.microbatches, split.num_stages() / ranks},
+                     {StageCosts(layers, split), split,
+                      RecomputeHeadroom(layers, split, request.placement)},
+                     request.placement, std::move(found.best.order));
+  }
+}
+
+// Enters splits that look good by their bounds, for every size and placement.
+void ProposeSplits(Tournament& tournament, const LayerCosts& layers,
+                   const std::vector<ScheduleSize>& sizes) {
+  const TuneOptions& options = tournament.budget().options();
+  const auto proposals = [&](std::initializer_list<double> shares,
+                             uint64_t seed) {
+    std::vector<Proposal> list;
+    for (double share : shares) {
+      for (const ScheduleSize& size : sizes) {
+        for (const std::vector<int>& placement : UsualPlacements(size)) {
+          list.push_back(
+              {{placement, size.microbatches, share * options.max_memory,
+                options.objective, seed + list.size()}});
+        }
+      }
+    }
+    return list;
+  };
+  // Bounds are hopeful where memory is tight, so some splits plan for less.
+  EnterSplits(tournament, layers, proposals({1, 0.75}, options.seed),
+              /*timed=*/true, [&](Proposal& proposal) {
+                proposal.found.split = FastestSplit(layers, proposal.request);
+              });
+  if (!tournament.entrants().empty()) return;
+  // This depends on no option, so the least memory that it reports does fit.
+  EnterSplits(tournament, layers, proposals({1}, /*seed=*/0), /*timed=*/false,
+              [&](Proposal& proposal) {
+                proposal.found.split = SmallestSplit(layers, proposal.request);
+              });
+}
+
+// Enters better splits for the two placements that lead.
+void RefineSplits(Tournament& tournament, const LayerCosts& layers) {
+  const std::vector<Entrant>& entrants = tournament.entrants();
+  std::vector<int> ranking(entrants.size());
+  std::iota(ranking.begin(), ranking.end(), 0);
+  std::ranges::stable_sort(ranking, {},
+                           [&](int i) { return entrants[i].best.value; });
+  const int first = ranking.front();
+  const auto second = std::ranges::find_if(ranking, [&](int i) {
+    return entrants[i].problem.placement != entrants[first].problem.placement &&
+           entrants[i].best.value < 1.05 * entrants[first].best.value;
+  });
+
+  Budget& budget = tournament.budget();
+  const TuneOptions& options = budget.options();
+  std::vector<Proposal> proposals;
+  for (int lane = 0; lane < budget.lanes(); ++lane) {
+    const int index =
+        lane % 4 == 3 && second != ranking.end() ? *second : first;
+    const Entrant& entrant = entrants[index];
+    // Some start afresh, since a polished order favours the split that it has.
+    proposals.push_back(
+        {{entrant.problem.placement, entrant.problem.microbatches,
+          options.max_memory, options.objective, options.seed + lane},
+         {tournament.stages(index).split,
+          lane % 4 == 1 ? Candidate() : entrant.best}});
+  }
+  const int64_t iterations = budget.iterations_left() / budget.lanes();
+  EnterSplits(tournament, layers, std::move(proposals), /*timed=*/true,
+              [&](Proposal& proposal) {
+                Refined& found = proposal.found;
+                found = RefineSplit(layers, proposal.request, found.split,
+                                    found.best.order, iterations);
+              });
+}
+
+}  // namespace
+}  // namespace tuner
+
+absl::StatusOr<TuneResult> Tune(ScheduleSize size, const Costs& costs,
+                                const TuneOptions& options) {
+  if (size.stages_per_rank == 0) size.stages_per_rank = 1;
+  PIPELOOM_RETURN_IF_ERROR(tuner::CheckRequest(size, options));
+  PIPELOOM_RETURN_IF_ERROR(
+      CheckCosts(costs, size.ranks * size.stages_per_rank));
+  tuner::Tournament tournament(options);
+  tournament.EnterBaseline(size, {costs});
+  PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
+  tournament.Play();
+  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Result());
+  result.lower_bound = std::numeric_limits<double>::infinity();
+  for (const tuner::Entrant& entrant : tournament.entrants()) {
+    result.lower_bound =
+        std::min(result.lower_bound, LowerBound(entrant.problem));
+  }
+  return result;
+}
+
+absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
+                                      const LayerCosts& layers,
+                                      const TuneOptions& options) {
+  const bool choose_v = size.stages_per_rank == 0;
+  ScheduleSize next = {size.ranks, size.microbatches,
+                       choose_v ? 1 : size.stages_per_rank};
+  PIPELOOM_RETURN_IF_ERROR(tuner::CheckRequest(next, options));
+  PIPELOOM_RETURN_IF_ERROR(CheckLayerCosts(layers));
+  const auto num_stages = [&] { return next.ranks * next.stages_per_rank; };
+  if (num_stages() > layers.num_layers) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%d layers are too few for %d stages",
+                        layers.num_layers, num_stages()));
+  }
+  tuner::Tournament tournament(options);
+  std::vector<ScheduleSize> sizes;
+  do {
+    sizes.push_back(next);
+    const LayerSplit even = EvenSplit(layers.num_layers, num_stages());
+    tournament.EnterBaseline(next, {StageCosts(layers, even), even});
+    ++next.stages_per_rank;
+  } while (choose_v &&
+           next.stages_per_rank <= tuner::kMostChosenStagesPerRank &&
+           num_stages() <= layers.num_layers && CheckSize(next).ok());
+
+  tuner::Budget& budget = tournament.budget();
+  budget.BeginPhase(0.2);
+  tuner::ProposeSplits(tournament, layers, sizes);
+  PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
+  budget.BeginPhase(0.25);
+  tournament.Play();
+  budget.BeginPhase(0.6);
+  tuner::RefineSplits(tournament, layers);
+  budget.BeginPhase(1);
+  tournament.Play();
+  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Result());
+  result.lower_bound =
+      tuner::LayersLowerBound(layers, size.ranks, size.microbatches);
+  return result;
+}
+
+}  // namespace pipeloom

@@ -1,0 +1,21 @@
+// What `tune` tells its user.
+
+#ifndef PIPELOOM_SCHEDULES_SRC_TUNER_TUNE_REPORT_H_
+#define PIPELOOM_SCHEDULES_SRC_TUNER_TUNE_REPORT_H_
+
+#include <string>
+
+#include "pipeloom/schedules/tune.h"
+
+namespace pipeloom {
+
+// The result beside each named schedule, with their gaps to the lower bound,
+// and the layers of each stage.
+std::string TuneReportAsText(const TuneResult& result);
+// {"objective", "value", "lower_bound", "peak_memory", "stages_per_rank",
+// "stop", "iterations", "named": [{"name", "value", "peak_memory", "fits"}]}.
+std::string TuneReportAsJson(const TuneResult& result);
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_SCHEDULES_SRC_TUNER_TUNE_REPORT_H_

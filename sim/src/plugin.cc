@@ -1,0 +1,54 @@
+// The simulated accelerator as a plug-in.
+
+#include <memory>
+
+#include "pipeloom/executor/transport_registry.h"
+#include "pipeloom/executor/transports/c10d.h"
+#include "pipeloom/executor/transports/nccl.h"
+#include "pipeloom/ir/status_macros.h"
+#include "pipeloom/sim/machine.h"
+#include "sim/src/nccl/backend.h"
+
+namespace pipeloom::sim {
+namespace {
+
+using Made = absl::StatusOr<std::shared_ptr<Transport>>;
+
+Made MakeNccl(const TransportSetup& setup) {
+  return MakeNcclTransport(setup.world(), {.device = setup.device,
+                                           .ranks = setup.world_ranks,
+                                           .timeout = setup.timeout,
+                                           .api = PluginMachine().nccl()});
+}
+
+Made MakeC10d(const TransportSetup& setup) {
+  PIPELOOM_ASSIGN_OR_RETURN(auto wire, MakeNccl(setup));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      auto transport, MakeC10dTransport(internal::MakeBackend(std::move(wire)),
+                                        {.device = setup.device,
+                                         .store = setup.store,
+                                         .world_ranks = setup.world_ranks}));
+  return transport;
+}
+
+absl::Status Start() {
+  const c10::DeviceType type = PluginMachine().device(0).type();
+  PIPELOOM_RETURN_IF_ERROR(RegisterTransport({.name = "sim-nccl",
+                                              .device_type = type,
+                                              .make = MakeNccl,
+                                              .is_default = true}));
+  return RegisterTransport(
+      {.name = "sim-c10d", .device_type = type, .make = MakeC10d});
+}
+
+}  // namespace
+
+Machine& PluginMachine() {
+  static auto* const machine =
+      new Machine({.devices = 8, .implicit_launch_order = true});
+  return *machine;
+}
+
+}  // namespace pipeloom::sim
+
+PIPELOOM_PLUGIN() { return pipeloom::sim::Start(); }

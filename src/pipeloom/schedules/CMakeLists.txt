@@ -1,1 +1,0 @@
-pipeloom_add_library(schedules PUBLIC pipeloom::ir)

@@ -1,0 +1,159 @@
+#include "support/json.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "support/text.h"
+
+namespace pipeloom {
+namespace {
+
+using Json = nlohmann::json;
+
+// Finds what nlohmann's parser lets through or would throw for.
+class Checker final : public nlohmann::json_sax<Json> {
+ public:
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(number_integer_t) override { return true; }
+  bool number_unsigned(number_unsigned_t) override { return true; }
+  bool number_float(number_float_t, const string_t&) override { return true; }
+  bool string(string_t&) override { return true; }
+  bool binary(binary_t&) override { return true; }
+  bool start_object(size_t) override { return Open(); }
+  bool start_array(size_t) override { return Open(); }
+  bool end_object() override { return Close(); }
+  bool end_array() override { return Close(); }
+
+  bool key(string_t& name) override {
+    if (keys_.back().insert(name).second) return true;
+    fault = {absl::StrCat("the key ", Quoted(name), " appears twice")};
+    return false;
+  }
+
+  bool parse_error(size_t position, const std::string&,
+                   const Json::exception& error) override {
+    // Such as "[json.exception...] parse error at ...: syntax error ... - why".
+    std::string_view why = error.what();
+    const size_t dash = why.find(" - ");
+    why.remove_prefix(dash != std::string_view::npos ? dash + 3
+                                                     : why.find("] ") + 2);
+    fault = {"not valid JSON: " + Printable(why.substr(0, 160)),
+             position == 0 ? 0 : position - 1};
+    return false;
+  }
+
+  std::optional<JsonFault> fault;
+
+ private:
+  bool Open() {
+    keys_.emplace_back();
+    if (keys_.size() <= 64) return true;
+    fault = {"the JSON is nested more than 64 levels deep"};
+    return false;
+  }
+  bool Close() {
+    keys_.pop_back();
+    return true;
+  }
+
+  std::vector<std::set<std::string>> keys_;
+};
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (char c : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t changed = diagonal + (absl::ascii_tolower(c) != b[j - 1]);
+      diagonal = std::exchange(row[j],
+                               std::min({changed, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::optional<JsonFault> FindJsonFault(std::string_view text) {
+  if (text.find_first_not_of(" \t\r\n") == std::string_view::npos)
+    return JsonFault{"the file is empty"};
+  Checker checker;
+  Json::sax_parse(text, &checker);
+  return checker.fault;
+}
+
+absl::StatusOr<Json> ParseJson(std::string_view bytes) {
+  const absl::StatusOr<std::string> decoded = DecodeText(std::string(bytes));
+  if (!decoded.ok()) return decoded.status();
+  const std::string& text = *decoded;
+  const std::optional<JsonFault> fault = FindJsonFault(text);
+  if (!fault) return Json::parse(std::string_view(text), nullptr, false);
+  if (!fault->offset) return absl::InvalidArgumentError(fault->message);
+  const TextPosition at = PositionOf(text, *fault->offset);
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "line %d, column %d: %s", at.line, at.column, fault->message));
+}
+
+absl::Status CheckKeys(const Json& object,
+                       std::initializer_list<std::string_view> known) {
+  if (!object.is_object()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "expected a JSON object, {...}, but found: ", object.type_name()));
+  }
+  for (const auto& item : object.items()) {
+    const std::string_view key = item.key();
+    if (std::ranges::find(known, key) != known.end()) continue;
+    std::string hint;
+    for (std::string_view name : known)
+      absl::StrAppendFormat(&hint, "%s%s", hint.empty() ? "" : ", ", name);
+    hint.insert(0, "the keys are ");
+    size_t nearest = 1 + std::min<size_t>(key.size() / 2, 3);
+    for (std::string_view name : known) {
+      const size_t distance = EditDistance(key.substr(0, 64), name);
+      if (distance >= nearest) continue;
+      nearest = distance;
+      hint = "did you mean " + Quoted(name) + "?";
+    }
+    return absl::InvalidArgumentError(
+        absl::StrCat("unknown key ", Quoted(key), "; ", hint));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<double> JsonNumber(const Json& value, std::string_view what) {
+  if (value.is_number()) return value.get<double>();
+  std::string found = value.type_name();
+  if (value.is_string()) {
+    const auto& text = value.get_ref<const std::string&>();
+    if (double number = 0; absl::SimpleAtod(text, &number) &&
+                           std::isfinite(number) &&
+                           text.find_first_of("xX") == std::string::npos) {
+      return number;
+    }
+    found = Quoted(text);
+    if (text.find(',') != std::string::npos)
+      found += "; write a decimal point, and no comma";
+  }
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s must be a number, but is %s", what, found));
+}
+
+std::string JsonString(std::string_view text) {
+  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace pipeloom

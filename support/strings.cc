@@ -1,0 +1,67 @@
+#include "support/strings.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <iterator>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "support/text.h"
+
+namespace pipeloom {
+
+std::string Count(int64_t count, const char* one, const char* many) {
+  return absl::StrCat(count, " ", count == 1 ? one : many);
+}
+
+int Length(std::string_view text) {
+  return text.size() - std::ranges::count_if(text, IsContinuation);
+}
+
+std::string ExactNumber(double value) {
+  if (!std::isfinite(value)) return "null";
+  char digits[32];
+  return {digits, std::to_chars(digits, std::end(digits), value).ptr};
+}
+
+std::string Styled(const std::string& text, const char* style, bool color) {
+  if (!color || text.empty() || *style == '\0') return text;
+  return absl::StrCat("\x1b[", style, "m", text, "\x1b[0m");
+}
+
+std::string Table(const std::vector<std::vector<std::string>>& rows,
+                  std::string_view align) {
+  std::vector<int> widths(align.size());
+  for (const auto& row : rows) {
+    for (int i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], Length(row[i]));
+    }
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    std::string line;
+    for (int i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - Length(row[i]), ' ');
+      line += align[i] == 'r' ? padding + row[i] : row[i] + padding;
+      line += "  ";
+    }
+    absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
+  }
+  return text;
+}
+
+std::string EscapeXml(const std::string& text) {
+  return absl::StrReplaceAll(text, {{"&", "&amp;"},
+                                    {"<", "&lt;"},
+                                    {">", "&gt;"},
+                                    {"\"", "&quot;"},
+                                    {"'", "&#39;"}});
+}
+
+absl::Status WithPlace(std::string_view place, const absl::Status& error) {
+  return {error.code(), absl::StrCat(Printable(place), ": ", error.message())};
+}
+
+}  // namespace pipeloom

@@ -1,0 +1,40 @@
+// The pieces that messages and reports are built from.
+
+#ifndef PIPELOOM_SUPPORT_STRINGS_H_
+#define PIPELOOM_SUPPORT_STRINGS_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace pipeloom {
+
+// "1 rank", "4 ranks".
+std::string Count(int64_t count, const char* one, const char* many);
+
+// The shortest JSON number that reads back as `value`, or null if not finite.
+std::string ExactNumber(double value);
+
+// The number of characters in UTF-8 `text`.
+int Length(std::string_view text);
+
+// Wraps `text` in an ANSI style, such as "1;31", if `color` is set.
+std::string Styled(const std::string& text, const char* style, bool color);
+
+// Lines up `rows` in columns. `align` has an 'l' or an 'r' for each column.
+std::string Table(const std::vector<std::vector<std::string>>& rows,
+                  std::string_view align);
+
+// For the content or a quoted attribute of an XML or HTML element. `text` must
+// be printable, but for line ends.
+std::string EscapeXml(const std::string& text);
+
+// The same error, with `place` before its message.
+absl::Status WithPlace(std::string_view place, const absl::Status& error);
+
+}  // namespace pipeloom
+
+#endif  // PIPELOOM_SUPPORT_STRINGS_H_

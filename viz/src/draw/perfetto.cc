@@ -1,0 +1,51 @@
+// A simulated schedule as a trace, in the form that a real run's tracer writes.
+
+#include <string>
+#include <vector>
+
+#include "viz/src/draw/formats.h"
+#include "viz/src/draw/legend.h"
+
+namespace pipeloom::viz {
+
+Trace DrawTrace(const Picture& picture) {
+  constexpr double kMicroseconds = 1000;
+  const Schedule& schedule = *picture.schedule;
+  Trace trace{.name = schedule.name, .simulated = true};
+  const std::vector<std::string> faults = DescribeFaults(picture);
+  for (const int rank : picture.ranks) {
+    for (int index = 0; index < schedule.rows[rank].size(); ++index) {
+      const Action& action = picture.action({rank, index});
+      const Interval& time = picture.time({rank, index});
+      if (!picture.IsSelected(action)) continue;
+      trace.spans.push_back({.rank = rank,
+                             .track = IsMessage(action.kind)
+                                          ? StreamId::kComm
+                                          : StreamId::kCompute,
+                             .action = action,
+                             .peer = PeerOf(schedule, action),
+                             .start = time.start * kMicroseconds,
+                             .end = time.end * kMicroseconds});
+    }
+    for (MemorySample sample : picture.memory[rank]) {
+      if (!picture.InWindow({sample.time, sample.time})) continue;
+      sample.time *= kMicroseconds;
+      trace.memory.push_back(sample);
+    }
+  }
+  // Each fault, and each wait of a cycle, is a bar to the end of the step.
+  for (size_t i = 0; i < faults.size(); ++i) {
+    const size_t wait = i - picture.faults.size();
+    const bool waits = i >= picture.faults.size();
+    trace.spans.push_back(
+        {.rank = waits ? picture.cycle[wait].rank : picture.ranks.front(),
+         .track = StreamId::kComm,
+         .label = faults[i],
+         .start =
+             waits ? picture.IssueTime(picture.cycle[wait]) * kMicroseconds : 0,
+         .end = picture.timeline.step * kMicroseconds});
+  }
+  return trace;
+}
+
+}  // namespace pipeloom::viz

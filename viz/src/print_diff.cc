@@ -1,0 +1,305 @@
+// PrintDiff() of diff.h.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <iterator>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "pipeloom/ir/status_macros.h"
+#include "pipeloom/viz/diff.h"
+#include "support/json.h"
+#include "support/strings.h"
+#include "support/text.h"
+#include "viz/src/draw/html.h"
+#include "viz/src/draw/picture.h"
+#include "viz/src/draw/strings.h"
+
+namespace pipeloom {
+namespace {
+
+using viz::Number;
+using DiffSide = ScheduleDiff::Side;
+
+constexpr int kNumKinds = static_cast<int>(ChangeKind::kRemoved) + 1;
+
+std::array<int64_t, kNumKinds> CountByKind(const ScheduleDiff& diff) {
+  std::array<int64_t, kNumKinds> counts = {};
+  for (const Change& change : diff.changes)
+    ++counts[static_cast<int>(change.kind)];
+  return counts;
+}
+
+size_t Listed(size_t count, int limit) {
+  return limit > 0 ? std::min<size_t>(count, limit) : count;
+}
+
+std::string Where(const Schedule& schedule, ActionRef place) {
+  if (place.index == 0) return "the start";
+  return "after " + ToString(schedule.at({place.rank, place.index - 1}));
+}
+
+std::string Describe(const ScheduleDiff& diff, const Change& change) {
+  const Schedule& before = diff.before.schedule;
+  const Schedule& after = diff.after.schedule;
+  const Action& action = change.action;
+  std::string name = ToString(action);
+  const auto halves = [&] {
+    return absl::StrCat(ToString(Action::I(action.stage, action.microbatch)),
+                        " and ",
+                        ToString(Action::W(action.stage, action.microbatch)));
+  };
+  const auto parts = [&] {
+    return absl::StrCat(ToString(action.forward_half()), " and ",
+                        ToString(action.backward_half()));
+  };
+  switch (change.kind) {
+    case ChangeKind::kMoved:
+      if (change.before.rank != change.after.rank) {
+        return absl::StrCat(name, " from rank ", change.before.rank, " to ",
+                            Where(after, change.after));
+      }
+      return absl::StrCat(name, " from ", Where(before, change.before), " to ",
+                          Where(after, change.after));
+    case ChangeKind::kSplit:
+      if (change.weight.rank == kNone)
+        return absl::StrCat(name, " into an I, with no W");
+      return absl::StrCat(name, " into ", halves(), ", the W ",
+                          change.weight.index == 0 ? "at " : "",
+                          Where(after, change.weight));
+    case ChangeKind::kFused:
+      return absl::StrCat(halves(), " into ", name);
+    case ChangeKind::kPaired:
+    case ChangeKind::kUnpaired:
+      return parts();
+    case ChangeKind::kAdded:
+      return absl::StrCat(name, change.after.index == 0 ? " at " : " ",
+                          Where(after, change.after));
+    case ChangeKind::kRemoved:
+      break;
+  }
+  return name;
+}
+
+std::string DescribeSkips(const Schedule& schedule) {
+  if (schedule.skips.empty()) return "none";
+  return absl::StrJoin(schedule.skips, " ", [](std::string* out, Skip skip) {
+    absl::StrAppend(out, "(", skip.source, " feeds ", skip.destination, ")");
+  });
+}
+
+// What changed besides the rows.
+std::vector<std::string> DescribeLayout(const ScheduleDiff& diff, int limit) {
+  const Schedule& a = diff.before.schedule;
+  const Schedule& b = diff.after.schedule;
+  std::vector<std::string> lines;
+  const auto compare = [&](const char* what, const auto& was, const auto& now) {
+    if (was != now) lines.push_back(absl::StrCat(what, ": ", was, " -> ", now));
+  };
+  compare("ranks", a.num_ranks(), b.num_ranks());
+  compare("stages", a.num_stages(), b.num_stages());
+  compare("microbatches", a.num_microbatches, b.num_microbatches);
+  compare("skip connections", DescribeSkips(a), DescribeSkips(b));
+  const size_t listed = Listed(diff.relocated_stages.size(), limit);
+  for (size_t i = 0; i < listed; ++i) {
+    const int stage = diff.relocated_stages[i];
+    lines.push_back(absl::StrCat("placement of stage ", stage, ": rank ",
+                                 a.placement[stage], " -> rank ",
+                                 b.placement[stage]));
+  }
+  if (const size_t rest = diff.relocated_stages.size() - listed; rest > 0)
+    lines.push_back(absl::StrCat("and the placement of ", rest, " more"));
+  return lines;
+}
+
+std::string Trend(double was, double now) {
+  if (Number(was) == Number(now)) return Number(was) + " (same)";
+  std::string text = absl::StrCat(Number(was), " -> ", Number(now));
+  if (was == 0) return text;
+  return absl::StrFormat("%s (%+.1f%%)", text, 100 * (now - was) / was);
+}
+
+// The count of each kind of change, the figures, and either side's faults.
+std::vector<std::string> DescribeOutcome(const ScheduleDiff& diff) {
+  std::vector<std::string> lines;
+  std::vector<std::string> counts;
+  const auto by_kind = CountByKind(diff);
+  for (int kind = 0; kind < kNumKinds; ++kind) {
+    if (by_kind[kind] == 0) continue;
+    counts.push_back(absl::StrCat(by_kind[kind], " ",
+                                  ToString(static_cast<ChangeKind>(kind))));
+  }
+  if (!counts.empty()) lines.push_back(absl::StrJoin(counts, ", "));
+  if (diff.equal) lines.emplace_back("the schedules are equal");
+  if (!diff.equal && diff.before.figures && diff.after.figures) {
+    const Figures& a = *diff.before.figures;
+    const Figures& b = *diff.after.figures;
+    const std::string was = viz::Percent(a.bubble),
+                      now = viz::Percent(b.bubble);
+    lines.push_back("step         " + Trend(a.step, b.step));
+    lines.push_back("span         " + Trend(a.span, b.span));
+    lines.push_back("bubble       " + was +
+                    (was == now ? " (same)" : " -> " + now));
+    lines.push_back("peak memory  " + Trend(std::ranges::max(a.peak_memory),
+                                            std::ranges::max(b.peak_memory)));
+  }
+  for (const DiffSide* side : {&diff.before, &diff.after}) {
+    const char* which = side == &diff.before ? "the first" : "the second";
+    if (side->messages_dropped) {
+      lines.push_back(absl::StrCat(
+          "only ", which,
+          " holds messages, so they were left out; --comms compares them"));
+    }
+    if (side->verdict.ok()) continue;
+    const std::string message(side->verdict.message());
+    lines.push_back(absl::StrCat(
+        which,
+        " is invalid: ", Printable(message.substr(0, message.find('\n')))));
+  }
+  return lines;
+}
+
+const char* StyleOf(ChangeKind kind) {
+  switch (kind) {
+    case ChangeKind::kAdded:
+      return "32";
+    case ChangeKind::kRemoved:
+      return "31";
+    case ChangeKind::kMoved:
+      return "33";
+    default:
+      return "36";
+  }
+}
+
+std::string ToText(const ScheduleDiff& diff, const PrintDiffOptions& options) {
+  std::string out;
+  const auto line = [&](const std::string& text, const char* style = "") {
+    absl::StrAppend(&out, Styled(text, style, options.color), "\n");
+  };
+  if (!diff.equal) {
+    line("--- " + Printable(diff.before.schedule.name), "1");
+    line("+++ " + Printable(diff.after.schedule.name), "1");
+  }
+  for (const std::string& text : DescribeLayout(diff, options.max_changes))
+    line(text);
+  const size_t listed = Listed(diff.changes.size(), options.max_changes);
+  for (size_t i = 0; i < listed; ++i) {
+    const Change& change = diff.changes[i];
+    if (i == 0 || change.place().rank != diff.changes[i - 1].place().rank)
+      line(absl::StrCat("rank ", change.place().rank), "1");
+    line(absl::StrFormat("  %-8s %s", ToString(change.kind),
+                         Describe(diff, change)),
+         StyleOf(change.kind));
+  }
+  if (listed < diff.changes.size()) {
+    line(absl::StrCat("and ", diff.changes.size() - listed,
+                      " more; --max-changes 0 lists them all"));
+  }
+  if (!diff.equal) line("");
+  for (const std::string& text : DescribeOutcome(diff)) line(text);
+  return out;
+}
+
+std::string ToJson(const DiffSide& side) {
+  const Schedule& schedule = side.schedule;
+  std::string out = absl::StrCat(
+      "{\"source\": ", JsonString(schedule.name),
+      ", \"ranks\": ", schedule.num_ranks(),
+      ", \"stages\": ", schedule.num_stages(),
+      ", \"microbatches\": ", schedule.num_microbatches, ", \"skips\": [",
+      absl::StrJoin(schedule.skips, ", ",
+                    [](std::string* list, Skip skip) {
+                      absl::StrAppend(list, "[", skip.source, ", ",
+                                      skip.destination, "]");
+                    }),
+      "], \"messages_dropped\": ", side.messages_dropped ? "true" : "false",
+      ", \"valid\": ", side.verdict.ok() ? "true" : "false");
+  if (side.figures)
+    absl::StrAppend(&out, ", ", viz::JsonMembers(*side.figures));
+  return out + "}";
+}
+
+std::string ToJson(const ScheduleDiff& diff) {
+  std::string out =
+      absl::StrCat("{\"equal\": ", diff.equal ? "true" : "false",
+                   ",\n \"before\": ", ToJson(diff.before),
+                   ",\n \"after\": ", ToJson(diff.after), ",\n \"counts\": {");
+  const auto by_kind = CountByKind(diff);
+  for (int kind = 0; kind < kNumKinds; ++kind) {
+    absl::StrAppend(&out, kind == 0 ? "\"" : ", \"",
+                    ToString(static_cast<ChangeKind>(kind)),
+                    "\": ", by_kind[kind]);
+  }
+  out += "},\n \"placement\": [";
+  const char* separator = "";
+  for (const int stage : diff.relocated_stages) {
+    absl::StrAppend(&out, std::exchange(separator, ", "), "{\"stage\": ", stage,
+                    ", \"before\": ", diff.before.schedule.placement[stage],
+                    ", \"after\": ", diff.after.schedule.placement[stage], "}");
+  }
+  out += "],\n \"changes\": [";
+  out.reserve(out.size() + 100 * diff.changes.size());
+  separator = "\n  ";
+  const auto place = [&](const char* key, ActionRef ref) {
+    if (ref.rank != kNone)
+      absl::StrAppend(&out, key, "[", ref.rank, ", ", ref.index, "]");
+  };
+  for (const Change& change : diff.changes) {
+    absl::StrAppend(&out, std::exchange(separator, ",\n  "), R"({"kind": ")",
+                    ToString(change.kind), R"(", "action": ")",
+                    ToString(change.action), "\"");
+    place(", \"before\": ", change.before);
+    place(", \"after\": ", change.after);
+    place(", \"weight\": ", change.weight);
+    out += '}';
+  }
+  out += "]}\n";
+  return out;
+}
+
+absl::StatusOr<std::string> ToHtml(const ScheduleDiff& diff, int limit) {
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const viz::Picture before,
+      viz::MakePicture(diff.before.schedule, {.costs = diff.costs}));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const viz::Picture after,
+      viz::MakePicture(diff.after.schedule, {.costs = diff.costs}));
+  std::vector<std::string> summary = DescribeLayout(diff, limit);
+  std::ranges::move(DescribeOutcome(diff), std::back_inserter(summary));
+  std::vector<std::string> described;
+  const size_t listed = Listed(diff.changes.size(), limit);
+  described.reserve(listed);
+  for (size_t i = 0; i < listed; ++i) {
+    const Change& change = diff.changes[i];
+    described.push_back(absl::StrCat("rank ", change.place().rank, ": ",
+                                     ToString(change.kind), " ",
+                                     Describe(diff, change)));
+  }
+  return viz::DrawDiffHtml(before, after, diff.changes, described, summary);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> PrintDiff(const ScheduleDiff& diff,
+                                      const PrintDiffOptions& options) {
+  switch (options.format) {
+    case OutputFormat::kText:
+      return ToText(diff, options);
+    case OutputFormat::kJson:
+      return ToJson(diff);
+    case OutputFormat::kHtml:
+      return ToHtml(diff, options.max_changes);
+    default:
+      return absl::InvalidArgumentError(
+          absl::StrCat("a diff cannot be written as ", ToString(options.format),
+                       "; use text, json or html"));
+  }
+}
+
+}  // namespace pipeloom

@@ -1,0 +1,80 @@
+#include "pipeloom/viz/print_figures.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "pipeloom/ir/simulator.h"
+#include "pipeloom/ir/status_macros.h"
+#include "support/json.h"
+#include "support/strings.h"
+#include "support/text.h"
+#include "viz/src/draw/strings.h"
+
+namespace pipeloom {
+namespace {
+
+// Past this many ranks, the table leaves the list of their peaks to the JSON.
+constexpr int kListedRanks = 16;
+
+std::string ToJson(const std::vector<SourceFigures>& results) {
+  std::vector<std::string> objects;
+  objects.reserve(results.size());
+  for (const auto& [source, figures] : results) {
+    objects.push_back(absl::StrCat(
+        "\n  {\"source\": ", JsonString(source), ", ",
+        figures.ok() ? viz::JsonMembers(*figures)
+                     : "\"error\": " +
+                           JsonString(std::string(figures.status().message())),
+        "}"));
+  }
+  return absl::StrCat("{\"results\": [", absl::StrJoin(objects, ","), "\n]}\n");
+}
+
+std::string ToTable(const std::vector<SourceFigures>& results) {
+  std::vector<std::vector<std::string>> rows = {
+      {"schedule", "step", "span", "bubble", "peak memory", "by rank"}};
+  for (const auto& [source, figures] : results) {
+    if (!figures.ok()) {
+      rows.push_back({Printable(source), "-", "-", "-", "-", "-"});
+      continue;
+    }
+    std::vector<std::string> peaks;
+    double most = 0;
+    for (const double peak : figures->peak_memory) {
+      most = std::max(most, peak);
+      if (peaks.size() <= kListedRanks)
+        peaks.push_back(peaks.size() < kListedRanks ? viz::Number(peak)
+                                                    : "...");
+    }
+    rows.push_back({Printable(source), viz::Number(figures->step),
+                    viz::Number(figures->span), viz::Percent(figures->bubble),
+                    viz::Number(most), absl::StrJoin(peaks, " ")});
+  }
+  return Table(rows, "lrrrrl");
+}
+
+}  // namespace
+
+absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
+                                       const Costs& costs) {
+  PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
+  absl::StatusOr<Timeline> timeline = Simulate(schedule, costs);
+  if (!timeline.ok())
+    return absl::FailedPreconditionError(timeline.status().message());
+  return Figures{timeline->step, timeline->span, timeline->bubble,
+                 std::move(timeline->peak_memory)};
+}
+
+absl::StatusOr<std::string> PrintFigures(
+    const std::vector<SourceFigures>& results, OutputFormat format) {
+  if (format == OutputFormat::kText) return ToTable(results);
+  if (format == OutputFormat::kJson) return ToJson(results);
+  return absl::InvalidArgumentError(absl::StrCat(
+      "figures cannot be written as ", ToString(format), "; use text or json"));
+}
+
+}  // namespace pipeloom
