@@ -47,7 +47,7 @@ if(PIPELOOM_EXECUTOR STREQUAL "AUTO")
 else()
   find_package(Libtorch REQUIRED)
 endif()
-if(Libtorch_FOUND AND NOT Libtorch_VERSION MATCHES "^2\\.14\\.")
-  message(WARNING "pipeloom is tested with PyTorch 2.14, and this is ${Libtorch_VERSION}. If the "
-                  "executor does not compile, PIPELOOM_EXECUTOR=OFF builds the rest.")
+if(Libtorch_FOUND AND NOT Libtorch_VERSION MATCHES "^2\\.1[0-4]\\.")
+  message(WARNING "pipeloom is made for PyTorch 2.10 to 2.14, and this is ${Libtorch_VERSION}. If "
+                  "the executor does not compile, PIPELOOM_EXECUTOR=OFF builds the rest.")
 endif()

@@ -26,6 +26,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/autograd/accumulate.h"
+#include "executor/src/torch_versions.h"
 
 namespace pipeloom::internal {
 namespace {
@@ -193,7 +194,7 @@ class Root final : public Node {
   c10::SmallVector<std::pair<uint64_t, uint32_t>, 8> ready_;
 };
 
-void Run(c10::intrusive_ptr<Root> root) {
+void Run(NodeRef<Root> root) {
   autograd::Engine& engine = autograd::Engine::get_default_engine();
   if (root->plain() && typeid(engine) == typeid(autograd::Engine)) {
     const c10::NoGradGuard no_grad;
@@ -212,7 +213,7 @@ void Run(c10::intrusive_ptr<Root> root) {
 void RunBackwardPass(Seeds seeds) {
   if (seeds.edges.empty()) return;
   Tensors fresh;
-  Run(c10::make_intrusive<Root>(std::move(seeds), fresh));
+  Run(MakeNode<Root>(std::move(seeds), fresh));
 
   // Autograd adopts a weight's first gradient without a copy even if that is a
   // view of another tensor, as in `x + positions.unsqueeze(0)` with one row.

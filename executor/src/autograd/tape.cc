@@ -28,11 +28,12 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/autograd/backward_pass.h"
+#include "executor/src/torch_versions.h"
 
 namespace pipeloom {
 namespace internal {
 
-using NodePtr = decltype(torch::autograd::Edge::function);
+using NodePtr = NodeRef<torch::autograd::Node>;
 
 // Collects the gradients that reach it.
 class Sink : public PlainNode {
@@ -82,7 +83,9 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::Edge;
 using autograd::Node;
+using internal::MakeNode;
 using internal::NodePtr;
+using internal::NodeRef;
 using internal::RunBackwardPass;
 using internal::Seeds;
 using internal::Sink;
@@ -176,7 +179,7 @@ class InputHalf final : public Sink {
   Product product_;
 };
 
-using Sinks = c10::SmallVector<c10::intrusive_ptr<Sink>, 2>;
+using Sinks = c10::SmallVector<NodeRef<Sink>, 2>;
 
 // Points one edge of `node` elsewhere.
 void Redirect(Node& node, uint32_t edge, NodePtr target) {
@@ -248,7 +251,7 @@ class Walk {
   // W runs `node` on the gradients that `stand_in` got in I.
   struct Cut {
     NodePtr node;
-    c10::intrusive_ptr<Sink> stand_in;
+    NodeRef<Sink> stand_in;
     InputHalf* half = nullptr;
   };
 
@@ -293,15 +296,14 @@ class Walk {
       Sink*& stand_in = targets[i]->stand_in;
       if (is_weight(i) && !stand_in) {
         const NodePtr& target = edges[i].function;
-        cuts_.push_back({target, c10::make_intrusive<Sink>(*target)});
+        cuts_.push_back({target, MakeNode<Sink>(*target)});
         stand_in = cuts_.back().stand_in.get();
       }
       if (stand_in) Redirect(*node, i, stand_in->getptr());
       if (split) input_edges[i] = std::exchange(edges[i], Edge());
     }
     if (split) {
-      auto half = c10::make_intrusive<InputHalf>(node, *product,
-                                                 std::move(input_edges));
+      auto half = MakeNode<InputHalf>(node, *product, std::move(input_edges));
       visit.stand_in = half.get();
       cuts_.push_back({node, half, half.get()});
     }
@@ -341,7 +343,7 @@ struct Tape::State {
 
   Phase phase = Phase::kRecording;
   // Null for an input that cannot have a gradient.
-  c10::SmallVector<c10::intrusive_ptr<Sink>, 2> inputs;
+  Sinks inputs;
   autograd::edge_list outputs;
   // What I leaves for W.
   Seeds deferred;
@@ -359,7 +361,7 @@ at::Tensor Tape::Watch(const at::Tensor& input) {
   // stage before has saved is still caught.
   at::Tensor alias = input.tensor_data();
   if (autograd::isDifferentiableType(alias.scalar_type())) {
-    state_->inputs.back() = c10::make_intrusive<Sink>(alias);
+    state_->inputs.back() = MakeNode<Sink>(alias);
     autograd::impl::set_gradient_edge(alias, {state_->inputs.back(), 0});
   }
   return alias;

@@ -1,7 +1,6 @@
 """The executor, on modules and the trainer's own process groups."""
 
 import contextlib
-import contextvars
 import functools
 import os
 import weakref
@@ -31,6 +30,7 @@ from pipeloom.executor.options import (
 )
 from pipeloom.executor.sharded_norm import ShardedNorm
 from pipeloom.executor.stage import Call, Runner, Stage
+from pipeloom.executor.torch_versions import context_for_autograd
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
 
@@ -409,9 +409,7 @@ class Executor:
                 if runner.wrappers:
                     stack.enter_context(runner.wrappers.step())
             if self.device.type != "cpu":
-                # As torch.autograd.backward does, for the engine's device threads.
-                torch._C._stash_obj_in_tls("context", contextvars.copy_context())
-                stack.callback(torch._C._remove_obj_from_tls, "context")
+                stack.enter_context(context_for_autograd())
             max_norm = options.get("max_grad_norm")
             loss, losses, outputs, norm = blocking(
                 native.run,

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from pipeloom.executor.torch_versions import fsdp_param_groups
+
 
 class _Touch(torch.autograd.Function):
     """Its backward reaches each weight, and adds nothing to it."""
@@ -117,7 +119,7 @@ class Wrappers:
                 state._root_post_backward_final_callback()
 
     def _groups(self) -> list[Any]:
-        return [group for state in self._states for group in state._fsdp_param_groups]
+        return [group for state in self._states for group in fsdp_param_groups(state)]
 
     def _finish_gathers(self) -> None:
         for gather in self._gathers:

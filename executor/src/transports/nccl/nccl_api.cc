@@ -15,6 +15,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "executor/src/torch_versions.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -130,7 +131,9 @@ class SystemApi final : public NcclApi {
                 "cudaStreamCreateWithPriority"));
       const c10::Stream stream(c10::Stream::UNSAFE, device,
                                reinterpret_cast<c10::StreamId>(handle));
-      if (NativeHandle(stream, handle) == handle) return stream;
+      // A libtorch that cannot be asked is old, and its numbering is known.
+      if (internal::NativeHandle(stream).value_or(handle) == handle)
+        return stream;
       cudaStreamDestroy(handle);
       return absl::UnimplementedError(
           "this libtorch numbers external CUDA streams in an unknown way; use "
@@ -229,16 +232,6 @@ class SystemApi final : public NcclApi {
   }
 
  private:
-  // An older libtorch cannot be asked, and its numbering is known.
-  template <typename Stream>
-  static void* NativeHandle(Stream stream, void* known) {
-    if constexpr (requires { stream.native_handle(); }) {
-      return stream.native_handle();
-    } else {
-      return known;
-    }
-  }
-
   std::mutex mutex_;
   std::vector<c10::Stream> spare_;
 };
