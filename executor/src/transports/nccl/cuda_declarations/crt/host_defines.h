@@ -1,4 +1,4 @@
-// The CUDA runtime's headers include two files that come with nvcc, and not
+// The CUDA runtime's headers include three files that come with nvcc, and not
 // with the runtime's own packages. Host code needs only these annotations from
 // them. This folder is searched last, so the real files win where they exist.
 
