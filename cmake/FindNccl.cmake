@@ -19,7 +19,9 @@ find_library(Nccl_CUDART_LIBRARY NAMES cudart libcudart.so.13 libcudart.so.12 NA
 
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(
-  Nccl REQUIRED_VARS Nccl_LIBRARY Nccl_INCLUDE_DIR Nccl_CUDART_LIBRARY Nccl_CUDART_INCLUDE_DIR)
+  Nccl REQUIRED_VARS Nccl_LIBRARY Nccl_INCLUDE_DIR Nccl_CUDART_LIBRARY Nccl_CUDART_INCLUDE_DIR
+  REASON_FAILURE_MESSAGE
+    "Set Nccl_ROOT, or do without the NCCL transport: -DCMAKE_DISABLE_FIND_PACKAGE_Nccl=ON.")
 
 if(Nccl_FOUND)
   set(Nccl_INCLUDE_DIRS ${Nccl_INCLUDE_DIR} ${Nccl_CUDART_INCLUDE_DIR})

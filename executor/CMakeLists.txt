@@ -10,7 +10,12 @@ set_source_files_properties(
   PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/src/transports/gloo/gloo_declarations)
 
 # -DCMAKE_DISABLE_FIND_PACKAGE_Nccl=ON builds without NCCL even where it is installed.
-find_package(Nccl)
+# A wheel goes to other machines, so its PyTorch decides and not what this one has.
+if(NOT SKBUILD)
+  find_package(Nccl)
+elseif(EXISTS ${Libtorch_PREFIX}/lib/libtorch_cuda.so AND NOT CMAKE_DISABLE_FIND_PACKAGE_Nccl)
+  find_package(Nccl REQUIRED)
+endif()
 if(Nccl_FOUND)
   target_link_libraries(pipeloom_executor PRIVATE ${Nccl_LIBRARIES})
   list(TRANSFORM Nccl_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE nccl_options)

@@ -24,14 +24,15 @@ except ModuleNotFoundError as error:
 if str(torch.__version__) != TORCH_VERSION:
     raise ImportError(
         f"pipeloom's executor was built against PyTorch {TORCH_VERSION}, "
-        f"and PyTorch {torch.__version__} is installed. {_REBUILD}"
+        f"and PyTorch {torch.__version__} is installed. Install that PyTorch, or a pipeloom "
+        f"that was built for yours. {_REBUILD}"
     )
 try:
     from pipeloom import _executor as extension
 except ImportError as error:
     raise ImportError(
-        f"pipeloom's executor cannot be loaded, as happens with another build of PyTorch "
-        f"{TORCH_VERSION} than the one that it was built against. {_REBUILD}"
+        f"pipeloom's executor cannot be loaded ({error}), as happens with another build of "
+        f"PyTorch {TORCH_VERSION} than the one that it was built against. {_REBUILD}"
     ) from error
 
 __all__ = ["blocking", "extension"]
