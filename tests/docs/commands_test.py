@@ -93,6 +93,9 @@ class Checker:
         self.has_flags("train_gpt", arguments)
 
     def dev(self, command, *arguments):
+        while command.startswith("--") and arguments:
+            assert f"[{command} VERSION]" in self.shell(f"'{ROOT}/dev' --help").stdout
+            _, command, *arguments = arguments
         assert f"\n  {command} " in self.shell(f"'{ROOT}/dev' --help").stdout
         if command == "exec":
             self.check(*arguments)

@@ -27,7 +27,7 @@ class User:
 
     def __init__(self, root, build, home):
         self.home, self.clone = home, home / "pipeloom-clone"
-        ours = [folder.resolve() for folder in (build, root / ".conda", root / ".venv")]
+        ours = [(root / folder).resolve() for folder in (build, ".conda", ".venv", ".envs")]
 
         def is_ours(path):
             return path.startswith("/") and any(map(Path(path).resolve().is_relative_to, ours))
