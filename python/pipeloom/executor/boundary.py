@@ -25,7 +25,8 @@ _NOTE_SHAPE = (1,) * 11
 def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     # The module is slow to import, and there is no DTensor without it.
     module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    # Another thread may be halfway through importing it.
+    return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def _key(mesh: "DeviceMesh") -> tuple[tuple[str, ...], Any]:

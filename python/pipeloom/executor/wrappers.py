@@ -58,10 +58,8 @@ class Wrappers:
         for ddp in self._replicated:
             _check(ddp)
         # The module is slow to import, and nothing is sharded without it.
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        self.sharded: list[Any] = [
-            each for each in modules if fsdp is not None and isinstance(each, fsdp.FSDPModule)
-        ]
+        fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+        self.sharded: list[Any] = [each for each in modules if isinstance(each, fsdp)]
         self._states = list(dict.fromkeys(each._get_fsdp_state() for each in self.sharded))
         self._syncing: list[DistributedDataParallel] = []
         self._gathers: list[Any] = []
