@@ -121,7 +121,7 @@ if(SKBUILD)
   install(DIRECTORY python/pipeloom/ DESTINATION . COMPONENT python
           FILES_MATCHING PATTERN *.py PATTERN *.pyi PATTERN py.typed PATTERN __pycache__ EXCLUDE)
   # PyTorch is imported before _executor is, so its libraries are loaded by then.
-  foreach(extension pipeloom_python_core pipeloom_python_executor)
+  foreach(extension pipeloom_python_core pipeloom_python_executor pipeloom_python_sim)
     if(TARGET ${extension})
       pipeloom_set_install_rpath(${extension} .)
       install(TARGETS ${extension} DESTINATION . COMPONENT python)

@@ -57,6 +57,8 @@ find_library(Libtorch_PYTHON_LIBRARY torch_python HINTS ${PIPELOOM_TORCH_FOLDER}
 pipeloom_add_extension(executor bindings/executor.cc bindings/interrupt.cc)
 target_link_libraries(pipeloom_python_executor PRIVATE pipeloom::executor
                                                        ${Libtorch_PYTHON_LIBRARY})
+pipeloom_add_extension(sim bindings/sim.cc)
+target_link_libraries(pipeloom_python_sim PRIVATE pipeloom::sim ${Libtorch_PYTHON_LIBRARY})
 # The version is kept in _core, which loads whichever PyTorch is installed.
 target_compile_definitions(pipeloom_python_core
                            PRIVATE PIPELOOM_TORCH_VERSION="${PIPELOOM_TORCH_VERSION}")

@@ -24,8 +24,8 @@
 #include "pipeloom/executor/observers/finite_check.h"
 #include "pipeloom/executor/observers/profiler.h"
 #include "pipeloom/executor/observers/tracer.h"
+#include "pipeloom/executor/transport_registry.h"
 #include "pipeloom/executor/transports/c10d.h"
-#include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/ir/costs_io.h"
 
 namespace pipeloom::python {
@@ -137,11 +137,14 @@ std::shared_ptr<Transport> MakeNccl(py::handle store, int rank, int size,
                                     std::vector<int> members,
                                     c10::Device device, double timeout) {
   const World world = {FromTorch<c10d::Store>(store), rank, size};
-  const NcclOptions options = {.device = device,
-                               .ranks = std::move(members),
-                               .timeout = Milliseconds(timeout)};
+  // An accelerator's default is its counterpart of NCCL. The CPU's is not.
+  const TransportOptions options = {.name = device.is_cpu() ? "nccl" : "",
+                                    .device = device,
+                                    .world = world,
+                                    .ranks = std::move(members),
+                                    .timeout = Milliseconds(timeout)};
   return DestroyedWithoutGil(
-      Get(WithoutGil([&] { return MakeNcclTransport(world, options); })));
+      Get(WithoutGil([&] { return MakeTransport(options); })));
 }
 
 Stage MakeStage(const py::dict& fields) {

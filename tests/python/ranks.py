@@ -1,7 +1,8 @@
 """Runs a test's body on several ranks, and holds a pipeline against the unsplit model.
 
 Ranks are forked, which spares each the seconds that importing torch takes. A fork is only safe
-before the first backward, so a test does all its work inside the ranks.
+before the first backward, so a test does all its work inside the ranks. On the simulated
+accelerator one process is forked, whose threads are the ranks.
 """
 
 import copy
@@ -11,8 +12,10 @@ import signal
 import tempfile
 import traceback
 import warnings
+import zlib
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,15 +24,56 @@ WIDTH = 6
 PATIENCE = 600
 
 
-def _main(rank, size, folder, body, report):
+# For a test that passes its argument `on` to on_ranks.
+everywhere = pytest.mark.parametrize("on", ["cpu", "sim-c10d", "sim-nccl"])
+
+_on = "cpu"
+
+
+def device():
+    return torch.device("cpu" if _on == "cpu" else f"sim:{torch.sim.current_device()}")
+
+
+def transport():
+    return "nccl" if _on == "sim-nccl" else "c10d"
+
+
+def seed(number):
+    """Simulated ranks share the CPU's generator, so all that is random is drawn on device()."""
+    (torch if _on == "cpu" else torch.sim).manual_seed(number)
+
+
+def _simulate(size, body, overlapping):
+    from pipeloom._simulated import Machine
+
+    def seeded(rank):
+        seed(0)
+        body(rank)
+
+    # Each test has its own timing, and about half have the implicit launch order.
+    first = zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].rpartition("::")[2].encode()) % 12
+    for number in range(first, first + min(12, int(os.environ.get("PIPELOOM_SEEDS", 1)))):
+        machine = Machine(size, seed=number, implicit_launch_order=overlapping or number % 12 > 5)
+        try:
+            machine.run(seeded)
+        finally:
+            machine.check()
+
+
+def _main(rank, size, folder, body, report, on, overlapping):
+    global _on
+    _on = on
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         signal.signal(signal.SIGINT, signal.default_int_handler)
         torch.set_num_threads(1)
         torch.set_default_dtype(torch.float64)
-        torch.manual_seed(0)
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
-        body(rank)
+        if on == "cpu":
+            seed(0)
+            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+            body(rank)
+        else:
+            _simulate(size, body, overlapping)
         report.send(None)
     except BaseException:
         report.send(traceback.format_exc())
@@ -38,8 +82,12 @@ def _main(rank, size, folder, body, report):
     os._exit(0)
 
 
-def on_ranks(size):
-    """A decorator that runs `body(rank)` at once, and fails with the first rank's error."""
+def on_ranks(size, on="cpu", overlapping=False):
+    """A decorator that runs `body(rank)` at once, and fails with the first rank's error.
+
+    On the simulated accelerator a race, a misuse of NCCL or a deadlock fails it too. Stages with
+    collectives of their own are `overlapping`, and always get the implicit launch order.
+    """
 
     def run(body):
         context = multiprocessing.get_context("fork")
@@ -47,9 +95,10 @@ def on_ranks(size):
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This process .* is multi-threaded")
             try:
-                for rank in range(size):
+                for rank in range(size if on == "cpu" else 1):
                     ours, theirs = context.Pipe()
-                    process = context.Process(target=_main, args=(rank, size, folder, body, theirs))
+                    arguments = rank, size, folder, body, theirs, on, overlapping
+                    process = context.Process(target=_main, args=arguments)
                     process.start()
                     theirs.close()
                     processes.append(process)
@@ -70,8 +119,12 @@ def on_ranks(size):
     return run
 
 
+def linear(kind=nn.Linear, inputs=WIDTH, outputs=WIDTH):
+    return kind(inputs, outputs, device=device())
+
+
 def block():
-    return nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.Tanh(), nn.Linear(2 * WIDTH, WIDTH))
+    return nn.Sequential(linear(outputs=2 * WIDTH), nn.Tanh(), linear(inputs=2 * WIDTH))
 
 
 def twins(count, make=block):
@@ -81,7 +134,7 @@ def twins(count, make=block):
 
 
 def data(*shape):
-    return torch.randn(*shape, WIDTH), torch.randn(*shape, WIDTH)
+    return tuple(torch.randn(*shape, WIDTH, device=device()) for _ in range(2))
 
 
 def mse(output, target):

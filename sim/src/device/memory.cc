@@ -41,7 +41,30 @@ void Prune(Block& block) {
   });
 }
 
+// Reports the accesses that the owner's next use of the block could overtake.
+void JudgeFree(Block& block) {
+  Device& device = Devices()[block.owner.device];
+  Prune(block);
+  Clock known = device.stream(block.owner.stream).clock;
+  known.Join(HostKnowledge(device));
+  for (const Block::Access& access : block.history) {
+    if (access.op->KnownTo(known) ||
+        std::ranges::count(block.recorded, access.op->actor.stream) > 0) {
+      continue;
+    }
+    Shared::Note(
+        device.shared->report.races,
+        absl::StrCat("memory was freed for reuse on ", ToString(block.owner),
+                     ", which has not waited for ",
+                     Describe(*access.op, access.use)));
+  }
+}
+
 }  // namespace
+
+void JudgeFreesAtReuse(Actor stream) {
+  Devices()[stream.device].stream(stream.stream).judged_at_reuse = true;
+}
 
 Block::Block(size_t size)
     : data(static_cast<std::byte*>(::operator new(size, kAlignment))),
@@ -59,8 +82,9 @@ Block* Allocate(Actor stream, size_t size) {
   free.pop_back();
   block->owner = stream;
   block->generation = device.generation;
+  if (device.stream(stream.stream).judged_at_reuse) JudgeFree(*block);
   Poison({block, 0, size});
-  // Free() has judged the old accesses. Only those still to happen matter.
+  // The old accesses have been judged. Only those still to happen matter.
   std::erase_if(block->history, [](const Block::Access& access) {
     return !access.deferred || !access.op->pending();
   });
@@ -83,20 +107,7 @@ void Free(Block* block) {
   std::shared_ptr<Block> kept =
       std::move(LiveBlocks().extract(block->data).mapped());
   Device& device = Devices()[block->owner.device];
-  Prune(*block);
-  Clock known = device.stream(block->owner.stream).clock;
-  known.Join(HostKnowledge(device));
-  for (const Block::Access& access : block->history) {
-    if (access.op->KnownTo(known) ||
-        std::ranges::count(block->recorded, access.op->actor.stream) > 0) {
-      continue;
-    }
-    Shared::Note(
-        device.shared->report.races,
-        absl::StrCat("memory was freed for reuse on ", ToString(block->owner),
-                     ", which has not waited for ",
-                     Describe(*access.op, access.use)));
-  }
+  if (!device.stream(block->owner.stream).judged_at_reuse) JudgeFree(*block);
   if (block->generation != device.generation) return;
   device.allocated_bytes -= static_cast<int64_t>(block->size);
   // After recordStream a block is reused only when that is safe; never is.

@@ -67,6 +67,11 @@ void Poison(const Range& range);
 std::vector<std::shared_ptr<Op>> Declare(const std::shared_ptr<Op>& op,
                                          const Range& range, Use use);
 
+// A free is a race unless the block's stream has already waited for its other
+// users. After this, `stream` need only have waited by the time that it gets
+// the block again, which is all that CUDA asks and all that FSDP2 does.
+void JudgeFreesAtReuse(Actor stream);
+
 }  // namespace pipeloom::sim::internal
 
 #endif  // PIPELOOM_SIM_SRC_DEVICE_MEMORY_H_

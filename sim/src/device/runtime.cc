@@ -232,7 +232,12 @@ void Await(Lock& lock, Device& device, Blocked blocked,
   const bool is_host = device.host == std::this_thread::get_id();
   if (is_host) device.blocked = std::move(blocked);
   while (!RunUntil(*shared, ready)) {
-    if (!BreakDeadlock(*shared)) State().changed.wait(lock);
+    if (BreakDeadlock(*shared)) continue;
+    shared->options.around_sleep([&] {
+      State().changed.wait(lock);
+      lock.unlock();
+    });
+    lock.lock();
   }
   if (is_host) device.blocked = {};
 }

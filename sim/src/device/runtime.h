@@ -104,6 +104,8 @@ struct Stream {
   double time = 0;
   // If set, why nothing may be issued here now.
   const char* reserved = nullptr;
+  // See JudgeFreesAtReuse().
+  bool judged_at_reuse = false;
 };
 
 // What the devices of one Machine share.

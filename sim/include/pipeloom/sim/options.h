@@ -4,6 +4,7 @@
 #define PIPELOOM_SIM_OPTIONS_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -42,6 +43,11 @@ struct MachineOptions {
   // An abort gives the peers an asynchronous error, as it may over a network.
   // Over NVLink they learn nothing.
   bool peers_see_abort = true;
+
+  // Runs each `sleep` of a host that waits for another. Threads that share a
+  // lock which processes would not, such as Python's, give it up here.
+  std::function<void(const std::function<void()>& sleep)> around_sleep =
+      [](const auto& sleep) { sleep(); };
 
   // Milliseconds on the streams' own clock, which timed events read.
   double operator_time = 0.01;

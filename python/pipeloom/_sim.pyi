@@ -1,0 +1,23 @@
+from datetime import timedelta
+
+import torch
+from torch._C._distributed_c10d import Backend, Store
+
+NUM_DEVICES: int
+
+class Report:
+    races: list[str]
+    violations: list[str]
+    deadlocks: list[str]
+    host_waits: int
+    open_communicators: int
+
+class Machine:
+    def __init__(self, devices: int, seed: int, implicit_launch_order: bool, /) -> None: ...
+    def device(self, number: int, /) -> torch.device: ...
+    def report(self) -> Report: ...
+    def check(self) -> None: ...
+
+def make_backend(store: Store, rank: int, size: int, timeout: timedelta, /) -> Backend: ...
+def judge_frees_at_reuse(stream: torch.Stream, /) -> None: ...
+def default_generator(device: torch.device, /) -> torch.Generator: ...
