@@ -1,4 +1,4 @@
-"""pipeloom.Executor, on Gloo ranks."""
+"""pipeloom.Executor, on Gloo ranks and on the simulated accelerator."""
 
 import copy
 import gc
@@ -11,26 +11,40 @@ import traceback
 import weakref
 from pathlib import Path
 
+import pipeloom
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import WIDTH, assert_same_gradients, block, chain, data, mse, on_ranks, twins
+from pipeloom import Batch, Executor, ExecutorError, Stage
+from ranks import (
+    WIDTH,
+    assert_same_gradients,
+    block,
+    chain,
+    data,
+    device,
+    everywhere,
+    linear,
+    mse,
+    on_ranks,
+    transport,
+    twins,
+)
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-
-import pipeloom
-from pipeloom import Batch, Executor, ExecutorError, Stage
 
 
 def make(name, parts, rank, loss=mse, **options):
     schedule = pipeloom.load(name)
     mine = schedule.stages_of(rank)
+    options |= {"device": device(), "transport": transport()}
     return Executor(schedule, [parts[index] for index in mine], loss, **options), mine
 
 
-def test_every_schedule_gives_the_reference():
-    @on_ranks(2)
+@everywhere
+def test_every_schedule_gives_the_reference(on):
+    @on_ranks(2, on)
     def _(rank):
         for generator in pipeloom.generators():
             if generator.forward_only:
@@ -69,10 +83,11 @@ class Join(nn.Linear):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_nested_data_of_changing_lengths(recompute):
-    @on_ranks(3)
+@everywhere
+def test_nested_data_of_changing_lengths(on, recompute):
+    @on_ranks(3, on)
     def _(rank):
-        parts = [kind(WIDTH, WIDTH) for kind in (Spread, Middle, Join)]
+        parts = [linear(kind) for kind in (Spread, Middle, Join)]
         reference = copy.deepcopy(parts)
         stages = [Stage(part, recompute=recompute) for part in parts]
 
@@ -86,7 +101,8 @@ def test_nested_data_of_changing_lengths(recompute):
             batches = []
             for length in lengths:
                 x, y = data(length)
-                ids, mask = torch.randint(5, (length, 1)), torch.rand(length, 1)
+                ids = torch.randint(5, (length, 1), device=device())
+                mask = torch.rand(length, 1, device=device())
                 output = chain(reference, {"x": x.clone(), "ids": ids}, mask=mask, scale=3)
                 (loss(output, [y], 3) / sum(lengths)).backward()
                 batches.append(
@@ -115,8 +131,9 @@ class Checkpointed(nn.Module):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_stages(reentrant):
-    @on_ranks(2)
+@everywhere
+def test_checkpointed_stages(on, reentrant):
+    @on_ranks(2, on)
     def _(rank):
         for name in ("interleaved", "zb-v"):
             parts, reference = twins(4, lambda: Checkpointed(reentrant))
@@ -131,8 +148,9 @@ def test_checkpointed_stages(reentrant):
             assert len(calls) == 2 * 4
 
 
-def test_replicas_tied_weights_and_clipping():
-    @on_ranks(4)
+@everywhere
+def test_replicas_tied_weights_and_clipping(on):
+    @on_ranks(4, on)
     def _(rank):
         pipelines = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
         replicas = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
@@ -188,8 +206,9 @@ def test_one_ranks_bad_step_option_fails_both():
             executor.step(**({"clip": 1} if rank == 0 else {}))
 
 
-def test_a_skip_connection_with_routes():
-    @on_ranks(3)
+@everywhere
+def test_a_skip_connection_with_routes(on):
+    @on_ranks(3, on)
     def _(rank):
         parts, reference = twins(3)
         x, y = data(4)
@@ -234,8 +253,9 @@ def explode(*_):
 
 
 @pytest.mark.parametrize("where", ["forward", "backward", "loss", "hook"])
-def test_an_exception_keeps_its_traceback_and_reaches_the_peer(where):
-    @on_ranks(2)
+@everywhere
+def test_an_exception_keeps_its_traceback_and_reaches_the_peer(on, where):
+    @on_ranks(2, on)
     def _(rank):
         last = {"forward": explode, "backward": Bomb.apply}.get(where, block())
         loss = explode if where == "loss" else mse
@@ -248,6 +268,7 @@ def test_an_exception_keeps_its_traceback_and_reaches_the_peer(where):
         expected = ZeroDivisionError if rank == 1 else ExecutorError
         with pytest.raises(expected, match="the stage blew up") as raised:
             executor.step(Batch(x, target=y))
+            executor.synchronize()
         if rank == 1:
             assert traceback.extract_tb(raised.value.__traceback__)[-1].name == "explode"
             assert "stage 1, microbatch 0" in raised.value.__notes__[0]
@@ -373,8 +394,9 @@ def test_observers(tmp_path):
     assert len(list((tmp_path / "flight").iterdir())) == 2
 
 
-def test_overlapped_pairs_plan_edits_and_context():
-    @on_ranks(2)
+@everywhere
+def test_overlapped_pairs_plan_edits_and_context(on):
+    @on_ranks(2, on)
     def _(rank):
         parts, reference = twins(4)
         pairs, plans, contexts = [], [], []

@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 
+import pipeloom
 import pipeloom.bridge
 import pipeloom.pipelining as ours
 import pytest
@@ -11,7 +12,22 @@ import torch
 import torch.distributed as dist
 import torch.distributed.pipelining as theirs
 from pipeloom.pipelining._sharding import add_unshards
-from ranks import WIDTH, assert_same_gradients, block, chain, data, mse, on_ranks, twins, whole
+from ranks import (
+    WIDTH,
+    assert_same_gradients,
+    block,
+    chain,
+    data,
+    device,
+    everywhere,
+    linear,
+    mse,
+    on_ranks,
+    seed,
+    transport,
+    twins,
+    whole,
+)
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,8 +36,6 @@ from torch.distributed.tensor import Replicate, Shard, distribute_module, distri
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-
-import pipeloom
 
 SINGLE = ["GPipe", "1F1B"]
 V = ["ZBVZeroBubble", "DualPipeV"]
@@ -35,12 +49,14 @@ def placed(name, rank):
 
 def build(library, name, parts, rank, loss=mse, group=None, get_mesh=None, csv=None, **arguments):
     stages = [
-        library.PipelineStage(parts[i], i, len(parts), CPU, group=group, get_mesh=get_mesh)
+        library.PipelineStage(parts[i], i, len(parts), device(), group=group, get_mesh=get_mesh)
         for i in placed(name, rank)
     ]
     schedules = library.schedules
     kind = schedules._PipelineScheduleRuntime if csv else schedules.get_schedule_class(name)
     single = issubclass(kind, schedules.PipelineScheduleSingle)
+    if library is ours:
+        arguments["transport"] = transport()
     schedule = kind(stages[0] if single else stages, n_microbatches=4, loss_fn=loss, **arguments)
     if csv:
         schedule._load_csv(str(csv))
@@ -62,7 +78,7 @@ def tensor_parallel(part, mesh, boundary, first, last):
 
 def train(library, name, rank, mesh=None, mode=None, csv=None):
     """The one training script. Returns its losses, outputs and gradients."""
-    torch.manual_seed(1)
+    seed(1)
     parts = [block() for _ in range(2 if name in SINGLE else 4)]
     group, replica = None, 0
     if mesh is not None:
@@ -98,16 +114,17 @@ def train(library, name, rank, mesh=None, mode=None, csv=None):
 
 
 @pytest.mark.parametrize("mode", [None, "fsdp", "tp", "dtensor"])
-def test_one_script_gives_the_same_under_both_imports(tmp_path, mode):
+@everywhere
+def test_one_script_gives_the_same_under_both_imports(on, tmp_path, mode):
     csv = tmp_path / "schedule.csv"
     pipeloom.load("v-half:p=2,m=4").save(csv)
     cases = [*((name, None) for name in SEVEN), (V[0], csv)]
     if mode is not None and "PIPELOOM_SEEDS" not in os.environ:
         cases = [("1F1B" if mode == "tp" else "DualPipeV", None)]
 
-    @on_ranks(2 if mode is None else 4)
+    @on_ranks(2 if mode is None else 4, on, overlapping=True)
     def _(rank):
-        mesh = mode and init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "inner"))
+        mesh = mode and init_device_mesh(device().type, (2, 2), mesh_dim_names=("pp", "inner"))
         for name, file in cases:
             wanted = train(theirs, name, rank, mesh, mode, file)
             actual = train(ours, name, rank, mesh, mode, file)
@@ -143,11 +160,12 @@ class Masked(nn.Linear):
         return super().forward(x) * mask
 
 
-def test_split_calls_accumulate_with_changing_shapes():
-    @on_ranks(2)
+@everywhere
+def test_split_calls_accumulate_with_changing_shapes(on):
+    @on_ranks(2, on)
     def _(rank):
         for name in ("1F1B", "ZBVZeroBubble"):
-            parts, reference = twins(2 if name in SINGLE else 4, lambda: Masked(WIDTH, WIDTH))
+            parts, reference = twins(2 if name in SINGLE else 4, lambda: linear(Masked))
             placeholders = [nn.Linear(1, 1, device="meta") for _ in parts]
 
             def loss(output, target, weight, shift):
@@ -159,7 +177,7 @@ def test_split_calls_accumulate_with_changing_shapes():
                 stage.submod = parts[stage.stage_index]
             for lengths in ([8] * 4, [12, 3, 5, 1]):
                 xs, ys = zip(*(data(2, length) for length in lengths), strict=True)
-                kwarg_mbs = [{"mask": torch.rand(2, n, 1), "name": "text"} for n in lengths]
+                kwarg_mbs = [{"mask": torch.rand_like(x[..., :1]), "name": "text"} for x in xs]
                 call = {
                     "arg_mbs": [(x,) for x in xs] if 0 in mine else None,
                     "kwarg_mbs": kwarg_mbs,
@@ -168,7 +186,7 @@ def test_split_calls_accumulate_with_changing_shapes():
                     "loss_kwarg_mbs": [{"shift": m} for m in range(4)],
                     "return_outputs": False,
                 }
-                with torch.autocast("cpu", enabled=False, cache_enabled=False):
+                with torch.autocast(device().type, enabled=False, cache_enabled=False):
                     wanted = [
                         loss(chain(reference, xs[m], **kwarg_mbs[m]), ys[m], 3, m) for m in range(4)
                     ]
@@ -195,8 +213,9 @@ class Handed(torch.autograd.Function):
         return ctx.gradient * scale, None, None
 
 
-def test_scale_grads_reaches_a_loss_with_its_own_backward_and_the_input():
-    @on_ranks(2)
+@everywhere
+def test_scale_grads_reaches_a_loss_with_its_own_backward_and_the_input(on):
+    @on_ranks(2, on)
     def _(rank):
         parts, reference = twins(3)
         x, y = data(8)
@@ -463,10 +482,11 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_replicas_reduce_once_in_a_step(wrapper):
-    @on_ranks(4)
+@everywhere
+def test_replicas_reduce_once_in_a_step(on, wrapper):
+    @on_ranks(4, on, overlapping=True)
     def _(rank):
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+        mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("pp", "dp"))
         index, replica = divmod(rank, 2)
         reductions = []
 
@@ -519,10 +539,11 @@ def test_replicas_reduce_once_in_a_step(wrapper):
             assert_same_gradients(parts, reference, mine)
 
 
-def test_fsdp_sums_split_backwards_in_its_reduce_dtype():
-    @on_ranks(1)
+@everywhere
+def test_fsdp_sums_split_backwards_in_its_reduce_dtype(on):
+    @on_ranks(1, on, overlapping=True)
     def _(rank):
-        mesh = init_device_mesh("cpu", (1,))
+        mesh = init_device_mesh(device().type, (1,))
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float64)
         models = twins(2)
         x, y = data(8)
@@ -539,11 +560,12 @@ def test_fsdp_sums_split_backwards_in_its_reduce_dtype():
         assert_close(split, unsplit, rtol=1e-12, atol=0)
 
 
-def test_uneven_shards_and_a_dtensor_loss_cross():
-    @on_ranks(4)
+@everywhere
+def test_uneven_shards_and_a_dtensor_loss_cross(on):
+    @on_ranks(4, on, overlapping=True)
     def _(rank):
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "tp"))
-        parts, reference = twins(4, lambda: nn.Linear(WIDTH, WIDTH))
+        mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("pp", "tp"))
+        parts, reference = twins(4, linear)
         x, y = data(12)
         wanted = (chain(reference, x) - y).square().sum()
         wanted.backward()
@@ -555,6 +577,7 @@ def test_uneven_shards_and_a_dtensor_loss_cross():
             lambda output, target: (output - target).square().sum(),
             group=mesh.get_group("pp"),
             reduction="sum",
+            transport=transport(),
         )
         batches = [
             pipeloom.Batch(x, target=y)
