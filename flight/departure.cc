@@ -4,7 +4,7 @@
 #include <iterator>
 
 #include "absl/strings/str_cat.h"
-#include "flight/causes.h"
+#include "flight/scene.h"
 
 namespace pipeloom::flight {
 namespace {

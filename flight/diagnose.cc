@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "flight/causes.h"
+#include "flight/scene.h"
 #include "support/text.h"
 
 namespace pipeloom {

@@ -2,10 +2,10 @@
 
 #include <string>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "flight/causes.h"
-#include "flight/phrases.h"
+#include "absl/strings/strip.h"
+#include "flight/cause.h"
+#include "flight/scene.h"
 
 namespace pipeloom::flight {
 
@@ -13,8 +13,7 @@ using Trigger = Scene::Trigger;
 
 Trigger Classify(const absl::Status& failure) {
   // A hook may return any code.
-  if (absl::StrContains(failure.message(), kHookFailed) &&
-      !absl::IsAborted(failure)) {
+  if ((CausesOf(failure) & kHookFailed) != 0 && !absl::IsAborted(failure)) {
     return Trigger::kError;
   }
   if (absl::IsDeadlineExceeded(failure)) return Trigger::kTimeout;
@@ -25,27 +24,25 @@ Trigger Classify(const absl::Status& failure) {
 Finding OwnError(const Scene& scene) {
   const absl::Status& failure = scene.record(scene.first).failure;
   const std::string message(failure.message());
+  const uint8_t causes = CausesOf(failure);
   // Every rank reports a refused handshake, so the first is no more to blame.
-  if (absl::IsFailedPrecondition(failure) &&
-      absl::StrContains(message, kDisagreeOn)) {
+  if ((causes & kRanksDisagree) != 0) {
     return {.kind = FindingKind::kMismatch,
             .candidates = scene.Where([](const auto&) { return true; }),
             .explanation = message};
   }
-  const bool mismatch = absl::IsInvalidArgument(failure) &&
-                        (absl::StrContains(message, kShapesAreStatic) ||
-                         absl::StrContains(message, kSizeMismatch));
-  // The executor starts an error with its rank in the pipeline, and the action.
+  // That is its rank in the pipeline, where a finding gives the global one.
   const std::string own =
       absl::StrCat("rank ", scene.record(scene.first).identity.rank, ", ");
   const Position& position = scene.position(scene.first);
   const std::string detail =
-      message.starts_with(own) && position.entry != nullptr
+      (causes & kNamesAction) != 0 && position.entry != nullptr
           ? absl::StrCat("in step ", position.entry->step, " at ",
-                         message.substr(own.size()))
+                         absl::StripPrefix(message, own))
           : absl::StrCat(Describe(position), ": ", message);
   return scene.Blame(
-      mismatch ? FindingKind::kMismatch : FindingKind::kError, {scene.first},
+      (causes & kWrongSize) != 0 ? FindingKind::kMismatch : FindingKind::kError,
+      {scene.first},
       absl::StrCat("rank ", scene.first, " failed first, ", detail));
 }
 

@@ -11,8 +11,10 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "flight/cause.h"
 #include "flight/json.h"
 #include "flight/layout.h"
 #include "pipeloom/ir/files.h"
@@ -74,13 +76,30 @@ std::optional<FlightEntry> ReadEntry(const Slot& slot, int num_ranks,
                     .stage = slot.stage,
                     .microbatch = slot.microbatch,
                     .other_stage = slot.other_stage};
-    if (entry.action.kind > ActionKind::kReduceGrad) return std::nullopt;
+    if (!IsKnown(entry.action.kind)) return std::nullopt;
     if (slot.kind == FlightKind::kCompute) return entry;
     if (!is_rank(slot.peer)) return std::nullopt;
     entry.peer = slot.peer;
   }
+  entry.queue = slot.queue;
   if (slot.kind != FlightKind::kWait) entry.payload = ReadPayload(slot, dtypes);
   return entry;
+}
+
+// Version 1 stored only an error's code and text.
+uint8_t CausesInWording(const absl::Status& error, int rank) {
+  const auto says = [&](const char* phrase) {
+    return absl::StrContains(error.message(), phrase);
+  };
+  uint8_t causes = says("hook failed") ? flight::kHookFailed : 0;
+  if (absl::IsFailedPrecondition(error) && says("disagree on"))
+    causes |= flight::kRanksDisagree;
+  if (absl::IsInvalidArgument(error) &&
+      (says("shapes are static") || says("size mismatch")))
+    causes |= flight::kWrongSize;
+  if (absl::StartsWith(error.message(), absl::StrCat("rank ", rank, ", ")))
+    causes |= flight::kNamesRank | flight::kNamesAction;
+  return causes;
 }
 
 // `written_since` is the count of entries once `bytes` had been read. It tells
@@ -131,6 +150,11 @@ absl::StatusOr<FlightRecord> Parse(std::string_view bytes,
     return absl::InvalidArgumentError(
         absl::StrCat("its identity is damaged: ", identified.message()));
   }
+  record.failure = flight::WithCause(
+      record.failure,
+      header.version > 1
+          ? header.failure_causes
+          : CausesInWording(record.failure, record.identity.rank));
 
   // Keeps the unbroken run of entries that ends with the latest.
   bytes.remove_prefix(sizeof(header) + header.identity_bytes);

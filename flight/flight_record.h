@@ -74,6 +74,8 @@ struct FlightEntry {
   std::optional<Collective> collective;
   // The other end of a message, as a rank of the pipeline.
   int peer = kNone;
+  // The queue that it was issued on. Version 1 has 0 throughout.
+  int queue = 0;
   FlightPayload payload;
   // When the host entered and left it.
   FlightTime start = 0;
@@ -96,6 +98,7 @@ struct FlightRecord {
   // The longest time without a heartbeat.
   FlightTime pause_start = 0;
   FlightTime pause_end = 0;
+  // With its causes, as cause.h reads them.
   absl::Status failure;
   FlightTime failed = 0;
   // SIGTERM or SIGINT, if one of them ended the process.

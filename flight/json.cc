@@ -64,6 +64,7 @@ Json ToJson(const FlightEntry& entry) {
     json["stage"] = entry.action.stage;
     json["microbatch"] = entry.action.microbatch;
   }
+  if (entry.kind != FlightKind::kCompute) json["queue"] = entry.queue;
   if (entry.peer != kNone) json["peer"] = entry.peer;
   if (entry.payload.tensors > 0) {
     json["tensors"] = entry.payload.tensors;
@@ -75,22 +76,25 @@ Json ToJson(const FlightEntry& entry) {
 
 Json ToJson(const FlightRecord& record) {
   Json json = ToJson(record.identity);
-  json.update({{"run_id", Hex(record.run_id)},
-               {"created", Microseconds(record.created)},
-               {"ready", Microseconds(record.ready)},
-               {"heartbeat", Microseconds(record.heartbeat)},
-               {"pause_start", Microseconds(record.pause_start)},
-               {"pause_end", Microseconds(record.pause_end)},
-               {"failed", Microseconds(record.failed)},
-               {"failure",
-                record.failure.ok() ? Json() : Json(record.failure.ToString())},
-               {"signalled", Microseconds(record.signalled)},
-               {"signal", record.signal == 0 ? Json() : Json(record.signal)},
-               {"closed", Microseconds(record.closed)},
-               {"open", record.open_at != 0},
-               {"cut_off", record.cut_off},
-               {"dropped", record.dropped},
-               {"entries", Json::array()}});
+  json.update(
+      {{"run_id", Hex(record.run_id)},
+       {"created", Microseconds(record.created)},
+       {"ready", Microseconds(record.ready)},
+       {"heartbeat", Microseconds(record.heartbeat)},
+       {"pause_start", Microseconds(record.pause_start)},
+       {"pause_end", Microseconds(record.pause_end)},
+       {"failed", Microseconds(record.failed)},
+       {"failure", record.failure.ok()
+                       ? Json()
+                       : Json(record.failure.ToString(
+                             absl::StatusToStringMode::kWithNoExtraData))},
+       {"signalled", Microseconds(record.signalled)},
+       {"signal", record.signal == 0 ? Json() : Json(record.signal)},
+       {"closed", Microseconds(record.closed)},
+       {"open", record.open_at != 0},
+       {"cut_off", record.cut_off},
+       {"dropped", record.dropped},
+       {"entries", Json::array()}});
   for (const FlightEntry& entry : record.entries) {
     json["entries"].push_back(ToJson(entry));
   }

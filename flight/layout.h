@@ -1,8 +1,9 @@
-// Version 1 of a flight record's bytes, which are little-endian:
+// Version 2 of a flight record's bytes, which are little-endian:
 //
 //   Header | the identity, as JSON padded with spaces | `capacity` Slots
 //
-// Entry n, counted from 1, is in slot n % capacity.
+// Entry n, counted from 1, is in slot n % capacity. Version 1 has zeros for
+// `failure_causes` and `queue`.
 
 #ifndef PIPELOOM_FLIGHT_LAYOUT_H_
 #define PIPELOOM_FLIGHT_LAYOUT_H_
@@ -16,7 +17,7 @@
 namespace pipeloom::flight {
 
 inline constexpr std::string_view kMagic = "PLFLIGHT";
-inline constexpr uint32_t kVersion = 1;
+inline constexpr uint32_t kVersion = 2;
 inline constexpr std::string_view kExtension = ".flight";
 
 // The fields are those of FlightRecord.
@@ -40,7 +41,8 @@ struct Header {
   FlightTime failed;
   int32_t signal;
   int32_t failure_code;
-  char reserved[16];
+  uint8_t failure_causes;
+  char reserved[15];
   char failure[3968];
 };
 
@@ -73,7 +75,8 @@ struct Slot {
   uint8_t dtype;
   uint8_t num_dims;
   uint8_t num_ranks;
-  char reserved[5];
+  char reserved[3];
+  uint16_t queue;
   uint32_t dims[kDims];
   int32_t ranks[kRanks];
 };

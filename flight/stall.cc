@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "flight/causes.h"
+#include "flight/scene.h"
 
 namespace pipeloom::flight {
 namespace {

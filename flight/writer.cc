@@ -14,6 +14,7 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "flight/cause.h"
 #include "flight/json.h"
 
 namespace pipeloom::flight {
@@ -166,6 +167,7 @@ void Writer::Fail(const absl::Status& reason) {
   std::string(reason.message())
       .copy(header_->failure, sizeof(header_->failure) - 1);
   header_->failure_code = static_cast<int32_t>(reason.code());
+  header_->failure_causes = CausesOf(reason);
   Publish(header_->failed, Now());
 }
 

@@ -61,7 +61,12 @@ std::string EscapeXml(const std::string& text) {
 }
 
 absl::Status WithPlace(std::string_view place, const absl::Status& error) {
-  return {error.code(), absl::StrCat(Printable(place), ": ", error.message())};
+  absl::Status placed(error.code(),
+                      absl::StrCat(Printable(place), ": ", error.message()));
+  error.ForEachPayload([&](absl::string_view type, const absl::Cord& payload) {
+    placed.SetPayload(type, payload);
+  });
+  return placed;
 }
 
 }  // namespace pipeloom

@@ -32,7 +32,7 @@ std::string Table(const std::vector<std::vector<std::string>>& rows,
 // be printable, but for line ends.
 std::string EscapeXml(const std::string& text);
 
-// The same error, with `place` before its message.
+// The same error and payloads, with `place` before its message.
 absl::Status WithPlace(std::string_view place, const absl::Status& error);
 
 }  // namespace pipeloom

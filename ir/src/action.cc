@@ -14,8 +14,9 @@ std::string_view ToString(ActionKind kind) {
   constexpr std::string_view kNames[] = {
       "F",      "I",      "W",      "B",       "OVERLAP_F_B", "SEND_F",
       "RECV_F", "SEND_B", "RECV_B", "UNSHARD", "RESHARD",     "REDUCE_GRAD"};
-  const auto index = static_cast<size_t>(kind);
-  return index < std::size(kNames) ? kNames[index] : "?";
+  static_assert(!IsKnown(static_cast<ActionKind>(std::size(kNames))),
+                "every kind needs a name");
+  return IsKnown(kind) ? kNames[static_cast<size_t>(kind)] : "?";
 }
 
 std::string ToString(const Action& action) {

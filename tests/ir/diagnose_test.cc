@@ -11,6 +11,7 @@
 #include <random>
 
 #include "absl/strings/str_cat.h"
+#include "flight/cause.h"
 #include "flight/flight_record.h"
 #include "flight/writer.h"
 #include "pipeloom/ir/files.h"
@@ -57,6 +58,7 @@ class FlightFileTest : public testing::Test {
                         .tensors = 1,
                         .dtype = 1,
                         .num_dims = 2,
+                        .queue = 300,
                         .dims = {2, 16}};
       writer->End(writer->Commit(), /*enqueued=*/false);
     }
@@ -89,6 +91,8 @@ TEST_F(FlightFileTest, KeepsTheLatestEntriesAndOpensWhileInUse) {
   writer->Fail(absl::InternalError("later"));
   const FlightRecord live = Must(ReadFlightRecord(first_));
   ExpectTwentySends(live);
+  EXPECT_EQ(live.entries.back().queue, 300);
+  EXPECT_THAT(FlightRecordsToJson({live}), HasSubstr(R"("queue":300)"));
   EXPECT_NE(live.open_at, 0);
   EXPECT_EQ(live.closed, 0);
   EXPECT_THAT(FlightRecordsToJson({live}), HasSubstr(R"("host":"node\"7")"));
@@ -101,6 +105,34 @@ TEST_F(FlightFileTest, KeepsTheLatestEntriesAndOpensWhileInUse) {
 TEST_F(FlightFileTest, VersionOneStillOpens) {
   ExpectTwentySends(
       Must(ReadFlightRecord(test::SourceDir() / "tests/ir/data/v1.flight")));
+}
+
+TEST_F(FlightFileTest, OnlyVersionOneTakesCausesFromTheWording) {
+  using enum absl::StatusCode;
+  const struct {
+    absl::StatusCode code;
+    const char* text;
+    int causes;
+  } cases[] = {
+      {kDeadlineExceeded, "a pre hook failed: late", flight::kHookFailed},
+      {kFailedPrecondition, "ranks disagree on it", flight::kRanksDisagree},
+      {kInvalidArgument, "shapes are static, but", flight::kWrongSize},
+      {kInvalidArgument, "size mismatch: rank 0 sends", flight::kWrongSize},
+      {kUnknown, "rank 0, 0F1: no", flight::kNamesRank | flight::kNamesAction},
+      // What a stage throws may say anything.
+      {kUnknown, "the heads disagree on a size", 0},
+      {kUnknown, "size mismatch, got input (2)", 0}};
+  for (const auto& c : cases) {
+    SCOPED_TRACE(c.text);
+    std::filesystem::remove_all(folder_);
+    Write(0, 1)->Fail(flight::WithCause({c.code, c.text}, flight::kNamesRank));
+    std::string bytes = Must(ReadFile(first_));
+    EXPECT_EQ(flight::CausesOf(Must(ParseFlightRecord(bytes)).failure),
+              flight::kNamesRank);
+    bytes[8] = 1;
+    EXPECT_EQ(flight::CausesOf(Must(ParseFlightRecord(bytes)).failure),
+              c.causes);
+  }
 }
 
 TEST_F(FlightFileTest, SurvivesTheEndOfItsProcess) {
@@ -142,11 +174,11 @@ TEST_F(FlightFileTest, BadInputIsNamed) {
   EXPECT_THAT(ParseFlightRecord(bytes.substr(0, 500)), FailsWith("cut off"));
   EXPECT_TRUE(
       Must(ParseFlightRecord(bytes.substr(0, bytes.size() - 400))).cut_off);
-  bytes[8] = 2;
+  bytes[8] = 3;
   ASSERT_OK(WriteFile(folder_ + "/newer.flight", bytes));
   EXPECT_THAT(Must(ReadFlightFolder(folder_)).problems,
               ElementsAre(HasSubstr("newer.flight: it is a flight record of "
-                                    "version 2")));
+                                    "version 3")));
   EXPECT_THAT(flight::Writer::Create({.folder = first_, .capacity = 1}),
               FailsWith("cannot write the flight record"));
   EXPECT_THAT(flight::Writer::Create({.folder = folder_}),
@@ -346,26 +378,23 @@ TEST_F(DiagnoseTest, AnErrorIsBlamedOnItsSourceDespiteClockSkew) {
   Expect(kError, {2}, "in 2B5 (stage 2, microbatch 5, step 0): bo\uFFFDm");
 }
 
-// The texts are spelt out, since records that hold them outlive a release.
-TEST_F(DiagnoseTest, KnowsTheExecutorsErrorsByCodeAndPhrase) {
+TEST_F(DiagnoseTest, KnowsTheExecutorsErrorsByTheirCause) {
   using enum absl::StatusCode;
   const struct {
     absl::StatusCode code;
-    const char* text;
+    uint8_t cause;
     FindingKind kind;
     std::vector<int> culprits;
-  } cases[] = {
-      {kDeadlineExceeded, "a pre hook failed: late", kError, {1}},
-      {kFailedPrecondition, "the ranks disagree on weight 0", kMismatch, {}},
-      {kInvalidArgument, "shapes are static, but", kMismatch, {1}},
-      {kInvalidArgument, "size mismatch: rank 0 sends", kMismatch, {1}},
-      // What a stage throws may say anything.
-      {kUnknown, "the heads disagree on a size", kError, {1}},
-      {kUnknown, "size mismatch, got input (2)", kError, {1}}};
+  } cases[] = {{kDeadlineExceeded, flight::kHookFailed, kError, {1}},
+               {kFailedPrecondition, flight::kRanksDisagree, kMismatch, {}},
+               {kInvalidArgument, flight::kWrongSize, kMismatch, {1}},
+               {kInvalidArgument, 0, kError, {1}}};
   for (const auto& c : cases) {
     MakeJob(2);
-    Rank(1).Compute(Action::F(1, 5), 2, kNever).Fail({c.code, c.text}, 3);
-    Expect(c.kind, c.culprits, c.text);
+    Rank(1)
+        .Compute(Action::F(1, 5), 2, kNever)
+        .Fail(flight::WithCause({c.code, "size mismatch"}, c.cause), 3);
+    Expect(c.kind, c.culprits, "size mismatch");
   }
 }
 

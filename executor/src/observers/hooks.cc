@@ -7,8 +7,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "flight/phrases.h"
+#include "flight/cause.h"
 #include "pipeloom/executor/catch.h"
+#include "support/strings.h"
 
 namespace pipeloom {
 
@@ -75,8 +76,9 @@ namespace {
 absl::Status Call(const Hook& hook, const HookEvent& event, const char* when) {
   absl::Status status = Catching([&] { return hook(event); });
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat("a ", when, " ", flight::kHookFailed,
-                                      ": ", status.message())};
+  return flight::WithCause(
+      WithPlace(absl::StrCat("a ", when, " hook failed"), status),
+      flight::kHookFailed);
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ absl::Status WeighByRows(Call& call) {
   if (const auto empty = std::ranges::find(rows, 0.0); empty != rows.end()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("microbatch %d has no rows, so it has no mean loss; "
-                        "use Reduction::kSum or kPerToken",
+                        "reduce the losses by their sum, or per token",
                         empty - rows.begin()));
   }
   const double total = std::accumulate(rows.begin(), rows.end(), 0.0);
@@ -56,8 +56,7 @@ absl::Status WeighLosses(Call& call, Reduction reduction, int count) {
   const std::optional<double>& tokens = call.options.token_count;
   if (tokens.has_value() != (reduction == Reduction::kPerToken)) {
     return absl::InvalidArgumentError(
-        "StepOptions::token_count is needed for Reduction::kPerToken, and for "
-        "no other");
+        "token_count is needed for the reduction per token, and for no other");
   }
   if (tokens.has_value() && !IsPositive(*tokens)) {
     return absl::InvalidArgumentError(
@@ -73,7 +72,7 @@ absl::Status CheckTrainingOptions(const StepOptions& step,
                                   const ExecutorOptions& options) {
   if (c10::InferenceMode::is_enabled()) {
     return absl::FailedPreconditionError(
-        "a training step cannot run in inference mode; call Evaluate");
+        "a training step cannot run in inference mode; evaluate instead");
   }
   if (!IsPositive(step.loss_scale)) {
     return absl::InvalidArgumentError(absl::StrFormat(

@@ -9,8 +9,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "executor/src/run/receive_backlog.h"
+#include "flight/cause.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/status_macros.h"
+#include "support/strings.h"
 
 namespace pipeloom::internal {
 
@@ -57,8 +59,9 @@ absl::Status Interpreter::Run(Program& program, Call& call) {
         in_collective ? absl::StrCat("the all-reduce of ",
                                      ToString(plan.collectives[place_.index]))
                       : DescribePlace(place_);
-    return {status.code(),
-            absl::StrCat("rank ", rank_, ", ", place, ": ", status.message())};
+    return flight::WithCause(
+        WithPlace(absl::StrCat("rank ", rank_, ", ", place), status),
+        flight::kNamesRank | flight::kNamesAction);
   }
   JoinTrainersReductions();
   TotalLoss(call);

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "flight/phrases.h"
+#include "flight/cause.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -39,10 +39,13 @@ absl::Status CheckSendable(const at::Tensor& tensor, int position,
 }
 
 absl::Status ShapeChange(const std::string& what) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(flight::kShapesAreStatic, ", but ", what,
-                   " in the first step; use Shapes::kDynamic, or call "
-                   "ForgetShapes() on every rank before such a step"));
+  return flight::WithCause(
+      absl::InvalidArgumentError(absl::StrCat(
+          "shapes are static, but ", what,
+          " in the first step; use Shapes::kDynamic, or call "
+          "ForgetShapes() on every rank before such a step (in Python, "
+          "shapes=\"dynamic\" or forget_shapes())")),
+      flight::kWrongSize);
 }
 
 }  // namespace

@@ -8,11 +8,12 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "flight/cause.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/status_macros.h"
+#include "support/strings.h"
 
 namespace pipeloom::internal {
 
@@ -109,12 +110,13 @@ void Watchdog::SetTimeout(milliseconds timeout) {
 }
 
 void Watchdog::Fail(const absl::Status& cause) {
-  // Peers are told the reason too, so it must say whose it is.
+  // Peers are told the reason too, so it must say whose it is. Word from a peer
+  // does.
   const absl::Status reason =
-      absl::StartsWith(cause.message(), "rank ")
+      absl::IsAborted(cause) ||
+              (flight::CausesOf(cause) & flight::kNamesRank) != 0
           ? cause
-          : absl::Status(cause.code(), absl::StrCat("rank ", options_.rank,
-                                                    ": ", cause.message()));
+          : WithPlace(absl::StrCat("rank ", options_.rank), cause);
   {
     const std::lock_guard lock(mutex_);
     if (!failure_.ok()) return;
@@ -187,11 +189,13 @@ absl::Status Watchdog::CheckProgress() {
   const PlanStep* place = on_device ? tracked_.front().place
                                     : place_.load(std::memory_order_relaxed);
   const char* activity = activity_ != nullptr ? activity_ : "the end of a step";
-  return absl::DeadlineExceededError(
-      absl::StrFormat("rank %d timed out: %s made no progress for %g s, at %s",
-                      options_.rank, on_device ? "its device" : "it",
-                      static_cast<double>(limit.count()) / 1000,
-                      place != nullptr ? DescribePlace(*place) : activity));
+  return flight::WithCause(
+      absl::DeadlineExceededError(absl::StrFormat(
+          "rank %d timed out: %s made no progress for %g s, at %s",
+          options_.rank, on_device ? "its device" : "it",
+          static_cast<double>(limit.count()) / 1000,
+          place != nullptr ? DescribePlace(*place) : activity)),
+      flight::kNamesRank);
 }
 
 void Watchdog::Watch(absl::Status (Watchdog::*check)()) {

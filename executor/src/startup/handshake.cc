@@ -17,7 +17,7 @@
 #include "absl/strings/str_split.h"
 #include "executor/src/run/layout.h"
 #include "executor/src/startup/all_gather.h"
-#include "flight/phrases.h"
+#include "flight/cause.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -81,10 +81,13 @@ absl::Status CompareSettings(const std::vector<Greeting>& greetings,
                               ? greetings[rank][index]
                               : Setting("", "none");
       if (theirs[2] == first[index][2]) continue;
-      return absl::FailedPreconditionError(absl::StrFormat(
-          "the ranks of %s %s %s: rank 0 has %s, and rank %d has %s", group,
-          flight::kDisagreeOn, first[index][1], describe(first[index]), rank,
-          describe(theirs)));
+      return flight::WithCause(
+          absl::FailedPreconditionError(
+              absl::StrFormat("the ranks of %s disagree on %s: rank 0 has %s, "
+                              "and rank %d has %s",
+                              group, first[index][1], describe(first[index]),
+                              rank, describe(theirs))),
+          flight::kRanksDisagree);
     }
   }
   return absl::OkStatus();

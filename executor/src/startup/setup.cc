@@ -102,7 +102,7 @@ absl::Status CheckStage(const Stage& stage, const StageGraph& graph,
     if (std::ranges::count(consumers, consumer) == 0) {
       return Invalid(
           "stage %d has a route to stage %d, which it does not feed; add the "
-          "edge to Schedule::skips",
+          "edge to the schedule's skips",
           stage.index, consumer);
     }
     if (std::ranges::any_of(outputs, [](int output) { return output < 0; })) {

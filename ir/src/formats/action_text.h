@@ -17,8 +17,7 @@ constexpr bool IsWellFormed(const Action& action) {
     return action.other_kind == ActionKind::kBackward ||
            action.other_kind == ActionKind::kBackwardInput;
   }
-  return action.kind <= ActionKind::kReduceGrad &&
-         action.other_kind == ActionKind::kBackward &&
+  return IsKnown(action.kind) && action.other_kind == ActionKind::kBackward &&
          action.other_microbatch == kNone &&
          (IsMessage(action.kind) || action.other_stage == kNone) &&
          (!IsSharding(action.kind) || action.microbatch == kNone);

@@ -163,7 +163,7 @@ int ReadIndex(const Json& object, const char* key) {
 
 ActionKind ReadKind(const Json& value) {
   const auto& name = value.get_ref<const std::string&>();
-  for (int i = 0; i <= static_cast<int>(ActionKind::kReduceGrad); ++i) {
+  for (int i = 0; IsKnown(static_cast<ActionKind>(i)); ++i) {
     const auto kind = static_cast<ActionKind>(i);
     if (ToString(kind) == name) return kind;
   }

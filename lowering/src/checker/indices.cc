@@ -115,8 +115,7 @@ class StepChecks {
 
  private:
   const char* CheckPlace(const Action& action) const {
-    if (action.kind > ActionKind::kReduceGrad)
-      return "there is no such kind of action";
+    if (!IsKnown(action.kind)) return "there is no such kind of action";
     if (!InRange(action.stage, plan_.num_stages()) ||
         plan_.placement[action.stage] != rank_) {
       return "its stage is not on this rank";

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "flight/phrases.h"
+#include "flight/cause.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/transports/exchange.h"
 #include "pipeloom/ir/status_macros.h"
@@ -132,10 +132,11 @@ class Group {
   static absl::Status Copy(Link link, const at::Tensor& from,
                            const at::Tensor& to) {
     if (from.nbytes() != to.nbytes()) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("%s: rank %d sends %d bytes, but rank %d receives %d",
-                          flight::kSizeMismatch, link.source, from.nbytes(),
-                          link.destination, to.nbytes()));
+      return flight::WithCause(
+          absl::InvalidArgumentError(absl::StrFormat(
+              "size mismatch: rank %d sends %d bytes, but rank %d receives %d",
+              link.source, from.nbytes(), link.destination, to.nbytes())),
+          flight::kWrongSize);
     }
     if (from.nbytes() > 0) {
       std::memcpy(to.mutable_data_ptr(), from.const_data_ptr(), from.nbytes());

@@ -29,20 +29,53 @@ enum class ActionKind : uint8_t {
   kReduceGrad,      // REDUCE_GRAD
 };
 
+enum class ActionGroup : uint8_t {
+  kCompute,
+  kSend,
+  kRecv,
+  kSharding,
+  kUnknown
+};
+
+// kUnknown for a number that is no ActionKind.
+constexpr ActionGroup GroupOf(ActionKind kind) {
+  switch (kind) {
+    case ActionKind::kForward:
+    case ActionKind::kBackwardInput:
+    case ActionKind::kBackwardWeight:
+    case ActionKind::kBackward:
+    case ActionKind::kOverlap:
+      return ActionGroup::kCompute;
+    case ActionKind::kSendForward:
+    case ActionKind::kSendBackward:
+      return ActionGroup::kSend;
+    case ActionKind::kRecvForward:
+    case ActionKind::kRecvBackward:
+      return ActionGroup::kRecv;
+    case ActionKind::kUnshard:
+    case ActionKind::kReshard:
+    case ActionKind::kReduceGrad:
+      return ActionGroup::kSharding;
+  }
+  return ActionGroup::kUnknown;
+}
+constexpr bool IsKnown(ActionKind kind) {
+  return GroupOf(kind) != ActionGroup::kUnknown;
+}
 constexpr bool IsCompute(ActionKind kind) {
-  return kind <= ActionKind::kOverlap;
+  return GroupOf(kind) == ActionGroup::kCompute;
 }
 constexpr bool IsSharding(ActionKind kind) {
-  return kind >= ActionKind::kUnshard;
-}
-constexpr bool IsMessage(ActionKind kind) {
-  return !IsCompute(kind) && !IsSharding(kind);
+  return GroupOf(kind) == ActionGroup::kSharding;
 }
 constexpr bool IsSend(ActionKind kind) {
-  return kind == ActionKind::kSendForward || kind == ActionKind::kSendBackward;
+  return GroupOf(kind) == ActionGroup::kSend;
 }
 constexpr bool IsRecv(ActionKind kind) {
-  return IsMessage(kind) && !IsSend(kind);
+  return GroupOf(kind) == ActionGroup::kRecv;
+}
+constexpr bool IsMessage(ActionKind kind) {
+  return IsSend(kind) || IsRecv(kind);
 }
 
 // What one stage hands to another for one microbatch: activations when they

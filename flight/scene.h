@@ -1,7 +1,7 @@
 // The causes that diagnosis looks for, each by itself.
 
-#ifndef PIPELOOM_FLIGHT_CAUSES_H_
-#define PIPELOOM_FLIGHT_CAUSES_H_
+#ifndef PIPELOOM_FLIGHT_SCENE_H_
+#define PIPELOOM_FLIGHT_SCENE_H_
 
 #include <optional>
 #include <string>
@@ -70,4 +70,4 @@ std::optional<Finding> FindStraggler(const Scene& scene);
 
 }  // namespace pipeloom::flight
 
-#endif  // PIPELOOM_FLIGHT_CAUSES_H_
+#endif  // PIPELOOM_FLIGHT_SCENE_H_

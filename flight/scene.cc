@@ -1,4 +1,4 @@
-#include "flight/causes.h"
+#include "flight/scene.h"
 
 #include <algorithm>
 #include <utility>
