@@ -132,8 +132,13 @@ class Checker:
             assert Path(sys.executable).with_name("python").exists()
         elif arguments[:2] == ("-m", "pytest"):
             assert all((ROOT / path).exists() for path in arguments[2:])
+        elif arguments[0] == "-m":
+            self.module(*arguments[1:])
         else:
             self.parses(*arguments)
+
+    def module(self, name, *arguments):
+        self.parses(f"python/{name.replace('.', '/')}/__main__.py", *arguments)
 
     def torchrun(self, *arguments):
         for module in "torch", "transformers":
@@ -141,7 +146,8 @@ class Checker:
         from torch.distributed.run import parse_args
 
         launch = parse_args(arguments)
-        self.parses(launch.training_script, *launch.training_script_args)
+        check = self.module if launch.module else self.parses
+        check(launch.training_script, *launch.training_script_args)
 
     def pip(self, command, *arguments):
         self.has_flags(f"'{sys.executable}' -m pip {command}", arguments)

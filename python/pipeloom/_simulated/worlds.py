@@ -58,7 +58,7 @@ class _NoCache(dict[Any, Any]):
 def install() -> None:
     distributed_c10d._world = _CurrentWorld()  # type: ignore[assignment]
     # For the groups that DTensor looks up by name. A backward sees those of its forward's thread.
-    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)  # type: ignore[attr-defined]
     # DTensor caches by mesh, and this field keeps the meshes of two ranks from being equal.
     DeviceMesh._thread_id = property(  # type: ignore[assignment]
         lambda mesh: mesh._world_number,
