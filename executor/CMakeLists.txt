@@ -18,8 +18,10 @@ elseif(EXISTS ${Libtorch_PREFIX}/lib/libtorch_cuda.so AND NOT CMAKE_DISABLE_FIND
 endif()
 if(Nccl_FOUND)
   target_link_libraries(pipeloom_executor PRIVATE ${Nccl_LIBRARIES})
-  list(TRANSFORM Nccl_INCLUDE_DIRS PREPEND -isystem OUTPUT_VARIABLE nccl_options)
-  list(APPEND nccl_options -idirafter${CMAKE_CURRENT_SOURCE_DIR}/src/transports/nccl/cuda_declarations)
+  set(nccl_options ${Nccl_INCLUDE_DIRS} ${CMAKE_CURRENT_SOURCE_DIR}/src/transports/nccl/cuda_declarations)
+  # Naming one of the compiler's own folders would upset their order.
+  list(REMOVE_ITEM nccl_options ${CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES})
+  list(TRANSFORM nccl_options PREPEND -isystem)
   set_source_files_properties(
     src/transports/nccl/nccl_api.cc
     PROPERTIES COMPILE_DEFINITIONS PIPELOOM_HAVE_NCCL COMPILE_OPTIONS "${nccl_options}"

@@ -50,9 +50,13 @@ def test_nccls_header_needs_no_cuda_toolkit(root, cache, tmp_path):
             (tmp_path / name).symlink_to(f"{folders[1]}/{name}")
     shutil.copy(f"{folders[0]}/nccl.h", tmp_path)
     stand_ins = root / "executor/src/transports/nccl/cuda_declarations"
-    options = ["-std=c++20", "-fsyntax-only", "-xc++", f"-isystem{tmp_path}", f"-I{stand_ins}"]
+    options = ["-std=c++20", "-fsyntax-only", "-xc++", f"-isystem{tmp_path}", "-MD", "-MF-"]
     source = "#include <nccl.h>\nauto type = ncclBfloat16;"
-    run(cache["CMAKE_CXX_COMPILER"], *options, "-", input=source)
+    read = run(cache["CMAKE_CXX_COMPILER"], *options, f"-isystem{stand_ins}", "-", input=source)
+    assert f"{stand_ins}/nv/target" in read
+    # A toolkit may have linked its headers into the system's folders.
+    others = [path for path in read.split() if not path.startswith((str(tmp_path), str(root)))]
+    assert [path for path in others if "cuda" in os.path.realpath(path)] == []
 
 
 @pytest.fixture(scope="module")

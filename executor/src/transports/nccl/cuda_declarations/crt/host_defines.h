@@ -1,6 +1,7 @@
 // The CUDA runtime's headers include three files that come with nvcc, and not
 // with the runtime's own packages. Host code needs only these annotations from
-// them. This folder is searched last, so the real files win where they exist.
+// them. This folder is searched after the runtime's and before the system's, so
+// a toolkit's files are taken only with that toolkit's runtime.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_TRANSPORTS_NCCL_CUDA_DECLARATIONS_CRT_HOST_DEFINES_H_
 #define PIPELOOM_EXECUTOR_SRC_TRANSPORTS_NCCL_CUDA_DECLARATIONS_CRT_HOST_DEFINES_H_
