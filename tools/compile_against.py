@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("PIPELOOM_BUILD_DIR", ROOT / "build"))
 RELEASES = ["2.10.0", "2.11.0", "2.12.0", "2.13.0"]
 TARGETS = re.compile(r"/pipeloom_(executor|sim|python_(?!core)\w+)\.dir/(?!cmake_pch)")
+PRECOMPILED = ["ATen/ATen.h", "torch/csrc/autograd/engine.h", "absl/status/statusor.h"]
 TORCH_HEADER = re.compile(r"\S*/include/(?:ATen|c10|torch)/\S+")
 
 
@@ -36,22 +37,29 @@ def headers_of(version: str) -> Path:
     return folder / "include"
 
 
-def problems_of(entry: dict[str, str], headers: Path) -> str:
-    """What the compiler says against one entry of compile_commands.json."""
-    # The precompiled header holds the build's own libtorch.
-    compiler, *options = shlex.split(re.sub(r" (-o|-include) \S+", "", entry["command"]))
+def problems_of(command: list[str], headers: Path) -> str:
+    """Runs the compiler with `headers` first in its search, and returns its complaints."""
     first = [f"-isystem{headers}", f"-isystem{headers}/torch/csrc/api/include"]
-    result = subprocess.run(
-        [compiler, *first, *options, "-fsyntax-only", "-MD", "-MF", "-"],
-        cwd=entry["directory"],
-        capture_output=True,
-        text=True,
-    )
+    command = [command[0], *first, *command[1:], "-MD", "-MF-"]
+    result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True)
     if result.returncode != 0:
         return result.stderr
     # The build's own libtorch may share a folder with other libraries, and so be found too.
     strays = [path for path in TORCH_HEADER.findall(result.stdout) if str(headers) not in path]
-    return f"{entry['file']} includes {strays[0]}, which this release lacks\n" if strays else ""
+    return f"{strays[0]} is included, and this release lacks it\n" if strays else ""
+
+
+def check(units: dict[str, list[str]], headers: Path) -> str:
+    jobs = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", 1))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(jobs) as pool:
+        common = f"{scratch}/common.h"
+        Path(common).write_text("".join(f"#include <{name}>\n" for name in PRECOMPILED))
+        # It fits every unit only if it has no target's own macros.
+        plain = [word for word in next(iter(units.values())) if "-dpipeloom" not in word.lower()]
+        if problems := problems_of([*plain, "-xc++-header", common, f"-o{common}.gch"], headers):
+            return problems
+        commands = [[*units[file], "-include", common, "-fsyntax-only", file] for file in units]
+        return "".join(pool.map(problems_of, commands, [headers] * len(commands)))
 
 
 def main() -> int:
@@ -59,20 +67,23 @@ def main() -> int:
     parser.add_argument("versions", nargs="*", default=RELEASES, metavar="VERSION")
     versions = parser.parse_args().versions
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    entries = [entry for entry in entries if TARGETS.search(entry["command"])]
-    if not entries:
+    # Without the source, the object and the build's own precompiled header.
+    units = {
+        entry["file"]: shlex.split(re.sub(r" (-c|-o|-include) \S+| -O\d", "", entry["command"]))
+        for entry in entries
+        if TARGETS.search(entry["command"])
+    }
+    if not units:
         sys.exit(f"{BUILD} is configured without the executor")
     failed = False
-    with ThreadPoolExecutor(int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", 1))) as pool:
-        for version in versions:
-            try:
-                headers = headers_of(version)
-            except subprocess.CalledProcessError:
-                sys.exit(f"pip could not download PyTorch {version}")
-            problems = "".join(pool.map(problems_of, entries, [headers] * len(entries)))
-            verdict = "FAILED" if problems else f"ok, {len(entries)} units"
-            print(f"{problems}PyTorch {version}: {verdict}", flush=True)
-            failed |= bool(problems)
+    for version in versions:
+        try:
+            problems = check(units, headers_of(version))
+        except subprocess.CalledProcessError:
+            sys.exit(f"pip could not download PyTorch {version}")
+        verdict = "FAILED" if problems else f"ok, {len(units)} units"
+        print(f"{problems}PyTorch {version}: {verdict}", flush=True)
+        failed |= bool(problems)
     return int(failed)
 
 
