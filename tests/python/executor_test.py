@@ -448,6 +448,7 @@ def test_nothing_outlives_its_use():
         assert dead() is None
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this Gloo does not name its threads")
 def test_gloos_threads_stop_preempting_the_rank():
     def policies():
         tasks = Path("/proc/self/task").iterdir()

@@ -43,13 +43,21 @@ SEVEN = [*SINGLE, "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble", *V]
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(autouse=True)
+def no_warm_up(monkeypatch):
+    """An older PyTorch warms up the links of a V with a send to itself, which Gloo refuses."""
+    if torch.__version__ < "2.14":
+        monkeypatch.setattr(theirs.PipelineStage, "_get_init_p2p_neighbors_ops", lambda _: [])
+
+
 def placed(name, rank):
     return [rank] if name in SINGLE else [rank, 3 - rank] if name in V else [rank, rank + 2]
 
 
 def build(library, name, parts, rank, loss=mse, group=None, get_mesh=None, csv=None, **arguments):
+    meshes = {"get_mesh": get_mesh} if library is ours or torch.__version__ >= "2.12" else {}
     stages = [
-        library.PipelineStage(parts[i], i, len(parts), device(), group=group, get_mesh=get_mesh)
+        library.PipelineStage(parts[i], i, len(parts), device(), group=group, **meshes)
         for i in placed(name, rank)
     ]
     schedules = library.schedules
@@ -116,6 +124,8 @@ def train(library, name, rank, mesh=None, mode=None, csv=None):
 @pytest.mark.parametrize("mode", [None, "fsdp", "tp", "dtensor"])
 @everywhere
 def test_one_script_gives_the_same_under_both_imports(on, tmp_path, mode):
+    if mode == "dtensor" and torch.__version__ < "2.12":
+        pytest.skip("this PyTorch passes no DTensor between stages")
     csv = tmp_path / "schedule.csv"
     pipeloom.load("v-half:p=2,m=4").save(csv)
     cases = [*((name, None) for name in SEVEN), (V[0], csv)]
@@ -131,6 +141,7 @@ def test_one_script_gives_the_same_under_both_imports(on, tmp_path, mode):
             assert_close(actual, wanted, rtol=1e-12, atol=1e-14, msg=lambda m, n=name: f"{n}: {m}")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="the signatures are those of 2.14")
 def test_the_classes_are_shaped_like_pytorchs():
     names = [*SEVEN, "PipelineScheduleSingle", "PipelineScheduleMulti"]
     bases = ["PipelineScheduleSingle", "PipelineScheduleMulti", "_PipelineScheduleRuntime"]

@@ -42,7 +42,10 @@ def layout_to_lists(layout: Any) -> list[list[list[int]]]:
 
 
 def layout_from_lists(lists: Sequence[Sequence[Sequence[int]]]) -> Any:
-    """The reverse of `layout_to_lists`."""
+    """The reverse of `layout_to_lists`.
+
+    Before 2.13 one layout has several spellings that compare unequal, so compare the lists.
+    """
     from torch.distributed import _mesh_layout
 
     module: Any = _mesh_layout
