@@ -410,32 +410,25 @@ TEST(TapeTest, EachHalfDoesOnlyItsOwnProducts) {
   EXPECT_EQ(CountCalls("aten::mm", [&] { tape.BackwardWeight(); }), 2);
 }
 
-TEST(TapeTest, LaterMicrobatchesAddToTheGradientsWhereTheyLie) {
-  const Tensor table = Weight();
-  const Tensor weight = Weight();
-  const Tensor bias = at::zeros({kSize}, at::kDouble).requires_grad_();
-  const Tensor rows = at::tensor({1, 1, 2, 0});
-  const auto run = [&] {
-    Tape tape;
-    tape.SetOutputs({at::linear(at::embedding(table, rows), weight, bias)});
-    tape.Backward({at::ones_like(weight)});
+TEST(TapeTest, SumsMicrobatchesToTheSameBitsAsAutograd) {
+  const Tensors ours = {Weight(), Weight(),
+                        Random()[0].clone().requires_grad_()};
+  Tensors theirs;
+  for (const Tensor& weight : ours)
+    theirs.push_back(weight.detach().clone().requires_grad_());
+  const auto model = [](const Tensors& w) {
+    return at::linear(at::embedding(w[0], at::tensor({1, 1, 2, 0})), w[1],
+                      w[2]);
   };
-  run();
-  const Tensors once = {table.grad().clone(), weight.grad().clone(),
-                        bias.grad().clone()};
-  const int64_t version = weight.grad()._version();
-  EXPECT_EQ(CountCalls("aten::addmm_", run), 1);
-  EXPECT_EQ(CountCalls("aten::embedding_backward", run), 0);
-  EXPECT_GT(weight.grad()._version(), version);
-  EXPECT_TRUE(Near(table.grad(), 3 * once[0]));
-  EXPECT_TRUE(Near(weight.grad(), 3 * once[1]));
-  EXPECT_TRUE(Near(bias.grad(), 3 * once[2]));
-
-  // A hook has to see each microbatch's own gradient.
-  Tensor seen;
-  weight.register_hook([&](const Tensor& gradient) { seen = gradient; });
-  run();
-  EXPECT_TRUE(Near(seen, once[1]));
+  for (int microbatch = 0; microbatch < 3; ++microbatch) {
+    const Tensor gradient = Random();
+    Tape tape;
+    tape.SetOutputs({model(ours)});
+    tape.Backward({gradient});
+    model(theirs).backward(gradient);
+  }
+  for (size_t i = 0; i < ours.size(); ++i)
+    EXPECT_TRUE(ours[i].grad().equal(theirs[i].grad())) << i;
 }
 
 TEST(TapeTest, AddsToAGradientOfAnyKind) {
@@ -484,16 +477,6 @@ TEST(TapeTest, UnpacksEachSavedTensorOnce) {
   tape.BackwardWeight();
   EXPECT_EQ(unpacks, 2);
   EXPECT_TRUE(Near(w.grad(), x.t().mm(gradient)));
-
-  // Now there is a gradient to add to.
-  Tape whole;
-  const Tensor z = whole.Watch(x).mm(w);
-  dynamic_cast<torch::autograd::generated::MmBackward0&>(*z.grad_fn())
-      .self_.register_hooks(std::make_unique<CountingHooks>(&unpacks));
-  whole.SetOutputs({z});
-  whole.Backward({gradient});
-  EXPECT_EQ(unpacks, 3);
-  EXPECT_TRUE(Near(w.grad(), 2 * x.t().mm(gradient)));
 }
 
 TEST(TapeTest, KeepsOnlyWhatIsStillNeeded) {

@@ -35,12 +35,6 @@ struct Seeds {
   }
 };
 
-// A node of ours that, like libtorch's own, asks nothing of the engine.
-class PlainNode : public torch::autograd::Node {
- public:
-  using Node::Node;
-};
-
 // Does what Tensor::backward() does, and throws what it throws. Unlike there, a
 // weight's gradient never ends up sharing memory with another tensor.
 void RunBackwardPass(Seeds seeds);

@@ -36,14 +36,14 @@ namespace internal {
 using NodePtr = NodeRef<torch::autograd::Node>;
 
 // Collects the gradients that reach it.
-class Sink : public PlainNode {
+class Sink : public torch::autograd::Node {
  public:
   // As the grad_fn of `tensor`.
   explicit Sink(const at::Tensor& tensor) { add_input_metadata(tensor); }
 
   // In place of `node`: with its shapes and dtypes, to which the engine reduces
   // and casts gradients, its streams and its turn.
-  explicit Sink(const Node& node) : PlainNode(node.sequence_nr()) {
+  explicit Sink(const Node& node) : Node(node.sequence_nr()) {
     for (uint32_t i = 0; i < node.num_inputs(); ++i) {
       input_metadata_.push_back(node.input_metadata(i));
     }
