@@ -26,6 +26,8 @@
 #include "pipeloom/executor/observers/tracer.h"
 #include "pipeloom/executor/transport_registry.h"
 #include "pipeloom/executor/transports/c10d.h"
+#include "pipeloom/executor/transports/gloo.h"
+#include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/ir/costs_io.h"
 
 namespace pipeloom::python {
@@ -352,6 +354,7 @@ PYBIND11_MODULE(_executor, module) {
   // Schedule, Plan and Action are bound there.
   py::module_::import("pipeloom._core");
 
+  module.def("stop_gloo_preempting", &StopGlooPreempting);
   py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
       .def_static("c10d", &MakeC10d)
       .def_static("nccl", &MakeNccl);

@@ -52,6 +52,7 @@ _MODULE_OF = {
     "StepResult": "executor",
     "Tracer": "executor",
     "stage_context": "executor",
+    "stop_gloo_preempting": "executor",
     "from_torch": "bridge",
     "to_torch": "bridge",
     "validate_torch": "bridge",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from pipeloom.executor import StepResult as StepResult
     from pipeloom.executor import Tracer as Tracer
     from pipeloom.executor import stage_context as stage_context
+    from pipeloom.executor import stop_gloo_preempting as stop_gloo_preempting
 else:
 
     def __getattr__(name: str) -> Any:

@@ -7,6 +7,8 @@ from pipeloom._core import Plan, Schedule
 
 _Tensors = list[torch.Tensor | None]
 
+def stop_gloo_preempting() -> int: ...
+
 class Transport:
     @staticmethod
     def c10d(

@@ -1,6 +1,7 @@
 // The host transports, with threads for ranks. Gloo runs over loopback.
 
 #include <ATen/ATen.h>
+#include <sched.h>
 
 #include <chrono>
 #include <cstdlib>
@@ -238,6 +239,18 @@ TEST(GlooTest, PipelinesAndTheTrainersOwnCallsCoexist) {
     groups.pipeline->backend()->allreduce(sum)->wait();
     EXPECT_EQ(sum[0].item<int>(), 6);
   });
+}
+
+TEST(GlooTest, ChangesTheThreadsPolicyOnlyOnRequest) {
+  if (sched_getscheduler(0) != SCHED_OTHER)
+    GTEST_SKIP() << "threads inherit another policy than the default here";
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  std::vector<End> ends(2);
+  OnThreads(2, [&](int rank) {
+    ends[rank] = Must(MakeGlooTransport({store, rank, 2}));
+  });
+  EXPECT_EQ(StopGlooPreempting(), 2);
+  EXPECT_EQ(StopGlooPreempting(), 0);
 }
 
 TEST(GlooTest, NamesWhoIsMissingAndMeetsAfreshAfterwards) {

@@ -449,20 +449,31 @@ def test_nothing_outlives_its_use():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="this Gloo does not name its threads")
-def test_gloos_threads_stop_preempting_the_rank():
-    def policies():
-        tasks = Path("/proc/self/task").iterdir()
-        loops = [task for task in tasks if (task / "comm").read_text() == "gloo_tcp_loop\n"]
-        return {os.sched_getscheduler(int(task.name)) for task in loops}
+def test_gloos_threads_change_their_policy_only_on_request():
+    def threads():
+        return {int(t.name): (t / "comm").read_text() for t in Path("/proc/self/task").iterdir()}
+
+    def not_default():
+        policies = {thread: os.sched_getscheduler(thread) for thread in threads()}
+        return {thread: each for thread, each in policies.items() if each != os.SCHED_OTHER}
+
+    if os.sched_getscheduler(0) != os.SCHED_OTHER:
+        pytest.skip("threads inherit another policy than the default here")
 
     @on_ranks(2)
     def _(rank):
         dist.barrier()
-        before = os.sched_getscheduler(0)
-        assert policies() == {before}
-        Executor("1f1b:p=2,m=2", twins(2)[0][rank], mse)
-        assert policies() == {os.SCHED_BATCH if before == os.SCHED_OTHER else before}
-        assert os.sched_getscheduler(0) == before
+        dist.barrier(dist.new_group())
+        x, y = data(4)
+        executor = Executor("1f1b:p=2,m=2", twins(2)[0][rank], mse)
+        executor.step(Batch(x, target=y))
+        assert not_default() == {}
+
+        first, second = (thread for thread, name in threads().items() if name == "gloo_tcp_loop\n")
+        os.sched_setscheduler(second, os.SCHED_IDLE, os.sched_param(0))
+        assert pipeloom.stop_gloo_preempting() == 1
+        assert not_default() == {first: os.SCHED_BATCH, second: os.SCHED_IDLE}
+        assert pipeloom.stop_gloo_preempting() == 0
 
 
 def test_a_batch_of_unequal_rows_is_not_split():

@@ -4,6 +4,7 @@
 from pipeloom.executor import _native as _native
 from pipeloom.executor.batch import Batch
 from pipeloom.executor.executor import Executor
+from pipeloom.executor.gloo import stop_gloo_preempting
 from pipeloom.executor.hooks import HookEvent, HookHandle, Profiler, Tracer
 from pipeloom.executor.options import ExecutorOptions, ShardGroup, StepOptions, StepResult
 from pipeloom.executor.stage import Stage, StageContext, stage_context
@@ -22,4 +23,5 @@ __all__ = [
     "StepResult",
     "Tracer",
     "stage_context",
+    "stop_gloo_preempting",
 ]

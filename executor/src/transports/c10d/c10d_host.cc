@@ -4,20 +4,16 @@
 
 #include <ATen/ATen.h>
 #include <c10/util/SmallVector.h>
-#include <sched.h>
 
 #include <chrono>
 #include <condition_variable>
 #include <csignal>
 #include <deque>
-#include <filesystem>
-#include <fstream>
 #include <future>
 #include <string>
 #include <thread>
 #include <utility>
 
-#include "absl/strings/numbers.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/transports/exchange.h"
 #include "pipeloom/ir/status_macros.h"
@@ -29,28 +25,6 @@ namespace {
 constexpr std::chrono::hours kForever(24 * 365 * 10);
 // Up to this many bytes sent, a sum takes one exchange instead of two rounds.
 constexpr size_t kExchangeBytes = 64 << 10;
-
-// Gloo's I/O thread spins while a connection's lock is taken. If it preempts
-// the thread that is posting a message, it spins for that thread's whole time
-// slice. Under SCHED_BATCH it keeps its share of the CPU, and preempts nobody.
-//
-// Nothing tells which group a thread serves, so this changes those of all.
-void StopGlooPreempting() {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  for (fs::directory_iterator task("/proc/self/task", error), end;
-       !error && task != end; task.increment(error)) {
-    std::string name;
-    std::ifstream(task->path() / "comm") >> name;
-    pid_t thread = 0;
-    if (name == "gloo_tcp_loop" &&
-        absl::SimpleAtoi(task->path().filename().string(), &thread) &&
-        sched_getscheduler(thread) == SCHED_OTHER) {
-      const sched_param parameters = {};
-      sched_setscheduler(thread, SCHED_BATCH, &parameters);
-    }
-  }
-}
 
 struct Started {
   c10::intrusive_ptr<c10d::Work> work;
@@ -285,7 +259,6 @@ std::shared_ptr<C10dTransport> MakeHostTransport(
     c10::intrusive_ptr<c10d::Backend> backend, std::vector<int> world_ranks,
     std::unique_ptr<AbortNotices> notices) {
   SurviveBrokenPipes();
-  if (backend->getBackendName() == "gloo") StopGlooPreempting();
   return std::make_shared<HostTransport>(
       std::move(backend), std::move(world_ranks), std::move(notices));
 }

@@ -22,9 +22,7 @@ namespace pipeloom {
 // A lost connection is reported as Unavailable, and a peer's abort as Aborted.
 // Sizes are the caller's to match: Gloo passes a short message silently, and
 // ends the process on a long one. Making a host transport disarms SIGPIPE,
-// which a write to a dead peer would raise. Making one on Gloo also puts the
-// process's Gloo I/O threads under SCHED_BATCH, if they have the default
-// policy.
+// which a write to a dead peer would raise.
 class C10dTransport : public Transport {
  public:
   // For the trainer's own calls between steps. Abort() ends those too, and

@@ -54,6 +54,16 @@ absl::StatusOr<GlooPipelines> MakeGlooPipelines(const World& world,
                                                 int pipeline_size,
                                                 GlooOptions options = {});
 
+// Puts the I/O threads of all Gloo groups that this process has now, the
+// trainer's own included, under SCHED_BATCH. Returns how many it has changed;
+// one with another policy than the default is left alone.
+//
+// Such a thread spins while a connection's lock is taken. Where cores are few
+// it preempts the thread that is posting a message, and then spins for a whole
+// time slice. Under SCHED_BATCH it keeps its share of the CPU, and preempts
+// nobody. pipeloom never calls this by itself.
+int StopGlooPreempting();
+
 }  // namespace pipeloom
 
 #endif  // PIPELOOM_EXECUTOR_TRANSPORTS_GLOO_H_
