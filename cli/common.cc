@@ -3,50 +3,21 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/schedules/generate.h"
 #include "support/strings.h"
-#include "support/text.h"
 
 namespace pipeloom::cli {
 namespace {
-
-struct Ending {
-  const char* ending;
-  const char* format;
-};
-
-// The first that fits counts.
-constexpr Ending kEndings[] = {
-    {".txt", "text"},
-    {".csv", "csv"},
-    {".trace.json", "perfetto"},
-    {".perfetto.json", "perfetto"},
-    {".perfetto", "perfetto"},
-    {".json", "json"},
-    {".pb", "proto"},
-    {".binpb", "proto"},
-    {".proto", "proto"},
-    {".dot", "dot"},
-    {".gv", "dot"},
-    {".svg", "svg"},
-    {".html", "html"},
-    {".htm", "html"},
-    {".sarif", "sarif"},
-    {".xml", "junit"},
-};
 
 std::string Environment(const char* name) {
   const char* value = std::getenv(name);
@@ -95,16 +66,7 @@ void Output::AddFileTo(CLI::App& app) {
 absl::StatusOr<std::string> Output::Format() const {
   if (!format_.empty()) return format_;
   if (!to_file()) return formats_.front();
-  std::vector<std::string> known;
-  for (const Ending& entry : kEndings) {
-    if (std::ranges::count(formats_, entry.format) == 0) continue;
-    if (absl::EndsWithIgnoreCase(path_, entry.ending))
-      return std::string(entry.format);
-    known.emplace_back(entry.ending);
-  }
-  return absl::InvalidArgumentError(
-      absl::StrCat("cannot tell a format from the ending of ", Printable(path_),
-                   "; pass --format, or use ", absl::StrJoin(known, ", ")));
+  return FormatOfEnding(path_, formats_, "--format");
 }
 
 bool Output::color() const {

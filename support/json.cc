@@ -108,30 +108,57 @@ absl::StatusOr<Json> ParseJson(std::string_view bytes) {
       "line %d, column %d: %s", at.line, at.column, fault->message));
 }
 
+absl::Status CheckIsObject(const Json& value) {
+  if (value.is_object()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "expected a JSON object, {...}, but found: ", value.type_name()));
+}
+
+absl::Status CheckKey(std::string_view key,
+                      const std::vector<std::string_view>& known) {
+  if (std::ranges::find(known, key) != known.end()) return absl::OkStatus();
+  std::string hint;
+  for (std::string_view name : known)
+    absl::StrAppendFormat(&hint, "%s%s", hint.empty() ? "the keys are " : ", ",
+                          name);
+  size_t nearest = 1 + std::min<size_t>(key.size() / 2, 3);
+  for (std::string_view name : known) {
+    const size_t distance = EditDistance(key.substr(0, 64), name);
+    if (distance >= nearest) continue;
+    nearest = distance;
+    hint = "did you mean " + Quoted(name) + "?";
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("unknown key ", Quoted(key), "; ", hint));
+}
+
 absl::Status CheckKeys(const Json& object,
-                       std::initializer_list<std::string_view> known) {
-  if (!object.is_object()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "expected a JSON object, {...}, but found: ", object.type_name()));
-  }
-  for (const auto& item : object.items()) {
-    const std::string_view key = item.key();
-    if (std::ranges::find(known, key) != known.end()) continue;
-    std::string hint;
-    for (std::string_view name : known)
-      absl::StrAppendFormat(&hint, "%s%s", hint.empty() ? "" : ", ", name);
-    hint.insert(0, "the keys are ");
-    size_t nearest = 1 + std::min<size_t>(key.size() / 2, 3);
-    for (std::string_view name : known) {
-      const size_t distance = EditDistance(key.substr(0, 64), name);
-      if (distance >= nearest) continue;
-      nearest = distance;
-      hint = "did you mean " + Quoted(name) + "?";
-    }
-    return absl::InvalidArgumentError(
-        absl::StrCat("unknown key ", Quoted(key), "; ", hint));
-  }
-  return absl::OkStatus();
+                       const std::vector<std::string_view>& known) {
+  absl::Status status = CheckIsObject(object);
+  for (auto item = object.begin(); status.ok() && item != object.end(); ++item)
+    status = CheckKey(item.key(), known);
+  return status;
+}
+
+absl::Status CheckVersion(const Json& file, int version) {
+  if (!file.contains("version")) return absl::OkStatus();
+  const absl::StatusOr<double> stated =
+      JsonNumber(file["version"], "\"version\"");
+  if (!stated.ok() || *stated == version) return stated.status();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "the file has format version %g, and this pipeloom reads version %d%s",
+      *stated, version, *stated > version ? "; install a newer one" : ""));
+}
+
+absl::StatusOr<int> WholeNumber(double value, std::string_view what, int most) {
+  if (value >= 0 && value <= most && value == std::floor(value))
+    return static_cast<int>(value);
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s is %g, not a whole number from 0 to %d", what, value, most));
+}
+
+std::string DumpJson(const Json& value) {
+  return value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 absl::StatusOr<double> JsonNumber(const Json& value, std::string_view what) {

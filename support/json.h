@@ -4,11 +4,11 @@
 #define PIPELOOM_SUPPORT_JSON_H_
 
 #include <cstddef>
-#include <initializer_list>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -28,14 +28,25 @@ struct JsonFault {
 // What ParseJson() would refuse in decoded `text`, without building the value.
 std::optional<JsonFault> FindJsonFault(std::string_view text);
 
-// Returns InvalidArgument unless `object` is an object whose keys are all
-// `known`. The message suggests the nearest known key.
+absl::Status CheckIsObject(const nlohmann::json& value);
+// For a key that is not `known`, the error suggests the nearest one that is.
+absl::Status CheckKey(std::string_view key,
+                      const std::vector<std::string_view>& known);
 absl::Status CheckKeys(const nlohmann::json& object,
-                       std::initializer_list<std::string_view> known);
+                       const std::vector<std::string_view>& known);
+
+// Refuses a file that states a "version" other than `version`.
+absl::Status CheckVersion(const nlohmann::json& file, int version);
 
 // A finite number, bare or in quotes. `what` names it in the error.
 absl::StatusOr<double> JsonNumber(const nlohmann::json& value,
                                   std::string_view what);
+
+// From 0 to `most`.
+absl::StatusOr<int> WholeNumber(double value, std::string_view what, int most);
+
+// Indented, with a line end. Stray bytes become U+FFFD.
+std::string DumpJson(const nlohmann::json& value);
 
 // `text` as a JSON string, quotes included. Stray bytes become U+FFFD.
 std::string JsonString(std::string_view text);

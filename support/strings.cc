@@ -6,7 +6,9 @@
 #include <iterator>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "support/text.h"
 
@@ -58,6 +60,38 @@ std::string EscapeXml(const std::string& text) {
                                     {">", "&gt;"},
                                     {"\"", "&quot;"},
                                     {"'", "&#39;"}});
+}
+
+absl::StatusOr<std::string> FormatOfEnding(
+    const std::string& path, const std::vector<std::string>& formats,
+    const char* option) {
+  // The first that fits counts.
+  constexpr std::pair<const char*, const char*> kEndings[] = {
+      {".txt", "text"},
+      {".csv", "csv"},
+      {".trace.json", "perfetto"},
+      {".perfetto.json", "perfetto"},
+      {".perfetto", "perfetto"},
+      {".json", "json"},
+      {".pb", "proto"},
+      {".binpb", "proto"},
+      {".proto", "proto"},
+      {".dot", "dot"},
+      {".gv", "dot"},
+      {".svg", "svg"},
+      {".html", "html"},
+      {".htm", "html"},
+      {".sarif", "sarif"},
+      {".xml", "junit"}};
+  std::vector<std::string> known;
+  for (const auto& [ending, format] : kEndings) {
+    if (std::ranges::count(formats, format) == 0) continue;
+    if (absl::EndsWithIgnoreCase(path, ending)) return format;
+    known.emplace_back(ending);
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("cannot tell a format from the ending of ", Printable(path),
+                   "; pass ", option, ", or use ", absl::StrJoin(known, ", ")));
 }
 
 absl::Status WithPlace(std::string_view place, const absl::Status& error) {

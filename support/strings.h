@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 
 namespace pipeloom {
 
@@ -31,6 +31,12 @@ std::string Table(const std::vector<std::vector<std::string>>& rows,
 // For the content or a quoted attribute of an XML or HTML element. `text` must
 // be printable, but for line ends.
 std::string EscapeXml(const std::string& text);
+
+// Which of `formats` a file's ending stands for, in any letter case. The error
+// suggests passing `option`.
+absl::StatusOr<std::string> FormatOfEnding(
+    const std::string& path, const std::vector<std::string>& formats,
+    const char* option);
 
 // The same error and payloads, with `place` before its message.
 absl::Status WithPlace(std::string_view place, const absl::Status& error);

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "ir/src/formats/cost_json.h"
+#include "ir/src/formats/stated_costs.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {

@@ -1,5 +1,5 @@
 // pipeloom._core: everything that needs no libtorch. The package's Python files
-// give it its public shape; costs and reports cross as JSON.
+// give it its public shape.
 
 #include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
@@ -11,10 +11,12 @@
 #include <string>
 #include <tuple>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "common.h"
 #include "ir/src/formats/action_text.h"
+#include "ir/src/formats/stated_costs.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/layers_io.h"
@@ -33,6 +35,7 @@
 #include "pipeloom/viz/diff.h"
 #include "pipeloom/viz/print.h"
 #include "pipeloom/viz/print_plan.h"
+#include "support/strings.h"
 
 namespace pipeloom::python {
 namespace {
@@ -58,12 +61,61 @@ To Convert(const Size& size) {
   return {std::get<0>(size), std::get<1>(size), std::get<2>(size)};
 }
 
-Selection Select(String text) {
-  return text.empty() ? Selection() : Get(ParseSelection(text));
+// A list such as "0,4-7", or its ranges.
+using Selected = std::variant<std::vector<Pair>, std::string>;
+Selection Select(const Selected& selected) {
+  const auto* text = std::get_if<std::string>(&selected);
+  return text != nullptr ? Get(ParseSelection(*text))
+                         : Selection{std::get<0>(selected)};
 }
 
-std::optional<int> Index(int value) {
-  return value == kNone ? std::nullopt : std::optional(value);
+template <typename T>
+std::optional<T> If(bool known, T value) {
+  return known ? std::optional(value) : std::nullopt;
+}
+std::optional<int> Index(int value) { return If(value != kNone, value); }
+
+formats::StatedCosts Stated(const py::dict& values) {
+  formats::StatedCosts stated;
+  for (const auto& [key, value] : values) {
+    stated.emplace(py::str(key),
+                   py::isinstance<py::list>(value)
+                       ? PerStage(value.cast<std::vector<double>>())
+                       : PerStage(value.cast<double>()));
+  }
+  return stated;
+}
+
+py::object ToPython(const PerStage& cost) {
+  return cost.uniform() ? py::cast(cost[0]) : py::cast(cost.values());
+}
+
+py::dict CostValues(const Costs& costs) {
+  py::dict values;
+  for (const auto& [key, field] : formats::kCostFields)
+    values[key] = ToPython(costs.*field);
+  values["comm"] = costs.comm;
+  return values;
+}
+
+void BindCosts(py::module_& module) {
+  py::class_<Costs>(module, "Costs")
+      .def(py::init([](const py::dict& values) {
+        return Get(formats::SettleCosts(Stated(values)));
+      }))
+      .def_static("read", [](String path) { return Get(ReadCosts(path)); })
+      .def("values", &CostValues);
+  py::class_<LayerCosts>(module, "LayerCosts")
+      .def(py::init([](const py::dict& values) {
+        return Get(formats::SettleLayerCosts(Stated(values)));
+      }))
+      .def_static("read", [](String path) { return Get(ReadLayerCosts(path)); })
+      .def("values", [](const LayerCosts& layers) {
+        py::dict values = CostValues(layers.costs);
+        values["memory_checkpoint"] = ToPython(layers.memory_checkpoint);
+        values["layers"] = layers.num_layers;
+        return values;
+      });
 }
 
 void BindAction(py::module_& module) {
@@ -132,9 +184,8 @@ void BindSchedule(py::module_& module) {
       .def(py::self == py::self)  // NOLINT(misc-redundant-expression)
       .def("without_messages", &WithoutMessages)
       .def("with_messages",
-           [](const Schedule& s, String costs) {
-             const Costs parsed = Get(ParseCosts(costs));
-             return Run([&] { return PlaceMessages(s, parsed); });
+           [](const Schedule& s, const Costs& costs) {
+             return Run([&] { return PlaceMessages(s, costs); });
            })
       .def("with_sharding",
            [](const Schedule& s) {
@@ -143,9 +194,8 @@ void BindSchedule(py::module_& module) {
            })
       .def("forward_only", &ForwardOnly)
       .def("simulate",
-           [](const Schedule& s, String costs) {
-             const Costs parsed = Get(ParseCosts(costs));
-             const Timeline timeline = Run([&] { return Simulate(s, parsed); });
+           [](const Schedule& s, const Costs& costs) {
+             const Timeline timeline = Run([&] { return Simulate(s, costs); });
              py::list rows;
              for (const std::vector<Interval>& intervals : timeline.rows) {
                py::list row;
@@ -157,24 +207,23 @@ void BindSchedule(py::module_& module) {
                                    timeline.bubble, timeline.peak_memory, rows);
            })
       .def("lower",
-           [](const Schedule& s, String costs) {
-             const LowerOptions options = {.costs = Get(ParseCosts(costs))};
-             return Run([&] { return Lower(s, options); });
+           [](const Schedule& s, const Costs& costs) {
+             return Run([&] { return Lower(s, {.costs = costs}); });
            })
-      .def("print",
-           [](const Schedule& s, String format, bool comms, String costs,
-              String queues, String ranks, String microbatches, int width,
-              bool color, const std::optional<std::string>& measured) {
-             PrintOptions options = {.format = Get(ParseOutputFormat(format)),
-                                     .comms = comms,
-                                     .costs = Get(ParseCosts(costs)),
-                                     .queues = Get(ParseQueues(queues)),
-                                     .ranks = Select(ranks),
-                                     .microbatches = Select(microbatches),
-                                     .text = {width, color}};
-             if (measured) options.measured = Get(ParseTrace(*measured));
-             return py::bytes(Run([&] { return PrintSchedule(s, options); }));
-           });
+      .def("print", [](const Schedule& s, String format, bool comms,
+                       const Costs& costs, String queues, const Selected& ranks,
+                       const Selected& microbatches, int width, bool color,
+                       const std::optional<std::string>& measured) {
+        PrintOptions options = {.format = Get(ParseOutputFormat(format)),
+                                .comms = comms,
+                                .costs = costs,
+                                .queues = Get(ParseQueues(queues)),
+                                .ranks = Select(ranks),
+                                .microbatches = Select(microbatches),
+                                .text = {width, color}};
+        if (measured) options.measured = Get(ParseTrace(*measured));
+        return py::bytes(Run([&] { return PrintSchedule(s, options); }));
+      });
 
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("digest", &Digest)
@@ -186,9 +235,9 @@ void BindSchedule(py::module_& module) {
 
   py::class_<ScheduleDiff>(module, "Diff")
       .def(py::init([](const Schedule& before, const Schedule& after,
-                       bool comms, String costs) {
-        const DiffOptions options = {comms, Get(ParseCosts(costs))};
-        return Run([&] { return DiffSchedules(before, after, options); });
+                       bool comms, const Costs& costs) {
+        return Run(
+            [&] { return DiffSchedules(before, after, {comms, costs}); });
       }))
       .def_readonly("equal", &ScheduleDiff::equal)
       .def("print", [](const ScheduleDiff& diff, String format, bool color,
@@ -221,11 +270,10 @@ void BindFiles(py::module_& module) {
   module.def("parse_schedule",
              [](String bytes) { return Get(ParseSchedule(bytes)); });
   module.def("parse_plan", [](String bytes) { return Get(ParsePlan(bytes)); });
-  module.def("read_costs",
-             [](String path) { return SerializeCosts(Get(ReadCosts(path))); });
-  module.def("read_layer_costs", [](String path) {
-    return SerializeLayerCosts(Get(ReadLayerCosts(path)));
-  });
+  module.def("format_of",
+             [](String path, const std::vector<std::string>& formats) {
+               return Get(FormatOfEnding(path, formats, "format="));
+             });
   module.def("write_file", [](String path, String bytes) {
     Unwrap(WriteFile(path, bytes), "_write_error");
   });
@@ -234,13 +282,13 @@ void BindFiles(py::module_& module) {
 void BindValidation(py::module_& module) {
   py::class_<ValidateOptions>(module, "ValidateOptions")
       .def(py::init([](String queues, bool pytorch, const Size& expect,
-                       String costs, std::optional<double> max_memory,
+                       const Costs& costs, std::optional<double> max_memory,
                        std::optional<double> max_bubble, int max_diagnostics) {
         ValidateOptions options = {
             Get(ParseQueues(queues)),
             pytorch ? Runtime::kPyTorch : Runtime::kPipeloom,
             Convert<ExpectedSize>(expect),
-            Get(ParseCosts(costs)),
+            costs,
             max_memory,
             max_bubble,
             max_diagnostics};
@@ -249,6 +297,20 @@ void BindValidation(py::module_& module) {
       }));
   py::class_<Validation>(module, "Validation")
       .def_property_readonly("valid", &Validation::valid)
+      .def("diagnostics",
+           [](const Validation& result) {
+             py::list list;
+             for (const LocatedDiagnostic& finding : result.findings) {
+               const Diagnostic& found = finding.diagnostic;
+               const Location& at = finding.location;
+               list.append(py::make_tuple(
+                   ToString(found.code), ToString(found.severity),
+                   Text(found.message), Text(found.remedy), Index(at.ref.rank),
+                   Index(at.ref.index), If(!at.action.empty(), at.action),
+                   If(at.line > 0, at.line), If(at.line > 0, at.column)));
+             }
+             return list;
+           })
       .def("print", [](const Validation& result, int format, bool color) {
         return Text(FormatReport({&result, 1},
                                  {static_cast<ReportFormat>(format), color}));
@@ -299,9 +361,8 @@ void BindRegistry(py::module_& module) {
   });
 }
 
-py::tuple TuneFromPython(const Size& size, String costs, bool by_layer,
-                         bool span, double max_memory,
-                         std::optional<double> seconds,
+py::tuple TuneFromPython(const Size& size, const py::object& costs, bool span,
+                         double max_memory, std::optional<double> seconds,
                          std::optional<int64_t> iterations, uint64_t seed,
                          int threads, const py::object& on_progress) {
   std::atomic<bool> interrupt = false;
@@ -327,12 +388,9 @@ py::tuple TuneFromPython(const Size& size, String costs, bool by_layer,
       .threads = threads,
       .interrupt = &interrupt,
       .on_progress = report};
-  LayerCosts layers;
-  if (by_layer) {
-    layers = Get(ParseLayerCosts(costs));
-  } else {
-    layers.costs = Get(ParseCosts(costs));
-  }
+  const bool by_layer = py::isinstance<LayerCosts>(costs);
+  const auto layers = by_layer ? costs.cast<LayerCosts>()
+                               : LayerCosts{.costs = costs.cast<Costs>()};
   absl::StatusOr<TuneResult> outcome = WithoutGil([&] {
     const auto wanted = Convert<ScheduleSize>(size);
     return by_layer ? TuneLayers(wanted, layers, options)
@@ -347,9 +405,8 @@ py::tuple TuneFromPython(const Size& size, String costs, bool by_layer,
   for (const TuneResult::Named& n : result.named)
     named.append(py::make_tuple(n.name, n.value, n.peak_memory, n.fits));
   return py::make_tuple(std::move(result.schedule), result.value,
-                        result.peak_memory, result.lower_bound,
-                        SerializeCosts(result.costs), split, named,
-                        result.iterations);
+                        result.peak_memory, result.lower_bound, result.costs,
+                        split, named, result.iterations);
 }
 
 }  // namespace
@@ -361,6 +418,7 @@ PYBIND11_MODULE(_core, module) {
 #else
   module.attr("TORCH_VERSION") = py::none();
 #endif
+  BindCosts(module);
   BindAction(module);
   BindSchedule(module);
   BindFiles(module);

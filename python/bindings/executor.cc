@@ -28,7 +28,6 @@
 #include "pipeloom/executor/transports/c10d.h"
 #include "pipeloom/executor/transports/gloo.h"
 #include "pipeloom/executor/transports/nccl.h"
-#include "pipeloom/ir/costs_io.h"
 
 namespace pipeloom::python {
 namespace {
@@ -226,7 +225,7 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       .transport = transport(fields["transport"]),
       .shapes =
           fields["dynamic"].cast<bool>() ? Shapes::kDynamic : Shapes::kStatic,
-      .costs = Get(ParseCosts(fields["costs"].cast<std::string>())),
+      .costs = fields["costs"].cast<Costs>(),
       .share_loss = fields["share_loss"].cast<bool>(),
       .seed = fields["seed"].cast<std::optional<uint64_t>>(),
       .first_step = fields["first_step"].cast<int64_t>(),
@@ -330,16 +329,15 @@ struct Observing {
   Observer observer;
 };
 
-template <typename Observer, typename Serialize>
-void BindObserver(py::module_& module, const char* name, Serialize serialize) {
+template <typename Observer, typename Convert>
+void BindObserver(py::module_& module, const char* name, Convert convert) {
   using Self = Observing<Observer>;
   py::class_<Self>(module, name)
       .def(py::init<Handle, int, int>())
       .def("gather",
-           [serialize](Self& self, bool interruptible) {
-             return Text(serialize(Block(interruptible, *self.executor, [&] {
-               return self.observer.Gather();
-             })));
+           [convert](Self& self, bool interruptible) {
+             return convert(Block(interruptible, *self.executor,
+                                  [&] { return self.observer.Gather(); }));
            })
       .def("write",
            [](Self& self, const std::string& path, bool interruptible) {
@@ -388,8 +386,10 @@ PYBIND11_MODULE(_executor, module) {
         return AddFiniteCheck(self, {allow_infinity, std::move(parameters)});
       });
 
-  BindObserver<Tracer>(module, "Tracer", TraceToJson);
-  BindObserver<Profiler>(module, "Profiler", SerializeCosts);
+  BindObserver<Tracer>(module, "Tracer", [](const Trace& trace) {
+    return Text(TraceToJson(trace));
+  });
+  BindObserver<Profiler>(module, "Profiler", [](Costs costs) { return costs; });
 }
 
 }  // namespace pipeloom::python

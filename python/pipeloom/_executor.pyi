@@ -3,7 +3,7 @@ from typing import Any
 
 import torch
 
-from pipeloom._core import Plan, Schedule
+from pipeloom._core import Costs, Plan, Schedule
 
 _Tensors = list[torch.Tensor | None]
 
@@ -71,5 +71,5 @@ class Tracer:
 
 class Profiler:
     def __init__(self, executor: Executor, skip_steps: int, max_steps: int, /) -> None: ...
-    def gather(self, interruptible: bool, /) -> str: ...
+    def gather(self, interruptible: bool, /) -> Costs: ...
     def write(self, path: bytes, interruptible: bool, /) -> None: ...

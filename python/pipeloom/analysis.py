@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from pipeloom import _core
-from pipeloom.costs import CostsLike, costs_to_json
+from pipeloom.costs import CostsLike, native_costs
 from pipeloom.errors import ScheduleError
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Queues, Schedule, Timeline, html_frame
@@ -44,9 +44,7 @@ class Report:
     @cached_property
     def diagnostics(self) -> list[Diagnostic]:
         """Errors first, then warnings and notes."""
-        names = [field.name for field in dataclasses.fields(Diagnostic)]
-        found = json.loads(self.format("json"))["results"][0]["diagnostics"]
-        return [Diagnostic(*(entry[name] for name in names)) for entry in found]
+        return [Diagnostic(*fields) for fields in self._value.diagnostics()]
 
     def format(self, format: ReportFormat = "text", *, color: bool = False) -> str:
         formats = get_args(ReportFormat)
@@ -98,7 +96,7 @@ def validate(schedule: ScheduleLike, **options: Unpack[ValidateOptions]) -> Repo
             options.get("microbatches", 0),
             options.get("stages_per_rank", 0),
         ),
-        costs_to_json(options.get("costs")),
+        native_costs(options.get("costs")),
         options.get("max_memory"),
         options.get("max_bubble"),
         options.get("max_diagnostics", 20),
@@ -151,4 +149,4 @@ def diff(
     before: ScheduleLike, after: ScheduleLike, *, comms: bool = False, costs: CostsLike = None
 ) -> Diff:
     """Messages are compared if both schedules hold them, or with `comms`."""
-    return Diff(_core.Diff(load(before)._value, load(after)._value, comms, costs_to_json(costs)))
+    return Diff(_core.Diff(load(before)._value, load(after)._value, comms, native_costs(costs)))

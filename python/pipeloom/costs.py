@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pipeloom import _core
+from pipeloom.errors import ScheduleError
 
 Path = str | os.PathLike[str]
 PerStage = float | Sequence[float]
@@ -27,22 +28,17 @@ class Costs:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls._from_json(_core.read_costs(os.fsencode(path)))
+        return cls._from_native(_core.Costs.read(os.fsencode(path)))
 
     def save(self, path: Path) -> None:
-        _core.write_file(os.fsencode(path), costs_to_json(self) + "\n")
+        _core.write_file(os.fsencode(path), json.dumps(stated(self)) + "\n")
 
     @classmethod
-    def _from_json(cls, text: str) -> Self:
-        values = json.loads(text)
-        names = {field.name for field in dataclasses.fields(cls)}
-        if [values.get(f"memory_{part}") for part in ("forward", "input", "weight")] == [
-            1,
-            -0.5,
-            -0.5,
-        ]:
-            names -= {"memory_input", "memory_weight"}
-        return cls(**{name: value for name, value in values.items() if name in names})
+    def _from_native(cls, native: _core.Costs | _core.LayerCosts) -> Self:
+        values = native.values()
+        if [values[f"memory_{part}"] for part in ("forward", "input", "weight")] == [1, -0.5, -0.5]:
+            del values["memory_input"], values["memory_weight"]
+        return cls(**values)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,25 +52,27 @@ class LayerCosts(Costs):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls._from_json(_core.read_layer_costs(os.fsencode(path)))
+        return cls._from_native(_core.LayerCosts.read(os.fsencode(path)))
 
 
 # Wherever costs are taken: a Costs, a dict with its keys, or the path of a costs file.
 CostsLike = Costs | Mapping[str, Any] | Path | None
 
 
-def _plain(value: Any) -> Any:
-    """Converts arrays and tensors, and their scalars."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"a cost must be a number or a list of numbers, not {type(value).__name__}")
+def _numbers(key: str, value: Any) -> float | list[float]:
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    try:
+        return list(map(float, plain)) if isinstance(plain, list | tuple) else float(plain)
+    except (TypeError, ValueError):
+        raise ScheduleError(f'"{key}" must be a number or a list of numbers: {value!r}') from None
 
 
-def costs_to_json(costs: CostsLike) -> str:
-    if costs is None:
-        return "{}"
+def stated(costs: Costs | Mapping[str, Any]) -> dict[str, float | list[float]]:
+    values = vars(costs) if isinstance(costs, Costs) else costs
+    return {key: _numbers(key, value) for key, value in values.items() if value is not None}
+
+
+def native_costs(costs: CostsLike) -> _core.Costs:
     if isinstance(costs, str | os.PathLike):
-        costs = Costs.load(costs)
-    if isinstance(costs, Costs):
-        costs = {name: value for name, value in vars(costs).items() if value is not None}
-    return json.dumps(dict(costs), default=_plain)
+        return _core.Costs.read(os.fsencode(costs))
+    return _core.Costs(stated(costs or {}))

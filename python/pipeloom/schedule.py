@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pipeloom import _core
 from pipeloom._core import Action
-from pipeloom.costs import CostsLike, Path, costs_to_json
+from pipeloom.costs import CostsLike, Path, native_costs
 from pipeloom.errors import ScheduleError
 
 Queues = Literal["rank", "pair", "direction", "none"]
@@ -17,36 +17,9 @@ Picture = Literal["text", "svg", "html", "dot", "perfetto"]
 # None and "" are idle slots. Any other object stands for the action that it prints as.
 Rows = Iterable[Iterable[object]]
 
-# The first that fits counts.
-_FORMAT_OF_ENDING = {
-    ".txt": "text",
-    ".csv": "csv",
-    ".trace.json": "perfetto",
-    ".perfetto.json": "perfetto",
-    ".perfetto": "perfetto",
-    ".json": "json",
-    ".pb": "proto",
-    ".binpb": "proto",
-    ".proto": "proto",
-    ".dot": "dot",
-    ".gv": "dot",
-    ".svg": "svg",
-    ".html": "html",
-    ".htm": "html",
-}
+_FORMATS = ("text", "csv", "json", "proto", "dot", "svg", "html", "perfetto")
 # Far more stages than a schedule may have; a guard against allocating by a mistyped number.
 _MOST_STAGES = 1 << 19
-
-
-def _format_of(path: Path) -> str:
-    name = os.fspath(path)
-    for ending, format in _FORMAT_OF_ENDING.items():
-        if name.lower().endswith(ending):
-            return format
-    raise ScheduleError(
-        f"cannot tell a format from the ending of {name}; pass format=, or use "
-        + ", ".join(_FORMAT_OF_ENDING)
-    )
 
 
 def _parse_row(rank: int, row: Iterable[object]) -> list[Action]:
@@ -63,13 +36,13 @@ def _parse_row(rank: int, row: Iterable[object]) -> list[Action]:
     return actions
 
 
-def _selection(indices: str | Iterable[int] | None) -> str:
+def _selection(indices: str | Iterable[int] | None) -> str | list[tuple[int, int]]:
     if indices is None or isinstance(indices, str):
-        return indices or ""
-    text = ",".join(map(str, indices))
-    if not text:
-        raise ScheduleError("an empty selection leaves nothing to draw")
-    return text
+        return indices or []
+    ranges = [(index, index) for index in indices]
+    if not ranges or min(ranges)[0] < 0:
+        raise ScheduleError("an empty selection, or a negative index, leaves nothing to draw")
+    return ranges
 
 
 def html_frame(page: str, height: int) -> str:
@@ -118,7 +91,9 @@ class Plan:
         return self._value.print(format, rank, False).decode()
 
     def save(self, path: Path, *, format: str | None = None) -> None:
-        data = self._value.print(format or _format_of(path), None, False)
+        data = self._value.print(
+            format or _core.format_of(os.fsencode(path), _FORMATS), None, False
+        )
         _core.write_file(os.fsencode(path), data)
 
     def __str__(self) -> str:
@@ -219,7 +194,7 @@ class Schedule:
 
     def with_messages(self, costs: CostsLike = None) -> Self:
         """Places every SEND and RECV anew, in an order that cannot hang."""
-        return self._wrap(self._value.with_messages(costs_to_json(costs)))
+        return self._wrap(self._value.with_messages(native_costs(costs)))
 
     def without_messages(self) -> Self:
         return self._wrap(self._value.without_messages())
@@ -229,11 +204,11 @@ class Schedule:
         return self._wrap(self._value.forward_only())
 
     def simulate(self, costs: CostsLike = None) -> Timeline:
-        return Timeline(*self._value.simulate(costs_to_json(costs)))
+        return Timeline(*self._value.simulate(native_costs(costs)))
 
     def lower(self, costs: CostsLike = None) -> Plan:
         """The checked Plan. Raises ScheduleError for an invalid schedule."""
-        return Plan(self._value.lower(costs_to_json(costs)))
+        return Plan(self._value.lower(native_costs(costs)))
 
     def draw(
         self,
@@ -256,7 +231,7 @@ class Schedule:
         return self._value.print(
             format,
             comms,
-            costs_to_json(costs),
+            native_costs(costs),
             queues,
             _selection(ranks),
             _selection(microbatches),
@@ -270,14 +245,16 @@ class Schedule:
     ) -> bytes:
         """The bytes of a file: "csv", "json", "proto", or one of the pictures."""
         return self._value.print(
-            format, comms, costs_to_json(costs), "rank", "", "", 100, False, None
+            format, comms, native_costs(costs), "rank", [], [], 100, False, None
         )
 
     def save(
         self, path: Path, *, format: str | None = None, comms: bool = False, costs: CostsLike = None
     ) -> None:
         """Replaces the file atomically. The default format comes from its ending."""
-        data = self.serialize(format or _format_of(path), comms=comms, costs=costs)
+        data = self.serialize(
+            format or _core.format_of(os.fsencode(path), _FORMATS), comms=comms, costs=costs
+        )
         _core.write_file(os.fsencode(path), data)
 
     def __eq__(self, other: object) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from pipeloom import _core
-from pipeloom.costs import Costs, CostsLike, LayerCosts, costs_to_json
+from pipeloom.costs import Costs, CostsLike, LayerCosts, native_costs, stated
 from pipeloom.errors import ScheduleError
 from pipeloom.schedule import Schedule
 
@@ -81,8 +81,7 @@ def tune(
         layers = LayerCosts.load(layers)
     schedule, value, peak, bound, stage_costs, split, named, done = _core.tune(
         (ranks, microbatches, stages_per_rank or 0),
-        costs_to_json(costs if layers is None else layers),
-        layers is not None,
+        native_costs(costs) if layers is None else _core.LayerCosts(stated(layers)),
         objective == "span",
         math.inf if max_memory is None else max_memory,
         seconds,
@@ -96,7 +95,7 @@ def tune(
         value,
         peak,
         bound,
-        Costs._from_json(stage_costs),
+        Costs._from_native(stage_costs),
         [LayerRange(*fields) for fields in split],
         [Candidate(*fields) for fields in named],
         done,

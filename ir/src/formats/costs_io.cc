@@ -8,21 +8,25 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "ir/src/formats/cost_json.h"
 #include "ir/src/formats/parse_file.h"
+#include "ir/src/formats/stated_costs.h"
+#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "support/json.h"
+#include "support/text.h"
 
 namespace pipeloom {
 namespace {
 
 using Json = nlohmann::json;
+using formats::StatedCosts;
 
 constexpr int kCostsVersion = 1;
 
 // Memory must never fall below where it was before a stage's F. It may end
 // higher, but only if the file says so, and not through a forgotten key.
-absl::Status CheckMemory(const Json& json, const Costs& costs, int stage) {
+absl::Status CheckMemory(const StatedCosts& stated, const Costs& costs,
+                         const char* item, int stage) {
   // Forgives values that were rounded to six digits.
   constexpr double kRounding = 1e-5;
   const double forward = costs.memory_forward[stage];
@@ -31,8 +35,8 @@ absl::Status CheckMemory(const Json& json, const Costs& costs, int stage) {
   const double slack =
       kRounding * (std::abs(forward) + std::abs(input) + std::abs(weight));
   const double left = forward + input + weight;
-  const bool has_input = json.contains("memory_input");
-  const bool has_weight = json.contains("memory_weight");
+  const bool has_input = stated.contains("memory_input");
+  const bool has_weight = stated.contains("memory_weight");
   const bool overdrawn = std::min({forward, forward + input, left}) < -slack;
   const bool forgotten =
       forward != 1 && !(has_input && has_weight) && left > slack;
@@ -50,55 +54,142 @@ absl::Status CheckMemory(const Json& json, const Costs& costs, int stage) {
   return absl::InvalidArgumentError(absl::StrFormat(
       "%s frees %s memory than it takes: \"memory_forward\" is %.10g, "
       "\"memory_input\" %.10g%s and \"memory_weight\" %.10g%s; %s",
-      uniform ? "every stage" : absl::StrCat("stage ", stage),
+      uniform ? absl::StrCat("every ", item) : absl::StrCat(item, " ", stage),
       overdrawn ? "more" : "less", forward, input,
       has_input ? "" : " (the default)", weight,
       has_weight ? "" : " (the default)", remedy));
 }
 
-absl::Status SettleMemory(const Json& json, int stages, Costs& costs) {
+absl::Status SettleMemory(const StatedCosts& stated, const char* item,
+                          int stages, Costs& costs) {
   // Forwards that keep nothing leave nothing to free.
-  if (!json.contains("memory_input") && !json.contains("memory_weight") &&
+  if (!stated.contains("memory_input") && !stated.contains("memory_weight") &&
       std::ranges::all_of(costs.memory_forward.values(),
                           [](double value) { return value == 0; })) {
     costs.memory_input = costs.memory_weight = 0.0;
   }
   for (int stage = 0; stage < stages; ++stage)
-    PIPELOOM_RETURN_IF_ERROR(CheckMemory(json, costs, stage));
+    PIPELOOM_RETURN_IF_ERROR(CheckMemory(stated, costs, item, stage));
   return absl::OkStatus();
+}
+
+absl::Status CheckCostKey(const std::string& key, bool by_layer) {
+  if (by_layer && key == "stages") {
+    return absl::InvalidArgumentError(
+        "this file holds layer ranges, where costs per layer are needed");
+  }
+  std::vector<std::string_view> known;
+  for (const auto& field : formats::kCostFields)
+    known.emplace_back(field.first);
+  known.insert(known.end(), {"comm", "version"});
+  if (by_layer) known.insert(known.end(), {"layers", "memory_checkpoint"});
+  return CheckKey(key, known);
+}
+
+absl::StatusOr<StatedCosts> ParseStated(std::string_view bytes, bool by_layer) {
+  PIPELOOM_ASSIGN_OR_RETURN(const Json json, ParseJson(bytes));
+  PIPELOOM_RETURN_IF_ERROR(CheckIsObject(json));
+  PIPELOOM_RETURN_IF_ERROR(CheckVersion(json, kCostsVersion));
+  if (json.contains("stages"))
+    PIPELOOM_RETURN_IF_ERROR(CheckCostKey("stages", by_layer));
+  StatedCosts stated;
+  for (const auto& [key, value] : json.items()) {
+    PIPELOOM_RETURN_IF_ERROR(CheckCostKey(key, by_layer));
+    std::vector<double> numbers;
+    for (const Json& entry : value.is_array() ? value : Json::array({value})) {
+      std::string what = Quoted(key);
+      if (value.is_array())
+        absl::StrAppend(&what, by_layer ? " of layer " : " of stage ",
+                        numbers.size());
+      PIPELOOM_ASSIGN_OR_RETURN(numbers.emplace_back(),
+                                JsonNumber(entry, what));
+    }
+    stated.emplace(key,
+                   value.is_array() ? PerStage(numbers) : PerStage(numbers[0]));
+  }
+  return stated;
+}
+
+// Takes the stated values as they are. The first list gives the layers' number.
+absl::StatusOr<LayerCosts> TakeStated(const StatedCosts& stated,
+                                      bool by_layer) {
+  LayerCosts layers;
+  for (const auto& [key, value] : stated) {
+    PIPELOOM_RETURN_IF_ERROR(CheckCostKey(key, by_layer));
+    if (value.values().empty())
+      return absl::InvalidArgumentError(Quoted(key) + " is an empty list");
+    if (!value.uniform() && (key == "comm" || key == "layers"))
+      return absl::InvalidArgumentError(Quoted(key) +
+                                        " must be a number, but is a list");
+    if (key == "comm") layers.costs.comm = value[0];
+    if (key == "memory_checkpoint") layers.memory_checkpoint = value;
+  }
+  const auto count = [&](const PerStage& value) {
+    if (layers.num_layers == 0 && !value.uniform())
+      layers.num_layers = static_cast<int>(value.values().size());
+  };
+  for (const auto& [key, field] : formats::kCostFields) {
+    if (stated.contains(key)) count(layers.costs.*field = stated.at(key));
+  }
+  count(layers.memory_checkpoint);
+  return layers;
+}
+
+Json CostToJson(const PerStage& cost) {
+  return cost.uniform() ? Json(cost[0]) : Json(cost.values());
+}
+
+Json CostsToJson(const Costs& costs) {
+  Json json = {{"comm", costs.comm}};
+  for (const auto& [key, field] : formats::kCostFields)
+    json[key] = CostToJson(costs.*field);
+  return json;
 }
 
 }  // namespace
 
-absl::StatusOr<Costs> ParseCosts(std::string_view bytes) {
-  PIPELOOM_ASSIGN_OR_RETURN(const Json json, ParseJson(bytes));
-  PIPELOOM_RETURN_IF_ERROR(formats::CheckVersion(json, kCostsVersion));
-  PIPELOOM_RETURN_IF_ERROR(CheckKeys(
-      json, {"forward", "backward_input", "backward_weight", "comm",
-             "memory_forward", "memory_input", "memory_weight", "version"}));
-  Costs costs;
-  if (json.contains("comm")) {
-    PIPELOOM_ASSIGN_OR_RETURN(costs.comm, JsonNumber(json["comm"], "\"comm\""));
-  }
+absl::StatusOr<Costs> formats::SettleCosts(const StatedCosts& stated) {
+  PIPELOOM_ASSIGN_OR_RETURN(LayerCosts taken, TakeStated(stated, false));
+  const int stages = std::max(taken.num_layers, 1);
   const char* first_list = nullptr;
-  size_t stages = 1;
-  for (const auto& [key, field] : formats::kCostFields) {
-    if (!json.contains(key)) continue;
-    PIPELOOM_ASSIGN_OR_RETURN(costs.*field,
-                              formats::ParsePerStage(json[key], key, "stage"));
-    if ((costs.*field).uniform()) continue;
-    const size_t length = (costs.*field).values().size();
-    if (first_list != nullptr && length != stages) {
+  for (const auto& [key, field] : kCostFields) {
+    const PerStage& cost = taken.costs.*field;
+    if (cost.uniform()) continue;
+    if (cost.values().size() != stages) {
       return absl::InvalidArgumentError(
           absl::StrFormat("\"%s\" lists %d stages, but \"%s\" lists %d",
-                          first_list, stages, key, length));
+                          first_list, stages, key, cost.values().size()));
     }
     first_list = key;
-    stages = length;
   }
-  PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, static_cast<int>(stages)));
-  PIPELOOM_RETURN_IF_ERROR(SettleMemory(json, static_cast<int>(stages), costs));
-  return costs;
+  PIPELOOM_RETURN_IF_ERROR(CheckCosts(taken.costs, stages));
+  PIPELOOM_RETURN_IF_ERROR(SettleMemory(stated, "stage", stages, taken.costs));
+  return taken.costs;
+}
+
+absl::StatusOr<LayerCosts> formats::SettleLayerCosts(
+    const StatedCosts& stated) {
+  PIPELOOM_ASSIGN_OR_RETURN(LayerCosts layers, TakeStated(stated, true));
+  if (stated.contains("layers")) {
+    PIPELOOM_ASSIGN_OR_RETURN(
+        layers.num_layers,
+        WholeNumber(stated.at("layers")[0], "layers", kMaxLayers));
+  }
+  PIPELOOM_RETURN_IF_ERROR(CheckLayerCosts(layers));
+  PIPELOOM_RETURN_IF_ERROR(
+      SettleMemory(stated, "layer", layers.num_layers, layers.costs));
+  return layers;
+}
+
+absl::StatusOr<Costs> ParseCosts(std::string_view bytes) {
+  PIPELOOM_ASSIGN_OR_RETURN(const StatedCosts stated,
+                            ParseStated(bytes, false));
+  return formats::SettleCosts(stated);
+}
+
+absl::StatusOr<LayerCosts> ParseLayerCosts(std::string_view bytes) {
+  PIPELOOM_ASSIGN_OR_RETURN(const StatedCosts stated, ParseStated(bytes, true));
+  return formats::SettleLayerCosts(stated);
 }
 
 absl::StatusOr<Costs> ReadCosts(std::string_view path) {
@@ -106,14 +197,20 @@ absl::StatusOr<Costs> ReadCosts(std::string_view path) {
   return ParseFile(path, ParseCosts, kMaxBytes);
 }
 
+absl::StatusOr<LayerCosts> ReadLayerCosts(std::string_view path) {
+  return ParseFile(path, ParseLayerCosts);
+}
+
 std::string SerializeCosts(const Costs& costs) {
-  std::string text = "{\n";
-  for (const auto& [key, field] : formats::kCostFields) {
-    absl::StrAppend(&text, "  \"", key, "\": ", formats::ToJson(costs.*field),
-                    ",\n");
-  }
-  return absl::StrCat(text, "  \"comm\": ", formats::ToJson(costs.comm),
-                      "\n}\n");
+  return DumpJson(CostsToJson(costs));
+}
+
+std::string SerializeLayerCosts(const LayerCosts& layers) {
+  Json json = CostsToJson(layers.costs);
+  json.update({{"version", kCostsVersion},
+               {"layers", layers.num_layers},
+               {"memory_checkpoint", CostToJson(layers.memory_checkpoint)}});
+  return DumpJson(json);
 }
 
 }  // namespace pipeloom

@@ -1,16 +1,9 @@
 #include "pipeloom/ir/layers_io.h"
 
-#include <cmath>
 #include <nlohmann/json.hpp>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
-#include "ir/src/formats/cost_json.h"
 #include "ir/src/formats/parse_file.h"
-#include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "support/json.h"
 #include "support/strings.h"
@@ -23,44 +16,12 @@ using Json = nlohmann::json;
 constexpr char kSplitFormat[] = "pipeloom.layers";
 constexpr int kLayersVersion = 1;
 
-// Each key that takes a list, with its field. `Layers` is LayerCosts, const or
-// not.
-template <typename Layers>
-auto FieldsOf(Layers& layers) {
-  std::vector<std::pair<const char*, decltype(&layers.memory_checkpoint)>>
-      fields;
-  for (const auto& [key, field] : formats::kCostFields)
-    fields.emplace_back(key, &(layers.costs.*field));
-  fields.emplace_back("memory_checkpoint", &layers.memory_checkpoint);
-  return fields;
-}
-
 absl::StatusOr<int> ParseCount(const Json& object, const std::string& key) {
   if (!object.contains(key)) {
     return absl::InvalidArgumentError(absl::StrCat(key, " is missing"));
   }
   PIPELOOM_ASSIGN_OR_RETURN(const double value, JsonNumber(object[key], key));
-  if (value < 0 || value > kMaxLayers || value != std::floor(value)) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s is %g, not a whole number from 0 to %d", key, value, kMaxLayers));
-  }
-  return static_cast<int>(value);
-}
-
-// A layer may become a stage, so its memory follows a costs file's rules.
-absl::Status SettleMemory(const Json& json, Costs& costs) {
-  Json memory = Json::object();
-  for (const char* key : {"memory_forward", "memory_input", "memory_weight"}) {
-    if (json.contains(key)) memory[key] = json[key];
-  }
-  const absl::StatusOr<Costs> settled = ParseCosts(memory.dump());
-  if (!settled.ok()) {
-    return absl::InvalidArgumentError(
-        absl::StrReplaceAll(settled.status().message(), {{"stage", "layer"}}));
-  }
-  costs.memory_input = settled->memory_input;
-  costs.memory_weight = settled->memory_weight;
-  return absl::OkStatus();
+  return WholeNumber(value, key, kMaxLayers);
 }
 
 absl::StatusOr<LayerRange> ParseRange(const Json& object) {
@@ -79,53 +40,6 @@ absl::StatusOr<LayerRange> ParseRange(const Json& object) {
 
 }  // namespace
 
-absl::StatusOr<LayerCosts> ParseLayerCosts(std::string_view bytes) {
-  PIPELOOM_ASSIGN_OR_RETURN(const Json json, ParseJson(bytes));
-  PIPELOOM_RETURN_IF_ERROR(formats::CheckVersion(json, kLayersVersion));
-  if (json.is_object() && json.contains("stages")) {
-    return absl::InvalidArgumentError(
-        "this file holds layer ranges, where costs per layer are needed");
-  }
-  PIPELOOM_RETURN_IF_ERROR(
-      CheckKeys(json, {"version", "layers", "forward", "backward_input",
-                       "backward_weight", "comm", "memory_forward",
-                       "memory_input", "memory_weight", "memory_checkpoint"}));
-  LayerCosts layers;
-  for (const auto& [key, field] : FieldsOf(layers)) {
-    if (!json.contains(key)) continue;
-    PIPELOOM_ASSIGN_OR_RETURN(*field,
-                              formats::ParsePerStage(json[key], key, "layer"));
-    if (layers.num_layers == 0 && !field->uniform()) {
-      layers.num_layers = static_cast<int>(field->values().size());
-    }
-  }
-  if (json.contains("layers")) {
-    PIPELOOM_ASSIGN_OR_RETURN(layers.num_layers, ParseCount(json, "layers"));
-  }
-  if (json.contains("comm")) {
-    PIPELOOM_ASSIGN_OR_RETURN(layers.costs.comm,
-                              JsonNumber(json["comm"], "comm"));
-  }
-  PIPELOOM_RETURN_IF_ERROR(CheckLayerCosts(layers));
-  PIPELOOM_RETURN_IF_ERROR(SettleMemory(json, layers.costs));
-  return layers;
-}
-
-absl::StatusOr<LayerCosts> ReadLayerCosts(std::string_view path) {
-  return ParseFile(path, ParseLayerCosts);
-}
-
-std::string SerializeLayerCosts(const LayerCosts& layers) {
-  std::string text =
-      absl::StrCat("{\n  \"version\": ", kLayersVersion,
-                   ",\n  \"layers\": ", layers.num_layers,
-                   ",\n  \"comm\": ", formats::ToJson(layers.costs.comm));
-  for (const auto& [key, field] : FieldsOf(layers)) {
-    absl::StrAppend(&text, ",\n  \"", key, "\": ", formats::ToJson(*field));
-  }
-  return text + "\n}\n";
-}
-
 absl::StatusOr<LayerSplit> ParseLayerSplit(std::string_view bytes) {
   PIPELOOM_ASSIGN_OR_RETURN(const Json json, ParseJson(bytes));
   if (!json.contains("format") || json["format"] != kSplitFormat) {
@@ -133,7 +47,7 @@ absl::StatusOr<LayerSplit> ParseLayerSplit(std::string_view bytes) {
         "this is not a file of layer ranges, which has \"format\": \"",
         kSplitFormat, "\"; `pipeloom tune --layers` writes one"));
   }
-  PIPELOOM_RETURN_IF_ERROR(formats::CheckVersion(json, kLayersVersion));
+  PIPELOOM_RETURN_IF_ERROR(CheckVersion(json, kLayersVersion));
   PIPELOOM_RETURN_IF_ERROR(CheckKeys(json, {"format", "version", "stages"}));
   if (!json.contains("stages") || !json["stages"].is_array()) {
     return absl::InvalidArgumentError("stages must be a list");
@@ -156,14 +70,13 @@ absl::StatusOr<LayerSplit> ReadLayerSplit(std::string_view path) {
 }
 
 std::string SerializeLayerSplit(const LayerSplit& split) {
-  const auto stage = [](std::string* out, const LayerRange& range) {
-    absl::StrAppendFormat(out, R"(  {"begin": %d, "end": %d, "recompute": %s})",
-                          range.begin, range.end,
-                          range.recompute ? "true" : "false");
-  };
-  return absl::StrFormat(
-      "{\"format\": \"%s\", \"version\": %d, \"stages\": [\n%s\n]}\n",
-      kSplitFormat, kLayersVersion, absl::StrJoin(split.stages, ",\n", stage));
+  Json stages = Json::array();
+  for (const auto& [begin, end, recompute] : split.stages)
+    stages.push_back(
+        {{"begin", begin}, {"end", end}, {"recompute", recompute}});
+  return DumpJson({{"format", kSplitFormat},
+                   {"version", kLayersVersion},
+                   {"stages", stages}});
 }
 
 }  // namespace pipeloom

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "ir/src/formats/action_text.h"
 #include "ir/src/formats/csv.h"
@@ -16,6 +15,7 @@
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
+#include "support/strings.h"
 #include "support/text.h"
 
 namespace pipeloom {
@@ -48,14 +48,11 @@ absl::StatusOr<Schedule> TakeSchedule(ScheduleFile file,
 }  // namespace
 
 std::optional<ScheduleFormat> ScheduleFormatOfPath(std::string_view path) {
-  const std::string name = absl::AsciiStrToLower(std::string(path));
-  if (name.ends_with(".csv")) return ScheduleFormat::kCsv;
-  if (name.ends_with(".json")) return ScheduleFormat::kJson;
-  if (name.ends_with(".pb") || name.ends_with(".binpb") ||
-      name.ends_with(".proto")) {
-    return ScheduleFormat::kProto;
-  }
-  return std::nullopt;
+  const auto format =
+      FormatOfEnding(std::string(path), {"csv", "json", "proto"}, "");
+  if (!format.ok()) return std::nullopt;
+  if (*format == "csv") return ScheduleFormat::kCsv;
+  return *format == "json" ? ScheduleFormat::kJson : ScheduleFormat::kProto;
 }
 
 absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes) {

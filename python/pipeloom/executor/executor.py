@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack, get_args
 import torch
 import torch.distributed as dist
 
-from pipeloom.costs import costs_to_json
+from pipeloom.costs import native_costs
 from pipeloom.errors import ExecutorError
 from pipeloom.executor import groups
 from pipeloom.executor._native import blocking, extension
@@ -309,7 +309,7 @@ class Executor:
         return fields | {
             "reduction": reductions.index(reduction),
             "dynamic": shapes == "dynamic",
-            "costs": costs_to_json(options.get("costs")),
+            "costs": native_costs(options.get("costs")),
             "share_loss": share_loss,
             "seed": options.get("seed"),
             "first_step": options.get("first_step", 0),

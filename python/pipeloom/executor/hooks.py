@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Self
+from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -51,9 +51,12 @@ class HookHandle:
         self.remove()
 
 
-class _Observer:
-    def __init__(self, observer: extension.Tracer | extension.Profiler) -> None:
-        self._observer: extension.Tracer | extension.Profiler | None = observer
+_Native = TypeVar("_Native", extension.Tracer, extension.Profiler)
+
+
+class _Observer(Generic[_Native]):
+    def __init__(self, observer: _Native) -> None:
+        self._observer: _Native | None = observer
 
     def write(self, path: Path) -> None:
         """Every rank of the pipeline calls this, and rank 0 of replica 0 writes the file."""
@@ -69,13 +72,13 @@ class _Observer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> extension.Tracer | extension.Profiler:
+    def _open(self) -> _Native:
         if self._observer is None:
             raise RuntimeError(f"this {type(self).__name__} is closed")
         return self._observer
 
 
-class Tracer(_Observer):
+class Tracer(_Observer[extension.Tracer]):
     """Records a timeline of the training steps, for Perfetto. `Executor.trace` makes one."""
 
     def gather(self) -> str:
@@ -83,9 +86,9 @@ class Tracer(_Observer):
         return blocking(self._open().gather)
 
 
-class Profiler(_Observer):
+class Profiler(_Observer[extension.Profiler]):
     """Measures costs for `simulate` and `tune`. `Executor.profile` makes one."""
 
     def gather(self) -> Costs:
         """Each stage's median times, in milliseconds. Every rank of the pipeline calls this."""
-        return Costs._from_json(blocking(self._open().gather))
+        return Costs._from_native(blocking(self._open().gather))
