@@ -20,7 +20,8 @@ runs:
         if [[ $EUID -ne 0 ]]; then as_root=(sudo); fi
         "${as_root[@]}" apt-get update -qq
         "${as_root[@]}" apt-get install -qq --yes --no-install-recommends g++ make cmake \
-          libabsl-dev libprotobuf-dev protobuf-compiler libcli11-dev nlohmann-json3-dev
+          libabsl-dev libprotobuf-dev protobuf-compiler libcli11-dev nlohmann-json3-dev \
+          rapidjson-dev
 
     - name: Validate
       shell: bash

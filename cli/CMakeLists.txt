@@ -4,6 +4,6 @@ target_compile_definitions(pipeloom PRIVATE PIPELOOM_VERSION="${PROJECT_VERSION}
 pipeloom_join_by_folder(pipeloom ${sources})
 target_include_directories(pipeloom PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(pipeloom PRIVATE pipeloom::flight pipeloom::schedules pipeloom::support
-                                       pipeloom::viz CLI11::CLI11)
+                                       pipeloom::viz CLI11::CLI11 nlohmann_json::nlohmann_json)
 # Argument parsing is slow to optimise and takes no time to run.
 target_compile_options(pipeloom PRIVATE -O0)

@@ -16,12 +16,12 @@
 #include "absl/strings/str_format.h"
 #include "cli/commands.h"
 #include "cli/common.h"
+#include "cli/tune_report.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/viz/print.h"
-#include "schedules/src/tuner/tune_report.h"
 #include "support/text.h"
 
 namespace pipeloom::cli {

@@ -104,6 +104,7 @@ Json ToJson(const FlightRecord& record) {
 }  // namespace
 
 std::string FlightRecordsToJson(const std::vector<FlightRecord>& records) {
+  // A record at a time, since a job's records can hold millions of entries.
   std::string text =
       absl::StrCat("{\"version\": ", flight::kVersion, ", \"records\": [");
   for (const FlightRecord& record : records) {

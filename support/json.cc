@@ -1,5 +1,9 @@
 #include "support/json.h"
 
+#include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/reader.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -22,54 +26,29 @@ namespace {
 
 using Json = nlohmann::json;
 
-// Finds what nlohmann's parser lets through or would throw for.
-class Checker final : public nlohmann::json_sax<Json> {
- public:
-  bool null() override { return true; }
-  bool boolean(bool) override { return true; }
-  bool number_integer(number_integer_t) override { return true; }
-  bool number_unsigned(number_unsigned_t) override { return true; }
-  bool number_float(number_float_t, const string_t&) override { return true; }
-  bool string(string_t&) override { return true; }
-  bool binary(binary_t&) override { return true; }
-  bool start_object(size_t) override { return Open(); }
-  bool start_array(size_t) override { return Open(); }
-  bool end_object() override { return Close(); }
-  bool end_array() override { return Close(); }
-
-  bool key(string_t& name) override {
-    if (keys_.back().insert(name).second) return true;
-    fault = {absl::StrCat("the key ", Quoted(name), " appears twice")};
-    return false;
+// Refuses what JSON's grammar allows: repeated keys, and nesting without end.
+struct Strictness
+    : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Strictness> {
+  bool StartObject() {
+    keys.emplace_back();
+    if (keys.size() > 64)
+      broken = "the JSON is nested more than 64 levels deep";
+    return broken.empty();
   }
-
-  bool parse_error(size_t position, const std::string&,
-                   const Json::exception& error) override {
-    // Such as "[json.exception...] parse error at ...: syntax error ... - why".
-    std::string_view why = error.what();
-    const size_t dash = why.find(" - ");
-    why.remove_prefix(dash != std::string_view::npos ? dash + 3
-                                                     : why.find("] ") + 2);
-    fault = {"not valid JSON: " + Printable(why.substr(0, 160)),
-             position == 0 ? 0 : position - 1};
-    return false;
-  }
-
-  std::optional<JsonFault> fault;
-
- private:
-  bool Open() {
-    keys_.emplace_back();
-    if (keys_.size() <= 64) return true;
-    fault = {"the JSON is nested more than 64 levels deep"};
-    return false;
-  }
-  bool Close() {
-    keys_.pop_back();
+  bool EndObject(size_t) {
+    keys.pop_back();
     return true;
   }
+  bool StartArray() { return StartObject(); }
+  bool EndArray(size_t) { return EndObject(0); }
+  bool Key(const char* key, size_t length, bool) {
+    if (!keys.back().emplace(key, length).second)
+      broken = "the key " + Quoted({key, length}) + " appears twice";
+    return broken.empty();
+  }
 
-  std::vector<std::set<std::string>> keys_;
+  std::vector<std::set<std::string>> keys;
+  std::string broken;
 };
 
 size_t EditDistance(std::string_view a, std::string_view b) {
@@ -91,9 +70,16 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 std::optional<JsonFault> FindJsonFault(std::string_view text) {
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos)
     return JsonFault{"the file is empty"};
-  Checker checker;
-  Json::sax_parse(text, &checker);
-  return checker.fault;
+  Strictness rules;
+  rapidjson::MemoryStream in(text.data(), text.size());
+  const rapidjson::ParseResult result =
+      rapidjson::Reader().Parse<rapidjson::kParseValidateEncodingFlag>(in,
+                                                                       rules);
+  if (!result.IsError()) return std::nullopt;
+  if (rules.broken.empty())
+    rules.broken = absl::StrCat("not valid JSON: ",
+                                rapidjson::GetParseError_En(result.Code()));
+  return JsonFault{rules.broken, result.Offset()};
 }
 
 absl::StatusOr<Json> ParseJson(std::string_view bytes) {
@@ -101,7 +87,12 @@ absl::StatusOr<Json> ParseJson(std::string_view bytes) {
   if (!decoded.ok()) return decoded.status();
   const std::string& text = *decoded;
   const std::optional<JsonFault> fault = FindJsonFault(text);
-  if (!fault) return Json::parse(std::string_view(text), nullptr, false);
+  if (!fault) {
+    Json json = Json::parse(std::string_view(text), nullptr, false);
+    if (!json.is_discarded()) return json;
+    return absl::InvalidArgumentError(
+        "not valid JSON: a number is too large, or an escape is no character");
+  }
   if (!fault->offset) return absl::InvalidArgumentError(fault->message);
   const TextPosition at = PositionOf(text, *fault->offset);
   return absl::InvalidArgumentError(absl::StrFormat(

@@ -54,6 +54,13 @@ function(pipeloom_add_tests folder support)
 endfunction()
 
 pipeloom_add_test_support(test_support support LINK pipeloom::flight pipeloom::support GTest::gmock)
+if(PIPELOOM_TORCH_FOLDER)
+  add_custom_command(
+    OUTPUT pytorch/DualPipeV_p4_m8_v2_compute.csv
+    COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/pytorch_schedules.py pytorch
+    DEPENDS pytorch_schedules.py ${PIPELOOM_TORCH_FOLDER}/version.py)
+  add_custom_target(pytorch_schedules ALL DEPENDS pytorch/DualPipeV_p4_m8_v2_compute.csv)
+endif()
 pipeloom_add_tests(ir test_support)
 pipeloom_add_tests(schedules test_support pipeloom::schedules pipeloom::lowering)
 pipeloom_add_tests(lowering test_support pipeloom::schedules pipeloom::lowering)

@@ -32,6 +32,14 @@ def reference_data():
     return folder
 
 
+@pytest.fixture(scope="session")
+def pytorch_files(build):
+    """The schedules that tests/pytorch_schedules.py had the installed PyTorch write."""
+    if not (build / "tests/pytorch").is_dir():
+        pytest.skip("the build has no PyTorch")
+    return build / "tests/pytorch"
+
+
 @pytest.fixture
 def cli(build, tmp_path):
     """Runs the command in tmp_path, and checks its exit status."""

@@ -29,7 +29,8 @@ SCHEDULES = {
     "gpipe": "All forwards, then all backwards. Every microbatch's activations are held at once.",
     "1f1b": "After a warm-up, one forward and one backward take turns. The bubble is GPipe's, but "
     "memory no longer grows with the number of microbatches.",
-    "interleaved": "1F1B over a model cut into smaller stages, which loop over the ranks v times. "
+    "interleaved": "This is Megatron-LM's order: 1F1B over a model cut into smaller stages, "
+    "which loop over the ranks v times. "
     "The bubble shrinks, at the price of more messages and memory.",
     "looped-bfs": "GPipe over the same loop: a stage runs all its microbatches before its rank "
     "turns to the next stage.",

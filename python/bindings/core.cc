@@ -187,11 +187,17 @@ void BindSchedule(py::module_& module) {
            [](const Schedule& s, const Costs& costs) {
              return Run([&] { return PlaceMessages(s, costs); });
            })
-      .def("with_sharding",
-           [](const Schedule& s) {
-             Run([&] { return Verify(WithoutMessages(s)); });
-             return InsertSharding(s, {.reduce_grad = true, .unshard = true});
-           })
+      .def(
+          "with_sharding",
+          [](const Schedule& s, bool reduce_grad, int max_unsharded,
+             std::vector<int> lookahead) {
+            Run([&] { return Verify(WithoutMessages(s)); });
+            return InsertSharding(
+                s, {reduce_grad, true, max_unsharded, std::move(lookahead)});
+          },
+          py::arg("reduce_grad") = true,
+          py::arg("max_unsharded") = ShardingOptions().max_unsharded,
+          py::arg("lookahead") = std::vector<int>())
       .def("forward_only", &ForwardOnly)
       .def("simulate",
            [](const Schedule& s, const Costs& costs) {

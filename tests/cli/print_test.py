@@ -36,8 +36,8 @@ def test_stored_forms_read_back(cli, ending, flags):
     assert ("SEND_F" in again) == bool(flags)
 
 
-def test_pytorchs_files_print_back(cli, reference_data):
-    files = sorted((reference_data / "pytorch").glob("*.csv"))
+def test_pytorchs_files_print_back(cli, pytorch_files):
+    files = sorted(pytorch_files.glob("*.csv"))
     assert files
     for file in files:
         assert cells(cli("print", file, "--format", "csv").stdout) == cells(file.read_text())

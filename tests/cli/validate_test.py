@@ -188,9 +188,10 @@ def test_reorder_repairs_the_order_of_messages(pipeloom, tmp_path):
         assert_repairs(pipeloom, tmp_path, text)
 
 
-def test_reorder_repairs_pytorchs_deferred_receives(pipeloom, tmp_path, reference_data):
-    files = list(reference_data.glob("pytorch/*_deferred.csv"))
-    assert files
+def test_reorder_repairs_pytorchs_deferred_receives(pipeloom, tmp_path, pytorch_files):
+    files = list(pytorch_files.glob("*_deferred.csv"))
+    if not files:
+        pytest.skip("this PyTorch cannot defer receives")
     for file in files:
         assert_repairs(pipeloom, tmp_path, file.read_text())
 
@@ -279,8 +280,8 @@ def test_pytorch_runtime_warns_of_unscaled_gradients(check):
     assert "no REDUCE_GRAD" in result["diagnostics"][0]["message"]
 
 
-def test_pytorch_runtime_takes_pytorchs_own_files(pipeloom, reference_data):
-    files = reference_data.glob("pytorch/*_com*.csv")
+def test_pytorch_runtime_takes_pytorchs_own_files(pipeloom, pytorch_files):
+    files = pytorch_files.glob("*_com*.csv")
     done = pipeloom("validate", "--runtime", "pytorch", *files)
     assert done.returncode == 0
     assert "warning" not in done.stdout

@@ -49,11 +49,11 @@ TEST(SchedulesTest, TheHarnessNoticesAWrongGradient) {
 }
 
 TEST(SchedulesTest, PyTorchFilesRunIfValidAndAreRefusedIfNot) {
-  const auto data = ReferenceData();
-  if (!data) GTEST_SKIP() << "the reference data is not beside the checkout";
-  for (const char* folder : {"pytorch", "public"}) {
-    for (const auto& file :
-         std::filesystem::directory_iterator(*data / folder)) {
+  if (!PyTorchSchedules()) GTEST_SKIP() << "the build has no PyTorch";
+  std::vector folders = {*PyTorchSchedules()};
+  if (ReferenceData()) folders.push_back(*ReferenceData() / "public");
+  for (const auto& folder : folders) {
+    for (const auto& file : std::filesystem::directory_iterator(folder)) {
       const Scenario scenario = DefaultScenario(file.path());
       if (Verify(scenario.schedule).ok()) {
         EXPECT_TRUE(MatchesUnpipelined(scenario));

@@ -225,18 +225,22 @@ TEST(LocalTest, RunReturnsTheFirstError) {
 TEST(GlooTest, PipelinesAndTheTrainersOwnCallsCoexist) {
   const auto store = c10::make_intrusive<c10d::HashStore>();
   OnThreads(4, [&](int rank) {
-    const GlooPipelines groups = Must(MakeGlooPipelines({store, rank, 4}, 2));
-    EXPECT_THAT(groups.pipeline->world_ranks(),
+    const auto join = [&](int first, int stride) {
+      return Must(MakeGlooTransport({store, rank, 4},
+                                    {.ranks = {first, first + stride}}));
+    };
+    const auto pipeline = join(rank / 2 * 2, 1);
+    const auto data_parallel = join(rank % 2, 2);
+    EXPECT_THAT(pipeline->world_ranks(),
                 testing::ElementsAre(rank / 2 * 2, rank / 2 * 2 + 1));
-    EXPECT_EQ(groups.data_parallel->rank(), rank / 2);
+    EXPECT_EQ(data_parallel->rank(), rank / 2);
     std::vector<at::Tensor> sum = {at::full({1}, rank)};
-    EXPECT_OK(Await(groups.data_parallel->AllReduce(sum[0], {0, 1})));
+    EXPECT_OK(Await(data_parallel->AllReduce(sum[0], {0, 1})));
     EXPECT_EQ(sum[0].item<int>(), 2 + rank % 2 * 2);
     // A borrowed backend outlives its transport unharmed.
-    EXPECT_EQ(
-        Must(MakeC10dTransport(groups.pipeline->backend()))->world_ranks(),
-        groups.pipeline->world_ranks());
-    groups.pipeline->backend()->allreduce(sum)->wait();
+    EXPECT_EQ(Must(MakeC10dTransport(pipeline->backend()))->world_ranks(),
+              pipeline->world_ranks());
+    pipeline->backend()->allreduce(sum)->wait();
     EXPECT_EQ(sum[0].item<int>(), 6);
   });
 }
@@ -264,7 +268,6 @@ TEST(GlooTest, NamesWhoIsMissingAndMeetsAfreshAfterwards) {
             [&](int rank) { EXPECT_OK(MakeGlooTransport({store, rank, 3})); });
   EXPECT_THAT(MakeGlooTransport({store, 0, 3}, {.ranks = {1, 2}}),
               FailsWith("include this one"));
-  EXPECT_THAT(MakeGlooPipelines({store, 0, 3}, 2), FailsWith("not divide"));
 }
 
 TEST(MeetingTest, AnEndlessTimeoutWaitsForALateRank) {

@@ -108,27 +108,35 @@ absl::Status Run(const Flags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule,
                             LoadSchedule(flags.at("schedule")));
   PIPELOOM_ASSIGN_OR_RETURN(const World world, WorldFromEnvironment());
-  PIPELOOM_ASSIGN_OR_RETURN(const GlooPipelines groups,
-                            MakeGlooPipelines(world, schedule.num_ranks()));
+  const int depth = schedule.num_ranks();
+  GlooOptions row, column;
+  for (int rank = 0; rank < world.size; ++rank) {
+    if (rank / depth == world.rank / depth) row.ranks.push_back(rank);
+    if (rank % depth == world.rank % depth) column.ranks.push_back(rank);
+  }
+  PIPELOOM_ASSIGN_OR_RETURN(const auto pipeline, MakeGlooTransport(world, row));
+  std::shared_ptr<Transport> data_parallel;
+  if (world.size > depth) {
+    PIPELOOM_ASSIGN_OR_RETURN(data_parallel, MakeGlooTransport(world, column));
+  }
   // A job that torchrun has restarted is spared.
   const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
   Fault fault(flags, world.rank == std::stoi(flags.at("victim")) &&
                          (restarts == nullptr || restarts == std::string("0")));
   std::vector<Stage> stages;
-  for (int index : StagesOfRank(schedule.placement, groups.pipeline->rank())) {
+  for (int index : StagesOfRank(schedule.placement, pipeline->rank())) {
     stages.push_back(MakeStage(index, fault));
   }
   const milliseconds timeout(std::stoi(flags.at("timeout_ms")));
   ExecutorOptions options = {
       .loss = [](const at::Tensor& y,
                  const at::Tensor& target) { return at::mse_loss(y, target); },
-      .transport = groups.pipeline,
+      .transport = pipeline,
       .shapes = flags.at("dynamic") == "1" ? Shapes::kDynamic : Shapes::kStatic,
       .share_loss = flags.at("share_loss") == "1",
       .timeout = timeout};
   if (flags.at("from_step") == "0") options.first_step_timeout = timeout;
-  if (flags.at("replicated") == "1")
-    options.data_parallel = groups.data_parallel;
+  if (flags.at("replicated") == "1") options.data_parallel = data_parallel;
   PIPELOOM_ASSIGN_OR_RETURN(const std::unique_ptr<Executor> executor,
                             Executor::Create(schedule, stages, options));
   executor->hooks().AddPre(

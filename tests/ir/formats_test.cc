@@ -144,6 +144,11 @@ TEST(CsvTest, NamesThePlaceAndTheCause) {
       {"\xFF\xFE"
        "0\0F"sv,
        "cut off"},
+      {"\xFF\xFE"
+       "0\0\x3D\xD8"sv,
+       "cut off"},
+      {"0\0F\0\0\0"sv, "NUL byte"},
+      {"\0\0\xFE\xFF\0\x11\0\0"sv, "UTF-32 text, but is cut off or damaged"},
       {"PK\3\4", "save it as CSV"},
   };
   for (const auto& c : kCases) {
@@ -167,10 +172,9 @@ TEST(CsvTest, WritesNothingThatReadsBackAsAnotherSchedule) {
 }
 
 TEST(CsvTest, PyTorchsFilesPrintBackToTheSameActions) {
-  if (!ReferenceData()) GTEST_SKIP() << "no reference data";
+  if (!test::PyTorchSchedules()) GTEST_SKIP() << "the build has no PyTorch";
   int files = 0;
-  for (const auto& entry :
-       fs::directory_iterator(*ReferenceData() / "pytorch")) {
+  for (const auto& entry : fs::directory_iterator(*test::PyTorchSchedules())) {
     SCOPED_TRACE(entry.path());
     const std::string bytes = Must(ReadFile(entry.path().string()));
     std::string cells = "\n" + absl::StrReplaceAll(bytes, {{"\r", ""}});
@@ -301,6 +305,7 @@ TEST(CostsTest, NamesTheCause) {
       {R"({"forward": [1], "memory_input": [1, 2]})", "lists 1 stages"},
       {R"({"version": 2, "new": 1})", "format version 2"},
       {"{\n\"forward\": 1,\n}", "line 3, column 1"},
+      {R"({"\udc00": 1})", "not valid JSON"},
       {"[1]", "expected a JSON object"},
       {"", "the file is empty"},
   };

@@ -65,7 +65,7 @@ def test_installed_headers_include_only_installed_headers(prefix, root):
     assert include / "pipeloom/ir/schedule.h" in headers
     for header in headers:
         for name in re.findall(r'#include ["<](.*)[">]', header.read_text()):
-            assert not re.search("protobuf|nlohmann", name), header
+            assert not re.search("protobuf|nlohmann|rapidjson", name), header
             assert not (root / name).exists(), f"{header} includes the private {name}"
             assert not name.startswith("pipeloom/") or (include / name).exists(), (header, name)
 

@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.pipelining as theirs
-from pipeloom.pipelining._sharding import add_unshards
 from ranks import (
     WIDTH,
     assert_same_gradients,
@@ -626,7 +625,7 @@ def test_compiled_stages():
 def test_no_more_stages_are_unsharded_than_asked(name, capacity):
     schedule = pipeloom.load(name)
     for lookahead in (1, 2, 5):
-        rows = [add_unshards(row, capacity, lookahead) for row in schedule.rows]
+        rows = schedule._value.with_sharding(False, capacity, [lookahead] * 2).rows()
         pipeloom.validate(schedule.replace(rows=rows)).check()
         for row in rows:
             level = peak = 0

@@ -178,11 +178,10 @@ TEST(ClosedFormTest, DualPipeV) {
 }
 
 TEST(GeneratorsTest, NoneIsSlowerOrLargerThanPyTorchs) {
-  const auto data = test::ReferenceData();
-  if (!data) GTEST_SKIP() << "the reference data is not beside the checkout";
+  const auto data = test::PyTorchSchedules();
+  if (!data) GTEST_SKIP() << "the build has no PyTorch";
   int compared = 0;
-  for (const auto& file :
-       std::filesystem::directory_iterator(*data / "pytorch")) {
+  for (const auto& file : std::filesystem::directory_iterator(*data)) {
     const std::string name = file.path().filename().string();
     if (!name.ends_with("_compute.csv")) continue;
     const std::string source = absl::StrReplaceAll(

@@ -18,6 +18,14 @@ std::optional<std::filesystem::path> ReferenceData() {
   return folder;
 }
 
+std::optional<std::filesystem::path> PyTorchSchedules() {
+  const char* build = std::getenv("PIPELOOM_BUILD_DIR");
+  std::filesystem::path folder =
+      (build != nullptr ? build : SourceDir() / "build") / "tests/pytorch";
+  if (!std::filesystem::is_directory(folder)) return std::nullopt;
+  return folder;
+}
+
 int Seeds(int quick) {
   const char* seeds = std::getenv("PIPELOOM_SEEDS");
   return seeds != nullptr ? std::stoi(seeds) : quick;

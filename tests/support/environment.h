@@ -14,6 +14,9 @@ std::filesystem::path SourceDir();
 // The reference data beside the checkout. Tests that read it skip without it.
 std::optional<std::filesystem::path> ReferenceData();
 
+// The CSV files that the installed PyTorch wrote, if the build has one.
+std::optional<std::filesystem::path> PyTorchSchedules();
+
 // The number of seeds to try: $PIPELOOM_SEEDS, or else the `quick` share.
 int Seeds(int quick);
 

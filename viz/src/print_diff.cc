@@ -19,6 +19,7 @@
 #include "viz/src/draw/html.h"
 #include "viz/src/draw/picture.h"
 #include "viz/src/draw/strings.h"
+#include "viz/src/figures_json.h"
 
 namespace pipeloom {
 namespace {
@@ -206,52 +207,45 @@ std::string ToText(const ScheduleDiff& diff, const PrintDiffOptions& options) {
   return out;
 }
 
-std::string ToJson(const DiffSide& side) {
+nlohmann::json ToJson(const DiffSide& side) {
   const Schedule& schedule = side.schedule;
-  std::string out = absl::StrCat(
-      "{\"source\": ", JsonString(schedule.name),
-      ", \"ranks\": ", schedule.num_ranks(),
-      ", \"stages\": ", schedule.num_stages(),
-      ", \"microbatches\": ", schedule.num_microbatches, ", \"skips\": [",
-      absl::StrJoin(schedule.skips, ", ",
-                    [](std::string* list, Skip skip) {
-                      absl::StrAppend(list, "[", skip.source, ", ",
-                                      skip.destination, "]");
-                    }),
-      "], \"messages_dropped\": ", side.messages_dropped ? "true" : "false",
-      ", \"valid\": ", side.verdict.ok() ? "true" : "false");
-  if (side.figures)
-    absl::StrAppend(&out, ", ", viz::JsonMembers(*side.figures));
-  return out + "}";
+  nlohmann::json json = {{"source", schedule.name},
+                         {"ranks", schedule.num_ranks()},
+                         {"stages", schedule.num_stages()},
+                         {"microbatches", schedule.num_microbatches},
+                         {"skips", nlohmann::json::array()},
+                         {"messages_dropped", side.messages_dropped},
+                         {"valid", side.verdict.ok()}};
+  for (const Skip& skip : schedule.skips)
+    json["skips"].push_back({skip.source, skip.destination});
+  if (side.figures) json.update(viz::FiguresToJson(*side.figures));
+  return json;
 }
 
 std::string ToJson(const ScheduleDiff& diff) {
-  std::string out =
-      absl::StrCat("{\"equal\": ", diff.equal ? "true" : "false",
-                   ",\n \"before\": ", ToJson(diff.before),
-                   ",\n \"after\": ", ToJson(diff.after), ",\n \"counts\": {");
+  nlohmann::json summary = {{"equal", diff.equal},
+                            {"before", ToJson(diff.before)},
+                            {"after", ToJson(diff.after)},
+                            {"placement", nlohmann::json::array()}};
   const auto by_kind = CountByKind(diff);
-  for (int kind = 0; kind < kNumKinds; ++kind) {
-    absl::StrAppend(&out, kind == 0 ? "\"" : ", \"",
-                    ToString(static_cast<ChangeKind>(kind)),
-                    "\": ", by_kind[kind]);
-  }
-  out += "},\n \"placement\": [";
-  const char* separator = "";
+  for (int kind = 0; kind < kNumKinds; ++kind)
+    summary["counts"][ToString(static_cast<ChangeKind>(kind))] = by_kind[kind];
   for (const int stage : diff.relocated_stages) {
-    absl::StrAppend(&out, std::exchange(separator, ", "), "{\"stage\": ", stage,
-                    ", \"before\": ", diff.before.schedule.placement[stage],
-                    ", \"after\": ", diff.after.schedule.placement[stage], "}");
+    summary["placement"].push_back(
+        {{"stage", stage},
+         {"before", diff.before.schedule.placement[stage]},
+         {"after", diff.after.schedule.placement[stage]}});
   }
-  out += "],\n \"changes\": [";
-  out.reserve(out.size() + 100 * diff.changes.size());
-  separator = "\n  ";
+  // There may be millions of changes, so they are streamed.
+  std::string out = "{\n  \"changes\": [";
+  out.reserve(100 * diff.changes.size());
+  const char* separator = "\n    ";
   const auto place = [&](const char* key, ActionRef ref) {
     if (ref.rank != kNone)
       absl::StrAppend(&out, key, "[", ref.rank, ", ", ref.index, "]");
   };
   for (const Change& change : diff.changes) {
-    absl::StrAppend(&out, std::exchange(separator, ",\n  "), R"({"kind": ")",
+    absl::StrAppend(&out, std::exchange(separator, ",\n    "), R"({"kind": ")",
                     ToString(change.kind), R"(", "action": ")",
                     ToString(change.action), "\"");
     place(", \"before\": ", change.before);
@@ -259,7 +253,7 @@ std::string ToJson(const ScheduleDiff& diff) {
     place(", \"weight\": ", change.weight);
     out += '}';
   }
-  out += "]}\n";
+  out += "]," + DumpJson(summary).substr(1);
   return out;
 }
 

@@ -13,6 +13,7 @@
 #include "support/strings.h"
 #include "support/text.h"
 #include "viz/src/draw/strings.h"
+#include "viz/src/figures_json.h"
 
 namespace pipeloom {
 namespace {
@@ -21,17 +22,15 @@ namespace {
 constexpr int kListedRanks = 16;
 
 std::string ToJson(const std::vector<SourceFigures>& results) {
-  std::vector<std::string> objects;
-  objects.reserve(results.size());
+  nlohmann::json list = nlohmann::json::array();
   for (const auto& [source, figures] : results) {
-    objects.push_back(absl::StrCat(
-        "\n  {\"source\": ", JsonString(source), ", ",
-        figures.ok() ? viz::JsonMembers(*figures)
-                     : "\"error\": " +
-                           JsonString(std::string(figures.status().message())),
-        "}"));
+    list.push_back(
+        figures.ok() ? viz::FiguresToJson(*figures)
+                     : nlohmann::json{
+                           {"error", std::string(figures.status().message())}});
+    list.back()["source"] = source;
   }
-  return absl::StrCat("{\"results\": [", absl::StrJoin(objects, ","), "\n]}\n");
+  return DumpJson({{"results", list}});
 }
 
 std::string ToTable(const std::vector<SourceFigures>& results) {

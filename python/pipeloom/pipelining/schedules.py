@@ -9,7 +9,6 @@ from pipeloom.costs import Path
 from pipeloom.errors import ScheduleError
 from pipeloom.executor import ExecutorOptions
 from pipeloom.pipelining._base import LossFunction, _PipelineSchedule, schedule_of_order
-from pipeloom.pipelining._sharding import add_unshards
 from pipeloom.pipelining.stage import PipelineStage
 from pipeloom.registry import ScheduleLike, generate, load
 from pipeloom.schedule import Schedule
@@ -158,12 +157,8 @@ class PipelineScheduleMulti(_PipelineSchedule):
     def _with_sharding(self, schedule: Schedule) -> Schedule:
         if not _holds_only_compute(schedule):
             return schedule
-        return schedule.replace(
-            rows=[
-                add_unshards(row, self._max_active_stages, lookahead)
-                for row, lookahead in zip(schedule.rows, self._unshard_lookahead, strict=True)
-            ]
-        )
+        limits = self._max_active_stages, self._unshard_lookahead
+        return Schedule._wrap(schedule._value.with_sharding(False, *limits))
 
 
 class _PipelineScheduleRuntime(PipelineScheduleMulti):

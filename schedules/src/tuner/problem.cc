@@ -3,17 +3,29 @@
 #include <algorithm>
 #include <utility>
 
+#include "pipeloom/ir/simulator.h"
+
 namespace pipeloom::tuner {
 namespace {
 
 // One microbatch's jobs on a rank that holds `stages`.
-template <typename Visitor>
-void ForEachSerialJob(const std::vector<int>& stages, Visitor visit) {
-  for (int stage : stages) visit(ForwardJob(stage));
-  for (auto stage = stages.rbegin(); stage != stages.rend(); ++stage) {
-    visit(InputJob(*stage));
-    visit(WeightJob(*stage));
+std::vector<int> SerialJobs(const std::vector<int>& stages) {
+  std::vector<int> jobs(stages.size());
+  std::ranges::transform(stages, jobs.begin(), ForwardJob);
+  for (auto stage = stages.rbegin(); stage != stages.rend(); ++stage)
+    jobs.insert(jobs.end(), {InputJob(*stage), WeightJob(*stage)});
+  return jobs;
+}
+
+// The most that `jobs` hold, by the simulator's rule, and what they leave.
+std::pair<double, double> PeakAndRest(const Problem& problem,
+                                      const std::vector<int>& jobs) {
+  double level = 0, peak = 0;
+  for (int job : jobs) {
+    const Action action = Action::Compute(KindOf(job), StageOf(job), 0);
+    peak = std::max(peak, ApplyMemory(action, problem.costs, level));
   }
+  return {peak, level};
 }
 
 }  // namespace
@@ -21,7 +33,8 @@ void ForEachSerialJob(const std::vector<int>& stages, Visitor visit) {
 Problem::Problem(std::vector<int> stage_ranks, int microbatches,
                  const Costs& costs, double max_memory, Objective objective,
                  const std::vector<double>& headroom)
-    : placement(std::move(stage_ranks)),
+    : costs(costs),
+      placement(std::move(stage_ranks)),
       stages(std::ranges::max(placement) + 1),
       jobs(3 * placement.size()),
       microbatches(microbatches),
@@ -59,10 +72,9 @@ double Problem::Origin(int rank) const {
 Order SerialOrder(const Problem& problem) {
   Order order(problem.num_ranks());
   for (int rank = 0; rank < problem.num_ranks(); ++rank) {
-    for (int i = 0; i < problem.microbatches; ++i) {
-      ForEachSerialJob(problem.stages[rank],
-                       [&](int job) { order[rank].push_back(job); });
-    }
+    const std::vector<int> jobs = SerialJobs(problem.stages[rank]);
+    for (int i = 0; i < problem.microbatches; ++i)
+      order[rank].insert(order[rank].end(), jobs.begin(), jobs.end());
   }
   return order;
 }
@@ -70,12 +82,7 @@ Order SerialOrder(const Problem& problem) {
 std::vector<double> SerialPeaks(const Problem& problem) {
   std::vector<double> peaks;
   for (const std::vector<int>& stages : problem.stages) {
-    double level = 0;
-    double peak = 0;
-    ForEachSerialJob(stages, [&](int job) {
-      level += problem.jobs[job].memory;
-      peak = std::max(peak, level);
-    });
+    const auto [peak, level] = PeakAndRest(problem, SerialJobs(stages));
     // Whatever a microbatch leaves behind adds up.
     peaks.push_back(peak + ((problem.microbatches - 1) * std::max(0.0, level)));
   }
@@ -84,14 +91,8 @@ std::vector<double> SerialPeaks(const Problem& problem) {
 
 std::vector<double> Peaks(const Problem& problem, const Order& order) {
   std::vector<double> peaks;
-  for (const std::vector<int>& row : order) {
-    double level = 0;
-    double& peak = peaks.emplace_back();
-    for (int job : row) {
-      level += problem.jobs[job].memory;
-      peak = std::max(peak, level);
-    }
-  }
+  for (const std::vector<int>& row : order)
+    peaks.push_back(PeakAndRest(problem, row).first);
   return peaks;
 }
 

@@ -59,6 +59,7 @@ struct Problem {
   // What is taken off a rank's end to give its value under the objective.
   double Origin(int rank) const;
 
+  Costs costs;
   std::vector<int> placement;
   // The stages of each rank, in ascending order.
   std::vector<std::vector<int>> stages;

@@ -5,9 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "support/strings.h"
 #include "support/text.h"
@@ -51,17 +49,6 @@ std::vector<std::string> Wrap(std::string_view text, int width) {
   }
   lines.emplace_back(text);
   return lines;
-}
-
-std::string JsonMembers(const Figures& figures) {
-  const auto number = [](std::string* out, double value) {
-    out->append(ExactNumber(value));
-  };
-  return absl::StrCat("\"step\": ", ExactNumber(figures.step),
-                      ", \"span\": ", ExactNumber(figures.span),
-                      ", \"bubble\": ", ExactNumber(figures.bubble),
-                      ", \"peak_memory\": [",
-                      absl::StrJoin(figures.peak_memory, ", ", number), "]");
 }
 
 }  // namespace pipeloom::viz

@@ -8,8 +8,6 @@
 #include <string_view>
 #include <vector>
 
-#include "pipeloom/viz/print_figures.h"
-
 namespace pipeloom::viz {
 
 // Printable(), for the content or a quoted attribute of an XML or HTML element.
@@ -25,9 +23,6 @@ std::string Percent(double share);
 // Breaks `text` into lines of at most `width` characters, at spaces where it
 // can.
 std::vector<std::string> Wrap(std::string_view text, int width);
-
-// "step", "span", "bubble" and "peak_memory", as members of a JSON object.
-std::string JsonMembers(const Figures& figures);
 
 }  // namespace pipeloom::viz
 

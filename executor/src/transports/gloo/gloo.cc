@@ -170,31 +170,4 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
   return MakeGlooTransport(world, options);
 }
 
-absl::StatusOr<GlooPipelines> MakeGlooPipelines(const World& world,
-                                                int pipeline_size,
-                                                GlooOptions options) {
-  if (!options.ranks.empty()) {
-    return absl::InvalidArgumentError(
-        "MakeGlooPipelines divides the whole world; leave `ranks` empty");
-  }
-  if (pipeline_size < 1 || world.size % pipeline_size != 0) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "a world of %d ranks does not divide into pipelines of %d", world.size,
-        pipeline_size));
-  }
-  const int position = world.rank % pipeline_size;
-  GlooPipelines groups;
-  options.ranks.resize(pipeline_size);
-  std::iota(options.ranks.begin(), options.ranks.end(), world.rank - position);
-  PIPELOOM_ASSIGN_OR_RETURN(groups.pipeline, MakeGlooTransport(world, options));
-  if (pipeline_size == world.size) return groups;
-  options.ranks.clear();
-  for (int rank = position; rank < world.size; rank += pipeline_size) {
-    options.ranks.push_back(rank);
-  }
-  PIPELOOM_ASSIGN_OR_RETURN(groups.data_parallel,
-                            MakeGlooTransport(world, options));
-  return groups;
-}
-
 }  // namespace pipeloom

@@ -3,6 +3,9 @@
 #ifndef PIPELOOM_LOWERING_REWRITES_H_
 #define PIPELOOM_LOWERING_REWRITES_H_
 
+#include <limits>
+#include <vector>
+
 #include "pipeloom/ir/schedule.h"
 
 namespace pipeloom {
@@ -12,6 +15,12 @@ struct ShardingOptions {
   bool reduce_grad = false;
   // An UNSHARD before each stage's first compute, a RESHARD after its last.
   bool unshard = false;
+  // Past this many unsharded stages, a rank reshards the one that it needs
+  // latest. An overlapped pair always has both its stages.
+  int max_unsharded = std::numeric_limits<int>::max();
+  // For each rank, how many stages it may gather for at a time. The default is
+  // 1, which gathers nothing early.
+  std::vector<int> lookahead;
 };
 
 // Adds sharding actions to a valid schedule. A stage that has actions of the

@@ -41,19 +41,6 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
 absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
     const GlooOptions& options = {});
 
-// The two groups of a process in a world of several pipelines.
-struct GlooPipelines {
-  std::shared_ptr<C10dTransport> pipeline;
-  // For ExecutorOptions::data_parallel. Null if there is one pipeline.
-  std::shared_ptr<C10dTransport> data_parallel;
-};
-
-// Makes each `pipeline_size` consecutive ranks a pipeline; `options.ranks` must
-// be empty. Every rank of the world calls it.
-absl::StatusOr<GlooPipelines> MakeGlooPipelines(const World& world,
-                                                int pipeline_size,
-                                                GlooOptions options = {});
-
 // Puts the I/O threads of all Gloo groups that this process has now, the
 // trainer's own included, under SCHED_BATCH. Returns how many it has changed;
 // one with another policy than the default is left alone.

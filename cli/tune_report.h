@@ -1,7 +1,7 @@
 // What `tune` tells its user.
 
-#ifndef PIPELOOM_SCHEDULES_SRC_TUNER_TUNE_REPORT_H_
-#define PIPELOOM_SCHEDULES_SRC_TUNER_TUNE_REPORT_H_
+#ifndef PIPELOOM_CLI_TUNE_REPORT_H_
+#define PIPELOOM_CLI_TUNE_REPORT_H_
 
 #include <string>
 
@@ -18,4 +18,4 @@ std::string TuneReportAsJson(const TuneResult& result);
 
 }  // namespace pipeloom
 
-#endif  // PIPELOOM_SCHEDULES_SRC_TUNER_TUNE_REPORT_H_
+#endif  // PIPELOOM_CLI_TUNE_REPORT_H_

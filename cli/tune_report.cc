@@ -1,11 +1,11 @@
-#include "schedules/src/tuner/tune_report.h"
+#include "cli/tune_report.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "support/json.h"
 #include "support/strings.h"
 
@@ -93,21 +93,23 @@ std::string TuneReportAsText(const TuneResult& result) {
 }
 
 std::string TuneReportAsJson(const TuneResult& result) {
-  const auto entry = [](std::string* out, const TuneResult::Named& named) {
-    absl::StrAppendFormat(
-        out, R"(  {"name": %s, "value": %s, "peak_memory": %s, "fits": %s})",
-        JsonString(named.name), ExactNumber(named.value),
-        ExactNumber(named.peak_memory), named.fits ? "true" : "false");
-  };
-  return absl::StrFormat(
-      R"({"objective": "%s", "value": %s, "lower_bound": %s, "peak_memory": %s, )"
-      R"("stages_per_rank": %d, "stop": "%s", "iterations": %d, "named": [)"
-      "\n%s\n]}\n",
-      NameOf(result.objective), ExactNumber(result.value),
-      ExactNumber(result.lower_bound), ExactNumber(result.peak_memory),
-      result.schedule.num_stages() / std::max(1, result.schedule.num_ranks()),
-      TextOf(result.stop).key, result.iterations,
-      absl::StrJoin(result.named, ",\n", entry));
+  nlohmann::json named = nlohmann::json::array();
+  for (const TuneResult::Named& one : result.named) {
+    named.push_back({{"name", one.name},
+                     {"value", one.value},
+                     {"peak_memory", one.peak_memory},
+                     {"fits", one.fits}});
+  }
+  const Schedule& schedule = result.schedule;
+  return DumpJson({{"objective", NameOf(result.objective)},
+                   {"value", result.value},
+                   {"lower_bound", result.lower_bound},
+                   {"peak_memory", result.peak_memory},
+                   {"stages_per_rank",
+                    schedule.num_stages() / std::max(1, schedule.num_ranks())},
+                   {"stop", TextOf(result.stop).key},
+                   {"iterations", result.iterations},
+                   {"named", named}});
 }
 
 }  // namespace pipeloom
