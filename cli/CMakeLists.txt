@@ -1,6 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(pipeloom ${sources})
-target_compile_definitions(pipeloom PRIVATE PIPELOOM_VERSION="${PROJECT_VERSION}")
 pipeloom_join_by_folder(pipeloom ${sources})
 target_include_directories(pipeloom PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(pipeloom PRIVATE pipeloom::flight pipeloom::schedules pipeloom::support

@@ -6,16 +6,12 @@ endif()
 add_library(gpt_model STATIC train_gpt/model.cc)
 target_include_directories(gpt_model PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(gpt_model PUBLIC pipeloom::executor pipeloom::schedules)
-# A precompiled header fits only code that is compiled the same way.
-target_compile_options(gpt_model PUBLIC -fPIC)
-target_precompile_headers(gpt_model PRIVATE <ATen/ATen.h> <absl/status/statusor.h>
-                          <absl/strings/str_cat.h> <absl/strings/str_format.h> <filesystem>)
+target_precompile_headers(gpt_model REUSE_FROM pipeloom_executor)
 
-# Links TARGET to the model, and reuses its precompiled header.
+# Links TARGET to the model, and reuses the executor's precompiled header.
 function(pipeloom_use_gpt_model target)
   target_link_libraries(${target} PRIVATE gpt_model)
-  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-  target_precompile_headers(${target} REUSE_FROM gpt_model)
+  pipeloom_reuse_header(${target} pipeloom_executor)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS train_gpt/*.cc)
@@ -24,11 +20,13 @@ add_executable(train_gpt ${sources})
 pipeloom_use_gpt_model(train_gpt)
 pipeloom_join_by_folder(train_gpt ${sources})
 target_link_libraries(train_gpt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
-set_source_files_properties(
-  train_gpt/corpus.cc PROPERTIES COMPILE_DEFINITIONS PIPELOOM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(train_gpt PRIVATE PIPELOOM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# The trainer spends its time in libtorch.
+target_compile_options(train_gpt PRIVATE ${pipeloom_cold})
 # Optimising the command line's parser only slows the build.
 set_source_files_properties(train_gpt/flags.cc PROPERTIES COMPILE_OPTIONS -O0
                                                           SKIP_PRECOMPILE_HEADERS ON)
 
 add_executable(embed embed.cc)
 target_link_libraries(embed PRIVATE pipeloom::executor pipeloom::schedules)
+pipeloom_reuse_header(embed pipeloom_executor)

@@ -1,7 +1,8 @@
 pipeloom_add_library(
   executor
   PUBLIC pipeloom::ir pipeloom::lowering Libtorch::Libtorch Threads::Threads
-  PRIVATE pipeloom::flight pipeloom::support nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  PRIVATE pipeloom::flight pipeloom::support ${CMAKE_DL_LIBS}
+  COLD startup)
 target_precompile_headers(
   pipeloom_executor PRIVATE <ATen/ATen.h> <torch/csrc/autograd/engine.h>
   <absl/status/statusor.h> <absl/strings/str_format.h> <absl/strings/str_cat.h>)

@@ -46,7 +46,6 @@ endfunction()
 pipeloom_add_extension(core bindings/core.cc)
 target_link_libraries(pipeloom_python_core PRIVATE pipeloom::schedules pipeloom::lowering
                                                    pipeloom::support pipeloom::viz)
-target_compile_definitions(pipeloom_python_core PRIVATE PIPELOOM_VERSION="${PROJECT_VERSION}")
 
 if(NOT PIPELOOM_EXECUTOR)
   return()

@@ -1,1 +1,1 @@
-pipeloom_add_library(schedules PUBLIC pipeloom::ir PRIVATE pipeloom::support)
+pipeloom_add_library(schedules PUBLIC pipeloom::ir PRIVATE pipeloom::support COLD patterns)

@@ -1,1 +1,2 @@
 pipeloom_add_library(sim PUBLIC pipeloom::executor)
+target_precompile_headers(pipeloom_sim REUSE_FROM pipeloom_executor)

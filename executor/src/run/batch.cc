@@ -26,16 +26,13 @@ class Splitter {
       return absl::OkStatus();
     }
     PIPELOOM_RETURN_IF_ERROR(CheckRows(tensor.size(0), name));
-    int64_t first = 0;
-    for (int index = 0; index < count_; ++index) {
-      const int64_t length = rows_ / count_ + (index < rows_ % count_ ? 1 : 0);
-      const at::Tensor piece = tensor.narrow(0, first, length);
+    int index = 0;
+    for (const at::Tensor& piece : tensor.tensor_split(count_)) {
       // Views share a version counter, so a stage that edited one microbatch in
       // place would seem to autograd to have spoilt the others.
-      put(index, piece.requires_grad() || piece.is_inference()
+      put(index++, piece.requires_grad() || piece.is_inference()
                      ? piece
                      : piece.variable_data());
-      first += length;
     }
     return absl::OkStatus();
   }
