@@ -1,5 +1,6 @@
 """pipeloom.Executor, on Gloo ranks and on the simulated accelerator."""
 
+import contextvars
 import copy
 import gc
 import json
@@ -27,6 +28,7 @@ from ranks import (
     linear,
     mse,
     on_ranks,
+    seed,
     transport,
     twins,
 )
@@ -146,6 +148,44 @@ def test_checkpointed_stages(on, reentrant):
             assert_same_gradients(parts, reference, mine)
             # Each microbatch is recomputed once.
             assert len(calls) == 2 * 4
+
+
+@pytest.mark.parametrize("on", ["sim-c10d", "sim-nccl"])
+def test_the_callers_state_reaches_autograds_device_thread(on):
+    variable = contextvars.ContextVar("variable")
+
+    class Noisy(nn.Linear):
+        checkpointed = False
+
+        def inner(self, x):
+            assert torch.sim.current_stream() == variable.get()
+            return nn.functional.dropout(super().forward(x)).tanh()
+
+        def forward(self, x):
+            return (
+                checkpoint(self.inner, x, use_reentrant=False)
+                if self.checkpointed
+                else self.inner(x)
+            )
+
+    @on_ranks(2, on)
+    def _(rank):
+        variable.set(torch.Stream(device()))
+        gradients = {}
+        for how in "kept", "recomputed", "checkpointed":
+            with torch.sim.stream(variable.get()), torch.autocast("sim", torch.bfloat16):
+                seed(1)
+                parts = [linear(Noisy).float() for _ in range(4)]
+                for part in parts:
+                    part.checkpointed = how == "checkpointed"
+                stages = [Stage(part, recompute=how == "recomputed") for part in parts]
+                executor, mine = make("zb-v:p=2,m=4", stages, rank, seed=3)
+                x, y = (each.float() for each in data(8))
+                output = executor.step(Batch(x, target=y), return_outputs=True).outputs
+                assert all(each.dtype == torch.bfloat16 for each in output)
+                gradients[how] = [parts[index].weight.grad.cpu() for index in mine]
+                executor.close()
+            assert_close(gradients[how], gradients["kept"], rtol=0.02, atol=1e-3)
 
 
 @everywhere
