@@ -16,6 +16,7 @@ dependencies:
   - libabseil=20260526
   - libprotobuf=7.35
   - nlohmann_json=3.12
+  - rapidjson=1.1
   - cli11=2.7
   - nccl=2.29
   - cuda-cudart-dev=13.2

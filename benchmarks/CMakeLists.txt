@@ -11,6 +11,11 @@ function(pipeloom_add_benchmark name)
 endfunction()
 
 pipeloom_add_benchmark(planning pipeloom::schedules pipeloom::lowering)
+if(TARGET pipeloom_sim)
+  pipeloom_add_benchmark(streams pipeloom::schedules pipeloom::sim nlohmann_json::nlohmann_json)
+  # It times a simulated clock, so optimising it only slows the build.
+  target_compile_options(bench_streams PRIVATE -O0)
+endif()
 if(TARGET gpt_model)
   pipeloom_add_benchmark(worker)
   target_sources(bench_worker PRIVATE models.cc)

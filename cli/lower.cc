@@ -15,6 +15,7 @@ struct LowerFlags {
   std::string source;
   int rank = 0;
   const CLI::Option* rank_option = nullptr;
+  std::string streams = "one";
   CostsFlag costs;
   Output output;
 };
@@ -28,7 +29,10 @@ absl::StatusOr<Exit> PrintLowered(const LowerFlags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule, LoadAndWarn(flags.source));
   // With the costs known to fit, any refusal is about the schedule.
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
-  const absl::StatusOr<Plan> plan = Lower(schedule, {.costs = costs});
+  PIPELOOM_ASSIGN_OR_RETURN(const StreamMode streams,
+                            ParseStreamMode(flags.streams));
+  const absl::StatusOr<Plan> plan =
+      Lower(schedule, {.costs = costs, .streams = streams});
   if (!plan.ok()) {
     return Refuse(flags.source,
                   absl::FailedPreconditionError(plan.status().message()));
@@ -49,6 +53,10 @@ Command AddLower(CLI::App& parent) {
   flags->rank_option =
       app.add_option("--rank", flags->rank, "Show this rank alone")
           ->check(RefuseOddNumber);
+  app.add_option("--streams", flags->streams,
+                 "One queue for a rank's messages, or one for each link")
+      ->check(CLI::IsMember({"one", "link"}))
+      ->capture_default_str();
   flags->costs.AddTo(app);
   flags->output.AddFormatTo(app, {"text", "json", "proto", "dot"});
   flags->output.AddFileTo(app);

@@ -11,8 +11,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "executor/src/observers/flight_recorder.h"
+#include "executor/src/run/cost_meter.h"
 #include "executor/src/run/interpreter.h"
 #include "executor/src/run/program.h"
+#include "executor/src/startup/all_gather.h"
+#include "executor/src/startup/connect.h"
 #include "executor/src/startup/handshake.h"
 #include "executor/src/startup/setup.h"
 #include "pipeloom/executor/catch.h"
@@ -23,6 +26,21 @@
 namespace pipeloom {
 
 using internal::Program;
+
+namespace {
+
+// Lowers at the trainer's costs and cap.
+absl::StatusOr<Plan> FirstPlan(const Schedule& schedule,
+                               const ExecutorOptions& options,
+                               const internal::Agreement& agreement,
+                               bool send_shapes) {
+  return internal::MakePlan(schedule, options, agreement,
+                            {.costs = options.costs,
+                             .send_shapes = send_shapes,
+                             .max_buffers = options.max_message_buffers});
+}
+
+}  // namespace
 
 struct Executor::State {
   State(Schedule schedule_in, std::vector<Stage> stages_in,
@@ -54,12 +72,17 @@ struct Executor::State {
       return absl::FailedPreconditionError(
           "the executor is already inside a call");
     watchdog.Enter(first, activity);
+    const auto transports = internal::TransportsOf(options);
+    for (const auto& transport : transports) transport->SuspendTimeout(true);
     absl::Status status = Catching([&] {
       c10::OptionalDeviceGuard device;
       if (!streams.on_host()) device.reset_device(streams.device());
       streams.BeginCall();
       return body();
     });
+    // Two of them may share one library's setting.
+    for (auto each = transports.rbegin(); each != transports.rend(); ++each)
+      (*each)->SuspendTimeout(false);
     watchdog.Leave();
     if (!status.ok() || watchdog.failed()) {
       status = watchdog.FailAndWait(status);
@@ -70,7 +93,10 @@ struct Executor::State {
   }
 
   absl::Status Start();
-  absl::Status AddLearningPlan(Program& program, const Schedule& source) const;
+  absl::Status Connect();
+  absl::StatusOr<Program> MakeProgram(const Schedule& source) const;
+  void StartMeasuring();
+  absl::Status SwitchPlans();
   absl::StatusOr<Program*> EvaluationProgram();
   // Takes `batch` if it is not null, and otherwise `microbatches`.
   absl::StatusOr<StepResult> Run(bool training, const Batch* batch,
@@ -94,15 +120,94 @@ struct Executor::State {
   internal::Watchdog watchdog;
   internal::Streams streams;
   std::optional<internal::Interpreter> interpreter;
+  std::optional<internal::CostMeter> meter;
+  std::optional<Costs> measured_costs;
+  // The cap of a Plan for measured costs.
+  int max_buffers = 0;
 };
 
-absl::Status Executor::State::AddLearningPlan(Program& program,
-                                              const Schedule& source) const {
-  if (options.shapes == Shapes::kDynamic) return absl::OkStatus();
-  PIPELOOM_ASSIGN_OR_RETURN(
-      program.learning,
-      internal::MakePlan(source, options, agreement, /*send_shapes=*/true));
-  return absl::OkStatus();
+absl::StatusOr<Program> Executor::State::MakeProgram(
+    const Schedule& source) const {
+  const bool dynamic = options.shapes == Shapes::kDynamic;
+  Program program;
+  PIPELOOM_ASSIGN_OR_RETURN(program.steady,
+                            FirstPlan(source, options, agreement,
+                                      dynamic && !agreement.host_channel));
+  if (!dynamic) {
+    PIPELOOM_ASSIGN_OR_RETURN(
+        program.learning,
+        FirstPlan(source, options, agreement, /*send_shapes=*/true));
+  }
+  return program;
+}
+
+absl::Status Executor::State::Connect() {
+  PIPELOOM_ASSIGN_OR_RETURN(main, MakeProgram(schedule));
+  max_buffers = options.max_message_buffers.value_or(MostBuffers(main.steady) +
+                                                     kSpareBuffers);
+  internal::Weights weights = internal::SortWeights(
+      schedule, rank(), stages, agreement.tied, options.shard_groups);
+  PIPELOOM_RETURN_IF_ERROR(
+      internal::GreetGroups(main.steady, weights, agreement, options, streams));
+  PIPELOOM_RETURN_IF_ERROR(internal::ConnectLinks(
+      main.steady, agreement, *options.transport, streams, watchdog));
+  Transport* host_channel = nullptr;
+  if (agreement.host_channel) {
+    PIPELOOM_ASSIGN_OR_RETURN(
+        host_channel, internal::ConnectHosts(*options.transport, watchdog));
+  }
+  if (agreement.fence == Fence::kAll && rank() == 0) {
+    TORCH_WARN_ONCE(
+        "pipeloom's messages will not overlap compute, since the stages have "
+        "collectives of their own and ",
+        agreement.unordered);
+  }
+  interpreter.emplace(schedule, stages, options, std::move(weights),
+                      agreement.fence, host_channel, streams, watchdog,
+                      reporter);
+  if (agreement.measures) StartMeasuring();
+  watchdog.SetActivity("the start-up handshake");
+  const c10::NoGradGuard no_grad;
+  return interpreter->AlignWeights();
+}
+
+void Executor::State::StartMeasuring() {
+  if (agreement.has_clock && schedule.num_ranks() > 1 && !HasMessages(schedule))
+    meter.emplace(hooks);
+}
+
+// Hooks and the flight record see it as one all-reduce, and a wait for that.
+absl::Status Executor::State::SwitchPlans() {
+  meter->BeginCall(/*typical=*/false);
+  // From here on, the watchdog points into no Plan.
+  PIPELOOM_RETURN_IF_ERROR(watchdog.AwaitDevice());
+  watchdog.SetActivity("the pooling of measured costs");
+  const Collective pooling = {.kind = CollectiveKind::kCosts};
+  HookEvent event = {.kind = HookKind::kCollective,
+                     .collective = &pooling,
+                     .stream = streams.stream(StreamId::kComm)};
+  PIPELOOM_RETURN_IF_ERROR(
+      reporter.Around(event, [](HookEvent&) { return absl::OkStatus(); }));
+  event.kind = HookKind::kWait;
+  event.finished = true;
+  return reporter.Around(event, [&](HookEvent&) -> absl::Status {
+    PIPELOOM_ASSIGN_OR_RETURN(
+        const Costs costs,
+        meter->Pool(schedule.num_stages(), options, streams));
+    meter.reset();
+    absl::StatusOr<Plan> plan =
+        internal::MakePlan(schedule, options, agreement,
+                           {.costs = costs,
+                            .send_shapes = main.steady.sends_shapes,
+                            .max_buffers = max_buffers});
+    // Only the trainer's own costs may have found an order within the cap.
+    if (absl::IsResourceExhausted(plan.status())) plan = main.steady;
+    PIPELOOM_RETURN_IF_ERROR(plan.status());
+    PIPELOOM_RETURN_IF_ERROR(internal::ComparePlans(*plan, options, streams));
+    main.steady = *std::move(plan);
+    measured_costs = costs;
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Executor::State::Start() {
@@ -125,23 +230,7 @@ absl::Status Executor::State::Start() {
         }
         agreement = *std::move(greeted);
         if (recorder) recorder->SetRunId(agreement.run_id);
-        if (!agreement.tied.empty() || agreement.sharding.unshard ||
-            agreement.sharding.reduce_grad) {
-          PIPELOOM_ASSIGN_OR_RETURN(
-              main.steady, internal::MakePlan(schedule, options, agreement,
-                                              main.steady.sends_shapes));
-        }
-        PIPELOOM_RETURN_IF_ERROR(AddLearningPlan(main, schedule));
-        internal::Weights weights = internal::SortWeights(
-            schedule, rank(), stages, agreement.tied, options.shard_groups);
-        PIPELOOM_RETURN_IF_ERROR(
-            internal::GreetGroups(main.steady, weights, options, streams));
-        PIPELOOM_RETURN_IF_ERROR(options.transport->Connect(
-            internal::LinksOf(main.steady, agreement)));
-        interpreter.emplace(schedule, stages, options, std::move(weights),
-                            streams, watchdog, reporter);
-        const c10::NoGradGuard no_grad;
-        return interpreter->AlignWeights();
+        return Connect();
       }));
   if (recorder) {
     disagreement.ok() ? recorder->SetReady() : recorder->Fail(disagreement);
@@ -152,12 +241,7 @@ absl::Status Executor::State::Start() {
 absl::StatusOr<Program*> Executor::State::EvaluationProgram() {
   if (!trains) return &main;
   if (!evaluation) {
-    const Schedule forwards = ForwardOnly(schedule);
-    PIPELOOM_ASSIGN_OR_RETURN(Plan steady,
-                              internal::MakePlan(forwards, options, agreement,
-                                                 main.steady.sends_shapes));
-    PIPELOOM_RETURN_IF_ERROR(AddLearningPlan(
-        evaluation.emplace(Program{.steady = std::move(steady)}), forwards));
+    PIPELOOM_ASSIGN_OR_RETURN(evaluation, MakeProgram(ForwardOnly(schedule)));
   }
   return &*evaluation;
 }
@@ -191,9 +275,10 @@ absl::StatusOr<StepResult> Executor::State::Run(
       PIPELOOM_ASSIGN_OR_RETURN(Program * program,
                                 training ? &main : EvaluationProgram());
       const c10::NoGradGuard no_grad;
+      if (meter) meter->BeginCall(program == &main && main.shapes_known);
       PIPELOOM_RETURN_IF_ERROR(interpreter->Run(*program, call));
       result = std::move(call.result);
-      return absl::OkStatus();
+      return meter && meter->has_enough() ? SwitchPlans() : absl::OkStatus();
     });
   }));
   if (training) ++step;
@@ -209,8 +294,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
     PIPELOOM_RETURN_IF_ERROR(
         internal::CompleteSetup(schedule, stages, options));
     PIPELOOM_ASSIGN_OR_RETURN(
-        Plan plan, internal::MakePlan(schedule, options, {},
-                                      options.shapes == Shapes::kDynamic));
+        Plan plan, FirstPlan(schedule, options, {}, /*send_shapes=*/false));
     auto state = std::make_unique<State>(schedule, std::move(stages),
                                          std::move(options), std::move(plan));
     PIPELOOM_RETURN_IF_ERROR(state->Start());
@@ -222,7 +306,13 @@ Executor::Executor(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Executor::~Executor() {
   // On the CPU a step leaves nothing behind, and peers may be gone by now.
-  if (!state_->streams.on_host()) Synchronize().IgnoreError();
+  if (state_->streams.on_host()) return;
+  Synchronize().IgnoreError();
+  // Destroying an event makes its device current, and then the one that it
+  // found, which would open a context there.
+  c10::OptionalDeviceGuard device;
+  IgnoringErrors([&] { device.reset_device(state_->streams.device()); });
+  state_.reset();
 }
 
 absl::StatusOr<StepResult> Executor::Step(const Batch& batch,
@@ -256,8 +346,8 @@ absl::StatusOr<std::vector<std::string>> Executor::Gather(
   PIPELOOM_RETURN_IF_ERROR(
       state_->Watched(/*first=*/false, "Gather()", [&]() -> absl::Status {
         PIPELOOM_ASSIGN_OR_RETURN(
-            all, internal::GatherBytes(bytes, *state_->options.transport,
-                                       state_->streams));
+            all, internal::AllGather(bytes, *state_->options.transport,
+                                     state_->streams));
         return absl::OkStatus();
       }));
   return all;
@@ -267,6 +357,8 @@ void Executor::ForgetShapes() {
   state_->main.shapes_known = false;
   if (state_->evaluation) state_->evaluation->shapes_known = false;
 }
+
+void Executor::MeasureCosts() { state_->StartMeasuring(); }
 
 void Executor::SetTimeout(std::chrono::milliseconds timeout) {
   state_->watchdog.SetTimeout(timeout);
@@ -279,6 +371,11 @@ void Executor::Abort(const absl::Status& reason) {
 absl::Status Executor::status() const { return state_->watchdog.status(); }
 Hooks& Executor::hooks() { return state_->hooks; }
 const Plan& Executor::plan() const { return state_->main.steady; }
+const std::optional<Costs>& Executor::measured_costs() const {
+  return state_->measured_costs;
+}
+StreamMode Executor::streams() const { return state_->agreement.streams; }
+Fence Executor::fence() const { return state_->agreement.fence; }
 const Transport& Executor::transport() const {
   return *state_->options.transport;
 }

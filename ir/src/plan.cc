@@ -1,7 +1,9 @@
 #include "pipeloom/ir/plan.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -27,6 +29,26 @@ class Hasher {
 
 }  // namespace
 
+std::map<int, Link> LinksOfQueues(const Plan& plan, int rank) {
+  std::map<int, Link> links;
+  for (const PlanStep& step : plan.ranks[rank].steps) {
+    if (step.kind == StepKind::kTransfer && step.queue != 0)
+      links.try_emplace(step.queue, plan.LinkOf(step.action));
+  }
+  return links;
+}
+
+int MostBuffers(const Plan& plan) {
+  int most = 0;
+  for (const RankPlan& rank : plan.ranks) most = std::max(most, rank.num_slots);
+  return most;
+}
+
+std::string ToString(Link link) {
+  return absl::StrCat("the link from rank ", link.source, " to rank ",
+                      link.destination);
+}
+
 std::string ToString(StreamId stream) {
   return stream == StreamId::kCompute ? "compute" : "comm";
 }
@@ -48,12 +70,17 @@ std::string ToString(const Collective& collective) {
       return "the loss";
     case CollectiveKind::kReplicaLoss:
       return "the loss, across replicas";
+    case CollectiveKind::kCosts:
+      return "the measured costs";
   }
   return "?";
 }
 
 std::string ToString(const PlanStep& step) {
   std::string action = ToString(step.action);
+  const std::string stream = step.queue == 0
+                                 ? ToString(step.stream)
+                                 : absl::StrCat("queue ", step.queue);
   switch (step.kind) {
     case StepKind::kCompute:
       return action;
@@ -72,10 +99,9 @@ std::string ToString(const PlanStep& step) {
     case StepKind::kFinish:
       return absl::StrCat("finish collective ", step.index);
     case StepKind::kRecord:
-      return absl::StrCat(ToString(step.stream), " records event ", step.index);
+      return absl::StrCat(stream, " records event ", step.index);
     case StepKind::kWait:
-      return absl::StrCat(ToString(step.stream), " waits for event ",
-                          step.index);
+      return absl::StrCat(stream, " waits for event ", step.index);
     case StepKind::kRelease:
       return absl::StrCat("release slot ", step.index, " of ", action);
   }
@@ -99,6 +125,8 @@ uint64_t Digest(const Plan& plan) {
       hash.Add(step.kind, step.stream, step.group_continues, step.index,
                action.kind, action.other_kind, action.stage, action.microbatch,
                action.other_stage, action.other_microbatch);
+      // Flight records hold the digests of Plans that had no queues.
+      if (step.queue != 0) hash.Add(step.queue);
     }
   }
   return hash.state();

@@ -2,13 +2,17 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <set>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "lowering/src/passes/assign_streams.h"
+#include "lowering/src/passes/buffer_cap.h"
 #include "lowering/src/passes/timing.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
@@ -95,29 +99,74 @@ absl::StatusOr<std::vector<Collective>> ListCollectives(
   return list;
 }
 
+// Gives a valid schedule all its messages, within the cap on buffers.
+absl::StatusOr<internal::Placement> Place(const Schedule& schedule,
+                                          bool has_messages,
+                                          const LowerOptions& options) {
+  PIPELOOM_ASSIGN_OR_RETURN(
+      internal::Timing timing,
+      has_messages
+          ? internal::PredictTiming(WithoutMessages(schedule), options.costs)
+          : internal::PredictTiming(schedule, options.costs));
+  internal::Placement placement = {
+      has_messages ? schedule : internal::PlaceMessagesAt(schedule, timing),
+      std::move(timing)};
+  if (!options.max_buffers) return placement;
+  const int cap = *options.max_buffers;
+  if (!has_messages && internal::LeastBuffers(placement.schedule) > cap) {
+    PIPELOOM_ASSIGN_OR_RETURN(
+        placement, internal::PlaceWithin(schedule, options.costs, cap));
+  }
+  const int least = internal::LeastBuffers(placement.schedule);
+  if (least <= cap) return placement;
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "a rank may hold %d message buffers, and the schedule needs %d", cap,
+      least));
+}
+
+void MoveReductionsLast(Schedule& schedule) {
+  for (std::vector<Action>& row : schedule.rows) {
+    std::ranges::stable_partition(row, [](const Action& action) {
+      return action.kind != ActionKind::kReduceGrad;
+    });
+  }
+}
+
 }  // namespace
+
+std::string ToString(StreamMode streams) {
+  return streams == StreamMode::kOne ? "one" : "link";
+}
+
+absl::StatusOr<StreamMode> ParseStreamMode(std::string_view name) {
+  for (const StreamMode streams : {StreamMode::kOne, StreamMode::kLink}) {
+    if (name == ToString(streams)) return streams;
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "unknown streams \"%s\"; choose one or link", std::string(name)));
+}
 
 absl::StatusOr<Plan> Lower(const Schedule& schedule,
                            const LowerOptions& options) {
   // Predicting the times verifies the compute, which may be all there is.
   const bool compute_only = HoldsOnlyCompute(schedule);
   if (!compute_only) PIPELOOM_RETURN_IF_ERROR(VerifyInput(schedule));
-  const bool has_messages = !compute_only && HasMessages(schedule);
   PIPELOOM_ASSIGN_OR_RETURN(
-      const internal::Timing timing,
-      has_messages
-          ? internal::PredictTiming(WithoutMessages(schedule), options.costs)
-          : internal::PredictTiming(schedule, options.costs));
+      internal::Placement placed,
+      Place(schedule, !compute_only && HasMessages(schedule), options));
   PIPELOOM_ASSIGN_OR_RETURN(std::vector<Collective> collectives,
                             ListCollectives(schedule, options.collectives));
-  Schedule placed =
-      has_messages ? schedule : internal::PlaceMessagesAt(schedule, timing);
   if (options.collectives.data_parallel) {
-    placed = InsertSharding(std::move(placed), {.reduce_grad = true});
+    placed.schedule =
+        InsertSharding(std::move(placed.schedule), {.reduce_grad = true});
   }
-  Plan plan = internal::AssignStreams(placed, timing, std::move(collectives),
-                                      options.send_shapes);
-  if (const absl::Status status = CheckPlan(plan); !status.ok()) {
+  if (options.fence == Fence::kReductions) MoveReductionsLast(placed.schedule);
+
+  Plan plan = internal::AssignStreams(placed.schedule, placed.timing,
+                                      std::move(collectives), options);
+  if (const absl::Status status =
+          CheckPlan(plan, {options.max_buffers, options.paired_groups});
+      !status.ok()) {
     return absl::InternalError(
         absl::StrCat("lowering made a Plan that fails its check, which is a "
                      "bug in pipeloom: ",

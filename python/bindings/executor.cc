@@ -124,10 +124,22 @@ c10::intrusive_ptr<T> FromTorch(py::handle object) {
 
 std::shared_ptr<Transport> MakeC10d(py::handle backend, py::handle store,
                                     c10::Device device,
-                                    std::vector<int> world_ranks) {
+                                    std::vector<int> world_ranks,
+                                    py::object new_backend, double timeout) {
   const auto pointer = FromTorch<c10d::Backend>(backend);
-  const C10dOptions options = {device, FromTorch<c10d::Store>(store),
-                               std::move(world_ranks)};
+  C10dOptions options = {.device = device,
+                         .store = FromTorch<c10d::Store>(store),
+                         .world_ranks = std::move(world_ranks),
+                         .timeout = Milliseconds(timeout)};
+  if (!new_backend.is_none()) {
+    options.new_backend = [make = Share(std::move(new_backend))](
+                              const c10::intrusive_ptr<c10d::Store>& place,
+                              int rank, const std::vector<int>& members) {
+      return InPython([&] {
+        return FromTorch<c10d::Backend>((*make)(place, rank, members));
+      });
+    };
+  }
   return DestroyedWithoutGil<Transport>(
       Get(WithoutGil([&] { return MakeC10dTransport(pointer, options); })));
 }
@@ -160,8 +172,12 @@ Stage MakeStage(const py::dict& fields) {
   stage.forward = [forward = Share(fields["forward"])](
                       const Tensors& inputs, const StageContext& context) {
     return InPython([&] {
-      return ToTensors((*forward)(ToList(inputs), context.microbatch,
-                                  context.recomputing, context.loss_weight));
+      const py::tuple result = (*forward)(
+          ToList(inputs),
+          std::vector(context.input_labels.begin(), context.input_labels.end()),
+          context.microbatch, context.recomputing, context.loss_weight);
+      *context.output_labels = result[1].cast<std::vector<std::string>>();
+      return ToTensors(result[0]);
     });
   };
   if (const auto start = Procedure(fields["reduce_grad"])) {
@@ -226,6 +242,10 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       .shapes =
           fields["dynamic"].cast<bool>() ? Shapes::kDynamic : Shapes::kStatic,
       .costs = fields["costs"].cast<Costs>(),
+      .measure_costs = fields["measure_costs"].cast<std::optional<bool>>(),
+      .job_size = fields["job_size"].cast<std::optional<int>>(),
+      .max_message_buffers =
+          fields["max_message_buffers"].cast<std::optional<int>>(),
       .share_loss = fields["share_loss"].cast<bool>(),
       .seed = fields["seed"].cast<std::optional<uint64_t>>(),
       .first_step = fields["first_step"].cast<int64_t>(),
@@ -239,6 +259,13 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
     const auto pair = group.cast<py::tuple>();
     options.shard_groups.push_back({transport(pair[0]), ToTensors(pair[1])});
   }
+  for (const py::handle group : fields["stage_groups"]) {
+    const auto pair = group.cast<py::tuple>();
+    options.stage_groups.push_back({transport(pair[0]), pair[1].cast<bool>()});
+  }
+  if (!fields["streams"].is_none())
+    options.streams =
+        Get(ParseStreamMode(fields["streams"].cast<std::string>()));
   AddCallbacks(fields, options);
   std::vector<Stage> stages;
   for (const py::handle stage : stage_fields)
@@ -353,6 +380,7 @@ PYBIND11_MODULE(_executor, module) {
   py::module_::import("pipeloom._core");
 
   module.def("stop_gloo_preempting", &StopGlooPreempting);
+  module.attr("MAX_BLOCKS") = NcclOptions().max_blocks;
   py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
       .def_static("c10d", &MakeC10d)
       .def_static("nccl", &MakeNccl);
@@ -368,6 +396,15 @@ PYBIND11_MODULE(_executor, module) {
              Block(interruptible, self, [&] { return self.Synchronize(); });
            })
       .def("forget_shapes", &Executor::ForgetShapes)
+      .def("measure_costs", &Executor::MeasureCosts)
+      .def("measured_costs",
+           [](const Executor& self) { return self.measured_costs(); })
+      .def_property_readonly(
+          "streams",
+          [](const Executor& self) { return ToString(self.streams()); })
+      .def_property_readonly(
+          "fenced",
+          [](const Executor& self) { return self.fence() == Fence::kAll; })
       .def("set_timeout",
            [](Executor& self, double seconds) {
              self.SetTimeout(Milliseconds(seconds));

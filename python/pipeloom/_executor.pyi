@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -7,12 +7,20 @@ from pipeloom._core import Costs, Plan, Schedule
 
 _Tensors = list[torch.Tensor | None]
 
+MAX_BLOCKS: int
+
 def stop_gloo_preempting() -> int: ...
 
 class Transport:
     @staticmethod
     def c10d(
-        backend: object, store: object, device: torch.device, world_ranks: list[int], /
+        backend: object,
+        store: object,
+        device: torch.device,
+        world_ranks: list[int],
+        new_backend: Callable[[Any, int, list[int]], object] | None,
+        timeout: float,
+        /,
     ) -> Transport: ...
     @staticmethod
     def nccl(
@@ -52,6 +60,12 @@ class Executor:
     ) -> tuple[torch.Tensor | None, list[torch.Tensor], list[_Tensors], torch.Tensor | None]: ...
     def synchronize(self, interruptible: bool, /) -> None: ...
     def forget_shapes(self) -> None: ...
+    def measure_costs(self) -> None: ...
+    def measured_costs(self) -> Costs | None: ...
+    @property
+    def streams(self) -> Literal["one", "link"]: ...
+    @property
+    def fenced(self) -> bool: ...
     def set_timeout(self, seconds: float, /) -> None: ...
     def abort(self, reason: str, /) -> None: ...
     def check(self) -> None: ...

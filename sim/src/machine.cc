@@ -11,7 +11,7 @@
 #include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/ir/status_macros.h"
 #include "sim/src/device/device.h"
-#include "sim/src/nccl/backend.h"
+#include "sim/src/nccl/backend_maker.h"
 #include "sim/src/nccl/nccl_double.h"
 
 namespace pipeloom::sim {
@@ -94,11 +94,20 @@ absl::StatusOr<Machine::Transports> Machine::C10dTransports(
     std::vector<int> numbers) {
   PIPELOOM_ASSIGN_OR_RETURN(Transports transports,
                             NcclTransports(std::move(numbers)));
-  for (std::shared_ptr<Transport>& end : transports) {
-    PIPELOOM_ASSIGN_OR_RETURN(
-        end, MakeC10dTransport(
-                 internal::MakeBackend(end),
-                 {.device = end->device(), .world_ranks = end->world_ranks()}));
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  std::vector<std::future<absl::StatusOr<std::shared_ptr<C10dTransport>>>>
+      joining;
+  for (const std::shared_ptr<Transport>& wire : transports) {
+    C10dOptions options = {.device = wire->device(),
+                           .store = store,
+                           .world_ranks = wire->world_ranks()};
+    if (options_.implicit_launch_order)
+      options.new_backend = internal::BackendMaker(nccl_, wire->device());
+    joining.push_back(std::async(std::launch::async, MakeC10dTransport,
+                                 internal::MakeBackend(wire), options));
+  }
+  for (size_t rank = 0; rank < joining.size(); ++rank) {
+    PIPELOOM_ASSIGN_OR_RETURN(transports[rank], joining[rank].get());
   }
   return transports;
 }
@@ -170,6 +179,11 @@ void Machine::CutOff(int number) {
 void Machine::BlockQueries(int number) {
   const Lock lock = Acquire();
   Devices()[nccl_->devices().at(number)].queries_block = true;
+}
+
+void Machine::SetCapturing(int number, bool capturing) {
+  const Lock lock = Acquire();
+  Devices()[nccl_->devices().at(number)].capturing = capturing;
 }
 
 void Machine::EndEndlessKernels() {

@@ -7,7 +7,7 @@
 #include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/sim/machine.h"
-#include "sim/src/nccl/backend.h"
+#include "sim/src/nccl/backend_maker.h"
 
 namespace pipeloom::sim {
 namespace {
@@ -24,10 +24,13 @@ Made MakeNccl(const TransportSetup& setup) {
 Made MakeC10d(const TransportSetup& setup) {
   PIPELOOM_ASSIGN_OR_RETURN(auto wire, MakeNccl(setup));
   PIPELOOM_ASSIGN_OR_RETURN(
-      auto transport, MakeC10dTransport(internal::MakeBackend(std::move(wire)),
-                                        {.device = setup.device,
-                                         .store = setup.store,
-                                         .world_ranks = setup.world_ranks}));
+      auto transport,
+      MakeC10dTransport(internal::MakeBackend(std::move(wire)),
+                        {.device = setup.device,
+                         .store = setup.store,
+                         .world_ranks = setup.world_ranks,
+                         .new_backend = internal::BackendMaker(
+                             PluginMachine().nccl(), setup.device)}));
   return transport;
 }
 

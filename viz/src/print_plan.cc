@@ -51,6 +51,13 @@ std::string Describe(const Plan& plan, const PlanStep& step) {
   }
 }
 
+// "queue 1 (to rank 2)"
+std::string DescribeQueue(int rank, int queue, Link link) {
+  const bool sends = link.source == rank;
+  return absl::StrFormat("queue %d (%s rank %d)", queue, sends ? "to" : "from",
+                         sends ? link.destination : link.source);
+}
+
 std::string DescribePlan(const Plan& plan) {
   Schedule shape{.num_microbatches = plan.num_microbatches,
                  .placement = plan.placement,
@@ -73,25 +80,34 @@ void AppendRank(const Plan& plan, int rank, bool color, std::string& out) {
                           Count(program.num_slots, "slot", "slots")),
              "1", color),
       "\n");
+  const std::map<int, Link> links = LinksOfQueues(plan, rank);
+  std::vector<std::string> queues = {"queue 0 (all-reduces)"};
+  for (const auto& [queue, link] : links)
+    queues.push_back(DescribeQueue(rank, queue, link));
+  if (!links.empty()) absl::StrAppend(&out, absl::StrJoin(queues, ", "), "\n");
   size_t column = 16;
   for (const PlanStep& step : program.steps) {
     if (step.stream == StreamId::kCompute)
       column = std::max(column, Describe(plan, step).size() + 2);
   }
   const int digits = std::max(4, Length(absl::StrCat(program.steps.size())));
-  absl::StrAppend(&out,
-                  Styled(absl::StrFormat("%*s  %-*s%s", digits, "step", column,
-                                         "compute stream", "comm stream"),
-                         "4", color),
-                  "\n");
+  absl::StrAppend(
+      &out,
+      Styled(absl::StrFormat("%*s  %-*s%s", digits, "step", column,
+                             "compute stream",
+                             links.empty() ? "comm stream" : "queues"),
+             "4", color),
+      "\n");
   bool in_group = false;
   for (size_t i = 0; i < program.steps.size(); ++i) {
     const PlanStep& step = program.steps[i];
     const auto line = [&](const std::string& number, const std::string& text,
                           const char* style) {
-      absl::StrAppendFormat(&out, "%*s  %*s%s\n", digits, number,
-                            step.stream == StreamId::kComm ? column : 0, "",
-                            Styled(text, style, color));
+      const bool on_queue = step.stream == StreamId::kComm;
+      absl::StrAppendFormat(
+          &out, "%*s  %*s%s%s\n", digits, number, on_queue ? column : 0, "",
+          on_queue && !links.empty() ? absl::StrCat(step.queue, ": ") : "",
+          Styled(text, style, color));
     };
     const bool grouped = step.kind == StepKind::kTransfer;
     const bool calls = grouped || step.kind == StepKind::kShapes ||
@@ -151,9 +167,15 @@ LaneGraph GraphOf(const Plan& plan, const std::vector<int>& ranks) {
       graph.lanes.push_back(
           {rank, absl::StrCat("rank ", rank, " ", ToString(stream))});
     }
+    std::map<int, int> lane_of_queue = {{0, first + 1}};
+    for (const auto& [queue, link] : LinksOfQueues(plan, rank)) {
+      lane_of_queue[queue] = static_cast<int>(graph.lanes.size());
+      graph.lanes.push_back({rank, DescribeQueue(rank, queue, link)});
+    }
     std::map<int, ActionRef> records;
     for (const PlanStep& step : plan.ranks[rank].steps) {
-      const int lane = first + static_cast<int>(step.stream);
+      const int lane =
+          step.stream == StreamId::kCompute ? first : lane_of_queue[step.queue];
       std::vector<LaneGraph::Node>& nodes = graph.lanes[lane].nodes;
       const ActionRef node{lane, static_cast<int>(nodes.size())};
       nodes.push_back(NodeOf(plan, step, pale));

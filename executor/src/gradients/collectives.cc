@@ -155,6 +155,8 @@ void Collectives::Prepare(const Collective& collective, Call& call) {
       if (!loss_.defined()) loss_ = LossToShare(call);
       work.buffers = {loss_};
       break;
+    case CollectiveKind::kCosts:
+      return;
   }
   if (work.bucket) work.buffers = work.bucket->buffers();
   in_flight_.emplace(&collective, std::move(work));
@@ -174,12 +176,8 @@ absl::Status Collectives::Start(const Collective& collective) {
                            .collective = &collective,
                            .tensors = work.buffers,
                            .stream = streams_.stream(StreamId::kComm)};
-  return reporter_.Around(event, [&](HookEvent&) -> absl::Status {
-    for (const at::Tensor& buffer : work.buffers) {
-      PIPELOOM_ASSIGN_OR_RETURN(work.pending.emplace_back(),
-                                streams_.AllReduce(transport, buffer, ranks));
-    }
-    return absl::OkStatus();
+  return reporter_.Around(event, [&](HookEvent&) {
+    return streams_.AllReduce(transport, work.buffers, ranks, work.pending);
   });
 }
 

@@ -78,7 +78,8 @@ absl::StatusOr<std::unique_ptr<FlightRecorder>> FlightRecorder::Attach(
       flight::Writer::Create({folder, Identify(options, plan), DtypeNames(),
                               settings.capacity.value_or(capacity),
                               settings.note_signals}));
-  auto recorder = std::make_unique<FlightRecorder>(std::move(writer));
+  auto recorder =
+      std::make_unique<FlightRecorder>(std::move(writer), *options.transport);
   FlightRecorder* self = recorder.get();
   hooks.AddPre([self](const HookEvent& event) {
     self->Enter(event);
@@ -92,8 +93,11 @@ absl::StatusOr<std::unique_ptr<FlightRecorder>> FlightRecorder::Attach(
   return recorder;
 }
 
-FlightRecorder::FlightRecorder(std::unique_ptr<flight::Writer> writer)
-    : writer_(std::move(writer)), heart_([this] { KeepBeating(); }) {}
+FlightRecorder::FlightRecorder(std::unique_ptr<flight::Writer> writer,
+                               const Transport& transport)
+    : writer_(std::move(writer)),
+      transport_(transport),
+      heart_([this] { KeepBeating(); }) {}
 
 FlightRecorder::~FlightRecorder() {
   {
@@ -183,14 +187,12 @@ void FlightRecorder::Mark(const HookEvent& event, uint64_t entry) {
   lock.unlock();
   marker.event.record(*event.stream);
   lock.lock();
-  const bool on_comm =
-      event.kind == HookKind::kMessage || event.kind == HookKind::kCollective;
-  markers_[on_comm].push_back(std::move(marker));
+  markers_[event.stream->id()].push_back(std::move(marker));
   if (!poller_.joinable()) poller_ = std::thread([this] { KeepPolling(); });
 }
 
 void FlightRecorder::PollDevice(std::unique_lock<std::mutex>& lock) {
-  for (std::deque<Marker>& markers : markers_) {
+  for (auto& [stream, markers] : markers_) {
     for (; !markers.empty(); markers.pop_front()) {
       // Adding to a deque leaves its front where it is.
       Marker& marker = markers.front();
@@ -210,6 +212,7 @@ void FlightRecorder::PollDevice(std::unique_lock<std::mutex>& lock) {
 }
 
 void FlightRecorder::KeepPolling() {
+  transport_.AdoptThread();
   std::unique_lock lock(mutex_);
   for (bool last = false; !last;) {
     changed_.wait_for(lock, kHeartbeat,

@@ -6,10 +6,10 @@
 
 #include <c10/core/Event.h>
 
-#include <array>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -29,7 +29,8 @@ class FlightRecorder {
   static absl::StatusOr<std::unique_ptr<FlightRecorder>> Attach(
       const ExecutorOptions& options, const Plan& plan, Hooks& hooks);
 
-  explicit FlightRecorder(std::unique_ptr<flight::Writer> writer);
+  FlightRecorder(std::unique_ptr<flight::Writer> writer,
+                 const Transport& transport);
   ~FlightRecorder();
 
   void SetRunId(uint64_t id) { writer_->SetRunId(id); }
@@ -56,14 +57,15 @@ class FlightRecorder {
   void KeepBeating();
 
   const std::unique_ptr<flight::Writer> writer_;
+  const Transport& transport_;
   uint32_t call_ = 0;
   // The entries that the host is inside.
   std::vector<uint64_t> open_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  // For each StreamId, in order.
-  std::array<std::deque<Marker>, 2> markers_;
+  // For each stream, in order.
+  std::map<c10::StreamId, std::deque<Marker>> markers_;
   std::vector<c10::Event> spare_events_;
   bool failed_ = false;
   bool stopping_ = false;

@@ -1,5 +1,7 @@
 #include "executor/src/observers/span_log.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <string>
 #include <utility>
 
@@ -60,17 +62,28 @@ std::optional<TraceSpan> SpanOf(const HookEvent& event, bool details) {
 
 }  // namespace
 
-SpanLog::SpanLog(Executor& executor, const Options& options)
-    : executor_(executor),
-      options_(options),
-      first_step_(executor.step() + options.skip_steps),
+SpanLog::SpanLog(Executor& executor, int skip_steps, int max_steps,
+                 bool details)
+    : SpanLog(
+          executor.hooks(),
+          [first = executor.step() + skip_steps,
+           max_steps](const HookEvent& event) {
+            return event.training && event.step >= first &&
+                   event.step - first < max_steps;
+          },
+          details) {}
+
+SpanLog::SpanLog(Hooks& hooks, std::function<bool(const HookEvent&)> wanted,
+                 bool details)
+    : wanted_(std::move(wanted)),
+      details_(details),
       origin_(std::chrono::system_clock::now()),
       steady_origin_(std::chrono::steady_clock::now()) {
-  pre_ = executor.hooks().AddPre([this](const HookEvent& event) {
+  pre_ = hooks.AddPre([this](const HookEvent& event) {
     Enter(event);
     return absl::OkStatus();
   });
-  post_ = executor.hooks().AddPost([this](const HookEvent& event) {
+  post_ = hooks.AddPost([this](const HookEvent& event) {
     Leave(event);
     return absl::OkStatus();
   });
@@ -88,11 +101,8 @@ double SpanLog::Now() const {
 }
 
 void SpanLog::Enter(const HookEvent& event) {
-  if (!event.training || event.step < first_step_ ||
-      event.step - first_step_ >= options_.max_steps) {
-    return;
-  }
-  std::optional<TraceSpan> span = SpanOf(event, options_.details);
+  if (!wanted_(event)) return;
+  std::optional<TraceSpan> span = SpanOf(event, details_);
   if (!span) return;
   Timed& timed = spans_.emplace_back(Timed{*std::move(span)});
   open_.emplace_back(event.id, &timed);
@@ -109,18 +119,17 @@ void SpanLog::Leave(const HookEvent& event) {
   timed.closed = true;
 }
 
-absl::StatusOr<Trace> SpanLog::Collect() {
+absl::StatusOr<Trace> SpanLog::Collect(const Transport& transport) const {
   return Catching([&]() -> absl::StatusOr<Trace> {
     // An event on an idle stream ties the device's clock to the host's.
     std::optional<c10::Event> anchor;
-    if (const auto stream = executor_.transport().stream()) {
-      PIPELOOM_RETURN_IF_ERROR(executor_.Synchronize());
+    if (const auto stream = transport.stream()) {
+      const c10::DeviceGuard device(stream->device());
       anchor = TimedEvent(*stream);
       anchor->synchronize();
     }
     const double now = Now();
-    Trace trace = {.name = executor_.plan().name,
-                   .origin = std::chrono::floor<std::chrono::microseconds>(
+    Trace trace = {.origin = std::chrono::floor<std::chrono::microseconds>(
                                  origin_.time_since_epoch())
                                  .count()};
     // CUDA gives elapsed milliseconds as a float, which after hours of training
@@ -130,7 +139,7 @@ absl::StatusOr<Trace> SpanLog::Collect() {
     for (const Timed& timed : spans_) {
       if (!timed.closed) continue;
       TraceSpan& span = trace.spans.emplace_back(timed.span);
-      span.rank = executor_.transport().rank();
+      span.rank = transport.rank();
       if (!anchor) continue;
       if (first == nullptr) {
         first = &*timed.start;
@@ -143,24 +152,22 @@ absl::StatusOr<Trace> SpanLog::Collect() {
   });
 }
 
-absl::StatusOr<Trace> SpanLog::Gather() {
-  const absl::StatusOr<Trace> mine = Collect();
-  // The others are about to wait for this rank's part.
-  if (!mine.ok()) executor_.Abort(mine.status());
-  PIPELOOM_RETURN_IF_ERROR(mine.status());
-  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<std::string> texts,
-                            executor_.Gather(TraceToJson(*mine)));
-  std::vector<Trace> traces;
-  for (const std::string& text : texts) {
-    PIPELOOM_ASSIGN_OR_RETURN(traces.emplace_back(), ParseTrace(text));
+absl::StatusOr<Trace> CollectOrAbort(const SpanLog& log, Executor& executor) {
+  if (executor.transport().stream())
+    PIPELOOM_RETURN_IF_ERROR(executor.Synchronize());
+  absl::StatusOr<Trace> trace = log.Collect(executor.transport());
+  if (trace.ok()) {
+    trace->name = executor.plan().name;
+  } else {
+    executor.Abort(trace.status());
   }
-  return MergeTraces(std::move(traces));
+  return trace;
 }
 
-absl::Status SpanLog::WriteOnce(std::string_view path,
-                                std::string_view bytes) const {
+absl::Status WriteOnce(const Executor& executor, std::string_view path,
+                       std::string_view bytes) {
   const bool writes =
-      executor_.transport().rank() == 0 && executor_.replica() == 0;
+      executor.transport().rank() == 0 && executor.replica() == 0;
   return writes ? WriteFile(path, bytes) : absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -20,25 +21,20 @@
 namespace pipeloom::internal {
 
 // On the CPU a send's span is its posting, and a receive's is the wait for it.
-// On an accelerator each is its time on the comm stream.
+// On an accelerator each is its time on its queue.
 class SpanLog {
  public:
-  struct Options {
-    int skip_steps = 0;
-    int max_steps = 0;
-    // Note shapes, and the host's other waits.
-    bool details = false;
-  };
-
-  SpanLog(Executor& executor, const Options& options);
+  // Times the events for which `wanted` holds. With `details` it notes shapes,
+  // and the host's other waits.
+  SpanLog(Hooks& hooks, std::function<bool(const HookEvent&)> wanted,
+          bool details);
+  // The same for some of the executor's next training steps.
+  SpanLog(Executor& executor, int skip_steps, int max_steps, bool details);
   SpanLog(const SpanLog&) = delete;
   ~SpanLog();
 
-  // This rank's spans, and those of the whole pipeline.
-  absl::StatusOr<Trace> Collect();
-  absl::StatusOr<Trace> Gather();
-  // Writes the file on rank 0 of replica 0.
-  absl::Status WriteOnce(std::string_view path, std::string_view bytes) const;
+  // This rank's spans. Its device must be idle.
+  absl::StatusOr<Trace> Collect(const Transport& transport) const;
 
  private:
   struct Timed {
@@ -53,9 +49,8 @@ class SpanLog {
   // Microseconds since the origin.
   double Now() const;
 
-  Executor& executor_;
-  const Options options_;
-  const int64_t first_step_;
+  const std::function<bool(const HookEvent&)> wanted_;
+  const bool details_;
   const std::chrono::system_clock::time_point origin_;
   const std::chrono::steady_clock::time_point steady_origin_;
   std::deque<Timed> spans_;
@@ -64,6 +59,14 @@ class SpanLog {
   HookHandle pre_;
   HookHandle post_;
 };
+
+// The log's spans, once the device is idle. A failure aborts the executor,
+// since the other ranks may be about to wait for this one's part.
+absl::StatusOr<Trace> CollectOrAbort(const SpanLog& log, Executor& executor);
+
+// Writes the file on rank 0 of replica 0.
+absl::Status WriteOnce(const Executor& executor, std::string_view path,
+                       std::string_view bytes);
 
 }  // namespace pipeloom::internal
 

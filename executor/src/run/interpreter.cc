@@ -19,11 +19,12 @@ namespace pipeloom::internal {
 Interpreter::Interpreter(const Schedule& schedule,
                          const std::vector<Stage>& stages,
                          const ExecutorOptions& options, Weights weights,
-                         Streams& streams, Watchdog& watchdog,
-                         Reporter& reporter)
+                         Fence fence, Transport* host_channel, Streams& streams,
+                         Watchdog& watchdog, Reporter& reporter)
     : schedule_(schedule),
       options_(options),
       rank_(options.transport->rank()),
+      fence_(fence),
       streams_(streams),
       watchdog_(watchdog),
       reporter_(reporter),
@@ -38,9 +39,8 @@ Interpreter::Interpreter(const Schedule& schedule,
           streams.device(),
           options.data_parallel != nullptr ? options.data_parallel->rank() : 0},
       runners_(schedule.num_stages()),
-      shapes_(*options.transport, streams),
-      messenger_(*options.transport, streams, watchdog, reporter, index_,
-                 mailbox_, shapes_),
+      shapes_(schedule.num_ranks(), host_channel, streams),
+      messenger_(rank_, streams, watchdog, reporter, index_, mailbox_, shapes_),
       collectives_(options, std::move(weights), streams, reporter) {
   for (const Stage& stage : stages)
     runners_[stage.index] = std::make_unique<StageRunner>(stage, environment_);
@@ -48,17 +48,16 @@ Interpreter::Interpreter(const Schedule& schedule,
 
 absl::Status Interpreter::Run(Program& program, Call& call) {
   const Plan& plan = program.next_plan();
-  program.layouts.resize(index_.size());
-  messenger_.BeginCall(plan, program.layouts);
+  streams_.UseQueuesOf(plan);
+  messenger_.BeginCall(program);
   collectives_.BeginCall(call);
   const absl::Status status = Catching([&] { return RunSteps(plan, call); });
   if (!status.ok()) {
-    const bool in_collective =
-        place_.kind >= StepKind::kPrepare && place_.kind <= StepKind::kFinish;
     const std::string place =
-        in_collective ? absl::StrCat("the all-reduce of ",
-                                     ToString(plan.collectives[place_.index]))
-                      : DescribePlace(place_);
+        IsCollectivePart(place_.kind)
+            ? absl::StrCat("the all-reduce of ",
+                           ToString(plan.collectives[place_.index]))
+            : DescribePlace(place_);
     return flight::WithCause(
         WithPlace(absl::StrCat("rank ", rank_, ", ", place), status),
         flight::kNamesRank | flight::kNamesAction);
@@ -126,10 +125,10 @@ absl::Status Interpreter::RunGroup(const Plan& plan,
     case StepKind::kFinish:
       return RunCollectivePart(step, plan.collectives[step.index], call);
     case StepKind::kRecord:
-      streams_.Record(step.stream, step.index);
+      streams_.Record(step);
       break;
     case StepKind::kWait:
-      streams_.Wait(step.stream, step.index);
+      streams_.Wait(step);
       break;
   }
   return absl::OkStatus();
@@ -222,6 +221,8 @@ absl::Status Interpreter::RunSharding(const Action& action, const Call& call) {
     if (action.kind == ActionKind::kReduceGrad && stage.reduce_grad &&
         call.options.reduce_gradients) {
       joins_.push_back(stage.reduce_grad());
+      // Behind a fence, the reduction may not outlast its action.
+      if (fence_ != Fence::kNone) JoinTrainersReductions();
     }
     return absl::OkStatus();
   });

@@ -26,8 +26,9 @@ class Interpreter {
  public:
   // All that is passed by reference must outlive it.
   Interpreter(const Schedule& schedule, const std::vector<Stage>& stages,
-              const ExecutorOptions& options, Weights weights, Streams& streams,
-              Watchdog& watchdog, Reporter& reporter);
+              const ExecutorOptions& options, Weights weights, Fence fence,
+              Transport* host_channel, Streams& streams, Watchdog& watchdog,
+              Reporter& reporter);
 
   absl::Status AlignWeights() { return collectives_.AlignWeights(); }
 
@@ -53,6 +54,7 @@ class Interpreter {
   const Schedule& schedule_;
   const ExecutorOptions& options_;
   const int rank_;
+  const Fence fence_;
   Streams& streams_;
   Watchdog& watchdog_;
   Reporter& reporter_;

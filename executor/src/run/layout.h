@@ -21,6 +21,7 @@ struct TensorSpec {
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   bool requires_grad = false;
   c10::SmallVector<int64_t, 5> sizes;
+  std::string label;
 
   bool defined() const { return dtype != c10::ScalarType::Undefined; }
   friend bool operator==(const TensorSpec&, const TensorSpec&) = default;

@@ -4,6 +4,7 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_RUN_MAILBOX_H_
 #define PIPELOOM_EXECUTOR_SRC_RUN_MAILBOX_H_
 
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -46,11 +47,14 @@ class MessageIndex {
   int size_ = 0;
 };
 
+// Empty, or one for each tensor.
+using Labels = std::vector<std::string>;
+
 // An activation here has requires_grad() if its gradient is wanted back.
 class Mailbox {
  public:
   explicit Mailbox(const MessageIndex& index)
-      : index_(index), boxes_(index.size()) {}
+      : index_(index), boxes_(index.size()), labels_(index.size()) {}
 
   void Put(const Message& message, Tensors tensors) {
     boxes_[index_(message)] = std::move(tensors);
@@ -58,11 +62,16 @@ class Mailbox {
   Tensors Take(const Message& message) {
     return std::exchange(boxes_[index_(message)], {});
   }
-  void Clear() { boxes_.assign(boxes_.size(), {}); }
+  Labels& labels(const Message& message) { return labels_[index_(message)]; }
+  void Clear() {
+    boxes_.assign(boxes_.size(), {});
+    labels_.assign(labels_.size(), {});
+  }
 
  private:
   const MessageIndex& index_;
   std::vector<Tensors> boxes_;
+  std::vector<Labels> labels_;
 };
 
 }  // namespace pipeloom::internal

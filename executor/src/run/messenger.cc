@@ -1,6 +1,7 @@
 #include "executor/src/run/messenger.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <string>
@@ -50,10 +51,10 @@ absl::Status ShapeChange(const std::string& what) {
 
 }  // namespace
 
-Messenger::Messenger(Transport& transport, Streams& streams, Watchdog& watchdog,
+Messenger::Messenger(int rank, Streams& streams, Watchdog& watchdog,
                      Reporter& reporter, const MessageIndex& index,
                      Mailbox& mailbox, ShapeChannel& shapes)
-    : transport_(transport),
+    : rank_(rank),
       streams_(streams),
       watchdog_(watchdog),
       reporter_(reporter),
@@ -62,26 +63,31 @@ Messenger::Messenger(Transport& transport, Streams& streams, Watchdog& watchdog,
       shapes_(shapes),
       slot_of_message_(index.size(), kNone) {}
 
-void Messenger::BeginCall(const Plan& plan, std::vector<Layout>& layouts) {
-  plan_ = &plan;
-  layouts_ = &layouts;
-  receives_early_ = streams_.on_host() && !plan.sends_shapes;
-  slots_.resize(plan.ranks[transport_.rank()].num_slots);
+void Messenger::BeginCall(Program& program) {
+  plan_ = &program.next_plan();
+  program_ = &program;
+  program.layouts.resize(index_.size());
+  program.largest.resize(index_.graph().num_edges());
+  receives_early_ = streams_.on_host() && !plan_->sends_shapes;
+  slots_.resize(plan_->ranks[rank_].num_slots);
 }
 
-HookEvent Messenger::EventFor(HookKind kind, const Action& action,
+HookEvent Messenger::EventFor(HookKind kind, const Action& action, int queue,
                               absl::Span<const at::Tensor> tensors) const {
   const bool waits = kind == HookKind::kWait;
-  return {
-      .kind = kind,
-      .action = action,
-      .peer = plan_->Peer(action),
-      .tensors = tensors,
-      .finished = waits && streams_.on_host(),
-      .stream = streams_.stream(waits ? StreamId::kCompute : StreamId::kComm)};
+  return {.kind = kind,
+          .action = action,
+          .peer = plan_->Peer(action),
+          .tensors = tensors,
+          .finished = waits && streams_.on_host(),
+          .stream = streams_.stream(
+              waits ? StreamId::kCompute : StreamId::kComm, queue),
+          .queue = queue};
 }
 
-absl::Status Messenger::MatchKnownLayout(const Action& send, Tensors& tensors) {
+absl::Status Messenger::MatchKnownLayout(const Action& send,
+                                         const Labels& labels,
+                                         Tensors& tensors) {
   const Layout& known = LayoutOf(send);
   if (tensors.size() != known.size()) {
     return ShapeChange(absl::StrFormat("the message has %d tensors and had %d",
@@ -96,7 +102,9 @@ absl::Status Messenger::MatchKnownLayout(const Action& send, Tensors& tensors) {
       tensor = at::zeros(spec.sizes,
                          at::dtype(spec.dtype).device(streams_.device()));
     }
-    if (const TensorSpec actual = SpecOf(tensor); actual != spec) {
+    TensorSpec actual = SpecOf(tensor);
+    if (!labels.empty()) actual.label = labels[position];
+    if (actual != spec) {
       return ShapeChange(absl::StrFormat("tensor %d is %s and was %s", position,
                                          ToString(actual), ToString(spec)));
     }
@@ -116,12 +124,16 @@ absl::Status Messenger::Hold(const PlanStep& step) {
     PIPELOOM_RETURN_IF_ERROR(
         CheckSendable(tensor, position, streams_.device()));
   }
-  if (plan_->sends_shapes) {
+  const Labels labels =
+      std::exchange(mailbox_.labels(step.action.message()), {});
+  if (plan_->sends_shapes || shapes_.has_host_channel()) {
     Layout& layout = LayoutOf(step.action);
     layout.resize(tensors.size());
     std::ranges::transform(tensors, layout.begin(), SpecOf);
+    for (int position = 0; position < labels.size(); ++position)
+      layout[position].label = labels[position];
   } else {
-    PIPELOOM_RETURN_IF_ERROR(MatchKnownLayout(step.action, tensors));
+    PIPELOOM_RETURN_IF_ERROR(MatchKnownLayout(step.action, labels, tensors));
   }
   for (at::Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
@@ -140,35 +152,92 @@ absl::Status Messenger::Hold(const PlanStep& step) {
 absl::Status Messenger::ExchangeShapes(const PlanStep& step) {
   const int peer = plan_->Peer(step.action);
   if (IsRecv(step.action.kind)) {
-    HookEvent event = EventFor(HookKind::kWait, step.action, {});
+    HookEvent event = EventFor(HookKind::kWait, step.action, step.queue, {});
     event.finished = true;
     return reporter_.Around(event, [&](HookEvent&) -> absl::Status {
-      PIPELOOM_ASSIGN_OR_RETURN(LayoutOf(step.action), shapes_.Receive(peer));
+      PIPELOOM_ASSIGN_OR_RETURN(LayoutOf(step.action),
+                                shapes_.Receive(peer, step.queue));
       return absl::OkStatus();
     });
   }
   Slot& slot = slots_.at(slot_of_message_[index_(step.action.message())]);
   PIPELOOM_ASSIGN_OR_RETURN(
-      slot.header, shapes_.Send(peer, LayoutOf(step.action), slot.pending));
+      slot.header,
+      shapes_.Send(peer, step.queue, LayoutOf(step.action), slot.pending));
   return absl::OkStatus();
 }
 
+at::Tensor Messenger::NewBuffer(const TensorSpec& spec) const {
+  if (!spec.defined()) return {};
+  return at::empty(spec.sizes, at::dtype(spec.dtype).device(streams_.device()));
+}
+
+// Shapes that go from host to host come only with their transfer. To overlap
+// compute its buffer must exist before that, so it gets the size of the largest
+// message that its edge has carried.
 absl::Status Messenger::Allocate(const PlanStep& step) {
   Slot& slot = slots_[step.index];
   slot.owner = &step;
   slot.tensors.clear();
-  for (const TensorSpec& spec : LayoutOf(step.action)) {
-    slot.tensors.push_back(
-        spec.defined()
-            ? at::empty(spec.sizes,
-                        at::dtype(spec.dtype).device(streams_.device()))
-            : at::Tensor());
+  for (const TensorSpec& spec : shapes_.has_host_channel()
+                                    ? LargestOf(step.action)
+                                    : LayoutOf(step.action)) {
+    slot.tensors.push_back(NewBuffer(spec));
   }
   slot_of_message_[index_(step.action.message())] = step.index;
   return receives_early_ ? Post({&step, 1}) : absl::OkStatus();
 }
 
+void Messenger::FitBuffers(const PlanStep& receive) {
+  const Layout& layout = LayoutOf(receive.action);
+  Layout& largest = LargestOf(receive.action);
+  Tensors& tensors = slots_[receive.index].tensors;
+  tensors.resize(layout.size());
+  largest.resize(std::max(largest.size(), layout.size()));
+  bool late = false;
+  for (int position = 0; position < layout.size(); ++position) {
+    const TensorSpec& spec = layout[position];
+    const int64_t count = c10::multiply_integers(spec.sizes);
+    at::Tensor& tensor = tensors[position];
+    if (tensor.defined() && tensor.scalar_type() == spec.dtype &&
+        tensor.numel() >= count) {
+      tensor.resize_(spec.sizes);
+      continue;
+    }
+    tensor = NewBuffer(spec);
+    if (!spec.defined()) continue;
+    late = true;
+    if (largest[position].dtype != spec.dtype ||
+        c10::multiply_integers(largest[position].sizes) < count) {
+      largest[position] = spec;
+    }
+  }
+  // Fresh memory may still be in use by the compute that came before.
+  if (late) {
+    streams_.Order(streams_.stream(StreamId::kCompute),
+                   streams_.stream(StreamId::kComm, receive.queue));
+  }
+}
+
+// This blocks at most until the peer's host has reached the same group, which
+// the Plan's proof allows of paired groups.
+absl::Status Messenger::ExchangeShapesOnHosts(
+    absl::Span<const PlanStep> group) {
+  for (const PlanStep& step : group) {
+    if (IsSend(step.action.kind))
+      PIPELOOM_RETURN_IF_ERROR(ExchangeShapes(step));
+  }
+  for (const PlanStep& step : group) {
+    if (IsSend(step.action.kind)) continue;
+    PIPELOOM_RETURN_IF_ERROR(ExchangeShapes(step));
+    FitBuffers(step);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Messenger::TransferGroup(absl::Span<const PlanStep> group) {
+  if (shapes_.has_host_channel())
+    PIPELOOM_RETURN_IF_ERROR(ExchangeShapesOnHosts(group));
   const bool posted = receives_early_ && IsRecv(group.front().action.kind);
   return posted ? absl::OkStatus() : Post(group);
 }
@@ -176,21 +245,23 @@ absl::Status Messenger::TransferGroup(absl::Span<const PlanStep> group) {
 absl::Status Messenger::Post(absl::Span<const PlanStep> steps) {
   const PlanStep& step = steps.front();
   Slot& slot = slots_[step.index];
+  slot.queue = step.queue;
+  const Route route = streams_.RouteOf(step.queue, plan_->Peer(step.action));
   for (const at::Tensor& tensor : slot.tensors) {
     // Both ends leave out what has no bytes.
     if (!tensor.defined() || tensor.numel() == 0) continue;
     transfers_.push_back({IsSend(step.action.kind) ? Transfer::Direction::kSend
                                                    : Transfer::Direction::kRecv,
-                          plan_->Peer(step.action), tensor});
+                          route.peer, tensor});
   }
   // The hooks of a group's messages nest around the one call that posts them.
   return reporter_.Around(
-      EventFor(HookKind::kMessage, step.action, slot.tensors),
+      EventFor(HookKind::kMessage, step.action, step.queue, slot.tensors),
       [&](HookEvent&) -> absl::Status {
         if (steps.size() > 1) return Post(steps.subspan(1));
         if (transfers_.empty()) return absl::OkStatus();
         PIPELOOM_ASSIGN_OR_RETURN(slot.pending.emplace_back(),
-                                  transport_.Post(transfers_));
+                                  route.transport.Post(transfers_));
         transfers_.clear();
         return absl::OkStatus();
       });
@@ -199,7 +270,7 @@ absl::Status Messenger::Post(absl::Span<const PlanStep> steps) {
 absl::Status Messenger::AwaitSlot(Slot& slot) {
   watchdog_.Reach(slot.owner);
   return reporter_.Around(
-      EventFor(HookKind::kWait, slot.owner->action, slot.tensors),
+      EventFor(HookKind::kWait, slot.owner->action, slot.queue, slot.tensors),
       [&](HookEvent&) -> absl::Status {
         for (std::unique_ptr<Pending>& pending : slot.pending)
           PIPELOOM_RETURN_IF_ERROR(Await(pending));
@@ -222,6 +293,10 @@ absl::Status Messenger::Deliver(const Message& message) {
   for (int position = 0; position < layout.size(); ++position) {
     if (layout[position].requires_grad)
       slot.tensors[position].set_requires_grad(true);
+    if (layout[position].label.empty()) continue;
+    Labels& labels = mailbox_.labels(message);
+    labels.resize(layout.size());
+    labels[position] = layout[position].label;
   }
   // The compute stream has waited for the transfer, so the consumer may free
   // the memory as soon as it is done with it.

@@ -11,6 +11,7 @@
 #include "executor/src/observers/reporter.h"
 #include "executor/src/run/layout.h"
 #include "executor/src/run/mailbox.h"
+#include "executor/src/run/program.h"
 #include "executor/src/run/shape_channel.h"
 #include "executor/src/run/streams.h"
 #include "pipeloom/executor/transport.h"
@@ -21,13 +22,12 @@ namespace pipeloom::internal {
 // Methods may throw what libtorch throws.
 class Messenger {
  public:
-  Messenger(Transport& transport, Streams& streams, Watchdog& watchdog,
-            Reporter& reporter, const MessageIndex& index, Mailbox& mailbox,
-            ShapeChannel& shapes);
+  Messenger(int rank, Streams& streams, Watchdog& watchdog, Reporter& reporter,
+            const MessageIndex& index, Mailbox& mailbox, ShapeChannel& shapes);
 
-  // `layouts` has an entry for each message of the index. A Plan that sends
-  // shapes fills it in; any other relies on it.
-  void BeginCall(const Plan& plan, std::vector<Layout>& layouts);
+  // Starts on the program's next Plan. If shapes travel, that fills in the
+  // program's layouts; otherwise it relies on them.
+  void BeginCall(Program& program);
 
   absl::Status Hold(const PlanStep& step);
   absl::Status ExchangeShapes(const PlanStep& step);
@@ -46,22 +46,32 @@ class Messenger {
     // The hold or allocation that filled it, or null.
     const PlanStep* owner = nullptr;
     Tensors tensors;
+    int queue = 0;
     // The shapes as they travel, on the host and on the device.
     Tensors header;
     std::vector<std::unique_ptr<Pending>> pending;
   };
 
   Layout& LayoutOf(const Action& action) {
-    return (*layouts_)[index_(action.message())];
+    return program_->layouts[index_(action.message())];
   }
-  HookEvent EventFor(HookKind kind, const Action& action,
+  Layout& LargestOf(const Action& receive) {
+    const Message message = receive.message();
+    return program_->largest[index_.graph().EdgeIndex(message.source,
+                                                      message.destination)];
+  }
+  HookEvent EventFor(HookKind kind, const Action& action, int queue,
                      absl::Span<const at::Tensor> tensors) const;
-  absl::Status MatchKnownLayout(const Action& send, Tensors& tensors);
+  absl::Status MatchKnownLayout(const Action& send, const Labels& labels,
+                                Tensors& tensors);
+  at::Tensor NewBuffer(const TensorSpec& spec) const;
+  absl::Status ExchangeShapesOnHosts(absl::Span<const PlanStep> group);
+  void FitBuffers(const PlanStep& receive);
   // Posts the messages that `steps` name, as one group.
   absl::Status Post(absl::Span<const PlanStep> steps);
   absl::Status AwaitSlot(Slot& slot);
 
-  Transport& transport_;
+  const int rank_;
   Streams& streams_;
   Watchdog& watchdog_;
   Reporter& reporter_;
@@ -69,7 +79,7 @@ class Messenger {
   Mailbox& mailbox_;
   ShapeChannel& shapes_;
   const Plan* plan_ = nullptr;
-  std::vector<Layout>* layouts_ = nullptr;
+  Program* program_ = nullptr;
   // A host transport's posts wait for nothing, so there a receive is posted as
   // soon as it has a buffer, which is what lets it overlap compute.
   bool receives_early_ = false;

@@ -21,25 +21,36 @@ Plan Frame(const Plan& plan) {
           .ranks = std::vector<RankPlan>(plan.num_ranks())};
 }
 
+std::set<Link> QueuedLinks(const Plan& plan) {
+  std::set<Link> links;
+  for (int rank = 0; rank < plan.num_ranks(); ++rank) {
+    for (const auto& [queue, link] : LinksOfQueues(plan, rank))
+      links.insert(link);
+  }
+  return links;
+}
+
 }  // namespace
 
 absl::StatusOr<Plan> MakePlan(const Schedule& schedule,
                               const ExecutorOptions& options,
-                              const Agreement& agreement, bool send_shapes) {
-  LowerOptions lower = {
-      .costs = options.costs,
-      .send_shapes = send_shapes,
-      .collectives = {
-          .data_parallel = options.data_parallel != nullptr,
-          .gradient_norm = true,
-          .norm_groups = static_cast<int>(options.shard_groups.size()),
-          .share_loss = options.share_loss}};
+                              const Agreement& agreement, LowerOptions lower) {
+  lower.collectives = {
+      .data_parallel = options.data_parallel != nullptr,
+      .reduce_at_once = !options.transport->stream().has_value(),
+      .gradient_norm = true,
+      .norm_groups = static_cast<int>(options.shard_groups.size()),
+      .share_loss = options.share_loss};
+  lower.streams = agreement.streams;
+  lower.fence = agreement.fence;
+  lower.paired_groups = agreement.host_channel;
   for (const auto& entry : agreement.tied)
     lower.collectives.tied_stages.push_back(entry.second);
   PIPELOOM_ASSIGN_OR_RETURN(
       Plan plan, Lower(InsertSharding(schedule, agreement.sharding), lower));
   if (options.edit_plan) {
     const Plan frame = Frame(plan);
+    const std::set<Link> queued = QueuedLinks(plan);
     options.edit_plan(plan);
     if (!options.check_plan) return plan;
     if (Frame(plan) != frame) {
@@ -47,28 +58,14 @@ absl::StatusOr<Plan> MakePlan(const Schedule& schedule,
           "edit_plan may change a Plan's steps, but not its ranks, stages, "
           "microbatches, skips, collectives or sends_shapes");
     }
-    PIPELOOM_RETURN_IF_ERROR(CheckPlan(plan));
+    PIPELOOM_RETURN_IF_ERROR(
+        CheckPlan(plan, {options.max_message_buffers, lower.paired_groups}));
+    if (QueuedLinks(plan) != queued) {
+      return absl::InvalidArgumentError(
+          "edit_plan may not change which links have a queue of their own");
+    }
   }
   return plan;
-}
-
-std::vector<Link> LinksOf(const Plan& plan, const Agreement& agreement) {
-  std::set<Link> links;
-  for (int rank = 0; rank < plan.num_ranks(); ++rank) {
-    for (const PlanStep& step : plan.ranks[rank].steps) {
-      if (step.kind == StepKind::kTransfer && IsSend(step.action.kind))
-        links.insert({rank, plan.Peer(step.action)});
-    }
-  }
-  for (const auto& entry : agreement.tied) {
-    for (int source : entry.second) {
-      for (int destination : entry.second) {
-        const Link link = {plan.placement[source], plan.placement[destination]};
-        if (link.source != link.destination) links.insert(link);
-      }
-    }
-  }
-  return {links.begin(), links.end()};
 }
 
 }  // namespace pipeloom::internal

@@ -21,7 +21,10 @@ struct Program {
   Plan steady;
   // Under static shapes, runs the step that learns them.
   std::optional<Plan> learning;
+  // By message.
   std::vector<Layout> layouts;
+  // By edge, where shapes go from host to host: the largest tensors received.
+  std::vector<Layout> largest;
   bool shapes_known = false;
   bool has_run = false;
 
@@ -31,13 +34,11 @@ struct Program {
 };
 
 // Lowers `schedule` as the options and the agreement ask, and applies
-// ExecutorOptions::edit_plan.
+// ExecutorOptions::edit_plan. Of `lower`, it takes the costs, the cap on
+// buffers and whether to send shapes.
 absl::StatusOr<Plan> MakePlan(const Schedule& schedule,
                               const ExecutorOptions& options,
-                              const Agreement& agreement, bool send_shapes);
-
-// Every link that `plan` and the tied weights use, sorted.
-std::vector<Link> LinksOf(const Plan& plan, const Agreement& agreement);
+                              const Agreement& agreement, LowerOptions lower);
 
 }  // namespace pipeloom::internal
 

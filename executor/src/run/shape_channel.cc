@@ -13,7 +13,7 @@ namespace {
 
 // A layout travels as one block of this many words, and a second if that is
 // short.
-constexpr int64_t kBlockWords = 32;
+constexpr int64_t kBlockWords = 64;
 constexpr int64_t kMostWords = 1 << 24;
 
 // Gloo cannot be asked whether a receive has finished, so this looks at memory
@@ -26,48 +26,48 @@ constexpr int64_t kMostWords = 1 << 24;
 }  // namespace
 
 absl::StatusOr<Tensors> ShapeChannel::Send(
-    int peer, const Layout& layout,
+    int peer, int queue, const Layout& layout,
     std::vector<std::unique_ptr<Pending>>& pending) {
-  const c10::OptionalStreamGuard on_comm(streams_.stream(StreamId::kComm));
+  const Route route = RouteOf(peer, queue);
+  const c10::OptionalStreamGuard on_queue(route.transport.stream());
   std::vector<int64_t> words = Encode(layout);
   words.resize(std::max<size_t>(words.size(), kBlockWords));
   const at::Tensor on_host = at::empty({std::ssize(words)}, at::kLong);
   std::ranges::copy(words, on_host.mutable_data_ptr<int64_t>());
   const at::Tensor all =
-      on_host.to(streams_.device(), at::kLong, /*non_blocking=*/true);
+      on_host.to(route.transport.device(), at::kLong, /*non_blocking=*/true);
   const Tensors blocks = words.size() == kBlockWords
                              ? Tensors{all}
                              : all.tensor_split(at::IntArrayRef{kBlockWords});
   for (const at::Tensor& block : blocks) {
-    PIPELOOM_ASSIGN_OR_RETURN(
-        pending.emplace_back(),
-        transport_.Post({{Transfer::Direction::kSend, peer, block}}));
+    PIPELOOM_ASSIGN_OR_RETURN(pending.emplace_back(),
+                              route.transport.Post({{Transfer::Direction::kSend,
+                                                     route.peer, block}}));
   }
   return Tensors{on_host, all};
 }
 
-absl::Status ShapeChannel::Start(int peer, int64_t count) {
-  Block& block = blocks_[peer];
+absl::Status ShapeChannel::Start(Route route, int64_t count, Block& block) {
+  const c10::OptionalStreamGuard on_queue(route.transport.stream());
   block.words =
-      at::empty({count}, at::dtype(at::kLong).device(streams_.device()));
-  if (streams_.on_host()) *block.words.mutable_data_ptr<int64_t>() = 0;
-  PIPELOOM_ASSIGN_OR_RETURN(
-      block.pending,
-      transport_.Post({{Transfer::Direction::kRecv, peer, block.words}}));
+      at::empty({count}, at::dtype(at::kLong).device(route.transport.device()));
+  if (block.words.is_cpu()) *block.words.mutable_data_ptr<int64_t>() = 0;
+  PIPELOOM_ASSIGN_OR_RETURN(block.pending,
+                            route.transport.Post({{Transfer::Direction::kRecv,
+                                                   route.peer, block.words}}));
   return absl::OkStatus();
 }
 
-absl::StatusOr<at::Tensor> ShapeChannel::Finish(int peer) {
-  Block& block = blocks_[peer];
+absl::StatusOr<at::Tensor> ShapeChannel::Finish(Route route, Block& block) {
+  const c10::OptionalStreamGuard on_queue(route.transport.stream());
   PIPELOOM_RETURN_IF_ERROR(Await(block.pending));
-  PIPELOOM_RETURN_IF_ERROR(streams_.Drain(StreamId::kComm));
+  PIPELOOM_RETURN_IF_ERROR(streams_.Drain(route.transport.stream()));
   return std::exchange(block.words, {}).cpu();
 }
 
-absl::Status ShapeChannel::Expect(int peer) {
+absl::Status ShapeChannel::Expect(int peer, int queue) {
   if (blocks_[peer].words.defined()) return absl::OkStatus();
-  const c10::OptionalStreamGuard on_comm(streams_.stream(StreamId::kComm));
-  return Start(peer, kBlockWords);
+  return Start(RouteOf(peer, queue), kBlockWords, blocks_[peer]);
 }
 
 bool ShapeChannel::Arriving(int peer) const {
@@ -75,14 +75,15 @@ bool ShapeChannel::Arriving(int peer) const {
   return words.defined() && IsWritten(words.const_data_ptr<int64_t>());
 }
 
-absl::StatusOr<Layout> ShapeChannel::Receive(int peer) {
-  PIPELOOM_RETURN_IF_ERROR(Expect(peer));
-  const c10::OptionalStreamGuard on_comm(streams_.stream(StreamId::kComm));
-  PIPELOOM_ASSIGN_OR_RETURN(at::Tensor words, Finish(peer));
+absl::StatusOr<Layout> ShapeChannel::Receive(int peer, int queue) {
+  PIPELOOM_RETURN_IF_ERROR(Expect(peer, queue));
+  const Route route = RouteOf(peer, queue);
+  Block& block = blocks_[peer];
+  PIPELOOM_ASSIGN_OR_RETURN(at::Tensor words, Finish(route, block));
   const int64_t count = *words.const_data_ptr<int64_t>();
   if (count > kBlockWords && count <= kMostWords) {
-    PIPELOOM_RETURN_IF_ERROR(Start(peer, count - kBlockWords));
-    PIPELOOM_ASSIGN_OR_RETURN(const at::Tensor rest, Finish(peer));
+    PIPELOOM_RETURN_IF_ERROR(Start(route, count - kBlockWords, block));
+    PIPELOOM_ASSIGN_OR_RETURN(const at::Tensor rest, Finish(route, block));
     words = at::cat({words, rest});
   }
   return Decode(

@@ -15,24 +15,29 @@
 
 namespace pipeloom::internal {
 
-// A layout is allocated, copied and moved on the comm stream alone, so it needs
-// no event. Methods may throw what libtorch throws.
+// They go from host to host, if the pipeline is on the CPU or has a host
+// channel. Otherwise a layout is allocated, copied and moved on its message's
+// queue alone, so it needs no event, and the receiving host waits for that
+// queue. Methods may throw what libtorch throws.
 class ShapeChannel {
  public:
-  ShapeChannel(Transport& transport, Streams& streams)
-      : transport_(transport), streams_(streams), blocks_(transport.size()) {}
+  // `hosts` may be null.
+  ShapeChannel(int num_ranks, Transport* hosts, Streams& streams)
+      : hosts_(hosts), streams_(streams), blocks_(num_ranks) {}
+
+  bool has_host_channel() const { return hosts_ != nullptr; }
 
   // Adds to `pending`, and returns what must stay alive until the send is done.
-  absl::StatusOr<Tensors> Send(int peer, const Layout& layout,
+  absl::StatusOr<Tensors> Send(int peer, int queue, const Layout& layout,
                                std::vector<std::unique_ptr<Pending>>& pending);
 
   // Starts to receive a layout, which must be the next thing that `peer` sends.
   // Does nothing if that has started already.
-  absl::Status Expect(int peer);
+  absl::Status Expect(int peer, int queue = 0);
   // On a host transport, whether the expected layout has begun to arrive.
   bool Arriving(int peer) const;
   // Blocks until the next layout is here.
-  absl::StatusOr<Layout> Receive(int peer);
+  absl::StatusOr<Layout> Receive(int peer, int queue);
 
   // Drops all receives. The transport must have been aborted.
   void Clear();
@@ -43,10 +48,14 @@ class ShapeChannel {
     std::unique_ptr<Pending> pending;
   };
 
-  absl::Status Start(int peer, int64_t count);
-  absl::StatusOr<at::Tensor> Finish(int peer);
+  Route RouteOf(int peer, int queue) const {
+    return hosts_ != nullptr ? Route{*hosts_, peer}
+                             : streams_.RouteOf(queue, peer);
+  }
+  static absl::Status Start(Route route, int64_t count, Block& block);
+  absl::StatusOr<at::Tensor> Finish(Route route, Block& block);
 
-  Transport& transport_;
+  Transport* const hosts_;
   Streams& streams_;
   // For each peer, what is being received.
   std::vector<Block> blocks_;

@@ -71,7 +71,7 @@ const std::vector<int>* StageRunner::Route(int consumer) const {
   return found == stage_.routes.end() ? nullptr : &found->second;
 }
 
-StageContext StageRunner::ContextFor(int microbatch, const Call& call) const {
+StageContext StageRunner::ContextFor(int microbatch, const Call& call) {
   const bool has_loss = is_last() && !call.loss_weights.empty();
   return {.stage = stage_.index,
           .microbatch = microbatch,
@@ -80,7 +80,9 @@ StageContext StageRunner::ContextFor(int microbatch, const Call& call) const {
           .loss_weight =
               has_loss ? call.loss_weights[microbatch] * call.options.loss_scale
                        : 1.0,
-          .batch = &call.microbatch(microbatch)};
+          .batch = &call.microbatch(microbatch),
+          .input_labels = activations_[microbatch].input_labels,
+          .output_labels = &activations_[microbatch].output_labels};
 }
 
 Tensors StageRunner::Gather(const Action& action, const Call& call) {
@@ -94,9 +96,16 @@ Tensors StageRunner::GatherInputs(int microbatch, const Call& call) {
   if (is_first()) return call.microbatch(microbatch).inputs;
   auto& counts = activations_[microbatch].input_counts;
   counts.clear();
+  Labels& labels = activations_[microbatch].input_labels;
+  labels.clear();
   Tensors inputs;
   for (int producer : env_.graph.producers(stage_.index)) {
-    Tensors part = env_.mailbox.Take({producer, stage_.index, microbatch});
+    const Message message = {producer, stage_.index, microbatch};
+    Tensors part = env_.mailbox.Take(message);
+    if (Labels& theirs = env_.mailbox.labels(message); !theirs.empty()) {
+      labels.resize(inputs.size());
+      std::ranges::move(std::exchange(theirs, {}), std::back_inserter(labels));
+    }
     counts.push_back(static_cast<int>(part.size()));
     if (inputs.empty()) {
       inputs = std::move(part);
@@ -104,6 +113,7 @@ Tensors StageRunner::GatherInputs(int microbatch, const Call& call) {
       std::ranges::move(part, std::back_inserter(inputs));
     }
   }
+  if (!labels.empty()) labels.resize(inputs.size());
   return inputs;
 }
 
@@ -153,6 +163,7 @@ Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
       if (stage_.recompute && input.defined()) input = input.clone();
     }
   }
+  activation.output_labels.clear();
   return stage_.forward(inputs, context);
 }
 
@@ -265,8 +276,12 @@ Tensors StageRunner::Backward(const Action& action, const Call& call,
 }
 
 absl::Status StageRunner::Scatter(const Action& action, Tensors tensors) {
-  if (action.kind == ActionKind::kForward)
-    return ScatterOutputs(action.microbatch, std::move(tensors));
+  if (action.kind == ActionKind::kForward) {
+    PIPELOOM_RETURN_IF_ERROR(
+        ScatterOutputs(action.microbatch, std::move(tensors)));
+    ScatterLabels(action.microbatch);
+    return absl::OkStatus();
+  }
   if (action.kind == ActionKind::kBackwardWeight) return absl::OkStatus();
   const std::vector<int>& producers = env_.graph.producers(stage_.index);
   auto next = std::make_move_iterator(tensors.begin());
@@ -331,6 +346,20 @@ absl::Status StageRunner::ScatterOutputs(int microbatch, Tensors outputs) {
                      std::move(parts[index]));
   }
   return absl::OkStatus();
+}
+
+void StageRunner::ScatterLabels(int microbatch) {
+  Labels& labels = activations_[microbatch].output_labels;
+  if (labels.empty()) return;
+  labels.resize(activations_[microbatch].num_outputs);
+  for (int consumer : env_.graph.consumers(stage_.index)) {
+    Labels& part = env_.mailbox.labels({stage_.index, consumer, microbatch});
+    if (const std::vector<int>* route = Route(consumer)) {
+      for (int output : *route) part.push_back(labels[output]);
+    } else {
+      part = labels;
+    }
+  }
 }
 
 void StageRunner::Clear() {

@@ -56,6 +56,8 @@ class StageRunner {
     // For each producer, how many of the inputs are its.
     c10::SmallVector<int, 2> input_counts;
     int num_outputs = 0;
+    Labels input_labels;
+    Labels output_labels;
     // For a stage that recomputes. Its loss has a tape of its own, so that the
     // loss function runs only once.
     Tensors inputs;
@@ -75,7 +77,7 @@ class StageRunner {
   bool AliasesAWeight(const at::Tensor& tensor) const;
   // The positions of the outputs that go to `consumer`, or null for all.
   const std::vector<int>* Route(int consumer) const;
-  StageContext ContextFor(int microbatch, const Call& call) const;
+  StageContext ContextFor(int microbatch, const Call& call);
 
   Tensors GatherInputs(int microbatch, const Call& call);
   Tensors GatherGradients(int microbatch, const Call& call);
@@ -88,6 +90,7 @@ class StageRunner {
   void Recompute(int microbatch, const Call& call);
   Tensors Backward(const Action& action, const Call& call, Tensors gradients);
   absl::Status ScatterOutputs(int microbatch, Tensors outputs);
+  void ScatterLabels(int microbatch);
 
   const Stage& stage_;
   const StageEnvironment& env_;

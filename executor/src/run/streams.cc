@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -28,26 +29,41 @@ absl::Status Await(std::unique_ptr<Pending>& pending) {
 }
 
 Streams::Streams(Transport& pipeline, Watchdog& watchdog)
-    : watchdog_(watchdog),
-      device_(pipeline.device()),
-      streams_{std::nullopt, pipeline.stream()} {
-  if (!on_host()) scratch_.emplace(device_.type());
+    : watchdog_(watchdog), device_(pipeline.device()), queues_{&pipeline} {
+  if (pipeline.stream()) scratch_.emplace(device_.type());
 }
 
 void Streams::BeginCall() {
   if (on_host()) return;
-  streams_[static_cast<int>(StreamId::kCompute)] =
+  const c10::Stream current =
       c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  Order(compute_.value_or(current), current);
+  compute_ = current;
 }
 
-void Streams::Record(StreamId id, int event) {
+void Streams::UseQueuesOf(const Plan& plan) {
+  if (links_.empty()) return;
+  queues_.resize(1);
+  for (const auto& [queue, link] : LinksOfQueues(plan, queues_[0]->rank())) {
+    queues_.resize(queue + 1);
+    queues_[queue] = links_.at(link).get();
+  }
+}
+
+Route Streams::RouteOf(int queue, int peer) const {
+  Transport& transport = *queues_.at(queue);
+  return {transport, queue == 0 ? peer : 1 - transport.rank()};
+}
+
+void Streams::Record(const PlanStep& step) {
   if (on_host()) return;
-  while (events_.size() <= event) events_.emplace_back(device_.type());
-  events_[event].record(*stream(id));
+  while (events_.size() <= step.index) events_.emplace_back(device_.type());
+  events_[step.index].record(*stream(step.stream, step.queue));
 }
 
-void Streams::Wait(StreamId id, int event) {
-  if (!on_host()) events_.at(event).block(*stream(id));
+void Streams::Wait(const PlanStep& step) {
+  if (!on_host())
+    events_.at(step.index).block(*stream(step.stream, step.queue));
 }
 
 void Streams::Order(const std::optional<c10::Stream>& earlier,
@@ -57,27 +73,36 @@ void Streams::Order(const std::optional<c10::Stream>& earlier,
   scratch_->block(*later);
 }
 
-absl::StatusOr<std::unique_ptr<Pending>> Streams::AllReduce(
-    Transport& transport, const at::Tensor& tensor,
-    absl::Span<const int> ranks) {
-  if (ranks.size() == 1 || tensor.numel() == 0) return nullptr;
+absl::Status Streams::AllReduce(
+    Transport& transport, const Tensors& tensors, absl::Span<const int> ranks,
+    std::vector<std::unique_ptr<Pending>>& pending) {
+  Tensors real;
+  for (const at::Tensor& tensor : tensors) {
+    if (ranks.size() > 1 && tensor.numel() > 0)
+      real.push_back(tensor.is_complex() ? at::view_as_real(tensor) : tensor);
+  }
+  if (real.empty()) return absl::OkStatus();
   Order(stream(StreamId::kComm), transport.stream());
-  PIPELOOM_ASSIGN_OR_RETURN(
-      std::unique_ptr<Pending> pending,
-      transport.AllReduce(
-          tensor.is_complex() ? at::view_as_real(tensor) : tensor, ranks));
+  if (!on_host() && std::ssize(ranks) == transport.size()) {
+    PIPELOOM_RETURN_IF_ERROR(transport.AllReduceTogether(real));
+  } else {
+    for (const at::Tensor& tensor : real) {
+      PIPELOOM_ASSIGN_OR_RETURN(pending.emplace_back(),
+                                transport.AllReduce(tensor, ranks));
+    }
+  }
   Order(transport.stream(), stream(StreamId::kComm));
-  return pending;
+  return absl::OkStatus();
 }
 
 absl::Status Streams::AllReduceNow(Transport& transport,
                                    const at::Tensor& tensor,
                                    absl::Span<const int> ranks) {
   Order(stream(StreamId::kCompute), stream(StreamId::kComm));
-  absl::StatusOr<std::unique_ptr<Pending>> pending =
-      AllReduce(transport, tensor, ranks);
-  absl::Status status = pending.ok() ? Await(*pending) : pending.status();
-  if (status.ok()) status = Drain(StreamId::kComm);
+  std::vector<std::unique_ptr<Pending>> pending;
+  absl::Status status = AllReduce(transport, {tensor}, ranks, pending);
+  if (status.ok() && !pending.empty()) status = Await(pending[0]);
+  if (status.ok()) status = Drain(stream(StreamId::kComm));
   // The caller is about to free `tensor`.
   if (!status.ok()) return watchdog_.FailAndWait(status);
   Order(stream(StreamId::kComm), stream(StreamId::kCompute));
@@ -85,12 +110,23 @@ absl::Status Streams::AllReduceNow(Transport& transport,
   return absl::OkStatus();
 }
 
-absl::Status Streams::Drain(StreamId id) {
-  if (on_host()) return absl::OkStatus();
-  scratch_->record(*stream(id));
+absl::Status Streams::Drain(const std::optional<c10::Stream>& stream) {
+  if (!stream) return absl::OkStatus();
+  scratch_->record(*stream);
   PollUntil([&] { return watchdog_.failed() || scratch_->query(); });
   // An abort also ends a transfer, and leaves its buffer meaningless.
   return watchdog_.Check();
+}
+
+bool Streams::HasClock() {
+  return on_host() ||
+         Catching([&] {
+           c10::Event event(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
+           event.record(*compute_);
+           PIPELOOM_RETURN_IF_ERROR(Drain(compute_));
+           event.elapsedTime(event);
+           return absl::OkStatus();
+         }).ok();
 }
 
 }  // namespace pipeloom::internal

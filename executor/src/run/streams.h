@@ -1,5 +1,5 @@
-// A rank's two streams and the events between them. On the CPU there are none,
-// and recording and waiting do nothing.
+// A rank's streams, the transports that own them, and the events between them.
+// On the CPU there are none, and recording and waiting do nothing.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_RUN_STREAMS_H_
 #define PIPELOOM_EXECUTOR_SRC_RUN_STREAMS_H_
@@ -7,14 +7,17 @@
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
+#include <map>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "executor/src/run/watchdog.h"
+#include "pipeloom/executor/tensors.h"
 #include "pipeloom/executor/transport.h"
 #include "pipeloom/ir/plan.h"
 
@@ -26,43 +29,64 @@ std::vector<int> AllRanks(const Transport& transport);
 // Waits for `pending`, if there is one, and drops it.
 absl::Status Await(std::unique_ptr<Pending>& pending);
 
+// Where a message goes.
+struct Route {
+  Transport& transport;
+  // The other end, as that transport numbers it.
+  int peer;
+};
+
 class Streams {
  public:
   Streams(Transport& pipeline, Watchdog& watchdog);
 
-  // Takes the caller's current stream as the compute stream.
+  // Takes the caller's current stream as the compute stream, behind all that
+  // the last call's has been given.
   void BeginCall();
 
-  c10::Device device() const { return device_; }
-  const std::optional<c10::Stream>& stream(StreamId id) const {
-    return streams_[static_cast<int>(id)];
+  void AddLink(Link link, std::shared_ptr<Transport> transport) {
+    links_.emplace(link, std::move(transport));
   }
-  bool on_host() const { return !stream(StreamId::kComm).has_value(); }
+  // Numbers the queues as `plan` does.
+  void UseQueuesOf(const Plan& plan);
+  Route RouteOf(int queue, int peer) const;
 
-  void Record(StreamId id, int event);
-  void Wait(StreamId id, int event);
+  c10::Device device() const { return device_; }
+  std::optional<c10::Stream> stream(StreamId id, int queue = 0) const {
+    return id == StreamId::kCompute ? compute_ : queues_.at(queue)->stream();
+  }
+  bool on_host() const { return !scratch_.has_value(); }
 
-  // Starts an all-reduce in the comm stream's order, on whichever transport, so
-  // that a device never has two communicators at work unordered.
-  absl::StatusOr<std::unique_ptr<Pending>> AllReduce(
-      Transport& transport, const at::Tensor& tensor,
-      absl::Span<const int> ranks);
+  void Record(const PlanStep& step);
+  void Wait(const PlanStep& step);
+  // Makes `later` wait for all that `earlier` has been given.
+  void Order(const std::optional<c10::Stream>& earlier,
+             const std::optional<c10::Stream>& later);
+
+  // Starts to sum `tensors` in the order of queue 0, on whichever transport, so
+  // that two all-reduces are never at work unordered. Adds to `pending`.
+  absl::Status AllReduce(Transport& transport, const Tensors& tensors,
+                         absl::Span<const int> ranks,
+                         std::vector<std::unique_ptr<Pending>>& pending);
+
   // The same outside a Plan, for start-up: in the compute stream's order, and
   // finished when it returns.
   absl::Status AllReduceNow(Transport& transport, const at::Tensor& tensor,
                             absl::Span<const int> ranks);
 
   // Blocks the host until the stream is idle, or the executor has failed.
-  absl::Status Drain(StreamId id);
+  absl::Status Drain(const std::optional<c10::Stream>& stream);
+
+  // Whether events can tell the time between them.
+  bool HasClock();
 
  private:
-  // Makes `later` wait for all that `earlier` has been given.
-  void Order(const std::optional<c10::Stream>& earlier,
-             const std::optional<c10::Stream>& later);
-
   Watchdog& watchdog_;
   const c10::Device device_;
-  std::optional<c10::Stream> streams_[2];
+  std::optional<c10::Stream> compute_;
+  std::map<Link, std::shared_ptr<Transport>> links_;
+  // The first is the pipeline's own.
+  std::vector<Transport*> queues_;
   std::vector<c10::Event> events_;
   std::optional<c10::Event> scratch_;
 };

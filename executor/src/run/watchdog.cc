@@ -42,6 +42,7 @@ Watchdog::Watchdog(Options options, Hooks& hooks)
     : options_(std::move(options)),
       hooks_(hooks),
       timeout_(options_.timeout),
+      transports_(options_.transports),
       timer_([this] { Watch(&Watchdog::CheckProgress); }) {
   if (options_.transports[0]->device().is_cpu()) return;
   poller_ = std::thread([this] { Watch(&Watchdog::RetireFinished); });
@@ -67,7 +68,26 @@ void Watchdog::Enter(bool first, const char* activity) {
 
 void Watchdog::Leave() {
   const std::lock_guard lock(mutex_);
-  activity_ = nullptr;
+  activity_.clear();
+}
+
+void Watchdog::SetActivity(std::string activity) {
+  Reach(nullptr);
+  const std::lock_guard lock(mutex_);
+  activity_ = std::move(activity);
+}
+
+void Watchdog::Add(std::shared_ptr<Transport> transport) {
+  std::unique_lock lock(mutex_);
+  transports_.push_back(transport);
+  const absl::Status failure = failure_;
+  lock.unlock();
+  if (!failure.ok()) transport->Abort(failure);
+}
+
+std::vector<std::shared_ptr<Transport>> Watchdog::transports() const {
+  const std::lock_guard lock(mutex_);
+  return transports_;
 }
 
 void Watchdog::Track(const c10::Stream& stream) {
@@ -98,7 +118,7 @@ absl::Status Watchdog::AwaitDevice() {
 
 absl::Status Watchdog::Check() {
   if (failed()) return status();
-  for (const auto& transport : options_.transports) {
+  for (const auto& transport : transports()) {
     if (absl::Status health = transport->Health(); !health.ok()) return health;
   }
   return absl::OkStatus();
@@ -126,12 +146,11 @@ void Watchdog::Fail(const absl::Status& cause) {
   hooks_.RunAbort(reason);
   {
     // One abort may wait for a kernel that only another can end.
+    const std::vector<std::shared_ptr<Transport>> all = transports();
     std::vector<std::jthread> others;
-    for (size_t index = 1; index < options_.transports.size(); ++index) {
-      others.emplace_back(
-          [&, index] { options_.transports[index]->Abort(reason); });
-    }
-    options_.transports[0]->Abort(reason);
+    for (size_t index = 1; index < all.size(); ++index)
+      others.emplace_back([&, index] { all[index]->Abort(reason); });
+    all[0]->Abort(reason);
   }
   const std::lock_guard lock(mutex_);
   aborted_ = true;
@@ -177,7 +196,7 @@ absl::Status Watchdog::CheckProgress() {
   if (!on_device) {
     const uint64_t progress = progress_.load(std::memory_order_relaxed);
     if (std::exchange(seen_progress_, progress) != progress ||
-        activity_ == nullptr)
+        activity_.empty())
       last_progress_ = Clock::now();
   }
   const bool first = on_device ? tracked_.front().first : first_;
@@ -188,7 +207,8 @@ absl::Status Watchdog::CheckProgress() {
     return absl::OkStatus();
   const PlanStep* place = on_device ? tracked_.front().place
                                     : place_.load(std::memory_order_relaxed);
-  const char* activity = activity_ != nullptr ? activity_ : "the end of a step";
+  const std::string activity =
+      activity_.empty() ? "the end of a step" : activity_;
   return flight::WithCause(
       absl::DeadlineExceededError(absl::StrFormat(
           "rank %d timed out: %s made no progress for %g s, at %s",
@@ -199,12 +219,13 @@ absl::Status Watchdog::CheckProgress() {
 }
 
 void Watchdog::Watch(absl::Status (Watchdog::*check)()) {
+  options_.transports[0]->AdoptThread();
   std::unique_lock lock(mutex_);
   while (failure_.ok()) {
     const milliseconds tick =
         std::clamp(timeout_ / 10, milliseconds(2), milliseconds(100));
     if (changed_.wait_for(lock, tick, [&] { return stopping_; })) return;
-    if (activity_ == nullptr && tracked_.empty()) continue;
+    if (activity_.empty() && tracked_.empty()) continue;
     lock.unlock();
     const absl::Status status = Catching([&] { return (this->*check)(); });
     if (!status.ok()) return Fail(status);

@@ -47,9 +47,15 @@ class Watchdog {
   // The issuing thread brackets each call with these. `first` picks the longer
   // timeout. `activity` is the place reported while no step has been reached.
   void Enter(bool first, const char* activity);
+  void SetActivity(std::string activity);
   void Leave();
 
-  // The host has got as far as `step`, which must outlive the watchdog.
+  // Watches and aborts a further transport too. They are destroyed with the
+  // watchdog, in the order in which they were added.
+  void Add(std::shared_ptr<Transport> transport);
+
+  // The host has got as far as `step`, which must last until the device is
+  // idle and a new activity is set.
   void Reach(const PlanStep* step) {
     place_.store(step, std::memory_order_relaxed);
     progress_.store(progress_.load(std::memory_order_relaxed) + 1,
@@ -84,6 +90,7 @@ class Watchdog {
 
   // Calls `check` every tick, and fails the executor at its first error.
   void Watch(absl::Status (Watchdog::*check)());
+  std::vector<std::shared_ptr<Transport>> transports() const;
   absl::Status CheckProgress();
   absl::Status RetireFinished();
 
@@ -96,7 +103,9 @@ class Watchdog {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::chrono::milliseconds timeout_;
-  const char* activity_ = nullptr;
+  // Empty between calls.
+  std::string activity_;
+  std::vector<std::shared_ptr<Transport>> transports_;
   bool first_ = false;
   uint64_t seen_progress_ = 0;
   Clock::time_point last_progress_;

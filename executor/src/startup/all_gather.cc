@@ -31,9 +31,9 @@ absl::StatusOr<std::vector<std::string>> AllGather(const std::string& bytes,
                                                    Transport& transport,
                                                    Streams& streams) {
   if (std::ssize(bytes) > kMostBytes) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "cannot gather ", bytes.size(), " bytes; one rank may give ",
-        kMostBytes, ", counting escapes"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot gather ", bytes.size(),
+                     " bytes; one rank may give ", kMostBytes));
   }
   at::Tensor lengths = at::zeros({transport.size()}, at::kLong);
   lengths[transport.rank()] = std::ssize(bytes);
@@ -44,8 +44,7 @@ absl::StatusOr<std::vector<std::string>> AllGather(const std::string& bytes,
       std::ranges::any_of(
           length, [](int64_t each) { return each < 0 || each > kMostBytes; })) {
     return absl::DataLossError(
-        "a peer answered the handshake with something else; is it creating an "
-        "executor too?");
+        "a peer sent something else; does every rank make the same calls?");
   }
   // In words.
   std::vector<int64_t> offsets = {0};

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <map>
 #include <random>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,6 +19,7 @@
 #include "absl/strings/str_split.h"
 #include "executor/src/run/layout.h"
 #include "executor/src/startup/all_gather.h"
+#include "executor/src/startup/setup.h"
 #include "flight/cause.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -93,6 +96,18 @@ absl::Status CompareSettings(const std::vector<Greeting>& greetings,
   return absl::OkStatus();
 }
 
+absl::Status Greet(const Greeting& mine, const CoupledGroup& group,
+                   Streams& streams) {
+  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<Greeting> greetings,
+                            Gather(mine, group.transport, streams));
+  return CompareSettings(greetings, group.name);
+}
+
+Line PlanSetting(const Plan& plan) {
+  return Setting("the schedule or its costs",
+                 absl::StrFormat("Plan %016x", Digest(plan)), plan.name);
+}
+
 Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
   const auto on_or_off = [](bool on) { return on ? "on" : "off"; };
   return {
@@ -105,11 +120,85 @@ Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
                                                  : 0)),
       Setting("the number of shard groups",
               absl::StrCat(options.shard_groups.size())),
-      Setting("the schedule or its costs",
-              absl::StrFormat("Plan %016x", Digest(plan)), plan.name),
+      Setting("streams",
+              options.streams ? ToString(*options.streams) : "the default"),
+      Setting("max_message_buffers",
+              options.max_message_buffers
+                  ? absl::StrCat(*options.max_message_buffers)
+                  : "the default"),
+      PlanSetting(plan),
+      Setting("measure_costs", options.measure_costs
+                                   ? on_or_off(*options.measure_costs)
+                                   : "the default"),
       Setting("first_step", absl::StrCat(options.first_step)),
       Setting("seeding", on_or_off(options.seed.has_value())),
   };
+}
+
+// Whether a grid of this rank's groups is as large as the job.
+bool GroupsSpanTheJob(const ExecutorOptions& options) {
+  int job_size = options.job_size.value_or(0);
+  if (const char* text = std::getenv("WORLD_SIZE");
+      !options.job_size && text != nullptr &&
+      !absl::SimpleAtoi(text, &job_size)) {
+    return false;
+  }
+  double spanned = 1;
+  std::set<std::vector<int>> seen;
+  for (const auto& transport : TransportsOf(options)) {
+    const std::vector<int> members = transport->world_ranks();
+    if (members.empty() || seen.insert(members).second)
+      spanned *= transport->size();
+  }
+  return spanned >= job_size;
+}
+
+// What this rank's transports cannot do, and what its stages need of them.
+void DescribeTransports(const ExecutorOptions& options, Streams& streams,
+                        Greeting& mine) {
+  const TransportFeatures features = options.transport->features();
+  if (!features.links) mine.push_back({"no links"});
+  if (!features.host_channel) mine.push_back({"no host channel"});
+  if (!streams.HasClock()) mine.push_back({"no clock"});
+  if (GroupsSpanTheJob(options)) mine.push_back({"spans the job"});
+  absl::Status overlap;
+  for (const auto& transport : TransportsOf(options))
+    overlap.Update(transport->CheckOverlap());
+  if (!overlap.ok())
+    mine.push_back({"unordered", std::string(overlap.message())});
+  for (const ShardGroup& group : options.shard_groups) {
+    if (group.transport->size() > 1) mine.push_back({"collectives"});
+  }
+  for (const StageGroup& group : options.stage_groups) {
+    if (group.transport->size() > 1)
+      mine.push_back({group.only_reduces ? "reductions" : "collectives"});
+  }
+}
+
+void ChooseStreams(const std::vector<Greeting>& greetings,
+                   const ExecutorOptions& options, Agreement& agreement) {
+  std::map<std::string, std::string> said;
+  for (const Greeting& greeting : greetings) {
+    for (const Line& line : greeting) said.emplace(line[0], line[1]);
+  }
+  agreement.has_clock = !said.contains("no clock");
+  agreement.measures =
+      options.measure_costs.value_or(said.contains("spans the job"));
+  const bool alone = options.transport->size() == 1;
+  agreement.host_channel = options.shapes == Shapes::kDynamic && !alone &&
+                           !said.contains("no host channel");
+  if (!alone && !said.contains("no links")) {
+    agreement.streams = options.streams.value_or(
+        said.contains("unordered") ? StreamMode::kOne : StreamMode::kLink);
+  }
+  // Whoever asks for a queue for each link has accepted unordered work.
+  if (!said.contains("unordered") || agreement.streams == StreamMode::kLink ||
+      (alone && options.data_parallel == nullptr)) {
+    return;
+  }
+  agreement.unordered = said["unordered"];
+  if (said.contains("reductions")) agreement.fence = Fence::kReductions;
+  if (said.contains("collectives")) agreement.fence = Fence::kAll;
 }
 
 absl::StatusOr<Agreement> ReadStages(const std::vector<Greeting>& greetings) {
@@ -155,6 +244,7 @@ absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
       "which replica they are",
       absl::StrCat(options.data_parallel ? options.data_parallel->rank() : 0)));
   mine.push_back({"draw", absl::StrCat(std::random_device()())});
+  DescribeTransports(options, streams, mine);
   for (const Stage& stage : stages) {
     if (stage.unshard || stage.reshard) mine.push_back({"unshard"});
     if (stage.reduce_grad) mine.push_back({"reduce_grad"});
@@ -166,50 +256,43 @@ absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
   PIPELOOM_ASSIGN_OR_RETURN(const std::vector<Greeting> greetings,
                             Gather(mine, *options.transport, streams));
   PIPELOOM_RETURN_IF_ERROR(CompareSettings(greetings, "the pipeline"));
-  return ReadStages(greetings);
+  PIPELOOM_ASSIGN_OR_RETURN(Agreement agreement, ReadStages(greetings));
+  ChooseStreams(greetings, options, agreement);
+  return agreement;
 }
 
 absl::Status GreetGroups(const Plan& plan, const Weights& weights,
+                         const Agreement& agreement,
                          const ExecutorOptions& options, Streams& streams) {
   Greeting mine = CommonSettings(plan, options);
   mine.push_back(Setting("their rank in the pipeline",
                          absl::StrCat(options.transport->rank())));
-  const auto greet = [&](const Greeting& greeting, Transport& transport,
-                         const std::string& group) -> absl::Status {
-    PIPELOOM_ASSIGN_OR_RETURN(const std::vector<Greeting> greetings,
-                              Gather(greeting, transport, streams));
-    return CompareSettings(greetings, group);
-  };
-  if (options.data_parallel != nullptr) {
-    Greeting with_weights = mine;
-    with_weights.push_back(
-        Setting("the number of weights", absl::StrCat(weights.all.size())));
-    for (int index = 0; index < weights.all.size(); ++index) {
-      with_weights.push_back(Setting(absl::StrCat("weight ", index),
-                                     ToString(SpecOf(weights.all[index]))));
+  mine.push_back(
+      Setting("whether to measure costs",
+              agreement.measures && agreement.has_clock ? "yes" : "no"));
+  for (const CoupledGroup& group : CoupledGroupsOf(options)) {
+    Greeting greeting = mine;
+    if (&group.transport == options.data_parallel.get()) {
+      greeting.push_back(
+          Setting("the number of weights", absl::StrCat(weights.all.size())));
+      for (int index = 0; index < weights.all.size(); ++index) {
+        greeting.push_back(Setting(absl::StrCat("weight ", index),
+                                   ToString(SpecOf(weights.all[index]))));
+      }
     }
-    PIPELOOM_RETURN_IF_ERROR(
-        greet(with_weights, *options.data_parallel, "the data-parallel group"));
-  }
-  for (int index = 0; index < options.shard_groups.size(); ++index) {
-    PIPELOOM_RETURN_IF_ERROR(greet(mine, *options.shard_groups[index].transport,
-                                   absl::StrCat("shard group ", index)));
+    PIPELOOM_RETURN_IF_ERROR(Greet(greeting, group, streams));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> GatherBytes(const std::string& bytes,
-                                                     Transport& transport,
-                                                     Streams& streams) {
-  PIPELOOM_ASSIGN_OR_RETURN(std::vector<Greeting> greetings,
-                            Gather({{"bytes", bytes}}, transport, streams));
-  std::vector<std::string> all;
-  for (Greeting& greeting : greetings) {
-    if (greeting.size() != 1 || greeting[0][0] != "bytes")
-      return absl::DataLossError("a peer did not call Gather() too");
-    all.push_back(std::move(greeting[0][1]));
-  }
-  return all;
+absl::Status ComparePlans(const Plan& plan, const ExecutorOptions& options,
+                          Streams& streams) {
+  const Greeting mine = {PlanSetting(plan)};
+  PIPELOOM_RETURN_IF_ERROR(
+      Greet(mine, {*options.transport, "the pipeline"}, streams));
+  for (const CoupledGroup& group : CoupledGroupsOf(options))
+    PIPELOOM_RETURN_IF_ERROR(Greet(mine, group, streams));
+  return absl::OkStatus();
 }
 
 }  // namespace pipeloom::internal

@@ -23,6 +23,16 @@ namespace pipeloom::internal {
 struct Agreement {
   TiedStages tied;
   ShardingOptions sharding;
+  StreamMode streams = StreamMode::kOne;
+  Fence fence = Fence::kNone;
+  // Why there is a fence.
+  std::string unordered;
+  // Whether changing shapes go over a host channel.
+  bool host_channel = false;
+  // Whether every rank can time its work.
+  bool has_clock = true;
+  // Whether the first steps are timed.
+  bool measures = false;
   // A random number, not 0, that tells this pipeline's run from any other.
   uint64_t run_id = 0;
 };
@@ -34,15 +44,15 @@ absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
                                         const ExecutorOptions& options,
                                         Streams& streams);
 
-// The same over the data-parallel and shard groups, whose members must also be
-// the same rank of their pipelines. Replicas must have weights of one shape.
+// The same over the coupled groups, whose members must also be the same rank of
+// their pipelines. Replicas must have weights of one shape.
 absl::Status GreetGroups(const Plan& plan, const Weights& weights,
+                         const Agreement& agreement,
                          const ExecutorOptions& options, Streams& streams);
 
-// Every rank's `bytes`, in rank order.
-absl::StatusOr<std::vector<std::string>> GatherBytes(const std::string& bytes,
-                                                     Transport& transport,
-                                                     Streams& streams);
+// Compares the digest of a later Plan over the pipeline and the coupled groups.
+absl::Status ComparePlans(const Plan& plan, const ExecutorOptions& options,
+                          Streams& streams);
 
 }  // namespace pipeloom::internal
 

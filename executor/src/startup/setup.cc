@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "executor/src/transports/local/solo.h"
@@ -46,7 +47,8 @@ absl::Status CheckTransports(const Schedule& schedule,
                    schedule.num_ranks(), pipeline.name(), pipeline.size());
   }
   for (const std::shared_ptr<Transport>& transport : TransportsOf(options)) {
-    if (transport == nullptr) return Invalid("a shard group has no transport");
+    if (transport == nullptr)
+      return Invalid("a shard group or a stage group has no transport");
     if (transport->device() != pipeline.device()) {
       return Invalid("the pipeline's transport is on %s, and another is on %s",
                      pipeline.device().str(), transport->device().str());
@@ -65,14 +67,10 @@ absl::Status CheckTransports(const Schedule& schedule,
         "the pipeline's transport cannot also serve as its data-parallel or "
         "shard group");
   }
-  // Stages call a shard group's collectives on the compute stream, while the
-  // comm stream may be at work on any of the other transports.
-  const bool overlaps = std::ranges::any_of(
-      options.shard_groups,
-      [](const ShardGroup& group) { return group.transport->size() > 1; });
-  if (overlaps && (pipeline.size() > 1 || options.data_parallel != nullptr)) {
-    for (const std::shared_ptr<Transport>& transport : transports)
-      PIPELOOM_RETURN_IF_ERROR(transport->CheckOverlap());
+  if (options.streams == StreamMode::kLink && pipeline.size() > 1 &&
+      pipeline.stream() && !pipeline.features().links) {
+    return Invalid("the %s transport cannot open a queue for each link",
+                   pipeline.name());
   }
   return absl::OkStatus();
 }
@@ -136,7 +134,24 @@ std::vector<std::shared_ptr<Transport>> TransportsOf(
     transports.push_back(options.data_parallel);
   for (const ShardGroup& group : options.shard_groups)
     transports.push_back(group.transport);
+  for (const StageGroup& group : options.stage_groups)
+    transports.push_back(group.transport);
   return transports;
+}
+
+std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options) {
+  std::vector<CoupledGroup> groups;
+  if (options.data_parallel != nullptr)
+    groups.push_back({*options.data_parallel, "the data-parallel group"});
+  for (int index = 0; index < options.shard_groups.size(); ++index) {
+    groups.push_back({*options.shard_groups[index].transport,
+                      absl::StrCat("shard group ", index)});
+  }
+  for (const StageGroup& group : options.stage_groups) {
+    if (!group.only_reduces)
+      groups.push_back({*group.transport, "a stage's own group"});
+  }
+  return groups;
 }
 
 absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
@@ -154,6 +169,8 @@ absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
   PIPELOOM_RETURN_IF_ERROR(CheckTransports(schedule, options));
   if (options.timeout.count() <= 0)
     return Invalid("the timeout must be positive");
+  if (!options.measure_costs && options.costs != Costs{})
+    options.measure_costs = false;
 
   const int rank = options.transport->rank();
   std::ranges::sort(stages, {}, &Stage::index);

@@ -4,6 +4,7 @@
 #define PIPELOOM_EXECUTOR_SRC_STARTUP_SETUP_H_
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -18,7 +19,15 @@ namespace pipeloom::internal {
 absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
                            ExecutorOptions& options);
 
-// The pipeline's, then the data-parallel one, then those of the shard groups.
+// The groups beyond the pipeline whose members must run the same Plan.
+struct CoupledGroup {
+  Transport& transport;
+  // For messages, such as "shard group 0".
+  std::string name;
+};
+std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options);
+
+// The pipeline's, then the data-parallel one, then those of the other groups.
 std::vector<std::shared_ptr<Transport>> TransportsOf(
     const ExecutorOptions& options);
 

@@ -25,6 +25,10 @@ class AbortNotices {
   virtual std::optional<std::string> Fetch(int peer) = 0;
 };
 
+// For a link, which hears what its pipeline's ranks publish, and leaves it to
+// the pipeline's transport to speak for it. Null if `pipeline` is.
+std::shared_ptr<AbortNotices> Overhear(std::shared_ptr<AbortNotices> pipeline);
+
 // Its Fetch() may be called at any time and any number of times, and gives this
 // rank's own notice if that was the first. May throw.
 std::unique_ptr<AbortNotices> MakeStoreNotices(c10d::Store& store, int rank);

@@ -84,6 +84,16 @@ absl::Status CheckAllReduce(const Transport& transport,
   return CheckTensor(transport, tensor);
 }
 
+bool IsSummable(const Transport& transport, const at::Tensor& tensor) {
+  return CheckTensor(transport, tensor).ok() && tensor.numel() > 0;
+}
+
+absl::Status UnorderedCommunicators(const absl::Status& remedy) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      "NCCL may hang when two communicators run at once on one device; ",
+      remedy.message()));
+}
+
 void SumInOrder(absl::Span<const at::Tensor> parts, int own) {
   const c10::NoGradGuard no_grad;
   // The first addition commutes, so either of its operands can take the sum.

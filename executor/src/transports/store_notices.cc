@@ -102,7 +102,27 @@ class StoreNotices : public AbortNotices {
   std::thread thread_;
 };
 
+class OverheardNotices : public AbortNotices {
+ public:
+  explicit OverheardNotices(std::shared_ptr<AbortNotices> pipeline)
+      : pipeline_(std::move(pipeline)) {}
+
+  void Publish(const std::string& /*text*/) override {}
+  std::optional<std::string> Peek() override { return pipeline_->Peek(); }
+  std::optional<std::string> Fetch(int /*peer*/) override {
+    return pipeline_->Fetch(-1);
+  }
+
+ private:
+  const std::shared_ptr<AbortNotices> pipeline_;
+};
+
 }  // namespace
+
+std::shared_ptr<AbortNotices> Overhear(std::shared_ptr<AbortNotices> pipeline) {
+  if (pipeline == nullptr) return nullptr;
+  return std::make_shared<OverheardNotices>(std::move(pipeline));
+}
 
 std::unique_ptr<AbortNotices> MakeStoreNotices(c10d::Store& store, int rank) {
   // Counting this rank's transports keeps an earlier one's notice from the

@@ -15,6 +15,11 @@ constexpr std::chrono::milliseconds Bounded(std::chrono::milliseconds timeout) {
   return std::min<std::chrono::milliseconds>(timeout, std::chrono::days(24));
 }
 
+inline std::chrono::steady_clock::time_point After(
+    std::chrono::milliseconds timeout) {
+  return std::chrono::steady_clock::now() + Bounded(timeout);
+}
+
 }  // namespace pipeloom::internal
 
 #endif  // PIPELOOM_EXECUTOR_SRC_TRANSPORTS_TIMEOUT_H_

@@ -17,7 +17,7 @@
 namespace pipeloom {
 namespace {
 
-constexpr char kPlanFormat[] = "pipeloom.plan";
+constexpr formats::StoredFormat kPlanFormat = {"pipeloom.plan", 2};
 
 // The stored enums are ours plus one, since 0 stands for "not given". A new
 // value goes at the end of both.
@@ -46,6 +46,7 @@ absl::Status LoadStep(const stored::Step& stored, PlanStep& step) {
   PIPELOOM_RETURN_IF_ERROR(FromStored(stored.stream(), stored::Step::Stream_MAX,
                                       "stream", step.stream));
   step.group_continues = stored.group_continues();
+  step.queue = stored.queue();
   if (stored.has_index()) step.index = stored.index();
   if (stored.action().empty()) return absl::OkStatus();
   PIPELOOM_ASSIGN_OR_RETURN(step.action, ParseAction(stored.action()));
@@ -56,6 +57,7 @@ absl::Status StoreStep(const PlanStep& step, stored::Step& stored) {
   stored.set_kind(ToStored<stored::Step::Kind>(step.kind));
   stored.set_stream(ToStored<stored::Step::Stream>(step.stream));
   stored.set_group_continues(step.group_continues);
+  stored.set_queue(step.queue);
   if (step.index != kNone) stored.set_index(step.index);
   if (step.action == Action{}) return absl::OkStatus();
   stored.set_action(ToString(step.action));
@@ -104,7 +106,9 @@ absl::StatusOr<Plan> ParsePlan(std::string_view bytes) {
     rank.num_slots = from.num_slots();
     rank.steps.resize(from.steps_size());
     for (int i = 0; i < from.steps_size(); ++i) {
-      const absl::Status status = LoadStep(from.steps(i), rank.steps[i]);
+      absl::Status status = LoadStep(from.steps(i), rank.steps[i]);
+      if (rank.steps[i].queue != 0 && stored.version() < 2)
+        status = absl::InvalidArgumentError("a queue needs format version 2");
       if (status.ok()) continue;
       return absl::InvalidArgumentError(absl::StrFormat(
           "rank %d, step %d: %s", plan.num_ranks() - 1, i, status.message()));
@@ -131,8 +135,11 @@ absl::StatusOr<std::string> SerializePlan(const Plan& plan, PlanFormat format) {
     stored::RankPlan& to = *stored.add_ranks();
     to.set_num_events(rank.num_events);
     to.set_num_slots(rank.num_slots);
-    for (const PlanStep& step : rank.steps)
+    for (const PlanStep& step : rank.steps) {
       PIPELOOM_RETURN_IF_ERROR(StoreStep(step, *to.add_steps()));
+      // Without queues, earlier releases can read the file too.
+      if (step.queue != 0) stored.set_version(2);
+    }
   }
   return format == PlanFormat::kJson ? formats::EncodeJson(stored)
                                      : formats::EncodeBinary(stored);

@@ -16,7 +16,7 @@
 namespace pipeloom::formats {
 namespace {
 
-constexpr char kScheduleFormat[] = "pipeloom.schedule";
+constexpr formats::StoredFormat kScheduleFormat = {"pipeloom.schedule", 1};
 
 // The actions of a valid JSON schedule are its only strings that lie within
 // four brackets: {"rows": [{"actions": ["0F0"]}]}.

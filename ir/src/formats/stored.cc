@@ -22,7 +22,8 @@ Diagnostic Syntax(std::string message, std::string remedy = "") {
 }
 
 std::optional<Diagnostic> CheckHeader(const stored::Header& header,
-                                      std::string_view format) {
+                                      StoredFormat expected) {
+  const std::string_view format = expected.name;
   if (header.format() != format || header.version() < 1) {
     return Syntax(
         header.format().empty() ? "the file does not say what it holds"
@@ -31,15 +32,15 @@ std::optional<Diagnostic> CheckHeader(const stored::Header& header,
             : absl::StrFormat("the file holds a %s, not a \"%s\"",
                               Quoted(header.format()), format),
         absl::StrFormat(R"(expected "format": "%s" and "version": %d)", format,
-                        kStoredVersion));
+                        expected.latest_version));
   }
-  if (header.version() <= kStoredVersion) return std::nullopt;
+  if (header.version() <= expected.latest_version) return std::nullopt;
   return Diagnostic{
       .code = DiagnosticCode::kVersion,
       .message = absl::StrFormat(
           "the file has format version %d, which is newer than version %d, the "
           "latest that pipeloom %s reads",
-          header.version(), kStoredVersion, PIPELOOM_VERSION),
+          header.version(), expected.latest_version, PIPELOOM_VERSION),
       .remedy = "install a newer pipeloom"};
 }
 
@@ -52,7 +53,7 @@ std::string Reason(const Status& status) {
 }  // namespace
 
 std::optional<Diagnostic> DecodeBinary(std::string_view bytes,
-                                       std::string_view format,
+                                       StoredFormat format,
                                        pb::Message& message) {
   Diagnostic damaged = Syntax("the binary file is cut off or damaged");
   if (bytes.size() >= size_t{1} << 31) return damaged;
@@ -70,7 +71,7 @@ std::optional<Diagnostic> DecodeBinary(std::string_view bytes,
 }
 
 std::optional<Diagnostic> DecodeJson(const std::string& text,
-                                     std::string_view format,
+                                     StoredFormat format,
                                      pb::Message& message) {
   if (const std::optional<JsonFault> fault = FindJsonFault(text)) {
     Diagnostic diagnostic = Syntax(fault->message);
@@ -87,7 +88,7 @@ std::optional<Diagnostic> DecodeJson(const std::string& text,
     status = pb::util::JsonStringToMessage(text, &message);
   }
   if (status.ok()) return std::nullopt;
-  return Syntax(absl::StrFormat("not a %s: %s", format, Reason(status)));
+  return Syntax(absl::StrFormat("not a %s: %s", format.name, Reason(status)));
 }
 
 absl::StatusOr<std::string> EncodeBinary(const pb::Message& message) {

@@ -15,15 +15,19 @@
 
 namespace pipeloom::formats {
 
-inline constexpr int kStoredVersion = 1;
+// A kind of file, and the latest version of it that this release reads.
+struct StoredFormat {
+  std::string_view name;
+  int latest_version;
+};
 
 // Each checks that the file's header names `format` and a version that this
 // release reads, and that it has no unknown field. Returns the fault, if any.
 std::optional<Diagnostic> DecodeBinary(std::string_view bytes,
-                                       std::string_view format,
+                                       StoredFormat format,
                                        google::protobuf::Message& message);
 std::optional<Diagnostic> DecodeJson(const std::string& text,
-                                     std::string_view format,
+                                     StoredFormat format,
                                      google::protobuf::Message& message);
 
 absl::StatusOr<std::string> EncodeBinary(
@@ -31,11 +35,11 @@ absl::StatusOr<std::string> EncodeBinary(
 absl::StatusOr<std::string> EncodeJson(
     const google::protobuf::Message& message);
 
-// Copies the fields that a schedule and a plan both have.
+// Copies the fields that a schedule and a plan both have, as version 1.
 template <typename Value, typename Stored>
-void StoreLayout(const Value& value, const char* format, Stored& stored) {
-  stored.set_format(format);
-  stored.set_version(kStoredVersion);
+void StoreLayout(const Value& value, StoredFormat format, Stored& stored) {
+  stored.set_format(std::string(format.name));
+  stored.set_version(1);
   stored.set_name(Printable(value.name));
   stored.set_num_microbatches(value.num_microbatches);
   for (int rank : value.placement) stored.add_placement(rank);

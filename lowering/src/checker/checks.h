@@ -18,7 +18,7 @@ absl::Status CheckIndices(const Plan& plan);
 // race.
 absl::Status CheckDataflow(const Plan& plan);
 // Between ranks: sends meet their receives, and nobody waits for ever.
-absl::Status CheckRendezvous(const Plan& plan);
+absl::Status CheckRendezvous(const Plan& plan, bool paired_groups);
 
 // Calls `check(rank)` on every rank, maybe on several at once. Returns the
 // error of the lowest that has one.

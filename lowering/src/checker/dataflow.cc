@@ -1,8 +1,9 @@
 // Follows every tensor through one rank's steps.
 //
-// With two streams, happens-before is one number for each: the position of the
-// other stream's latest record that it has waited for. A step may touch what
-// the other stream touched only at an earlier position than that.
+// A tensor only ever passes between the compute stream and a queue. So
+// happens-before is two numbers for each queue: the position of its latest
+// record that the compute stream has waited for, and the reverse. A step may
+// touch what the other stream touched only at an earlier position than that.
 
 #include <algorithm>
 #include <atomic>
@@ -122,11 +123,21 @@ class RankDataflow {
   static std::string Text(const char* text) { return text; }
   static std::string Text(int number) { return absl::StrCat(number); }
 
+  // The latest record on `other`'s stream that `waiter`'s has waited for. One
+  // of the two is the compute stream.
+  int& Awaited(const PlanStep& waiter, const PlanStep& other) {
+    const size_t index = 2 * (waiter.queue + other.queue) +
+                         (waiter.stream == StreamId::kComm ? 1 : 0);
+    if (index >= awaited_.size()) awaited_.resize(index + 1, kNone);
+    return awaited_[index];
+  }
+
   // Requires that the step at `earlier` is done before the current one starts.
   void RequireAfter(int earlier) {
-    const StreamId stream = steps()[position_].stream;
-    Require(steps()[earlier].stream == stream ||
-                earlier < awaited_[static_cast<int>(stream)],
+    const PlanStep& before = steps()[earlier];
+    const PlanStep& now = steps()[position_];
+    Require(before.stream == now.stream ? before.queue == now.queue
+                                        : earlier < Awaited(now, before),
             "it races with step ", earlier,
             " on the other stream; no event orders them");
   }
@@ -166,9 +177,9 @@ class RankDataflow {
   void CheckWait(const PlanStep& step) {
     const int record = events_[step.index];
     if (!Require(record != kNone, "the event has not been recorded")) return;
-    int& awaited = awaited_[static_cast<int>(step.stream)];
-    if (steps()[record].stream != step.stream)
-      awaited = std::max(awaited, record);
+    if (steps()[record].stream == step.stream) return;
+    int& awaited = Awaited(step, steps()[record]);
+    awaited = std::max(awaited, record);
   }
 
   void CheckCompute(const Action& action) {
@@ -287,8 +298,7 @@ class RankDataflow {
   Tables& tables_;
   int position_ = 0;
   std::string problem_;
-  // For each stream, the other's latest record that it has waited for.
-  int awaited_[2] = {kNone, kNone};
+  std::vector<int> awaited_;
   // For each event, the position of its latest record.
   std::vector<int> events_;
   std::vector<Slot> slots_;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <set>
 #include <vector>
 
@@ -53,6 +54,10 @@ absl::Status CheckHeader(const Plan& plan) {
   }
   for (int index = 0; index < plan.collectives.size(); ++index) {
     const std::vector<int>& ranks = plan.collectives[index].ranks;
+    if (plan.collectives[index].kind == CollectiveKind::kCosts) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "collective %d is of no kind that a Plan has", index));
+    }
     if (ranks.empty() || ranks.front() < 0 ||
         ranks.back() >= plan.num_ranks() ||
         std::ranges::adjacent_find(ranks, std::greater_equal()) !=
@@ -70,7 +75,43 @@ class StepChecks {
   StepChecks(const Plan& plan, const StageGraph& graph, int rank)
       : plan_(plan), graph_(graph), rank_(rank) {}
 
-  const char* Check(const PlanStep& step) const {
+  const char* Check(const PlanStep& step) {
+    const char* problem = CheckFields(step);
+    return problem != nullptr ? problem : CheckQueue(step);
+  }
+
+  // Once all steps have been seen.
+  const char* CheckQueueIsUsed(const PlanStep& step) const {
+    return step.queue == 0 || link_of_queue_.contains(step.queue)
+               ? nullptr
+               : "its queue carries no message";
+  }
+
+ private:
+  const char* CheckQueue(const PlanStep& step) {
+    if (step.queue != 0 &&
+        (step.stream == StreamId::kCompute ||
+         step.kind == StepKind::kAllReduce ||
+         !InRange(step.queue, 2 * int64_t{plan_.num_ranks()}))) {
+      return "it cannot be on this queue";
+    }
+    if (step.kind != StepKind::kTransfer && step.kind != StepKind::kShapes)
+      return nullptr;
+    if (step.group_continues && (&step + 1)->queue != step.queue)
+      return "a group is on one queue";
+    const Link link = plan_.LinkOf(step.action);
+    if (queue_of_link_.try_emplace(link, step.queue).first->second !=
+        step.queue) {
+      return "an earlier message of its link took another queue";
+    }
+    return step.queue == 0 ||
+                   link_of_queue_.try_emplace(step.queue, link).first->second ==
+                       link
+               ? nullptr
+               : "its queue belongs to another link";
+  }
+
+  const char* CheckFields(const PlanStep& step) const {
     const RankPlan& mine = plan_.ranks[rank_];
     if (step.group_continues &&
         (step.kind != StepKind::kTransfer || &step == &mine.steps.back() ||
@@ -113,7 +154,6 @@ class StepChecks {
     }
   }
 
- private:
   const char* CheckPlace(const Action& action) const {
     if (!IsKnown(action.kind)) return "there is no such kind of action";
     if (!InRange(action.stage, plan_.num_stages()) ||
@@ -153,6 +193,8 @@ class StepChecks {
   const Plan& plan_;
   const StageGraph& graph_;
   const int rank_;
+  std::map<Link, int> queue_of_link_;
+  std::map<int, Link> link_of_queue_;
 };
 
 }  // namespace
@@ -161,10 +203,14 @@ absl::Status CheckIndices(const Plan& plan) {
   PIPELOOM_RETURN_IF_ERROR(CheckHeader(plan));
   const StageGraph graph(plan.num_stages(), plan.skips);
   return CheckEachRank(plan, [&](int rank) {
-    const StepChecks checks(plan, graph, rank);
+    StepChecks checks(plan, graph, rank);
     const std::vector<PlanStep>& steps = plan.ranks[rank].steps;
     for (int position = 0; position < steps.size(); ++position) {
       if (const char* problem = checks.Check(steps[position]))
+        return StepError(plan, rank, position, problem);
+    }
+    for (int position = 0; position < steps.size(); ++position) {
+      if (const char* problem = checks.CheckQueueIsUsed(steps[position]))
         return StepError(plan, rank, position, problem);
     }
     return absl::OkStatus();

@@ -36,10 +36,16 @@ absl::Status StepError(const Plan& plan, int rank, int position,
 
 }  // namespace internal
 
-absl::Status CheckPlan(const Plan& plan) {
+absl::Status CheckPlan(const Plan& plan, const PlanTerms& terms) {
+  // The dataflow shows that a message has a slot to itself all its life.
+  if (terms.max_buffers && MostBuffers(plan) > *terms.max_buffers) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a rank has ", MostBuffers(plan),
+                     " message buffers, and may have ", *terms.max_buffers));
+  }
   PIPELOOM_RETURN_IF_ERROR(internal::CheckIndices(plan));
   PIPELOOM_RETURN_IF_ERROR(internal::CheckDataflow(plan));
-  return internal::CheckRendezvous(plan);
+  return internal::CheckRendezvous(plan, terms.paired_groups);
 }
 
 }  // namespace pipeloom

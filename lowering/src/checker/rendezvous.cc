@@ -16,8 +16,9 @@ namespace {
 
 class Rendezvous {
  public:
-  explicit Rendezvous(const Plan& plan)
+  Rendezvous(const Plan& plan, bool paired_groups)
       : plan_(plan),
+        paired_groups_(paired_groups),
         next_(plan.num_ranks()),
         open_(plan.num_ranks()),
         arrived_(plan.collectives.size()),
@@ -83,6 +84,19 @@ class Rendezvous {
                        absl::StrCat("it meets another message, at ",
                                     DescribeStep(plan_, peer, *match)));
     }
+    if ((other.queue == 0) != (mine.queue == 0)) {
+      return StepError(plan_, rank, position,
+                       absl::StrCat("only one end has a queue for the link: ",
+                                    DescribeStep(plan_, peer, *match)));
+    }
+    if (paired_groups_ && (other.group_continues != mine.group_continues ||
+                           (mine.group_continues &&
+                            step(peer, *match + 1).action.message() !=
+                                step(rank, position + 1).action.message()))) {
+      return StepError(plan_, rank, position,
+                       absl::StrCat("its group differs from that of ",
+                                    DescribeStep(plan_, peer, *match)));
+    }
     theirs.erase(match);
     if (theirs.empty()) runnable_.push_back(peer);
     return absl::OkStatus();
@@ -126,6 +140,7 @@ class Rendezvous {
   }
 
   const Plan& plan_;
+  const bool paired_groups_;
   std::vector<int> next_;
   // For each rank, the calls that it is blocked in.
   std::vector<std::vector<int>> open_;
@@ -135,8 +150,8 @@ class Rendezvous {
 
 }  // namespace
 
-absl::Status CheckRendezvous(const Plan& plan) {
-  return Rendezvous(plan).Run();
+absl::Status CheckRendezvous(const Plan& plan, bool paired_groups) {
+  return Rendezvous(plan, paired_groups).Run();
 }
 
 }  // namespace pipeloom::internal

@@ -1,4 +1,4 @@
-// Turns rows with messages into steps on two streams.
+// Turns rows with messages into steps on the compute stream and on queues.
 //
 // The steps keep the row's order, and every wait points backwards in it. A
 // message that overlaps compute looks like this:
@@ -24,14 +24,16 @@
 #include "lowering/src/passes/timing.h"
 #include "pipeloom/ir/plan.h"
 #include "pipeloom/ir/schedule.h"
+#include "pipeloom/lowering/lower.h"
 
 namespace pipeloom::internal {
 
 // `placed` is valid under Queues::kRank and holds all its messages. Those of
-// `collectives` that reduce a stage's gradients start at its REDUCE_GRAD; the
-// others end the step, in their order.
+// `collectives` that reduce a stage's gradients start as `options` say; the
+// others end the step, in their order. `placed` fits `options.max_buffers`.
 Plan AssignStreams(const Schedule& placed, const Timing& timing,
-                   std::vector<Collective> collectives, bool send_shapes);
+                   std::vector<Collective> collectives,
+                   const LowerOptions& options);
 
 }  // namespace pipeloom::internal
 

@@ -1,6 +1,7 @@
 #include "lowering/src/passes/step_writer.h"
 
-#include <deque>
+#include <algorithm>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -16,14 +17,31 @@ int TakeNumber(std::vector<int>& free, int& count) {
 
 }  // namespace
 
-void StepWriter::WaitFor(Mark mark) {
-  int& awaited = awaited_[static_cast<int>(mark.stream)];
-  if (mark.position <= awaited) return;
-  awaited = mark.position;
-  steps_[mark.position].index = 0;
-  const StreamId other =
-      mark.stream == StreamId::kCompute ? StreamId::kComm : StreamId::kCompute;
-  steps_.push_back({.kind = StepKind::kWait, .stream = other});
+void StepWriter::Wait(StreamId stream, int queue, Mark mark) {
+  const bool on_queue = stream == StreamId::kComm;
+  const size_t index = 2 * queue + (on_queue ? 1 : 0);
+  if (index >= awaited_.size()) awaited_.resize(index + 1, kNone);
+  if (mark.position <= awaited_[index]) return;
+  awaited_[index] = mark.position;
+  ++steps_[mark.position].index;
+  steps_.push_back({.kind = StepKind::kWait,
+                    .stream = stream,
+                    .index = mark.position,
+                    .queue = on_queue ? queue : 0});
+}
+
+void StepWriter::ComputeWaitsFor(std::vector<Mark>& marks) {
+  // The latest on each queue covers the others.
+  std::ranges::sort(marks, std::greater(), &Mark::position);
+  for (const Mark mark : marks) {
+    if (mark.position != kNone)
+      Wait(StreamId::kCompute, steps_[mark.position].queue, mark);
+  }
+  marks.clear();
+}
+
+void StepWriter::QueueWaitsFor(int queue, Mark mark) {
+  Wait(StreamId::kComm, queue, mark);
 }
 
 int StepWriter::TakeSlot() { return TakeNumber(free_slots_, num_slots_); }
@@ -34,26 +52,26 @@ void StepWriter::Release(int slot, const Action& message) {
   free_slots_.push_back(slot);
 }
 
-// A stream waits for each record of the other at most once, and in order. So
-// the k-th wait on one stream belongs to the k-th record kept on the other.
+// An event is free for another record once all its waits have been issued.
 RankPlan StepWriter::Finish() && {
   RankPlan plan{.steps = std::move(steps_), .num_slots = num_slots_};
+  std::vector<int> waits_left;
+  std::vector<int> free_events;
+  for (PlanStep& step : plan.steps) {
+    if (step.kind == StepKind::kRecord) {
+      const int waits = step.index;
+      step.index =
+          waits == 0 ? kNone : TakeNumber(free_events, plan.num_events);
+      waits_left.resize(plan.num_events);
+      if (waits > 0) waits_left[step.index] = waits;
+    } else if (step.kind == StepKind::kWait) {
+      step.index = plan.steps[step.index].index;
+      if (--waits_left[step.index] == 0) free_events.push_back(step.index);
+    }
+  }
   std::erase_if(plan.steps, [](const PlanStep& step) {
     return step.kind == StepKind::kRecord && step.index == kNone;
   });
-  std::deque<int> recorded[2];
-  std::vector<int> free_events;
-  for (PlanStep& step : plan.steps) {
-    const int stream = static_cast<int>(step.stream);
-    if (step.kind == StepKind::kRecord) {
-      step.index = TakeNumber(free_events, plan.num_events);
-      recorded[stream].push_back(step.index);
-    } else if (step.kind == StepKind::kWait) {
-      step.index = recorded[1 - stream].front();
-      recorded[1 - stream].pop_front();
-      free_events.push_back(step.index);
-    }
-  }
   return plan;
 }
 

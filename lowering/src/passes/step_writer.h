@@ -13,9 +13,8 @@ namespace pipeloom::internal {
 
 class StepWriter {
  public:
-  // A point on one stream that the other can wait for.
+  // A point on one stream that another can wait for.
   struct Mark {
-    StreamId stream = StreamId::kCompute;
     int position = kNone;
   };
 
@@ -23,16 +22,24 @@ class StepWriter {
 
   void Add(const PlanStep& step) { steps_.push_back(step); }
 
-  // Marks what `stream` has been given so far. It costs an event only if it is
+  // Marks what a stream has been given so far. It costs an event only if it is
   // waited for.
-  Mark Record(StreamId stream) {
-    steps_.push_back({.kind = StepKind::kRecord, .stream = stream});
-    return {stream, static_cast<int>(steps_.size()) - 1};
+  Mark Record(StreamId stream, int queue = 0) {
+    steps_.push_back({.kind = StepKind::kRecord,
+                      .stream = stream,
+                      .index = 0,
+                      .queue = queue});
+    return {static_cast<int>(steps_.size()) - 1};
   }
-  // Makes the other stream wait for `mark`, unless it has waited for a later
-  // one.
-  void WaitFor(Mark mark);
 
+  // Makes the compute stream wait for marks on queues, or a queue for one on
+  // the compute stream, unless it has waited for a later one there.
+  void ComputeWaitsFor(std::vector<Mark>& marks);
+  void QueueWaitsFor(int queue, Mark mark);
+
+  int slots_in_use() const {
+    return num_slots_ - static_cast<int>(free_slots_.size());
+  }
   int TakeSlot();
   // Adds the release of `slot`, which holds `message`, and frees its number.
   void Release(int slot, const Action& message);
@@ -41,10 +48,13 @@ class StepWriter {
   RankPlan Finish() &&;
 
  private:
-  // Until Finish(), a record's index is kNone if nothing waits for it.
+  void Wait(StreamId stream, int queue, Mark mark);
+
+  // Until Finish(), a record's index counts its waits, and a wait's is the
+  // position of its record.
   std::vector<PlanStep> steps_;
-  // For each stream, its latest record that the other has waited for.
-  int awaited_[2] = {kNone, kNone};
+  // For each queue and direction, the latest record that has been waited for.
+  std::vector<int> awaited_;
   int num_slots_ = 0;
   std::vector<int> free_slots_;
 };

@@ -8,7 +8,6 @@
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
-namespace {
 
 // Scales by a power of two, which keeps costs like 1 and 0.25 in proportion.
 // With about 20 bits for the largest, any schedule's total fits a double.
@@ -30,8 +29,6 @@ Costs InWholeNumbers(const Costs& costs) {
   whole.comm = std::round(std::ldexp(costs.comm, shift));
   return whole;
 }
-
-}  // namespace
 
 absl::StatusOr<Timing> PredictTiming(const Schedule& compute,
                                      const Costs& costs) {

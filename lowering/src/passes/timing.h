@@ -48,6 +48,9 @@ struct Timing {
   double comm = 0;
 };
 
+// The times of valid `costs`, in proportion, as Timing needs them.
+Costs InWholeNumbers(const Costs& costs);
+
 // `compute` holds no messages. Fails as Simulate() does.
 absl::StatusOr<Timing> PredictTiming(const Schedule& compute,
                                      const Costs& costs);

@@ -1,14 +1,15 @@
 """What passes from one stage to the next: tensors, None, and DTensors as their local shards."""
 
 import functools
-import pickle
+import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
 from pipeloom.executor.batch import Tensors
+from pipeloom.executor.torch_versions import layout_from_lists, layout_to_lists
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -17,9 +18,14 @@ if TYPE_CHECKING:
 # Takes a mesh's dimension names and its layout.
 GetMesh = Callable[[tuple[str, ...], Any], "DeviceMesh | None"]
 
-# A DTensor travels as a note that describes it, and then its shard. A note is a tensor of bytes
-# that has these dimensions in front, by which it is known.
-_NOTE_SHAPE = (1,) * 11
+# Empty, or one for each tensor. A DTensor's shard has a label that describes the whole.
+Labels = Sequence[str]
+_PLACEMENTS = {
+    "Replicate": (),
+    "Shard": ("dim",),
+    "_StridedShard": ("dim", "split_factor"),
+    "Partial": ("reduce_op",),
+}
 
 
 def is_dtensor(value: object) -> TypeGuard["DTensor"]:
@@ -29,50 +35,57 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     return isinstance(value, getattr(module, "DTensor", ()))
 
 
-def _key(mesh: "DeviceMesh") -> tuple[tuple[str, ...], Any]:
-    return tuple(mesh.mesh_dim_names or ()), mesh._layout
+def _key(mesh: "DeviceMesh") -> str:
+    return json.dumps([mesh.mesh_dim_names or (), layout_to_lists(mesh._layout)])
+
+
+def _describe(placement: Any) -> list[Any]:
+    """The name of its class, and the arguments that make it again."""
+    fields = _PLACEMENTS.get(name := type(placement).__name__)
+    if fields is None:
+        raise NotImplementedError(
+            f"a DTensor with the placement {placement!r} cannot leave a stage"
+        )
+    return [name, {field: getattr(placement, field) for field in fields}]
 
 
 @functools.lru_cache(maxsize=256)
-def _write_note(description: tuple[Any, ...], device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        note = torch.frombuffer(bytearray(pickle.dumps(description)), dtype=torch.uint8)
-        return note.to(device).view(*_NOTE_SHAPE, -1)
+def _write_label(mesh: "DeviceMesh", placements: tuple[Any, ...], shape: torch.Size) -> str:
+    return json.dumps([_key(mesh), list(map(_describe, placements)), shape])
 
 
 @functools.lru_cache(maxsize=256)
-def _read_note(data: bytes) -> Any:
-    return pickle.loads(data)
+def _read_label(label: str) -> tuple[str, tuple[Any, ...], torch.Size]:
+    from torch.distributed.tensor import placement_types
 
-
-def _is_note(tensor: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
-    return tensor is not None and tensor.dtype is torch.uint8 and tensor.shape[:-1] == _NOTE_SHAPE
+    mesh, placements, shape = json.loads(label)
+    classes = {name: getattr(placement_types, name) for name in _PLACEMENTS}
+    return mesh, tuple(classes[name](**fields) for name, fields in placements), torch.Size(shape)
 
 
 class Boundary:
     """One stage's two ends."""
 
-    def __init__(self, stage: int, get_mesh: GetMesh | None, routed: bool) -> None:
+    def __init__(self, stage: int, get_mesh: GetMesh | None) -> None:
         self._stage = stage
         self._get_mesh = get_mesh
-        self._routed = routed
-        self._meshes: dict[tuple[tuple[str, ...], Any], DeviceMesh] = {}
+        self._meshes: dict[str, DeviceMesh] = {}
 
     def learn_meshes(self, values: Iterable[object]) -> None:
         for value in filter(is_dtensor, values):
             mesh = value.device_mesh
             self._meshes.setdefault(_key(mesh), mesh)
 
-    def pack(self, output: Any) -> Tensors:
+    def pack(self, output: Any) -> tuple[Tensors, Labels]:
         if type(output) is torch.Tensor:
-            return [output]
+            return [output], ()
         tensors: Tensors = []
+        labels: list[str] = []
         for position, item in enumerate(output if isinstance(output, tuple | list) else [output]):
             if is_dtensor(item):
-                if self._routed:
-                    raise NotImplementedError("a stage with routes cannot return a DTensor")
-                description = (*_key(item.device_mesh), item.placements, item.shape)
-                tensors += [_write_note(description, item.device), item.to_local()]
+                labels += [""] * (position - len(labels))
+                labels.append(_write_label(item.device_mesh, tuple(item.placements), item.shape))
+                tensors.append(item.to_local())
             elif item is None or isinstance(item, torch.Tensor):
                 tensors.append(item)
             else:
@@ -80,37 +93,37 @@ class Boundary:
                     f"output {position} of stage {self._stage} is a {type(item).__name__}; a stage "
                     "before the last returns a tensor, None, or a tuple or list of those"
                 )
-        return tensors
+        return tensors, labels
 
-    def unpack(self, tensors: Tensors) -> Tensors:
-        if len(tensors) == 1:
+    def unpack(self, tensors: Tensors, labels: Labels) -> Tensors:
+        if not labels:
             return tensors
-        items = iter(tensors)
-        return [self._rebuild(item, next(items)) if _is_note(item) else item for item in items]
+        pairs = zip(tensors, labels, strict=True)
+        return [self._rebuild(tensor, label) if label else tensor for tensor, label in pairs]
 
-    def _rebuild(self, note: torch.Tensor, shard: torch.Tensor | None) -> torch.Tensor:
+    def _rebuild(self, shard: torch.Tensor | None, label: str) -> torch.Tensor:
         from torch._prims_common import make_contiguous_strides_for
         from torch.distributed.tensor import DTensor
 
         assert shard is not None
-        names, layout, placements, shape = _read_note(bytes(note.flatten().tolist()))
+        mesh, placements, shape = _read_label(label)
         return DTensor.from_local(
             shard.contiguous(),
-            self._mesh(names, layout),
+            self._meshes.get(mesh) or self._find_mesh(mesh),
             placements,
             run_check=False,
             shape=shape,
             stride=make_contiguous_strides_for(shape),
         )
 
-    def _mesh(self, names: tuple[str, ...], layout: Any) -> "DeviceMesh":
-        mesh = self._meshes.get((names, layout))
-        if mesh is None and self._get_mesh is not None:
-            mesh = self._get_mesh(names, layout)
+    def _find_mesh(self, key: str) -> "DeviceMesh":
+        listed, layout = json.loads(key)
+        names = tuple(listed)
+        mesh = None if self._get_mesh is None else self._get_mesh(names, layout_from_lists(layout))
         if mesh is None:
             raise ValueError(
                 f"stage {self._stage} received a DTensor on a mesh with the dimensions {names}, "
                 "and has no weight on such a mesh; give it a get_mesh that returns one"
             )
-        self._meshes[names, layout] = mesh
+        self._meshes[key] = mesh
         return mesh

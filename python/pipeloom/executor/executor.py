@@ -5,12 +5,12 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, Unpack, get_args
+from typing import Any, Literal, Self, Unpack, get_args
 
 import torch
 import torch.distributed as dist
 
-from pipeloom.costs import native_costs
+from pipeloom.costs import Costs, native_costs
 from pipeloom.errors import ExecutorError
 from pipeloom.executor import groups
 from pipeloom.executor._native import blocking, extension
@@ -110,6 +110,14 @@ class Executor:
             )
         self._sharded_norm = ShardedNorm(sharded, self.device) if sharded else None
         self._unreduced: set[int] = set()
+        # With our own communicators, a stage's collectives are still on the trainer's group.
+        own = options.get("transport") == "nccl"
+        declared = [*options.get("stage_groups", ())]
+        declared += [each.group for each in options.get("shard_groups", ()) if own]
+        self._stage_groups = groups.merge_stage_groups(
+            [*self._groups_in_use(), *((each, False) for each in declared)]
+        )
+
         stage_fields = [self._describe(runner) for runner in self._runners.values()]
         fields = self._settings(group, loss_fn, options)
         self._native: extension.Executor | None = blocking(
@@ -145,6 +153,21 @@ class Executor:
     @property
     def plan(self) -> Plan:
         return Plan(self._open().plan())
+
+    @property
+    def streams(self) -> Literal["one", "link"]:
+        """Whether this rank's messages share one queue, or have one for each link."""
+        return self._open().streams
+
+    @property
+    def measured_costs(self) -> Costs | None:
+        """What `plan` was made for, in milliseconds, once costs have been measured."""
+        native = self._open().measured_costs()
+        return None if native is None else Costs._from_native(native)
+
+    def measure_costs(self) -> None:
+        """Times three more steps, and then switches to a Plan for them. Every rank calls it."""
+        self._open().measure_costs()
 
     def synchronize(self) -> None:
         """Waits until the device has done all earlier steps, and raises if they failed."""
@@ -241,6 +264,21 @@ class Executor:
     def _parameters(self) -> list[torch.Tensor]:
         return [weight for runner in self._runners.values() for weight in runner.parameters()]
 
+    def _groups_in_use(self) -> Iterator[tuple[dist.ProcessGroup, bool]]:
+        for runner in self._runners.values():
+            yield from runner.wrappers.process_groups()
+            yield from ((each, False) for each in groups.groups_of_meshes(runner.parameters()))
+
+    def _replace_module(self, index: int, module: torch.nn.Module) -> None:
+        self._runners[index].use(module)
+        known = self._stage_groups.items()
+        unknown = groups.merge_stage_groups([*known, *self._groups_in_use()]).items() - known
+        if unknown and self.device.type != "cpu":
+            raise NotImplementedError(
+                f"stage {index} now uses a process group that it did not when the executor "
+                "started; wrap its module before the first step, or list the group in stage_groups"
+            )
+
     def _check_tied(self) -> None:
         for runner in self._runners.values():
             runner.tied.check(runner.module, self._loss_fn if runner.is_last else None)
@@ -296,6 +334,11 @@ class Executor:
             kind=kind,
             timeout=max(timeout, first_timeout),
         )
+        measures = options.get("measure_costs")
+        if measures is None and options.get("costs") is not None:
+            measures = False
+        if (streams := options.get("streams")) is not None:
+            check_choice("streams", streams, ("one", "link"))
         share_loss = options.get("share_loss", False)
         stand_ins = [] if self._sharded_norm is None else [self._sharded_norm.stand_in]
         fields: dict[str, Any] = dict.fromkeys(("loss", "run_overlapped", "edit_plan"))
@@ -310,17 +353,25 @@ class Executor:
             "reduction": reductions.index(reduction),
             "dynamic": shapes == "dynamic",
             "costs": native_costs(options.get("costs")),
+            "measure_costs": measures,
+            "job_size": dist.get_world_size() if dist.is_initialized() else 1,
+            "max_message_buffers": options.get("max_message_buffers"),
+            "streams": streams,
             "share_loss": share_loss,
             "seed": options.get("seed"),
             "first_step": options.get("first_step", 0),
             "timeout": timeout,
             "first_step_timeout": first_timeout,
             "flight_record": os.fsencode(options.get("flight_record") or ""),
-            "transport": connect(group),
+            "transport": connect(group, carries_messages=True),
             "data_parallel": connect(options.get("data_parallel")),
             "shard_groups": [
                 (connect(each.group), [*each.replicated, *stand_ins])
                 for each in options.get("shard_groups", ())
+            ],
+            "stage_groups": [
+                (connect(each, kind="c10d"), only_reduces)
+                for each, only_reduces in self._stage_groups.items()
             ],
         }
 
@@ -350,12 +401,18 @@ class Executor:
         if self._drives_fsdp or not any(each.wrappers.sharded for each in runners.values()):
             return
         self._drives_fsdp = True
+        fenced = self._open().fenced
 
         def drive(after: bool, event: HookEvent) -> None:
             action = event.action
-            if event.training and action is not None and action.is_compute:
-                wrappers = runners[action.stage].wrappers
+            assert action is not None
+            wrappers = runners[action.stage].wrappers
+            if fenced and not after and event.stream is not None:
+                wrappers.fence(after, event.stream)
+            if event.training and action.is_compute:
                 (wrappers.after if after else wrappers.before)(action.kind)
+            if fenced and after and event.stream is not None:
+                wrappers.fence(after, event.stream)
 
         self.register_pre_hook(functools.partial(drive, False), kinds=["compute"])
         self.register_post_hook(functools.partial(drive, True), kinds=["compute"])
@@ -402,7 +459,7 @@ class Executor:
             if backward:
                 self._check_tied()
                 self._prepare_reductions(options)
-                self._drive_fsdp()
+            self._drive_fsdp()
             for runner in self._runners.values():
                 runner.call = call
                 stack.callback(runner.end_call)

@@ -1,14 +1,23 @@
 """From the trainer's process groups to transports."""
 
+import datetime
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from pipeloom.executor._native import extension
+from pipeloom.executor.boundary import is_dtensor
+
+# For each group, whether the stages only reduce their gradients over it.
+StageGroups = dict[dist.ProcessGroup, bool]
+_NewBackend = Callable[[dist.Store, int, list[int]], object]
 
 _DEFAULT_TIMEOUT = 300.0
+# A backend counts its timeout in milliseconds of 32 bits.
+_LONGEST_TIMEOUT = 2e6
 
 
 def pipeline_group(group: dist.ProcessGroup | None, num_ranks: int) -> dist.ProcessGroup | None:
@@ -50,8 +59,47 @@ def default_timeout(group: dist.ProcessGroup | None, device: torch.device) -> fl
     return _DEFAULT_TIMEOUT if timeout is None else float(timeout.total_seconds())
 
 
+def groups_of_meshes(tensors: Iterable[torch.Tensor]) -> Iterator[dist.ProcessGroup]:
+    for mesh in dict.fromkeys(each.device_mesh for each in tensors if is_dtensor(each)):
+        yield from mesh.get_all_groups()
+
+
+def merge_stage_groups(uses: Iterable[tuple[dist.ProcessGroup, bool]]) -> StageGroups:
+    """Leaves out the groups in which nobody can be kept waiting."""
+    merged: StageGroups = {}
+    for group, only_reduces in uses:
+        if group.size() > 1 and dist.get_backend(group) != "fake":
+            merged[group] = only_reduces and merged.get(group, True)
+    return merged
+
+
+def _backend_maker(backend: Any, timeout: float) -> _NewBackend | None:
+    """How to make another backend like `backend`, for a pipeline's messages alone."""
+    patience = datetime.timedelta(seconds=min(timeout, _LONGEST_TIMEOUT))
+
+    def nccl(store: dist.Store, rank: int, members: list[int]) -> object:
+        options: Any = type(backend).Options(is_high_priority_stream=True)
+        options.config.max_ctas = extension.MAX_BLOCKS
+        options.global_ranks_in_group = members
+        options.group_name = f"pipeloom {members}"
+        options._timeout = patience
+        return type(backend)(store, rank, len(members), options)
+
+    if type(backend) is getattr(dist, "ProcessGroupNCCL", None):
+        return nccl
+    plugin = dist.Backend._plugins.get(backend.name().upper())
+    if plugin is None or plugin.extended_api:
+        return None
+    return lambda store, rank, members: plugin.creator_fn(store, rank, len(members), patience)
+
+
 def make_transport(
-    group: dist.ProcessGroup | None, device: torch.device, kind: str, timeout: float
+    group: dist.ProcessGroup | None,
+    device: torch.device,
+    kind: str,
+    timeout: float,
+    *,
+    carries_messages: bool = False,
 ) -> extension.Transport | None:
     if group is None:
         return None
@@ -64,4 +112,7 @@ def make_transport(
         return extension.Transport.nccl(store, rank, size, ranks, device, timeout)
     if dist.get_backend(group) == "fake":
         raise NotImplementedError("the fake process group cannot carry a pipeline's messages")
-    return extension.Transport.c10d(group._get_backend(device), store, device, ranks)
+    backend = group._get_backend(device)
+    own = carries_messages and device.type != "cpu" and group.size() > 1
+    maker = _backend_maker(backend, timeout) if own else None
+    return extension.Transport.c10d(backend, store, device, ranks, maker, timeout)

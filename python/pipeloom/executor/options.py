@@ -30,11 +30,15 @@ class ExecutorOptions(TypedDict, total=False):
     reduction: Reduction
     shapes: Literal["static", "dynamic"]
     costs: CostsLike
+    measure_costs: bool | None
+    max_message_buffers: int | None
+    streams: Literal["one", "link"] | None
     share_loss: bool
     seed: int | None
     first_step: int
     data_parallel: dist.ProcessGroup | None
     shard_groups: Sequence[ShardGroup]
+    stage_groups: Sequence[dist.ProcessGroup]
     transport: Literal["c10d", "nccl"]
     timeout: Seconds | None
     first_step_timeout: Seconds

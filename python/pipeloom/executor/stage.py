@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from pipeloom.executor.batch import Batch, Rebuild, Tensors, flatten
-from pipeloom.executor.boundary import Boundary, GetMesh, is_dtensor
+from pipeloom.executor.boundary import Boundary, GetMesh, Labels, is_dtensor
 from pipeloom.executor.tied import Tied, TiedWeights
 from pipeloom.executor.wrappers import Wrappers
 
@@ -77,7 +77,7 @@ class Runner:
         self.stage = stage
         self.is_last = is_last
         self.call = Call()
-        self.boundary = Boundary(index, stage.get_mesh, bool(stage.routes))
+        self.boundary = Boundary(index, stage.get_mesh)
         # The last stage's output, from its forward until its loss.
         self._output: Any = None
         # Whether FSDP's reduction is waited for at the step's end, or at once.
@@ -115,13 +115,18 @@ class Runner:
         self._output = None
 
     def forward(
-        self, inputs: Tensors, microbatch: int, recomputing: bool, loss_weight: float
-    ) -> Tensors:
+        self,
+        inputs: Tensors,
+        labels: Labels,
+        microbatch: int,
+        recomputing: bool,
+        loss_weight: float,
+    ) -> tuple[Tensors, Labels]:
         call = self.call
         if self.index == 0:
             args = call.rebuild_args[microbatch](inputs)
         else:
-            args = self.boundary.unpack(inputs)
+            args = self.boundary.unpack(inputs, labels)
         _running.fields = self.index, microbatch, call.step, call.training, recomputing, loss_weight
         try:
             output = self.module(*args, **call.batches[microbatch].kwargs)
@@ -139,7 +144,7 @@ class Runner:
             self._check_transparent(output)
         else:
             self._output = output
-        return tensors
+        return tensors, ()
 
     def _check_transparent(self, output: Any) -> None:
         """A tensor hidden in another object would tie the loss to the graph that is dropped."""

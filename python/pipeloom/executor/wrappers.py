@@ -67,6 +67,25 @@ class Wrappers:
     def __bool__(self) -> bool:
         return bool(self._replicated or self.sharded)
 
+    def process_groups(self) -> Iterator[tuple[Any, bool]]:
+        """Those that the wrappers use, each with whether it only reduces gradients."""
+        for ddp in self._replicated:
+            yield ddp.process_group, not (ddp.broadcast_buffers and ddp.modules_buffers)
+        for group in self._groups():
+            for info in filter(None, (group.mesh_info, group.post_forward_mesh_info)):
+                for kind in ("shard", "replicate", "reduce_scatter"):
+                    if (found := getattr(info, f"{kind}_process_group", None)) is not None:
+                        yield found, False
+
+    def fence(self, after: bool, current: torch.Stream) -> None:
+        """Keeps FSDP's collectives, which have streams of their own, inside one action."""
+        if after:
+            self._finish_gathers()
+        for context in {id(state._comm_ctx): state._comm_ctx for state in self._states}.values():
+            for stream in vars(context).values():
+                if isinstance(stream, torch.Stream):
+                    (current if after else stream).wait_stream(stream if after else current)
+
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         # The trainer's own no_sync() holds too.

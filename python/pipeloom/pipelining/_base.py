@@ -299,9 +299,8 @@ class _PipelineSchedule:
                 if value != settings[name]:
                     self._check_unstarted(f"{name} of stage {stage.stage_index}")
             stage.has_backward = self._has_backward
-            runner = self.executor._runners[stage.stage_index]
-            if runner.module is not stage.submod:
-                runner.use(stage.submod)
+            if self.executor._runners[stage.stage_index].module is not stage.submod:
+                self.executor._replace_module(stage.stage_index, stage.submod)
 
     def _run(self, batches: list[Batch], unsplit: Batch, options: StepOptions) -> StepResult:
         executor = self.executor

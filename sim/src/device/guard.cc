@@ -78,6 +78,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
                 stream);
     Device& device = Devices()[IndexOf(stream.device())];
     Lock lock = Acquire();
+    if (current_device != device.index) ++device.shared->report.stray_records;
     MaybeDrain(lock, device);
     if (*event == nullptr) *event = new Event;
     AsEvent(*event) = Issue(ToActor(stream), {.what = "an event's record"});
@@ -152,7 +153,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     const Lock lock = Acquire();
     const Range range = Find(data.get(), 0);
     const Actor actor = ToActor(stream);
-    if (range.block && range.block->owner != actor &&
+    // As on CUDA, memory that is only borrowed is passed over.
+    if (range.block && range.block.get() == data.get_context() &&
+        range.block->owner != actor &&
         std::ranges::count(range.block->recorded, actor.stream) == 0) {
       range.block->recorded.push_back(actor.stream);
     }

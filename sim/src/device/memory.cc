@@ -111,7 +111,10 @@ void Free(Block* block) {
   if (block->generation != device.generation) return;
   device.allocated_bytes -= static_cast<int64_t>(block->size);
   // After recordStream a block is reused only when that is safe; never is.
-  if (!block->recorded.empty()) return;
+  if (!block->recorded.empty()) {
+    ++device.shared->report.recorded_frees;
+    return;
+  }
   device.pool[{block->owner.stream, block->size}].push_back(std::move(kept));
 }
 

@@ -45,6 +45,7 @@ struct Seen {
   double time = 0;
 };
 thread_local std::array<Seen, kNumDevices> seen;
+thread_local bool relaxed_capture = false;
 
 void Learn(Device& device, const Op& op) {
   device.observed.Join(op.clock);
@@ -65,7 +66,12 @@ bool Step(Stream& stream) {
       if (!earlier->done) return false;
       op.start = std::max(op.start, earlier->end);
     }
+    if (op.behind) {
+      if (!op.behind->started && op.behind->pending()) return false;
+      op.start = std::max(op.start, op.behind->start);
+    }
     op.after.clear();
+    op.behind.reset();
     op.start = std::max(op.start, stream.time);
     op.end = op.start + op.duration;
     op.started = true;
@@ -116,6 +122,8 @@ Blocked WaitFor(const std::shared_ptr<Op>& op) {
 
 Lock Acquire() { return Lock(State().mutex); }
 std::array<Device, kNumDevices>& Devices() { return State().devices; }
+void RelaxCaptureMode() { relaxed_capture = true; }
+
 void WakeHosts() { State().changed.notify_all(); }
 
 void Clock::Raise(int stream, int64_t count) {
@@ -162,6 +170,7 @@ void Reset(Device& device, std::shared_ptr<Shared> shared) {
     for (const auto& op : stream.queue) {
       op->done = true;
       op->after.clear();
+      op->behind.reset();
       op->task.reset();
     }
   }
@@ -279,6 +288,10 @@ bool Query(const std::shared_ptr<Op>& op) {
   Device& device = Devices()[op->actor.device];
   if (op->generation != device.generation) return true;
   Shared& shared = *device.shared;
+  if (device.capturing && !relaxed_capture) {
+    Shared::Note(shared.report.violations,
+                 "the query of an event has spoilt the capture of a graph");
+  }
   if (!op->KnownTo(device.observed)) {
     if (device.host == std::this_thread::get_id()) {
       Blocked blocked = WaitFor(op);

@@ -76,6 +76,8 @@ struct Op {
   Clock clock;
   // Operations of other streams that must be done before it starts.
   std::vector<std::shared_ptr<Op>> after;
+  // One that must have started before it starts.
+  std::shared_ptr<Op> behind;
   std::unique_ptr<Task> task;
 
   // On the streams' own clock.
@@ -156,6 +158,7 @@ struct Device {
   bool stalled = false;
   // While it is set, no query of an event returns.
   bool queries_block = false;
+  bool capturing = false;
   // The NCCL kernel that was launched last, and its communicator's number.
   std::pair<int, std::shared_ptr<Op>> last_collective;
   // Free blocks by stream and size.
@@ -203,6 +206,9 @@ int PollInVain(Device& device, Blocked blocked);
 // Moves the machine's streams until `ready` or until none can move. Returns
 // `ready()`.
 bool RunUntil(Shared& shared, const std::function<bool()>& ready);
+
+// Exempts the calling thread's queries from the rules of a capture.
+void RelaxCaptureMode();
 
 // Has every sleeping host look again.
 void WakeHosts();

@@ -248,6 +248,9 @@ absl::StatusOr<NcclComm> NcclDouble::CommInitRank(const NcclUniqueId& bytes,
   comm.delay = 1;
   clique.comms[info.rank] = &comm;
   ++shared_->report.open_communicators;
+  int& most = shared_->report.max_blocks;
+  most =
+      most < 0 || info.max_blocks == 0 ? -1 : std::max(most, info.max_blocks);
   return &comm;
 }
 

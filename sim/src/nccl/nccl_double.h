@@ -32,6 +32,9 @@ class NcclDouble final : public NcclApi {
 
   c10::DeviceType device_type() const override;
   absl::Status CheckImplicitLaunchOrder() const override;
+  void AllowQueriesDuringCapture(c10::Device /*device*/) const override {
+    RelaxCaptureMode();
+  }
   absl::StatusOr<c10::Stream> AcquireStream(c10::Device device) override;
   void ReleaseStream(c10::Stream /*stream*/) override {}
   absl::StatusOr<NcclUniqueId> GetUniqueId() override;

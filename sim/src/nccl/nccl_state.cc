@@ -73,15 +73,15 @@ bool IsRunning(const Meeting::Seat& seat) {
 }
 
 // Moves the data if every call is running.
-bool Complete(Meeting& meeting, double transfer_time) {
+bool Complete(Meeting& meeting, const MachineOptions& options) {
   auto present = absl::MakeSpan(meeting.seats).subspan(meeting.buffer ? 1 : 0);
   if (!std::ranges::all_of(present, IsRunning)) return false;
   double start = meeting.buffer_time;
   for (const auto& seat : present) start = std::max(start, seat.op->start);
-  for (const auto& seat : present) {
-    seat.op->end = std::max(seat.op->end, start + transfer_time);
-  }
   const Call& last = *meeting.seats.back().call;
+  const double end = start + options.transfer_time +
+                     options.byte_time * static_cast<double>(last.range.size);
+  for (const auto& seat : present) seat.op->end = std::max(seat.op->end, end);
   if (last.kind == Kind::kAllReduce) {
     Sum(meeting);
   } else if (last.count > 0) {
@@ -108,7 +108,7 @@ class Kernel final : public Task {
     if (comm_.stalled) return Outcome::kStuck;
     const size_t finished = std::erase_if(open_, [&](const auto& entry) {
       Meeting& meeting = *entry.first;
-      if (meeting.done || Complete(meeting, shared_.options.transfer_time)) {
+      if (meeting.done || Complete(meeting, shared_.options)) {
         return true;
       }
       if (entry.second != Kind::kSend || !*shared_.options.buffered_sends) {
@@ -195,7 +195,7 @@ void OrderAmongCommunicators(Shared& shared, Comm& comm,
   const auto& [clique, last] = device.last_collective;
   if (last && clique != comm.clique->number && !last->cancelled) {
     if (shared.options.implicit_launch_order) {
-      op->after.push_back(last);
+      op->behind = last;
     } else if (!last->KnownTo(op->clock)) {
       Violate(shared, comm.clique,
               absl::StrCat(

@@ -26,6 +26,15 @@ auto Catching(Body&& body) -> decltype(body()) {
   }
 }
 
+// Runs `body`, for clean-up whose failure nobody can act on.
+template <typename Body>
+void IgnoringErrors(Body&& body) {
+  Catching([&] {
+    body();
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
 }  // namespace pipeloom
 
 #endif  // PIPELOOM_EXECUTOR_CATCH_H_

@@ -59,6 +59,13 @@ class Executor {
   // rank calls it between the same two steps.
   void ForgetShapes();
 
+  // Times the next three training steps, and then switches to a Plan made for
+  // those times, as after a change of shapes or of the model. Every rank of
+  // every group calls it between the same two steps. It does nothing if the
+  // order of messages is not the executor's to choose, or if the device has no
+  // clock.
+  void MeasureCosts();
+
   // Returns every rank's `bytes`, in the order of the pipeline's ranks. It is
   // for small things, such as measurements, and every rank calls it between the
   // same two steps.
@@ -71,8 +78,14 @@ class Executor {
 
   Hooks& hooks();
   // The Plan of a training step whose shapes are known, or, under
-  // Shapes::kDynamic, of every training step.
+  // Shapes::kDynamic, of every training step. A step that ends a measurement
+  // replaces it.
   const Plan& plan() const;
+  // What it was made for, in milliseconds, once costs have been measured.
+  const std::optional<Costs>& measured_costs() const;
+  StreamMode streams() const;
+  // Which actions no message overlaps.
+  Fence fence() const;
   const Transport& transport() const;
   // This pipeline's rank in the data-parallel group, or 0.
   int replica() const;

@@ -61,6 +61,8 @@ struct HookEvent {
   // The stream that the work is on, where an event recorded by a post hook
   // tells when it finishes. Empty on the CPU.
   std::optional<c10::Stream> stream;
+  // For a message, or the wait for one: its queue in the Plan.
+  int queue = 0;
 };
 
 // Runs on the thread that called Step(). An error or an exception fails the

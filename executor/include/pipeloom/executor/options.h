@@ -16,6 +16,7 @@
 #include "pipeloom/executor/transport.h"
 #include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/plan.h"
+#include "pipeloom/lowering/lower.h"
 
 namespace pipeloom {
 
@@ -36,7 +37,8 @@ enum class Shapes {
   // The first step learns each message's shapes; later steps send none, and
   // fail if one changes. Microbatches may differ from each other.
   kStatic,
-  // Every message announces its shapes, for which the receiving host waits.
+  // Every message announces its shapes. On an accelerator they go from host to
+  // host, unless the transport has no host channel.
   kDynamic,
 };
 
@@ -46,6 +48,16 @@ struct ShardGroup {
   std::shared_ptr<Transport> transport;
   // Weights of which every member holds all, and which the norm counts once.
   Tensors replicated;
+};
+
+// Ranks beyond the pipeline with which a stage runs collectives of its own, as
+// under FSDP. The executor fails them along with itself, and keeps its messages
+// from overlapping their collectives where that could hang.
+struct StageGroup {
+  std::shared_ptr<Transport> transport;
+  // The collectives are in REDUCE_GRAD alone, as DDP's are. Otherwise all
+  // members must run the same schedule at the same rank.
+  bool only_reduces = false;
 };
 
 // An overlapped F/B pair that a trainer has taken over. It calls each half
@@ -71,6 +83,8 @@ struct FlightRecorderOptions {
   bool note_signals = true;
 };
 
+inline constexpr int kSpareBuffers = 4;
+
 struct ExecutorOptions {
   // Needed on the last stage's rank, unless the schedule is forward-only.
   LossFunction loss;
@@ -78,8 +92,23 @@ struct ExecutorOptions {
   // This rank's end of the pipeline. It may be left out if there is one rank.
   std::shared_ptr<Transport> transport;
   Shapes shapes = Shapes::kStatic;
-  // Decide the order of messages.
+  // Decide the order of messages. Left as they are, they serve only until the
+  // executor has measured its own.
   Costs costs;
+  // Time the three training steps after the first, and from then on run a Plan
+  // made for those times. By default that is done unless `costs` are given, or
+  // the job has more ranks than the executor's groups account for: a stage
+  // might run collectives with those, and they must then keep to one Plan.
+  std::optional<bool> measure_costs;
+  // The ranks of the whole job. The default is $WORLD_SIZE, if that is set.
+  std::optional<int> job_size;
+  // The most messages that a rank may hold at once. By default the first Plan
+  // has no cap, and one for measured costs may hold kSpareBuffers more than it.
+  std::optional<int> max_message_buffers;
+  // By default kLink if every rank's transport can open links and promises that
+  // they are safe, as NCCL does under its implicit launch order. On the CPU,
+  // where no message queues behind another, it has no effect.
+  std::optional<StreamMode> streams;
   // Return the loss on every rank, and averaged over replicas.
   bool share_loss = false;
   // Seed each forward's random numbers from this, the replica, the step, the
@@ -92,6 +121,7 @@ struct ExecutorOptions {
   // its rank 0's, and gradients are averaged over it.
   std::shared_ptr<Transport> data_parallel;
   std::vector<ShardGroup> shard_groups;
+  std::vector<StageGroup> stage_groups;
   // Optional. Runs the schedule's overlapped pairs; the default is F, then B.
   std::function<void(const OverlappedPair&)> run_overlapped;
 

@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/types/span.h"
 #include "pipeloom/executor/batch.h"
 #include "pipeloom/executor/tensors.h"
 
@@ -31,6 +32,11 @@ struct StageContext {
   // microbatch's loss. A loss that calls backward() itself needs it.
   double loss_weight = 1.0;
   const Batch* batch = nullptr;
+  // A stage may label its outputs, by position, with short texts. Those travel
+  // as part of the shapes, so its consumers can read them without asking the
+  // device. `input_labels` is empty, or has an entry for each input.
+  absl::Span<const std::string> input_labels;
+  std::vector<std::string>* output_labels = nullptr;
 
   // This microbatch's side input of that name. Throws if there is none, which
   // fails the step.

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "pipeloom/ir/plan.h"
 
 namespace pipeloom {
 
@@ -28,14 +29,6 @@ struct Transfer {
   at::Tensor tensor;
 };
 
-// A directed edge between two ranks.
-struct Link {
-  int source = 0;
-  int destination = 0;
-
-  friend constexpr auto operator<=>(const Link&, const Link&) = default;
-};
-
 // Work that a host transport has started.
 class Pending {
  public:
@@ -44,6 +37,14 @@ class Pending {
   // Blocks until the work has finished or the transport is aborted. Called at
   // most once, and not at all after an abort.
   virtual absl::Status Wait() = 0;
+};
+
+// What a stream transport can open beside itself.
+struct TransportFeatures {
+  // NewLinkId() and OpenLink().
+  bool links = false;
+  // OpenHostChannel().
+  bool host_channel = false;
 };
 
 // There are no tags: the k-th send from a to b meets b's k-th receive from a.
@@ -75,6 +76,31 @@ class Transport {
   // device, such as a stage's own collectives, or OK if it may.
   virtual absl::Status CheckOverlap() const { return absl::OkStatus(); }
 
+  virtual TransportFeatures features() const { return {}; }
+
+  // A link gets a transport of its own in two moves. Its source makes an id,
+  // which the caller hands to its destination, and then both open it. In the
+  // result the source is rank 0. It has its own stream, and what waits for the
+  // peer is left to its Connect().
+  virtual absl::StatusOr<std::string> NewLinkId() { return Lacks("links"); }
+  virtual absl::StatusOr<std::shared_ptr<Transport>> OpenLink(
+      Link /*link*/, const std::string& /*id*/) {
+    return Lacks("links");
+  }
+
+  // A host transport among the same ranks, all of which call this.
+  virtual absl::StatusOr<std::shared_ptr<Transport>> OpenHostChannel() {
+    return Lacks("host channel");
+  }
+
+  // While suspended, new work gets no deadline from the library underneath,
+  // which would fire before the executor's. Calls nest.
+  virtual void SuspendTimeout(bool /*suspended*/) {}
+
+  // Called on each thread of the executor's that will poll the device, so that
+  // its polls cannot spoil a graph that the trainer is capturing.
+  virtual void AdoptThread() const {}
+
   // Readies `links`, so that no later call waits for a first contact. Every
   // rank passes the same sorted list. May block, and may be called again.
   virtual absl::Status Connect(absl::Span<const Link> /*links*/) {
@@ -91,6 +117,11 @@ class Transport {
   virtual absl::StatusOr<std::unique_ptr<Pending>> AllReduce(
       const at::Tensor& tensor, absl::Span<const int> ranks) = 0;
 
+  // For a stream transport: sums each of `tensors` over the whole group, with
+  // one launch if it can. Work on other streams may have to wait for every
+  // launch.
+  virtual absl::Status AllReduceTogether(absl::Span<const at::Tensor> tensors);
+
   // Returns the first error that the transport knows of, without blocking: an
   // asynchronous one, the reason for its own abort, or that for a peer's.
   virtual absl::Status Health() = 0;
@@ -100,6 +131,9 @@ class Transport {
   // no longer touches any tensor that it does not keep alive itself. Calls
   // after the first do nothing.
   virtual void Abort(const absl::Status& reason) = 0;
+
+ private:
+  absl::Status Lacks(const char* what) const;
 };
 
 }  // namespace pipeloom

@@ -114,7 +114,7 @@ absl::StatusOr<c10::Device> DeviceOf(absl::Span<const Stage> stages);
 absl::Status LoadPlugin(const std::string& path);
 
 // Changes whenever a plug-in must be built again.
-inline constexpr int kPluginInterface = 1;
+inline constexpr int kPluginInterface = 2;
 
 }  // namespace pipeloom
 

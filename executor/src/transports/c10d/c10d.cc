@@ -47,6 +47,8 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeC10dTransport(
       return absl::InvalidArgumentError(
           absl::StrCat("the device \"", device.str(), "\" needs an index"));
     }
+    if (options.new_backend && !options.store)
+      return absl::InvalidArgumentError("new_backend needs a store");
     std::unique_ptr<internal::AbortNotices> notices;
     if (options.store) {
       notices = internal::MakeStoreNotices(*options.store, backend->getRank());
@@ -56,9 +58,8 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeC10dTransport(
                                          std::move(options.world_ranks),
                                          std::move(notices));
     }
-    return internal::MakeStreamTransport(std::move(backend),
-                                         std::move(options.world_ranks),
-                                         std::move(notices), device);
+    return internal::MakeStreamTransport(std::move(backend), std::move(options),
+                                         std::move(notices));
   });
 }
 

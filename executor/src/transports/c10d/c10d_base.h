@@ -27,7 +27,7 @@ inline constexpr int kUnusedTag = Tag(4);
 class C10dBase : public C10dTransport {
  public:
   C10dBase(c10::intrusive_ptr<c10d::Backend> backend,
-           std::vector<int> world_ranks, std::unique_ptr<AbortNotices> notices)
+           std::vector<int> world_ranks, std::shared_ptr<AbortNotices> notices)
       : backend_(std::move(backend)),
         world_ranks_(std::move(world_ranks)),
         notices_(std::move(notices)) {}
@@ -45,6 +45,8 @@ class C10dBase : public C10dTransport {
  protected:
   // Ends the backend's work and wakes the calls that wait for it.
   virtual void Stop() = 0;
+
+  const std::shared_ptr<AbortNotices>& notices() const { return notices_; }
 
   // The first error. Cheap while there is none.
   absl::Status Error();
@@ -64,7 +66,7 @@ class C10dBase : public C10dTransport {
 
   const c10::intrusive_ptr<c10d::Backend> backend_;
   const std::vector<int> world_ranks_;
-  const std::unique_ptr<AbortNotices> notices_;
+  const std::shared_ptr<AbortNotices> notices_;
 
   std::atomic<bool> failed_ = false;
   std::mutex error_mutex_;

@@ -10,10 +10,10 @@
 
 namespace pipeloom::internal {
 
-// `device` has an index, and `notices` may be null. May throw.
-std::shared_ptr<C10dTransport> MakeStreamTransport(
-    c10::intrusive_ptr<c10d::Backend> backend, std::vector<int> world_ranks,
-    std::unique_ptr<AbortNotices> notices, c10::Device device);
+// The options' device has an index, and `notices` may be null. May throw.
+absl::StatusOr<std::shared_ptr<C10dTransport>> MakeStreamTransport(
+    c10::intrusive_ptr<c10d::Backend> backend, C10dOptions options,
+    std::unique_ptr<AbortNotices> notices);
 
 }  // namespace pipeloom::internal
 

@@ -23,8 +23,8 @@ namespace pipeloom {
 namespace {
 
 static_assert(sizeof(ncclUniqueId) == sizeof(NcclUniqueId));
-static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 14, 0),
-              "non-blocking communicators need NCCL 2.14");
+static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 17, 0),
+              "a communicator's limit on blocks needs NCCL 2.17");
 
 absl::Status Check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return absl::OkStatus();
@@ -107,6 +107,14 @@ class SystemApi final : public NcclApi {
         "set NCCL_LAUNCH_ORDER_IMPLICIT=1 before the job starts");
   }
 
+  void AllowQueriesDuringCapture(c10::Device device) const override {
+    IgnoringErrors([&] {
+      const c10::DeviceGuard guard(device);
+      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+      Check(cudaThreadExchangeStreamCaptureMode(&mode), "").IgnoreError();
+    });
+  }
+
   absl::StatusOr<c10::Stream> AcquireStream(c10::Device device) override {
     const std::lock_guard lock(mutex_);
     const auto spare = std::ranges::find(spare_, device, &c10::Stream::device);
@@ -165,6 +173,7 @@ class SystemApi final : public NcclApi {
       std::memcpy(&id, bytes.data(), sizeof(id));
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
+      if (info.max_blocks > 0) config.maxCTAs = info.max_blocks;
       ncclComm_t comm = nullptr;
       PIPELOOM_RETURN_IF_ERROR(Check(
           ncclCommInitRankConfig(&comm, info.size, id, info.rank, &config),

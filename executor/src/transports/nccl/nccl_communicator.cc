@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "pipeloom/executor/catch.h"
@@ -14,21 +15,25 @@ namespace {
 using Progress = NcclApi::Progress;
 using std::chrono::microseconds;
 
-// How long Abort() waits for NCCL, and how much longer the destructor does.
-constexpr std::chrono::milliseconds kAbortPatience(500);
-constexpr std::chrono::seconds kExitPatience(5);
+// A group is launched by a thread that NCCL starts for it. That takes tens of
+// microseconds, and the shortest sleep would add as much again.
+constexpr int kLaunchPolls = 20'000;
+constexpr int kOtherPolls = 64;
 
-// A launch takes microseconds and a start-up seconds, so polls yield at first
-// and then sleep for longer and longer.
+// A start-up takes seconds, so polls only yield at first, and then sleep for
+// longer and longer.
 class Backoff {
  public:
+  explicit Backoff(int eager_polls = kOtherPolls) : eager_polls_(eager_polls) {}
+
   void Pause() {
-    if (++polls_ <= 64) return std::this_thread::yield();
+    if (++polls_ <= eager_polls_) return std::this_thread::yield();
     std::this_thread::sleep_for(sleep_);
     sleep_ = std::min(sleep_ + sleep_ / 4, microseconds(1000));
   }
 
  private:
+  const int eager_polls_;
   int64_t polls_ = 0;
   microseconds sleep_{20};
 };
@@ -47,15 +52,6 @@ NcclCommunicator::NcclCommunicator(std::shared_ptr<NcclApi> api, NcclComm comm,
       device_(device),
       borrowed_(borrowed) {
   handle_->comm = comm;
-}
-
-NcclCommunicator::~NcclCommunicator() {
-  if (!aborter_.joinable()) return;
-  if (aborted_.wait_for(kExitPatience) == std::future_status::ready) {
-    aborter_.join();
-  } else {
-    aborter_.detach();
-  }
 }
 
 absl::Status NcclCommunicator::Error() {
@@ -87,7 +83,7 @@ absl::Status NcclCommunicator::Group(
     if (*progress == Progress::kDone) return absl::OkStatus();
     settling_ = true;
   }
-  return Settle();
+  return Settle(Deadline::max(), kLaunchPolls);
 }
 
 absl::StatusOr<Progress> NcclCommunicator::Poll() {
@@ -100,7 +96,11 @@ absl::StatusOr<Progress> NcclCommunicator::Poll() {
 }
 
 absl::Status NcclCommunicator::Settle(Deadline deadline) {
-  for (Backoff backoff;; backoff.Pause()) {
+  return Settle(deadline, kOtherPolls);
+}
+
+absl::Status NcclCommunicator::Settle(Deadline deadline, int eager_polls) {
+  for (Backoff backoff(eager_polls);; backoff.Pause()) {
     PIPELOOM_ASSIGN_OR_RETURN(const Progress progress, Poll());
     if (progress == Progress::kDone) return absl::OkStatus();
     PIPELOOM_RETURN_IF_ERROR(CheckDeadline(deadline));
@@ -139,32 +139,20 @@ absl::Status NcclCommunicator::Health() {
 // ncclCommAbort waits for the device, where another communicator's kernel may
 // be stuck that the caller means to abort next. So it gets a thread of its own.
 void NcclCommunicator::Abort(std::vector<c10::Storage> in_flight) {
-  std::promise<void> done;
-  aborted_ = done.get_future();
-  aborter_ = std::thread(
-      [api = api_, handle = handle_, device = device_, borrowed = borrowed_,
-       in_flight = std::move(in_flight), done = std::move(done)]() mutable {
-        std::unique_lock lock(handle->mutex, std::defer_lock);
-        // Only the abort itself gets a thread out of a blocking call.
-        if (!lock.try_lock_until(std::chrono::system_clock::now() +
-                                 kAbortPatience / 2) &&
-            !borrowed) {
-          lock.lock();
-        }
-        // From here on every call sees the error, and stays away from NCCL.
-        if (lock.owns_lock()) lock.unlock();
-        // A device that has failed may refuse, and must be aborted all the
-        // same.
-        c10::OptionalDeviceGuard guard;
-        Catching([&] {
-          guard.reset_device(device);
-          return absl::OkStatus();
-        }).IgnoreError();
-        api->CommAbort(handle->comm).IgnoreError();
-        in_flight.clear();
-        done.set_value();
-      });
-  aborted_.wait_for(kAbortPatience);
+  aborter_.emplace(device_, [api = api_, handle = handle_, borrowed = borrowed_,
+                             in_flight = std::move(in_flight)] {
+    std::unique_lock lock(handle->mutex, std::defer_lock);
+    // Only the abort itself gets a thread out of a blocking call.
+    if (!lock.try_lock_until(std::chrono::system_clock::now() +
+                             kAbortWait / 2) &&
+        !borrowed) {
+      lock.lock();
+    }
+    // From here on every call sees the error, and stays away from NCCL.
+    if (lock.owns_lock()) lock.unlock();
+    api->CommAbort(handle->comm).IgnoreError();
+  });
+  aborter_->EndsWithin(kAbortWait);
 }
 
 }  // namespace pipeloom::internal

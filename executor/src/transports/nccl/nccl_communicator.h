@@ -8,15 +8,15 @@
 
 #include <atomic>
 #include <chrono>
-#include <future>
 #include <memory>
 #include <mutex>
-#include <thread>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "executor/src/transports/abort_support.h"
 #include "pipeloom/executor/transports/nccl_api.h"
 
 namespace pipeloom::internal {
@@ -30,8 +30,7 @@ class NcclCommunicator {
   // `borrowed` says that `comm` is the trainer's, and so may be blocking.
   NcclCommunicator(std::shared_ptr<NcclApi> api, NcclComm comm,
                    c10::Device device, bool borrowed);
-  // Only joins an abort. The owner calls Close() or Abort() first.
-  ~NcclCommunicator();
+  // The owner calls Close() or Abort() before it destroys this.
 
   NcclApi& api() const { return *api_; }
 
@@ -39,7 +38,7 @@ class NcclCommunicator {
   // and Close() may throw.
   absl::Status Group(absl::FunctionRef<absl::Status(NcclComm)> calls);
   // Polls until the last call is no longer in progress.
-  absl::Status Settle(Deadline deadline = Deadline::max());
+  absl::Status Settle(Deadline deadline);
   // Polls until `done` or an error.
   absl::Status Await(absl::FunctionRef<bool()> done,
                      Deadline deadline = Deadline::max());
@@ -64,6 +63,7 @@ class NcclCommunicator {
 
   absl::Status Error();
   absl::StatusOr<NcclApi::Progress> Poll();
+  absl::Status Settle(Deadline deadline, int eager_polls);
 
   const std::shared_ptr<NcclApi> api_;
   const std::shared_ptr<Handle> handle_;
@@ -79,8 +79,7 @@ class NcclCommunicator {
   absl::Status error_;
   std::atomic<bool> failed_ = false;
 
-  std::thread aborter_;
-  std::future<void> aborted_;
+  std::optional<Errand> aborter_;
 };
 
 }  // namespace pipeloom::internal

@@ -4,6 +4,7 @@
 #define PIPELOOM_IR_PLAN_H_
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,17 @@
 
 namespace pipeloom {
 
-// Each rank has two streams.
+// A rank has one stream that computes, and one or more that communicate. Those
+// are its queues.
 enum class StreamId : uint8_t { kCompute, kComm };
+
+// A directed edge between two ranks.
+struct Link {
+  int source = 0;
+  int destination = 0;
+
+  friend constexpr auto operator<=>(const Link&, const Link&) = default;
+};
 
 enum class StepKind : uint8_t {
   // Runs `action`, which is compute or sharding, on the compute stream. It
@@ -44,6 +54,25 @@ enum class StepKind : uint8_t {
   kRelease,
 };
 
+constexpr bool IsCollectivePart(StepKind kind) {
+  switch (kind) {
+    case StepKind::kPrepare:
+    case StepKind::kAllReduce:
+    case StepKind::kFinish:
+      return true;
+    case StepKind::kCompute:
+    case StepKind::kHold:
+    case StepKind::kShapes:
+    case StepKind::kAllocate:
+    case StepKind::kTransfer:
+    case StepKind::kRecord:
+    case StepKind::kWait:
+    case StepKind::kRelease:
+      break;
+  }
+  return false;
+}
+
 struct PlanStep {
   StepKind kind = StepKind::kCompute;
   StreamId stream = StreamId::kCompute;
@@ -52,6 +81,10 @@ struct PlanStep {
   // A slot, an event or a collective, as `kind` says.
   int index = kNone;
   Action action;
+  // Two steps of a rank run in order exactly when `stream` and this are equal.
+  // Queue 0 has the all-reduces. Any other belongs to one link, whose messages
+  // then all take such a queue at both ends. It is 0 on the compute stream.
+  int queue = 0;
 
   friend bool operator==(const PlanStep&, const PlanStep&) = default;
 };
@@ -71,6 +104,9 @@ enum class CollectiveKind : uint8_t {
   kLoss,
   // Before that, averages it over the data-parallel replicas.
   kReplicaLoss,
+  // Pools measured costs over all of an executor's groups. Hooks and flight
+  // records show it, but it is in no Plan.
+  kCosts,
 };
 
 struct Collective {
@@ -111,10 +147,23 @@ struct Plan {
   int Peer(const Action& message) const {
     return placement[message.other_stage];
   }
+  Link LinkOf(const Action& message) const {
+    return {placement[message.message().source],
+            placement[message.message().destination]};
+  }
 
   friend bool operator==(const Plan&, const Plan&) = default;
 };
 
+// The link of each of a rank's queues but 0, in a Plan that CheckPlan()
+// accepts.
+std::map<int, Link> LinksOfQueues(const Plan& plan, int rank);
+
+// The most message buffers that any rank holds at once.
+int MostBuffers(const Plan& plan);
+
+// "the link from rank 0 to rank 1"
+std::string ToString(Link link);
 // "compute" or "comm".
 std::string ToString(StreamId stream);
 // Such as "tied weight 0".

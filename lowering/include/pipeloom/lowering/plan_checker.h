@@ -3,21 +3,33 @@
 #ifndef PIPELOOM_LOWERING_PLAN_CHECKER_H_
 #define PIPELOOM_LOWERING_PLAN_CHECKER_H_
 
+#include <optional>
+
 #include "absl/status/status.h"
 #include "pipeloom/ir/plan.h"
 
 namespace pipeloom {
+
+// What a caller may ask of a Plan beyond its safety.
+struct PlanTerms {
+  // The most messages that a rank may hold at once.
+  std::optional<int> max_buffers;
+  // Each group of transfers meets just one group, of the same messages. Its two
+  // hosts can then wait for each other there, as to exchange shapes.
+  bool paired_groups = false;
+};
 
 // Takes any value at all, and returns OK only if:
 //  - every stage computes every microbatch once, after its inputs;
 //  - every read of a slot follows its write, across streams too;
 //  - no slot is released or reused while in flight, and none is left in use;
 //  - each send meets its own receive, on a transport without tags;
-//  - no rank waits for ever, even if every step blocks its rank until done.
+//  - no rank waits for ever, even if every step blocks its rank until done;
+//  - it meets `terms`.
 //
 // Otherwise returns InvalidArgument, naming the rank and step of one fault.
 // Collectives that a stage calls by itself are outside this proof.
-absl::Status CheckPlan(const Plan& plan);
+absl::Status CheckPlan(const Plan& plan, const PlanTerms& terms = {});
 
 }  // namespace pipeloom
 

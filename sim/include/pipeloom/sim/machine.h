@@ -58,7 +58,8 @@ class Machine {
 
   // The ends of a new group, whose rank i is on device `numbers[i]`. By default
   // it has every device. The first is the real NCCL transport on the double;
-  // the second is the c10d transport on the accelerator's own backend.
+  // the second is the c10d transport on the accelerator's own backend, which
+  // makes further ones only under the implicit launch order.
   absl::StatusOr<Transports> NcclTransports(std::vector<int> numbers = {});
   absl::StatusOr<Transports> C10dTransports(std::vector<int> numbers = {});
   // For NcclOptions::api.
@@ -91,6 +92,10 @@ class Machine {
   // Queries of the device's events do not return, as behind a call that is
   // stuck in the driver.
   void BlockQueries(int number);
+  // While it is on, as in the capture of a CUDA graph, only a thread that has
+  // asked to may query the device's events.
+  void SetCapturing(int number, bool capturing);
+
   // Lets the kernels of LaunchEndlessKernel() end and blocked queries return,
   // as the destructor does.
   void EndEndlessKernels();

@@ -36,7 +36,8 @@ struct MachineOptions {
   std::optional<bool> buffered_sends;
 
   // Stands for NCCL_LAUNCH_ORDER_IMPLICIT=1. Without it, two communicators may
-  // not have unordered operations on one device.
+  // not have unordered operations on one device. With it, an operation does not
+  // start before the one that was issued ahead of it has started.
   bool implicit_launch_order = false;
   // Communicators block in a first contact, as a trainer's own may.
   bool blocking_communicators = false;
@@ -52,6 +53,8 @@ struct MachineOptions {
   // Milliseconds on the streams' own clock, which timed events read.
   double operator_time = 0.01;
   double transfer_time = 0.02;
+  // Added to a transfer or an all-reduce for each of its bytes.
+  double byte_time = 0;
 };
 
 struct Report {
@@ -63,6 +66,14 @@ struct Report {
   std::vector<std::string> deadlocks;
   // The times that a host waited for a device, or for a peer's first contact.
   int64_t host_waits = 0;
+  // Blocks that were freed after recordStream, whose reuse depends on timing.
+  int64_t recorded_frees = 0;
+  // Events that were recorded while another device was current, on which CUDA
+  // would then open a context.
+  int64_t stray_records = 0;
+  // The largest limit on blocks that a communicator was given, or -1 once one
+  // had none.
+  int max_blocks = 0;
   // Communicators that were neither destroyed nor aborted so far.
   int open_communicators = 0;
 };

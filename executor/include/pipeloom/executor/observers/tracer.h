@@ -45,6 +45,7 @@ class Tracer {
   absl::Status Write(std::string_view path);
 
  private:
+  Executor& executor_;
   std::unique_ptr<internal::SpanLog> log_;
 };
 

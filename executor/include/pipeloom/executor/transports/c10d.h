@@ -5,6 +5,8 @@
 
 #include <c10/core/Device.h>
 
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -30,6 +32,16 @@ class C10dTransport : public Transport {
   virtual const c10::intrusive_ptr<c10d::Backend>& backend() const = 0;
 };
 
+// A backend for an accelerator may derive from this too, to answer for the
+// methods of Transport that have these names. For one whose name starts with
+// "nccl", NCCL itself is asked.
+class C10dBackendRules {
+ public:
+  virtual ~C10dBackendRules() = default;
+  virtual absl::Status CheckOverlap() const = 0;
+  virtual void AdoptThread() const = 0;
+};
+
 struct C10dOptions {
   // Where the tensors are. An accelerator needs its index.
   c10::Device device = c10::kCPU;
@@ -40,11 +52,23 @@ struct C10dOptions {
   c10::intrusive_ptr<c10d::Store> store;
   // Each member's rank in the whole job. By default the backend is asked.
   std::vector<int> world_ranks;
+  // Optional, on an accelerator, and with a store. Makes another backend of the
+  // same kind for `members`, which are ranks of the whole job if those are
+  // known. Their store is theirs alone. The transport then runs on backends of
+  // its own, one for the group and one for each link that it opens, so they can
+  // have a high priority and few blocks. It may throw.
+  std::function<c10::intrusive_ptr<c10d::Backend>(
+      const c10::intrusive_ptr<c10d::Store>& store, int rank,
+      const std::vector<int>& members)>
+      new_backend;
+  // For the members to meet, when they make a backend or a host channel.
+  std::chrono::milliseconds timeout = std::chrono::minutes(5);
 };
 
 // Every rank of the backend's group makes one. Destroying it leaves the backend
-// as it is. A backend that has a timeout of its own for enqueued work, as
-// ProcessGroupNCCL does, should be given a longer one than the executor's.
+// as it is. On an accelerator, one with a store has a host channel, and the
+// backend's own timeout does not apply to work that an executor's call
+// enqueues.
 absl::StatusOr<std::shared_ptr<C10dTransport>> MakeC10dTransport(
     c10::intrusive_ptr<c10d::Backend> backend, C10dOptions options = {});
 

@@ -23,6 +23,13 @@ absl::Status CheckAllReduce(const Transport& transport,
                             const at::Tensor& tensor,
                             absl::Span<const int> ranks);
 
+// Whether `tensor` has elements, and meets the terms of Transport::AllReduce.
+bool IsSummable(const Transport& transport, const at::Tensor& tensor);
+
+// What CheckOverlap() says when NCCL's implicit launch order is off, for the
+// reason that NcclApi gives.
+absl::Status UnorderedCommunicators(const absl::Status& remedy);
+
 // Implements Transport::AllReduce with one Post(): each of `ranks` sends its
 // tensor to all the others, and adds the copies up in rank order. So it needs
 // no communicator of their own and gives all of them the same bits, but its

@@ -1,12 +1,13 @@
 // The NCCL transport: one non-blocking communicator on one high-priority
-// stream, with a group for each Post().
+// stream, with a group for each Post(). A link that it opens is another such.
 //
 // Every dtype travels, as bytes. Destroying a transport waits for its stream,
 // then finalises and destroys the communicator; every rank should do so at
 // about the same time. Past `close_timeout`, or after an error, it aborts.
 //
 // A peer's failure may go unnoticed, as it does over NVLink, until the
-// executor's timeout. Only transports made from a World hear of its reason.
+// executor's timeout. Only transports made from a World hear of its reason, and
+// only they have a host channel.
 
 #ifndef PIPELOOM_EXECUTOR_TRANSPORTS_NCCL_H_
 #define PIPELOOM_EXECUTOR_TRANSPORTS_NCCL_H_
@@ -36,8 +37,11 @@ struct NcclOptions {
   // For all ranks to meet and make the communicator.
   std::chrono::milliseconds timeout = std::chrono::minutes(5);
   std::chrono::milliseconds close_timeout = std::chrono::seconds(30);
-  // Lets stages have collectives of their own without NCCL's implicit launch
-  // order. That usually works, but NCCL does not promise it.
+  // The most multiprocessors that a communicator's kernel takes, or 0 to leave
+  // it to NCCL. A receive holds them while it waits for its data.
+  int max_blocks = 8;
+  // Acts as if NCCL's implicit launch order were on, as when nccl.conf sets it.
+  // Without that order several communicators usually work, but may hang.
   bool allow_unordered_communicators = false;
   // By default SystemNcclApi().
   std::shared_ptr<NcclApi> api;

@@ -35,6 +35,8 @@ class NcclApi {
     int rank = 0;
     int size = 0;
     c10::DeviceIndex device = 0;
+    // For a new communicator: ncclConfig_t::maxCTAs, or 0 for NCCL's default.
+    int max_blocks = 0;
   };
 
   virtual ~NcclApi() = default;
@@ -43,6 +45,9 @@ class NcclApi {
   // OK if a device runs the operations of all its communicators in the order in
   // which the host issued them. Otherwise says how to make it so.
   virtual absl::Status CheckImplicitLaunchOrder() const = 0;
+
+  // Lets the calling thread query events while another captures a graph.
+  virtual void AllowQueriesDuringCapture(c10::Device /*device*/) const {}
 
   // A stream of the highest priority that is nobody else's until it is
   // released, and that never synchronises with the default stream.
