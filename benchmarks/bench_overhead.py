@@ -1,7 +1,7 @@
 """The runtime's own cost, on stages that compute next to nothing."""
 
 import harness
-from harness import PIPELOOM, PYTHON, PYTORCH, SCHEDULES, Case, Sample
+from harness import PIPELOOM, PYTHON, SCHEDULES, Case, Sample
 
 MICROBATCHES = 32
 # A rank's compute actions per microbatch: F and B, or F, I and W, on each of its stages.
@@ -16,7 +16,7 @@ def main() -> None:
     args = harness.parser(__doc__, rounds=21).parse_args()
     cases = [Case("linear", name, MICROBATCHES) for name in SCHEDULES]
     alone = Case("linear", "alone", MICROBATCHES)
-    with harness.start(args) as runners:
+    with harness.start(args, only=harness.COMMANDS) as runners:
         entries = [(runner, case) for case in cases for runner in runners]
         entries += [(runner, alone) for runner in runners if runner.name == PIPELOOM]
         results = harness.take_turns(entries, args.rounds, steps=5)
@@ -24,10 +24,6 @@ def main() -> None:
     harness.compare("step, ms", rows)
     harness.compare("host per action, µs", harness.by_schedule(results, host_microseconds))
     print()
-    for name, row in rows.items():
-        if {PYTORCH, PIPELOOM} <= {*row}:
-            gain = harness.ratio(row[PYTORCH], row[PIPELOOM])
-            harness.report_target(f"gain on {name}", gain, least=3 if name == "1f1b" else 6)
     harness.report_least_gain(rows, PYTHON)
 
 

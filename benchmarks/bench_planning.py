@@ -54,17 +54,16 @@ def main() -> None:
     parser.add_argument("--microbatches", type=harness.positive, default=1024)
     args = parser.parse_args()
     size = (args.ranks, args.microbatches)
-    with_python = PYTHON in args.runners if args.runners else harness.has_python_interface()
     rows: dict[str, dict[str, list[float]]] = {}
     for name in CLASSES:
         messages = rows[name] = {PIPELOOM: []}
         full = rows[f"{name}, full Plan"] = {PIPELOOM: []}
         for turn in range(args.rounds):
-            if turn == args.rounds // 2 and PYTORCH in (args.runners or [PYTORCH]):
+            if turn == args.rounds // 2 and PYTORCH in args.runners:
                 messages[PYTORCH] = [plan_in_pytorch(name, *size) * 1e3]
             messages[PIPELOOM].append(plan(name, *size, "messages")["seconds"] * 1e3)
             full[PIPELOOM].append(plan(name, *size, "plan")["seconds"] * 1e3)
-            if with_python:
+            if PYTHON in args.runners:
                 messages.setdefault(PYTHON, []).append(plan_in_python(name, *size) * 1e3)
     harness.compare("planning, ms", rows)
     print()

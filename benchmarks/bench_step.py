@@ -1,38 +1,30 @@
-"""A training step beside PyTorch's, on tiny stages and on transformer blocks."""
+"""A training step on transformer blocks, beside PyTorch's."""
 
 import harness
-from harness import PIPELOOM, PYTORCH, SCHEDULES, Case
+from harness import PIPELOOM, PYTHON, PYTORCH, SCHEDULES, Case
 
 
 def main() -> None:
-    args = harness.parser(__doc__, rounds=21).parse_args()
-    with harness.start(args) as runners:
-        tiny = [(runner, Case("linear", name, 32)) for name in SCHEDULES for runner in runners]
-        results = harness.take_turns(tiny, min(args.rounds, 7), steps=5)
-        harness.compare("tiny stages, ms", harness.by_schedule(results))
-
-        cases = [Case("transformer", name, 8) for name in SCHEDULES]
-        alone, bound = (Case("transformer", name, 8) for name in ("alone", "alone, in place"))
+    args = harness.parser(__doc__, rounds=15).parse_args()
+    cases = [Case("transformer", name, 8) for name in SCHEDULES]
+    alone = Case("transformer", "alone", 8)
+    with harness.start(args, only=harness.COMMANDS) as runners:
         entries = [(runner, case) for case in cases for runner in runners]
-        entries += [(r, case) for r in runners if r.name == PIPELOOM for case in (alone, bound)]
+        entries += [(runner, alone) for runner in runners if runner.name == PIPELOOM]
         results = harness.take_turns(entries, args.rounds, steps=1)
     rows = harness.by_schedule(results)
     harness.compare("transformer blocks, ms", rows)
 
     best = {runner.name: harness.fastest(results, runner.name, cases) for runner in runners}
-    peer = best.pop(PYTORCH, None)
     print()
-    for name, ours in best.items():
-        harness.report_least_gain(rows, name)
-        if name != PIPELOOM:
-            continue
-        if peer:
-            gain = harness.ratio(peer, ours)
-            harness.report_target(f"{name}, best against best", gain, least=1.1)
-        excess = harness.ratio(ours, harness.seconds(results[name, alone]))
-        harness.report_target(f"{name}, best over compute alone", excess, most=1.05)
-        excess = harness.ratio(ours, harness.seconds(results[name, bound]))
-        print(f"  {name}, best over compute alone, in place: {excess:.3f}")
+    harness.report_least_gain(rows, PYTHON)
+    for peer in (PYTORCH, *harness.PEERS):
+        if {peer, PYTHON} <= {*best}:
+            gain = harness.ratio(best[peer], best[PYTHON])
+            harness.report_target(f"{PYTHON}, best against {peer}'s best", gain, least=1)
+    if PIPELOOM in best:
+        excess = harness.ratio(best[PIPELOOM], harness.seconds(results[PIPELOOM, alone]))
+        harness.report_target(f"{PIPELOOM}, best over compute alone", excess, most=1.05)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 
 import pipeloom
-from harness import BIN
+from harness import BIN, report_target
 from streams_model import Times, ideal_step, pytorch_rows, pytorch_step
 
 # F, I and W of a stage in milliseconds, on A100s, from Qi et al., "Zero Bubble Pipeline
@@ -160,6 +160,18 @@ def main() -> int:
         if short := select(mode, 0, 0.25):
             groups = {name: [r for r in short if r.schedule == name] for name in args.schedules}
             print_table(f"{label}, up to 0.25", groups | {"all": short})
+
+    def mean(chosen: list[Result], peer: str) -> float:
+        return statistics.mean(each.step / getattr(each, peer) for each in chosen)
+
+    print()
+    for mode, label in modes.items():
+        if short := select(mode, 0, 0.25):
+            report_target(f"{label}, up to 0.25, over simulate", mean(short, "simulated"), most=1.01)
+            report_target(f"{label}, up to 0.25, over PyTorch", mean(short, "pytorch"), most=1)
+    if half := select("link", 0.5, 0.5):
+        report_target("a queue a link, 0.5, over simulate", mean(half, "simulated"), most=1.03)
+    report_target("a queue a link, slower cases", sum(map(is_slower, select("link", 0, 1))), most=0)
     return 0
 
 

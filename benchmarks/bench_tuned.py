@@ -67,7 +67,7 @@ def main() -> None:
         cases = {PYTORCH: even, PIPELOOM: [even[-1], tuned], PYTHON: [tuned]}
         with harness.start(args, only=cases) as runners:
             entries = [(runner, case) for runner in runners for case in cases[runner.name]]
-            results = harness.take_turns(entries, args.rounds, steps=1, warm_up=1)
+            results = harness.take_turns(entries, args.rounds, steps=1)
     rows = harness.by_schedule(results)
     harness.compare("step, ms", {Path(label).stem: row for label, row in rows.items()})
 

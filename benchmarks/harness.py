@@ -27,21 +27,24 @@ SCHEDULES = ("1f1b", "interleaved", "zb-v")
 PYTORCH = "pytorch"
 PIPELOOM = "pipeloom"
 PYTHON = "python"
-# Every runner but the peer gets a column of its own and one with its ratio to the peer.
+# The optional peers of peers.py, and the schedules that each has.
+PEERS = {"megatron": ("1f1b", "interleaved"), "deepspeed": ("1f1b",)}
+TORCH_WORKER = [sys.executable, str(HERE / "torch_worker.py")]
 COMMANDS = {
-    PYTORCH: [sys.executable, str(HERE / "torch_worker.py"), "torch.distributed.pipelining"],
+    PYTORCH: [*TORCH_WORKER, "torch.distributed.pipelining"],
+    **{name: [*TORCH_WORKER, name] for name in PEERS},
+    PYTHON: [*TORCH_WORKER, "pipeloom.pipelining"],
     PIPELOOM: [str(BIN / "bench_worker")],
-    PYTHON: [sys.executable, str(HERE / "torch_worker.py"), "pipeloom.pipelining"],
 }
+USUAL = PYTORCH, PYTHON, PIPELOOM
 
 
 @dataclass(frozen=True)
 class Case:
     # linear, norm, transformer or gpt.
     model: str
-    # A schedule's name or file. "alone" is a rank's compute without messages or waits, and
-    # "alone, in place" the same with our backward; "B" and "I+W" time only the backward of the
-    # model's first layer.
+    # A schedule's name or file. "alone" is a rank's compute without messages or waits; "B" and
+    # "I+W" time only the backward of the model's first layer.
     schedule: str
     microbatches: int
     # A file from `pipeloom tune --layers`, or "even".
@@ -72,8 +75,9 @@ def free_port() -> int:
 
 
 class Runner:
-    def __init__(self, name: str, ranks: int, device: str, variables: Mapping[str, str]):
+    def __init__(self, name: str, ranks: int, device: str, variables: Mapping[str, str], batch: bool = False):
         self.name = name
+        self.batch = batch
         shared = {
             **os.environ,
             **variables,
@@ -94,6 +98,16 @@ class Runner:
             )
             for rank in range(ranks)
         ]
+
+    def has(self, case: Case) -> bool:
+        return case.schedule in PEERS.get(self.name, [case.schedule])
+
+    def _batch_gloo(self) -> None:
+        """Does from outside what pipeloom.stop_gloo_preempting() does, for any runtime."""
+        for process in self.processes:
+            for task in Path(f"/proc/{process.pid}/task").iterdir():
+                if (task / "comm").read_text() == "gloo_tcp_loop\n":
+                    os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
 
     def close(self) -> None:
         for process in self.processes:
@@ -117,6 +131,8 @@ class Runner:
 
     def run(self, case: Case, steps: int) -> Sample:
         answers = self._ask("run", steps, *astuple(case))
+        if self.batch:
+            self._batch_gloo()
         figures = {key: max(answer[key] for answer in answers) for key in answers[0]}
         figures["gradients"] = sum(answer["gradients"] for answer in answers)
         return Sample(**figures)
@@ -136,7 +152,11 @@ def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
         "--runners",
         nargs="+",
         choices=COMMANDS,
-        help="the default is all, leaving out our Python interface if it is not built",
+        default=USUAL,
+        help=f"the default is {' '.join(USUAL)}; the others need benchmarks/peers.txt",
+    )
+    result.add_argument(
+        "--batch-gloo", action="store_true", help="put every runner's Gloo under SCHED_BATCH"
     )
     return result
 
@@ -147,27 +167,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def has_python_interface() -> bool:
-    """Looks for the module without importing it, which would load torch."""
-    probe = "from importlib.util import find_spec; assert find_spec('pipeloom.pipelining')"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
-
-
 @contextmanager
 def start(
     args: argparse.Namespace,
     ranks: int = 2,
-    only: Iterable[str] = COMMANDS,
+    only: Iterable[str] = USUAL,
     variables: Mapping[str, str] | None = None,
 ) -> Iterator[list[Runner]]:
     """Starts those of the runners `only` that `args` asks for."""
-    names = [name for name in only if name in (args.runners or COMMANDS)]
-    if PYTHON in names and not args.runners and not has_python_interface():
-        names.remove(PYTHON)
+    names = [name for name in only if name in args.runners]
     with ExitStack() as stack:
         runners = []
         for name in names:
-            runners.append(Runner(name, ranks, args.device, variables or {}))
+            runners.append(Runner(name, ranks, args.device, variables or {}, args.batch_gloo))
             stack.callback(runners[-1].close)
         yield runners
 
@@ -176,13 +188,17 @@ Results = dict[tuple[str, Case], list[Sample]]
 
 
 def take_turns(
-    entries: Sequence[tuple[Runner, Case]], rounds: int, steps: int, warm_up: int = 2
+    entries: Sequence[tuple[Runner, Case]], rounds: int, steps: int, warm_up: int = 4
 ) -> Results:
-    """Gives every entry a turn in each round, in an order that reverses, after a warm-up."""
+    """Gives every entry a turn in each round, in an order that reverses, after a warm-up.
+
+    Four steps are enough for our executor to have measured its costs.
+    """
+    entries = [(runner, case) for runner, case in entries if runner.has(case)]
     expected: dict[tuple[str, int], float] = {}
     for runner, case in entries:
         gradients = runner.run(case, warm_up).gradients
-        if case.schedule.startswith("alone"):
+        if case.schedule == "alone":
             continue
         first = expected.setdefault((case.model, case.microbatches), gradients)
         if not math.isclose(gradients, first, rel_tol=1e-3):
@@ -200,7 +216,8 @@ def seconds(samples: Iterable[Sample]) -> list[float]:
 
 def fastest(results: Results, name: str, cases: Iterable[Case]) -> list[float]:
     """Returns the times of that one of `cases` whose median is the least."""
-    return min((seconds(results[name, case]) for case in cases), key=statistics.median)
+    ran = (seconds(results[name, case]) for case in cases if (name, case) in results)
+    return min(ran, key=statistics.median)
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> float:
@@ -233,16 +250,17 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def compare(title: str, rows: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
-    """Prints values by row and runner, and how many times smaller ours are than the peer's."""
+    """Prints values by row and runner, and how many times smaller ours are than the peers'."""
     names = [name for name in COMMANDS if any(name in row for row in rows.values())]
-    ours = [name for name in names if name != PYTORCH] if PYTORCH in names else []
-    table = [[title, *names, *(f"{PYTORCH}/{name}" for name in ours)]]
+    pairs = [(peer, PYTHON) for peer in (PYTORCH, *PEERS)] + [(PYTORCH, PIPELOOM)]
+    pairs = [pair for pair in pairs if {*pair} <= {*names}]
+    table = [[title, *names, *map("/".join, pairs)]]
     for label, row in rows.items():
         ratios = (
-            f"{ratio(row[PYTORCH], row[name]):.2f}"
-            if PYTORCH in row and name in row and all(row[name])
+            f"{ratio(row[peer], row[ours]):.2f}"
+            if peer in row and ours in row and all(row[ours])
             else "-"
-            for name in ours
+            for peer, ours in pairs
         )
         table.append([label, *(spread(row[n]) if n in row else "-" for n in names), *ratios])
     print_table(table)

@@ -1,6 +1,7 @@
-"""One rank of a runner that has the interface of torch.distributed.pipelining.
+"""One rank of a runner in Python.
 
-Usage: torch_worker.py MODULE DEVICE. harness.py describes what it reads and writes.
+Usage: torch_worker.py RUNTIME DEVICE. RUNTIME is one of peers.py, or a module with the interface of
+torch.distributed.pipelining. harness.py describes what the worker reads and writes.
 PIPELOOM_BENCH_SHAPES=static passes that option to pipeloom.pipelining.
 """
 
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+import peers
 import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import _backward
@@ -159,7 +161,7 @@ def measure(work: Work, steps: int, device: torch.device) -> dict[str, float]:
 
 
 def main() -> None:
-    api = importlib.import_module(sys.argv[1])
+    runtime = sys.argv[1]
     device = torch.device("cpu")
     if sys.argv[2] == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -179,10 +181,13 @@ def main() -> None:
         key = tuple(fields[1:])
         if key not in cases:
             model, schedule, count, layers = key
-            if schedule in ("B", "I+W"):
-                backward = our_backward if api.__name__ == OURS else pytorchs_backward
+            if runtime in peers.RUNTIMES:
+                cases[key] = Work(*peers.RUNTIMES[runtime](MODELS[model], schedule, int(count)))
+            elif schedule in ("B", "I+W"):
+                backward = our_backward if runtime == OURS else pytorchs_backward
                 cases[key] = backward(MODELS[model], schedule == "I+W", device)
             else:
+                api = importlib.import_module(runtime)
                 cases[key] = pipeline(api, MODELS[model], schedule, int(count), layers, device)
         print(json.dumps(measure(cases[key], int(fields[0]), device)), flush=True)
 

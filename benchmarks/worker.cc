@@ -68,8 +68,8 @@ class Worker {
       const int microbatches = std::stoi(fields[4]);
       if (schedule == "B" || schedule == "I+W") {
         work = Backward(model, /*split=*/schedule != "B");
-      } else if (schedule == "alone" || schedule == "alone, in place") {
-        work = Alone(model, microbatches, /*in_place=*/schedule != "alone");
+      } else if (schedule == "alone") {
+        work = Alone(model, microbatches);
       } else {
         work = Pipeline(model, schedule, microbatches, fields[5]);
       }
@@ -107,9 +107,8 @@ class Worker {
     return work;
   }
 
-  // This rank's even share of the layers: on plain autograd, or with our
-  // backward, which adds to the gradients in place.
-  Work Alone(const Model& model, int microbatches, bool in_place) const {
+  // This rank's even share of the layers, on plain autograd.
+  Work Alone(const Model& model, int microbatches) const {
     const Stage stage = model.MakeStage(
         world_.rank, model.SplitEvenly(world_.size).stages[world_.rank]);
     const bool first = world_.rank == 0;
@@ -122,15 +121,8 @@ class Worker {
     return {.weights = stage.parameters, .step = [=] {
               const at::Tensor& x = batch.inputs[0];
               for (int i = 0; i < microbatches; ++i) {
-                if (!in_place) {
-                  forward(x.detach().requires_grad_(!first))
-                      .backward(last ? at::Tensor() : batch.targets[0]);
-                  continue;
-                }
-                Tape tape;
-                const at::Tensor y = forward(first ? x : tape.Watch(x));
-                tape.SetOutputs({y});
-                tape.Backward({last ? at::ones_like(y) : batch.targets[0]});
+                forward(x.detach().requires_grad_(!first))
+                    .backward(last ? at::Tensor() : batch.targets[0]);
               }
             }};
   }

@@ -23,7 +23,7 @@ bool IsPost(const FlightEntry& entry) {
          entry.kind == FlightKind::kCollective;
 }
 
-// The entry at the head of the comm stream, or of the compute stream.
+// The first unfinished entry of all queues, or of the compute stream.
 std::optional<Position> StreamHead(Entries entries, bool comm,
                                    FlightTime moment) {
   FlightTime free_since = 0;
@@ -34,7 +34,7 @@ std::optional<Position> StreamHead(Entries entries, bool comm,
       return Position{works ? What::kWorking : What::kWaiting, &entry, true,
                       std::max(free_since, entry.start), entry.done};
     }
-    free_since = entry.done;
+    free_since = std::max(free_since, entry.done);
   }
   return std::nullopt;
 }
@@ -75,7 +75,9 @@ Position Locate(const FlightRecord& record, FlightTime moment,
   const bool works =
       position.what == What::kWorking || position.what == What::kBetween;
   if (position.what != What::kWaiting && !works) return position;
-  // Transfers run in order, so the first unfinished one holds up the rest.
+  // Whatever its queue, the first unfinished transfer is surely running, and
+  // waits for nothing later in the ranks' one order. Another queue's first may
+  // not have been launched.
   std::optional<Position> head = StreamHead(past, /*comm=*/true, moment);
   // Posting may block too, until the partner has come.
   if (!head && position.what == What::kWorking && IsPost(*position.entry) &&
@@ -136,7 +138,11 @@ std::vector<int> Partners(const FlightIdentity& identity,
         ranks = identity.shards[collective.subject];
       }
       break;
-    default:
+    case CollectiveKind::kCosts:
+      return Partners(identity);
+    case CollectiveKind::kTiedGradients:
+    case CollectiveKind::kGradientNorm:
+    case CollectiveKind::kLoss:
       for (int rank : collective.ranks) ranks.push_back(identity.members[rank]);
       if (ranks.empty()) ranks = identity.members;
   }
@@ -240,6 +246,7 @@ std::string Place(const FlightEntry& entry) {
       indexed ? absl::StrCat("stage ", action.stage, ", microbatch ",
                              action.microbatch, ", ")
               : "",
+      entry.queue != 0 ? absl::StrCat("queue ", entry.queue, ", ") : "",
       entry.training ? "step " : "evaluation before step ", entry.step, ")");
 }
 

@@ -213,8 +213,10 @@ void BindSchedule(py::module_& module) {
                                    timeline.bubble, timeline.peak_memory, rows);
            })
       .def("lower",
-           [](const Schedule& s, const Costs& costs) {
-             return Run([&] { return Lower(s, {.costs = costs}); });
+           [](const Schedule& s, const Costs& costs, String streams) {
+             const StreamMode mode = Get(ParseStreamMode(streams));
+             return Run(
+                 [&] { return Lower(s, {.costs = costs, .streams = mode}); });
            })
       .def("print", [](const Schedule& s, String format, bool comms,
                        const Costs& costs, String queues, const Selected& ranks,

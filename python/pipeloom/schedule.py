@@ -206,9 +206,9 @@ class Schedule:
     def simulate(self, costs: CostsLike = None) -> Timeline:
         return Timeline(*self._value.simulate(native_costs(costs)))
 
-    def lower(self, costs: CostsLike = None) -> Plan:
+    def lower(self, costs: CostsLike = None, *, streams: Literal["one", "link"] = "one") -> Plan:
         """The checked Plan. Raises ScheduleError for an invalid schedule."""
-        return Plan(self._value.lower(native_costs(costs)))
+        return Plan(self._value.lower(native_costs(costs), streams))
 
     def draw(
         self,

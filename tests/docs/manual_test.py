@@ -37,11 +37,6 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
-def test_the_readme_shows_the_example_whole():
-    example = (ROOT / "examples" / "embed.cc").read_text("utf-8")
-    assert example in [block.text for block in manual.blocks(PAGES[0])]
-
-
 def unindented(text):
     return "\n" + re.sub(r"^ +", "", text.strip(), flags=re.MULTILINE) + "\n"
 

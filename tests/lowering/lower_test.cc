@@ -145,10 +145,11 @@ TEST(LowerTest, OnlyAPlanThatAsksSendsShapes) {
             ActionsOf(announced, StepKind::kTransfer));
 }
 
-TEST(LowerTest, AStagesReductionStartsBeforeTheRanksOtherStageHasFinished) {
+TEST(LowerTest, OnTheHostAReductionStartsBeforeTheOtherStageHasFinished) {
   const RankPlan rank =
       Must(Lower(Must(LoadSchedule("interleaved:p=2,m=4,v=2")),
-                 {.collectives = {.data_parallel = true}}))
+                 {.collectives = {.data_parallel = true,
+                                  .reduce_at_once = true}}))
           .ranks[0];
   const auto first = [&](StepKind kind) {
     return std::ranges::find(rank.steps, kind, &PlanStep::kind) -

@@ -2,11 +2,11 @@
 
 import json
 
+import pipeloom
 import torch
 from ranks import assert_same_gradients, chain, data, mse, on_ranks, twins
 from torch.distributed.pipelining import PipelineStage
 
-import pipeloom
 from docs import manual
 
 SCHEDULES = manual.sample("schedules")
@@ -47,6 +47,17 @@ def test_a_generator_and_a_live_schedule():
         stages = [PipelineStage(parts[i], i, 4, torch.device("cpu")) for i in (rank, rank + 2)]
         live = run(LIVE, pipeloom=pipeloom, torch=torch, stages=stages, loss_fn=mse)["schedule"]
         assert pipeloom.from_torch(live).stages_of(rank) == [rank, rank + 2]
+
+
+def test_the_readme():
+    @on_ranks(2)
+    def _(rank):
+        parts, reference = twins(4)
+        x, y = data(8)
+        mse(chain(reference, x), y).backward()
+        stages = [parts[rank], parts[3 - rank]]
+        run(manual.sample("readme"), pipeloom=pipeloom, stages=stages, loss_fn=mse, x=x, y=y)
+        assert_same_gradients(parts, reference, [rank, 3 - rank])
 
 
 def test_hooks_and_observers(tmp_path, monkeypatch):

@@ -131,7 +131,7 @@ def test_one_script_gives_the_same_under_both_imports(on, tmp_path, mode):
     if mode is not None and "PIPELOOM_SEEDS" not in os.environ:
         cases = [("1F1B" if mode == "tp" else "DualPipeV", None)]
 
-    @on_ranks(2 if mode is None else 4, on, overlapping=True)
+    @on_ranks(2 if mode is None else 4, on)
     def _(rank):
         mesh = mode and init_device_mesh(device().type, (2, 2), mesh_dim_names=("pp", "inner"))
         for name, file in cases:
@@ -494,7 +494,7 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @everywhere
 def test_replicas_reduce_once_in_a_step(on, wrapper):
-    @on_ranks(4, on, overlapping=True)
+    @on_ranks(4, on)
     def _(rank):
         mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("pp", "dp"))
         index, replica = divmod(rank, 2)
@@ -551,7 +551,7 @@ def test_replicas_reduce_once_in_a_step(on, wrapper):
 
 @everywhere
 def test_fsdp_sums_split_backwards_in_its_reduce_dtype(on):
-    @on_ranks(1, on, overlapping=True)
+    @on_ranks(1, on)
     def _(rank):
         mesh = init_device_mesh(device().type, (1,))
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float64)
@@ -572,7 +572,7 @@ def test_fsdp_sums_split_backwards_in_its_reduce_dtype(on):
 
 @everywhere
 def test_uneven_shards_and_a_dtensor_loss_cross(on):
-    @on_ranks(4, on, overlapping=True)
+    @on_ranks(4, on)
     def _(rank):
         mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("pp", "tp"))
         parts, reference = twins(4, linear)

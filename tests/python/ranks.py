@@ -28,6 +28,7 @@ PATIENCE = 600
 everywhere = pytest.mark.parametrize("on", ["cpu", "sim-c10d", "sim-nccl"])
 
 _on = "cpu"
+_machines = []
 
 
 def device():
@@ -38,12 +39,17 @@ def transport():
     return "nccl" if _on == "sim-nccl" else "c10d"
 
 
+def report():
+    """What the simulated machine has found so far."""
+    return _machines[0].report()
+
+
 def seed(number):
     """Simulated ranks share the CPU's generator, so all that is random is drawn on device()."""
     (torch if _on == "cpu" else torch.sim).manual_seed(number)
 
 
-def _simulate(size, body, overlapping):
+def _simulate(size, body, ordered):
     from pipeloom._simulated import Machine
 
     def seeded(rank):
@@ -53,14 +59,15 @@ def _simulate(size, body, overlapping):
     # Each test has its own timing, and about half have the implicit launch order.
     first = zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].rpartition("::")[2].encode()) % 12
     for number in range(first, first + min(12, int(os.environ.get("PIPELOOM_SEEDS", 1)))):
-        machine = Machine(size, seed=number, implicit_launch_order=overlapping or number % 12 > 5)
+        implicit = number % 12 > 5 if ordered is None else ordered
+        _machines[:] = [machine := Machine(size, seed=number, implicit_launch_order=implicit)]
         try:
             machine.run(seeded)
         finally:
             machine.check()
 
 
-def _main(rank, size, folder, body, report, on, overlapping):
+def _main(rank, size, folder, body, pipe, on, ordered):
     global _on
     _on = on
     try:
@@ -73,20 +80,20 @@ def _main(rank, size, folder, body, report, on, overlapping):
             dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
             body(rank)
         else:
-            _simulate(size, body, overlapping)
-        report.send(None)
+            _simulate(size, body, ordered)
+        pipe.send(None)
     except BaseException:
-        report.send(traceback.format_exc())
+        pipe.send(traceback.format_exc())
     # Peers may still be reading from this rank.
-    report.recv()
+    pipe.recv()
     os._exit(0)
 
 
-def on_ranks(size, on="cpu", overlapping=False):
+def on_ranks(size, on="cpu", ordered=None):
     """A decorator that runs `body(rank)` at once, and fails with the first rank's error.
 
-    On the simulated accelerator a race, a misuse of NCCL or a deadlock fails it too. Stages with
-    collectives of their own are `overlapping`, and always get the implicit launch order.
+    On the simulated accelerator a race, a misuse of NCCL or a deadlock fails it too. There
+    `ordered` turns the implicit launch order on or off, which is otherwise left to the seed.
     """
 
     def run(body):
@@ -97,7 +104,7 @@ def on_ranks(size, on="cpu", overlapping=False):
             try:
                 for rank in range(size if on == "cpu" else 1):
                     ours, theirs = context.Pipe()
-                    arguments = rank, size, folder, body, theirs, on, overlapping
+                    arguments = rank, size, folder, body, theirs, on, ordered
                     process = context.Process(target=_main, args=arguments)
                     process.start()
                     theirs.close()

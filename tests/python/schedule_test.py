@@ -7,9 +7,8 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-import pytest
-
 import pipeloom
+import pytest
 from pipeloom import Action, Costs, Schedule, ScheduleError
 
 CROSSED = [

@@ -78,7 +78,7 @@ def selftest(tmp_path):
 def test_every_check_holds_on_the_simulated_accelerator(selftest):
     verdicts, output = selftest("--device", "sim", *PATIENT, status=0)
     assert set(verdicts.values()) == {"ok"}
-    for name in "zb-v", "bf16", "fsdp2", "timing", "abort":
+    for name in "zb-v", "bf16", "fsdp2", "measured-costs", "links", "timing", "abort":
         assert {f"c10d/{name}", f"nccl/{name}"} <= verdicts.keys()
     assert re.search(r"passed; .* on sim .* through c10d and nccl\n$", output)
     assert len(re.findall("^ok +start", output, re.MULTILINE)) == 2

@@ -44,15 +44,16 @@ bool ReleaseEarly(Steps& steps, int position) {
   return true;
 }
 
-// Swaps a receive with the rank's next one into another slot. Two into one slot
-// differ only in name.
+// Swaps a receive with its queue's next one into another slot. Two into one
+// slot differ only in name.
 bool SwapReceives(Steps& steps, int position) {
   const auto is_receive = [](const PlanStep& step) {
     return step.kind == StepKind::kTransfer && IsRecv(step.action.kind);
   };
   const auto first = steps.begin() + position;
   const auto second = std::find_if(first + 1, steps.end(), [&](auto& step) {
-    return is_receive(step) && step.index != first->index;
+    return is_receive(step) && step.index != first->index &&
+           step.queue == first->queue;
   });
   if (!is_receive(*first) || second == steps.end()) return false;
   std::swap(first->action, second->action);
@@ -67,7 +68,10 @@ std::string Symptom(Scenario scenario, const Plan& plan,
   scenario.options.edit_plan = [&](Plan& lowered) {
     if (lowered.sends_shapes == plan.sends_shapes) lowered = plan;
   };
-  sim::Machine machine({.devices = plan.num_ranks(), .seed = seed});
+  sim::Machine machine(
+      {.devices = plan.num_ranks(),
+       .seed = seed,
+       .implicit_launch_order = scenario.options.streams == StreamMode::kLink});
   // A step finds its stream busy, as it does behind an optimiser.
   scenario.on_start = [](Executor& executor) {
     executor.hooks().AddPre([](const HookEvent& event) {
@@ -98,7 +102,7 @@ std::string Symptom(Scenario scenario, const Plan& plan,
   return Agree(outcome, expected) ? "nothing" : "wrong gradients";
 }
 
-void TryEverywhere(const Mutation& mutate) {
+void TryEverywhere(const Mutation& mutate, StreamMode streams) {
   std::vector<std::string> schedules = {"1f1b:p=2,m=3", "zb-v:p=2,m=2"};
   if (Seeds(1) > 1) {
     schedules.insert(schedules.end(),
@@ -116,6 +120,7 @@ void TryEverywhere(const Mutation& mutate) {
         return w.mm(x.tanh().t()).t();
       };
     };
+    scenario.options.streams = streams;
     scenario.options.timeout = std::chrono::seconds(20);
     for (Op& op : scenario.ops) op.options.max_grad_norm = 0.1;
     const Outcome expected = RunUnpipelined(scenario);
@@ -125,7 +130,9 @@ void TryEverywhere(const Mutation& mutate) {
     spy.on_start = [&](Executor& executor) {
       if (executor.transport().rank() == 0) sound = executor.plan();
     };
-    ASSERT_TRUE(MatchesUnpipelined(spy));
+    sim::Machine machine({.devices = scenario.schedule.num_ranks(),
+                          .implicit_launch_order = true});
+    ASSERT_TRUE(MatchesUnpipelined(spy, ClusterOn(machine)));
     ASSERT_EQ(Symptom(scenario, sound, expected, seed), "nothing");
 
     for (int rank = 0; rank < sound.num_ranks(); ++rank) {
@@ -147,9 +154,19 @@ void TryEverywhere(const Mutation& mutate) {
   std::puts(absl::StrJoin(counts, "\n", absl::PairFormatter(": ")).c_str());
 }
 
-TEST(BrokenPlansTest, ADeletedWait) { TryEverywhere(DeleteWait); }
-TEST(BrokenPlansTest, AnEarlyRelease) { TryEverywhere(ReleaseEarly); }
-TEST(BrokenPlansTest, SwappedReceives) { TryEverywhere(SwapReceives); }
+class BrokenPlansTest : public testing::TestWithParam<StreamMode> {};
+
+TEST_P(BrokenPlansTest, ADeletedWait) { TryEverywhere(DeleteWait, GetParam()); }
+TEST_P(BrokenPlansTest, AnEarlyRelease) {
+  TryEverywhere(ReleaseEarly, GetParam());
+}
+TEST_P(BrokenPlansTest, SwappedReceives) {
+  TryEverywhere(SwapReceives, GetParam());
+}
+
+INSTANTIATE_TEST_SUITE_P(, BrokenPlansTest,
+                         testing::Values(StreamMode::kOne, StreamMode::kLink),
+                         [](const auto& info) { return ToString(info.param); });
 
 }  // namespace
 }  // namespace pipeloom::test

@@ -60,9 +60,11 @@ Clock::duration RunFault(uint64_t seed) {
                         .implicit_launch_order = true,
                         .peers_see_abort = random() % 2 == 0});
   std::vector<ExecutorOptions> options(
-      world, {.shapes = dynamic ? Shapes::kDynamic : Shapes::kStatic,
-              .share_loss = share_loss,
-              .flight_recorder = {.folder = folder.path}});
+      world,
+      {.shapes = dynamic ? Shapes::kDynamic : Shapes::kStatic,
+       .streams = seed / 4 % 2 == 0 ? StreamMode::kLink : StreamMode::kOne,
+       .share_loss = share_loss,
+       .flight_recorder = {.folder = folder.path}});
   const auto join = [&](int first, int stride, int count, auto field) {
     std::vector<int> ranks(count);
     for (int i = 0; i < count; ++i) ranks[i] = first + i * stride;
@@ -89,7 +91,8 @@ Clock::duration RunFault(uint64_t seed) {
       case Fault::kEndlessKernel:
         return sim::LaunchEndlessKernel(machine.device(victim));
       case Fault::kFailedCall:
-        return machine.FailCall(victim, seed % 8 < 4 ? "ncclSend" : "ncclRecv");
+        return machine.FailCall(victim,
+                                seed % 16 < 8 ? "ncclSend" : "ncclRecv");
       case Fault::kAsyncError:
         return machine.InjectAsyncError(victim);
       case Fault::kException:
@@ -116,7 +119,8 @@ Clock::duration RunFault(uint64_t seed) {
   });
   OnThreads(world, [&](int rank) {
     SmallRank job(schedule, std::move(options[rank]));
-    EXPECT_OK(job.Steps(1));
+    // Some faults strike around the switch of Plans, and some after it.
+    EXPECT_OK(job.Steps(1 + static_cast<int>(seed % 5)));
     EXPECT_OK(job.executor().Synchronize());
     executors[rank] = &job.executor();
     warm.arrive_and_wait();
@@ -144,10 +148,10 @@ Clock::duration RunFault(uint64_t seed) {
 
 TEST(AcceleratorFaultTest, SurvivorsEndAndTheCulpritIsNamed) {
   Clock::duration longest = -kTimeout;
-  for (int seed = 0; seed < test::Seeds(4); ++seed) {
+  for (int seed = 0; seed < test::Seeds(8); ++seed) {
     longest = std::max(longest, RunFault(seed));
   }
-  std::cout << test::Seeds(4) << " faults; longest overrun "
+  std::cout << test::Seeds(8) << " faults; longest overrun "
             << std::chrono::duration<double>(longest).count() << " s\n";
 }
 

@@ -179,12 +179,13 @@ class EveryScheduleTest : public testing::TestWithParam<std::string> {};
 
 TEST_P(EveryScheduleTest, TrainsWithNoRaceAndNoHang) {
   Job job =
-      MakeJob(GetParam() + ":p=2,m=3", std::min(Seeds(3), kSeedsPerStart));
-  for (int done = 0; done < Seeds(3); done += job.steps) {
-    const uint64_t seed = done + GetParam().size();
+      MakeJob(GetParam() + ":p=2,m=3", std::min(Seeds(4), kSeedsPerStart));
+  // Without the implicit launch order, a fence keeps the messages apart.
+  for (int run = 0; run / 2 * job.steps < Seeds(4); ++run) {
+    const uint64_t seed = run / 2 * job.steps + GetParam().size();
     SCOPED_TRACE(absl::StrCat("from seed ", seed));
     sim::Machine machine(
-        {.devices = 4, .seed = seed, .implicit_launch_order = true});
+        {.devices = 4, .seed = seed, .implicit_launch_order = run % 2 == 0});
     job.before_step = [&](int step) { machine.Reseed(seed + step); };
     const Cluster cluster =
         ClusterOn(machine, seed % 2 == 0 ? Wire::kNccl : Wire::kC10d);
@@ -196,13 +197,9 @@ TEST_P(EveryScheduleTest, TrainsWithNoRaceAndNoHang) {
 INSTANTIATE_TEST_SUITE_P(, EveryScheduleTest,
                          testing::ValuesIn(TrainingSchedules()));
 
-TEST(TensorParallelTest, IsRefusedWithoutAnImplicitLaunchOrder) {
+TEST(TensorParallelTest, AGroupThatIsNotDeclaredGetsNoFence) {
   const Job job = MakeJob("1f1b:p=2,m=3");
   sim::Machine machine({.devices = 4});
-  EXPECT_THAT(RunAll(ClusterOn(machine), {&job, &job}),
-              testing::Each(FailsWith("two communicators run at once")));
-  EXPECT_OK(machine.Check());
-  // And rightly so, as a group that the executor is not told of shows.
   RunAll(ClusterOn(machine), {&job, &job}, /*declare=*/false);
   EXPECT_THAT(machine.Check(), FailsWith("two communicators have unordered"));
 }

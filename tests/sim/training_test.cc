@@ -59,18 +59,23 @@ TEST_P(EveryScheduleTest, TrainsWithNoRaceAndNoHang) {
         return x.mm(w);
       };
     };
-    // The first step learns the shapes. Small gradients keep the others stable.
-    const int seeds_per_start = std::min(Seeds(2), kSeedsPerStart);
+    // The first step learns the shapes, and the fourth ends in another Plan.
+    // Small gradients keep the steps stable.
+    const int seeds_per_start = std::min(Seeds(4), kSeedsPerStart);
     scenario.ops.resize(1 + seeds_per_start, scenario.ops[1]);
     for (Op& op : scenario.ops) op.options.loss_scale = 1e-3;
     const Outcome expected = RunUnpipelined(scenario);
-    for (int done = 0; done < Seeds(2); done += seeds_per_start) {
-      for (Wire wire : {Wire::kNccl, Wire::kC10d}) {
+    for (int done = 0; done < Seeds(4); done += seeds_per_start) {
+      for (int variant = 0; variant < 4; ++variant) {
+        const Wire wire = variant % 2 == 0 ? Wire::kNccl : Wire::kC10d;
+        const bool links = variant >= 2;
         // So that even the quick share has every timing.
         const uint64_t seed = done + GetParam() + 2 * ranks;
         SCOPED_TRACE(absl::StrCat(scenario.schedule.name, ", from seed ", seed,
-                                  wire == Wire::kC10d ? ", c10d" : ", nccl"));
-        sim::Machine machine({.devices = ranks, .seed = seed});
+                                  wire == Wire::kC10d ? ", c10d" : ", nccl",
+                                  links ? ", links" : ""));
+        sim::Machine machine(
+            {.devices = ranks, .seed = seed, .implicit_launch_order = links});
         scenario.on_result = [&](Executor& executor, int op,
                                  const StepResult&) {
           if (executor.transport().rank() == 0) machine.Reseed(seed + op);
@@ -92,7 +97,8 @@ class EitherWireTest : public testing::TestWithParam<Wire> {};
 TEST_P(EitherWireTest, OrdersTheCollectivesOfSeveralCommunicators) {
   for (uint64_t seed = 0; seed < Seeds(6); ++seed) {
     SCOPED_TRACE(seed);
-    sim::Machine machine({.devices = 6, .seed = seed});
+    sim::Machine machine(
+        {.devices = 6, .seed = seed, .implicit_launch_order = seed % 7 > 3});
     Scenario scenario = WithCollectives(DefaultScenario(
         seed % 4 < 2 ? "interleaved-zb:p=3,m=3" : "1f1b:p=3,m=4"));
     if (seed % 5 == 4) scenario.options.shapes = Shapes::kDynamic;
@@ -101,9 +107,10 @@ TEST_P(EitherWireTest, OrdersTheCollectivesOfSeveralCommunicators) {
 }
 
 // The host waits of all ranks during each step.
-std::vector<int64_t> HostWaitsByStep(Scenario scenario, Wire wire) {
+std::vector<int64_t> HostWaitsByStep(Scenario scenario, Wire wire,
+                                     bool links = false) {
   const int ranks = scenario.schedule.num_ranks() * scenario.replicas;
-  sim::Machine machine({.devices = ranks});
+  sim::Machine machine({.devices = ranks, .implicit_launch_order = links});
   std::vector<int64_t> counts;
   std::barrier all(
       ranks, [&]() noexcept { counts.push_back(machine.report().host_waits); });
@@ -123,7 +130,7 @@ std::vector<int64_t> HostWaitsByStep(Scenario scenario, Wire wire) {
   return waits;
 }
 
-TEST_P(EitherWireTest, OnlyTheFirstStepMakesAHostWait) {
+TEST_P(EitherWireTest, OnlyTheFirstStepAndTheSwitchMakeAHostWait) {
   using testing::ElementsAre;
   using testing::Gt;
   for (const Generator* generator : Registry::Global().List()) {
@@ -133,9 +140,35 @@ TEST_P(EitherWireTest, OnlyTheFirstStepMakesAHostWait) {
   }
   Scenario scenario = WithCollectives(DefaultScenario("zb-h1:p=3,m=4"));
   scenario.options.seed = 1;
-  EXPECT_THAT(HostWaitsByStep(scenario, GetParam()), ElementsAre(Gt(0), 0, 0));
-  scenario.options.shapes = Shapes::kDynamic;
-  EXPECT_THAT(HostWaitsByStep(scenario, GetParam()), testing::Each(Gt(0)));
+  scenario.ops.resize(6, scenario.ops[0]);
+  for (const bool links : {false, true}) {
+    EXPECT_THAT(HostWaitsByStep(scenario, GetParam(), links),
+                ElementsAre(Gt(0), 0, 0, Gt(0), 0, 0));
+  }
+}
+
+TEST_P(EitherWireTest, ChangingShapesMakeNoHostWait) {
+  using testing::_;
+  for (const Generator* generator : Registry::Global().List()) {
+    Scenario scenario = TwoSteps(*generator, 3, 4);
+    scenario.options.shapes = Shapes::kDynamic;
+    scenario.ops.resize(6, scenario.ops[0]);
+    // Sizes rise and fall, within a step and from one to the next.
+    for (int step = 0; step < 6; ++step) {
+      Op& op = scenario.ops[step];
+      op.batch.clear();
+      op.microbatches.resize(1);
+      for (int i = 0; i < 4; ++i) {
+        op.microbatches[0].push_back(RandomBatch(
+            absl::StrCat(step, i), {1 + step + (3 * i + step) % 5}));
+      }
+    }
+    for (const bool links : {false, true}) {
+      EXPECT_THAT(HostWaitsByStep(scenario, GetParam(), links),
+                  testing::ElementsAre(_, 0, 0, _, 0, 0))
+          << generator->name;
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, EitherWireTest,

@@ -142,6 +142,7 @@ void FlightRecorder::Enter(const HookEvent& event) {
       break;
   }
   Slot& slot = Begin(event, kind);
+  slot.queue = event.queue;
   slot.is_collective = event.collective != nullptr;
   if (const Collective* collective = event.collective) {
     slot.subject_kind = static_cast<uint8_t>(collective->kind);

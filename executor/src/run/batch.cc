@@ -31,8 +31,8 @@ class Splitter {
       // Views share a version counter, so a stage that edited one microbatch in
       // place would seem to autograd to have spoilt the others.
       put(index++, piece.requires_grad() || piece.is_inference()
-                     ? piece
-                     : piece.variable_data());
+                       ? piece
+                       : piece.variable_data());
     }
     return absl::OkStatus();
   }

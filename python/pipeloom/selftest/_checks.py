@@ -86,6 +86,16 @@ def _abort(options: ExecutorOptions, context: Context) -> None:
     executor.close()
 
 
+def _has_measured(context: Context, executor: Executor) -> None:
+    costs = executor.measured_costs
+    context.expect(costs is not None, "the executor has measured no costs")
+
+
+def _has_links(context: Context, executor: Executor) -> None:
+    _has_measured(context, executor)
+    context.expect(executor.streams == "link", "the links have no queues of their own")
+
+
 def _of_transport(transport: Transport, accelerator: bool) -> Iterator[Check]:
     options: ExecutorOptions = {"transport": transport}
 
@@ -100,10 +110,20 @@ def _of_transport(transport: Transport, accelerator: bool) -> Iterator[Check]:
     yield training("tied-weights", "zb-h1", tied=True)
     yield training("recomputation", "interleaved-zb", recompute=True)
     yield training("replicas", "zb-v", replicas="pipeloom", tied=True)
+    # The fourth step ends in another Plan.
+    yield training("measured-costs", "zb-v", steps=6, inspect=_has_measured)
     yield Check(f"{transport}/timing", transport, functools.partial(time_step, options))
-    # Their collectives overlap the pipeline's messages.
-    yield training("ddp", "1f1b", replicas="ddp", drop_in=True, ordered=True)
-    yield training("fsdp2", "zb-v", replicas="fsdp2", drop_in=True, ordered=True)
+    ddp: dict[str, Any] = {"replicas": "ddp", "drop_in": True}
+    fsdp2: dict[str, Any] = {"replicas": "fsdp2", "drop_in": True, "steps": 5}
+    yield training("ddp", "1f1b", **ddp)
+    yield training("fsdp2", "zb-v", **fsdp2)
+    if accelerator:
+        links: dict[str, Any] = {"ordered": True, "steps": 5, "inspect": _has_links}
+        yield training("links", "interleaved-zb", **links)
+        yield training("links-changing-shapes", "zb-v", changing_shapes=True, **links)
+        yield training("links-replicas", "zb-v", replicas="pipeloom", tied=True, ordered=True)
+        yield training("links-ddp", "1f1b", ordered=True, **ddp)
+        yield training("links-fsdp2", "zb-v", ordered=True, **fsdp2)
     # Each abort is the last check of one kind of ranks, which then need no restart.
     abort = functools.partial(_abort, options)
     yield Check(f"{transport}/abort", transport, abort, transport == "nccl", ends_ranks=True)

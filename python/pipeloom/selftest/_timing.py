@@ -13,7 +13,7 @@ from pipeloom.selftest import _model
 from pipeloom.selftest._context import Context
 from pipeloom.selftest._training import TOLERANCES
 
-# Enough for an executor on an accelerator to have measured its costs and changed its Plan.
+# Enough for the executor to have measured its costs and changed its Plan.
 _WARM_UP_STEPS = 5
 _TIMED_STEPS = 7
 

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "pipeloom/executor/transports/c10d.h"
 #include "sim/src/device/device.h"
 
 namespace pipeloom::sim::internal {
@@ -49,7 +50,7 @@ class StreamWork final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };
 
-class Backend final : public c10d::Backend {
+class Backend final : public c10d::Backend, public C10dBackendRules {
  public:
   Backend(std::shared_ptr<Transport> wire, std::chrono::milliseconds timeout)
       : c10d::Backend(wire->rank(), wire->size()),
@@ -62,6 +63,9 @@ class Backend final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override {
     options_->timeout = timeout;
   }
+
+  absl::Status CheckOverlap() const override { return wire()->CheckOverlap(); }
+  void AdoptThread() const override { wire()->AdoptThread(); }
 
   WorkPtr send(TensorList& tensors, int peer, int /*tag*/) override {
     return Add({Transfer::Direction::kSend, peer, Only(tensors)});
@@ -77,11 +81,20 @@ class Backend final : public c10d::Backend {
   }
   WorkPtr endCoalescing() override {
     TORCH_CHECK(group_, "coalescing has not started");
-    return Post(*std::exchange(group_, std::nullopt));
+    const std::vector<Transfer> group = *std::exchange(group_, std::nullopt);
+    const TensorList sums = std::exchange(sums_, {});
+    if (sums.empty()) return Post(group);
+    TORCH_CHECK(group.empty(), "a group mixes all-reduces with transfers");
+    return Collective({}, sums,
+                      [&] { Check(wire()->AllReduceTogether(sums)); });
   }
 
   WorkPtr allreduce(TensorList& tensors,
                     const c10d::AllreduceOptions& options) override {
+    if (group_ && options.reduceOp == c10d::ReduceOp::SUM) {
+      sums_.push_back(Only(tensors));
+      return nullptr;
+    }
     return Collective({}, tensors,
                       [&] { Reduce(Only(tensors), options.reduceOp); });
   }
@@ -156,7 +169,7 @@ class Backend final : public c10d::Backend {
   }
 
  private:
-  std::shared_ptr<Transport> wire() {
+  std::shared_ptr<Transport> wire() const {
     const std::lock_guard lock(mutex_);
     TORCH_CHECK(wire_, "the sim backend has been shut down");
     return wire_;
@@ -186,7 +199,7 @@ class Backend final : public c10d::Backend {
   template <typename Body>
   WorkPtr Collective(const TensorList& inputs, const TensorList& outputs,
                      const Body& body) {
-    TORCH_CHECK(!group_, "the sim backend coalesces only sends and receives");
+    TORCH_CHECK(!group_, "the sim backend coalesces only transfers and sums");
     FollowCaller();
     const c10::Stream stream = *wire()->stream();
     for (const at::Tensor& input : inputs) input.record_stream(stream);
@@ -261,10 +274,11 @@ class Backend final : public c10d::Backend {
     TORCH_CHECK(status.ok(), std::string(status.message()));
   }
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::shared_ptr<Transport> wire_;
   const c10::intrusive_ptr<Options> options_;
   std::optional<std::vector<Transfer>> group_;
+  TensorList sums_;
 };
 
 }  // namespace
