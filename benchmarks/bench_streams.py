@@ -167,7 +167,9 @@ def main() -> int:
     print()
     for mode, label in modes.items():
         if short := select(mode, 0, 0.25):
-            report_target(f"{label}, up to 0.25, over simulate", mean(short, "simulated"), most=1.01)
+            report_target(
+                f"{label}, up to 0.25, over simulate", mean(short, "simulated"), most=1.01
+            )
             report_target(f"{label}, up to 0.25, over PyTorch", mean(short, "pytorch"), most=1)
     if half := select("link", 0.5, 0.5):
         report_target("a queue a link, 0.5, over simulate", mean(half, "simulated"), most=1.03)

@@ -75,7 +75,9 @@ def free_port() -> int:
 
 
 class Runner:
-    def __init__(self, name: str, ranks: int, device: str, variables: Mapping[str, str], batch: bool = False):
+    def __init__(
+        self, name: str, ranks: int, device: str, variables: Mapping[str, str], batch: bool = False
+    ):
         self.name = name
         self.batch = batch
         shared = {

@@ -21,7 +21,8 @@ PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "pipel
 INCLUDE = re.compile(r'^#include ["<](.+)[">]', re.MULTILINE)
 # GCC's precompiled headers and parameters mean nothing to clang.
 GCC_ONLY = re.compile(
-    r" (-Winvalid-pch|-fpch-preprocess|--param=\S+|-munroll\S+|-include \S*cmake_pch\S*|-Werror)(?= )"
+    r" (-Winvalid-pch|-fpch-preprocess|--param=\S+|-munroll\S+"
+    r"|-include \S*cmake_pch\S*|-Werror)(?= )"
 )
 # Files that use the same of these libraries share a precompiled header.
 HEAVY = (("ATen/", "c10/", "torch/"), ("gtest/", "gmock/"), ("CLI/",), ("pybind11/",))

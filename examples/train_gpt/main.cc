@@ -59,14 +59,15 @@ absl::StatusOr<bool> RunThreads(const Job& job) {
   constexpr int kMaxThreads = 1024;
   if (job.world_size() > kMaxThreads) {
     return absl::InvalidArgumentError(
-        absl::StrFormat("--transport local runs at most %d ranks, not %d",
-                        kMaxThreads, job.world_size()));
+        absl::StrFormat("--transport %s runs at most %d ranks, not %d",
+                        job.flags.transport, kMaxThreads, job.world_size()));
   }
   const char* processes = std::getenv("LOCAL_WORLD_SIZE");
   if (processes != nullptr && std::string(processes) != "1") {
     return absl::InvalidArgumentError(
-        "with --transport local each of torchrun's processes would run the "
-        "whole job; choose gloo or nccl");
+        absl::StrCat("with --transport ", job.flags.transport,
+                     " each of torchrun's processes would run the "
+                     "whole job; choose gloo or nccl"));
   }
   ShareCores(job.flags, job.world_size());
   const auto store = c10::make_intrusive<c10d::HashStore>();
@@ -79,8 +80,11 @@ absl::StatusOr<bool> RunThreads(const Job& job) {
     for (int rank = 0; rank < job.world_size(); ++rank) {
       threads.emplace_back([&, rank] {
         at::init_num_threads();
-        const absl::StatusOr<bool> result = RunRank(
-            job, {.store = store, .rank = rank, .size = job.world_size()});
+        const absl::StatusOr<bool> result =
+            RunRank(job, {.store = store,
+                          .rank = rank,
+                          .size = job.world_size(),
+                          .local_rank = rank});
         const std::lock_guard lock(mutex);
         // A rank that was only told of a failure may end before its culprit.
         if (cause.ok() || (absl::IsAborted(cause) && !result.ok() &&
@@ -115,6 +119,12 @@ absl::StatusOr<bool> RunProcess(const Job& job) {
   return RunRank(job, *world);
 }
 
+bool JoinsThreads(const std::string& transport) {
+  return std::ranges::any_of(pipeloom::ListTransports(), [&](const auto& each) {
+    return each.name == transport && each.joins_threads;
+  });
+}
+
 void Complain(const absl::Status& status) {
   std::cerr << absl::StrCat("train_gpt: ", status.message(), "\n");
 }
@@ -134,8 +144,8 @@ int main(int argc, char** argv) {
     return 2;
   }
   const absl::StatusOr<bool> passed = pipeloom::Catching([&] {
-    return flags.transport == "local" ? gpt::RunThreads(*job)
-                                      : gpt::RunProcess(*job);
+    return gpt::JoinsThreads(flags.transport) ? gpt::RunThreads(*job)
+                                              : gpt::RunProcess(*job);
   });
   if (passed.ok()) return *passed ? 0 : 1;
   gpt::Complain(passed.status());

@@ -1,5 +1,7 @@
 // The simulated accelerator as a plug-in.
 
+#include <cstdlib>
+#include <iostream>
 #include <memory>
 
 #include "pipeloom/executor/transport_registry.h"
@@ -34,14 +36,28 @@ Made MakeC10d(const TransportSetup& setup) {
   return transport;
 }
 
+// A program that knows nothing of the machine still gets its verdict.
+void Judge() {
+  const absl::Status verdict = PluginMachine().Check();
+  if (verdict.ok()) return;
+  std::cout.flush();
+  std::cerr << "the simulated accelerator has found:\n"
+            << verdict.message() << "\n";
+  std::_Exit(1);
+}
+
 absl::Status Start() {
   const c10::DeviceType type = PluginMachine().device(0).type();
+  std::atexit(Judge);
   PIPELOOM_RETURN_IF_ERROR(RegisterTransport({.name = "sim-nccl",
                                               .device_type = type,
                                               .make = MakeNccl,
-                                              .is_default = true}));
-  return RegisterTransport(
-      {.name = "sim-c10d", .device_type = type, .make = MakeC10d});
+                                              .is_default = true,
+                                              .joins_threads = true}));
+  return RegisterTransport({.name = "sim-c10d",
+                            .device_type = type,
+                            .make = MakeC10d,
+                            .joins_threads = true});
 }
 
 }  // namespace

@@ -107,7 +107,7 @@ class Checker:
             targets = (self.build / "CMakeFiles/TargetDirectories.txt").read_text()
             assert all(is_placeholder(name) or f"/{name}.dir" in targets for name in arguments)
         elif command == "sanitize":
-            assert arguments[:1] in ((), ("address",), ("thread",))
+            assert arguments[:1] in ((), ("address",), ("thread",), ("core",))
         elif command == "gpu-check":
             self.shell(f"'{ROOT}/tools/gpu-check' {' '.join(arguments)} --help")
         else:

@@ -67,6 +67,14 @@ def test_embed_learns_and_is_short(build, root):
     assert len((root / "examples" / "embed.cc").read_text().splitlines()) < 60
 
 
+@pytest.mark.parametrize("transport", ["sim-nccl", "sim-c10d"])
+@pytest.mark.parametrize("schedule", SCHEDULES if EVERYTHING else ["zb-v"])
+def test_checks_out_on_the_simulated_accelerator(train, build, monkeypatch, transport, schedule):
+    monkeypatch.setenv("PIPELOOM_PLUGINS", str(build / "lib/libpipeloom_sim.so"))
+    flags = f"--schedule {schedule}:p=2,m=4 --data-parallel 2 --transport {transport} --steps 6"
+    assert_checked(train(*flags.split(), "--check", "--float64").stdout, 4)
+
+
 def test_learns_the_docs_from_any_folder(program, tmp_path):
     output = run(program, "--schedule", "zb-v:p=2,m=4", "--steps", 25, cwd=tmp_path).stdout
     values = [float(x) for x in re.findall(r"loss (\S+) +\d+ tokens/s", output)]

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
 
@@ -12,6 +13,7 @@
 namespace pipeloom {
 namespace {
 
+using Json = nlohmann::json;
 using test::FailsWith;
 using test::Must;
 
@@ -44,9 +46,11 @@ const LayerSplit kSplit = {{{0, 2, true}, {2, 3, false}}};
 
 TEST(LayersTest, ReadsAndWritesVersion1) {
   EXPECT_EQ(Must(ParseLayerCosts(kCostsVersion1)), kLayers);
-  EXPECT_EQ(SerializeLayerCosts(kLayers), kCostsVersion1);
+  EXPECT_EQ(Json::parse(SerializeLayerCosts(kLayers)),
+            Json::parse(kCostsVersion1));
   EXPECT_EQ(Must(ParseLayerSplit(kSplitVersion1)), kSplit);
-  EXPECT_EQ(SerializeLayerSplit(kSplit), kSplitVersion1);
+  EXPECT_EQ(Json::parse(SerializeLayerSplit(kSplit)),
+            Json::parse(kSplitVersion1));
 }
 
 TEST(LayersTest, CountsLayersFromAnyList) {

@@ -169,8 +169,7 @@ TEST(QueueCheckerTest, BothEndsOfALinkMustHaveItsQueue) {
 }
 
 TEST(QueueCheckerTest, PairedGroupsMustBeAlikeAtBothEnds) {
-  Plan plan =
-      PlanOf("1f1b:p=2,m=4", {.costs = {.comm = 0.5}, .paired_groups = true});
+  Plan plan = PlanOf("interleaved:p=2,m=4", {.paired_groups = true});
   Steps& steps = plan.ranks[1].steps;
   const auto group = std::ranges::find_if(steps, &PlanStep::group_continues);
   ASSERT_NE(group, steps.end());

@@ -154,12 +154,24 @@ def test_checkpointed_stages(on, reentrant):
 def test_the_callers_state_reaches_autograds_device_thread(on):
     variable = contextvars.ContextVar("variable")
 
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.stream = torch.sim.current_stream()
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert torch.sim.current_stream() == ctx.stream
+            # An older PyTorch shows its device threads no context.
+            assert torch.__version__ < "2.12" or variable.get() == ctx.stream
+            return gradient
+
     class Noisy(nn.Linear):
         checkpointed = False
 
         def inner(self, x):
-            assert torch.sim.current_stream() == variable.get()
-            return nn.functional.dropout(super().forward(x)).tanh()
+            return Probe.apply(nn.functional.dropout(super().forward(x)).tanh())
 
         def forward(self, x):
             return (

@@ -131,13 +131,23 @@ def test_one_script_gives_the_same_under_both_imports(on, tmp_path, mode):
     if mode is not None and "PIPELOOM_SEEDS" not in os.environ:
         cases = [("1F1B" if mode == "tp" else "DualPipeV", None)]
 
-    @on_ranks(2 if mode is None else 4, on)
+    # PyTorch's runtime needs the implicit launch order.
+    @on_ranks(2 if mode is None else 4, on, ordered=True)
     def _(rank):
         mesh = mode and init_device_mesh(device().type, (2, 2), mesh_dim_names=("pp", "inner"))
         for name, file in cases:
             wanted = train(theirs, name, rank, mesh, mode, file)
             actual = train(ours, name, rank, mesh, mode, file)
             assert_close(actual, wanted, rtol=1e-12, atol=1e-14, msg=lambda m, n=name: f"{n}: {m}")
+
+
+@pytest.mark.parametrize("mode", ["fsdp", "tp", "dtensor"])
+@pytest.mark.parametrize("on", ["sim-c10d", "sim-nccl"])
+def test_a_fence_stands_in_for_the_implicit_launch_order(on, mode):
+    @on_ranks(4, on, ordered=False)
+    def _(rank):
+        mesh = init_device_mesh("sim", (2, 2), mesh_dim_names=("pp", "inner"))
+        assert_close(*(train(ours, name, rank, mesh, mode) for name in V), rtol=1e-12, atol=1e-14)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="the signatures are those of 2.14")

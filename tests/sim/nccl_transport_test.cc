@@ -165,6 +165,18 @@ TEST(NcclTransportTest, EveryRankHearsWhyThereIsNoId) {
   });
 }
 
+TEST(NcclTransportTest, EveryRankHearsThatOneCouldNotBegin) {
+  sim::Machine machine({.devices = 2});
+  machine.FailCall(1, "ncclCommInitRank");
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  OnThreads(2, [&](int rank) {
+    EXPECT_THAT(
+        MakeNcclTransport(World{store, rank, 2, rank}, {.api = machine.nccl()}),
+        FailsWith("ncclCommInitRank failed"));
+  });
+  ExpectClean(machine);
+}
+
 TEST(NcclTransportTest, RefusesABadStart) {
   sim::Machine machine({.devices = 2});
   const NcclOptions options = {.timeout = milliseconds(20),

@@ -1,6 +1,8 @@
 // Choosing a transport by name or by device, and loading plug-ins.
 
 #include <ATen/ATen.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstdlib>
 #include <string>
@@ -124,6 +126,21 @@ TEST(RegistryTest, AFactorysFaultsBecomeErrors) {
       {.name = "null", .device_type = c10::kMTIA, .make = throws}));
   EXPECT_THAT(MakeTransport({"null"}),
               FailsWith("more than one transport \"null\""));
+}
+
+TEST(RegistryTest, ARaceOnThePlugInsMachineFailsTheProcess) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto race = [] {
+    LoadPlugin(kSimLibrary).IgnoreError();
+    const c10::Device device = sim::PluginMachine().device(0);
+    const at::Tensor x = at::ones({1}, device);
+    const c10::StreamGuard guard(
+        c10::impl::VirtualGuardImpl(device.type()).getNewStream(device));
+    x.neg();
+    std::exit(0);
+  };
+  EXPECT_EXIT(race(), testing::ExitedWithCode(1),
+              "race: the read by aten::neg");
 }
 
 TEST(RegistryTest, RefusesWhatIsNoPlugIn) {

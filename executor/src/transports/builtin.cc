@@ -58,7 +58,7 @@ Made MakeNccl(const TransportSetup& setup) {
 
 std::vector<TransportFactory> BuiltinTransports() {
   return {
-      {.name = "local", .make = MakeLocal},
+      {.name = "local", .make = MakeLocal, .joins_threads = true},
       {.name = "gloo", .make = MakeGloo, .is_default = true},
       {.name = "nccl",
        .device_type = c10::kCUDA,

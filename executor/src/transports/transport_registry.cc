@@ -150,9 +150,11 @@ absl::Status RegisterTransport(TransportFactory factory) {
 }
 
 std::vector<TransportInfo> ListTransports() {
+  LoadPluginsOfEnvironment().IgnoreError();
   std::vector<TransportInfo> list;
   for (const TransportFactory& factory : Factories()) {
-    list.push_back({factory.name, factory.device_type, Availability(factory)});
+    list.push_back({factory.name, factory.device_type, Availability(factory),
+                    factory.joins_threads});
   }
   return list;
 }

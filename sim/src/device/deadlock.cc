@@ -26,8 +26,7 @@ Waits CollectWaits(const Shared& shared) {
       const Op& head = *stream.queue.front();
       std::vector<Actor>& others = waits[head.actor];
       if (head.started) others = head.task->WaitsFor();
-      if (head.behind && !head.behind->started && head.behind->pending())
-        others.push_back(head.behind->actor);
+      if (head.IsHeldBack()) others.push_back(head.behind->actor);
       for (const auto& earlier : head.after) {
         if (!earlier->done) others.push_back(earlier->actor);
       }

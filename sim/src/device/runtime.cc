@@ -66,10 +66,8 @@ bool Step(Stream& stream) {
       if (!earlier->done) return false;
       op.start = std::max(op.start, earlier->end);
     }
-    if (op.behind) {
-      if (!op.behind->started && op.behind->pending()) return false;
-      op.start = std::max(op.start, op.behind->start);
-    }
+    if (op.IsHeldBack()) return false;
+    if (op.behind) op.start = std::max(op.start, op.behind->start);
     op.after.clear();
     op.behind.reset();
     op.start = std::max(op.start, stream.time);

@@ -76,8 +76,13 @@ struct Op {
   Clock clock;
   // Operations of other streams that must be done before it starts.
   std::vector<std::shared_ptr<Op>> after;
-  // One that must have started before it starts.
+  // On the streams' own clock, it starts no sooner than this one has. Unless
+  // the two `may_overlap`, it is not run until that one is done.
   std::shared_ptr<Op> behind;
+  bool may_overlap = false;
+  bool IsHeldBack() const {
+    return behind && behind->pending() && !(may_overlap && behind->started);
+  }
   std::unique_ptr<Task> task;
 
   // On the streams' own clock.

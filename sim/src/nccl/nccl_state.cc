@@ -196,6 +196,8 @@ void OrderAmongCommunicators(Shared& shared, Comm& comm,
   if (last && clique != comm.clique->number && !last->cancelled) {
     if (shared.options.implicit_launch_order) {
       op->behind = last;
+      // NCCL may run them at once, and need not.
+      op->may_overlap = shared.options.timing == Timing::kRandom;
     } else if (!last->KnownTo(op->clock)) {
       Violate(shared, comm.clique,
               absl::StrCat(

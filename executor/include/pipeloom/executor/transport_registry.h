@@ -53,6 +53,8 @@ struct TransportFactory {
   // Whether a device of this type gets it when no name is given. A type's only
   // transport always does.
   bool is_default = false;
+  // Its ranks are threads of one process, and not processes.
+  bool joins_threads = false;
 };
 
 // Returns AlreadyExists if the device type has a transport of that name, or if
@@ -76,9 +78,11 @@ struct TransportInfo {
   c10::DeviceType device_type = c10::kCPU;
   // OK, or why it cannot be used here.
   absl::Status availability;
+  bool joins_threads = false;
 };
 
-// In the order of their registration.
+// In the order of their registration, with those of $PIPELOOM_PLUGINS that
+// load.
 std::vector<TransportInfo> ListTransports();
 
 // At least one of `name` and `device` must be given.

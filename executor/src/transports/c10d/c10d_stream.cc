@@ -28,6 +28,7 @@ using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
 // For a backend of our own to flush its work and close.
 constexpr std::chrono::seconds kShutdownWait(30);
+constexpr std::chrono::milliseconds kHealthPoll(20);
 
 // The bytes of `tensor`, in a storage that the allocator does not know. A
 // backend names each tensor to recordStream, after which the reuse of its
@@ -104,17 +105,25 @@ class StreamTransport : public C10dBase {
   absl::StatusOr<std::shared_ptr<Transport>> OpenLink(
       Link link, const std::string& id) override {
     if (!options_.new_backend) return Transport::OpenLink(link, id);
-    return Catching([&]() -> absl::StatusOr<std::shared_ptr<Transport>> {
-      BackendPtr own = options_.new_backend(
-          c10::make_intrusive<c10d::PrefixStore>(id, options_.store),
-          link.source == rank() ? 0 : 1,
-          MembersOf(options_, {link.source, link.destination}));
+    using Opened = absl::StatusOr<std::shared_ptr<Transport>>;
+    const auto result = std::make_shared<Opened>();
+    const auto open = [id, options = options_, sends = link.source == rank(),
+                       link, heard = Overhear(notices())]() -> Opened {
       const auto opened = std::make_shared<StreamTransport>(
-          std::move(own), nullptr, C10dOptions{.device = device()},
-          Overhear(notices()));
+          options.new_backend(
+              c10::make_intrusive<c10d::PrefixStore>(id, options.store),
+              sends ? 0 : 1,
+              MembersOf(options, {link.source, link.destination})),
+          nullptr, C10dOptions{.device = options.device}, heard);
       opened->SuspendTimeout(true);
+      // A backend may make its communicator only now.
+      PIPELOOM_RETURN_IF_ERROR(opened->Connect({{0, 1}}));
       return opened;
-    });
+    };
+    // Nothing gets a thread out of a backend that waits for its peer to start.
+    const Errand errand(device(), [=] { *result = Catching(open); });
+    while (!errand.EndsWithin(kHealthPoll)) PIPELOOM_RETURN_IF_ERROR(Health());
+    return std::move(*result);
   }
 
   absl::StatusOr<std::shared_ptr<Transport>> OpenHostChannel() override {
@@ -137,9 +146,8 @@ class StreamTransport : public C10dBase {
       const c10::StreamGuard guard(stream_);
       const at::Tensor token = at::zeros({1}, at::TensorOptions(device()));
       // A backend may make its communicator at first use, which takes everyone.
-      std::vector<int> everyone(size());
-      std::iota(everyone.begin(), everyone.end(), 0);
-      PIPELOOM_RETURN_IF_ERROR(AllReduce(token, everyone).status());
+      // A link's one message does.
+      if (trainers_) PIPELOOM_RETURN_IF_ERROR(Sum({token}).status());
       for (const Link& link : links) {
         if (link.source != rank() && link.destination != rank()) continue;
         const Transfer transfer =

@@ -26,6 +26,8 @@
 namespace pipeloom::internal {
 namespace {
 
+constexpr std::chrono::milliseconds kNoticePoll(100);
+
 // The type in which NCCL sums `type`: itself, if NCCL has it.
 at::ScalarType SumType(at::ScalarType type) {
   switch (type) {
@@ -60,6 +62,10 @@ class NcclTransport final : public Transport {
       const absl::StatusOr<NcclComm> comm = api.CommInitRank(id, parts.info);
       if (!comm.ok()) {
         api.ReleaseStream(stream);
+        if (parts.notices) {
+          parts.notices->Publish(std::string(
+              PeerAbortError(parts.info.rank, comm.status()).message()));
+        }
         return comm.status();
       }
       parts.comm = *comm;
@@ -83,7 +89,14 @@ class NcclTransport final : public Transport {
   }
 
   absl::Status AwaitStart() {
-    absl::Status status = Explain(comm_.Settle(After(parts_.options.timeout)));
+    const auto deadline = After(parts_.options.timeout);
+    absl::Status status;
+    // Only the store tells of a peer that could not even begin.
+    do {
+      status = Explain(comm_.Settle(std::min(deadline, After(kNoticePoll))));
+    } while (absl::IsDeadlineExceeded(status) && Health().ok() &&
+             std::chrono::steady_clock::now() < deadline);
+    if (absl::IsDeadlineExceeded(status) && !Health().ok()) status = Health();
     if (absl::IsDeadlineExceeded(status)) {
       status = absl::DeadlineExceededError(absl::StrFormat(
           "rank %d of %d did not get its NCCL communicator within %g s; has "

@@ -107,7 +107,8 @@ class Machine {
 
 // This library is also a plug-in. Loading it with LoadPlugin() registers the
 // transports "sim-nccl", the default, and "sim-c10d", on this machine of eight
-// devices. They join threads, not processes.
+// devices. They join threads, not processes. If the machine has found a fault
+// when the process ends, that is printed and the exit status is 1.
 Machine& PluginMachine();
 
 // These enqueue a kernel on the current stream of a simulated `device`: one
