@@ -7,10 +7,10 @@
 
 #include <chrono>
 #include <iostream>
+#include <nlohmann/json.hpp>
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "absl/strings/str_format.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 #include "pipeloom/lowering/lower.h"
@@ -46,7 +46,8 @@ int main(int argc, char** argv) {
   }
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
-  std::cout << absl::StrFormat("{\"seconds\": %g, \"peak_bytes\": %d}\n",
-                               elapsed.count(), usage.ru_maxrss * 1024);
+  std::cout << nlohmann::json{{"seconds", elapsed.count()},
+                              {"peak_bytes", usage.ru_maxrss * 1024}}
+            << "\n";
   return 0;
 }

@@ -14,6 +14,7 @@
 #include <iostream>
 #include <map>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
 #include <vector>
@@ -189,11 +190,13 @@ class Worker {
       if (weight.grad().defined())
         gradients += weight.grad().square().sum().item<double>();
     }
-    return absl::StrFormat(
-        R"({"seconds": %g, "host_seconds": %g, "device_bytes": %d, )"
-        R"("forward_bytes": %d, "input_bytes": %d, "gradients": %g})",
-        seconds / std::max(steps, 1), host / std::max(steps, 1), device_bytes,
-        work.forward_bytes, work.input_bytes, gradients);
+    return nlohmann::json{{"seconds", seconds / std::max(steps, 1)},
+                          {"host_seconds", host / std::max(steps, 1)},
+                          {"device_bytes", device_bytes},
+                          {"forward_bytes", work.forward_bytes},
+                          {"input_bytes", work.input_bytes},
+                          {"gradients", gradients}}
+        .dump();
   }
 
   World world_;

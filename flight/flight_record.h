@@ -35,6 +35,8 @@ struct FlightIdentity {
   // Counts the executors that this global rank has had in the folder, from 0.
   int attempt = 0;
   std::string plan_name;
+  // Of the Plan that the ranks first compare. A difference in a later one fails
+  // the executor, and so shows as its failure.
   uint64_t plan_digest = 0;
   std::string transport;
   std::string device;

@@ -2,21 +2,13 @@
 
 #include <cmath>
 #include <cstdio>
+#include <nlohmann/json.hpp>
 #include <string>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
 namespace gpt {
-namespace {
-
-// A JSON member, unless there is no number to give.
-std::string Member(const char* key, std::optional<double> value) {
-  if (!value || !std::isfinite(*value)) return "";
-  return absl::StrFormat(", \"%s\": %.17g", key, *value);
-}
-
-}  // namespace
 
 void Print(const std::string& line) {
   std::fputs((line + "\n").c_str(), stdout);
@@ -69,11 +61,15 @@ absl::Status Progress::Report(const StepReport& report) {
     seconds_ = 0;
   }
   if (flags.log.empty()) return absl::OkStatus();
-  log_ << absl::StrCat("{\"step\": ", report.step, Member("loss", report.loss),
-                       Member("gradient_norm", report.gradient_norm),
-                       Member("validation_loss", report.validation_loss),
-                       Member("seconds", report.seconds), "}\n")
-       << std::flush;
+  nlohmann::ordered_json entry = {{"step", report.step}};
+  const auto add = [&](const char* key, std::optional<double> value) {
+    if (value && std::isfinite(*value)) entry[key] = *value;
+  };
+  add("loss", report.loss);
+  add("gradient_norm", report.gradient_norm);
+  add("validation_loss", report.validation_loss);
+  add("seconds", report.seconds);
+  log_ << entry << "\n" << std::flush;
   return log_ ? absl::OkStatus()
               : absl::UnavailableError("cannot write " + flags.log);
 }

@@ -121,6 +121,7 @@ struct Executor::State {
   internal::Streams streams;
   std::optional<internal::Interpreter> interpreter;
   std::optional<internal::CostMeter> meter;
+  bool warmed_up = false;
   std::optional<Costs> measured_costs;
   // The cap of a Plan for measured costs.
   int max_buffers = 0;
@@ -172,8 +173,7 @@ absl::Status Executor::State::Connect() {
 }
 
 void Executor::State::StartMeasuring() {
-  if (agreement.has_clock && schedule.num_ranks() > 1 && !HasMessages(schedule))
-    meter.emplace(hooks);
+  if (agreement.can_measure) meter.emplace(hooks);
 }
 
 // Hooks and the flight record see it as one all-reduce, and a wait for that.
@@ -216,8 +216,8 @@ absl::Status Executor::State::Start() {
   absl::Status disagreement;
   PIPELOOM_RETURN_IF_ERROR(
       Watched(/*first=*/true, "the start-up handshake", [&]() -> absl::Status {
-        absl::StatusOr<internal::Agreement> greeted =
-            internal::GreetPipeline(main.steady, stages, options, streams);
+        absl::StatusOr<internal::Agreement> greeted = internal::GreetPipeline(
+            schedule, main.steady, stages, options, streams);
         if (!greeted.ok()) {
           // Every rank of the pipeline has seen the same, so unless another
           // group waits for us, the transport can be left fit for another try.
@@ -275,7 +275,12 @@ absl::StatusOr<StepResult> Executor::State::Run(
       PIPELOOM_ASSIGN_OR_RETURN(Program * program,
                                 training ? &main : EvaluationProgram());
       const c10::NoGradGuard no_grad;
-      if (meter) meter->BeginCall(program == &main && main.shapes_known);
+      // Replicas may differ in all their other calls.
+      const bool all_meet =
+          program == &main &&
+          (step_options.reduce_gradients || !agreement.has_replicas);
+      const bool typical = all_meet && std::exchange(warmed_up, true);
+      if (meter) meter->BeginCall(typical);
       PIPELOOM_RETURN_IF_ERROR(interpreter->Run(*program, call));
       result = std::move(call.result);
       return meter && meter->has_enough() ? SwitchPlans() : absl::OkStatus();

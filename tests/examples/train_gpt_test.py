@@ -72,7 +72,7 @@ def test_embed_learns_and_is_short(build, root):
 def test_checks_out_on_the_simulated_accelerator(train, build, monkeypatch, transport, schedule):
     monkeypatch.setenv("PIPELOOM_PLUGINS", str(build / "lib/libpipeloom_sim.so"))
     flags = f"--schedule {schedule}:p=2,m=4 --data-parallel 2 --transport {transport} --steps 6"
-    assert_checked(train(*flags.split(), "--check", "--float64").stdout, 4)
+    assert_checked(train(*flags.split(), "--check").stdout, 4)
 
 
 def test_learns_the_docs_from_any_folder(program, tmp_path):

@@ -164,7 +164,9 @@ def test_the_callers_state_reaches_autograds_device_thread(on):
         def backward(ctx, gradient):
             assert torch.sim.current_stream() == ctx.stream
             # An older PyTorch shows its device threads no context.
-            assert torch.__version__ < "2.12" or variable.get() == ctx.stream
+            if torch.__version__ >= "2.12":
+                # Compiled backwards look for it there.
+                assert torch._C._get_obj_in_tls("context")[variable] == ctx.stream
             return gradient
 
     class Noisy(nn.Linear):

@@ -1,11 +1,14 @@
 """Measured costs, queues and host waits, from Python."""
 
+import os
 import threading
+import types
 
 import pipeloom
 import pytest
 import torch
 from pipeloom import Batch, Executor
+from pipeloom.executor import groups
 from ranks import (
     assert_same_gradients,
     chain,
@@ -22,6 +25,7 @@ from ranks import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 simulated = pytest.mark.parametrize("on", ["sim-c10d", "sim-nccl"])
 
@@ -119,3 +123,55 @@ def test_a_failure_aborts_the_groups_of_fsdp(on):
             executor.step(Batch(x, target=y))
             executor.synchronize()
         torch.sim.synchronize()
+
+
+@simulated
+@pytest.mark.parametrize("ordered", [False, True])
+def test_ddp_replicas_switch_to_one_plan(on, ordered):
+    plans = {}
+    meeting = threading.Barrier(4)
+
+    @on_ranks(4, on, ordered)
+    def _(rank):
+        mesh = init_device_mesh("sim", (2, 2), mesh_dim_names=("pp", "dp"))
+        parts, reference = twins(4)
+        mine = [rank // 2, rank // 2 + 2]
+        stages = [
+            DistributedDataParallel(parts[i], process_group=mesh.get_group("dp")) for i in mine
+        ]
+        executor = Executor(
+            "interleaved:p=2,m=4", stages, mse, group=mesh.get_group("pp"), transport=transport()
+        )
+        for _ in range(5):
+            x, y = data(16)
+            mse(chain(reference, x), y).backward()
+            executor.step(Batch(x.chunk(2)[rank % 2], target=y.chunk(2)[rank % 2]))
+            # No forward is left to rebuild them.
+            assert all(stage._has_rebuilt_buckets for stage in stages)
+        plans[rank] = executor.plan.digest, executor.measured_costs
+        assert_same_gradients(parts, reference, mine)
+        meeting.wait()
+        assert plans[0][1] is not None and list(plans.values()) == [plans[0]] * 4
+
+
+def test_a_group_on_gloo_has_its_collectives_on_the_host():
+    @on_ranks(2)
+    def _(rank):
+        found = groups.device_of_collectives(torch.distributed.group.WORLD, torch.device("cuda:0"))
+        assert found == torch.device("cpu")
+
+
+def test_our_nccl_backends_leave_errors_to_the_executor(monkeypatch):
+    class Backend:
+        @staticmethod
+        def Options(**given):
+            return types.SimpleNamespace(config=types.SimpleNamespace(), **given)
+
+        def __init__(self, *_):
+            self.handling = os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]
+
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Backend, raising=False)
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    before = dict(os.environ)
+    assert groups._backend_maker(Backend(), 60)(None, 0, [0, 1]).handling == "0"
+    assert os.environ == before

@@ -3,6 +3,9 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -10,10 +13,12 @@
 #include <string>
 #include <vector>
 
+#include "pipeloom/executor/transports/local.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
 #include "tests/torch_support/scenario.h"
 #include "tests/torch_support/sim_cluster.h"
+#include "tests/torch_support/small_job.h"
 
 namespace pipeloom::test {
 namespace {
@@ -111,6 +116,90 @@ TEST(MeasuredCostsTest, ReplicasTakeTheSlowestOfTheirTimes) {
   const Costs costs = job.Run().back().costs.value_or(Costs());
   EXPECT_NEAR(costs.forward[0], 3, 1e-3);
   EXPECT_NEAR(costs.forward[1], 4, 1e-3);
+}
+
+// Runs two pipelines of two ranks. `couple` is given each rank's group with its
+// twin, and `train` its replica's number. Returns what each rank has measured.
+std::array<std::optional<Costs>, 4> RunTwins(
+    const std::string& schedule, bool twins_on_host,
+    const std::function<void(ExecutorOptions&, std::shared_ptr<Transport>)>&
+        couple,
+    const std::function<void(SmallRank&, int)>& train) {
+  sim::Machine machine({.devices = 4, .operator_time = 0});
+  const Cluster cluster = ClusterOn(machine, Wire::kNccl);
+  std::array pipelines = {cluster.make_group({0, 1}),
+                          cluster.make_group({2, 3})};
+  std::array<Transports, 2> twins;
+  for (int rank = 0; rank < 2; ++rank) {
+    twins[rank] = twins_on_host ? MakeLocalTransports(2)
+                                : cluster.make_group({rank, rank + 2});
+  }
+  std::array<std::optional<Costs>, 4> costs;
+  OnThreads(4, [&](int global) {
+    const int replica = global / 2;
+    ExecutorOptions options = {
+        .transport = std::move(pipelines[replica][global % 2]), .job_size = 4};
+    couple(options, std::move(twins[global % 2][replica]));
+    SmallRank job(schedule, std::move(options),
+                  [&](at::Tensor y, const StageContext&) {
+                    sim::LaunchTimedKernel(y.device(), 1 + replica);
+                    return y;
+                  });
+    train(job, replica);
+    EXPECT_OK(job.executor().Synchronize());
+    costs[global] = job.executor().measured_costs();
+  });
+  EXPECT_OK(cluster.check());
+  return costs;
+}
+
+void AsReplicas(ExecutorOptions& options, std::shared_ptr<Transport> twins) {
+  options.data_parallel = std::move(twins);
+}
+
+TEST(MeasuredCostsTest, GroupsThatOnlyReducePoolTheirTimesToo) {
+  for (const bool on_host : {false, true}) {
+    for (const std::optional<Costs>&costs : RunTwins(
+             "1f1b:p=2,m=2", on_host,
+             [](ExecutorOptions& options, std::shared_ptr<Transport> twins) {
+               options.stage_groups = {
+                   {.transport = std::move(twins), .only_reduces = true}};
+             },
+             [](SmallRank& job, int) { EXPECT_OK(job.Steps(4)); })) {
+      EXPECT_NEAR(costs.value_or(Costs()).forward[0], 2, 1e-3);
+    }
+  }
+}
+
+TEST(MeasuredCostsTest, ReplicasSwitchTogetherWhateverElseTheyCall) {
+  const auto train = [](SmallRank& job, int replica) {
+    for (int step = 0; step < 4; ++step) {
+      EXPECT_FALSE(job.executor().measured_costs());
+      if (replica == 0) job.executor().ForgetShapes();
+      if (replica == 1) {
+        EXPECT_OK(job.executor()
+                      .Step(job.batch, {.reduce_gradients = false})
+                      .status());
+      }
+      EXPECT_OK(job.Steps(1));
+    }
+  };
+  EXPECT_THAT(RunTwins("1f1b:p=2,m=2", false, AsReplicas, train),
+              Each(testing::Ne(std::nullopt)));
+}
+
+TEST(MeasuredCostsTest, ReplicasThatOnlyInferNeedNotKeepInStep) {
+  EXPECT_THAT(RunTwins("inference:p=2,m=2", false, AsReplicas,
+                       [](SmallRank& job, int replica) {
+                         EXPECT_OK(job.Steps(2 + 3 * replica));
+                       }),
+              Each(std::nullopt));
+}
+
+TEST(MeasuredCostsTest, AnyLauncherMayTellOfALargerJob) {
+  setenv("OMPI_COMM_WORLD_SIZE", "6", /*overwrite=*/1);
+  EXPECT_FALSE(Job("1f1b:p=3,m=6", 5).Run().back().costs);
+  unsetenv("OMPI_COMM_WORLD_SIZE");
 }
 
 TEST(MeasuredCostsTest, EvaluationsAreNotTimed) {

@@ -208,6 +208,11 @@ absl::Status Interpreter::RunCompute(const Action& action, Call& call) {
   PIPELOOM_RETURN_IF_ERROR(reporter_.Around(event, [&](HookEvent& after) {
     absl::Status status = runner.Run(action, call, tensors);
     after.tensors = tensors;
+    // The result of an asynchronous collective is a subclass that waits at its
+    // first use, which must not come after the fence.
+    for (const at::Tensor& tensor : tensors) {
+      if (fence_ == Fence::kAll && IsSubclass(tensor)) tensor.detach().clone();
+    }
     return status;
   }));
   return runner.Scatter(action, std::move(tensors));

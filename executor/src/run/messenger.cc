@@ -16,10 +16,6 @@
 namespace pipeloom::internal {
 namespace {
 
-bool IsSubclass(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
-}
-
 absl::Status CheckSendable(const at::Tensor& tensor, int position,
                            c10::Device device) {
   std::string problem;

@@ -19,6 +19,11 @@
 
 namespace pipeloom::internal {
 
+// Whether it is of a Python subclass of Tensor.
+inline bool IsSubclass(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
 // Methods may throw what libtorch throws.
 class Messenger {
  public:

@@ -50,9 +50,16 @@ bool ReceiveBacklog::IsDue(const PlanStep& next) const {
     case StepKind::kAllReduce:
     case StepKind::kFinish:
       return true;
-    default:
-      return false;
+    case StepKind::kHold:
+    case StepKind::kShapes:
+    case StepKind::kAllocate:
+    case StepKind::kTransfer:
+    case StepKind::kPrepare:
+    case StepKind::kRecord:
+    case StepKind::kWait:
+      break;
   }
+  return false;
 }
 
 const PlanStep* ReceiveBacklog::TakeDue(const PlanStep& next) {

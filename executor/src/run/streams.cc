@@ -68,7 +68,7 @@ void Streams::Wait(const PlanStep& step) {
 
 void Streams::Order(const std::optional<c10::Stream>& earlier,
                     const std::optional<c10::Stream>& later) {
-  if (earlier == later) return;
+  if (!earlier || !later || earlier == later) return;
   scratch_->record(*earlier);
   scratch_->block(*later);
 }
@@ -83,7 +83,7 @@ absl::Status Streams::AllReduce(
   }
   if (real.empty()) return absl::OkStatus();
   Order(stream(StreamId::kComm), transport.stream());
-  if (!on_host() && std::ssize(ranks) == transport.size()) {
+  if (transport.stream() && std::ssize(ranks) == transport.size()) {
     PIPELOOM_RETURN_IF_ERROR(transport.AllReduceTogether(real));
   } else {
     for (const at::Tensor& tensor : real) {

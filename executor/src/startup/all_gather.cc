@@ -17,7 +17,7 @@ constexpr int64_t kMostBytes = 128 << 20;
 
 absl::StatusOr<at::Tensor> Sum(const at::Tensor& words, Transport& transport,
                                Streams& streams) {
-  const at::Tensor on_device = words.to(streams.device());
+  const at::Tensor on_device = words.to(transport.device());
   PIPELOOM_RETURN_IF_ERROR(
       streams.AllReduceNow(transport, on_device, AllRanks(transport)));
   return on_device.cpu();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <functional>
 #include <map>
 #include <random>
 #include <set>
@@ -135,22 +136,33 @@ Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
   };
 }
 
-// Whether a grid of this rank's groups is as large as the job.
+// As torchrun, Open MPI, MPICH or srun tells it.
+int LaunchedRanks() {
+  int most = 0;
+  for (const char* name : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                           "SLURM_STEP_NUM_TASKS"}) {
+    const char* text = std::getenv(name);
+    if (int ranks = 0; text != nullptr && absl::SimpleAtoi(text, &ranks))
+      most = std::max(most, ranks);
+  }
+  return most;
+}
+
+// Whether a grid of this rank's groups is as large as the job. The groups of a
+// grid have no member in common but this rank.
 bool GroupsSpanTheJob(const ExecutorOptions& options) {
-  int job_size = options.job_size.value_or(0);
-  if (const char* text = std::getenv("WORLD_SIZE");
-      !options.job_size && text != nullptr &&
-      !absl::SimpleAtoi(text, &job_size)) {
-    return false;
-  }
+  auto transports = TransportsOf(options);
+  std::ranges::stable_sort(transports, std::greater(), &Transport::size);
   double spanned = 1;
-  std::set<std::vector<int>> seen;
-  for (const auto& transport : TransportsOf(options)) {
+  std::set<int> seen;
+  for (const auto& transport : transports) {
     const std::vector<int> members = transport->world_ranks();
-    if (members.empty() || seen.insert(members).second)
-      spanned *= transport->size();
+    const auto is_seen = [&](int member) { return seen.contains(member); };
+    if (std::ranges::count_if(members, is_seen) > 1) continue;
+    seen.insert(members.begin(), members.end());
+    spanned *= transport->size();
   }
-  return spanned >= job_size;
+  return spanned >= options.job_size.value_or(LaunchedRanks());
 }
 
 // What this rank's transports cannot do, and what its stages need of them.
@@ -160,6 +172,7 @@ void DescribeTransports(const ExecutorOptions& options, Streams& streams,
   if (!features.links) mine.push_back({"no links"});
   if (!features.host_channel) mine.push_back({"no host channel"});
   if (!streams.HasClock()) mine.push_back({"no clock"});
+  if (options.data_parallel != nullptr) mine.push_back({"replicas"});
   if (GroupsSpanTheJob(options)) mine.push_back({"spans the job"});
   absl::Status overlap;
   for (const auto& transport : TransportsOf(options))
@@ -170,20 +183,27 @@ void DescribeTransports(const ExecutorOptions& options, Streams& streams,
     if (group.transport->size() > 1) mine.push_back({"collectives"});
   }
   for (const StageGroup& group : options.stage_groups) {
-    if (group.transport->size() > 1)
+    if (group.only_reduces) mine.push_back({"replicas"});
+    if (group.transport->size() > 1 && group.transport->stream())
       mine.push_back({group.only_reduces ? "reductions" : "collectives"});
   }
 }
 
 void ChooseStreams(const std::vector<Greeting>& greetings,
-                   const ExecutorOptions& options, Agreement& agreement) {
+                   const Schedule& schedule, const ExecutorOptions& options,
+                   Agreement& agreement) {
   std::map<std::string, std::string> said;
   for (const Greeting& greeting : greetings) {
     for (const Line& line : greeting) said.emplace(line[0], line[1]);
   }
-  agreement.has_clock = !said.contains("no clock");
+  agreement.has_replicas = said.contains("replicas");
+  agreement.can_measure = !said.contains("no clock") &&
+                          schedule.num_ranks() > 1 && !HasMessages(schedule);
+  // Replicas that reduce nothing need not make the same number of calls.
+  const bool in_step = HasBackward(schedule) || !agreement.has_replicas;
   agreement.measures =
-      options.measure_costs.value_or(said.contains("spans the job"));
+      agreement.can_measure &&
+      options.measure_costs.value_or(in_step && said.contains("spans the job"));
   const bool alone = options.transport->size() == 1;
   agreement.host_channel = options.shapes == Shapes::kDynamic && !alone &&
                            !said.contains("no host channel");
@@ -235,7 +255,8 @@ absl::StatusOr<Agreement> ReadStages(const std::vector<Greeting>& greetings) {
 
 }  // namespace
 
-absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
+absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
+                                        const Plan& plan,
                                         const std::vector<Stage>& stages,
                                         const ExecutorOptions& options,
                                         Streams& streams) {
@@ -257,7 +278,7 @@ absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
                             Gather(mine, *options.transport, streams));
   PIPELOOM_RETURN_IF_ERROR(CompareSettings(greetings, "the pipeline"));
   PIPELOOM_ASSIGN_OR_RETURN(Agreement agreement, ReadStages(greetings));
-  ChooseStreams(greetings, options, agreement);
+  ChooseStreams(greetings, schedule, options, agreement);
   return agreement;
 }
 
@@ -267,11 +288,11 @@ absl::Status GreetGroups(const Plan& plan, const Weights& weights,
   Greeting mine = CommonSettings(plan, options);
   mine.push_back(Setting("their rank in the pipeline",
                          absl::StrCat(options.transport->rank())));
-  mine.push_back(
-      Setting("whether to measure costs",
-              agreement.measures && agreement.has_clock ? "yes" : "no"));
+  const Line measures =
+      Setting("whether to measure costs", agreement.measures ? "yes" : "no");
   for (const CoupledGroup& group : CoupledGroupsOf(options)) {
-    Greeting greeting = mine;
+    Greeting greeting = group.same_plan ? mine : Greeting();
+    greeting.push_back(measures);
     if (&group.transport == options.data_parallel.get()) {
       greeting.push_back(
           Setting("the number of weights", absl::StrCat(weights.all.size())));
@@ -290,8 +311,9 @@ absl::Status ComparePlans(const Plan& plan, const ExecutorOptions& options,
   const Greeting mine = {PlanSetting(plan)};
   PIPELOOM_RETURN_IF_ERROR(
       Greet(mine, {*options.transport, "the pipeline"}, streams));
-  for (const CoupledGroup& group : CoupledGroupsOf(options))
-    PIPELOOM_RETURN_IF_ERROR(Greet(mine, group, streams));
+  for (const CoupledGroup& group : CoupledGroupsOf(options)) {
+    if (group.same_plan) PIPELOOM_RETURN_IF_ERROR(Greet(mine, group, streams));
+  }
   return absl::OkStatus();
 }
 

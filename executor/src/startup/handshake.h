@@ -29,8 +29,10 @@ struct Agreement {
   std::string unordered;
   // Whether changing shapes go over a host channel.
   bool host_channel = false;
-  // Whether every rank can time its work.
-  bool has_clock = true;
+  // Whether some rank reduces gradients with other pipelines.
+  bool has_replicas = false;
+  // Whether every rank can time its work, and there are messages to reorder.
+  bool can_measure = false;
   // Whether the first steps are timed.
   bool measures = false;
   // A random number, not 0, that tells this pipeline's run from any other.
@@ -39,7 +41,8 @@ struct Agreement {
 
 // Compares versions, settings and the digest of `plan` over the pipeline.
 // Every rank returns the same FailedPrecondition, naming a difference.
-absl::StatusOr<Agreement> GreetPipeline(const Plan& plan,
+absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
+                                        const Plan& plan,
                                         const std::vector<Stage>& stages,
                                         const ExecutorOptions& options,
                                         Streams& streams);

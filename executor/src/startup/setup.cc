@@ -49,7 +49,12 @@ absl::Status CheckTransports(const Schedule& schedule,
   for (const std::shared_ptr<Transport>& transport : TransportsOf(options)) {
     if (transport == nullptr)
       return Invalid("a shard group or a stage group has no transport");
-    if (transport->device() != pipeline.device()) {
+    // A stage's own collectives may go through the host, as Gloo's do.
+    const bool through_host =
+        transport->device().is_cpu() &&
+        std::ranges::count(options.stage_groups, transport,
+                           &StageGroup::transport) > 0;
+    if (transport->device() != pipeline.device() && !through_host) {
       return Invalid("the pipeline's transport is on %s, and another is on %s",
                      pipeline.device().str(), transport->device().str());
     }
@@ -148,8 +153,8 @@ std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options) {
                       absl::StrCat("shard group ", index)});
   }
   for (const StageGroup& group : options.stage_groups) {
-    if (!group.only_reduces)
-      groups.push_back({*group.transport, "a stage's own group"});
+    groups.push_back({*group.transport, "a stage's own group",
+                      /*same_plan=*/!group.only_reduces});
   }
   return groups;
 }

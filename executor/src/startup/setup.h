@@ -19,11 +19,13 @@ namespace pipeloom::internal {
 absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
                            ExecutorOptions& options);
 
-// The groups beyond the pipeline whose members must run the same Plan.
+// The groups beyond the pipeline whose members switch Plans together.
 struct CoupledGroup {
   Transport& transport;
   // For messages, such as "shard group 0".
   std::string name;
+  // Otherwise its members may run other schedules, and only pool their costs.
+  bool same_plan = true;
 };
 std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options);
 

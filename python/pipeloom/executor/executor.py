@@ -370,7 +370,12 @@ class Executor:
                 for each in options.get("shard_groups", ())
             ],
             "stage_groups": [
-                (connect(each, kind="c10d"), only_reduces)
+                (
+                    connect(
+                        each, kind="c10d", device=groups.device_of_collectives(each, self.device)
+                    ),
+                    only_reduces,
+                )
                 for each, only_reduces in self._stage_groups.items()
             ],
         }

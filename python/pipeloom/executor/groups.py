@@ -1,7 +1,9 @@
 """From the trainer's process groups to transports."""
 
+import contextlib
 import datetime
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +20,12 @@ _NewBackend = Callable[[dist.Store, int, list[int]], object]
 _DEFAULT_TIMEOUT = 300.0
 # A backend counts its timeout in milliseconds of 32 bits.
 _LONGEST_TIMEOUT = 2e6
+# A ProcessGroupNCCL reads these when it is made. Without them it answers a peer's failure by
+# sleeping for a minute and then ending the process.
+_ERRORS_LEFT_TO_US = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
 
 
 def pipeline_group(group: dist.ProcessGroup | None, num_ranks: int) -> dist.ProcessGroup | None:
@@ -53,10 +61,16 @@ def resolve_device(
 
 
 def default_timeout(group: dist.ProcessGroup | None, device: torch.device) -> float:
-    """The group's own, where its backend tells."""
+    """The group's own, where its backend tells.
+
+    On an accelerator it is a tenth less, so that it passes before that of a collective which the
+    trainer has enqueued behind a stuck step.
+    """
     backend = None if group is None else group._get_backend(device)
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-    return _DEFAULT_TIMEOUT if timeout is None else float(timeout.total_seconds())
+    if timeout is None:
+        return _DEFAULT_TIMEOUT
+    return float(timeout.total_seconds()) * (1 if device.type == "cpu" else 0.9)
 
 
 def groups_of_meshes(tensors: Iterable[torch.Tensor]) -> Iterator[dist.ProcessGroup]:
@@ -73,6 +87,18 @@ def merge_stage_groups(uses: Iterable[tuple[dist.ProcessGroup, bool]]) -> StageG
     return merged
 
 
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def _backend_maker(backend: Any, timeout: float) -> _NewBackend | None:
     """How to make another backend like `backend`, for a pipeline's messages alone."""
     patience = datetime.timedelta(seconds=min(timeout, _LONGEST_TIMEOUT))
@@ -83,7 +109,8 @@ def _backend_maker(backend: Any, timeout: float) -> _NewBackend | None:
         options.global_ranks_in_group = members
         options.group_name = f"pipeloom {members}"
         options._timeout = patience
-        return type(backend)(store, rank, len(members), options)
+        with _environment(_ERRORS_LEFT_TO_US):
+            return type(backend)(store, rank, len(members), options)
 
     if type(backend) is getattr(dist, "ProcessGroupNCCL", None):
         return nccl
@@ -91,6 +118,14 @@ def _backend_maker(backend: Any, timeout: float) -> _NewBackend | None:
     if plugin is None or plugin.extended_api:
         return None
     return lambda store, rank, members: plugin.creator_fn(store, rank, len(members), patience)
+
+
+def device_of_collectives(group: dist.ProcessGroup, device: torch.device) -> torch.device:
+    """Gloo takes an accelerator's tensors through the host."""
+    backends = (
+        group._get_backend(each).name() for each in group._device_types if each.type == device.type
+    )
+    return device if any(name != "gloo" for name in backends) else torch.device("cpu")
 
 
 def make_transport(

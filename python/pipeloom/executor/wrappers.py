@@ -48,6 +48,8 @@ def _reduce_now(ddp: DistributedDataParallel) -> None:
         ddp.reducer.prepare_for_forward()
         ddp.reducer.prepare_for_backward([root] if ddp.find_unused_parameters else [])
         root.backward()
+    # This happens once, and broadcasts. A later forward would do it outside the fence.
+    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
     ddp.require_forward_param_sync = True
 
 
@@ -81,10 +83,8 @@ class Wrappers:
         """Keeps FSDP's collectives, which have streams of their own, inside one action."""
         if after:
             self._finish_gathers()
-        for context in {id(state._comm_ctx): state._comm_ctx for state in self._states}.values():
-            for stream in vars(context).values():
-                if isinstance(stream, torch.Stream):
-                    (current if after else stream).wait_stream(stream if after else current)
+        for stream in self._streams():
+            (current if after else stream).wait_stream(stream if after else current)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -93,7 +93,13 @@ class Wrappers:
         with contextlib.ExitStack() as stack:
             for ddp in self._replicated:
                 stack.enter_context(ddp.no_sync())
-            yield
+            try:
+                yield
+            except BaseException:
+                # FSDP was stopped before its own waits, and its buffers are about to be freed.
+                for stream in self._streams():
+                    torch.get_device_module(stream.device).current_stream().wait_stream(stream)
+                raise
         self._set_final(True)
         self.reshard()
 
@@ -134,6 +140,10 @@ class Wrappers:
         for state in self._states:
             if state._is_root:
                 state._root_post_backward_final_callback()
+
+    def _streams(self) -> Iterator[torch.Stream]:
+        for context in {id(state._comm_ctx): state._comm_ctx for state in self._states}.values():
+            yield from (each for each in vars(context).values() if isinstance(each, torch.Stream))
 
     def _groups(self) -> list[Any]:
         return [group for state in self._states for group in fsdp_param_groups(state)]

@@ -54,6 +54,7 @@ struct ShardGroup {
 // under FSDP. The executor fails them along with itself, and keeps its messages
 // from overlapping their collectives where that could hang.
 struct StageGroup {
+  // On the pipeline's device, or on the CPU if they go through the host.
   std::shared_ptr<Transport> transport;
   // The collectives are in REDUCE_GRAD alone, as DDP's are. Otherwise all
   // members must run the same schedule at the same rank.
@@ -100,7 +101,7 @@ struct ExecutorOptions {
   // the job has more ranks than the executor's groups account for: a stage
   // might run collectives with those, and they must then keep to one Plan.
   std::optional<bool> measure_costs;
-  // The ranks of the whole job. The default is $WORLD_SIZE, if that is set.
+  // The ranks of the whole job. By default, what its launcher says.
   std::optional<int> job_size;
   // The most messages that a rank may hold at once. By default the first Plan
   // has no cap, and one for measured costs may hold kSpareBuffers more than it.
