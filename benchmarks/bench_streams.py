@@ -162,7 +162,7 @@ def main() -> int:
             print_table(f"{label}, up to 0.25", groups | {"all": short})
 
     def mean(chosen: list[Result], peer: str) -> float:
-        return statistics.mean(each.step / getattr(each, peer) for each in chosen)
+        return statistics.fmean(each.step / getattr(each, peer) for each in chosen)
 
     print()
     for mode, label in modes.items():

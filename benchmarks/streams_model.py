@@ -79,7 +79,8 @@ def _run(
                 if isinstance(head, Transfer):
                     post(rank, head, clocks[rank])
                 else:
-                    inputs = list(filter(None, (head.input, whole_pairs and head.later_input)))
+                    later = head.later_input if whole_pairs else None
+                    inputs = [each for each in (head.input, later) if each is not None]
                     if any(each not in arrivals for each in inputs):
                         break
                     start = max([clocks[rank], *(arrivals[each] for each in inputs)])

@@ -27,6 +27,7 @@ namespace {
 using Json = nlohmann::json;
 
 // Refuses what JSON's grammar allows: repeated keys, and nesting without end.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): RapidJSON's way.
 struct Strictness
     : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Strictness> {
   bool StartObject() {
@@ -50,6 +51,7 @@ struct Strictness
   std::vector<std::set<std::string>> keys;
   std::string broken;
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 size_t EditDistance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);

@@ -31,7 +31,7 @@ FEWEST_TO_SHARE = 4
 
 def compile_flags() -> dict[Path, list[str]]:
     """Returns the flags with which the build compiles each source file."""
-    flags = {}
+    flags: dict[Path, list[str]] = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         words = shlex.split(GCC_ONLY.sub("", entry["command"]))
         unit = Path(entry["file"])

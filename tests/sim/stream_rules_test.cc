@@ -26,7 +26,6 @@ namespace pipeloom::test {
 namespace {
 
 using std::chrono::milliseconds;
-using testing::Each;
 
 class StreamRulesTest : public testing::TestWithParam<Wire> {};
 

@@ -77,7 +77,7 @@ void Watchdog::SetActivity(std::string activity) {
   activity_ = std::move(activity);
 }
 
-void Watchdog::Add(std::shared_ptr<Transport> transport) {
+void Watchdog::Add(const std::shared_ptr<Transport>& transport) {
   std::unique_lock lock(mutex_);
   transports_.push_back(transport);
   const absl::Status failure = failure_;

@@ -52,7 +52,7 @@ class Watchdog {
 
   // Watches and aborts a further transport too. They are destroyed with the
   // watchdog, in the order in which they were added.
-  void Add(std::shared_ptr<Transport> transport);
+  void Add(const std::shared_ptr<Transport>& transport);
 
   // The host has got as far as `step`, which must last until the device is
   // idle and a new activity is set.

@@ -15,6 +15,8 @@ current_stream = torch.accelerator.current_stream
 set_device = torch.accelerator.set_device_index
 set_stream = torch.accelerator.set_stream
 synchronize = torch.accelerator.synchronize
+# Checkpointing restores a device's random state only if this is set.
+_initialized = True
 
 
 def is_available() -> bool:

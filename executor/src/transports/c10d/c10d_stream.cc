@@ -109,7 +109,7 @@ class StreamTransport : public C10dBase {
     const auto result = std::make_shared<Opened>();
     const auto open = [id, options = options_, sends = link.source == rank(),
                        link, heard = Overhear(notices())]() -> Opened {
-      const auto opened = std::make_shared<StreamTransport>(
+      auto opened = std::make_shared<StreamTransport>(
           options.new_backend(
               c10::make_intrusive<c10d::PrefixStore>(id, options.store),
               sends ? 0 : 1,

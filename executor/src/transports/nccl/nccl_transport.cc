@@ -323,7 +323,7 @@ class NcclTransport final : public Transport {
 absl::StatusOr<std::shared_ptr<Transport>> StartNcclTransport(
     NcclParts parts, const NcclUniqueId& id) {
   PIPELOOM_ASSIGN_OR_RETURN(
-      const auto transport,
+      auto transport,
       NcclTransport::Begin(std::move(parts), id, /*is_link=*/false));
   PIPELOOM_RETURN_IF_ERROR(transport->AwaitStart());
   return transport;
