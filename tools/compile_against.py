@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("PIPELOOM_BUILD_DIR", ROOT / "build"))
 RELEASES = ["2.10.0", "2.11.0", "2.12.0", "2.13.0"]
 TARGETS = re.compile(r"/pipeloom_(executor|sim|python_(?!core)\w+)\.dir/(?!cmake_pch)")
+# The source, the object, the build's own precompiled header, and how each target is optimised.
+LEFT_OUT = re.compile(r" (-c|-o|-include) \S+| -O\w| -munroll\S+")
 PRECOMPILED = ["ATen/ATen.h", "torch/csrc/autograd/engine.h", "absl/status/statusor.h"]
 TORCH_HEADER = re.compile(r"\S*/include/(?:ATen|c10|torch)/\S+")
 
@@ -67,9 +69,8 @@ def main() -> int:
     parser.add_argument("versions", nargs="*", default=RELEASES, metavar="VERSION")
     versions = parser.parse_args().versions
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    # Without the source, the object and the build's own precompiled header.
     units = {
-        entry["file"]: shlex.split(re.sub(r" (-c|-o|-include) \S+| -O\d", "", entry["command"]))
+        entry["file"]: shlex.split(LEFT_OUT.sub("", entry["command"]))
         for entry in entries
         if TARGETS.search(entry["command"])
     }

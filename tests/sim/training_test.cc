@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeloom/ir/simulator.h"
+#include "pipeloom/lowering/rewrites.h"
 #include "pipeloom/schedules/registry.h"
 #include "tests/support/environment.h"
 #include "tests/support/status.h"
@@ -216,6 +217,18 @@ double StepOnTheStreamsClock(Scenario scenario) {
   return step;
 }
 
+TEST(OverlapTest, PairsStayWholeOnlyIfARankTakesThemOver) {
+  Scenario scenario = DefaultScenario("dualpipe-v:p=4,m=8");
+  scenario.ops.resize(2);
+  scenario.options.costs.comm = 0.5;
+  const double apart = StepOnTheStreamsClock(scenario);
+  scenario.options.run_overlapped = [](const OverlappedPair& pair) {
+    pair.forward();
+    pair.backward();
+  };
+  EXPECT_LT(apart, StepOnTheStreamsClock(scenario));
+}
+
 TEST(OverlapTest, MessagesHideBehindCompute) {
   for (const Generator* generator : Registry::Global().List()) {
     std::string line;
@@ -226,7 +239,8 @@ TEST(OverlapTest, MessagesHideBehindCompute) {
       Scenario scenario = TwoSteps(*generator, ranks, microbatches);
       scenario.options.costs.comm = 0.25;
       const double predicted =
-          Must(Simulate(scenario.schedule, scenario.options.costs)).step;
+          Must(Simulate(SplitPairs(scenario.schedule), scenario.options.costs))
+              .step;
       const double ratio = StepOnTheStreamsClock(scenario) / predicted;
       EXPECT_GE(ratio, 1) << scenario.schedule.name;
       EXPECT_LE(ratio, 1.02) << scenario.schedule.name;

@@ -1,6 +1,7 @@
 #include "executor/src/run/program.h"
 
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "pipeloom/ir/status_macros.h"
@@ -46,8 +47,9 @@ absl::StatusOr<Plan> MakePlan(const Schedule& schedule,
   lower.paired_groups = agreement.host_channel;
   for (const auto& entry : agreement.tied)
     lower.collectives.tied_stages.push_back(entry.second);
-  PIPELOOM_ASSIGN_OR_RETURN(
-      Plan plan, Lower(InsertSharding(schedule, agreement.sharding), lower));
+  Schedule rewritten = InsertSharding(schedule, agreement.sharding);
+  if (!agreement.keeps_pairs) rewritten = SplitPairs(std::move(rewritten));
+  PIPELOOM_ASSIGN_OR_RETURN(Plan plan, Lower(rewritten, lower));
   if (options.edit_plan) {
     const Plan frame = Frame(plan);
     const std::set<Link> queued = QueuedLinks(plan);

@@ -189,13 +189,14 @@ void DescribeTransports(const ExecutorOptions& options, Streams& streams,
   }
 }
 
-void ChooseStreams(const std::vector<Greeting>& greetings,
-                   const Schedule& schedule, const ExecutorOptions& options,
-                   Agreement& agreement) {
+void ChooseHowToRun(const std::vector<Greeting>& greetings,
+                    const Schedule& schedule, const ExecutorOptions& options,
+                    Agreement& agreement) {
   std::map<std::string, std::string> said;
   for (const Greeting& greeting : greetings) {
     for (const Line& line : greeting) said.emplace(line[0], line[1]);
   }
+  agreement.keeps_pairs = said.contains("runs pairs");
   agreement.has_replicas = said.contains("replicas");
   agreement.can_measure = !said.contains("no clock") &&
                           schedule.num_ranks() > 1 && !HasMessages(schedule);
@@ -266,6 +267,7 @@ absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
       absl::StrCat(options.data_parallel ? options.data_parallel->rank() : 0)));
   mine.push_back({"draw", absl::StrCat(std::random_device()())});
   DescribeTransports(options, streams, mine);
+  if (options.run_overlapped) mine.push_back({"runs pairs"});
   for (const Stage& stage : stages) {
     if (stage.unshard || stage.reshard) mine.push_back({"unshard"});
     if (stage.reduce_grad) mine.push_back({"reduce_grad"});
@@ -278,7 +280,7 @@ absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
                             Gather(mine, *options.transport, streams));
   PIPELOOM_RETURN_IF_ERROR(CompareSettings(greetings, "the pipeline"));
   PIPELOOM_ASSIGN_OR_RETURN(Agreement agreement, ReadStages(greetings));
-  ChooseStreams(greetings, schedule, options, agreement);
+  ChooseHowToRun(greetings, schedule, options, agreement);
   return agreement;
 }
 

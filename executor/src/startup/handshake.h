@@ -23,6 +23,8 @@ namespace pipeloom::internal {
 struct Agreement {
   TiedStages tied;
   ShardingOptions sharding;
+  // Whether some rank takes over the overlapped pairs.
+  bool keeps_pairs = true;
   StreamMode streams = StreamMode::kOne;
   Fence fence = Fence::kNone;
   // Why there is a fence.

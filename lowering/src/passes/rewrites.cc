@@ -129,6 +129,14 @@ Schedule InsertSharding(Schedule schedule, const ShardingOptions& options) {
   return schedule;
 }
 
+Schedule SplitPairs(Schedule schedule) {
+  for (std::vector<Action>& row : schedule.rows) {
+    for (const Action& action : std::exchange(row, {}))
+      ForEachPart(action, [&](const Action& part) { row.push_back(part); });
+  }
+  return schedule;
+}
+
 Schedule ForwardOnly(const Schedule& schedule) {
   Schedule forwards{schedule.name,
                     schedule.num_microbatches,

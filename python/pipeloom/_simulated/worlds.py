@@ -66,3 +66,7 @@ def install() -> None:
     )
     # It would give DTensor a fake tensor on the device of whichever rank had asked first.
     FakeTensorMode.cache = _NoCache()
+    # With CUDA and no GPU, the first thread to enter this mode lends the process a device guard
+    # that dies with the thread. That must not be a rank.
+    with FakeTensorMode():
+        pass

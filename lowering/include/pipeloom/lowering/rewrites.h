@@ -27,6 +27,10 @@ struct ShardingOptions {
 // kind asked for is left as it is.
 Schedule InsertSharding(Schedule schedule, const ShardingOptions& options);
 
+// Replaces each overlapped pair with its forward and then its backward, so that
+// neither waits for the other's messages.
+Schedule SplitPairs(Schedule schedule);
+
 // The forward-only schedule in which a valid `schedule` evaluates: its
 // forwards in their order, without messages or sharding actions.
 Schedule ForwardOnly(const Schedule& schedule);
