@@ -285,6 +285,14 @@ TEST(CostsTest, ReadsFilesAsPeopleSaveThem) {
   }
 }
 
+TEST(ScheduleFileTest, JsonBehindACommentOrAFenceIsNotReadAsCsv) {
+  for (const std::string before : {"// mine\n", "```json\n"}) {
+    EXPECT_THAT(ParseSchedule(
+                    before + "{\"format\": \"pipeloom.schedule\",\n\"0F0\"\n}"),
+                FailsWith("not valid JSON"));
+  }
+}
+
 TEST(CostsTest, NamesTheCause) {
   constexpr struct {
     std::string_view bytes, error;

@@ -18,6 +18,9 @@ namespace {
 // A CSV file's title may start with '[', but not with "[[", "[{" or "[\"".
 bool LooksLikeJson(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
+  // Behind a comment or a fence it is broken JSON, and no CSV with a title.
+  if (text.substr(0, 512).find("\"pipeloom.schedule\"") != text.npos)
+    return true;
   const size_t first = text.find_first_not_of(kSpace);
   if (first == std::string_view::npos) return false;
   if (text[first] != '[') return text[first] == '{';
