@@ -3,8 +3,10 @@
 Each function returns this rank's weights and its step, which leaves their gradients in place.
 """
 
+import dataclasses
 import functools
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -58,7 +60,8 @@ def megatron(model: Model, schedule: str, microbatches: int) -> Training:
     count = 2 * ranks if interleaved else ranks
     virtual = 2 if interleaved else None
     # It needs only the three sizes of a message, and gives them no meaning.
-    first, second, width = model.shape
+    first, second, width = model.shape[0], math.prod(model.shape[1:-1]), model.shape[-1]
+    model = dataclasses.replace(model, shape=(first, second, width))
     config = import_module("megatron.core.transformer").TransformerConfig(
         num_layers=len(model.layers),
         hidden_size=width,
