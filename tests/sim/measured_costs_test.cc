@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdlib>
 #include <functional>
 #include <map>
@@ -194,6 +195,17 @@ TEST(MeasuredCostsTest, ReplicasThatOnlyInferNeedNotKeepInStep) {
                          EXPECT_OK(job.Steps(2 + 3 * replica));
                        }),
               Each(std::nullopt));
+}
+
+TEST(MeasuredCostsTest, OneReplicaOfAGroupThatOnlyReducesMayInferAlone) {
+  const Transports twins = MakeLocalTransports(2);
+  SmallRank job(
+      "inference:p=1,m=2",
+      {.transport = MakeLocalTransports(1)[0],
+       .stage_groups = {{.transport = twins[0], .only_reduces = true}},
+       .timeout = std::chrono::seconds(20),
+       .first_step_timeout = std::chrono::seconds(20)});
+  EXPECT_OK(job.Steps(5));
 }
 
 TEST(MeasuredCostsTest, AnyLauncherMayTellOfALargerJob) {

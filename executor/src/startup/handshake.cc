@@ -200,11 +200,11 @@ void ChooseHowToRun(const std::vector<Greeting>& greetings,
   agreement.has_replicas = said.contains("replicas");
   agreement.can_measure = !said.contains("no clock") &&
                           schedule.num_ranks() > 1 && !HasMessages(schedule);
-  // Replicas that reduce nothing need not make the same number of calls.
-  const bool in_step = HasBackward(schedule) || !agreement.has_replicas;
+  agreement.replicas_apart = agreement.has_replicas && !HasBackward(schedule);
   agreement.measures =
       agreement.can_measure &&
-      options.measure_costs.value_or(in_step && said.contains("spans the job"));
+      options.measure_costs.value_or(!agreement.replicas_apart &&
+                                     said.contains("spans the job"));
   const bool alone = options.transport->size() == 1;
   agreement.host_channel = options.shapes == Shapes::kDynamic && !alone &&
                            !said.contains("no host channel");
@@ -293,6 +293,8 @@ absl::Status GreetGroups(const Plan& plan, const Weights& weights,
   const Line measures =
       Setting("whether to measure costs", agreement.measures ? "yes" : "no");
   for (const CoupledGroup& group : CoupledGroupsOf(options)) {
+    if (!group.same_plan && agreement.replicas_apart && !agreement.measures)
+      continue;
     Greeting greeting = group.same_plan ? mine : Greeting();
     greeting.push_back(measures);
     if (&group.transport == options.data_parallel.get()) {

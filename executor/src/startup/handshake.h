@@ -33,6 +33,8 @@ struct Agreement {
   bool host_channel = false;
   // Whether some rank reduces gradients with other pipelines.
   bool has_replicas = false;
+  // With no backward they reduce nothing, and so need not make the same calls.
+  bool replicas_apart = false;
   // Whether every rank can time its work, and there are messages to reorder.
   bool can_measure = false;
   // Whether the first steps are timed.
