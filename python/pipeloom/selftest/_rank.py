@@ -85,7 +85,8 @@ def _serve(settings: dict[str, Any]) -> None:
 
 def main() -> None:
     settings = json.loads(sys.argv[1])
-    faulthandler.enable()
+    # A report is cut short, and other threads could crowd out the one that crashed.
+    faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGTERM, chain=True)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Ends a rank whose parent was killed.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <numeric>
 #include <utility>
 
@@ -157,8 +158,14 @@ absl::StatusOr<std::shared_ptr<C10dTransport>> MakeGlooTransport(
         c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, ranks.size(),
                                                     settings);
     auto farewell = std::make_unique<Farewell>(backend);
+    // A group's first collective enters it in PyTorch's flight recorder with no
+    // lock, and ranks may be threads of one process.
+    static std::mutex entering;
+    std::unique_lock lock(entering);
+    const auto barrier = backend->barrier();
+    lock.unlock();
     // Afterwards all have their last words posted, and none needs the store.
-    backend->barrier()->wait();
+    barrier->wait();
     return internal::MakeHostTransport(backend, ranks, std::move(farewell));
   });
 }
