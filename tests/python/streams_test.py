@@ -140,7 +140,12 @@ def test_ddp_replicas_switch_to_one_plan(on, ordered):
             DistributedDataParallel(parts[i], process_group=mesh.get_group("dp")) for i in mine
         ]
         executor = Executor(
-            "interleaved:p=2,m=4", stages, mse, group=mesh.get_group("pp"), transport=transport()
+            "interleaved:p=2,m=4",
+            stages,
+            mse,
+            group=mesh.get_group("pp"),
+            transport=transport(),
+            measure_costs=True,
         )
         for _ in range(5):
             x, y = data(16)

@@ -163,6 +163,7 @@ TEST(MeasuredCostsTest, GroupsThatOnlyReducePoolTheirTimesToo) {
     for (const std::optional<Costs>&costs : RunTwins(
              "1f1b:p=2,m=2", on_host,
              [](ExecutorOptions& options, std::shared_ptr<Transport> twins) {
+               options.measure_costs = true;
                options.stage_groups = {
                    {.transport = std::move(twins), .only_reduces = true}};
              },
@@ -206,6 +207,19 @@ TEST(MeasuredCostsTest, OneReplicaOfAGroupThatOnlyReducesMayInferAlone) {
        .timeout = std::chrono::seconds(20),
        .first_step_timeout = std::chrono::seconds(20)});
   EXPECT_OK(job.Steps(5));
+}
+
+TEST(MeasuredCostsTest, GroupsThatOnlyReduceNeedNotKeepInStepByDefault) {
+  const auto couple = [](ExecutorOptions& options,
+                         std::shared_ptr<Transport> twins) {
+    options.stage_groups = {
+        {.transport = std::move(twins), .only_reduces = true}};
+  };
+  const auto train = [](SmallRank& job, int replica) {
+    EXPECT_OK(job.Steps(2 + 3 * replica));
+  };
+  EXPECT_THAT(RunTwins("1f1b:p=2,m=2", false, couple, train),
+              Each(std::nullopt));
 }
 
 TEST(MeasuredCostsTest, AnyLauncherMayTellOfALargerJob) {

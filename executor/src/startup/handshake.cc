@@ -183,7 +183,11 @@ void DescribeTransports(const ExecutorOptions& options, Streams& streams,
     if (group.transport->size() > 1) mine.push_back({"collectives"});
   }
   for (const StageGroup& group : options.stage_groups) {
-    if (group.only_reduces) mine.push_back({"replicas"});
+    if (group.only_reduces) {
+      mine.push_back({"replicas"});
+      // The trainer may skip those reductions unseen, as with DDP's no_sync().
+      mine.push_back({"uncounted steps"});
+    }
     if (group.transport->size() > 1 && group.transport->stream())
       mine.push_back({group.only_reduces ? "reductions" : "collectives"});
   }
@@ -204,6 +208,7 @@ void ChooseHowToRun(const std::vector<Greeting>& greetings,
   agreement.measures =
       agreement.can_measure &&
       options.measure_costs.value_or(!agreement.replicas_apart &&
+                                     !said.contains("uncounted steps") &&
                                      said.contains("spans the job"));
   const bool alone = options.transport->size() == 1;
   agreement.host_channel = options.shapes == Shapes::kDynamic && !alone &&
