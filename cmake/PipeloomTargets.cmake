@@ -25,18 +25,11 @@ function(pipeloom_reuse_header target owner)
   target_precompile_headers(${target} REUSE_FROM ${owner})
 endfunction()
 
-# Compiles TARGET's SOURCES in one unit for each folder, which parses their
-# headers once. A name in an unnamed namespace must so be unique in its folder.
-function(pipeloom_join_by_folder target)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  foreach(source ${ARGN})
-    file(RELATIVE_PATH path ${CMAKE_CURRENT_SOURCE_DIR} ${source})
-    set(group top)
-    if(path MATCHES "^src/([a-z]+)/")
-      set(group ${CMAKE_MATCH_1})
-    endif()
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
-  endforeach()
+# Compiles TARGET's sources as one unit, which parses their headers and
+# instantiates their templates once. A name in an unnamed namespace must so be
+# unique in its target.
+function(pipeloom_join_sources target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 # pipeloom_add_library(NAME [PUBLIC dep...] [PRIVATE dep...] [COLD folder...])
@@ -45,17 +38,28 @@ endfunction()
 # see the headers in its include/; all others are named from the repository's
 # root. The libraries are shared so that a program and its plug-ins see one registry.
 # A COLD folder of src/, or "top" for the rest, is off the hot path and is barely optimised.
+# The cold sources are joined in one unit, and the others in a second.
 function(pipeloom_add_library name)
   cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE;COLD" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
   add_library(pipeloom_${name} SHARED ${sources})
   add_library(pipeloom::${name} ALIAS pipeloom_${name})
-  pipeloom_join_by_folder(pipeloom_${name} ${sources})
-  foreach(group ${ARG_COLD})
-    set_source_files_properties(
-      ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/pipeloom_${name}.dir/Unity/unity_${group}_cxx.cxx
-      PROPERTIES COMPILE_OPTIONS "${pipeloom_cold}")
+  set_target_properties(pipeloom_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source ${sources})
+    file(RELATIVE_PATH path ${CMAKE_CURRENT_SOURCE_DIR} ${source})
+    set(folder top)
+    if(path MATCHES "^src/([a-z]+)/")
+      set(folder ${CMAKE_MATCH_1})
+    endif()
+    set(group hot)
+    if(folder IN_LIST ARG_COLD)
+      set(group cold)
+    endif()
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
+  set_source_files_properties(
+    ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/pipeloom_${name}.dir/Unity/unity_cold_cxx.cxx
+    PROPERTIES COMPILE_OPTIONS "${pipeloom_cold}")
   # A precompiled header fits only code with the same definitions.
   set_target_properties(pipeloom_${name} PROPERTIES DEFINE_SYMBOL "")
   # Until 1.0, a minor release may change the binary interface.

@@ -15,11 +15,12 @@ function(pipeloom_use_gpt_model target)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS train_gpt/*.cc)
-list(FILTER sources EXCLUDE REGEX "/model\\.cc$")
 add_executable(train_gpt ${sources})
-pipeloom_use_gpt_model(train_gpt)
-pipeloom_join_by_folder(train_gpt ${sources})
-target_link_libraries(train_gpt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_include_directories(train_gpt PRIVATE ${PROJECT_SOURCE_DIR})
+pipeloom_reuse_header(train_gpt pipeloom_executor)
+pipeloom_join_sources(train_gpt)
+target_link_libraries(train_gpt PRIVATE pipeloom::executor pipeloom::schedules CLI11::CLI11
+                                        nlohmann_json::nlohmann_json)
 target_compile_definitions(train_gpt PRIVATE PIPELOOM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The trainer spends its time in libtorch.
 target_compile_options(train_gpt PRIVATE ${pipeloom_cold})
