@@ -32,6 +32,9 @@ def _register() -> None:
     torch._register_device_module("sim", device_module)
     dist.Backend.register_backend("sim", _sim.make_backend, devices=["sim"])
     worlds.install()
+    # After a fork PyTorch rebuilds autograd's engine at its first use, with no lock. Two ranks
+    # would both do that, and the second would destroy the queues of the first.
+    torch.autograd._is_checkpoint_valid()
 
 
 class Machine:
