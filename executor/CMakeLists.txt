@@ -2,13 +2,11 @@ pipeloom_add_library(
   executor
   PUBLIC pipeloom::ir pipeloom::lowering Libtorch::Libtorch Threads::Threads
   PRIVATE pipeloom::flight pipeloom::support ${CMAKE_DL_LIBS}
-  COLD startup)
+  COLD top agreement observers startup transports)
 target_precompile_headers(
   pipeloom_executor PRIVATE <ATen/ATen.h> <torch/csrc/autograd/engine.h>
   <absl/status/statusor.h> <absl/strings/str_format.h> <absl/strings/str_cat.h>)
-set_source_files_properties(
-  src/transports/gloo/gloo.cc
-  PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/src/transports/gloo/gloo_declarations)
+target_include_directories(pipeloom_executor BEFORE PRIVATE src/transports/gloo/gloo_declarations)
 
 # -DCMAKE_DISABLE_FIND_PACKAGE_Nccl=ON builds without NCCL even where it is installed.
 # A wheel goes to other machines, so its PyTorch decides and not what this one has.

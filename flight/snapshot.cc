@@ -131,6 +131,7 @@ std::vector<int> Partners(const FlightIdentity& identity,
     case CollectiveKind::kReplicaGradients:
     case CollectiveKind::kReplicaTiedGradients:
     case CollectiveKind::kReplicaLoss:
+    case CollectiveKind::kReplicaMeeting:
       ranks = identity.replicas;
       break;
     case CollectiveKind::kGroupGradientNorm:
@@ -143,6 +144,7 @@ std::vector<int> Partners(const FlightIdentity& identity,
     case CollectiveKind::kTiedGradients:
     case CollectiveKind::kGradientNorm:
     case CollectiveKind::kLoss:
+    case CollectiveKind::kMeeting:
       for (int rank : collective.ranks) ranks.push_back(identity.members[rank]);
       if (ranks.empty()) ranks = identity.members;
   }

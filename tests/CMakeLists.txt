@@ -16,7 +16,7 @@ function(pipeloom_add_test_support name folder)
   add_library(${name} STATIC ${sources})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(${name} PUBLIC ${ARG_LINK})
-  pipeloom_join_by_folder(${name} ${sources})
+  pipeloom_join_sources(${name})
   target_precompile_headers(
     ${name} PRIVATE <gmock/gmock.h> <gtest/gtest.h> <absl/status/statusor.h>
     <absl/strings/str_cat.h> <absl/strings/str_format.h> <random> <thread> ${ARG_PRECOMPILE})

@@ -2,7 +2,9 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -10,6 +12,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "executor/src/agreement/shared_group.h"
 #include "executor/src/observers/flight_recorder.h"
 #include "executor/src/run/cost_meter.h"
 #include "executor/src/run/interpreter.h"
@@ -63,6 +66,10 @@ struct Executor::State {
   // the executor.
   template <typename Body>
   absl::Status Watched(bool first, const char* activity, Body body) {
+    if (getpid() != process) {
+      return absl::FailedPreconditionError(
+          "the executor belongs to the process from which this one was forked");
+    }
     if (watchdog.failed()) {
       const absl::Status failure = watchdog.FailAndWait(watchdog.status());
       return {failure.code(),
@@ -77,6 +84,7 @@ struct Executor::State {
     absl::Status status = Catching([&] {
       c10::OptionalDeviceGuard device;
       if (!streams.on_host()) device.reset_device(streams.device());
+      const internal::SharedGroup::Turn turn(*group, watchdog);
       streams.BeginCall();
       return body();
     });
@@ -104,8 +112,11 @@ struct Executor::State {
                                  const StepOptions& step_options);
 
   const Schedule schedule;
-  const std::vector<Stage> stages;
+  std::vector<Stage> stages;
   const ExecutorOptions options;
+  const pid_t process = getpid();
+  const std::shared_ptr<internal::SharedGroup> group =
+      internal::SharedGroup::Of(*options.transport);
   const bool trains;
   internal::Agreement agreement;
   int64_t step;
@@ -146,26 +157,27 @@ absl::Status Executor::State::Connect() {
   PIPELOOM_ASSIGN_OR_RETURN(main, MakeProgram(schedule));
   max_buffers = options.max_message_buffers.value_or(MostBuffers(main.steady) +
                                                      kSpareBuffers);
-  internal::Weights weights = internal::SortWeights(
-      schedule, rank(), stages, agreement.tied, options.shard_groups);
-  PIPELOOM_RETURN_IF_ERROR(
-      internal::GreetGroups(main.steady, weights, agreement, options, streams));
+  group->NoteExecutor(agreement.executor);
+  PIPELOOM_ASSIGN_OR_RETURN(
+      Transport* const hosts,
+      group->ConnectHosts(*options.transport, streams, watchdog));
+  watchdog.SetActivity("the start-up handshake");
+  interpreter.emplace(schedule, stages, options, agreement, hosts, streams,
+                      watchdog, reporter, recorder.get());
+  Tensors replicated = interpreter->account().listed().all;
+  for (const at::Tensor& buffer : interpreter->Buffers())
+    replicated.push_back(buffer);
+  PIPELOOM_RETURN_IF_ERROR(internal::GreetGroups(main.steady, replicated,
+                                                 agreement, options, streams));
   PIPELOOM_RETURN_IF_ERROR(internal::ConnectLinks(
       main.steady, agreement, *options.transport, streams, watchdog));
-  Transport* host_channel = nullptr;
-  if (agreement.host_channel) {
-    PIPELOOM_ASSIGN_OR_RETURN(
-        host_channel, internal::ConnectHosts(*options.transport, watchdog));
-  }
+  PIPELOOM_RETURN_IF_ERROR(interpreter->replicas().Connect(trains, watchdog));
   if (agreement.fence == Fence::kAll && rank() == 0) {
     TORCH_WARN_ONCE(
         "pipeloom's messages will not overlap compute, since the stages have "
         "collectives of their own and ",
         agreement.unordered);
   }
-  interpreter.emplace(schedule, stages, options, std::move(weights),
-                      agreement.fence, host_channel, streams, watchdog,
-                      reporter);
   if (agreement.measures) StartMeasuring();
   watchdog.SetActivity("the start-up handshake");
   const c10::NoGradGuard no_grad;
@@ -217,7 +229,8 @@ absl::Status Executor::State::Start() {
   PIPELOOM_RETURN_IF_ERROR(
       Watched(/*first=*/true, "the start-up handshake", [&]() -> absl::Status {
         absl::StatusOr<internal::Agreement> greeted = internal::GreetPipeline(
-            schedule, main.steady, stages, options, streams);
+            schedule, main.steady, stages, options, group->next_executor(),
+            streams);
         if (!greeted.ok()) {
           // Every rank of the pipeline has seen the same, so unless another
           // group waits for us, the transport can be left fit for another try.
@@ -259,26 +272,24 @@ absl::StatusOr<StepResult> Executor::State::Run(
                              .stream = streams.stream(StreamId::kCompute)};
     return reporter.Around(event, [&](HookEvent&) -> absl::Status {
       PIPELOOM_RETURN_IF_ERROR(watchdog.Check());
-      std::vector<Batch> split;
-      if (batch != nullptr) {
-        PIPELOOM_ASSIGN_OR_RETURN(
-            split, SplitBatch(*batch, schedule.num_microbatches));
-      }
+      PIPELOOM_RETURN_IF_ERROR(interpreter->audit().Review(/*wait=*/false));
       internal::Call call = {
-          .microbatches = batch != nullptr ? split : microbatches,
+          .microbatches = microbatches,
           .options = step_options,
           .step = step,
+          .is_step = training,
           .training = training && trains,
           .has_last_stage = schedule.placement.back() == rank()};
-      PIPELOOM_RETURN_IF_ERROR(
-          internal::PrepareCall(call, options, schedule.num_microbatches));
+      PIPELOOM_RETURN_IF_ERROR(internal::PrepareCall(
+          call, batch, options, schedule.num_microbatches));
       PIPELOOM_ASSIGN_OR_RETURN(Program * program,
                                 training ? &main : EvaluationProgram());
       const c10::NoGradGuard no_grad;
+      PIPELOOM_RETURN_IF_ERROR(
+          interpreter->Open(*program, call, meter ? meter->steps() : kNone));
       // Replicas may differ in all their other calls.
       const bool all_meet =
-          program == &main &&
-          (step_options.reduce_gradients || !agreement.has_replicas);
+          program == &main && (call.reduces || !agreement.has_replicas);
       const bool typical = all_meet && std::exchange(warmed_up, true);
       if (meter) meter->BeginCall(typical);
       PIPELOOM_RETURN_IF_ERROR(interpreter->Run(*program, call));
@@ -310,6 +321,11 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(
 Executor::Executor(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Executor::~Executor() {
+  // A forked child has none of our threads, and shares our connections.
+  if (getpid() != state_->process) {
+    [[maybe_unused]] const State* const left = state_.release();
+    return;
+  }
   // On the CPU a step leaves nothing behind, and peers may be gone by now.
   if (state_->streams.on_host()) return;
   Synchronize().IgnoreError();
@@ -340,9 +356,37 @@ absl::StatusOr<StepResult> Executor::EvaluateMicrobatches(
   return state_->Run(/*training=*/false, nullptr, microbatches, options);
 }
 
+absl::Status Executor::SetWeights(int stage, Tensors parameters,
+                                  Tensors buffers) {
+  return state_->Watched(/*first=*/false, "SetWeights()", [&] {
+    const auto found = std::ranges::find(state_->stages, stage, &Stage::index);
+    if (found == state_->stages.end()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("this rank has no stage ", stage));
+    }
+    found->parameters = std::move(parameters);
+    found->buffers = std::move(buffers);
+    PIPELOOM_RETURN_IF_ERROR(
+        internal::CheckWeights(*found, state_->streams.device()));
+    state_->interpreter->account().List();
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Executor::AlignWeights() {
+  return state_->Watched(/*first=*/true, "AlignWeights()", [&] {
+    PIPELOOM_RETURN_IF_ERROR(state_->interpreter->meetings().Open(
+        internal::PipelineMeetings::Purpose::kAlign, state_->step));
+    const c10::NoGradGuard no_grad;
+    return state_->interpreter->AlignWeights();
+  });
+}
+
 absl::Status Executor::Synchronize() {
-  return state_->Watched(/*first=*/false, "the end of a step",
-                         [&] { return state_->watchdog.AwaitDevice(); });
+  return state_->Watched(/*first=*/false, "the end of a step", [&] {
+    PIPELOOM_RETURN_IF_ERROR(state_->watchdog.AwaitDevice());
+    return state_->interpreter->audit().Review(/*wait=*/true);
+  });
 }
 
 absl::StatusOr<std::vector<std::string>> Executor::Gather(
@@ -350,6 +394,8 @@ absl::StatusOr<std::vector<std::string>> Executor::Gather(
   std::vector<std::string> all;
   PIPELOOM_RETURN_IF_ERROR(
       state_->Watched(/*first=*/false, "Gather()", [&]() -> absl::Status {
+        PIPELOOM_RETURN_IF_ERROR(state_->interpreter->meetings().Open(
+            internal::PipelineMeetings::Purpose::kGather, state_->step));
         PIPELOOM_ASSIGN_OR_RETURN(
             all, internal::AllGather(bytes, *state_->options.transport,
                                      state_->streams));
@@ -383,6 +429,9 @@ StreamMode Executor::streams() const { return state_->agreement.streams; }
 Fence Executor::fence() const { return state_->agreement.fence; }
 const Transport& Executor::transport() const {
   return *state_->options.transport;
+}
+int64_t Executor::gradient_sum_bytes() const {
+  return state_->interpreter->account().sum_bytes();
 }
 int64_t Executor::step() const { return state_->step; }
 

@@ -72,6 +72,10 @@ std::string ToString(const Collective& collective) {
       return "the loss, across replicas";
     case CollectiveKind::kCosts:
       return "the measured costs";
+    case CollectiveKind::kMeeting:
+      return "the call's settings";
+    case CollectiveKind::kReplicaMeeting:
+      return "the call's settings, across replicas";
   }
   return "?";
 }

@@ -10,6 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -21,6 +22,7 @@
 
 #include "common.h"
 #include "interrupt.h"
+#include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/observers/finite_check.h"
 #include "pipeloom/executor/observers/profiler.h"
 #include "pipeloom/executor/observers/tracer.h"
@@ -33,6 +35,9 @@ namespace pipeloom::python {
 namespace {
 
 using Handle = std::shared_ptr<Executor>;
+
+// The side input in which Python passes what its `count` has given.
+constexpr char kCount[] = "pipeloom's count";
 
 // What a callback raised, on its way through the executor to the caller.
 thread_local std::optional<py::error_already_set> raised;
@@ -92,10 +97,25 @@ auto InPython(const Body& body) {
   }
 }
 
+// The same for a callback that may run on one of autograd's threads, from which
+// only the text gets to the caller.
+template <typename Body>
+auto InPythonAnywhere(const Body& body) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return body();
+  } catch (const py::error_already_set& error) {
+    throw std::runtime_error(py::str(error.value()));
+  }
+}
+
+at::Tensor ToTensor(py::handle object) {
+  return object.is_none() ? at::Tensor() : object.cast<at::Tensor>();
+}
+
 Tensors ToTensors(py::handle list) {
   Tensors tensors;
-  for (const py::handle item : list)
-    tensors.push_back(item.is_none() ? at::Tensor() : item.cast<at::Tensor>());
+  for (const py::handle item : list) tensors.push_back(ToTensor(item));
   return tensors;
 }
 
@@ -168,14 +188,15 @@ Stage MakeStage(const py::dict& fields) {
       .routes = fields["routes"].cast<std::map<int, std::vector<int>>>(),
       .recompute = fields["recompute"].cast<bool>(),
       .unshard = Procedure(fields["unshard"]),
-      .reshard = Procedure(fields["reshard"])};
+      .reshard = Procedure(fields["reshard"]),
+      .buffers = ToTensors(fields["buffers"])};
   stage.forward = [forward = Share(fields["forward"])](
                       const Tensors& inputs, const StageContext& context) {
     return InPython([&] {
       const py::tuple result = (*forward)(
           ToList(inputs),
           std::vector(context.input_labels.begin(), context.input_labels.end()),
-          context.microbatch, context.recomputing, context.loss_weight);
+          context.microbatch, context.recomputing);
       *context.output_labels = result[1].cast<std::vector<std::string>>();
       return ToTensors(result[0]);
     });
@@ -189,13 +210,38 @@ Stage MakeStage(const py::dict& fields) {
   return stage;
 }
 
+std::function<at::Tensor(const at::Tensor&)> TensorFunction(
+    py::object function) {
+  if (function.is_none()) return nullptr;
+  return [function = Share(std::move(function))](const at::Tensor& tensor) {
+    return InPythonAnywhere([&] { return ToTensor((*function)(tensor)); });
+  };
+}
+
+void AddWeightCallbacks(const py::dict& fields, ExecutorOptions& options) {
+  options.gradient_of = TensorFunction(fields["gradient_of"]);
+  options.sharded = {
+      TensorFunction(fields["local_part"]),
+      [norm = Share(fields["squared_norm"])](const Tensors& weights) {
+        return InPython([&] { return ToTensor((*norm)(ToList(weights))); });
+      }};
+  options.describe_leaf = [describe = Share(fields["describe_leaf"])](
+                              const at::Tensor& tensor, Leaf& leaf) {
+    InPythonAnywhere([&] {
+      (*describe)(tensor, py::cast(&leaf, py::return_value_policy::reference));
+    });
+  };
+  if (fields["counts"].cast<bool>())
+    options.count = [](const Batch& batch) { return batch.side.at(kCount); };
+}
+
 void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
   if (!fields["loss"].is_none()) {
     options.loss = [loss = Share(fields["loss"])](const Tensors& outputs,
                                                   const Tensors& /*targets*/,
                                                   const StageContext& context) {
       return InPython([&] {
-        return (*loss)(ToList(outputs), context.microbatch, context.loss_weight)
+        return (*loss)(ToList(outputs), context.microbatch)
             .cast<at::Tensor>();
       });
     };
@@ -254,19 +300,23 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       .first_step_timeout =
           Milliseconds(fields["first_step_timeout"].cast<double>()),
       .flight_recorder = {.folder =
-                              fields["flight_record"].cast<std::string>()}};
+                              fields["flight_record"].cast<std::string>()},
+      .sum_in_float32 = fields["sum_in_float32"].cast<bool>(),
+      .check_ties = fields["check_ties"].cast<bool>()};
   for (const py::handle group : fields["shard_groups"]) {
     const auto pair = group.cast<py::tuple>();
     options.shard_groups.push_back({transport(pair[0]), ToTensors(pair[1])});
   }
   for (const py::handle group : fields["stage_groups"]) {
     const auto pair = group.cast<py::tuple>();
-    options.stage_groups.push_back({transport(pair[0]), pair[1].cast<bool>()});
+    options.stage_groups.push_back(
+        {transport(pair[0]), pair[1].cast<bool>(), pair[2].cast<bool>()});
   }
   if (!fields["streams"].is_none())
     options.streams =
         Get(ParseStreamMode(fields["streams"].cast<std::string>()));
   AddCallbacks(fields, options);
+  AddWeightCallbacks(fields, options);
   std::vector<Stage> stages;
   for (const py::handle stage : stage_fields)
     stages.push_back(MakeStage(stage.cast<py::dict>()));
@@ -283,16 +333,25 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       });
 }
 
-py::tuple Run(Executor& executor, bool training, const py::list& inputs,
-              const py::list& targets, std::optional<double> token_count,
-              double loss_scale, bool reduce_gradients,
-              std::optional<double> max_grad_norm, bool return_outputs,
-              bool interruptible) {
-  std::vector<Batch> batches(inputs.size());
-  for (size_t i = 0; i < batches.size(); ++i)
-    batches[i] = {ToTensors(inputs[i]), ToTensors(targets[i])};
-  const StepOptions options = {token_count, loss_scale, reduce_gradients,
-                               max_grad_norm, return_outputs};
+py::tuple Run(Executor& executor, bool training, const py::list& data,
+              const py::dict& fields, bool interruptible) {
+  std::vector<Batch> batches;
+  for (const py::handle each : data) {
+    const auto parts = each.cast<py::tuple>();
+    batches.push_back({ToTensors(parts[0]), ToTensors(parts[1]),
+                       parts[2].cast<decltype(Batch::side)>()});
+  }
+  const StepOptions options = {
+      .token_count = fields["token_count"].cast<std::optional<double>>(),
+      .loss_scale = fields["loss_scale"].cast<double>(),
+      .reduce_gradients = fields["reduce_gradients"].cast<bool>(),
+      .max_grad_norm = fields["max_grad_norm"].cast<std::optional<double>>(),
+      .return_outputs = fields["return_outputs"].cast<bool>(),
+      .weight = fields["weight"].cast<double>(),
+      .share_overflow = fields["share_overflow"].cast<bool>(),
+      .stages_reduce = fields["stages_reduce"].cast<bool>(),
+      .divide_afterwards = fields["divide_afterwards"].cast<bool>(),
+      .batch_rows = fields["batch_rows"].cast<std::optional<int64_t>>()};
   const StepResult result = Block(interruptible, executor, [&] {
     return training ? executor.StepMicrobatches(batches, options)
                     : executor.EvaluateMicrobatches(batches, options);
@@ -300,7 +359,69 @@ py::tuple Run(Executor& executor, bool training, const py::list& inputs,
   py::list outputs;
   for (const Tensors& each : result.outputs) outputs.append(ToList(each));
   return py::make_tuple(result.loss, ToList(result.microbatch_losses), outputs,
-                        result.grad_norm);
+                        result.grad_norm, result.metrics);
+}
+
+const StageContext& Context() {
+  const StageContext* context = CurrentStageContext();
+  if (context == nullptr) {
+    throw std::runtime_error(
+        "this works only inside a stage or a loss that an executor runs");
+  }
+  return *context;
+}
+
+// What a stage or a loss can ask of the action that runs it.
+void BindContext(py::module_& module) {
+  module.def("in_stage", [] { return CurrentStageContext() != nullptr; });
+  module.def("context", [] {
+    const StageContext& now = Context();
+    return py::make_tuple(now.stage, now.microbatch, now.step, now.training,
+                          now.recomputing,
+                          now.loss_weight.Peek().value_or(std::nan("")));
+  });
+  module.def("loss_weight", [] {
+    return Get(WithoutGil([] {
+      return Catching([]() -> absl::StatusOr<double> {
+        return static_cast<double>(Context().loss_weight);
+      });
+    }));
+  });
+  module.def("batch", [] {
+    const Batch& batch = *Context().batch;
+    return py::make_tuple(ToList(batch.targets), batch.side);
+  });
+  const auto checked = [](const auto& body) {
+    Get(Catching([&] {
+      body();
+      return absl::OkStatus();
+    }));
+  };
+  module.def("add_loss", [checked](const at::Tensor& loss) {
+    checked([&] { Context().AddLoss(loss); });
+  });
+  module.def("report", [checked](const std::string& name,
+                                 const at::Tensor& value, bool is_mean) {
+    checked([&] {
+      Context().Report(name, value,
+                       is_mean ? MetricReduction::kMean : MetricReduction::kSum);
+    });
+  });
+}
+
+void BindLeaf(py::module_& module) {
+  py::enum_<Leaf::Role>(module, "Role")
+      .value("WEIGHT", Leaf::Role::kWeight)
+      .value("DATA", Leaf::Role::kData)
+      .value("STAND_IN", Leaf::Role::kStandIn);
+  py::class_<Leaf>(module, "Leaf")
+      .def_readwrite("role", &Leaf::role)
+      .def_readwrite("name", &Leaf::name)
+      .def_readwrite("kind", &Leaf::kind)
+      .def_readwrite("sharding", &Leaf::sharding)
+      .def_readwrite("averaged_by_stage", &Leaf::averaged_by_stage)
+      .def_readwrite("summed_by_stage", &Leaf::summed_by_stage)
+      .def_readwrite("has_own_gradient", &Leaf::has_own_gradient);
 }
 
 // `kinds` has a bit for each HookKind that `function` is to see.
@@ -380,6 +501,9 @@ PYBIND11_MODULE(_executor, module) {
   py::module_::import("pipeloom._core");
 
   module.def("stop_gloo_preempting", &StopGlooPreempting);
+  BindContext(module);
+  BindLeaf(module);
+  module.attr("COUNT") = kCount;
   module.attr("MAX_BLOCKS") = NcclOptions().max_blocks;
   py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")
       .def_static("c10d", &MakeC10d)
@@ -395,6 +519,18 @@ PYBIND11_MODULE(_executor, module) {
            [](Executor& self, bool interruptible) {
              Block(interruptible, self, [&] { return self.Synchronize(); });
            })
+      .def("set_weights",
+           [](Executor& self, int stage, Tensors parameters, Tensors buffers) {
+             Block(/*interruptible=*/false, self, [&] {
+               return self.SetWeights(stage, std::move(parameters),
+                                      std::move(buffers));
+             });
+           })
+      .def("align_weights",
+           [](Executor& self, bool interruptible) {
+             Block(interruptible, self, [&] { return self.AlignWeights(); });
+           })
+      .def_property_readonly("gradient_sum_bytes", &Executor::gradient_sum_bytes)
       .def("forget_shapes", &Executor::ForgetShapes)
       .def("measure_costs", &Executor::MeasureCosts)
       .def("measured_costs",

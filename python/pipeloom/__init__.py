@@ -51,6 +51,9 @@ _MODULE_OF = {
     "Stage": "executor",
     "StepResult": "executor",
     "Tracer": "executor",
+    "Whole": "executor",
+    "add_loss": "executor",
+    "report": "executor",
     "stage_context": "executor",
     "stop_gloo_preempting": "executor",
     "from_torch": "bridge",
@@ -70,6 +73,9 @@ if TYPE_CHECKING:
     from pipeloom.executor import Stage as Stage
     from pipeloom.executor import StepResult as StepResult
     from pipeloom.executor import Tracer as Tracer
+    from pipeloom.executor import Whole as Whole
+    from pipeloom.executor import add_loss as add_loss
+    from pipeloom.executor import report as report
     from pipeloom.executor import stage_context as stage_context
     from pipeloom.executor import stop_gloo_preempting as stop_gloo_preempting
 else:

@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -7,9 +8,30 @@ from pipeloom._core import Costs, Plan, Schedule
 
 _Tensors = list[torch.Tensor | None]
 
+COUNT: str
 MAX_BLOCKS: int
 
 def stop_gloo_preempting() -> int: ...
+def in_stage() -> bool: ...
+def context() -> tuple[int, int, int, bool, bool, float]: ...
+def loss_weight() -> float: ...
+def batch() -> tuple[_Tensors, dict[str, torch.Tensor]]: ...
+def add_loss(loss: torch.Tensor, /) -> None: ...
+def report(name: str, value: torch.Tensor, is_mean: bool, /) -> None: ...
+
+class Role(enum.Enum):
+    WEIGHT = ...
+    DATA = ...
+    STAND_IN = ...
+
+class Leaf:
+    role: Role
+    name: str
+    kind: str
+    sharding: str
+    averaged_by_stage: bool
+    summed_by_stage: bool
+    has_own_gradient: bool
 
 class Transport:
     @staticmethod
@@ -48,16 +70,23 @@ class Executor:
     def run(
         self,
         training: bool,
-        inputs: list[_Tensors],
-        targets: list[_Tensors],
-        token_count: float | None,
-        loss_scale: float,
-        reduce_gradients: bool,
-        max_grad_norm: float | None,
-        return_outputs: bool,
+        data: Sequence[tuple[_Tensors, _Tensors, dict[str, torch.Tensor]]],
+        options: dict[str, Any],
         interruptible: bool,
         /,
-    ) -> tuple[torch.Tensor | None, list[torch.Tensor], list[_Tensors], torch.Tensor | None]: ...
+    ) -> tuple[
+        torch.Tensor | None,
+        list[torch.Tensor],
+        list[_Tensors],
+        torch.Tensor | None,
+        dict[str, torch.Tensor],
+    ]: ...
+    def set_weights(
+        self, stage: int, parameters: list[torch.Tensor], buffers: list[torch.Tensor], /
+    ) -> None: ...
+    def align_weights(self, interruptible: bool, /) -> None: ...
+    @property
+    def gradient_sum_bytes(self) -> int: ...
     def synchronize(self, interruptible: bool, /) -> None: ...
     def forget_shapes(self) -> None: ...
     def measure_costs(self) -> None: ...

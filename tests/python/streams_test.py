@@ -145,7 +145,6 @@ def test_ddp_replicas_switch_to_one_plan(on, ordered):
             mse,
             group=mesh.get_group("pp"),
             transport=transport(),
-            measure_costs=True,
         )
         for _ in range(5):
             x, y = data(16)

@@ -163,7 +163,6 @@ TEST(MeasuredCostsTest, GroupsThatOnlyReducePoolTheirTimesToo) {
     for (const std::optional<Costs>&costs : RunTwins(
              "1f1b:p=2,m=2", on_host,
              [](ExecutorOptions& options, std::shared_ptr<Transport> twins) {
-               options.measure_costs = true;
                options.stage_groups = {
                    {.transport = std::move(twins), .only_reduces = true}};
              },
@@ -209,17 +208,24 @@ TEST(MeasuredCostsTest, OneReplicaOfAGroupThatOnlyReducesMayInferAlone) {
   EXPECT_OK(job.Steps(5));
 }
 
-TEST(MeasuredCostsTest, GroupsThatOnlyReduceNeedNotKeepInStepByDefault) {
+TEST(MeasuredCostsTest, StepsInWhichAStageSkipsItsReductionAreNotCounted) {
   const auto couple = [](ExecutorOptions& options,
                          std::shared_ptr<Transport> twins) {
     options.stage_groups = {
         {.transport = std::move(twins), .only_reduces = true}};
   };
   const auto train = [](SmallRank& job, int replica) {
-    EXPECT_OK(job.Steps(2 + 3 * replica));
+    // Only one rank of the pipeline need know.
+    const bool knows = job.executor().transport().rank() == 1;
+    for (int step = 0; step < 4; ++step) {
+      EXPECT_FALSE(job.executor().measured_costs());
+      for (int skipped = 0; skipped < 2 * replica; ++skipped)
+        EXPECT_OK(job.executor().Step(job.batch, {.stages_reduce = !knows}));
+      EXPECT_OK(job.Steps(1));
+    }
   };
   EXPECT_THAT(RunTwins("1f1b:p=2,m=2", false, couple, train),
-              Each(std::nullopt));
+              Each(testing::Ne(std::nullopt)));
 }
 
 TEST(MeasuredCostsTest, AnyLauncherMayTellOfALargerJob) {

@@ -183,7 +183,8 @@ StepResult RunUnpipelinedOp(const Scenario& scenario, const Model& model,
   for (int number = 0; number < parts.size(); ++number) {
     const Batch& part = parts[number];
     double weight = 1 / op.options.token_count.value_or(1);
-    if (scenario.options.reduction == Reduction::kMean)
+    if (scenario.options.reduction == Reduction::kMean ||
+        scenario.options.reduction == Reduction::kAuto)
       weight = static_cast<double>(part.inputs[0].size(0)) / rows;
     if (scenario.options.reduction == Reduction::kMicrobatchMean)
       weight = 1.0 / static_cast<double>(parts.size());

@@ -5,10 +5,13 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "executor/src/autograd/running.h"
 #include "executor/src/torch_versions.h"
 
 namespace pipeloom::internal {
@@ -51,30 +54,71 @@ class Root final : public Node {
   Tensors gradients_;
 };
 
-// The weights that `edges` lead to, and that have no gradient yet.
-Tensors WeightsWithoutGradient(const autograd::edge_list& edges) {
-  Tensors weights;
-  absl::flat_hash_set<const Node*> seen;
+bool RunsForeignCode(Node& node) {
+  return !(IsBuiltIn(node) || dynamic_cast<TameNode*>(&node) != nullptr) ||
+         !node.pre_hooks().empty() || !node.tensor_pre_hooks().empty() ||
+         !node.post_hooks().empty();
+}
+
+}  // namespace
+
+// By the mangled name, which unlike Node::name() takes no allocation.
+bool IsBuiltIn(const Node& node) {
+  return std::string_view(typeid(node).name())
+      .starts_with("N5torch8autograd9generated");
+}
+
+GraphSurvey SurveyGraph(const autograd::edge_list& edges,
+                        const std::function<void(Node&)>& visit) {
+  GraphSurvey survey;
+  absl::flat_hash_set<const Node*> seen(28);
   c10::SmallVector<const autograd::edge_list*, 16> pending = {&edges};
   while (!pending.empty()) {
     for (const Edge& edge : *pending.pop_back_val()) {
       Node* node = edge.function.get();
       if (node == nullptr || !seen.insert(node).second) continue;
-      if (node->num_outputs() > 0) {
-        pending.push_back(&node->next_edges());
-      } else if (auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(node)) {
-        if (!leaf->variable.grad().defined()) weights.push_back(leaf->variable);
+      if (node->num_outputs() == 0 &&
+          typeid(*node) == typeid(autograd::AccumulateGrad)) {
+        survey.leaves.push_back(static_cast<autograd::AccumulateGrad*>(node));
+        continue;
       }
+      survey.runs_foreign_code =
+          survey.runs_foreign_code || RunsForeignCode(*node);
+      if (visit) visit(*node);
+      pending.push_back(&node->next_edges());
     }
   }
-  return weights;
+  return survey;
 }
 
-}  // namespace
+void Announce(autograd::AccumulateGrad& leaf) {
+  const Running* running = Running::Current();
+  if (running == nullptr || running->leaves == nullptr) return;
+  running->leaves->Reach(leaf.variable,
+                         leaf.tensor_post_acc_grad_hooks() != nullptr ||
+                             !leaf.post_hooks().empty());
+}
+
+bool SharesMemory(const at::Tensor& tensor) {
+  if (tensor.use_count() > 1 || !tensor.has_storage()) return true;
+  if (!tensor.is_view()) return tensor.storage().use_count() > 1;
+  return tensor.storage().use_count() > 2 || tensor._base().use_count() > 1;
+}
 
 void RunBackwardPass(Seeds seeds) {
+  const GraphSurvey survey = SurveyGraph(seeds.edges);
+  RunBackwardPass(std::move(seeds), survey);
+}
+
+void RunBackwardPass(Seeds seeds, const GraphSurvey& survey) {
   if (seeds.edges.empty()) return;
-  const Tensors fresh = WeightsWithoutGradient(seeds.edges);
+  Tensors fresh;
+  for (autograd::AccumulateGrad* leaf : survey.leaves) {
+    Announce(*leaf);
+    if (!leaf->variable.grad().defined()) fresh.push_back(leaf->variable);
+  }
+  std::optional<LeafWatch> watch;
+  if (survey.runs_foreign_code) watch.emplace();
   // Naming no inputs keeps the engine in the one mode that reentrant
   // checkpoints accept, and compiled regions refuse to keep their graph.
   autograd::Engine::get_default_engine().execute(

@@ -4,8 +4,11 @@
 #define PIPELOOM_EXECUTOR_SRC_AUTOGRAD_BACKWARD_PASS_H_
 
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <functional>
 #include <utility>
+#include <vector>
 
 #include "pipeloom/executor/tensors.h"
 
@@ -35,9 +38,38 @@ struct Seeds {
   }
 };
 
+// The base of our own nodes, which neither edit a gradient nor run a backward.
+class TameNode : public torch::autograd::Node {
+ public:
+  using Node::Node;
+};
+
+// Whether it is the derivative of one of libtorch's own operators.
+bool IsBuiltIn(const torch::autograd::Node& node);
+
+// What lies behind some edges.
+struct GraphSurvey {
+  // The edges keep these alive.
+  std::vector<torch::autograd::AccumulateGrad*> leaves;
+  // A custom function or a hook, which may do either.
+  bool runs_foreign_code = false;
+};
+// Calls `visit`, if it is given, for each node that is no leaf.
+GraphSurvey SurveyGraph(
+    const torch::autograd::edge_list& edges,
+    const std::function<void(torch::autograd::Node&)>& visit = nullptr);
+
+// Tells the running call's observer, if there is one.
+void Announce(torch::autograd::AccumulateGrad& leaf);
+
 // Does what Tensor::backward() does, and throws what it throws. Unlike there, a
-// weight's gradient never ends up sharing memory with another tensor.
+// weight's gradient never ends up sharing memory with another tensor. `survey`
+// is that of the seeds.
+void RunBackwardPass(Seeds seeds, const GraphSurvey& survey);
 void RunBackwardPass(Seeds seeds);
+
+// Whether writing to `tensor` could change another tensor.
+bool SharesMemory(const at::Tensor& tensor);
 
 }  // namespace pipeloom::internal
 

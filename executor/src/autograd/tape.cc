@@ -7,12 +7,16 @@
 //  - Any other node runs whole in I, and its weight gradients wait for W. Those
 //    of the built-in ones are cheap, and smaller than what it takes to compute
 //    them later; custom functions and compiled regions cannot be split at all.
+//  - Under a checkpoint, a weight-side node that has saved something runs in I
+//    too, since unpacking that in W would recompute the region again.
 //
 // Only input-side nodes are edited. They belong to one microbatch, whereas a
 // weight-side node, such as a cast that autocast has cached, may be shared.
 
 #include "pipeloom/executor/tape.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 #include <torch/csrc/autograd/functions/tensor.h>
@@ -36,14 +40,13 @@ namespace internal {
 using NodePtr = NodeRef<torch::autograd::Node>;
 
 // Collects the gradients that reach it.
-class Sink : public torch::autograd::Node {
+class Sink : public TameNode {
  public:
-  // As the grad_fn of `tensor`.
-  explicit Sink(const at::Tensor& tensor) { add_input_metadata(tensor); }
-
   // In place of `node`: with its shapes and dtypes, to which the engine reduces
   // and casts gradients, its streams and its turn.
-  explicit Sink(const Node& node) : Node(node.sequence_nr()) {
+  // With `copies` it keeps no gradient that another node could edit.
+  Sink(const Node& node, bool copies)
+      : TameNode(node.sequence_nr()), copies_(copies) {
     for (uint32_t i = 0; i < node.num_inputs(); ++i) {
       input_metadata_.push_back(node.input_metadata(i));
     }
@@ -58,7 +61,21 @@ class Sink : public torch::autograd::Node {
   }
 
  protected:
+  Sink() = default;
+
+  void Protect(Tensors& gradients) const {
+    for (at::Tensor& gradient : gradients) {
+      if (copies_ && gradient.defined() && SharesMemory(gradient))
+        gradient = gradient.clone();
+    }
+  }
+
   Tensors apply(Tensors&& gradients) override {
+    Protect(gradients);
+    return Keep(std::move(gradients));
+  }
+
+  Tensors Keep(Tensors gradients) {
     if (gradients_.empty()) {
       gradients_ = std::move(gradients);
       return {};
@@ -73,7 +90,34 @@ class Sink : public torch::autograd::Node {
   }
 
  private:
+  const bool copies_ = false;
   Tensors gradients_;
+};
+
+constexpr char kCachedTensor[] =
+    "the backward reached a tensor that was cached from another stage or "
+    "microbatch, whose own backward cannot take this gradient; return it from "
+    "the stage that has it, over a skip connection if need be";
+
+// The grad_fn of a watched input.
+class InputSink final : public Sink {
+ public:
+  explicit InputSink(const at::Tensor& tensor) { add_input_metadata(tensor); }
+
+  at::Tensor Close() {
+    closed_ = true;
+    return Take(0);
+  }
+
+ private:
+  Tensors apply(Tensors&& gradients) override {
+    TORCH_CHECK(!closed_ || !gradients[0].defined(), kCachedTensor,
+                ". A function that runs a backward of its own must take a "
+                "stage's input as an argument");
+    return Keep(std::move(gradients));
+  }
+
+  bool closed_ = false;
 };
 
 }  // namespace internal
@@ -83,6 +127,7 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::Edge;
 using autograd::Node;
+using internal::InputSink;
 using internal::MakeNode;
 using internal::NodePtr;
 using internal::NodeRef;
@@ -122,14 +167,30 @@ std::optional<Product> AsProduct(Node& node) {
   return std::nullopt;
 }
 
+bool HasPackedFactor(Node& node) {
+  const std::optional<Product> product = AsProduct(node);
+  return product &&
+         (product->factors[0]->has_hooks() || product->factors[1]->has_hooks());
+}
+
+// What commonly lies between a product and its weight.
+bool SavesNothing(const Node& node) {
+  namespace g = autograd::generated;
+  const std::type_info& type = typeid(node);
+  return type == typeid(g::TBackward0) || type == typeid(g::ToCopyBackward0) ||
+         type == typeid(g::TransposeBackward0) ||
+         type == typeid(g::PermuteBackward0) ||
+         type == typeid(g::ViewBackward0) || type == typeid(g::ExpandBackward0);
+}
+
 // Runs the input side of a product in I, and keeps its gradient for W. The
 // engine never sees the product itself in I, so it does not release it.
 class InputHalf final : public Sink {
  public:
   // `input_edges` are the product's, which is left with the weight side's.
   InputHalf(NodePtr node, const Product& product,
-            autograd::edge_list input_edges)
-      : Sink(*node), node_(std::move(node)), product_(product) {
+            autograd::edge_list input_edges, bool copies)
+      : Sink(*node, copies), node_(std::move(node)), product_(product) {
     next_edges_ = std::move(input_edges);
     // Hooks fire here, and W takes the gradient that they return.
     pre_hooks_.swap(node_->pre_hooks());
@@ -152,15 +213,20 @@ class InputHalf final : public Sink {
   Tensors apply(Tensors&& gradients) override {
     TORCH_CHECK(node_, "this graph's backward has already run");
     // Saves anew what W needs, without the graph behind it and without the
-    // hooks of a checkpoint, which would recompute it a second time.
+    // hooks of a checkpoint, which would recompute it a second time. Nor may
+    // the caller's hooks pack it again.
     for (int i = 0; i < 2; ++i) {
       if (!WeightNeeds(i)) continue;
       const at::Tensor factor = product_.factors[i]->unpack();
       if (!factor.defined()) continue;
+      const bool traced = at::SavedTensorDefaultHooks::set_tracing(true);
+      const auto restore = c10::make_scope_exit(
+          [traced] { at::SavedTensorDefaultHooks::set_tracing(traced); });
       *product_.factors[i] =
           autograd::SavedVariable(factor.tensor_data(), /*is_output=*/false);
     }
-    Sink::apply(Tensors(gradients));
+    Protect(gradients);
+    Keep(gradients);
 
     Tensors result;
     {
@@ -179,7 +245,7 @@ class InputHalf final : public Sink {
   Product product_;
 };
 
-using Sinks = c10::SmallVector<NodeRef<Sink>, 2>;
+using Sinks = c10::SmallVector<NodeRef<InputSink>, 2>;
 
 // Points one edge of `node` elsewhere.
 void Redirect(Node& node, uint32_t edge, NodePtr target) {
@@ -195,7 +261,16 @@ void Redirect(Node& node, uint32_t edge, NodePtr target) {
 // Walks a graph once, and cuts it in two.
 class Walk {
  public:
-  explicit Walk(const Sinks& inputs) : visits_(kTypicalNodes) {
+  struct Terms {
+    // Nodes with a smaller sequence number are older than the tape.
+    uint64_t first_node = 0;
+    bool runs_foreign_code = false;
+    // Some saved tensors went through hooks, as under a checkpoint.
+    bool packed = false;
+  };
+
+  Walk(const Sinks& inputs, Terms terms)
+      : terms_(terms), visits_(kTypicalNodes) {
     for (const auto& input : inputs) {
       if (input) visits_[input.get()].input_side = true;
     }
@@ -241,6 +316,8 @@ class Walk {
 
   struct Visit {
     bool input_side = false;
+    // It leads to an input of another tape.
+    bool borrowed = false;
     // What the input side's edges to this node point at instead, if anything.
     Sink* stand_in = nullptr;
   };
@@ -256,9 +333,13 @@ class Walk {
   };
 
   void Enter(const NodePtr& node) {
-    if (node && visits_.try_emplace(node.get()).second &&
-        node->num_outputs() > 0) {
+    if (!node) return;
+    const auto [visit, is_new] = visits_.try_emplace(node.get());
+    if (!is_new) return;
+    if (node->num_outputs() > 0) {
       stack_.push_back({&node, 0});
+    } else if (typeid(*node) == typeid(InputSink)) {
+      visit->second = {.input_side = true, .borrowed = true};
     }
   }
 
@@ -269,21 +350,27 @@ class Walk {
     c10::SmallVector<Visit*, 4> targets;
     bool input_side = false;
     bool weight_side = false;
+    bool borrowed = false;
     for (const Edge& edge : edges) {
       Visit* target = nullptr;
       if (edge.is_valid()) {
         target = &visits_.find(edge.function.get())->second;
         (target->input_side ? input_side : weight_side) = true;
+        borrowed |= target->borrowed;
       }
       targets.push_back(target);
     }
-    if (!input_side) return;
+    if (!input_side && (!terms_.packed || SavesNothing(*node))) return;
+    // Editing such a node would spoil the other tape's own backward.
+    TORCH_CHECK(!borrowed || node->sequence_nr() >= terms_.first_node,
+                internal::kCachedTensor);
     Visit& visit = visits_.find(node.get())->second;
     visit.input_side = true;
+    visit.borrowed = borrowed;
 
     // A post hook expects all of a node's gradients at once.
     std::optional<Product> product;
-    if (weight_side && node->post_hooks().empty()) product = AsProduct(*node);
+    if (input_side && weight_side && node->post_hooks().empty()) product = AsProduct(*node);
     const auto is_weight = [&](uint32_t edge) {
       return targets[edge] && !targets[edge]->input_side;
     };
@@ -296,19 +383,20 @@ class Walk {
       Sink*& stand_in = targets[i]->stand_in;
       if (is_weight(i) && !stand_in) {
         const NodePtr& target = edges[i].function;
-        cuts_.push_back({target, MakeNode<Sink>(*target)});
+        cuts_.push_back({target, MakeNode<Sink>(*target, terms_.runs_foreign_code)});
         stand_in = cuts_.back().stand_in.get();
       }
       if (stand_in) Redirect(*node, i, stand_in->getptr());
       if (split) input_edges[i] = std::exchange(edges[i], Edge());
     }
     if (split) {
-      auto half = MakeNode<InputHalf>(node, *product, std::move(input_edges));
+      auto half = MakeNode<InputHalf>(node, *product, std::move(input_edges), terms_.runs_foreign_code);
       visit.stand_in = half.get();
       cuts_.push_back({node, half, half.get()});
     }
   }
 
+  const Terms terms_;
   absl::flat_hash_map<const Node*, Visit> visits_;
   c10::SmallVector<Frame, 32> stack_;
   c10::SmallVector<Cut, 8> cuts_;
@@ -336,11 +424,18 @@ struct Tape::State {
   Tensors TakeInputGradients() {
     Tensors gradients(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (inputs[i]) gradients[i] = inputs[i]->Take(0);
+      if (inputs[i]) gradients[i] = inputs[i]->Close();
     }
     return gradients;
   }
 
+  ~State() {
+    for (const auto& input : inputs) {
+      if (input) input->Close();
+    }
+  }
+
+  const uint64_t first_node = at::sequence_number::peek();
   Phase phase = Phase::kRecording;
   // Null for an input that cannot have a gradient.
   Sinks inputs;
@@ -361,7 +456,7 @@ at::Tensor Tape::Watch(const at::Tensor& input) {
   // stage before has saved is still caught.
   at::Tensor alias = input.tensor_data();
   if (autograd::isDifferentiableType(alias.scalar_type())) {
-    state_->inputs.back() = MakeNode<Sink>(alias);
+    state_->inputs.back() = MakeNode<InputSink>(alias);
     autograd::impl::set_gradient_edge(alias, {state_->inputs.back(), 0});
   }
   return alias;
@@ -384,13 +479,20 @@ Tensors Tape::Backward(Tensors output_gradients) {
 Tensors Tape::BackwardInput(Tensors output_gradients) {
   Seeds seeds = state_->Start(std::move(output_gradients));
   Seeds deferred;
-  Walk walk(state_->inputs);
+  bool packed = false;
+  const bool runs_foreign_code =
+      !state_->inputs.empty() &&
+      internal::SurveyGraph(seeds.edges, [&](Node& node) {
+        packed = packed || HasPackedFactor(node);
+      }).runs_foreign_code;
+  Walk walk(state_->inputs, {state_->first_node, runs_foreign_code, packed});
   seeds.Filter([&](Edge& edge, at::Tensor& gradient) {
     if (walk.From(edge)) return true;
     deferred.Add(std::move(edge), std::move(gradient));
     return false;
   });
-  RunBackwardPass(std::move(seeds));
+  // The walk has cut every edge to a leaf.
+  RunBackwardPass(std::move(seeds), {.runs_foreign_code = runs_foreign_code});
 
   walk.TakeDeferred(deferred);
   state_->deferred = std::move(deferred);
@@ -403,12 +505,6 @@ void Tape::BackwardWeight() {
               "the weight half of a backward runs once, after its input half");
   state_->phase = State::Phase::kDone;
   RunBackwardPass(std::move(state_->deferred));
-  for (const auto& input : state_->inputs) {
-    TORCH_CHECK(!input || !input->Take(0).defined(),
-                "a stage input got a gradient in the weight half of the "
-                "backward, from a function that runs a backward of its own; "
-                "pass the input to that function as an argument");
-  }
 }
 
 }  // namespace pipeloom

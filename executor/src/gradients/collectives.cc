@@ -2,11 +2,15 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -21,29 +25,25 @@ bool IsAcrossReplicas(CollectiveKind kind) {
          kind == CollectiveKind::kReplicaLoss;
 }
 
-// Moves the gradients of a rank's further copies into its first.
-void Fold(const Tensors& copies) {
-  at::Tensor& sum = copies[0].mutable_grad();
-  for (int index = 1; index < copies.size(); ++index) {
-    at::Tensor part = std::exchange(copies[index].mutable_grad(), {});
-    if (!part.defined()) continue;
-    if (sum.defined() && sum.is_sparse()) std::swap(sum, part);
-    sum = sum.defined() ? sum.add_(part) : std::move(part);
-  }
-}
-
-void Unfold(const Tensors& copies) {
-  const at::Tensor& sum = copies[0].grad();
-  for (int index = 1; sum.defined() && index < copies.size(); ++index)
-    copies[index].mutable_grad() = sum.clone();
+std::string Drifted(const TiedWeight& tied) {
+  return absl::StrCat(
+      " no longer equals the other copies of the tied weight \"", tied.name,
+      "\"; give all the same optimiser settings, and call align_weights() "
+      "after loading one of them");
 }
 
 }  // namespace
 
-Collectives::Collectives(const ExecutorOptions& options, Weights weights,
-                         Streams& streams, Reporter& reporter)
+bool TakesNorm(const Call& call) {
+  return call.options.max_grad_norm.has_value() ||
+         (call.options.share_overflow && call.reduces);
+}
+
+Collectives::Collectives(const ExecutorOptions& options, const Account& account,
+                         Audit& audit, Streams& streams, Reporter& reporter)
     : options_(options),
-      weights_(std::move(weights)),
+      account_(account),
+      audit_(audit),
       streams_(streams),
       reporter_(reporter) {}
 
@@ -58,41 +58,81 @@ absl::Status Collectives::Broadcast(Transport& transport,
                                     const at::Tensor& weight, bool is_source,
                                     const std::vector<int>& ranks) {
   if (ranks.size() == 1) return absl::OkStatus();
+  const at::Tensor values = account_.Values(weight);
   const at::Tensor sum =
-      at::zeros(weight.sizes(),
-                at::dtype(weight.scalar_type()).device(streams_.device()));
-  if (is_source) sum.copy_(weight);
-  PIPELOOM_RETURN_IF_ERROR(streams_.AllReduceNow(transport, sum, ranks));
-  weight.copy_(sum);
+      at::zeros(values.sizes(),
+                at::dtype(values.scalar_type()).device(streams_.device()));
+  if (is_source) sum.copy_(values);
+  // Every transport can sum bytes, and not every one bools or 8-bit floats.
+  PIPELOOM_RETURN_IF_ERROR(streams_.AllReduceNow(
+      transport, sum.element_size() == 1 ? sum.view(at::kByte) : sum, ranks));
+  values.copy_(sum);
   return absl::OkStatus();
 }
 
-absl::Status Collectives::AlignWeights() {
+absl::Status Collectives::AlignWeights(const Tensors& buffers) {
   if (Transport* replicas = options_.data_parallel.get()) {
-    for (const at::Tensor& weight : weights_.all) {
-      PIPELOOM_RETURN_IF_ERROR(Broadcast(
-          *replicas, weight, replicas->rank() == 0, AllRanks(*replicas)));
+    for (const Tensors* list : {&account_.listed().all, &buffers}) {
+      for (const at::Tensor& tensor : *list) {
+        PIPELOOM_RETURN_IF_ERROR(Broadcast(
+            *replicas, tensor, replicas->rank() == 0, AllRanks(*replicas)));
+      }
     }
   }
-  for (const TiedWeight& tied : weights_.tied) {
+  for (const TiedWeight& tied : account_.listed().tied) {
     if (tied.copies.empty()) continue;
     PIPELOOM_RETURN_IF_ERROR(
         Broadcast(*options_.transport, tied.copies[0], tied.owned, tied.ranks));
-    for (int index = 1; index < tied.copies.size(); ++index)
-      tied.copies[index].copy_(tied.copies[0]);
+    for (int index = 1; index < tied.copies.size(); ++index) {
+      account_.Values(tied.copies[index])
+          .copy_(account_.Values(tied.copies[0]));
+    }
   }
   return absl::OkStatus();
 }
 
 // Every copy of a tied weight holds the sum of earlier steps. Only one may keep
 // it, or this step's all-reduce would count it once for each.
-void Collectives::BeginCall(const Call& call) {
-  if (!call.training) return;
-  for (const TiedWeight& tied : weights_.tied) {
+void Collectives::BeginStep(bool weights_changed) {
+  if (weights_changed) reductions_ = 0;
+  for (const TiedWeight& tied : account_.listed().tied) {
     for (int index = tied.owned ? 1 : 0; index < tied.copies.size(); ++index) {
-      const at::Tensor& copy = tied.copies[index];
-      if (copy.requires_grad() && copy.grad().defined())
-        copy.mutable_grad().zero_();
+      const at::Tensor gradient = account_.Gradient(tied.copies[index]);
+      if (tied.copies[index].requires_grad() && gradient.defined())
+        gradient.zero_();
+    }
+  }
+}
+
+// Moves the gradients of a rank's further copies into its first.
+absl::Status Collectives::Fold(const TiedWeight& tied) {
+  const at::Tensor& first = tied.copies[0];
+  for (int index = 1; index < tied.copies.size(); ++index) {
+    const at::Tensor& copy = tied.copies[index];
+    PIPELOOM_RETURN_IF_ERROR(RequireEqualCopies(
+        CopySample(account_.Values(first)), CopySample(account_.Values(copy)),
+        copy.scalar_type(), account_.NameOf(copy) + Drifted(tied), audit_));
+    const at::Tensor part = account_.Gradient(copy);
+    if (!first.requires_grad() || !part.defined()) continue;
+    const at::Tensor sum = account_.Gradient(first);
+    if (part.is_sparse() && (!sum.defined() || sum.is_sparse())) {
+      first.mutable_grad() = sum.defined() ? sum + part : part.clone();
+    } else {
+      account_.DenseGradient(first).add_(part);
+    }
+    part.zero_();
+  }
+  return absl::OkStatus();
+}
+
+void Collectives::Unfold(const TiedWeight& tied) const {
+  const at::Tensor sum = account_.Gradient(tied.copies[0]);
+  if (!sum.defined() || !tied.copies[0].requires_grad()) return;
+  for (int index = 1; index < tied.copies.size(); ++index) {
+    if (sum.is_sparse()) {
+      tied.copies[index].mutable_grad() = sum.clone();
+    } else {
+      account_.DenseGradient(tied.copies[index]).copy_(sum);
     }
   }
 }
@@ -101,65 +141,86 @@ at::Tensor Collectives::SquaredNorm() const {
   const at::TensorOptions float64 =
       at::dtype(at::kDouble).device(streams_.device());
   Tensors norms = {at::zeros({}, float64)};
-  for (const at::Tensor& weight : weights_.in_norm) {
-    if (!weight.grad().defined()) continue;
-    const at::Tensor values = weight.grad().is_sparse()
-                                  ? weight.grad().coalesce().values()
-                                  : weight.grad();
+  Tensors sharded;
+  for (const at::Tensor& weight : account_.AllWeights()) {
+    if (account_.listed().counted_elsewhere.Has(weight)) continue;
+    if (!account_.Values(weight).is_same(weight)) {
+      sharded.push_back(weight);
+      continue;
+    }
+    const at::Tensor gradient = account_.Gradient(weight);
+    if (!gradient.defined()) continue;
+    const at::Tensor values =
+        gradient.is_sparse() ? gradient.coalesce().values() : gradient;
     norms.push_back(at::linalg_vector_norm(
                         values, 2, std::nullopt, false,
                         at::promote_types(values.scalar_type(), at::kFloat))
                         .to(float64));
   }
-  return at::stack(norms).square().sum();
+  at::Tensor square = at::stack(norms).square().sum();
+  if (sharded.empty()) return square;
+  // Its collectives may not overlap our last messages.
+  streams_.Order(streams_.stream(StreamId::kComm),
+                 streams_.stream(StreamId::kCompute));
+  const at::Tensor whole = options_.sharded.squared_norm(sharded).to(float64);
+  // Every member of a shard group has that.
+  return std::ranges::all_of(options_.shard_groups,
+                             [](const ShardGroup& group) {
+                               return group.transport->rank() == 0;
+                             })
+             ? square + whole
+             : square;
 }
 
-at::Tensor Collectives::LossToShare(Call& call) const {
-  at::Tensor loss =
-      at::zeros({}, at::dtype(at::kDouble).device(streams_.device()));
-  if (!call.has_last_stage) return loss;
-  TotalLoss(call);
-  return call.result.loss.defined()
-             ? loss.copy_(call.result.loss)
-             : loss.fill_(std::numeric_limits<double>::quiet_NaN());
-}
-
-void Collectives::Prepare(const Collective& collective, Call& call) {
+absl::Status Collectives::Prepare(const Collective& collective,
+                                  const Call& call, const at::Tensor& loss) {
   InFlight work;
+  const auto pack = [&](const Tensors& weights, Tensors compared) {
+    work.bucket.emplace(account_, weights, std::move(compared),
+                        streams_.device(),
+                        IsAcrossReplicas(collective.kind)
+                            ? options_.data_parallel->size()
+                            : static_cast<int>(collective.ranks.size()),
+                        options_.sum_in_float32);
+    work.buffers = work.bucket->buffers();
+  };
   switch (collective.kind) {
-    case CollectiveKind::kReplicaGradients:
-      if (!call.options.reduce_gradients) return;
-      work.bucket.emplace(weights_.finished_by.at(collective.subject),
-                          streams_.device());
+    case CollectiveKind::kReplicaGradients: {
+      if (!call.options.reduce_gradients) return absl::OkStatus();
+      const Tensors& weights =
+          account_.listed().finished_by.at(collective.subject);
+      pack(weights, reductions_ == 0 || weights.empty()
+                        ? weights
+                        : Tensors{weights[reductions_ % weights.size()]});
       break;
+    }
     case CollectiveKind::kReplicaTiedGradients:
-      if (!call.options.reduce_gradients) return;
+      if (!call.options.reduce_gradients) return absl::OkStatus();
       [[fallthrough]];
     case CollectiveKind::kTiedGradients: {
-      const Tensors& copies = weights_.tied[collective.subject].copies;
-      if (!copies[0].requires_grad()) return;
-      Fold(copies);
-      if (IsAcrossReplicas(collective.kind) || collective.ranks.size() > 1) {
-        work.bucket.emplace(Tensors{copies[0]}, streams_.device());
-      }
+      const TiedWeight& tied = account_.listed().tied[collective.subject];
+      PIPELOOM_RETURN_IF_ERROR(Fold(tied));
+      if (IsAcrossReplicas(collective.kind) || collective.ranks.size() > 1)
+        pack({tied.copies[0]}, {tied.copies[0]});
       break;
     }
     case CollectiveKind::kGradientNorm:
     case CollectiveKind::kGroupGradientNorm:
-      if (!call.options.max_grad_norm.has_value()) return;
+      if (!TakesNorm(call)) return absl::OkStatus();
       if (!squared_norm_.defined()) squared_norm_ = SquaredNorm();
       work.buffers = {squared_norm_};
       break;
     case CollectiveKind::kLoss:
     case CollectiveKind::kReplicaLoss:
-      if (!loss_.defined()) loss_ = LossToShare(call);
-      work.buffers = {loss_};
+      work.buffers = {loss};
       break;
     case CollectiveKind::kCosts:
-      return;
+    case CollectiveKind::kMeeting:
+    case CollectiveKind::kReplicaMeeting:
+      return absl::OkStatus();
   }
-  if (work.bucket) work.buffers = work.bucket->buffers();
   in_flight_.emplace(&collective, std::move(work));
+  return absl::OkStatus();
 }
 
 absl::Status Collectives::Start(const Collective& collective) {
@@ -196,39 +257,49 @@ absl::Status Collectives::Finish(const Collective& collective) {
           PIPELOOM_RETURN_IF_ERROR(Await(pending));
         return absl::OkStatus();
       }));
-  const double scale = IsAcrossReplicas(collective.kind)
-                           ? 1.0 / options_.data_parallel->size()
-                           : 1.0;
-  if (work.bucket) work.bucket->Unpack(scale);
-  if (collective.kind == CollectiveKind::kReplicaLoss) loss_.mul_(scale);
-  if (collective.kind == CollectiveKind::kTiedGradients)
-    Unfold(weights_.tied[collective.subject].copies);
+  const bool across = IsAcrossReplicas(collective.kind);
+  const TiedWeight* tied = collective.kind == CollectiveKind::kTiedGradients
+                               ? &account_.listed().tied[collective.subject]
+                               : nullptr;
+  if (work.bucket) {
+    work.bucket->Unpack(across ? 1.0 / options_.data_parallel->size() : 1.0);
+    PIPELOOM_RETURN_IF_ERROR(work.bucket->Compare(
+        tied != nullptr
+            ? Drifted(*tied)
+            : " differs between the replicas; give all the same optimiser "
+              "settings, and call align_weights() after loading one of them",
+        audit_));
+  }
+  if (tied != nullptr) Unfold(*tied);
   in_flight_.erase(found);
   return absl::OkStatus();
 }
 
-void Collectives::EndCall(Call& call) {
-  if (loss_.defined()) call.result.loss = std::exchange(loss_, {});
+void Collectives::EndStep(Call& call) {
+  if (call.options.reduce_gradients) ++reductions_;
   if (!squared_norm_.defined()) return;
   const at::Tensor norm =
       std::exchange(squared_norm_, {}).sqrt().div_(call.options.loss_scale);
-  call.result.grad_norm = norm;
-  if (std::isinf(*call.options.max_grad_norm)) return;
+  if (call.options.max_grad_norm) call.result.grad_norm = norm;
+  const double most = call.options.max_grad_norm.value_or(
+      std::numeric_limits<double>::infinity());
+  if (std::isinf(most) && !call.options.share_overflow) return;
   // Multiplying by 1 costs less than asking the device whether to.
-  const at::Tensor factor = (norm + kNormEpsilon)
-                                .reciprocal_()
-                                .mul_(*call.options.max_grad_norm)
-                                .clamp_max_(1.0);
-  for (const at::Tensor& weight : weights_.all) {
-    if (weight.grad().defined())
-      weight.mutable_grad().mul_(factor.to(weight.grad().device()));
+  at::Tensor factor =
+      std::isinf(most)
+          ? at::ones_like(norm)
+          : (norm + kNormEpsilon).reciprocal_().mul_(most).clamp_max_(1.0);
+  if (call.options.share_overflow)
+    factor = factor.where(norm.isfinite(), std::nan(""));
+  for (const at::Tensor& weight : account_.AllWeights()) {
+    const at::Tensor gradient = account_.Gradient(weight);
+    if (gradient.defined()) gradient.mul_(factor.to(gradient.device()));
   }
 }
 
 void Collectives::Clear() {
   in_flight_.clear();
   squared_norm_.reset();
-  loss_.reset();
 }
 
 }  // namespace pipeloom::internal

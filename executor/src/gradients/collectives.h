@@ -10,8 +10,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "executor/src/agreement/audit.h"
+#include "executor/src/gradients/account.h"
 #include "executor/src/gradients/gradient_bucket.h"
-#include "executor/src/gradients/weights.h"
 #include "executor/src/observers/reporter.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/streams.h"
@@ -23,20 +24,24 @@ namespace pipeloom::internal {
 // Methods may throw what libtorch throws.
 class Collectives {
  public:
-  Collectives(const ExecutorOptions& options, Weights weights, Streams& streams,
-              Reporter& reporter);
+  Collectives(const ExecutorOptions& options, const Account& account,
+              Audit& audit, Streams& streams, Reporter& reporter);
 
-  // At start-up: gives replicas their rank 0's weights, and the copies of a
+  // Gives replicas their rank 0's weights and `buffers`, and the copies of a
   // tied weight their earliest stage's.
-  absl::Status AlignWeights();
+  absl::Status AlignWeights(const Tensors& buffers);
 
-  void BeginCall(const Call& call);
+  // With `weights_changed`, the next reduction compares all weights with the
+  // replicas'. Otherwise each stage compares one, in turn.
+  void BeginStep(bool weights_changed);
   // A collective that this call has no use for is skipped, by all its ranks.
-  void Prepare(const Collective& collective, Call& call);
+  // Those of the loss sum `loss` in place.
+  absl::Status Prepare(const Collective& collective, const Call& call,
+                       const at::Tensor& loss);
   absl::Status Start(const Collective& collective);
   absl::Status Finish(const Collective& collective);
-  // Clips the gradients, and fills in the norm and the shared loss.
-  void EndCall(Call& call);
+  // Clips the gradients, spreads an overflow, and fills in the norm.
+  void EndStep(Call& call);
 
   // Drops all that a failed step left. The transports must have been aborted.
   void Clear();
@@ -51,18 +56,24 @@ class Collectives {
   Transport& TransportOf(const Collective& collective) const;
   absl::Status Broadcast(Transport& transport, const at::Tensor& weight,
                          bool is_source, const std::vector<int>& ranks);
+  absl::Status Fold(const TiedWeight& tied);
+  void Unfold(const TiedWeight& tied) const;
   at::Tensor SquaredNorm() const;
-  at::Tensor LossToShare(Call& call) const;
 
   const ExecutorOptions& options_;
-  const Weights weights_;
+  const Account& account_;
+  Audit& audit_;
   Streams& streams_;
   Reporter& reporter_;
   std::map<const Collective*, InFlight> in_flight_;
-  // Each is summed in place by one collective after another.
+  // The steps that have reduced, since the weights last changed.
+  size_t reductions_ = 0;
+  // Summed in place by one collective after another.
   at::Tensor squared_norm_;
-  at::Tensor loss_;
 };
+
+// Whether the call takes the gradients' norm.
+bool TakesNorm(const Call& call);
 
 }  // namespace pipeloom::internal
 

@@ -4,25 +4,10 @@
 #include <iterator>
 #include <map>
 #include <set>
-#include <unordered_set>
 #include <vector>
 
 namespace pipeloom::internal {
 namespace {
-
-class TensorSet {
- public:
-  // Returns whether `tensor` is new.
-  bool Add(const at::Tensor& tensor) {
-    return members_.insert(tensor.unsafeGetTensorImpl()).second;
-  }
-  bool Has(const at::Tensor& tensor) const {
-    return members_.contains(tensor.unsafeGetTensorImpl());
-  }
-
- private:
-  std::unordered_set<const void*> members_;
-};
 
 std::vector<const Stage*> LastToFinishFirst(const std::vector<Action>& row,
                                             const std::vector<Stage>& stages) {
@@ -49,9 +34,10 @@ Weights SortWeights(const Schedule& schedule, int rank,
                     const std::vector<ShardGroup>& shard_groups) {
   Weights weights;
   TensorSet seen;
-  TensorSet counted_elsewhere;
+  TensorSet& counted_elsewhere = weights.counted_elsewhere;
   for (const auto& [name, holders] : tied) {
     TiedWeight& weight = weights.tied.emplace_back();
+    weight.name = name;
     weight.owned = schedule.placement[holders.front()] == rank;
     std::set<int> ranks;
     for (int stage : holders) ranks.insert(schedule.placement[stage]);
@@ -76,9 +62,6 @@ Weights SortWeights(const Schedule& schedule, int rank,
     for (const at::Tensor& weight : group.replicated)
       counted_elsewhere.Add(weight);
   }
-  std::ranges::copy_if(
-      weights.all, std::back_inserter(weights.in_norm),
-      [&](const at::Tensor& weight) { return !counted_elsewhere.Has(weight); });
   return weights;
 }
 

@@ -5,6 +5,7 @@
 
 #include <map>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "pipeloom/executor/options.h"
@@ -13,10 +14,25 @@
 
 namespace pipeloom::internal {
 
+class TensorSet {
+ public:
+  // Returns whether `tensor` is new.
+  bool Add(const at::Tensor& tensor) {
+    return members_.insert(tensor.unsafeGetTensorImpl()).second;
+  }
+  bool Has(const at::Tensor& tensor) const {
+    return members_.contains(tensor.unsafeGetTensorImpl());
+  }
+
+ private:
+  std::unordered_set<const void*> members_;
+};
+
 // For each tied weight's name, the stages that hold it, ascending.
 using TiedStages = std::map<std::string, std::vector<int>>;
 
 struct TiedWeight {
+  std::string name;
   // This rank's distinct copies, the earliest stage's first. May be empty.
   Tensors copies;
   // Whether the earliest stage of all is on this rank.
@@ -33,8 +49,8 @@ struct Weights {
   // For each stage, the untied weights whose gradients are complete when it has
   // finished: one that two stages share goes to the one that finishes later.
   std::map<int, Tensors> finished_by;
-  // Those that this rank adds to the gradient norm, so that each counts once.
-  Tensors in_norm;
+  // Those that another copy adds to the gradient norm, so that each counts once.
+  TensorSet counted_elsewhere;
 };
 
 // `stages` are this rank's, in ascending order.

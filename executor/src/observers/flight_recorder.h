@@ -35,6 +35,9 @@ class FlightRecorder {
 
   void SetRunId(uint64_t id) { writer_->SetRunId(id); }
   void SetReady() { writer_->SetReady(); }
+  // Its hooks. Call them directly for work that other hooks are not to see.
+  void Enter(const HookEvent& event);
+  void Leave(const HookEvent& event);
   // Safe from any thread.
   void Fail(const absl::Status& reason);
 
@@ -46,8 +49,6 @@ class FlightRecorder {
     bool is_compute;
   };
 
-  void Enter(const HookEvent& event);
-  void Leave(const HookEvent& event);
   flight::Slot& Begin(const HookEvent& event, FlightKind kind);
   void Mark(const HookEvent& event, uint64_t entry);
   // Notes how far the device has got. A query can block for as long as the

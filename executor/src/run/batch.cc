@@ -20,8 +20,9 @@ class Splitter {
   // Calls `put(microbatch, piece)` for each piece of `tensor`.
   template <typename Put>
   absl::Status Split(const at::Tensor& tensor, const std::string& name,
-                     Put put) {
-    if (!tensor.defined() || tensor.dim() == 0) {
+                     Put put, bool may_broadcast = false) {
+    if (!tensor.defined() || tensor.dim() == 0 ||
+        (may_broadcast && tensor.size(0) == 1)) {
       for (int index = 0; index < count_; ++index) put(index, tensor);
       return absl::OkStatus();
     }
@@ -88,7 +89,8 @@ absl::StatusOr<std::vector<Batch>> SplitBatch(const Batch& batch, int count) {
           entry.second, absl::StrCat("side input \"", entry.first, "\""),
           [&](int index, const at::Tensor& piece) {
             parts[index].side.emplace(entry.first, piece);
-          }));
+          },
+          /*may_broadcast=*/true));
     }
     return parts;
   });

@@ -24,6 +24,7 @@ class CostMeter {
     timing_ = typical;
     steps_ += typical ? 1 : 0;
   }
+  int steps() const { return steps_; }
   bool has_enough() const { return steps_ == kSteps; }
 
   // The same costs on every rank of the pipeline and of the groups coupled to

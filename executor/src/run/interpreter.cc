@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "executor/src/agreement/forgotten_ties.h"
+#include "executor/src/autograd/running.h"
 #include "executor/src/run/receive_backlog.h"
 #include "flight/cause.h"
 #include "pipeloom/executor/catch.h"
@@ -18,41 +20,87 @@ namespace pipeloom::internal {
 
 Interpreter::Interpreter(const Schedule& schedule,
                          const std::vector<Stage>& stages,
-                         const ExecutorOptions& options, Weights weights,
-                         Fence fence, Transport* host_channel, Streams& streams,
-                         Watchdog& watchdog, Reporter& reporter)
+                         const ExecutorOptions& options,
+                         const Agreement& agreement, Transport* hosts,
+                         Streams& streams, Watchdog& watchdog,
+                         Reporter& reporter, FlightRecorder* recorder)
     : schedule_(schedule),
+      stages_(stages),
       options_(options),
+      agreement_(agreement),
       rank_(options.transport->rank()),
-      fence_(fence),
       streams_(streams),
       watchdog_(watchdog),
       reporter_(reporter),
       index_(schedule, rank_),
       mailbox_(index_),
-      environment_{
-          schedule,
-          index_.graph(),
-          options,
-          watchdog,
-          mailbox_,
-          streams.device(),
-          options.data_parallel != nullptr ? options.data_parallel->rank() : 0},
+      account_(schedule, stages, options, agreement.tied),
+      audit_(streams),
+      weigher_(options, schedule.num_microbatches, agreement.num_replicas,
+               audit_),
+      outcome_(weigher_, streams.device()),
+      random_(streams.device(), options.seed, agreement.replica, watchdog),
+      meetings_(schedule, agreement.executor,
+                Forum(*options.transport, hosts, streams), weigher_, recorder),
+      replicas_(options, agreement, account_, weigher_, audit_, streams,
+                recorder),
+      environment_{schedule, index_.graph(),     options, mailbox_, account_,
+                   weigher_, outcome_.metrics(), random_, audit_,   streams.device()},
       runners_(schedule.num_stages()),
-      shapes_(schedule.num_ranks(), host_channel, streams),
-      messenger_(rank_, streams, watchdog, reporter, index_, mailbox_, shapes_),
-      collectives_(options, std::move(weights), streams, reporter) {
+      shapes_(schedule.num_ranks(), agreement.host_channel ? hosts : nullptr,
+              streams),
+      messenger_(rank_, streams, watchdog, reporter, index_, mailbox_, shapes_,
+                 streams.on_host() ? nullptr : hosts),
+      collectives_(options, account_, audit_, streams, reporter),
+      weights_digest_(account_.Digest(account_.listed().all)) {
   for (const Stage& stage : stages)
     runners_[stage.index] = std::make_unique<StageRunner>(stage, environment_);
+}
+
+Tensors Interpreter::Buffers() const {
+  Tensors buffers;
+  for (const Stage& stage : stages_)
+    buffers.insert(buffers.end(), stage.buffers.begin(), stage.buffers.end());
+  return buffers;
+}
+
+double Interpreter::DivisorOf(const Call& call) const {
+  return call.options.divide_afterwards ? schedule_.num_microbatches : 1;
+}
+
+absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
+  Standing standing = {.timed_steps = timed_steps};
+  if (call.training) {
+    const uint64_t digest = account_.Digest(account_.listed().all);
+    standing.weights_changed = std::exchange(weights_digest_, digest) != digest;
+    weigher_.AllowDevice(has_trained_ && !weigher_.is_guess() &&
+                         agreement_.last_stage_has_replicas &&
+                         replicas_.agree_on_basis() && !meetings_.wants_weights());
+  }
+  PIPELOOM_RETURN_IF_ERROR(meetings_.Open(call, program, standing));
+  weigher_.SetScale(call.training ? call.options.loss_scale *
+                                        call.options.weight * DivisorOf(call)
+                                  : 1);
+  if (!call.training) return absl::OkStatus();
+  if (standing.weights_changed && !agreement_.tied.empty())
+    PIPELOOM_RETURN_IF_ERROR(GreetTies(stages_, options_, streams_));
+  PIPELOOM_RETURN_IF_ERROR(replicas_.Open(call));
+  collectives_.BeginStep(standing.weights_changed);
+  account_.BeginStep(call, DivisorOf(call));
+  batch_tape_.emplace(call, account_);
+  return absl::OkStatus();
 }
 
 absl::Status Interpreter::Run(Program& program, Call& call) {
   const Plan& plan = program.next_plan();
   streams_.UseQueuesOf(plan);
   messenger_.BeginCall(program);
-  collectives_.BeginCall(call);
+  compute_closed_ = false;
+  const RunningScope running(call.training ? &account_ : nullptr);
+  const RandomNumbers::CallScope random(random_, call);
   const absl::Status status = Catching([&] { return RunSteps(plan, call); });
   if (!status.ok()) {
+    if (is_closing_) return status;
     const std::string place =
         IsCollectivePart(place_.kind)
             ? absl::StrCat("the all-reduce of ",
@@ -62,13 +110,52 @@ absl::Status Interpreter::Run(Program& program, Call& call) {
         WithPlace(absl::StrCat("rank ", rank_, ", ", place), status),
         flight::kNamesRank | flight::kNamesAction);
   }
-  JoinTrainersReductions();
-  TotalLoss(call);
-  collectives_.EndCall(call);
+  if (&plan != &program.steady) messenger_.LearnGradientLayouts();
+  PIPELOOM_RETURN_IF_ERROR(EndCall(call));
   if (!streams_.on_host())
     watchdog_.Track(*streams_.stream(StreamId::kCompute));
   program.shapes_known = program.has_run = true;
   return absl::OkStatus();
+}
+
+absl::Status Interpreter::CloseCompute(Call& call) {
+  if (std::exchange(compute_closed_, true)) return absl::OkStatus();
+  is_closing_ = true;
+  JoinTrainersReductions();
+  if (call.training) {
+    PIPELOOM_RETURN_IF_ERROR(replicas_.AwaitOthers(call));
+    account_.Close();
+    account_.BeginAction(stages_.front().index, /*is_last=*/true);
+    side_inputs_reached_ = batch_tape_.value().Backward(DivisorOf(call));
+    batch_tape_.reset();
+    PIPELOOM_RETURN_IF_ERROR(account_.EndAction());
+    const char* const purpose =
+        TakesNorm(call)                     ? "the gradient norm"
+        : DivisorOf(call) != 1              ? "scale_grads"
+        : options_.data_parallel != nullptr ? "the average over replicas"
+                                            : nullptr;
+    PIPELOOM_RETURN_IF_ERROR(account_.CheckGradientsAreKnown(purpose));
+    PIPELOOM_RETURN_IF_ERROR(weigher_.Verify());
+    PIPELOOM_RETURN_IF_ERROR(replicas_.Close(call));
+  }
+  outcome_.Reduce(call);
+  is_closing_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status Interpreter::EndCall(Call& call) {
+  PIPELOOM_RETURN_IF_ERROR(CloseCompute(call));
+  outcome_.Finish(call);
+  if (call.training) collectives_.EndStep(call);
+  PIPELOOM_RETURN_IF_ERROR(meetings_.Close(call, side_inputs_reached_));
+  audit_.Submit();
+  if (!call.training || std::exchange(has_trained_, true))
+    return absl::OkStatus();
+  if (options_.check_ties && schedule_.num_stages() > 1) {
+    PIPELOOM_RETURN_IF_ERROR(
+        CheckForgottenTies(account_, *options_.transport, streams_));
+  }
+  return audit_.Review(/*wait=*/true);
 }
 
 absl::Status Interpreter::RunSteps(const Plan& plan, Call& call) {
@@ -139,11 +226,17 @@ absl::Status Interpreter::RunCollectivePart(const PlanStep& step,
                                             Call& call) {
   if (step.kind == StepKind::kAllReduce) return collectives_.Start(collective);
   if (step.kind == StepKind::kFinish) return collectives_.Finish(collective);
-  // The collectives that close a step read the finished gradients.
-  if (collective.kind != CollectiveKind::kReplicaGradients)
-    JoinTrainersReductions();
-  collectives_.Prepare(collective, call);
-  return absl::OkStatus();
+  if (collective.kind == CollectiveKind::kReplicaGradients)
+    return collectives_.Prepare(collective, call, {});
+  PIPELOOM_RETURN_IF_ERROR(CloseCompute(call));
+  if (collective.kind == CollectiveKind::kReplicaLoss) {
+    PIPELOOM_RETURN_IF_ERROR(replicas_.CompareMetrics(call, outcome_.names()));
+  } else if (collective.kind == CollectiveKind::kLoss) {
+    PIPELOOM_RETURN_IF_ERROR(meetings_.Share(call, outcome_.names()));
+  } else {
+    return collectives_.Prepare(collective, call, {});
+  }
+  return collectives_.Prepare(collective, call, outcome_.Buffer(call));
 }
 
 absl::Status Interpreter::RunAction(const PlanStep& step, Call& call) {
@@ -211,7 +304,7 @@ absl::Status Interpreter::RunCompute(const Action& action, Call& call) {
     // The result of an asynchronous collective is a subclass that waits at its
     // first use, which must not come after the fence.
     for (const at::Tensor& tensor : tensors) {
-      if (fence_ == Fence::kAll && IsSubclass(tensor)) tensor.detach().clone();
+      if (agreement_.fence == Fence::kAll && IsSubclass(tensor)) tensor.detach().clone();
     }
     return status;
   }));
@@ -220,6 +313,10 @@ absl::Status Interpreter::RunCompute(const Action& action, Call& call) {
 
 absl::Status Interpreter::RunSharding(const Action& action, const Call& call) {
   const Stage& stage = runners_[action.stage]->stage();
+  if (action.kind == ActionKind::kReduceGrad && call.training && call.reduces) {
+    PIPELOOM_RETURN_IF_ERROR(replicas_.AwaitOthers(call));
+    account_.Seal(action.stage);
+  }
   return reporter_.Around(ComputeEvent(action), [&](HookEvent&) {
     if (action.kind == ActionKind::kUnshard && stage.unshard) stage.unshard();
     if (action.kind == ActionKind::kReshard && stage.reshard) stage.reshard();
@@ -227,7 +324,7 @@ absl::Status Interpreter::RunSharding(const Action& action, const Call& call) {
         call.options.reduce_gradients) {
       joins_.push_back(stage.reduce_grad());
       // Behind a fence, the reduction may not outlast its action.
-      if (fence_ != Fence::kNone) JoinTrainersReductions();
+      if (agreement_.fence != Fence::kNone) JoinTrainersReductions();
     }
     return absl::OkStatus();
   });
@@ -241,6 +338,10 @@ void Interpreter::JoinTrainersReductions() {
 
 void Interpreter::Clear() {
   joins_.clear();
+  batch_tape_.reset();
+  outcome_.Clear();
+  meetings_.Clear();
+  replicas_.Clear();
   collectives_.Clear();
   messenger_.Clear();
   shapes_.Clear();

@@ -5,12 +5,18 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "executor/src/agreement/pipeline_meetings.h"
+#include "executor/src/agreement/replica_meetings.h"
 #include "executor/src/gradients/collectives.h"
+#include "executor/src/loss/outcome.h"
 #include "executor/src/observers/reporter.h"
+#include "executor/src/run/batch_tape.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/mailbox.h"
 #include "executor/src/run/messenger.h"
@@ -24,15 +30,24 @@ namespace pipeloom::internal {
 
 class Interpreter {
  public:
-  // All that is passed by reference must outlive it.
+  // All that is passed by reference must outlive it. `hosts` joins the hosts of
+  // the pipeline, and may be null, as `recorder` may.
   Interpreter(const Schedule& schedule, const std::vector<Stage>& stages,
-              const ExecutorOptions& options, Weights weights, Fence fence,
-              Transport* host_channel, Streams& streams, Watchdog& watchdog,
-              Reporter& reporter);
+              const ExecutorOptions& options, const Agreement& agreement,
+              Transport* hosts, Streams& streams, Watchdog& watchdog,
+              Reporter& reporter, FlightRecorder* recorder);
 
-  absl::Status AlignWeights() { return collectives_.AlignWeights(); }
+  Account& account() { return account_; }
+  Audit& audit() { return audit_; }
+  PipelineMeetings& meetings() { return meetings_; }
+  ReplicaMeetings& replicas() { return replicas_; }
+  // Those of all this rank's stages.
+  Tensors Buffers() const;
+  absl::Status AlignWeights() { return collectives_.AlignWeights(Buffers()); }
 
-  // Issues this rank's steps of the program's next Plan. An error names the
+  // Agrees on the call with the other ranks and replicas.
+  absl::Status Open(Program& program, Call& call, int timed_steps);
+  // Then issues this rank's steps of the program's next Plan. An error names the
   // rank and the place, and leaves buffers in flight: abort, then Clear().
   absl::Status Run(Program& program, Call& call);
   void Clear();
@@ -50,23 +65,46 @@ class Interpreter {
   absl::Status RunSharding(const Action& action, const Call& call);
   HookEvent ComputeEvent(const Action& action) const;
   void JoinTrainersReductions();
+  // Once the last compute has run: readies the gradients and the loss for the
+  // collectives that close a step.
+  absl::Status CloseCompute(Call& call);
+  absl::Status EndCall(Call& call);
+  double DivisorOf(const Call& call) const;
 
   const Schedule& schedule_;
+  const std::vector<Stage>& stages_;
   const ExecutorOptions& options_;
+  const Agreement& agreement_;
   const int rank_;
-  const Fence fence_;
   Streams& streams_;
   Watchdog& watchdog_;
   Reporter& reporter_;
   const MessageIndex index_;
   Mailbox mailbox_;
+  Account account_;
+  Audit audit_;
+  Weigher weigher_;
+  CallOutcome outcome_;
+  RandomNumbers random_;
+  PipelineMeetings meetings_;
+  ReplicaMeetings replicas_;
   const StageEnvironment environment_;
   // By stage; null for those of other ranks.
   std::vector<std::unique_ptr<StageRunner>> runners_;
   ShapeChannel shapes_;
   Messenger messenger_;
   Collectives collectives_;
+  // Of the listed weights, in the latest training step.
+  uint64_t weights_digest_;
+  bool has_trained_ = false;
+
+  // The rest is of one call.
   std::vector<std::function<void()>> joins_;
+  std::optional<BatchTape> batch_tape_;
+  std::vector<std::string> side_inputs_reached_;
+  bool compute_closed_ = false;
+  // Inside CloseCompute(), whose errors are of no step of the Plan.
+  bool is_closing_ = false;
   // What an error is to name.
   PlanStep place_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,34 @@ TensorSpec SpecOf(const at::Tensor& tensor) {
                                        tensor.sizes().end())};
 }
 
+c10::SmallVector<int64_t, 5> MemoryOrder(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.is_contiguous() ||
+      std::ranges::count(tensor.strides(), 0) > 0) {
+    return {};
+  }
+  c10::SmallVector<int64_t, 5> order;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) order.push_back(dim);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](int64_t dim) { return tensor.stride(dim); });
+  if (std::ranges::is_sorted(order)) order.clear();
+  return order;
+}
+
+c10::SmallVector<int64_t, 5> SizesInMemory(const TensorSpec& spec) {
+  c10::SmallVector<int64_t, 5> sizes = spec.sizes;
+  for (size_t i = 0; i < spec.order.size(); ++i)
+    sizes[i] = spec.sizes[spec.order[i]];
+  return sizes;
+}
+
+at::Tensor AsSent(at::Tensor received, const TensorSpec& spec) {
+  if (spec.order.empty()) return received;
+  std::vector<int64_t> inverse(spec.order.size());
+  for (size_t i = 0; i < inverse.size(); ++i)
+    inverse[spec.order[i]] = static_cast<int64_t>(i);
+  return received.permute(inverse).detach();
+}
+
 std::string ToString(const TensorSpec& spec) {
   if (!spec.defined()) return "undefined";
   return absl::StrCat(c10::toString(spec.dtype), "[",
@@ -26,15 +55,17 @@ std::string ToString(const TensorSpec& spec) {
                       spec.label.empty() ? "" : " labelled ", spec.label);
 }
 
-// Each tensor is its dtype, whether it needs a gradient, its number of
-// dimensions, its label's length, its sizes and its label.
+// Each tensor is its dtype, its flags, its number of dimensions, its label's
+// length, its sizes, its order if it has one, and its label. The flags are 1 if
+// it needs a gradient, and 2 if it has an order.
 std::vector<int64_t> Encode(const Layout& layout) {
   std::vector<int64_t> words = {0};
   for (const TensorSpec& spec : layout) {
     words.insert(words.end(),
-                 {static_cast<int64_t>(spec.dtype), spec.requires_grad,
+                 {static_cast<int64_t>(spec.dtype), (spec.requires_grad ? 1 : 0) + (spec.order.empty() ? 0 : 2),
                   std::ssize(spec.sizes), std::ssize(spec.label)});
     words.insert(words.end(), spec.sizes.begin(), spec.sizes.end());
+    words.insert(words.end(), spec.order.begin(), spec.order.end());
     const size_t label = words.size();
     words.resize(label + (spec.label.size() + 7) / 8);
     std::memcpy(words.data() + label, spec.label.data(), spec.label.size());
@@ -54,18 +85,25 @@ absl::StatusOr<Layout> Decode(absl::Span<const int64_t> words) {
   for (words = words.subspan(1, words[0] - 1); !words.empty();) {
     if (words.size() < 4 || words[0] < 0 ||
         words[0] > static_cast<int64_t>(c10::ScalarType::Undefined) ||
-        words[2] < 0 || words[2] > words.size() - 4 || words[3] < 0 ||
-        words[3] > 8 * (words.size() - 4 - words[2])) {
+        words[2] < 0 || words[2] > words.size() || words[3] < 0) {
       return garbled();
     }
-    const absl::Span<const int64_t> sizes = words.subspan(4, words[2]);
-    if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0; }))
+    const size_t ordered = (words[1] & 2) != 0 ? words[2] : 0;
+    const size_t label = 4 + words[2] + ordered;
+    if (label > words.size() || words[3] > 8 * (words.size() - label))
       return garbled();
+    const absl::Span<const int64_t> sizes = words.subspan(4, words[2]);
+    const absl::Span<const int64_t> order = words.subspan(4 + words[2], ordered);
+    if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0; }) ||
+        std::ranges::any_of(order, [&](size_t dim) { return dim >= ordered; })) {
+      return garbled();
+    }
     layout.push_back(
-        {static_cast<c10::ScalarType>(words[0]), words[1] != 0,
+        {static_cast<c10::ScalarType>(words[0]), (words[1] & 1) != 0,
          c10::SmallVector<int64_t, 5>(sizes.begin(), sizes.end()),
-         std::string(reinterpret_cast<const char*>(sizes.end()), words[3])});
-    words.remove_prefix(4 + sizes.size() + (words[3] + 7) / 8);
+         std::string(reinterpret_cast<const char*>(order.end()), words[3]),
+         c10::SmallVector<int64_t, 5>(order.begin(), order.end())});
+    words.remove_prefix(label + (words[3] + 7) / 8);
   }
   return layout;
 }

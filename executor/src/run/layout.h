@@ -16,12 +16,25 @@
 
 namespace pipeloom::internal {
 
+// Whether it is of a Python subclass of Tensor.
+inline bool IsSubclass(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+inline bool Aliases(const at::Tensor& a, const at::Tensor& b) {
+  return a.defined() && b.defined() && a.has_storage() && b.has_storage() &&
+         a.is_alias_of(b);
+}
+
 struct TensorSpec {
   // Undefined for an undefined tensor.
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   bool requires_grad = false;
   c10::SmallVector<int64_t, 5> sizes;
   std::string label;
+  // The dimensions as they lie in memory, outermost first, or none if that is
+  // their own order. The tensor travels so permuted.
+  c10::SmallVector<int64_t, 5> order;
 
   bool defined() const { return dtype != c10::ScalarType::Undefined; }
   friend bool operator==(const TensorSpec&, const TensorSpec&) = default;
@@ -29,7 +42,13 @@ struct TensorSpec {
 
 using Layout = std::vector<TensorSpec>;
 
+// Leaves `order` empty.
 TensorSpec SpecOf(const at::Tensor& tensor);
+c10::SmallVector<int64_t, 5> MemoryOrder(const at::Tensor& tensor);
+// The sizes of the contiguous tensor that travels.
+c10::SmallVector<int64_t, 5> SizesInMemory(const TensorSpec& spec);
+// A view of that tensor with the sender's sizes and strides.
+at::Tensor AsSent(at::Tensor received, const TensorSpec& spec);
 // "Float[2, 8] with a gradient", or "undefined".
 std::string ToString(const TensorSpec& spec);
 

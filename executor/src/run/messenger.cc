@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "executor/src/run/absent_gradients.h"
 #include "flight/cause.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -35,6 +36,14 @@ absl::Status CheckSendable(const at::Tensor& tensor, int position,
       absl::StrFormat("tensor %d cannot be sent: %s", position, problem));
 }
 
+int64_t VersionsOf(const Tensors& tensors) {
+  int64_t sum = 0;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.defined() && !tensor.is_inference()) sum += tensor._version();
+  }
+  return sum;
+}
+
 absl::Status ShapeChange(const std::string& what) {
   return flight::WithCause(
       absl::InvalidArgumentError(absl::StrCat(
@@ -49,7 +58,7 @@ absl::Status ShapeChange(const std::string& what) {
 
 Messenger::Messenger(int rank, Streams& streams, Watchdog& watchdog,
                      Reporter& reporter, const MessageIndex& index,
-                     Mailbox& mailbox, ShapeChannel& shapes)
+                     Mailbox& mailbox, ShapeChannel& shapes, Transport* hosts)
     : rank_(rank),
       streams_(streams),
       watchdog_(watchdog),
@@ -57,6 +66,7 @@ Messenger::Messenger(int rank, Streams& streams, Watchdog& watchdog,
       index_(index),
       mailbox_(mailbox),
       shapes_(shapes),
+      hosts_(hosts),
       slot_of_message_(index.size(), kNone) {}
 
 void Messenger::BeginCall(Program& program) {
@@ -81,6 +91,40 @@ HookEvent Messenger::EventFor(HookKind kind, const Action& action, int queue,
           .queue = queue};
 }
 
+bool Messenger::HasFillers(const Action& action) const {
+  return (action.kind == ActionKind::kSendBackward ||
+          action.kind == ActionKind::kRecvBackward) &&
+         !plan_->sends_shapes && !shapes_.has_host_channel();
+}
+
+absl::Status Messenger::PostPresence(const PlanStep& step) {
+  Slot& slot = slots_[step.index];
+  if (!slot.presence.defined() || slot.presence.numel() == 0)
+    return absl::OkStatus();
+  PIPELOOM_ASSIGN_OR_RETURN(
+      slot.pending.emplace_back(),
+      hosts_->Post({{IsSend(step.action.kind) ? Transfer::Direction::kSend
+                                              : Transfer::Direction::kRecv,
+                     plan_->Peer(step.action), slot.presence}}));
+  return absl::OkStatus();
+}
+
+absl::Status Messenger::DropFillers(Slot& slot) {
+  if (!slot.presence.defined()) {
+    PIPELOOM_RETURN_IF_ERROR(
+        streams_.Drain(streams_.stream(StreamId::kCompute)));
+  }
+  for (int position = 0; position < slot.tensors.size(); ++position) {
+    at::Tensor& tensor = slot.tensors[position];
+    if (slot.presence.defined()
+            ? slot.presence.const_data_ptr<uint8_t>()[position] == 0
+            : tensor.defined() && IsFiller(tensor)) {
+      tensor.reset();
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Messenger::MatchKnownLayout(const Action& send,
                                          const Labels& labels,
                                          Tensors& tensors) {
@@ -92,13 +136,10 @@ absl::Status Messenger::MatchKnownLayout(const Action& send,
   for (int position = 0; position < known.size(); ++position) {
     const TensorSpec& spec = known[position];
     at::Tensor& tensor = tensors[position];
-    // An input that goes unused this time has a gradient of zero.
-    if (send.kind == ActionKind::kSendBackward && !tensor.defined() &&
-        spec.defined()) {
-      tensor = at::zeros(spec.sizes,
-                         at::dtype(spec.dtype).device(streams_.device()));
-    }
+    if (HasFillers(send) && !tensor.defined() && spec.defined())
+      tensor = MakeFiller(spec, streams_.device());
     TensorSpec actual = SpecOf(tensor);
+    actual.order = spec.order;
     if (!labels.empty()) actual.label = labels[position];
     if (actual != spec) {
       return ShapeChange(absl::StrFormat("tensor %d is %s and was %s", position,
@@ -106,6 +147,18 @@ absl::Status Messenger::MatchKnownLayout(const Action& send,
     }
   }
   return absl::OkStatus();
+}
+
+void Messenger::LearnGradientLayouts() {
+  for (const PlanStep& step : plan_->ranks[rank_].steps) {
+    const ActionKind kind = step.action.kind;
+    if (step.kind != StepKind::kTransfer ||
+        (kind != ActionKind::kSendBackward && kind != ActionKind::kRecvBackward))
+      continue;
+    const Message back = step.action.message();
+    LayoutOf(step.action) = GradientLayout(program_->layouts[index_(
+        {back.destination, back.source, back.microbatch})]);
+  }
 }
 
 absl::Status Messenger::Hold(const PlanStep& step) {
@@ -122,25 +175,34 @@ absl::Status Messenger::Hold(const PlanStep& step) {
   }
   const Labels labels =
       std::exchange(mailbox_.labels(step.action.message()), {});
+  Slot& slot = slots_[step.index];
+  Layout& layout = LayoutOf(step.action);
   if (plan_->sends_shapes || shapes_.has_host_channel()) {
-    Layout& layout = LayoutOf(step.action);
     layout.resize(tensors.size());
-    std::ranges::transform(tensors, layout.begin(), SpecOf);
-    for (int position = 0; position < labels.size(); ++position)
-      layout[position].label = labels[position];
+    for (int position = 0; position < tensors.size(); ++position) {
+      layout[position] = SpecOf(tensors[position]);
+      layout[position].order = MemoryOrder(tensors[position]);
+      if (!labels.empty()) layout[position].label = labels[position];
+    }
   } else {
+    if (HasFillers(step.action) && hosts_ != nullptr)
+      slot.presence = PresenceOf(tensors);
     PIPELOOM_RETURN_IF_ERROR(MatchKnownLayout(step.action, labels, tensors));
   }
-  for (at::Tensor& tensor : tensors) {
+  for (int position = 0; position < tensors.size(); ++position) {
+    at::Tensor& tensor = tensors[position];
     if (!tensor.defined()) continue;
     if (tensor.requires_grad()) tensor = tensor.detach();
     // These three are flags on a tensor, which its bytes do not show.
     if (tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor())
       tensor = tensor.clone();
+    if (!layout[position].order.empty())
+      tensor = tensor.permute(layout[position].order);
     tensor = tensor.contiguous();
   }
-  slots_[step.index].owner = &step;
-  slots_[step.index].tensors = std::move(tensors);
+  slot.owner = &step;
+  slot.versions = VersionsOf(tensors);
+  slot.tensors = std::move(tensors);
   slot_of_message_[index_(step.action.message())] = step.index;
   return absl::OkStatus();
 }
@@ -165,7 +227,7 @@ absl::Status Messenger::ExchangeShapes(const PlanStep& step) {
 
 at::Tensor Messenger::NewBuffer(const TensorSpec& spec) const {
   if (!spec.defined()) return {};
-  return at::empty(spec.sizes, at::dtype(spec.dtype).device(streams_.device()));
+  return at::empty(SizesInMemory(spec), at::dtype(spec.dtype).device(streams_.device()));
 }
 
 // Shapes that go from host to host come only with their transfer. To overlap
@@ -180,6 +242,8 @@ absl::Status Messenger::Allocate(const PlanStep& step) {
                                     : LayoutOf(step.action)) {
     slot.tensors.push_back(NewBuffer(spec));
   }
+  if (HasFillers(step.action) && hosts_ != nullptr)
+    slot.presence = PresenceOf(slot.tensors);
   slot_of_message_[index_(step.action.message())] = step.index;
   return receives_early_ ? Post({&step, 1}) : absl::OkStatus();
 }
@@ -197,7 +261,7 @@ void Messenger::FitBuffers(const PlanStep& receive) {
     at::Tensor& tensor = tensors[position];
     if (tensor.defined() && tensor.scalar_type() == spec.dtype &&
         tensor.numel() >= count) {
-      tensor.resize_(spec.sizes);
+      tensor.resize_(SizesInMemory(spec));
       continue;
     }
     tensor = NewBuffer(spec);
@@ -242,6 +306,7 @@ absl::Status Messenger::Post(absl::Span<const PlanStep> steps) {
   const PlanStep& step = steps.front();
   Slot& slot = slots_[step.index];
   slot.queue = step.queue;
+  PIPELOOM_RETURN_IF_ERROR(PostPresence(step));
   const Route route = streams_.RouteOf(step.queue, plan_->Peer(step.action));
   for (const at::Tensor& tensor : slot.tensors) {
     // Both ends leave out what has no bytes.
@@ -286,9 +351,11 @@ absl::Status Messenger::Deliver(const Message& message) {
   Slot& slot = slots_[index];
   PIPELOOM_RETURN_IF_ERROR(AwaitSlot(slot));
   const Layout& layout = LayoutOf(receive);
+  if (HasFillers(receive)) PIPELOOM_RETURN_IF_ERROR(DropFillers(slot));
   for (int position = 0; position < layout.size(); ++position) {
-    if (layout[position].requires_grad)
-      slot.tensors[position].set_requires_grad(true);
+    at::Tensor& tensor = slot.tensors[position];
+    if (tensor.defined()) tensor = AsSent(std::move(tensor), layout[position]);
+    if (layout[position].requires_grad) tensor.set_requires_grad(true);
     if (layout[position].label.empty()) continue;
     Labels& labels = mailbox_.labels(message);
     labels.resize(layout.size());
@@ -302,8 +369,15 @@ absl::Status Messenger::Deliver(const Message& message) {
 
 absl::Status Messenger::Release(const PlanStep& step) {
   Slot& slot = slots_[step.index];
-  if (slot.owner != nullptr && IsSend(step.action.kind))
+  if (slot.owner != nullptr && IsSend(step.action.kind)) {
+    if (VersionsOf(slot.tensors) != slot.versions) {
+      return absl::FailedPreconditionError(
+          "a tensor was written to while it was being sent; let the stage "
+          "return a copy of a buffer that it uses again");
+    }
     PIPELOOM_RETURN_IF_ERROR(AwaitSlot(slot));
+  }
+  slot.presence.reset();
   slot.owner = nullptr;
   slot.tensors.clear();
   slot.header.clear();

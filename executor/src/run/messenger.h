@@ -19,20 +19,21 @@
 
 namespace pipeloom::internal {
 
-// Whether it is of a Python subclass of Tensor.
-inline bool IsSubclass(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.unsafeGetTensorImpl()->is_python_dispatch();
-}
-
 // Methods may throw what libtorch throws.
 class Messenger {
  public:
+  // `hosts` is an accelerator's host channel, or null.
   Messenger(int rank, Streams& streams, Watchdog& watchdog, Reporter& reporter,
-            const MessageIndex& index, Mailbox& mailbox, ShapeChannel& shapes);
+            const MessageIndex& index, Mailbox& mailbox, ShapeChannel& shapes,
+            Transport* hosts);
 
   // Starts on the program's next Plan. If shapes travel, that fills in the
   // program's layouts; otherwise it relies on them.
   void BeginCall(Program& program);
+
+  // After a step that has learnt static shapes. Which gradients it had says
+  // nothing of later steps.
+  void LearnGradientLayouts();
 
   absl::Status Hold(const PlanStep& step);
   absl::Status ExchangeShapes(const PlanStep& step);
@@ -54,6 +55,10 @@ class Messenger {
     int queue = 0;
     // The shapes as they travel, on the host and on the device.
     Tensors header;
+    // Which of its gradients exist, if that goes from host to host.
+    at::Tensor presence;
+    // Those of a send's tensors, added up, when it was held.
+    int64_t versions = 0;
     std::vector<std::unique_ptr<Pending>> pending;
   };
 
@@ -67,6 +72,10 @@ class Messenger {
   }
   HookEvent EventFor(HookKind kind, const Action& action, int queue,
                      absl::Span<const at::Tensor> tensors) const;
+  // Whether a gradient that does not exist travels as a filler.
+  bool HasFillers(const Action& action) const;
+  absl::Status PostPresence(const PlanStep& step);
+  absl::Status DropFillers(Slot& slot);
   absl::Status MatchKnownLayout(const Action& send, const Labels& labels,
                                 Tensors& tensors);
   at::Tensor NewBuffer(const TensorSpec& spec) const;
@@ -83,6 +92,7 @@ class Messenger {
   const MessageIndex& index_;
   Mailbox& mailbox_;
   ShapeChannel& shapes_;
+  Transport* const hosts_;
   const Plan* plan_ = nullptr;
   Program* program_ = nullptr;
   // A host transport's posts wait for nothing, so there a receive is posted as

@@ -25,6 +25,8 @@ struct Program {
   std::vector<Layout> layouts;
   // By edge, where shapes go from host to host: the largest tensors received.
   std::vector<Layout> largest;
+  // Of the latest call's batch.
+  uint64_t signature = 0;
   bool shapes_known = false;
   bool has_run = false;
 

@@ -5,6 +5,8 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "executor/src/loss/extras.h"
+#include "executor/src/loss/weigher.h"
 
 namespace pipeloom {
 
@@ -19,6 +21,23 @@ const at::Tensor& StageContext::side(std::string_view name) const {
   throw std::invalid_argument(absl::StrCat(
       "the batch given to this rank has no side input \"", std::string(name),
       "\"; it has", known.empty() ? " none" : known));
+}
+
+void StageContext::AddLoss(const at::Tensor& loss) const {
+  if (extras != nullptr) extras->AddLoss(loss, training);
+}
+
+void StageContext::Report(std::string_view name, const at::Tensor& value,
+                          MetricReduction reduction) const {
+  if (extras != nullptr) extras->Report(name, value, reduction);
+}
+
+LossWeight::operator double() const {
+  return weigher_ != nullptr ? weigher_->Read(microbatch_) : value_;
+}
+
+std::optional<double> LossWeight::Peek() const {
+  return weigher_ != nullptr ? weigher_->Peek(microbatch_) : value_;
 }
 
 namespace internal {

@@ -1,6 +1,7 @@
 #include "executor/src/run/stage_runner.h"
 
 #include <ATen/ATen.h>
+#include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -10,8 +11,9 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "executor/src/autograd/backward_pass.h"
+#include "executor/src/autograd/running.h"
 #include "executor/src/run/layout.h"
-#include "executor/src/run/random_scope.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -53,9 +55,21 @@ c10::impl::ExcludeDispatchKeyGuard WithoutAutocast() {
   return {c10::autocast_dispatch_keyset};
 }
 
-bool Aliases(const at::Tensor& a, const at::Tensor& b) {
-  return a.defined() && b.defined() && a.has_storage() && b.has_storage() &&
-         a.is_alias_of(b);
+// Whether autograd has just computed it. Anything else may be a weight, a table
+// or a buffer, which the next stage must not edit, and which this one may write
+// to again while it is being sent.
+bool IsFresh(const at::Tensor& tensor) {
+  return (tensor.is_view() ? tensor._base() : tensor).grad_fn() != nullptr;
+}
+
+void AddTo(at::Tensor& sum, at::Tensor more) {
+  if (more.defined()) sum = sum.defined() ? sum + more : std::move(more);
+}
+
+at::Tensor PopBack(Tensors& tensors) {
+  at::Tensor last = std::move(tensors.back());
+  tensors.pop_back();
+  return last;
 }
 
 }  // namespace
@@ -72,14 +86,13 @@ const std::vector<int>* StageRunner::Route(int consumer) const {
 }
 
 StageContext StageRunner::ContextFor(int microbatch, const Call& call) {
-  const bool has_loss = is_last() && !call.loss_weights.empty();
   return {.stage = stage_.index,
           .microbatch = microbatch,
           .step = call.step,
           .training = call.training,
-          .loss_weight =
-              has_loss ? call.loss_weights[microbatch] * call.options.loss_scale
-                       : 1.0,
+          .loss_weight = call.training || is_last()
+                             ? LossWeight(env_.weigher, microbatch)
+                             : LossWeight(),
           .batch = &call.microbatch(microbatch),
           .input_labels = activations_[microbatch].input_labels,
           .output_labels = &activations_[microbatch].output_labels};
@@ -93,18 +106,23 @@ Tensors StageRunner::Gather(const Action& action, const Call& call) {
 }
 
 Tensors StageRunner::GatherInputs(int microbatch, const Call& call) {
+  Activation& activation = activations_[microbatch];
+  activation.extras = {};
+  activation.extras.device = env_.device;
   if (is_first()) return call.microbatch(microbatch).inputs;
-  auto& counts = activations_[microbatch].input_counts;
+  auto& counts = activation.input_counts;
   counts.clear();
-  Labels& labels = activations_[microbatch].input_labels;
+  Labels& labels = activation.input_labels;
   labels.clear();
   Tensors inputs;
   for (int producer : env_.graph.producers(stage_.index)) {
     const Message message = {producer, stage_.index, microbatch};
     Tensors part = env_.mailbox.Take(message);
-    if (Labels& theirs = env_.mailbox.labels(message); !theirs.empty()) {
+    Labels theirs = std::exchange(env_.mailbox.labels(message), {});
+    if (producer + 1 == stage_.index) activation.extras.Unpack(part, theirs);
+    if (!theirs.empty()) {
       labels.resize(inputs.size());
-      std::ranges::move(std::exchange(theirs, {}), std::back_inserter(labels));
+      std::ranges::move(theirs, std::back_inserter(labels));
     }
     counts.push_back(static_cast<int>(part.size()));
     if (inputs.empty()) {
@@ -114,48 +132,61 @@ Tensors StageRunner::GatherInputs(int microbatch, const Call& call) {
     }
   }
   if (!labels.empty()) labels.resize(inputs.size());
+  activation.num_extras_in = activation.extras.size();
+  activation.has_loss_in = activation.extras.loss.defined();
   return inputs;
 }
 
 Tensors StageRunner::GatherGradients(int microbatch, const Call& call) {
   if (is_last()) {
-    return {at::full_like(call.result.microbatch_losses[microbatch],
-                          ContextFor(microbatch, call).loss_weight)};
+    return {env_.weigher.Seed(microbatch,
+                              call.result.microbatch_losses[microbatch])};
   }
-  Tensors gradients(activations_[microbatch].num_outputs);
+  Activation& activation = activations_[microbatch];
+  Tensors gradients(activation.num_outputs);
   for (int consumer : env_.graph.consumers(stage_.index)) {
     Tensors part = env_.mailbox.Take({consumer, stage_.index, microbatch});
     const std::vector<int>* route = Route(consumer);
-    for (int position = 0; position < part.size(); ++position) {
-      if (!part[position].defined()) continue;
-      at::Tensor& sum =
-          gradients.at(route != nullptr ? route->at(position) : position);
-      sum = sum.defined() ? sum + part[position] : std::move(part[position]);
+    const size_t count = route != nullptr ? route->size() : gradients.size();
+    for (int position = 0; position < count; ++position) {
+      AddTo(gradients.at(route != nullptr ? route->at(position) : position),
+            std::move(part.at(position)));
     }
+    if (consumer == stage_.index + 1 && activation.has_loss_out)
+      activation.loss_gradient = std::move(part.at(count));
   }
   return gradients;
 }
 
 absl::Status StageRunner::Run(const Action& action, Call& call,
                               Tensors& tensors) {
-  if (action.kind == ActionKind::kForward)
-    return Forward(action.microbatch, call, tensors);
+  const bool adds_to_weights = action.kind == ActionKind::kBackward ||
+                               action.kind == ActionKind::kBackwardWeight;
+  if (adds_to_weights)
+    weight_passes_ = (weight_passes_ + 1) % env_.schedule.num_microbatches;
+  env_.account.BeginAction(stage_.index, adds_to_weights && weight_passes_ == 0);
+  if (action.kind == ActionKind::kForward) {
+    PIPELOOM_RETURN_IF_ERROR(Forward(action.microbatch, call, tensors));
+    return env_.account.EndAction();
+  }
+  StageContext context = ContextFor(action.microbatch, call);
+  context.recomputing = true;
+  const ContextScope scope(context);
   std::optional<Tape>& tape = activations_[action.microbatch].tape;
   if (action.kind == ActionKind::kBackwardWeight) {
     const auto no_autocast = WithoutAutocast();
     tape.value().BackwardWeight();
   } else {
-    tensors = Backward(action, call, std::move(tensors));
+    PIPELOOM_RETURN_IF_ERROR(Backward(action, call, tensors));
   }
-  if (action.kind != ActionKind::kBackwardInput) tape.reset();
-  return absl::OkStatus();
+  if (adds_to_weights) tape.reset();
+  return env_.account.EndAction();
 }
 
 Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
                                const StageContext& context) {
   if (context.training) {
     activation.tape.emplace();
-    // The batch's own gradient, if it wants one, is treated like a weight's.
     if (!is_first()) WatchAll(*activation.tape, inputs, activation.watched);
     // The first run must leave the inputs unedited. The second gets copies too,
     // as CUDA's dropout draws another mask for other strides or alignment.
@@ -163,160 +194,219 @@ Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
       if (stage_.recompute && input.defined()) input = input.clone();
     }
   }
+  Extras& extras = *context.extras;
+  if (activation.has_loss_in) extras.loss = PopBack(inputs);
   activation.output_labels.clear();
-  return stage_.forward(inputs, context);
+  Tensors outputs = stage_.forward(inputs, context);
+  for (at::Tensor& output : outputs) {
+    const auto is_output = [&](const at::Tensor& input) {
+      return Aliases(input, output);
+    };
+    // An input that is passed on is ours, unless it is the trainer's batch.
+    if (!is_last() && output.defined() && !IsFresh(output) &&
+        (is_first() || std::ranges::none_of(inputs, is_output))) {
+      output = output.clone();
+    }
+  }
+  if (!context.recomputing) activation.has_loss_out = extras.loss.defined();
+  if (extras.loss.defined()) outputs.push_back(std::exchange(extras.loss, {}));
+  return outputs;
 }
 
 absl::Status StageRunner::Forward(int microbatch, Call& call,
                                   Tensors& tensors) {
   Activation& activation = activations_[microbatch];
-  const StageContext context = ContextFor(microbatch, call);
+  Extras& extras = activation.extras;
+  StageContext context = ContextFor(microbatch, call);
+  context.extras = &extras;
+  const ContextScope scope(context);
   const bool recompute = call.training && stage_.recompute;
-  const std::optional<uint64_t>& seed = env_.options.seed;
-  RandomScope random(env_.device,
-                     recompute || seed ? RandomScope::Access::kExclusive
-                                       : RandomScope::Access::kShared,
-                     env_.watchdog);
-  if (seed) {
-    random.Seed(MixSeed({*seed, static_cast<uint64_t>(env_.replica),
-                         static_cast<uint64_t>(call.step),
-                         static_cast<uint64_t>(stage_.index),
-                         static_cast<uint64_t>(microbatch)}));
-  }
+  const RandomNumbers::ForwardScope random(env_.random, stage_.index,
+                                           microbatch, recompute);
+  std::optional<LeafWatch> watch;
+  if (call.training) watch.emplace();
   const c10::AutoGradMode grad_mode(call.training);
+  if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
   if (recompute) {
-    activation.random_state = random.Save();
     activation.inputs = tensors;
+    activation.replay.Before(stage_.buffers);
   }
   // A forward that will be repeated still records its graph, and drops it: only
   // so does it run the same kernels, and show which outputs need a gradient.
   tensors = CallStage(activation, std::move(tensors), context);
-  activation.num_outputs = static_cast<int>(tensors.size());
+  Tensors uncut;
   if (recompute) {
+    uncut = tensors;
+    activation.replay.After(stage_.buffers, tensors);
     std::ranges::transform(tensors, tensors.begin(), Cut);
-    activation.tape.reset();
+    activation.first_tape = std::exchange(activation.tape, std::nullopt);
+    if (is_last()) {
+      WatchAll(activation.loss_tape.emplace(), tensors,
+               activation.loss_watched);
+    }
+  } else if (activation.tape && !is_last()) {
+    activation.tape->SetOutputs(tensors);
   }
-  if (!is_last()) {
-    if (activation.tape) activation.tape->SetOutputs(tensors);
-    return absl::OkStatus();
-  }
+  if (activation.has_loss_out) extras.loss = PopBack(tensors);
+  activation.num_outputs = static_cast<int>(tensors.size());
+  if (!is_last()) return absl::OkStatus();
 
+  const int count = env_.schedule.num_microbatches;
   if (call.options.return_outputs) {
+    call.result.outputs.resize(count);
     for (const at::Tensor& output : tensors) {
       call.result.outputs[microbatch].push_back(
           output.defined() ? output.detach() : output);
     }
   }
-  if (call.loss_weights.empty()) return absl::OkStatus();
-  if (recompute)
-    WatchAll(activation.loss_tape.emplace(), tensors, activation.loss_watched);
-  PIPELOOM_ASSIGN_OR_RETURN(at::Tensor loss, CallLoss(tensors, context, call));
-  if (call.training)
-    (recompute ? activation.loss_tape : activation.tape)->SetOutputs({loss});
-  call.result.microbatch_losses[microbatch] = loss.detach();
-  tensors.push_back(std::move(loss));
+  if (HasLoss(tensors, call))
+    PIPELOOM_RETURN_IF_ERROR(RunLoss(activation, context, uncut, call, tensors));
+  if (microbatch < call.active) env_.metrics.Add(extras, microbatch, count);
+  extras = {};
   return absl::OkStatus();
 }
 
-absl::StatusOr<at::Tensor> StageRunner::CallLoss(const Tensors& outputs,
-                                                 const StageContext& context,
-                                                 Call& call) {
-  if (call.assumes_equal_rows && !outputs.empty() && outputs[0].defined() &&
-      outputs[0].dim() > 0) {
-    const int64_t rows = outputs[0].size(0);
-    const int64_t earlier = std::exchange(call.output_rows, rows);
-    if (earlier != kNone && earlier != rows) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "microbatches have %d and %d rows, and a mean loss cannot weigh them "
-          "without targets or inputs on this rank",
-          earlier, rows));
-    }
+// An evaluation without targets has a loss if it has all that training had.
+// Before any training, that is a model that itself gives a number.
+bool StageRunner::HasLoss(const Tensors& outputs, const Call& call) {
+  const bool has_targets = !call.microbatch(0).targets.empty();
+  const bool gives_a_number = !outputs.empty() && outputs[0].defined() &&
+                              outputs[0].dim() == 0 &&
+                              outputs[0].is_floating_point();
+  if (call.training) {
+    needs_targets_ = has_targets;
+    needs_a_number_ = gives_a_number;
   }
-  at::Tensor loss = env_.options.loss(outputs, context.batch->targets, context);
+  return env_.options.loss &&
+         (has_targets ||
+          (!needs_targets_ && (gives_a_number || !needs_a_number_)));
+}
+
+absl::Status StageRunner::RunLoss(Activation& activation,
+                                  const StageContext& context,
+                                  const Tensors& uncut, Call& call,
+                                  Tensors& tensors) {
+  const uint64_t first_node = at::sequence_number::peek();
+  at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
   if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the loss must be one floating-point number, and is %s",
                         ToString(SpecOf(loss))));
   }
-  return loss.dim() == 0 ? loss : loss.reshape({});
+  // If the model has computed the loss, the graph to read is the stage's.
+  at::Tensor to_read = loss;
+  for (size_t index = 0; index < std::min(uncut.size(), tensors.size()); ++index) {
+    if (loss.is_same(tensors[index])) to_read = uncut[index];
+  }
+  PIPELOOM_RETURN_IF_ERROR(env_.weigher.Observe(context.microbatch, to_read,
+                                                tensors, first_node, call));
+  if (loss.dim() != 0) loss = loss.reshape({});
+  if (activation.extras.loss.defined()) loss = loss + activation.extras.loss;
+  if (call.training)
+    (activation.loss_tape ? activation.loss_tape : activation.tape)
+        ->SetOutputs({loss});
+  call.result.microbatch_losses.resize(env_.schedule.num_microbatches);
+  call.result.microbatch_losses[context.microbatch] = loss.detach();
+  tensors.push_back(std::move(loss));
+  return absl::OkStatus();
 }
 
-void StageRunner::Recompute(int microbatch, const Call& call) {
+absl::Status StageRunner::Recompute(int microbatch, const Call& call) {
   Activation& activation = activations_[microbatch];
+  Extras extras;
+  extras.device = env_.device;
   StageContext context = ContextFor(microbatch, call);
   context.recomputing = true;
-  RandomScope random(env_.device, RandomScope::Access::kExclusive,
-                     env_.watchdog);
-  random.Restore(std::exchange(activation.random_state, {}));
+  context.extras = &extras;
+  const ContextScope scope(context);
+  const RandomNumbers::ForwardScope random(env_.random, stage_.index,
+                                           microbatch, /*is_repeated=*/true);
   const c10::AutoGradMode grad_mode(true);
   const Tensors outputs =
       CallStage(activation, std::exchange(activation.inputs, {}), context);
-  TORCH_CHECK(outputs.size() == activation.num_outputs, "the stage gave ",
-              activation.num_outputs, " outputs, and ", outputs.size(),
-              " when recomputed");
-  activation.tape->SetOutputs(outputs);
+  activation.tape.value().SetOutputs(outputs);
+  return activation.replay.Compare(
+      outputs,
+      absl::StrFormat("stage %d, microbatch %d,", stage_.index, microbatch),
+      env_.audit);
 }
 
-Tensors StageRunner::Backward(const Action& action, const Call& call,
-                              Tensors gradients) {
+absl::Status StageRunner::Backward(const Action& action, const Call& call,
+                                   Tensors& gradients) {
   Activation& activation = activations_[action.microbatch];
+  if (!is_last() && activation.has_loss_out)
+    gradients.push_back(std::exchange(activation.loss_gradient, {}));
   if (activation.loss_tape) {
     const auto no_autocast = WithoutAutocast();
     gradients = Spread(activation.loss_tape->Backward(std::move(gradients)),
                        activation.loss_watched);
     activation.loss_tape.reset();
   }
-  if (stage_.recompute) Recompute(action.microbatch, call);
+  std::optional<Replay::Scope> replay;
+  if (stage_.recompute) {
+    replay.emplace(activation.replay, stage_.buffers);
+    PIPELOOM_RETURN_IF_ERROR(Recompute(action.microbatch, call));
+    PIPELOOM_RETURN_IF_ERROR(replay->Check());
+  }
   const auto no_autocast = WithoutAutocast();
   Tape& tape = activation.tape.value();
-  return Spread(action.kind == ActionKind::kBackward
-                    ? tape.Backward(std::move(gradients))
-                    : tape.BackwardInput(std::move(gradients)),
-                activation.watched);
+  gradients = action.kind == ActionKind::kBackward
+                  ? tape.Backward(std::move(gradients))
+                  : tape.BackwardInput(std::move(gradients));
+  if (activation.first_tape) {
+    Tensors more = activation.first_tape->Backward({});
+    for (size_t index = 0; index < more.size(); ++index)
+      AddTo(gradients.at(index), std::move(more[index]));
+    activation.first_tape.reset();
+  }
+  gradients = Spread(std::move(gradients), activation.watched);
+  if (activation.has_loss_in) activation.loss_gradient = PopBack(gradients);
+  return absl::OkStatus();
 }
 
 absl::Status StageRunner::Scatter(const Action& action, Tensors tensors) {
-  if (action.kind == ActionKind::kForward) {
-    PIPELOOM_RETURN_IF_ERROR(
-        ScatterOutputs(action.microbatch, std::move(tensors)));
-    ScatterLabels(action.microbatch);
-    return absl::OkStatus();
-  }
+  if (action.kind == ActionKind::kForward)
+    return ScatterOutputs(action.microbatch, tensors);
   if (action.kind == ActionKind::kBackwardWeight) return absl::OkStatus();
+  Activation& activation = activations_[action.microbatch];
   const std::vector<int>& producers = env_.graph.producers(stage_.index);
   auto next = std::make_move_iterator(tensors.begin());
   for (int index = 0; index < producers.size(); ++index) {
-    const int count = activations_[action.microbatch].input_counts[index];
-    env_.mailbox.Put({stage_.index, producers[index], action.microbatch},
-                     Tensors(next, next + count));
+    const int count = activation.input_counts[index];
+    Tensors part(next, next + count);
     next += count;
+    for (at::Tensor& gradient : part) {
+      // W may still need it, and the producer's backward may edit it.
+      if (action.kind == ActionKind::kBackwardInput &&
+          IsLocal(producers[index]) && gradient.defined() &&
+          SharesMemory(gradient)) {
+        gradient = gradient.clone();
+      }
+    }
+    if (producers[index] + 1 == stage_.index) {
+      part.resize(count + activation.num_extras_in);
+      if (activation.has_loss_in)
+        part[count] = std::exchange(activation.loss_gradient, {});
+    }
+    env_.mailbox.Put({stage_.index, producers[index], action.microbatch},
+                     std::move(part));
   }
   return absl::OkStatus();
 }
 
-bool StageRunner::AliasesAWeight(const at::Tensor& tensor) const {
-  const auto aliases = [&](const at::Tensor& weight) {
-    return Aliases(tensor, weight);
-  };
-  return std::ranges::any_of(stage_.parameters, aliases) ||
-         std::ranges::any_of(stage_.tied, [&](const auto& entry) {
-           return aliases(entry.second);
-         });
-}
-
-absl::Status StageRunner::ScatterOutputs(int microbatch, Tensors outputs) {
+absl::Status StageRunner::ScatterOutputs(int microbatch,
+                                         const Tensors& outputs) {
+  Activation& activation = activations_[microbatch];
   const std::vector<int>& consumers = env_.graph.consumers(stage_.index);
-  if (consumers.size() == 1 && outputs.size() == 1 && stage_.routes.empty() &&
-      !(IsLocal(consumers[0]) && AliasesAWeight(outputs[0]))) {
-    env_.mailbox.Put({stage_.index, consumers[0], microbatch},
-                     std::move(outputs));
-    return absl::OkStatus();
-  }
-  std::vector<Tensors> parts;
+  Labels& all_labels = activation.output_labels;
+  if (!all_labels.empty()) all_labels.resize(activation.num_outputs);
+  c10::SmallVector<Tensors, 2> parts;
   Tensors handed_out;
   for (int consumer : consumers) {
     const std::vector<int>* route = Route(consumer);
     Tensors& part = parts.emplace_back(route == nullptr ? outputs : Tensors());
+    Labels& labels = env_.mailbox.labels({stage_.index, consumer, microbatch});
+    if (route == nullptr) labels = all_labels;
     for (int index = 0; route != nullptr && index < route->size(); ++index) {
       if ((*route)[index] >= outputs.size()) {
         return absl::InvalidArgumentError(absl::StrFormat(
@@ -324,6 +414,7 @@ absl::Status StageRunner::ScatterOutputs(int microbatch, Tensors outputs) {
             (*route)[index], outputs.size()));
       }
       part.push_back(outputs[(*route)[index]]);
+      if (!all_labels.empty()) labels.push_back(all_labels[(*route)[index]]);
     }
     handed_out.insert(handed_out.end(), part.begin(), part.end());
   }
@@ -331,35 +422,23 @@ absl::Status StageRunner::ScatterOutputs(int microbatch, Tensors outputs) {
   for (int index = 0; index < consumers.size(); ++index) {
     for (at::Tensor& tensor : parts[index]) {
       // A stage on this rank may edit its input in place, so it must not share
-      // memory with a weight, another input, or a send in flight.
+      // memory with another input, or a send in flight.
       const auto aliases = [&](const at::Tensor& other) {
         return Aliases(tensor, other);
       };
       if (IsLocal(consumers[index]) &&
-          (AliasesAWeight(tensor) ||
-           std::ranges::count_if(handed_out, aliases) > 1)) {
+          std::ranges::count_if(handed_out, aliases) > 1) {
         tensor =
             tensor.detach().clone().set_requires_grad(tensor.requires_grad());
       }
     }
-    env_.mailbox.Put({stage_.index, consumers[index], microbatch},
-                     std::move(parts[index]));
+    const Message message = {stage_.index, consumers[index], microbatch};
+    if (consumers[index] == stage_.index + 1)
+      activation.extras.Pack(parts[index], env_.mailbox.labels(message));
+    env_.mailbox.Put(message, std::move(parts[index]));
   }
+  activation.extras = {};
   return absl::OkStatus();
-}
-
-void StageRunner::ScatterLabels(int microbatch) {
-  Labels& labels = activations_[microbatch].output_labels;
-  if (labels.empty()) return;
-  labels.resize(activations_[microbatch].num_outputs);
-  for (int consumer : env_.graph.consumers(stage_.index)) {
-    Labels& part = env_.mailbox.labels({stage_.index, consumer, microbatch});
-    if (const std::vector<int>* route = Route(consumer)) {
-      for (int output : *route) part.push_back(labels[output]);
-    } else {
-      part = labels;
-    }
-  }
 }
 
 void StageRunner::Clear() {

@@ -11,9 +11,14 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "executor/src/agreement/audit.h"
+#include "executor/src/gradients/account.h"
+#include "executor/src/loss/extras.h"
+#include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/mailbox.h"
-#include "executor/src/run/watchdog.h"
+#include "executor/src/run/random_numbers.h"
+#include "executor/src/run/replay.h"
 #include "pipeloom/executor/options.h"
 #include "pipeloom/executor/stage.h"
 #include "pipeloom/executor/tape.h"
@@ -25,10 +30,13 @@ struct StageEnvironment {
   const Schedule& schedule;
   const StageGraph& graph;
   const ExecutorOptions& options;
-  const Watchdog& watchdog;
   Mailbox& mailbox;
+  Account& account;
+  Weigher& weigher;
+  Metrics& metrics;
+  RandomNumbers& random;
+  Audit& audit;
   c10::Device device;
-  int replica = 0;
 };
 
 // Methods may throw what the stage, the loss or autograd throws.
@@ -58,12 +66,22 @@ class StageRunner {
     int num_outputs = 0;
     Labels input_labels;
     Labels output_labels;
+    // Those of the earlier stages, and then with this one's. The added loss is
+    // the tape's last input, and its last output.
+    Extras extras;
+    int num_extras_in = 0;
+    bool has_loss_in = false;
+    bool has_loss_out = false;
     // For a stage that recomputes. Its loss has a tape of its own, so that the
-    // loss function runs only once.
+    // loss function runs only once. It may still lead into the first forward's
+    // graph, through a tensor that the stage has kept.
     Tensors inputs;
-    Tensors random_state;
+    Replay replay;
+    std::optional<Tape> first_tape;
     std::optional<Tape> loss_tape;
     c10::SmallVector<bool, 8> loss_watched;
+    // The added loss's, on its way in or out.
+    at::Tensor loss_gradient;
   };
 
   bool is_first() const { return stage_.index == 0; }
@@ -74,7 +92,6 @@ class StageRunner {
     return env_.schedule.placement[stage] ==
            env_.schedule.placement[stage_.index];
   }
-  bool AliasesAWeight(const at::Tensor& tensor) const;
   // The positions of the outputs that go to `consumer`, or null for all.
   const std::vector<int>* Route(int consumer) const;
   StageContext ContextFor(int microbatch, const Call& call);
@@ -82,19 +99,28 @@ class StageRunner {
   Tensors GatherInputs(int microbatch, const Call& call);
   Tensors GatherGradients(int microbatch, const Call& call);
   absl::Status Forward(int microbatch, Call& call, Tensors& tensors);
-  // Calls the stage, on a fresh tape when training.
+  // Calls the stage, on a fresh tape when training. The added loss, if there is
+  // one, is the last of both `inputs` and the result.
   Tensors CallStage(Activation& activation, Tensors inputs,
                     const StageContext& context);
-  absl::StatusOr<at::Tensor> CallLoss(const Tensors& outputs,
-                                      const StageContext& context, Call& call);
-  void Recompute(int microbatch, const Call& call);
-  Tensors Backward(const Action& action, const Call& call, Tensors gradients);
-  absl::Status ScatterOutputs(int microbatch, Tensors outputs);
-  void ScatterLabels(int microbatch);
+  bool HasLoss(const Tensors& outputs, const Call& call);
+  // `uncut` are a recomputed stage's outputs as it gave them.
+  absl::Status RunLoss(Activation& activation, const StageContext& context,
+                       const Tensors& uncut,
+                       Call& call, Tensors& tensors);
+  absl::Status Recompute(int microbatch, const Call& call);
+  absl::Status Backward(const Action& action, const Call& call,
+                        Tensors& gradients);
+  absl::Status ScatterOutputs(int microbatch, const Tensors& outputs);
 
   const Stage& stage_;
   const StageEnvironment& env_;
   std::vector<Activation> activations_;
+  // The B and W actions of this step so far.
+  int weight_passes_ = 0;
+  // What the loss function had in the latest training step.
+  bool needs_targets_ = false;
+  bool needs_a_number_ = true;
 };
 
 }  // namespace pipeloom::internal

@@ -95,17 +95,27 @@ absl::Status Streams::AllReduce(
   return absl::OkStatus();
 }
 
+absl::Status Streams::AllReduceInOrder(Transport& transport,
+                                       const Tensors& tensors,
+                                       absl::Span<const int> ranks) {
+  Order(stream(StreamId::kCompute), stream(StreamId::kComm));
+  std::vector<std::unique_ptr<Pending>> pending;
+  absl::Status status = AllReduce(transport, tensors, ranks, pending);
+  for (std::unique_ptr<Pending>& each : pending) {
+    if (status.ok()) status = Await(each);
+  }
+  // The caller is about to free `tensors`.
+  if (!status.ok()) return watchdog_.FailAndWait(status);
+  Order(stream(StreamId::kComm), stream(StreamId::kCompute));
+  return absl::OkStatus();
+}
+
 absl::Status Streams::AllReduceNow(Transport& transport,
                                    const at::Tensor& tensor,
                                    absl::Span<const int> ranks) {
-  Order(stream(StreamId::kCompute), stream(StreamId::kComm));
-  std::vector<std::unique_ptr<Pending>> pending;
-  absl::Status status = AllReduce(transport, {tensor}, ranks, pending);
-  if (status.ok() && !pending.empty()) status = Await(pending[0]);
-  if (status.ok()) status = Drain(stream(StreamId::kComm));
-  // The caller is about to free `tensor`.
-  if (!status.ok()) return watchdog_.FailAndWait(status);
-  Order(stream(StreamId::kComm), stream(StreamId::kCompute));
+  PIPELOOM_RETURN_IF_ERROR(AllReduceInOrder(transport, {tensor}, ranks));
+  if (const absl::Status status = Drain(stream(StreamId::kComm)); !status.ok())
+    return watchdog_.FailAndWait(status);
   watchdog_.Reach(nullptr);
   return absl::OkStatus();
 }

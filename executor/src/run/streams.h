@@ -69,8 +69,11 @@ class Streams {
                          absl::Span<const int> ranks,
                          std::vector<std::unique_ptr<Pending>>& pending);
 
-  // The same outside a Plan, for start-up: in the compute stream's order, and
-  // finished when it returns.
+  // The same outside a Plan, in the compute stream's order. Only a host
+  // transport is waited for.
+  absl::Status AllReduceInOrder(Transport& transport, const Tensors& tensors,
+                                absl::Span<const int> ranks);
+  // The same, but finished when it returns.
   absl::Status AllReduceNow(Transport& transport, const at::Tensor& tensor,
                             absl::Span<const int> ranks);
 

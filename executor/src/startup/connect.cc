@@ -10,6 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "executor/src/agreement/forum.h"
 #include "executor/src/startup/all_gather.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -93,6 +94,9 @@ absl::Status ConnectLinks(const Plan& plan, const Agreement& agreement,
       }
     }
   }
+  if (!pipeline.stream()) {
+    for (const Link& link : Forum::Links(pipeline.size())) shared.insert(link);
+  }
   std::set<int> peers;
   for (const Link& link : shared) {
     if (link.source == pipeline.rank()) peers.insert(link.destination);
@@ -109,16 +113,6 @@ absl::Status ConnectLinks(const Plan& plan, const Agreement& agreement,
   PIPELOOM_RETURN_IF_ERROR(CannotConnect(what, status));
   if (queued.empty()) return absl::OkStatus();
   return OpenLinks({queued.begin(), queued.end()}, pipeline, streams, watchdog);
-}
-
-absl::StatusOr<Transport*> ConnectHosts(Transport& pipeline,
-                                        Watchdog& watchdog) {
-  const std::string what = "the hosts, between which changing shapes travel";
-  watchdog.SetActivity(absl::StrCat("connecting ", what));
-  const auto channel = pipeline.OpenHostChannel();
-  PIPELOOM_RETURN_IF_ERROR(CannotConnect(what, channel.status()));
-  watchdog.Add(*channel);
-  return channel->get();
 }
 
 }  // namespace pipeloom::internal

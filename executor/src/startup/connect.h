@@ -4,7 +4,6 @@
 #define PIPELOOM_EXECUTOR_SRC_STARTUP_CONNECT_H_
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "executor/src/run/streams.h"
 #include "executor/src/run/watchdog.h"
 #include "executor/src/startup/handshake.h"
@@ -19,10 +18,6 @@ namespace pipeloom::internal {
 absl::Status ConnectLinks(const Plan& plan, const Agreement& agreement,
                           Transport& pipeline, Streams& streams,
                           Watchdog& watchdog);
-
-// The result belongs to `watchdog`.
-absl::StatusOr<Transport*> ConnectHosts(Transport& pipeline,
-                                        Watchdog& watchdog);
 
 }  // namespace pipeloom::internal
 

@@ -8,7 +8,6 @@
 #include <functional>
 #include <map>
 #include <random>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -18,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "executor/src/gradients/account.h"
 #include "executor/src/run/layout.h"
 #include "executor/src/startup/all_gather.h"
 #include "executor/src/startup/setup.h"
@@ -132,6 +132,7 @@ Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
                                    ? on_or_off(*options.measure_costs)
                                    : "the default"),
       Setting("first_step", absl::StrCat(options.first_step)),
+      Setting("check_ties", on_or_off(options.check_ties)),
       Setting("seeding", on_or_off(options.seed.has_value())),
   };
 }
@@ -148,21 +149,69 @@ int LaunchedRanks() {
   return most;
 }
 
-// Whether a grid of this rank's groups is as large as the job. The groups of a
-// grid have no member in common but this rank.
 bool GroupsSpanTheJob(const ExecutorOptions& options) {
-  auto transports = TransportsOf(options);
-  std::ranges::stable_sort(transports, std::greater(), &Transport::size);
+  std::vector<Transport*> groups;
+  for (const auto& each : TransportsOf(options)) groups.push_back(each.get());
   double spanned = 1;
-  std::set<int> seen;
-  for (const auto& transport : transports) {
-    const std::vector<int> members = transport->world_ranks();
-    const auto is_seen = [&](int member) { return seen.contains(member); };
-    if (std::ranges::count_if(members, is_seen) > 1) continue;
-    seen.insert(members.begin(), members.end());
-    spanned *= transport->size();
-  }
+  for (const Transport* group : GridOf(groups)) spanned *= group->size();
   return spanned >= options.job_size.value_or(LaunchedRanks());
+}
+
+void DescribeReplicas(const ExecutorOptions& options, bool has_last_stage,
+                      Greeting& mine) {
+  int size = 1;
+  int index = 0;
+  for (const Transport* group : ReplicaGridOf(options)) {
+    size *= group->size();
+    index = index * group->size() + group->rank();
+  }
+  mine.push_back({"grid", absl::StrCat(size), absl::StrCat(index),
+                  has_last_stage ? "last" : ""});
+  if (has_last_stage && (options.reduction == Reduction::kAuto ||
+                         options.reduction == Reduction::kMean ||
+                         options.reduction == Reduction::kTokenMean)) {
+    mine.push_back({"weighs replicas"});
+  }
+}
+
+int ToNumber(const std::string& text) {
+  int number = 0;
+  return absl::SimpleAtoi(text, &number) ? number : 0;
+}
+
+void ReadReplicas(const std::vector<Greeting>& greetings,
+                  Agreement& agreement) {
+  int of_last_stage = 1;
+  for (const Greeting& greeting : greetings) {
+    for (const Line& line : greeting) {
+      agreement.weighs_replicas |= line[0] == "weighs replicas";
+      if (line[0] == "executor")
+        agreement.executor = std::max(agreement.executor, ToNumber(line[1]));
+      if (line[0] != "grid") continue;
+      if (line[3] == "last") of_last_stage = ToNumber(line[1]);
+      if (ToNumber(line[1]) <= agreement.num_replicas) continue;
+      agreement.num_replicas = ToNumber(line[1]);
+      agreement.replica = ToNumber(line[2]);
+    }
+  }
+  agreement.last_stage_has_replicas = of_last_stage == agreement.num_replicas;
+}
+
+void DescribeTies(const std::vector<Stage>& stages,
+                  const ExecutorOptions& options, Greeting& mine) {
+  for (const Stage& stage : stages) {
+    for (const auto& [name, weight] : stage.tied) {
+      std::string text = ToString(SpecOf(weight));
+      if (const auto type = weight.requires_grad() ? weight.grad_dtype()
+                                                   : std::nullopt;
+          type && type != weight.scalar_type()) {
+        absl::StrAppend(&text, " of ", c10::toString(*type));
+      }
+      const std::string sharding = Describe(weight, {}, options).sharding;
+      mine.push_back({"tied", name, absl::StrCat(stage.index),
+                      sharding.empty() ? text : absl::StrCat(text, ", ", sharding)});
+    }
+  }
 }
 
 // What this rank's transports cannot do, and what its stages need of them.
@@ -183,11 +232,7 @@ void DescribeTransports(const ExecutorOptions& options, Streams& streams,
     if (group.transport->size() > 1) mine.push_back({"collectives"});
   }
   for (const StageGroup& group : options.stage_groups) {
-    if (group.only_reduces) {
-      mine.push_back({"replicas"});
-      // The trainer may skip those reductions unseen, as with DDP's no_sync().
-      mine.push_back({"uncounted steps"});
-    }
+    if (group.only_reduces) mine.push_back({"replicas"});
     if (group.transport->size() > 1 && group.transport->stream())
       mine.push_back({group.only_reduces ? "reductions" : "collectives"});
   }
@@ -201,14 +246,14 @@ void ChooseHowToRun(const std::vector<Greeting>& greetings,
     for (const Line& line : greeting) said.emplace(line[0], line[1]);
   }
   agreement.keeps_pairs = said.contains("runs pairs");
-  agreement.has_replicas = said.contains("replicas");
+  agreement.has_replicas =
+      said.contains("replicas") || agreement.num_replicas > 1;
   agreement.can_measure = !said.contains("no clock") &&
                           schedule.num_ranks() > 1 && !HasMessages(schedule);
-  agreement.replicas_apart = agreement.has_replicas && !HasBackward(schedule);
+  agreement.replicas_apart = said.contains("replicas") && !HasBackward(schedule);
   agreement.measures =
       agreement.can_measure &&
       options.measure_costs.value_or(!agreement.replicas_apart &&
-                                     !said.contains("uncounted steps") &&
                                      said.contains("spans the job"));
   const bool alone = options.transport->size() == 1;
   agreement.host_channel = options.shapes == Shapes::kDynamic && !alone &&
@@ -265,7 +310,7 @@ absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
                                         const Plan& plan,
                                         const std::vector<Stage>& stages,
                                         const ExecutorOptions& options,
-                                        Streams& streams) {
+                                        int executor, Streams& streams) {
   Greeting mine = CommonSettings(plan, options);
   mine.push_back(Setting(
       "which replica they are",
@@ -276,20 +321,30 @@ absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
   for (const Stage& stage : stages) {
     if (stage.unshard || stage.reshard) mine.push_back({"unshard"});
     if (stage.reduce_grad) mine.push_back({"reduce_grad"});
-    for (const auto& [name, weight] : stage.tied) {
-      mine.push_back(
-          {"tied", name, absl::StrCat(stage.index), ToString(SpecOf(weight))});
-    }
   }
+  mine.push_back({"executor", absl::StrCat(executor)});
+  DescribeTies(stages, options, mine);
+  DescribeReplicas(
+      options, schedule.placement.back() == options.transport->rank(), mine);
   PIPELOOM_ASSIGN_OR_RETURN(const std::vector<Greeting> greetings,
                             Gather(mine, *options.transport, streams));
   PIPELOOM_RETURN_IF_ERROR(CompareSettings(greetings, "the pipeline"));
   PIPELOOM_ASSIGN_OR_RETURN(Agreement agreement, ReadStages(greetings));
+  ReadReplicas(greetings, agreement);
   ChooseHowToRun(greetings, schedule, options, agreement);
   return agreement;
 }
 
-absl::Status GreetGroups(const Plan& plan, const Weights& weights,
+absl::Status GreetTies(const std::vector<Stage>& stages,
+                       const ExecutorOptions& options, Streams& streams) {
+  Greeting mine;
+  DescribeTies(stages, options, mine);
+  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<Greeting> greetings,
+                            Gather(mine, *options.transport, streams));
+  return ReadStages(greetings).status();
+}
+
+absl::Status GreetGroups(const Plan& plan, const Tensors& weights,
                          const Agreement& agreement,
                          const ExecutorOptions& options, Streams& streams) {
   Greeting mine = CommonSettings(plan, options);
@@ -302,12 +357,14 @@ absl::Status GreetGroups(const Plan& plan, const Weights& weights,
       continue;
     Greeting greeting = group.same_plan ? mine : Greeting();
     greeting.push_back(measures);
+    greeting.push_back(Setting("whether the loss weighs replicas",
+                               agreement.weighs_replicas ? "yes" : "no"));
     if (&group.transport == options.data_parallel.get()) {
       greeting.push_back(
-          Setting("the number of weights", absl::StrCat(weights.all.size())));
-      for (int index = 0; index < weights.all.size(); ++index) {
+          Setting("the number of weights and buffers", absl::StrCat(weights.size())));
+      for (int index = 0; index < weights.size(); ++index) {
         greeting.push_back(Setting(absl::StrCat("weight ", index),
-                                   ToString(SpecOf(weights.all[index]))));
+                                   ToString(SpecOf(weights[index]))));
       }
     }
     PIPELOOM_RETURN_IF_ERROR(Greet(greeting, group, streams));

@@ -33,12 +33,20 @@ struct Agreement {
   bool host_channel = false;
   // Whether some rank reduces gradients with other pipelines.
   bool has_replicas = false;
+  // The most replicas that any rank has, and which of them this pipeline is.
+  int num_replicas = 1;
+  int replica = 0;
+  bool last_stage_has_replicas = true;
+  // Whether a replica's loss counts by the size of its batch.
+  bool weighs_replicas = false;
   // With no backward they reduce nothing, and so need not make the same calls.
   bool replicas_apart = false;
   // Whether every rank can time its work, and there are messages to reorder.
   bool can_measure = false;
   // Whether the first steps are timed.
   bool measures = false;
+  // Its number among the executors that have run on the pipeline's group.
+  int executor = 0;
   // A random number, not 0, that tells this pipeline's run from any other.
   uint64_t run_id = 0;
 };
@@ -49,11 +57,15 @@ absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
                                         const Plan& plan,
                                         const std::vector<Stage>& stages,
                                         const ExecutorOptions& options,
-                                        Streams& streams);
+                                        int executor, Streams& streams);
 
-// The same over the coupled groups, whose members must also be the same rank of
+// Compares the copies of the tied weights again.
+absl::Status GreetTies(const std::vector<Stage>& stages,
+                       const ExecutorOptions& options, Streams& streams);
+
+// Compares settings over the coupled groups, whose members must also be the same rank of
 // their pipelines. Replicas must have weights of one shape.
-absl::Status GreetGroups(const Plan& plan, const Weights& weights,
+absl::Status GreetGroups(const Plan& plan, const Tensors& weights,
                          const Agreement& agreement,
                          const ExecutorOptions& options, Streams& streams);
 

@@ -1,8 +1,10 @@
 #include "executor/src/startup/setup.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -84,22 +86,7 @@ absl::Status CheckStage(const Stage& stage, const StageGraph& graph,
                         c10::Device device) {
   if (!stage.forward)
     return Invalid("stage %d has no forward function", stage.index);
-  const Tensors weights = WeightsOf(stage);
-  for (int position = 0; position < weights.size(); ++position) {
-    const at::Tensor& weight = weights[position];
-    if (!weight.defined() || !weight.is_leaf()) {
-      return Invalid(
-          "stage %d's weight %d is undefined or computed from another, so it "
-          "cannot hold a gradient",
-          stage.index, position);
-    }
-    // Weights may rest on the CPU between uses.
-    if (!weight.is_cpu() && weight.device() != device) {
-      return Invalid(
-          "stage %d's weight %d is on %s, and the transport is on %s",
-          stage.index, position, weight.device().str(), device.str());
-    }
-  }
+  PIPELOOM_RETURN_IF_ERROR(CheckWeights(stage, device));
   const std::vector<int>& consumers = graph.consumers(stage.index);
   for (const auto& [consumer, outputs] : stage.routes) {
     if (std::ranges::count(consumers, consumer) == 0) {
@@ -144,6 +131,51 @@ std::vector<std::shared_ptr<Transport>> TransportsOf(
   return transports;
 }
 
+absl::Status CheckWeights(const Stage& stage, c10::Device device) {
+  const Tensors weights = WeightsOf(stage);
+  for (int position = 0; position < weights.size(); ++position) {
+    const at::Tensor& weight = weights[position];
+    if (!weight.defined() || !weight.is_leaf()) {
+      return Invalid(
+          "stage %d's weight %d is undefined or computed from another, so it "
+          "cannot hold a gradient",
+          stage.index, position);
+    }
+    // Weights may rest on the CPU between uses.
+    if (!weight.is_cpu() && weight.device() != device) {
+      return Invalid(
+          "stage %d's weight %d is on %s, and the transport is on %s",
+          stage.index, position, weight.device().str(), device.str());
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::vector<Transport*> GridOf(std::vector<Transport*> groups) {
+  std::ranges::stable_sort(groups, std::greater(), &Transport::size);
+  std::set<int> seen;
+  std::vector<Transport*> grid;
+  for (Transport* group : groups) {
+    const std::vector<int> members = group->world_ranks();
+    const auto is_seen = [&](int member) { return seen.contains(member); };
+    if (group->size() == 1 || std::ranges::count_if(members, is_seen) > 1)
+      continue;
+    seen.insert(members.begin(), members.end());
+    grid.push_back(group);
+  }
+  return grid;
+}
+
+std::vector<Transport*> ReplicaGridOf(const ExecutorOptions& options) {
+  std::vector<Transport*> groups;
+  if (options.data_parallel) groups.push_back(options.data_parallel.get());
+  for (const StageGroup& group : options.stage_groups) {
+    if (group.replicas || group.only_reduces)
+      groups.push_back(group.transport.get());
+  }
+  return GridOf(std::move(groups));
+}
+
 std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options) {
   std::vector<CoupledGroup> groups;
   if (options.data_parallel != nullptr)
@@ -174,6 +206,10 @@ absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
   PIPELOOM_RETURN_IF_ERROR(CheckTransports(schedule, options));
   if (options.timeout.count() <= 0)
     return Invalid("the timeout must be positive");
+  if (options.count && options.reduction == Reduction::kAuto)
+    options.reduction = Reduction::kTokenMean;
+  if (options.count && options.reduction != Reduction::kTokenMean)
+    return Invalid("count is only for the reduction token_mean");
   if (!options.measure_costs && options.costs != Costs{})
     options.measure_costs = false;
 

@@ -29,6 +29,15 @@ struct CoupledGroup {
 };
 std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options);
 
+// The largest of `groups` that have no member in common but this rank, and so
+// are the dimensions of a grid.
+std::vector<Transport*> GridOf(std::vector<Transport*> groups);
+// That of the groups over which this rank's gradients are averaged.
+std::vector<Transport*> ReplicaGridOf(const ExecutorOptions& options);
+
+// Returns InvalidArgument for a weight that can hold no gradient on `device`.
+absl::Status CheckWeights(const Stage& stage, c10::Device device);
+
 // The pipeline's, then the data-parallel one, then those of the other groups.
 std::vector<std::shared_ptr<Transport>> TransportsOf(
     const ExecutorOptions& options);

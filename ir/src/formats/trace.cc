@@ -30,7 +30,7 @@ using Json = nlohmann::json;
 constexpr char kTraceFormat[] = "pipeloom.trace";
 constexpr int kTraceVersion = 1;
 // Keeps sums and ratios of what is read finite.
-constexpr double kLargest = 1e150;
+constexpr double kLatestTime = 1e150;
 
 // Perfetto sorts processes by how much they hold, but threads by their ids, so
 // all ranks share one process. It would put a thread with this id first.
@@ -46,7 +46,7 @@ std::pair<double, double> Rounded(const TraceSpan& span) {
           ToNanosecond(std::max(span.start, span.end))};
 }
 
-bool IsMessage(const TraceSpan& span) {
+bool IsMessageSpan(const TraceSpan& span) {
   return span.action && IsMessage(span.action->kind);
 }
 
@@ -85,7 +85,7 @@ std::vector<Thread> PlaceSpans(const std::vector<const TraceSpan*>& spans) {
     auto [start, end] = Rounded(*span);
     // An arrow binds by thread and time, so even an instant message has its
     // lane to itself.
-    if (IsMessage(*span)) end = std::max(end, start + 0.0005);
+    if (IsMessageSpan(*span)) end = std::max(end, start + 0.0005);
     threads.emplace_back(span->rank, span->track,
                          lanes[{span->rank, span->track}].Place(start, end));
   }
@@ -154,7 +154,7 @@ Integer ReadInteger(const Json& object, const char* key, Integer least) {
 }
 
 double ReadTime(const Json& event, const char* key) {
-  return ReadNumber(event, key, -kLargest, kLargest);
+  return ReadNumber(event, key, -kLatestTime, kLatestTime);
 }
 
 int ReadIndex(const Json& object, const char* key) {
@@ -208,7 +208,7 @@ std::string TraceToJson(const Trace& trace) {
   });
   absl::flat_hash_map<MessageKey, Ends> messages;
   for (int i = 0; i < spans.size(); ++i) {
-    if (!IsMessage(*spans[i])) continue;
+    if (!IsMessageSpan(*spans[i])) continue;
     Ends& ends = messages[KeyOf(*spans[i])];
     (IsSend(spans[i]->action->kind) ? ends.send : ends.receive) = i;
   }
@@ -240,7 +240,7 @@ std::string TraceToJson(const Trace& trace) {
   }
   // Perfetto drops an arrow whose head it reads before its tail.
   for (int i = 0; i < spans.size(); ++i) {
-    if (!IsMessage(*spans[i])) continue;
+    if (!IsMessageSpan(*spans[i])) continue;
     const Ends ends = messages[KeyOf(*spans[i])];
     if (i != ends.send || ends.receive == kNone) continue;
     const double sent = Rounded(*spans[i]).first;
@@ -314,7 +314,7 @@ absl::StatusOr<Trace> ParseTrace(std::string_view json) {
       if (phase == "C") {
         trace.memory.push_back(
             {ReadInteger(event, "rank", 0), ReadTime(event, "ts"),
-             ReadNumber(event.at("args"), "held", -kLargest, kLargest)});
+             ReadNumber(event.at("args"), "held", -kLatestTime, kLatestTime)});
       }
     }
     std::ranges::stable_sort(trace.spans, std::less(), &TraceSpan::start);

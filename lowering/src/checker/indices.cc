@@ -54,7 +54,7 @@ absl::Status CheckHeader(const Plan& plan) {
   }
   for (int index = 0; index < plan.collectives.size(); ++index) {
     const std::vector<int>& ranks = plan.collectives[index].ranks;
-    if (plan.collectives[index].kind == CollectiveKind::kCosts) {
+    if (plan.collectives[index].kind >= CollectiveKind::kCosts) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "collective %d is of no kind that a Plan has", index));
     }

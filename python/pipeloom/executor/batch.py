@@ -1,10 +1,12 @@
 """The data of one step, and the passage between Python's values and flat lists of tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
 from torch.utils import _pytree as pytree
+
+from pipeloom.executor.splitting import is_block_mask, split_batch
 
 Tensors = list[torch.Tensor | None]
 # Puts a value together again, from the tensors that `flatten` gave or from others like them.
@@ -48,61 +50,41 @@ class Batch:
     def split(self, count: int) -> list["Batch"]:
         """Splits each tensor, but for those of `loss_kwargs`, along its first dimension.
 
-        Sizes differ by at most one row. Scalars and all else go to every microbatch as they are.
+        Sizes differ by at most one row. Scalars, inputs of one row, what is wrapped in `Whole`
+        and all that is no tensor go to every microbatch as they are.
         """
-        tensors = flatten((*self.args, *self.kwargs.values(), self.target))[0]
-        rows = sorted({len(each) for each in tensors if each is not None and each.dim() > 0})
-        if len(rows) > 1:
-            raise ValueError(
-                f"the batch has tensors of {rows[0]} and of {rows[-1]} rows; pass such data "
-                "already split, as a list with a Batch for each microbatch"
-            )
-        parts = zip(
-            split(self.args, count, "an input"),
-            split(self.kwargs, count, "a keyword input"),
-            split(self.target, count, "the target"),
-            strict=True,
-        )
-        return [self._of(args, kwargs, target, self.loss_kwargs) for args, kwargs, target in parts]
+        return self._split(count, at_most=False)[0]
+
+    def _split(self, count: int, at_most: bool) -> tuple[list["Batch"], int | None]:
+        parts, rows = split_batch(self.args, self.kwargs, self.target, count, at_most)
+        return [self._of(*part, self.loss_kwargs) for part in parts], rows
 
 
-def _is_block_mask(value: object) -> bool:
-    return type(value).__name__ == "BlockMask"
+def _nested(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    plain = torch.Tensor | int | float | str | None
+    return ((name, value) for name, value in values.items() if not isinstance(value, plain))
 
 
-def _split_leaf(leaf: Any, count: int, what: str) -> Sequence[Any]:
-    is_tensor = isinstance(leaf, torch.Tensor) and leaf.dim() > 0
-    if is_tensor and len(leaf) < count:
-        raise ValueError(
-            f"{what} has {len(leaf)} rows, too few for {count} microbatches; "
-            "use a larger batch or a schedule with fewer microbatches"
-        )
-    if is_tensor and type(leaf) is torch.Tensor:
-        pieces = leaf.tensor_split(count)
-        # Views share a version counter, so a stage that edited one microbatch in place would
-        # seem to autograd to have spoilt the others.
-        return pieces if leaf.requires_grad else [piece.data for piece in pieces]
-    if is_tensor or _is_block_mask(leaf):
-        # PyTorch knows how to split a DTensor and a BlockMask.
-        from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
-
-        chunks = split_args_kwargs_into_chunks((leaf,), None, count)[0]
-        if len(chunks) < count:
-            raise ValueError(f"{what} has {len(chunks)} rows, too few for {count} microbatches")
-        return [chunk[0] for chunk in chunks]
-    return [leaf] * count
+def named_tensors(values: Mapping[str, Any], prefix: str = "") -> dict[str, torch.Tensor]:
+    """All the tensors among keyword arguments, however deep."""
+    named = {prefix + name: each for name, each in values.items() if isinstance(each, torch.Tensor)}
+    for name, value in _nested(values):
+        for position, tensor in enumerate(flatten(value)[0]):
+            assert tensor is not None
+            named[f"{prefix}{name}[{position}]"] = tensor
+    return named
 
 
-def split(value: Any, count: int, what: str) -> Sequence[Any]:
-    if value is None or isinstance(value, torch.Tensor):
-        return _split_leaf(value, count, what)
-    if type(value) in (tuple, dict) and not value:
-        return [value] * count
-    if type(value) is tuple:
-        return list(zip(*(split(item, count, what) for item in value), strict=True))
-    leaves, spec = pytree.tree_flatten(value, is_leaf=_is_block_mask)
-    pieces = [_split_leaf(leaf, count, what) for leaf in leaves]
-    return [spec.unflatten([each[index] for each in pieces]) for index in range(count)]
+def with_tensors(
+    values: Mapping[str, Any], named: Mapping[str, torch.Tensor], prefix: str = ""
+) -> dict[str, Any]:
+    """The reverse of `named_tensors`, with those that `named` has in place of the old ones."""
+    rebuilt = {name: named.get(prefix + name, value) for name, value in values.items()}
+    for name, value in _nested(values):
+        old, rebuild = flatten(value)
+        if old:
+            rebuilt[name] = rebuild([named.get(f"{prefix}{name}[{i}]", t) for i, t in enumerate(old)])
+    return rebuilt
 
 
 def _only(tensors: Tensors) -> Any:
@@ -118,7 +100,7 @@ def flatten(value: Any) -> tuple[Tensors, Rebuild]:
                 break
         else:
             return list(value), tuple
-    leaves, spec = pytree.tree_flatten(value, is_leaf=_is_block_mask)
+    leaves, spec = pytree.tree_flatten(value, is_leaf=is_block_mask)
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     tensors = [leaves[place] for place in places]
     for place in places:

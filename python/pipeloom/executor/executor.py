@@ -14,10 +14,12 @@ from pipeloom.costs import Costs, native_costs
 from pipeloom.errors import ExecutorError
 from pipeloom.executor import groups
 from pipeloom.executor._native import blocking, extension
-from pipeloom.executor.batch import Batch, Tensors, flatten
 from pipeloom.executor.boundary import is_dtensor
+from pipeloom.executor.closures import reachable
 from pipeloom.executor.finite import check_sharded_gradients
 from pipeloom.executor.hooks import HookEvent, HookHandle, HookKind, Profiler, Tracer
+from pipeloom.executor.leaves import Leaves
+from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import (
     ExecutorOptions,
     Reduction,
@@ -28,15 +30,15 @@ from pipeloom.executor.options import (
     check_names,
     to_seconds,
 )
-from pipeloom.executor.sharded_norm import ShardedNorm
-from pipeloom.executor.stage import Call, Runner, Stage
+from pipeloom.executor.sharded_norm import local_part, squared_norm
+from pipeloom.executor.stage import Runner, Stage
+from pipeloom.executor.steps import Data, flatten_call, scaling, to_microbatches
 from pipeloom.executor.torch_versions import context_for_autograd
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
 
 StageLike = Stage | Callable[..., Any]
 Stages = StageLike | Sequence[StageLike] | Mapping[int, StageLike]
-Data = Batch | Sequence[Batch] | None
 
 _KINDS: tuple[HookKind, ...] = get_args(HookKind)
 
@@ -75,7 +77,7 @@ class Executor:
         self,
         schedule: ScheduleLike,
         stages: Stages,
-        loss_fn: Callable[..., torch.Tensor] | None = None,
+        loss_fn: LossFunction | None = None,
         *,
         group: dist.ProcessGroup | None = None,
         device: torch.device | str | int | None = None,
@@ -88,38 +90,35 @@ class Executor:
         numbered = _number_stages(stages, self.schedule.stages_of(self.rank), self.rank)
         self.device = groups.resolve_device(device, (each.module for each in numbered.values()))
         last = self.schedule.num_stages - 1
-        self._runners = {i: Runner(i, stage, i == last) for i, stage in numbered.items()}
+        self._runners = {i: Runner(i, stage, i == last, loss_fn) for i, stage in numbered.items()}
         # C++ holds its callbacks weakly and these hold them strongly, so that the garbage
         # collector sees a cycle through a callback that refers to its executor.
         self._callbacks: set[Callable[..., Any]] = set()
-        self._averages = options.get("data_parallel") is not None
         self._drives_fsdp = False
         self._busy = False
         self._trains = self.schedule.has_backward
 
-        self._weights = self._parameters()
-        sharded = [weight for weight in self._weights if is_dtensor(weight)]
-        self._loss_fn = loss_fn
         self._check_tied()
-        tied = [weight for each in self._runners.values() for weight in each.tied.tensors.values()]
-        if any(map(is_dtensor, tied)):
-            raise NotImplementedError("tied weights cannot be DTensors")
-        if sharded and self._averages:
+        weights = (weight for runner in self._runners.values() for weight in runner.parameters())
+        if options.get("data_parallel") is not None and any(map(is_dtensor, weights)):
             raise NotImplementedError(
                 "data_parallel cannot average DTensor weights; replicate them with FSDP2 instead"
             )
-        self._sharded_norm = ShardedNorm(sharded, self.device) if sharded else None
-        self._unreduced: set[int] = set()
+        self._leaves = Leaves(self._runners, options.get("gradient_of"), options.get("exclude", ()))
+        self._reduction, self._count = options.get("reduction"), options.get("count")
+        if self._reduction is None and self._count is None:
+            self._reduction, self._count = known_reduction(loss_fn)
+        self._scalers = reachable(loss_fn, torch.amp.GradScaler)
         # With our own communicators, a stage's collectives are still on the trainer's group.
         own = options.get("transport") == "nccl"
         declared = [*options.get("stage_groups", ())]
         declared += [each.group for each in options.get("shard_groups", ()) if own]
         self._stage_groups = groups.merge_stage_groups(
-            [*self._groups_in_use(), *((each, False) for each in declared)]
+            [*self._groups_in_use(), *map(groups.GroupUse, declared)]
         )
 
         stage_fields = [self._describe(runner) for runner in self._runners.values()]
-        fields = self._settings(group, loss_fn, options)
+        fields = self._settings(group, options) | self._callback_fields(options)
         self._native: extension.Executor | None = blocking(
             extension.Executor, self.schedule._value, stage_fields, fields
         )
@@ -140,7 +139,7 @@ class Executor:
         token_count: float | None = None,
         return_outputs: bool = False,
     ) -> StepResult:
-        """Runs the forwards alone. There is a loss if there are a loss function and targets."""
+        """Runs the forwards alone. There is a loss if the loss function has what it needs."""
         return self._run(
             False, data, {"token_count": token_count, "return_outputs": return_outputs}
         )
@@ -168,6 +167,20 @@ class Executor:
     def measure_costs(self) -> None:
         """Times three more steps, and then switches to a Plan for them. Every rank calls it."""
         self._open().measure_costs()
+
+    @property
+    def gradient_sum_bytes(self) -> int:
+        """The most memory that the latest step's float32 sums of 16-bit gradients took."""
+        return self._open().gradient_sum_bytes
+
+    def align_weights(self) -> None:
+        """Copies replica 0's weights and buffers, and each tied weight's first copy, to the rest.
+
+        Every rank calls it, as after loading a checkpoint that stores a tied weight once.
+        """
+        with self._failing_peers():
+            self._relist()
+            blocking(self._open().align_weights)
 
     def synchronize(self) -> None:
         """Waits until the device has done all earlier steps, and raises if they failed."""
@@ -261,18 +274,15 @@ class Executor:
 
         return self._handle(self._open().add_hook(post, mask, self._lend(call)), call)
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [weight for runner in self._runners.values() for weight in runner.parameters()]
-
-    def _groups_in_use(self) -> Iterator[tuple[dist.ProcessGroup, bool]]:
+    def _groups_in_use(self) -> Iterator[groups.GroupUse]:
         for runner in self._runners.values():
             yield from runner.wrappers.process_groups()
-            yield from ((each, False) for each in groups.groups_of_meshes(runner.parameters()))
+            yield from map(groups.GroupUse, groups.groups_of_meshes(runner.parameters()))
 
     def _replace_module(self, index: int, module: torch.nn.Module) -> None:
         self._runners[index].use(module)
-        known = self._stage_groups.items()
-        unknown = groups.merge_stage_groups([*known, *self._groups_in_use()]).items() - known
+        known = self._stage_groups.values()
+        unknown = {*groups.merge_stage_groups([*known, *self._groups_in_use()]).values()} - {*known}
         if unknown and self.device.type != "cpu":
             raise NotImplementedError(
                 f"stage {index} now uses a process group that it did not when the executor "
@@ -281,51 +291,62 @@ class Executor:
 
     def _check_tied(self) -> None:
         for runner in self._runners.values():
-            runner.tied.check(runner.module, self._loss_fn if runner.is_last else None)
+            runner.tied.check(runner.module, runner.loss_fn)
+
+    def _relist(self) -> None:
+        for runner in self._runners.values():
+            if (lists := self._leaves.lists(runner)) is not None:
+                self._open().set_weights(runner.index, *lists)
+        self._check_tied()
 
     def _describe(self, runner: Runner) -> dict[str, Any]:
-        weights = [weight for weight in runner.parameters() if not is_dtensor(weight)]
-        norm, unreduced = self._sharded_norm, self._unreduced
-        if norm is not None:
-            weights.append(norm.stand_in)
-
-        def join() -> None:
-            runner.finish_reduction()
-            # This set is filled only for a step that takes the norm.
-            if norm is not None and runner.index in unreduced:
-                unreduced.remove(runner.index)
-                if not unreduced:
-                    norm.measure()
-
+        weights, buffers = self._leaves.lists(runner) or ([], [])
         callbacks = {
             "unshard": lambda: runner.wrappers.unshard(),
             "reshard": lambda: runner.wrappers.reshard(),
             "reduce_grad": runner.start_reduction,
-            "join": join,
+            "join": runner.finish_reduction,
         }
-        managed = self._replaceable_stages or runner.wrappers or norm is not None
+        managed = self._replaceable_stages or runner.wrappers
         return {
             "index": runner.index,
             "forward": self._lend(runner.forward),
             "parameters": weights,
+            "buffers": buffers,
             "tied": runner.tied.tensors,
             "routes": {stage: list(outputs) for stage, outputs in runner.stage.routes.items()},
             "recompute": runner.stage.recompute,
         } | {name: self._lend(each) if managed else None for name, each in callbacks.items()}
 
+    def _callback_fields(self, options: ExecutorOptions) -> dict[str, Any]:
+        leaves = self._leaves
+        last = self._runners.get(self.schedule.num_stages - 1)
+        run, edit = options.get("run_overlapped"), options.get("edit_plan")
+        callbacks: dict[str, Callable[..., Any] | None] = {
+            "describe_leaf": leaves.describe,
+            "gradient_of": leaves.gradient_of,
+            "local_part": local_part,
+            "squared_norm": functools.partial(squared_norm, self.device, leaves.gradient_of),
+            "run_overlapped": run and functools.partial(run),
+            "edit_plan": edit and (lambda plan: edit(Plan(plan))._value),
+            "loss": None,
+        }
+        if last is not None and last.loss_fn is not None:
+            callbacks["loss"] = functools.partial(last.loss, options.get("share_loss", False))
+        return {name: each and self._lend(each) for name, each in callbacks.items()}
+
     def _settings(
-        self,
-        group: dist.ProcessGroup | None,
-        loss_fn: Callable[..., torch.Tensor] | None,
-        options: ExecutorOptions,
+        self, group: dist.ProcessGroup | None, options: ExecutorOptions
     ) -> dict[str, Any]:
         given = options.get("timeout")
         timeout = to_seconds(
             "timeout", groups.default_timeout(group, self.device) if given is None else given
         )
         first_timeout = to_seconds("first_step_timeout", options.get("first_step_timeout", 900))
-        reductions = get_args(Reduction)
-        reduction = check_choice("reduction", options.get("reduction", "mean"), reductions)
+        # The last is the default.
+        reductions = (*get_args(Reduction), None)
+        if self._reduction is not None:
+            check_choice("reduction", self._reduction, get_args(Reduction))
         shapes = check_choice("shapes", options.get("shapes", "static"), ("static", "dynamic"))
         kind = check_choice("transport", options.get("transport", "c10d"), ("c10d", "nccl"))
         connect = functools.partial(
@@ -339,25 +360,18 @@ class Executor:
             measures = False
         if (streams := options.get("streams")) is not None:
             check_choice("streams", streams, ("one", "link"))
-        share_loss = options.get("share_loss", False)
-        stand_ins = [] if self._sharded_norm is None else [self._sharded_norm.stand_in]
-        fields: dict[str, Any] = dict.fromkeys(("loss", "run_overlapped", "edit_plan"))
-        last = self._runners.get(self.schedule.num_stages - 1)
-        if last is not None and loss_fn is not None:
-            fields["loss"] = self._lend(functools.partial(last.loss, loss_fn, share_loss))
-        if (run := options.get("run_overlapped")) is not None:
-            fields["run_overlapped"] = self._lend(functools.partial(run))
-        if (edit := options.get("edit_plan")) is not None:
-            fields["edit_plan"] = self._lend(lambda plan: edit(Plan(plan))._value)
-        return fields | {
-            "reduction": reductions.index(reduction),
+        return {
+            "reduction": reductions.index(self._reduction),
+            "counts": self._count is not None,
+            "sum_in_float32": options.get("sum_in_float32", True),
+            "check_ties": options.get("check_ties", True),
             "dynamic": shapes == "dynamic",
             "costs": native_costs(options.get("costs")),
             "measure_costs": measures,
             "job_size": dist.get_world_size() if dist.is_initialized() else 1,
             "max_message_buffers": options.get("max_message_buffers"),
             "streams": streams,
-            "share_loss": share_loss,
+            "share_loss": options.get("share_loss", False),
             "seed": options.get("seed"),
             "first_step": options.get("first_step", 0),
             "timeout": timeout,
@@ -366,7 +380,7 @@ class Executor:
             "transport": connect(group, carries_messages=True),
             "data_parallel": connect(options.get("data_parallel")),
             "shard_groups": [
-                (connect(each.group), [*each.replicated, *stand_ins])
+                (connect(each.group), each.replicated)
                 for each in options.get("shard_groups", ())
             ],
             "stage_groups": [
@@ -375,8 +389,9 @@ class Executor:
                         each, kind="c10d", device=groups.device_of_collectives(each, self.device)
                     ),
                     only_reduces,
+                    replicas,
                 )
-                for each, only_reduces in self._stage_groups.items()
+                for each, only_reduces, replicas in self._stage_groups.values()
             ],
         }
 
@@ -388,18 +403,6 @@ class Executor:
         except BaseException as error:
             self.abort(f"{type(error).__name__}: {error}")
             raise
-
-    def _microbatches(self, data: Data) -> Sequence[Batch]:
-        count = self.schedule.num_microbatches
-        if data is None:
-            return [Batch()] * count
-        if isinstance(data, Batch):
-            return data.split(count)
-        if not isinstance(data, Sequence) or not all(isinstance(each, Batch) for each in data):
-            raise TypeError("a step takes a Batch or a list of them, as in Batch(x, target=y)")
-        if len(data) != count:
-            raise ValueError(f"{len(data)} microbatches were given, and the schedule has {count}")
-        return data
 
     def _drive_fsdp(self) -> None:
         runners = self._runners
@@ -422,29 +425,30 @@ class Executor:
         self.register_pre_hook(functools.partial(drive, False), kinds=["compute"])
         self.register_post_hook(functools.partial(drive, True), kinds=["compute"])
 
-    def _prepare_reductions(self, options: StepOptions) -> None:
-        takes_norm = options.get("max_grad_norm") is not None
-        if (takes_norm or self._averages) and list(map(id, self._parameters())) != list(
-            map(id, self._weights)
-        ):
-            raise ValueError(
-                "the stages have other weights than when the executor was made, and max_grad_norm "
-                "and data_parallel would miss them; make a new executor"
-            )
-        wrapped = any(runner.wrappers for runner in self._runners.values())
-        if (
-            takes_norm
-            and not options.get("reduce_gradients", True)
-            and (wrapped or self._sharded_norm)
-        ):
-            raise ValueError(
-                "max_grad_norm needs reduced gradients; set it only on the last step of an "
-                "accumulation"
-            )
-        if takes_norm and self._sharded_norm is not None:
-            self._unreduced.update(self._runners)
+    def _step_fields(self, options: StepOptions) -> dict[str, Any]:
+        wrappers = [runner.wrappers for runner in self._runners.values()]
+        reduces = options.get("reduce_gradients", True)
+        scales = any(each.is_enabled() for each in self._scalers)
+        return scaling(options, scales, self.device) | {
+            "token_count": options.get("token_count"),
+            "reduce_gradients": reduces,
+            "stages_reduce": not any(
+                each and (not reduces or each.skips_reduction()) for each in wrappers
+            ),
+            "max_grad_norm": options.get("max_grad_norm"),
+            "return_outputs": options.get("return_outputs", False),
+            "weight": options.get("weight", 1.0),
+        }
 
-    def _run(self, training: bool, data: Data, options: StepOptions) -> StepResult:
+    def _run(
+        self,
+        training: bool,
+        data: Data,
+        options: StepOptions,
+        rows: int | None = None,
+        divide_afterwards: bool = False,
+    ) -> StepResult:
+        """`rows` are those of the batch from which the caller has split `data`."""
         native = self._open()
         if self._busy:
             raise ExecutorError("the executor is already inside a call", "FAILED_PRECONDITION")
@@ -452,18 +456,15 @@ class Executor:
             self._busy = True
             stack.callback(setattr, self, "_busy", False)
             check_names(options, StepOptions, "step")
-            batches = self._microbatches(data)
-            flat = [flatten(batch.args) for batch in batches]
-            targets: list[Tensors] = [
-                [] if batch.target is None else flatten(batch.target)[0] or [None]
-                for batch in batches
-            ]
-            backward = training and self._trains
-            returns_outputs = options.get("return_outputs", False)
-            call = Call(native.step, backward, batches, [each for _, each in flat], returns_outputs)
+            backward, size = training and self._trains, self.schedule.num_microbatches
+            batches, split_rows = to_microbatches(data, size, backward)
+            has_last = self.schedule.num_stages - 1 in self._runners
+            call, flat = flatten_call(batches, size, backward, self._count if has_last else None)
+            fields = self._step_fields(options)
+            fields |= {"batch_rows": rows or split_rows, "divide_afterwards": divide_afterwards}
+            call.returns_outputs = fields["return_outputs"]
             if backward:
-                self._check_tied()
-                self._prepare_reductions(options)
+                self._relist()
             self._drive_fsdp()
             for runner in self._runners.values():
                 runner.call = call
@@ -472,19 +473,6 @@ class Executor:
                     stack.enter_context(runner.wrappers.step())
             if self.device.type != "cpu":
                 stack.enter_context(context_for_autograd())
-            max_norm = options.get("max_grad_norm")
-            loss, losses, outputs, norm = blocking(
-                native.run,
-                training,
-                [tensors for tensors, _ in flat],
-                targets,
-                options.get("token_count"),
-                options.get("loss_scale", 1.0),
-                options.get("reduce_gradients", True),
-                max_norm,
-                returns_outputs,
-            )
-        if self._sharded_norm is not None and norm is not None and max_norm is not None:
-            self._sharded_norm.clip(norm, max_norm)
+            loss, losses, outputs, norm, metrics = blocking(native.run, training, flat, fields)
         rebuilt = [call.rebuild_outputs[index](each) for index, each in enumerate(outputs)]
-        return StepResult(loss, losses, rebuilt, norm)
+        return StepResult(loss, losses, rebuilt, norm, metrics)

@@ -7,7 +7,7 @@ import torch
 from pipeloom.errors import ExecutorError
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.hooks import HookEvent
-from pipeloom.executor.sharded_norm import local_gradients
+from pipeloom.executor.sharded_norm import local_part
 from pipeloom.executor.stage import Runner
 
 
@@ -25,7 +25,8 @@ def check_sharded_gradients(
     suspects, flags = [], []
     for runner in runners.values():
         for position, weight in enumerate(runner.parameters()):
-            for shard in local_gradients([weight] if is_dtensor(weight) else []):
+            if is_dtensor(weight) and weight.grad is not None:
+                shard = local_part(weight.grad)
                 suspects.append((runner, weight, position))
                 flags.append((shard.isnan() if allow_infinity else ~shard.isfinite()).any())
     if not flags:

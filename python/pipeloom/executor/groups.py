@@ -5,7 +5,7 @@ import datetime
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,18 @@ import torch.distributed as dist
 from pipeloom.executor._native import extension
 from pipeloom.executor.boundary import is_dtensor
 
-# For each group, whether the stages only reduce their gradients over it.
-StageGroups = dict[dist.ProcessGroup, bool]
+
+class GroupUse(NamedTuple):
+    """A group on which a stage calls collectives."""
+
+    group: dist.ProcessGroup
+    # It does nothing there but reduce its gradients.
+    only_reduces: bool = False
+    # The members train on different data, and average their gradients.
+    replicas: bool = False
+
+
+StageGroups = dict[dist.ProcessGroup, GroupUse]
 _NewBackend = Callable[[dist.Store, int, list[int]], object]
 
 _DEFAULT_TIMEOUT = 300.0
@@ -78,12 +88,15 @@ def groups_of_meshes(tensors: Iterable[torch.Tensor]) -> Iterator[dist.ProcessGr
         yield from mesh.get_all_groups()
 
 
-def merge_stage_groups(uses: Iterable[tuple[dist.ProcessGroup, bool]]) -> StageGroups:
+def merge_stage_groups(uses: Iterable[GroupUse]) -> StageGroups:
     """Leaves out the groups in which nobody can be kept waiting."""
     merged: StageGroups = {}
-    for group, only_reduces in uses:
-        if group.size() > 1 and dist.get_backend(group) != "fake":
-            merged[group] = only_reduces and merged.get(group, True)
+    for use in uses:
+        if use.group.size() > 1 and dist.get_backend(use.group) != "fake":
+            group, only_reduces, replicas = merged.get(use.group, use)
+            merged[group] = GroupUse(
+                group, only_reduces and use.only_reduces, replicas or use.replicas
+            )
     return merged
 
 

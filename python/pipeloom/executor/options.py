@@ -10,10 +10,13 @@ import torch.distributed as dist
 
 from pipeloom._core import Action
 from pipeloom.costs import CostsLike, Path
+from pipeloom.executor.batch import Batch
 from pipeloom.schedule import Plan
 
 # In the order of the C++ enumeration.
-Reduction = Literal["mean", "sum", "per_token", "microbatch_mean"]
+Reduction = Literal["mean", "sum", "per_token", "microbatch_mean", "token_mean", "total"]
+# What a microbatch's mean is taken over.
+Count = Callable[[Batch], torch.Tensor | float]
 Seconds = float | timedelta
 
 
@@ -27,7 +30,8 @@ class ShardGroup:
 
 
 class ExecutorOptions(TypedDict, total=False):
-    reduction: Reduction
+    reduction: Reduction | None
+    count: Count | None
     shapes: Literal["static", "dynamic"]
     costs: CostsLike
     measure_costs: bool | None
@@ -45,6 +49,10 @@ class ExecutorOptions(TypedDict, total=False):
     flight_record: Path | None
     run_overlapped: Callable[[Action, Callable[[], None], Callable[[], None]], object] | None
     edit_plan: Callable[[Plan], Plan] | None
+    gradient_of: str | Callable[[torch.Tensor], torch.Tensor | None] | None
+    exclude: Sequence[torch.Tensor]
+    sum_in_float32: bool
+    check_ties: bool
 
 
 class StepOptions(TypedDict, total=False):
@@ -53,6 +61,8 @@ class StepOptions(TypedDict, total=False):
     reduce_gradients: bool
     max_grad_norm: float | None
     return_outputs: bool
+    weight: float
+    scaler: torch.amp.GradScaler | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +76,8 @@ class StepResult:
     outputs: list[Any]
     # With `max_grad_norm`: the norm before clipping.
     grad_norm: torch.Tensor | None
+    # What the stages and the loss have reported. With `share_loss`, on every rank.
+    metrics: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
 
 
 def check_names(given: Mapping[str, object], options: type, owner: str) -> None:

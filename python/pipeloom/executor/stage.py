@@ -1,17 +1,22 @@
 """A trainer's piece of the model, and the callbacks through which the executor runs it."""
 
 import dataclasses
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from pipeloom.executor.batch import Batch, Rebuild, Tensors, flatten
+from pipeloom.executor._native import extension
+from pipeloom.executor.batch import Batch, Rebuild, Tensors, flatten, with_tensors
 from pipeloom.executor.boundary import Boundary, GetMesh, Labels, is_dtensor
+from pipeloom.executor.closures import reachable
+from pipeloom.executor.losses import LossFunction, take_loss
+from pipeloom.executor.replay import Snapshot
 from pipeloom.executor.tied import Tied, TiedWeights
 from pipeloom.executor.wrappers import Wrappers
+
+# Sets the tensors of `loss_kwargs` apart from the keyword inputs.
+FOR_LOSS = "loss_kwargs."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +29,8 @@ class Stage:
 
     module: Callable[..., Any]
     _: dataclasses.KW_ONLY
-    # The weights to clip and to average over replicas. The default is the module's.
+    # The weights that start from replica 0's. The default is the module's. Any other that a
+    # backward reaches is clipped and averaged too.
     parameters: Sequence[torch.Tensor] | None = None
     # Copies of weights that other stages hold too, under a name that they all use. Each is a
     # tensor, or a parameter's name, which is looked up when the executor starts.
@@ -37,49 +43,34 @@ class Stage:
     get_mesh: GetMesh | None = None
 
 
-class StageContext(NamedTuple):
-    stage: int
-    microbatch: int
-    step: int
-    training: bool
-    recomputing: bool
-    # On the last stage: the factor by which the backward multiplies this microbatch's loss.
-    loss_weight: float
-
-
-_running = threading.local()
-
-
-def stage_context() -> StageContext:
-    """Tells the stage or the loss that calls it what it is being run for."""
-    fields = getattr(_running, "fields", None)
-    if fields is None:
-        raise RuntimeError("stage_context() works only inside a stage's forward or a loss")
-    return StageContext(*fields)
-
-
 @dataclasses.dataclass
 class Call:
     """One step's data. Only its tensors pass through C++."""
 
-    step: int = 0
     training: bool = True
     batches: Sequence[Batch] = ()
     rebuild_args: Sequence[Rebuild] = ()
     returns_outputs: bool = False
+    # Whether C++ has stand-ins for keyword inputs or targets that need a gradient.
+    has_stand_ins: bool = False
     # By microbatch, where they are needed.
     rebuild_outputs: dict[int, Rebuild] = dataclasses.field(default_factory=dict)
 
 
 class Runner:
-    def __init__(self, index: int, stage: Stage, is_last: bool) -> None:
+    def __init__(
+        self, index: int, stage: Stage, is_last: bool, loss_fn: LossFunction | None
+    ) -> None:
         self.index = index
         self.stage = stage
         self.is_last = is_last
+        self.loss_fn = loss_fn if is_last else None
         self.call = Call()
         self.boundary = Boundary(index, stage.get_mesh)
         # The last stage's output, from its forward until its loss.
         self._output: Any = None
+        # By microbatch, for a stage that is recomputed.
+        self._snapshots: dict[int, Snapshot] = {}
         # Whether FSDP's reduction is waited for at the step's end, or at once.
         self.defers_reduction = True
         # Is shown the tensors that the next forward takes and gives.
@@ -89,17 +80,26 @@ class Runner:
 
     def use(self, module: Callable[..., Any]) -> None:
         self.module = module
-        self.wrappers = Wrappers(module)
+        self.wrappers = Wrappers(module, self.loss_fn)
+        # The module itself, or those that a function may call.
+        self.reachable = reachable(module, torch.nn.Module)
+        self._submodules: list[torch.nn.Module] | None = None
         self.boundary.learn_meshes(self.parameters())
 
     def parameters(self) -> list[torch.Tensor]:
-        if self.stage.parameters is not None:
-            return list(self.stage.parameters)
-        if not isinstance(self.module, torch.nn.Module):
-            return []
         # An unsharded module shows temporary copies in place of its weights.
         self.wrappers.reshard()
-        return list(self.module.parameters())
+        if self.stage.parameters is not None:
+            return list(self.stage.parameters)
+        return list(self.module.parameters()) if isinstance(self.module, torch.nn.Module) else []
+
+    def buffers(self) -> list[torch.Tensor]:
+        found = {id(each): each for module in self.reachable for each in module.buffers()}
+        return [
+            each
+            for each in found.values()
+            if not (each.is_meta or torch.nn.parameter.is_lazy(each) or is_dtensor(each))
+        ]
 
     def start_reduction(self) -> None:
         self.wrappers.start_reduction()
@@ -112,67 +112,59 @@ class Runner:
 
     def end_call(self) -> None:
         self.call = Call()
-        self._output = None
+        self._output = self._submodules = None
+        self._snapshots.clear()
+
+    def _call_module(self, args: Any, microbatch: int, recomputing: bool) -> Any:
+        call = self.call
+        kwargs = call.batches[microbatch].kwargs
+        if call.has_stand_ins:
+            kwargs = with_tensors(kwargs, extension.batch()[1])
+        if recomputing:
+            with self._snapshots.pop(microbatch).replayed():
+                return self.module(*args, **kwargs)
+        if not (call.training and self.stage.recompute):
+            return self.module(*args, **kwargs)
+        if self._submodules is None:
+            below = (each for module in self.reachable for each in module.modules())
+            self._submodules = [each for each in below if each._buffers]
+        snapshot = self._snapshots[microbatch] = Snapshot(self._submodules)
+        output = self.module(*args, **kwargs)
+        snapshot.keep_what_changed()
+        return output
 
     def forward(
-        self,
-        inputs: Tensors,
-        labels: Labels,
-        microbatch: int,
-        recomputing: bool,
-        loss_weight: float,
+        self, inputs: Tensors, labels: Labels, microbatch: int, recomputing: bool
     ) -> tuple[Tensors, Labels]:
         call = self.call
         if self.index == 0:
             args = call.rebuild_args[microbatch](inputs)
         else:
             args = self.boundary.unpack(inputs, labels)
-        _running.fields = self.index, microbatch, call.step, call.training, recomputing, loss_weight
-        try:
-            output = self.module(*args, **call.batches[microbatch].kwargs)
-        finally:
-            _running.fields = None
+        output = self._call_module(args, microbatch, recomputing)
         if self.check_once is not None:
             self.check_once(flatten(tuple(args))[0], flatten(output)[0])
             self.check_once = None
         if not self.is_last:
             return self.boundary.pack(output)
         tensors, rebuild = flatten(output)
-        if call.returns_outputs or self.stage.recompute:
-            call.rebuild_outputs[microbatch] = rebuild
-        if self.stage.recompute:
-            self._check_transparent(output)
-        else:
-            self._output = output
+        if not recomputing:
+            if call.returns_outputs:
+                call.rebuild_outputs[microbatch] = rebuild
+            # A recomputed stage's loss gets the outputs without their graph.
+            self._output = rebuild if self.stage.recompute else output
         return tensors, ()
 
-    def _check_transparent(self, output: Any) -> None:
-        """A tensor hidden in another object would tie the loss to the graph that is dropped."""
-        for leaf in pytree.tree_leaves(output):
-            if not isinstance(leaf, torch.Tensor | int | float | str | None):
-                raise TypeError(
-                    f"stage {self.index} is recomputed, so its output may hold only tensors, "
-                    f"numbers and strings, in tuples, lists and dicts; not a {type(leaf).__name__}"
-                )
-
-    def loss(
-        self,
-        loss_fn: Callable[..., torch.Tensor],
-        plain: bool,
-        outputs: Tensors,
-        microbatch: int,
-        loss_weight: float,
-    ) -> torch.Tensor:
-        call = self.call
+    def loss(self, plain: bool, outputs: Tensors, microbatch: int) -> torch.Tensor:
+        assert self.loss_fn is not None
         output, self._output = self._output, None
         if self.stage.recompute:
-            output = call.rebuild_outputs[microbatch](outputs)
-        batch = call.batches[microbatch]
-        _running.fields = self.index, microbatch, call.step, call.training, False, loss_weight
-        try:
-            loss: object = loss_fn(output, batch.target, **batch.loss_kwargs)
-        finally:
-            _running.fields = None
-        if not isinstance(loss, torch.Tensor):
-            raise TypeError(f"the loss function must return a tensor, not a {type(loss).__name__}")
+            output = output(outputs)
+        batch = self.call.batches[microbatch]
+        target, kwargs = batch.target, batch.loss_kwargs
+        if self.call.has_stand_ins:
+            targets, side = extension.batch()
+            old, rebuild = flatten(target)
+            target, kwargs = rebuild(targets[: len(old)]), with_tensors(kwargs, side, FOR_LOSS)
+        loss = take_loss(self.loss_fn(output, target, **kwargs))
         return loss.full_tensor() if plain and is_dtensor(loss) else loss

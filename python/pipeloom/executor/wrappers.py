@@ -6,12 +6,13 @@ have their gradients. All that leans on their internals is here.
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from pipeloom.executor.groups import GroupUse
 from pipeloom.executor.torch_versions import fsdp_param_groups
 
 
@@ -40,44 +41,126 @@ def _check(ddp: DistributedDataParallel) -> None:
             )
 
 
+def _refuse_other_wrappers(modules: Sequence[torch.nn.Module]) -> None:
+    """These reduce in every backward, and have no way to be told when."""
+    for home, name, called in (
+        ("torch.distributed._composable.replicate", "DDP", "replicate()"),
+        ("torch.distributed.fsdp", "FullyShardedDataParallel", "FullyShardedDataParallel"),
+    ):
+        if any(isinstance(each, getattr(sys.modules.get(home), name, ())) for each in modules):
+            raise NotImplementedError(
+                f"a stage under {called} cannot put off its reduction until the last microbatch; "
+                "use DistributedDataParallel, fully_shard or the option data_parallel"
+            )
+
+
+class _Absences:
+    """Which weights no replica has used. A wrapper reduces zeros for them, so that its
+    collectives are the same everywhere, and an optimiser would then move them."""
+
+    def __init__(
+        self, weights: Sequence[tuple[torch.Tensor, bool]], groups: Sequence[Any], device: Any
+    ) -> None:
+        """Each weight comes with whether it has any gradient here."""
+        self._missing = {i: weight for i, (weight, has) in enumerate(weights) if not has}
+        self._present = torch.ones(len(weights), dtype=torch.int32, device=device)
+        for index in self._missing:
+            self._present[index].zero_()
+        for group in groups:
+            if group.size() > 1:
+                torch.distributed.all_reduce(self._present, group=group)
+
+    def drop_gradients(self) -> None:
+        present = self._present.tolist() if self._missing else []
+        for index, weight in self._missing.items():
+            if not present[index]:
+                weight.grad = None
+
+
+def _averaged_by(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    named = ddp.module.named_parameters()
+    return [weight for name, weight in named if name not in ddp.parameters_to_ignore]
+
+
+def _groups_of(info: Any, *kinds: str) -> list[Any]:
+    found = (getattr(info, f"{kind}_process_group", None) for kind in kinds)
+    return [each for each in found if each is not None]
+
+
 def _reduce_now(ddp: DistributedDataParallel) -> None:
     """Runs DDP's own reducer, with its buckets and hooks, on the gradients as they stand."""
-    weights = [weight for weight in ddp.module.parameters() if weight.requires_grad]
+    weights = [weight for weight in _averaged_by(ddp) if weight.requires_grad]
+    if not weights:
+        return
+    if any(weight._post_accumulate_grad_hooks and weight.grad is None for weight in weights):
+        raise NotImplementedError(
+            "a hook has taken a gradient that DistributedDataParallel was to average; use the "
+            "options data_parallel and gradient_of in place of the wrapper"
+        )
+    absences = _Absences(
+        [(weight, weight.grad is not None) for weight in weights],
+        [ddp.process_group],
+        weights[0].device,
+    )
     with torch.enable_grad():
         root = _Touch.apply(*weights)
         ddp.reducer.prepare_for_forward()
         ddp.reducer.prepare_for_backward([root] if ddp.find_unused_parameters else [])
         root.backward()
+    absences.drop_gradients()
     # This happens once, and broadcasts. A later forward would do it outside the fence.
     ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
     ddp.require_forward_param_sync = True
 
 
 class Wrappers:
-    def __init__(self, module: object) -> None:
-        modules = list(module.modules()) if isinstance(module, torch.nn.Module) else []
+    def __init__(self, *roots: object, check: bool = True) -> None:
+        self.roots = [each for each in roots if isinstance(each, torch.nn.Module)]
+        modules = list(dict.fromkeys(each for root in self.roots for each in root.modules()))
         self._replicated = [each for each in modules if isinstance(each, DistributedDataParallel)]
-        for ddp in self._replicated:
-            _check(ddp)
+        if check:
+            _refuse_other_wrappers(modules)
+            for ddp in self._replicated:
+                _check(ddp)
         # The module is slow to import, and nothing is sharded without it.
         fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
         self.sharded: list[Any] = [each for each in modules if isinstance(each, fsdp)]
         self._states = list(dict.fromkeys(each._get_fsdp_state() for each in self.sharded))
         self._syncing: list[DistributedDataParallel] = []
         self._gathers: list[Any] = []
+        self._absences: list[_Absences] = []
 
     def __bool__(self) -> bool:
         return bool(self._replicated or self.sharded)
 
-    def process_groups(self) -> Iterator[tuple[Any, bool]]:
-        """Those that the wrappers use, each with whether it only reduces gradients."""
+    def process_groups(self) -> Iterator[GroupUse]:
         for ddp in self._replicated:
-            yield ddp.process_group, not (ddp.broadcast_buffers and ddp.modules_buffers)
+            broadcasts = ddp.broadcast_buffers and bool(ddp.modules_buffers)
+            yield GroupUse(ddp.process_group, only_reduces=not broadcasts, replicas=True)
         for group in self._groups():
-            for info in filter(None, (group.mesh_info, group.post_forward_mesh_info)):
-                for kind in ("shard", "replicate", "reduce_scatter"):
-                    if (found := getattr(info, f"{kind}_process_group", None)) is not None:
-                        yield found, False
+            for each in _groups_of(group.mesh_info, "shard", "replicate"):
+                yield GroupUse(each, replicas=True)
+            for info in (group.mesh_info, group.post_forward_mesh_info):
+                yield from map(GroupUse, _groups_of(info, "shard", "replicate", "reduce_scatter"))
+
+    def weights(self) -> Iterator[torch.Tensor]:
+        """Those that the wrappers average."""
+        for ddp in self._replicated:
+            yield from _averaged_by(ddp)
+        yield from (each.sharded_param for group in self._groups() for each in group.fsdp_params)
+
+    def gathered(self) -> list[Any]:
+        """FSDP's records of the weights that have had an unsharded copy."""
+        records = (each for group in self._groups() for each in group.fsdp_params)
+        return [each for each in records if hasattr(each, "_unsharded_param")]
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        copies = (each._unsharded_param for each in self.gathered())
+        return any(each is tensor for each in (*self.weights(), *copies))
+
+    def skips_reduction(self) -> bool:
+        """Whether the trainer's own no_sync() is on."""
+        return any(not ddp.require_backward_grad_sync for ddp in self._replicated)
 
     def fence(self, after: bool, current: torch.Stream) -> None:
         """Keeps FSDP's collectives, which have streams of their own, inside one action."""
@@ -125,13 +208,12 @@ class Wrappers:
         if kind != "W":
             return
         # FSDP moves gradients to `reduce_dtype` after each backward, and did so in I.
-        for weight in (weight for group in self._groups() for weight in group.fsdp_params):
-            weight.accumulate_unsharded_grad_if_needed()
-            weight.to_accumulated_grad_if_needed()
+        self._widen_gradients()
 
     def start_reduction(self) -> None:
         for ddp in self._syncing:
             _reduce_now(ddp)
+        self._fill_in_gradients()
         self._set_final(True)
         for group in self._groups():
             group.post_backward()
@@ -140,6 +222,30 @@ class Wrappers:
         for state in self._states:
             if state._is_root:
                 state._root_post_backward_final_callback()
+        while self._absences:
+            self._absences.pop().drop_gradients()
+
+    def _widen_gradients(self) -> None:
+        for weight in self.gathered():
+            weight.accumulate_unsharded_grad_if_needed()
+            weight.to_accumulated_grad_if_needed()
+
+    def _fill_in_gradients(self) -> None:
+        """FSDP reduces only those that exist, which may be others on another replica."""
+        by_groups: dict[tuple[Any, ...], list[tuple[torch.Tensor, bool]]] = {}
+        for group in self._groups():
+            over = (group.device, *_groups_of(group.mesh_info, "shard", "replicate"))
+            for each in group.fsdp_params:
+                copy = getattr(each, "_unsharded_param", None)
+                if copy is None or not each.sharded_param.requires_grad:
+                    continue
+                has = copy.grad is not None or each.unsharded_accumulated_grad is not None
+                if not has:
+                    copy.grad = torch.zeros_like(copy)
+                had = each.sharded_param.grad is not None
+                by_groups.setdefault(over, []).append((each.sharded_param, has or had))
+        self._widen_gradients()
+        self._absences += (_Absences(each, over[1:], over[0]) for over, each in by_groups.items())
 
     def _streams(self) -> Iterator[torch.Stream]:
         for context in {id(state._comm_ctx): state._comm_ctx for state in self._states}.values():

@@ -1,20 +1,21 @@
 """What every schedule class shares: `step` and `eval`, on an executor that is made at first use."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import torch
+from torch.utils import _pytree as pytree
 
 from pipeloom.analysis import validate
 from pipeloom.executor import Batch, Executor, ExecutorOptions, HookEvent, StepOptions, StepResult
-from pipeloom.executor.batch import split
+from pipeloom.executor.losses import LossFunction as LossFunction
 from pipeloom.executor.options import check_names
-from pipeloom.pipelining._scaling import dividing, leaves_behind
+from pipeloom.executor.splitting import Part, split_batch
+from pipeloom.pipelining._overrides import refuse_overrides
 from pipeloom.pipelining.stage import PipelineStage
 from pipeloom.schedule import Schedule
-
-LossFunction = Callable[..., torch.Tensor]
 
 
 class _Executor(Executor):
@@ -33,19 +34,26 @@ def _run_deferred(builders: dict[int, Callable[[], Callable[..., None]]], event:
         builders[action.stage]()()
 
 
+def _join(*parts: Any) -> Any:
+    first = parts[0]
+    if not isinstance(first, torch.Tensor):
+        return first if all(each is first or each == first for each in parts) else list(parts)
+    if type(first) is not torch.Tensor and first.dim() > 0:
+        from torch.distributed.pipelining.microbatch import merge_chunks
+
+        return merge_chunks(list(parts), None)
+    if any(each.shape[1:] != first.shape[1:] for each in parts):
+        raise ValueError(
+            "the microbatches' outputs differ in shape, and cannot be joined; "
+            "pass return_outputs=False"
+        )
+    return torch.cat(parts) if first.dim() > 0 else torch.stack(parts)
+
+
 def _merge(outputs: list[Any], spec: Any) -> Any:
-    first = outputs[0]
-    if spec is None and first is None:
-        return None
-    if spec is None and type(first) in (tuple, list):
-        return type(first)(_merge(list(column), None) for column in zip(*outputs, strict=True))
-    if spec is None and type(first) is torch.Tensor:
-        if any(each.shape[1:] != first.shape[1:] for each in outputs):
-            raise ValueError(
-                "the microbatches' outputs differ in shape, and cannot be joined; "
-                "pass return_outputs=False"
-            )
-        return torch.cat(outputs) if first.dim() > 0 else torch.stack(outputs)
+    """Tensors are joined by their rows, scalars are stacked, and other values that differ listed."""
+    if spec is None:
+        return pytree.tree_map(_join, *outputs)
     from torch.distributed.pipelining.microbatch import merge_chunks
 
     return merge_chunks(outputs, spec)
@@ -170,9 +178,10 @@ class _PipelineSchedule:
             for_loss = self._check_list("loss_kwarg_mbs", loss_kwarg_mbs, dict, {})
             for_loss = [{**(loss_kwargs or {}), **each} for each in for_loss]
 
+            rows = None
             if arg_mbs is None and kwarg_mbs is None and target_mbs is None:
-                arg_mbs, kwarg_mbs = self._split(args, kwargs)
-                target_mbs = split(target, self._n_microbatches, "the target")
+                parts, rows = self._split(args, kwargs, target)
+                arg_mbs, kwarg_mbs, target_mbs = zip(*parts, strict=True)
             else:
                 whole = ["positional inputs"] * bool(args) + ["target"] * (target is not None)
                 if whole or kwargs:
@@ -186,8 +195,10 @@ class _PipelineSchedule:
             batches = list(map(Batch._of, arg_mbs, kwarg_mbs, target_mbs, for_loss))
             self._refresh_stages()
 
-        result = self._run(batches, Batch._of(args, kwargs, target, None), options)
-        self.last_result = StepResult(result.loss, result.microbatch_losses, [], result.grad_norm)
+        # As in PyTorch, each backward starts from 1 and the sum is divided at the end, which is
+        # right for a loss that runs a backward of its own too.
+        result = self.executor._run(training, batches, options, rows, self._averages_losses)
+        self.last_result = dataclasses.replace(result, outputs=[])
         if losses is not None and any(stage.is_last for stage in self._stages):
             losses[:] = result.microbatch_losses
         return _merge(result.outputs, self._output_merge_spec) if result.outputs else None
@@ -277,13 +288,13 @@ class _PipelineSchedule:
         return items
 
     def _split(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Sequence[Any], Sequence[Any]]:
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
+    ) -> tuple[list[Part], int | None]:
         count = self._n_microbatches
         args_spec = self._args_chunk_spec if args else None
         kwargs_spec = self._kwargs_chunk_spec if kwargs else None
         if args_spec is None and kwargs_spec is None:
-            return split(args, count, "an input"), split(kwargs, count, "a keyword input")
+            return split_batch(args, kwargs, target, count, at_most=not self._has_backward)
         from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
 
         chunks = split_args_kwargs_into_chunks(args, kwargs, count, args_spec, kwargs_spec)
@@ -291,29 +302,20 @@ class _PipelineSchedule:
             raise ValueError(
                 f"an input has {len(chunks[0])} rows, too few for {count} microbatches"
             )
-        return chunks
+        targets = [part[2] for part in split_batch((), {}, target, count, at_most=False)[0]]
+        return list(zip(*chunks, targets, strict=True)), None
 
     def _refresh_stages(self) -> None:
+        refuse_overrides(self, {stage.stage_index: stage for stage in self._stages})
         for stage, settings in zip(self._stages, self._stage_settings, strict=True):
             for name, value in stage._settings().items():
                 if value != settings[name]:
                     self._check_unstarted(f"{name} of stage {stage.stage_index}")
             stage.has_backward = self._has_backward
-            if self.executor._runners[stage.stage_index].module is not stage.submod:
+            runner = self.executor._runners[stage.stage_index]
+            loss_fn = self._loss_fn if stage.is_last else None
+            if (runner.loss_fn is None) != (loss_fn is None):
+                self._check_unstarted("whether there is a loss_fn")
+            if runner.module is not stage.submod or runner.loss_fn is not loss_fn:
+                runner.loss_fn = loss_fn
                 self.executor._replace_module(stage.stage_index, stage.submod)
-
-    def _run(self, batches: list[Batch], unsplit: Batch, options: StepOptions) -> StepResult:
-        executor = self.executor
-        count = self._n_microbatches
-        if not (self._has_backward and self._averages_losses and count > 1):
-            return executor._run(self._has_backward, batches, options)
-
-        # As in PyTorch, each backward starts from 1 and the sum is divided at the end, which is
-        # right for a loss that runs a backward of its own too.
-        with executor._failing_peers():
-            weights = executor._parameters() + leaves_behind([unsplit, *batches])
-            if isinstance(self._loss_fn, torch.nn.Module):
-                weights += self._loss_fn.parameters()
-            options["loss_scale"] = options.get("loss_scale", 1.0) * count
-        with dividing(weights, count):
-            return executor._run(True, batches, options)

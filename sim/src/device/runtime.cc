@@ -31,7 +31,7 @@ struct Globals {
 };
 
 // Never destroyed: tensors in static storage may be freed at any time.
-Globals& State() {
+Globals& TheGlobals() {
   static auto* const globals = new Globals;
   return *globals;
 }
@@ -118,11 +118,11 @@ Blocked WaitFor(const std::shared_ptr<Op>& op) {
 
 }  // namespace
 
-Lock Acquire() { return Lock(State().mutex); }
-std::array<Device, kNumDevices>& Devices() { return State().devices; }
+Lock Acquire() { return Lock(TheGlobals().mutex); }
+std::array<Device, kNumDevices>& Devices() { return TheGlobals().devices; }
 void RelaxCaptureMode() { relaxed_capture = true; }
 
-void WakeHosts() { State().changed.notify_all(); }
+void WakeHosts() { TheGlobals().changed.notify_all(); }
 
 void Clock::Raise(int stream, int64_t count) {
   if (stream >= counts_.size()) counts_.resize(stream + 1);
@@ -175,7 +175,7 @@ void Reset(Device& device, std::shared_ptr<Shared> shared) {
   device = {.index = device.index,
             .generation = device.generation + 1,
             .claimed = shared != nullptr,
-            .shared = shared ? std::move(shared) : State().nobody};
+            .shared = shared ? std::move(shared) : TheGlobals().nobody};
   WakeHosts();
 }
 
@@ -241,7 +241,7 @@ void Await(Lock& lock, Device& device, Blocked blocked,
   while (!RunUntil(*shared, ready)) {
     if (BreakDeadlock(*shared)) continue;
     shared->options.around_sleep([&] {
-      State().changed.wait(lock);
+      TheGlobals().changed.wait(lock);
       lock.unlock();
     });
     lock.lock();

@@ -25,8 +25,8 @@ struct Batch {
 };
 
 // Splits every tensor along its first dimension into `count` views, whose
-// sizes differ by at most one row. Scalars and undefined tensors go to every
-// microbatch as they are.
+// sizes differ by at most one row. Scalars, undefined tensors and side inputs
+// of one row go to every microbatch as they are.
 //
 // Returns InvalidArgument if the tensors differ in their number of rows, or
 // have fewer rows than `count`.

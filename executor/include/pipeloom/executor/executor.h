@@ -21,7 +21,7 @@
 namespace pipeloom {
 
 // Every rank makes the same calls in the same order, from one thread at a time.
-// No exception escapes. Once a call has failed, the transports are aborted, the
+// Ranks that do not are told so. No exception escapes. Once a call has failed, the transports are aborted, the
 // gradients are not to be trusted, and every later call returns that error.
 class Executor {
  public:
@@ -32,7 +32,8 @@ class Executor {
       const Schedule& schedule, std::vector<Stage> stages,
       ExecutorOptions options);
 
-  // Waits for work that is still on the device, within the timeout.
+  // Waits for work that is still on the device, within the timeout. In a forked
+  // child it does nothing.
   ~Executor();
 
   // Runs every forward and backward of one batch, and adds to the weights'
@@ -46,11 +47,21 @@ class Executor {
       const std::vector<Batch>& microbatches, const StepOptions& options = {});
 
   // Runs the forwards alone, keeping no activations and leaving the gradients
-  // as they are. There is a loss if there are a loss function and targets.
+  // as they are. There is a loss if there is a loss function, and there are
+  // targets or it needs none. The batch may change its shapes, and may have
+  // fewer rows than there are microbatches.
   absl::StatusOr<StepResult> Evaluate(const Batch& batch,
                                       const StepOptions& options = {});
   absl::StatusOr<StepResult> EvaluateMicrobatches(
       const std::vector<Batch>& microbatches, const StepOptions& options = {});
+
+  // Replaces a stage's `parameters` and `buffers`, between steps.
+  absl::Status SetWeights(int stage, Tensors parameters, Tensors buffers);
+
+  // Gives replicas their rank 0's weights and buffers, and tied copies their
+  // earliest stage's values, as Create() did. Every rank of every replica calls
+  // it, as after loading a checkpoint that stores a tied weight once.
+  absl::Status AlignWeights();
 
   // Waits until the device has done all earlier steps, or they have failed.
   absl::Status Synchronize();
@@ -89,6 +100,8 @@ class Executor {
   const Transport& transport() const;
   // This pipeline's rank in the data-parallel group, or 0.
   int replica() const;
+  // The most memory that the latest step's float32 sums of gradients took.
+  int64_t gradient_sum_bytes() const;
   // The number of the next training step.
   int64_t step() const;
 

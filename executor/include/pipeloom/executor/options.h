@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -22,15 +23,24 @@ namespace pipeloom {
 
 // How the losses of the microbatches make the step's loss.
 enum class Reduction {
-  // Each is a mean over its rows, and is weighted by its share of the rows.
+  // Each is a mean over its rows, and is weighted by its share of the rows of
+  // all replicas.
   kMean,
-  // They are added.
+  // They are added, and replicas are averaged.
   kSum,
   // Each is a sum over its tokens; their total is divided by
   // StepOptions::token_count.
   kPerToken,
   // They are averaged, whatever their sizes.
   kMicrobatchMean,
+  // Each is a mean over its labels, and is weighted by its share of the labels
+  // of all replicas. ExecutorOptions::count says what they are.
+  kTokenMean,
+  // They are added, over the replicas too.
+  kTotal,
+  // As the loss function would weigh the whole batch, which its autograd graph
+  // tells. Where it does not, and it matters, the step fails.
+  kAuto,
 };
 
 enum class Shapes {
@@ -59,6 +69,45 @@ struct StageGroup {
   // The collectives are in REDUCE_GRAD alone, as DDP's are. Otherwise all
   // members must run the same schedule at the same rank.
   bool only_reduces = false;
+  // The members train on different data, and the stages average their
+  // gradients. `only_reduces` implies it.
+  bool replicas = false;
+};
+
+// What the executor takes a tensor for, when it is listed or a backward first
+// reaches it.
+struct Leaf {
+  enum class Role {
+    // Clipped, and averaged over replicas.
+    kWeight,
+    // Neither. The default for the batch's own tensors.
+    kData,
+    // A wrapper's working copy of a weight, as FSDP gathers one.
+    kStandIn,
+  };
+
+  Role role = Role::kWeight;
+  // For messages.
+  std::string name;
+  // Such as its layer's class. Equal weights of two kinds are no clones.
+  std::string kind;
+  // Which part of the whole this rank holds. Tied copies must agree on it.
+  std::string sharding;
+  // Its stage averages it over replicas, in `reduce_grad`.
+  bool averaged_by_stage = false;
+  // Its stage sums the microbatches' gradients in a wider type.
+  bool summed_by_stage = false;
+  // Ask ExecutorOptions::gradient_of about it.
+  bool has_own_gradient = false;
+};
+
+// For weights of a subclass that is sharded over other ranks, such as DTensor.
+struct ShardedTensors {
+  // This rank's part of a weight or a gradient, sharing its memory. Any other
+  // tensor is returned as it is.
+  std::function<at::Tensor(const at::Tensor&)> local_part;
+  // The squared norm of the whole gradients of `weights`, which may lack them.
+  std::function<at::Tensor(const Tensors& weights)> squared_norm;
 };
 
 // An overlapped F/B pair that a trainer has taken over. It calls each half
@@ -89,7 +138,7 @@ inline constexpr int kSpareBuffers = 4;
 struct ExecutorOptions {
   // Needed on the last stage's rank, unless the schedule is forward-only.
   LossFunction loss;
-  Reduction reduction = Reduction::kMean;
+  Reduction reduction = Reduction::kAuto;
   // This rank's end of the pipeline. It may be left out if there is one rank.
   std::shared_ptr<Transport> transport;
   Shapes shapes = Shapes::kStatic;
@@ -110,10 +159,11 @@ struct ExecutorOptions {
   // they are safe, as NCCL does under its implicit launch order. On the CPU,
   // where no message queues behind another, it has no effect.
   std::optional<StreamMode> streams;
-  // Return the loss on every rank, and averaged over replicas.
+  // Return the loss and the metrics on every rank, and over all replicas.
   bool share_loss = false;
   // Seed each forward's random numbers from this, the replica, the step, the
-  // stage and the microbatch. Without it the generators are left alone.
+  // stage and the microbatch. Without it, each call draws one number from the
+  // caller's generator, in place of the seed and the step.
   std::optional<uint64_t> seed;
   // The number of the first step, for a run that resumes.
   int64_t first_step = 0;
@@ -137,15 +187,33 @@ struct ExecutorOptions {
   // off, which gives up every guarantee.
   std::function<void(Plan&)> edit_plan;
   bool check_plan = true;
+
+  // For Reduction::kTokenMean: what a microbatch's mean is taken over, as one
+  // number. The default counts the labels that are not -100, in the first
+  // integer target or else in the side input "labels".
+  std::function<at::Tensor(const Batch&)> count;
+  // Where a weight's gradient lives, if not in grad(). The executor adds to
+  // that tensor what a hook has not moved there, and clips and averages it.
+  std::function<at::Tensor(const at::Tensor& weight)> gradient_of;
+  // Sum the microbatches' 16-bit gradients in float32, which takes 4 bytes for
+  // each such weight while its stage's backwards last.
+  bool sum_in_float32 = true;
+  // Refuse two stages' equal matrices that are neither tied nor part of cloned
+  // layers.
+  bool check_ties = true;
+  // Optional. Corrects what a tensor is taken for. It may run on any thread,
+  // and may throw.
+  std::function<void(const at::Tensor&, Leaf&)> describe_leaf;
+  ShardedTensors sharded;
 };
 
-// Every rank passes the same `reduce_gradients`, and sets `max_grad_norm` or
-// not alike.
+// The ranks compare these at the start of each step.
 struct StepOptions {
   // For Reduction::kPerToken. With data parallelism, give the count of all
   // replicas divided by their number.
   std::optional<double> token_count;
-  // Multiplies the gradients, not the loss that is returned.
+  // Multiplies the gradients, not the loss that is returned, and is divided out
+  // of their norm. A rank that leaves it at 1 takes the last stage's.
   double loss_scale = 1.0;
   // Turn off while accumulating, to skip the data-parallel reduction.
   bool reduce_gradients = true;
@@ -153,6 +221,21 @@ struct StepOptions {
   // shard groups with `loss_scale` divided out. Infinity only measures it.
   std::optional<double> max_grad_norm;
   bool return_outputs = false;
+  // This step's share of an accumulation. It multiplies the gradients too, and
+  // stays in their norm.
+  double weight = 1.0;
+  // If any gradient is not finite, make all ranks' NaN, so that every rank's
+  // loss scaler skips the update. It is on once `loss_scale` has been above 1.
+  bool share_overflow = false;
+  // Turn off if the stages will skip their own reductions, as under no_sync().
+  bool stages_reduce = true;
+  // Under Reduction::kMicrobatchMean, divide the gradients at the step's end
+  // and not each loss. That suits a loss that runs a backward of its own, and
+  // knows nothing of its weight.
+  bool divide_afterwards = false;
+  // For microbatches that the caller has split from one batch: the rows of its
+  // inputs. The ranks that give it must agree.
+  std::optional<int64_t> batch_rows;
 };
 
 // Nothing in it holds an autograd graph. On an accelerator its tensors are
@@ -161,12 +244,14 @@ struct StepResult {
   // On the last stage's rank. With `share_loss` it is on all, in float64, and
   // NaN if there was no loss to compute.
   at::Tensor loss;
-  // On the last stage's rank: what the loss function gave for each microbatch.
+  // On the last stage's rank: each microbatch's loss, with what stages added.
   Tensors microbatch_losses;
   // On the last stage's rank, with `return_outputs`: those of each microbatch.
   std::vector<Tensors> outputs;
   // With `max_grad_norm`: the norm before clipping.
   at::Tensor grad_norm;
+  // Where the loss is: what StageContext::Report() was given, in float64.
+  std::map<std::string, at::Tensor> metrics;
 };
 
 }  // namespace pipeloom

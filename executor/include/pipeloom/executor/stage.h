@@ -3,10 +3,13 @@
 #ifndef PIPELOOM_EXECUTOR_STAGE_H_
 #define PIPELOOM_EXECUTOR_STAGE_H_
 
+#include <c10/core/Scalar.h>
+
 #include <concepts>
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -19,6 +22,36 @@
 
 namespace pipeloom {
 
+namespace internal {
+class Extras;
+class Weigher;
+}  // namespace internal
+
+// A number that is worked out when it is read, as that may take a wait for the
+// device. Read it only while its stage or loss runs. Reading throws on a rank
+// that cannot know it, which fails the step.
+class LossWeight {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): it stands in for a double.
+  LossWeight(double value = 1) : value_(value) {}
+  operator double() const;
+  operator c10::Scalar() const { return operator double(); }
+  // NOLINTEND(google-explicit-constructor)
+  LossWeight(internal::Weigher& weigher, int microbatch)
+      : weigher_(&weigher), microbatch_(microbatch) {}
+
+  // For a log: the value as it stands, if the host has it.
+  std::optional<double> Peek() const;
+
+ private:
+  double value_ = 1;
+  internal::Weigher* weigher_ = nullptr;
+  int microbatch_ = 0;
+};
+
+// How the microbatches' values of a metric make the step's.
+enum class MetricReduction { kMean, kSum };
+
 // Tells a stage or a loss what it is being called for.
 struct StageContext {
   int stage = 0;
@@ -28,20 +61,33 @@ struct StageContext {
   bool training = true;
   // True when a forward is being repeated for its backward.
   bool recomputing = false;
-  // On the last stage: the factor by which the backward multiplies this
-  // microbatch's loss. A loss that calls backward() itself needs it.
-  double loss_weight = 1.0;
+  // The factor by which the backward multiplies this microbatch's loss. Code
+  // that calls backward() itself, or makes up a gradient, needs it.
+  LossWeight loss_weight;
   const Batch* batch = nullptr;
   // A stage may label its outputs, by position, with short texts. Those travel
   // as part of the shapes, so its consumers can read them without asking the
   // device. `input_labels` is empty, or has an entry for each input.
   absl::Span<const std::string> input_labels;
   std::vector<std::string>* output_labels = nullptr;
+  internal::Extras* extras = nullptr;
 
   // This microbatch's side input of that name. Throws if there is none, which
   // fails the step.
   const at::Tensor& side(std::string_view name) const;
+
+  // Adds one number, such as a router's balance loss, to this microbatch's
+  // loss. It so gets the step's reduction and scale.
+  void AddLoss(const at::Tensor& loss) const;
+  // Adds one number to this microbatch's value of StepResult::metrics[name].
+  // A mean weighs the microbatches as the loss does.
+  void Report(std::string_view name, const at::Tensor& value,
+              MetricReduction reduction = MetricReduction::kMean) const;
 };
+
+// That of the action that is running, on any thread of its backward too, or
+// null. A backward has `recomputing` set, and ignores AddLoss() and Report().
+const StageContext* CurrentStageContext();
 
 namespace internal {
 // Returns the only tensor of `tensors`, or throws an error about `what`.
@@ -125,8 +171,9 @@ struct Stage {
   // Its number in the schedule.
   int index = 0;
   StageFunction forward;
-  // The weights to clip and to average over replicas. Frozen ones may be
-  // listed.
+  // The weights that start from replica 0's, and are averaged as soon as the
+  // stage has finished. Frozen ones may be listed. Any other weight that a
+  // backward reaches is found, and is clipped and averaged too.
   Tensors parameters;
   // Copies of weights that other stages hold too, under a name that they all
   // use. Each copy starts from the earliest stage's value and gets the sum of
@@ -136,8 +183,8 @@ struct Stage {
   // there. A stage that is not listed gets them all.
   std::map<int, std::vector<int>> routes;
   // Keep only the inputs of each forward, and repeat it once for the backward
-  // with the same random numbers. Side effects, such as batch-norm statistics,
-  // happen twice.
+  // with the same random numbers. A repeat that gives other outputs fails the
+  // step.
   bool recompute = false;
 
   // Optional. Called for the schedule's UNSHARD and RESHARD.
@@ -146,6 +193,10 @@ struct Stage {
   // Optional. Called for REDUCE_GRAD, to start the trainer's own reduction. The
   // function that it returns, if any, is called at the step's end to join it.
   std::function<std::function<void()>()> reduce_grad;
+
+  // State that a forward may change, such as batch-norm statistics. It starts
+  // from replica 0's, and a recomputation leaves it as it is.
+  Tensors buffers;
 };
 
 }  // namespace pipeloom

@@ -12,7 +12,9 @@ namespace pipeloom {
 
 // Use: Watch() each input, run the forward, SetOutputs(); then Backward(), or
 // BackwardInput() and later BackwardWeight(). Methods throw what autograd
-// throws. Destroying a tape at any point frees its graph.
+// throws. Destroying a tape at any point frees its graph. Another tape's
+// backward may add to a watched input's gradient until that is returned, and
+// throws afterwards.
 class Tape {
  public:
   Tape();
@@ -38,8 +40,8 @@ class Tape {
   Tensors Backward(Tensors output_gradients);
 
   // I. The same, but leaves the weights' gradients to BackwardWeight(), and
-  // frees what that will not need. Until then, nothing may write to the watched
-  // inputs, to `output_gradients` or to the gradients returned.
+  // frees what that will not need. Until then, nothing outside the graph may
+  // write to the watched inputs, `output_gradients` or the gradients returned.
   //
   // Matrix products and convolutions leave their weights' share of the work for
   // later. Other operations, custom functions among them, do it now and keep

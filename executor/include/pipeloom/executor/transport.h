@@ -72,6 +72,10 @@ class Transport {
   // Each member's rank in the whole job, or nothing if that is not known.
   virtual std::vector<int> world_ranks() const { return {}; }
 
+  // The same for all of this process's transports that were made from one group
+  // of the trainer's. Their executors take turns, and are told apart.
+  virtual const void* origin() const { return this; }
+
   // Returns why this transport's work may not overlap that of another on its
   // device, such as a stage's own collectives, or OK if it may.
   virtual absl::Status CheckOverlap() const { return absl::OkStatus(); }

@@ -39,6 +39,7 @@ class C10dBase : public C10dTransport {
   const c10::intrusive_ptr<c10d::Backend>& backend() const final {
     return backend_;
   }
+  const void* origin() const override { return backend_.get(); }
   absl::Status Health() override;
   void Abort(const absl::Status& reason) final;
 

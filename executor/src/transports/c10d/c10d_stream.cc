@@ -76,6 +76,10 @@ class StreamTransport : public C10dBase {
   c10::Device device() const override { return stream_.device(); }
   std::optional<c10::Stream> stream() const override { return stream_; }
 
+  const void* origin() const override {
+    return trainers_ ? trainers_.get() : backend().get();
+  }
+
   absl::Status CheckOverlap() const override {
     if (rules() != nullptr) return rules()->CheckOverlap();
     if (!name().starts_with("nccl")) return absl::OkStatus();

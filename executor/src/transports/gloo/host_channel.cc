@@ -47,8 +47,7 @@ absl::StatusOr<std::shared_ptr<Transport>> OpenGlooBeside(
     return absl::UnavailableError(
         absl::StrCat(made.status().message(),
                      "; set GLOO_SOCKET_IFNAME to an interface on which the "
-                     "hosts reach each "
-                     "other, or use static shapes"));
+                     "hosts reach each other"));
   });
 }
 

@@ -68,11 +68,13 @@ absl::Status CheckRanks(const NcclOptions& options, int rank, int size) {
 
 absl::StatusOr<std::shared_ptr<Transport>> Join(
     const NcclUniqueId& id, int rank, int size, const NcclOptions& options,
-    const c10::intrusive_ptr<c10d::Store>& store) {
+    const c10::intrusive_ptr<c10d::Store>& store,
+    const void* origin = nullptr) {
   PIPELOOM_RETURN_IF_ERROR(CheckRanks(options, rank, size));
   return internal::StartNcclTransport(
       {.options = options,
        .info = {rank, size, options.device->index(), options.max_blocks},
+       .origin = origin,
        .store = store,
        .notices = store ? internal::MakeStoreNotices(*store, rank) : nullptr},
       id);
@@ -117,7 +119,7 @@ absl::StatusOr<std::shared_ptr<Transport>> MakeNcclTransport(
     PIPELOOM_ASSIGN_OR_RETURN(const NcclUniqueId id,
                               ShareId(*store, rank, options));
     return Join(id, rank, static_cast<int>(options.ranks.size()), options,
-                store);
+                store, world.store.get());
   });
 }
 

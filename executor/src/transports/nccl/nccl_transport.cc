@@ -114,6 +114,10 @@ class NcclTransport final : public Transport {
   std::optional<c10::Stream> stream() const override { return stream_; }
   std::vector<int> world_ranks() const override { return parts_.options.ranks; }
 
+  const void* origin() const override {
+    return parts_.origin != nullptr ? parts_.origin : this;
+  }
+
   absl::Status CheckOverlap() const override {
     if (parts_.options.allow_unordered_communicators) return absl::OkStatus();
     absl::Status ordered = comm_.api().CheckImplicitLaunchOrder();

@@ -19,7 +19,8 @@ struct NcclParts {
   NcclComm comm = nullptr;
   // Set for a borrowed communicator.
   bool* aborted = nullptr;
-  // These two are null without a World.
+  // These are null without a World. `origin` is the World's own store.
+  const void* origin = nullptr;
   c10::intrusive_ptr<c10d::Store> store;
   std::shared_ptr<AbortNotices> notices;
 };

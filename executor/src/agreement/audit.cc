@@ -1,0 +1,73 @@
+#include "executor/src/agreement/audit.h"
+
+#include <ATen/ATen.h>
+
+#include <cmath>
+#include <utility>
+
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+
+at::Tensor SampleOf(const at::Tensor& tensor, int64_t count) {
+  const at::Tensor plain = tensor.detach();
+  const at::Tensor flat =
+      (plain.is_complex() ? at::real(plain) : plain).reshape(-1);
+  // An odd step does not keep to one column.
+  const int64_t step = ((flat.numel() + count - 1) / count) | 1;
+  return flat.slice(0, 0, flat.numel(), step)
+      .to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+}
+
+bool HalvesDiffer(absl::Span<const double> values, double tolerance) {
+  const size_t half = values.size() / 2;
+  double difference = 0;
+  double norm = 0;
+  for (size_t i = 0; i < half; ++i) {
+    const double a = values[i];
+    const double b = values[half + i];
+    // Such as the infinities of a mask.
+    if (a == b && std::isinf(a)) continue;
+    difference += (a - b) * (a - b);
+    norm += a * b;
+  }
+  return difference > tolerance * tolerance * std::abs(norm);
+}
+
+absl::Status Audit::Require(const at::Tensor& values, Judge judge) {
+  if (values.is_cpu()) {
+    return judge({values.const_data_ptr<double>(),
+                  static_cast<size_t>(values.numel())});
+  }
+  parts_.push_back(values);
+  next_.judges.emplace_back(values.numel(), std::move(judge));
+  return absl::OkStatus();
+}
+
+void Audit::Submit() {
+  if (parts_.empty()) return;
+  const at::Tensor all = at::cat(std::exchange(parts_, {}));
+  next_.values =
+      at::empty({all.numel()}, at::dtype(at::kDouble).pinned_memory(true));
+  next_.values.copy_(all, /*non_blocking=*/true);
+  next_.arrived.emplace(all.device().type())
+      .record(streams_.stream(StreamId::kCompute).value());
+  submitted_.push_back(std::exchange(next_, {}));
+}
+
+absl::Status Audit::Review(bool wait) {
+  if (wait && !submitted_.empty())
+    PIPELOOM_RETURN_IF_ERROR(
+        streams_.Drain(streams_.stream(StreamId::kCompute)));
+  for (; !submitted_.empty() && submitted_.front().arrived.value().query();
+       submitted_.pop_front()) {
+    const double* next = submitted_.front().values.const_data_ptr<double>();
+    for (const auto& [count, judge] : submitted_.front().judges) {
+      PIPELOOM_RETURN_IF_ERROR(judge({next, static_cast<size_t>(count)}));
+      next += count;
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,271 @@
+#include "executor/src/agreement/replica_meetings.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "executor/src/gradients/gradient_bucket.h"
+#include "executor/src/run/layout.h"
+#include "executor/src/startup/setup.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+namespace {
+
+enum ReplicaQuestion {
+  // Which meeting of a call this is.
+  kOccasion,
+  kReduces,
+  kIsWaiting,
+  kScale,
+  kClipsAt,
+  kNumWeights,
+  kWeightsDigest,
+  kCountsOnDevice,
+  kOwnTotal,
+  kLearntBasis,
+  kStillGuesses,
+  kRatio,
+  kMetricNames,
+};
+
+constexpr double kOpening = 0;
+constexpr double kClosing = 1;
+constexpr double kSharing = 2;
+
+std::string OccasionName(double occasion) {
+  return occasion == kOpening   ? "the start of a step"
+         : occasion == kClosing ? "the end of a step"
+                                : "a loss to share";
+}
+
+void CastWeights(const Account& account, const Tensors& weights, int replica,
+                 Ballot& ballot) {
+  ballot.votes[kNumWeights].Cast(
+      static_cast<double>(
+          std::ranges::count_if(weights, &at::Tensor::requires_grad)),
+      replica);
+  ballot.votes[kWeightsDigest].Cast(AsVote(account.Digest(weights)), replica);
+}
+
+std::string AsDigest(double vote) {
+  return absl::StrFormat("the digest %x", static_cast<uint64_t>(vote));
+}
+
+}  // namespace
+
+ReplicaMeetings::ReplicaMeetings(const ExecutorOptions& options,
+                                 const Agreement& agreement, Account& account,
+                                 Weigher& weigher, Audit& audit,
+                                 Streams& streams, FlightRecorder* recorder)
+    : options_(options),
+      agreement_(agreement),
+      account_(account),
+      weigher_(weigher),
+      audit_(audit),
+      streams_(streams),
+      // A record knows the members of no other group.
+      minutes_(CollectiveKind::kReplicaMeeting,
+               options.data_parallel != nullptr ? recorder : nullptr) {}
+
+absl::Status ReplicaMeetings::Connect(bool trains, Watchdog& watchdog) {
+  meets_ = options_.data_parallel != nullptr || agreement_.weighs_replicas;
+  for (Transport* group : ReplicaGridOf(options_)) {
+    if (!trains && group != options_.data_parallel.get()) continue;
+    Transport* hosts = nullptr;
+    if (!group->stream())
+      PIPELOOM_RETURN_IF_ERROR(group->Connect(Forum::Links(group->size())));
+    if (meets_ || !group->stream()) {
+      PIPELOOM_ASSIGN_OR_RETURN(
+          hosts, groups_.emplace_back(SharedGroup::Of(*group))
+                     ->ConnectHosts(*group, streams_, watchdog));
+    }
+    forums_.emplace_back(*group, hosts, streams_);
+    size_ *= group->size();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReplicaMeetings::Meet(const Call& call, Ballot& ballot) {
+  const bool everywhere = ballot.votes[kOccasion].high != kSharing;
+  PIPELOOM_RETURN_IF_ERROR(minutes_.Keep(call, [&] {
+    for (Forum& forum : forums_) {
+      if (!everywhere && &forum.group() != options_.data_parallel.get())
+        continue;
+      PIPELOOM_RETURN_IF_ERROR(forum.Meet(ballot));
+      PIPELOOM_RETURN_IF_ERROR(forum.Adjourn());
+    }
+    return absl::OkStatus();
+  }));
+  Dissent dissent("replica");
+  dissent.Check("where they are", ballot.votes[kOccasion], OccasionName);
+  return dissent.status();
+}
+
+absl::StatusOr<Ballot> ReplicaMeetings::Attend(const Call& call, bool waiting) {
+  Ballot ballot;
+  const auto cast = [&](ReplicaQuestion question, double value) {
+    ballot.votes[question].Cast(value, agreement_.replica);
+  };
+  cast(kOccasion, kOpening);
+  cast(kReduces, call.reduces ? 1 : 0);
+  cast(kIsWaiting, waiting ? 1 : 0);
+  cast(kScale, call.options.loss_scale);
+  cast(kClipsAt, call.options.max_grad_norm.value_or(0));
+  cast(kCountsOnDevice, weigher_.on_device() ? 1 : 0);
+  cast(kOwnTotal, weigher_.totals()[static_cast<int>(Basis::kLabels)] +
+                      weigher_.totals()[static_cast<int>(Basis::kRows)]);
+  if (options_.data_parallel != nullptr)
+    CastWeights(account_, account_.listed().all, agreement_.replica, ballot);
+  std::ranges::copy(weigher_.totals(), ballot.sums.begin());
+  PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
+
+  is_ahead_ = call.reduces && ballot.votes[kReduces].differ();
+  if (ballot.votes[kReduces].low == 0) return ballot;
+  Dissent dissent("replica");
+  dissent.Check("loss_scale", ballot.votes[kScale]);
+  dissent.Check("max_grad_norm", ballot.votes[kClipsAt], Dissent::NumberOrNone);
+  dissent.Check("the number of trainable weights", ballot.votes[kNumWeights]);
+  dissent.Check("which weights are trainable, or on their sizes and types",
+                ballot.votes[kWeightsDigest], AsDigest);
+  PIPELOOM_RETURN_IF_ERROR(dissent.status());
+  return ballot;
+}
+
+absl::Status ReplicaMeetings::WeighReplica(const Call& call,
+                                           const Ballot& ballot) {
+  if (!agreement_.last_stage_has_replicas && weigher_.basis() < Basis::kSum &&
+      ballot.votes[kOwnTotal].differ()) {
+    return AskForReduction(
+        "the replicas' batches differ in size, and the last stage's rank has "
+        "no group in which to learn that; wrap that stage too");
+  }
+  if (!call.has_last_stage || !weigher_.on_device()) {
+    Totals means;
+    std::ranges::transform(ballot.sums, means.begin(),
+                           [&](double sum) { return sum / size_; });
+    weigher_.SetMeanTotals(means);
+  }
+  if (!call.has_last_stage) return absl::OkStatus();
+  Dissent dissent("replica");
+  dissent.Check("whether their labels are on the device",
+                ballot.votes[kCountsOnDevice], Dissent::OnOrOff);
+  if (!dissent.status().ok() || !weigher_.on_device()) return dissent.status();
+  const at::Tensor& total = weigher_.device_total();
+  for (const Forum& forum : forums_) {
+    Transport& group = forum.group();
+    const at::Tensor there = total.to(group.device());
+    PIPELOOM_RETURN_IF_ERROR(
+        streams_.AllReduceInOrder(group, {there}, AllRanks(group)));
+    total.copy_(there / group.size());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReplicaMeetings::Open(const Call& call) {
+  minutes_.BeginCall();
+  is_ahead_ = false;
+  if (forums_.empty() || !meets_ ||
+      !(call.reduces || agreement_.weighs_replicas)) {
+    return absl::OkStatus();
+  }
+  PIPELOOM_ASSIGN_OR_RETURN(const Ballot ballot,
+                            Attend(call, /*waiting=*/false));
+  if (!agreement_.weighs_replicas || ballot.votes[kIsWaiting].high != 0)
+    return absl::OkStatus();
+  return WeighReplica(call, ballot);
+}
+
+absl::Status ReplicaMeetings::AwaitOthers(const Call& call) {
+  while (is_ahead_)
+    PIPELOOM_RETURN_IF_ERROR(Attend(call, /*waiting=*/true).status());
+  return absl::OkStatus();
+}
+
+absl::Status ReplicaMeetings::AverageUnlisted(const Tensors& weights,
+                                              bool compare_all) {
+  for (const Forum& forum : forums_) {
+    Transport& group = forum.group();
+    GradientBucket bucket(
+        account_, weights,
+        compare_all ? weights : Tensors{weights[reductions_ % weights.size()]},
+        group.device(), group.size(), options_.sum_in_float32);
+    PIPELOOM_RETURN_IF_ERROR(
+        streams_.AllReduceInOrder(group, bucket.buffers(), AllRanks(group)));
+    bucket.Unpack(1.0 / group.size());
+    PIPELOOM_RETURN_IF_ERROR(bucket.Compare(
+        " differs between the replicas; list it in its stage's parameters, so "
+        "that it starts from replica 0's, or exclude it if it is no weight",
+        audit_));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReplicaMeetings::Close(const Call& call) {
+  if (forums_.empty() || !call.reduces) return absl::OkStatus();
+  Tensors unlisted = account_.Unlisted();
+  std::erase_if(unlisted, [&](const at::Tensor& weight) {
+    return account_.LeafOf(weight).averaged_by_stage || IsSubclass(weight) ||
+           (weight.has_storage() && weight.storage().nbytes() == 0);
+  });
+  const uint64_t digest = account_.Digest(unlisted);
+  const std::optional<uint64_t> agreed = std::exchange(unlisted_digest_, digest);
+  if (!meets_ && agreed && agreed != digest) {
+    return absl::FailedPreconditionError(
+        "the weights that no stage lists or wraps have changed since the first "
+        "step, and the replicas cannot agree on them again; wrap them, or make "
+        "a new executor");
+  }
+  if (meets_ || !agreed) {
+    Ballot ballot;
+    const int replica = agreement_.replica;
+    ballot.votes[kOccasion].Cast(kClosing, replica);
+    CastWeights(account_, unlisted, replica, ballot);
+    if (call.has_last_stage && !weigher_.is_guess())
+      ballot.votes[kLearntBasis].Cast(static_cast<int>(weigher_.basis()), replica);
+    if (weigher_.is_guess())
+      ballot.votes[kStillGuesses].Cast(1, replica);
+    if (const auto ratio = weigher_.ratio())
+      ballot.votes[kRatio].Cast(*ratio, replica);
+    PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
+
+    const Votes& ratios = ballot.votes[kRatio];
+    if (ballot.votes[kLearntBasis].differ() || ratios.high > ratios.low * 1.0001)
+      return AskForReduction("it divides by other things on other replicas");
+    agree_on_basis_ = ballot.votes[kStillGuesses].empty();
+    Dissent dissent("replica");
+    const char* const what =
+        "the weights that their backwards reach and no stage lists, which "
+        "should be in its parameters";
+    dissent.Check(what, ballot.votes[kNumWeights]);
+    dissent.Check(what, ballot.votes[kWeightsDigest], AsDigest);
+    PIPELOOM_RETURN_IF_ERROR(dissent.status());
+  }
+  ++reductions_;
+  return unlisted.empty() ? absl::OkStatus()
+                          : AverageUnlisted(unlisted, agreed != digest);
+}
+
+absl::Status ReplicaMeetings::CompareMetrics(const Call& call,
+                                             const std::string& names) {
+  if (!call.training) minutes_.BeginCall();
+  Ballot ballot;
+  ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
+  ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
+                                  agreement_.replica);
+  PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
+  Dissent dissent("replica");
+  dissent.Check("the names of their metrics", ballot.votes[kMetricNames],
+                AsDigest);
+  return dissent.status();
+}
+
+void ReplicaMeetings::Clear() {
+  for (Forum& forum : forums_) forum.Clear();
+}
+
+}  // namespace pipeloom::internal

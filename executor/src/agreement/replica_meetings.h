@@ -1,0 +1,78 @@
+// What one rank settles with the same rank of the other replicas.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_AGREEMENT_REPLICA_MEETINGS_H_
+#define PIPELOOM_EXECUTOR_SRC_AGREEMENT_REPLICA_MEETINGS_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "executor/src/agreement/forum.h"
+#include "executor/src/agreement/minutes.h"
+#include "executor/src/agreement/shared_group.h"
+#include "executor/src/gradients/account.h"
+#include "executor/src/loss/weigher.h"
+#include "executor/src/startup/handshake.h"
+
+namespace pipeloom::internal {
+
+// Replicas may make different numbers of steps that reduce nothing. One that is
+// ahead goes on with its step, and answers the others until they have caught up
+// before it starts its first reduction.
+class ReplicaMeetings {
+ public:
+  ReplicaMeetings(const ExecutorOptions& options, const Agreement& agreement,
+                  Account& account, Weigher& weigher, Audit& audit,
+                  Streams& streams, FlightRecorder* recorder);
+
+  // At start-up.
+  absl::Status Connect(bool trains, Watchdog& watchdog);
+
+  // These three are for a training step. The first weighs this replica's loss.
+  absl::Status Open(const Call& call);
+  absl::Status AwaitOthers(const Call& call);
+  // Agrees on the weights that are not listed, and averages their gradients.
+  absl::Status Close(const Call& call);
+
+  // For the last stage's rank, over the data-parallel group alone.
+  absl::Status CompareMetrics(const Call& call, const std::string& names);
+
+  // Whether all replicas count the same thing.
+  bool agree_on_basis() const {
+    return forums_.empty() || agree_on_basis_;
+  }
+
+  void Clear();
+
+ private:
+  absl::Status Meet(const Call& call, Ballot& ballot);
+  absl::StatusOr<Ballot> Attend(const Call& call, bool waiting);
+  absl::Status WeighReplica(const Call& call, const Ballot& ballot);
+  absl::Status AverageUnlisted(const Tensors& weights, bool compare_all);
+
+  const ExecutorOptions& options_;
+  const Agreement& agreement_;
+  Account& account_;
+  Weigher& weigher_;
+  Audit& audit_;
+  Streams& streams_;
+  Minutes minutes_;
+  std::vector<std::shared_ptr<SharedGroup>> groups_;
+  // One for each dimension of the grid of replicas.
+  std::vector<Forum> forums_;
+  int size_ = 1;
+  // Otherwise they meet only at the close of the first step that reduces.
+  bool meets_ = false;
+  bool is_ahead_ = false;
+  bool agree_on_basis_ = false;
+  std::optional<uint64_t> unlisted_digest_;
+  size_t reductions_ = 0;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_AGREEMENT_REPLICA_MEETINGS_H_

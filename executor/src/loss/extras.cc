@@ -1,0 +1,99 @@
+#include "executor/src/loss/extras.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "executor/src/run/layout.h"
+
+namespace pipeloom::internal {
+namespace {
+
+constexpr std::string_view kLossLabel = "pipeloom's added loss";
+constexpr std::string_view kMetricsLabel = "pipeloom's metrics:\n";
+
+}  // namespace
+
+void Extras::Unpack(Tensors& tensors, Labels& labels) {
+  const auto take = [&] {
+    at::Tensor last = std::move(tensors.back());
+    tensors.pop_back();
+    labels.pop_back();
+    return last;
+  };
+  if (!labels.empty() && labels.back().starts_with(kMetricsLabel)) {
+    names_ = labels.back().substr(kMetricsLabel.size());
+    values_ = {take()};
+  }
+  if (!labels.empty() && labels.back() == kLossLabel) loss = take();
+  if (std::ranges::all_of(labels, &std::string::empty)) labels.clear();
+}
+
+void Extras::Pack(Tensors& tensors, Labels& labels) const {
+  if (size() == 0) return;
+  labels.resize(tensors.size());
+  if (loss.defined()) {
+    tensors.push_back(loss);
+    labels.emplace_back(kLossLabel);
+  }
+  if (names_.empty()) return;
+  tensors.push_back(at::cat(values_));
+  labels.push_back(std::string(kMetricsLabel) + names_);
+}
+
+void Extras::AddLoss(const at::Tensor& more, bool training) {
+  TORCH_CHECK(more.defined() && more.numel() == 1 && more.is_floating_point(),
+              "an added loss must be one floating-point number, and is ",
+              ToString(SpecOf(more)));
+  TORCH_CHECK(!training || c10::GradMode::is_enabled(),
+              "a loss was added where no graph is recorded, so it would have "
+              "no gradient; under a checkpoint, pass use_reentrant=False");
+  const at::Tensor number = more.reshape({}).to(
+      device, at::promote_types(more.scalar_type(), at::kFloat));
+  loss = loss.defined() ? loss + number : number.clone();
+}
+
+void Extras::Report(std::string_view name, const at::Tensor& value,
+                    MetricReduction reduction) {
+  TORCH_CHECK(value.defined() && value.numel() == 1, "the metric \"", name,
+              "\" must be one number, and is ", ToString(SpecOf(value)));
+  TORCH_CHECK(name.find('\n') == std::string_view::npos,
+              "a metric's name must be one line");
+  names_ += reduction == MetricReduction::kMean ? 'm' : 's';
+  names_.append(name).push_back('\n');
+  // A copy from the host would wait for the device.
+  values_.push_back(value.is_cpu()
+                        ? at::full({1}, value.item<double>(),
+                                   at::dtype(at::kDouble).device(device))
+                        : value.detach().reshape(1).to(at::kDouble, false, true));
+}
+
+void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
+  if (extras.names_.empty()) return;
+  const at::Tensor all = at::cat(extras.values_);
+  int64_t position = 0;
+  for (const absl::string_view key :
+       absl::StrSplit(extras.names_, '\n', absl::SkipEmpty())) {
+    Tensors& values = values_[std::string(key)];
+    values.resize(num_microbatches);
+    at::Tensor& sum = values[microbatch];
+    sum = sum.defined() ? sum + all[position] : all[position];
+    ++position;
+  }
+}
+
+std::map<std::string, at::Tensor> Metrics::Reduce(const Weigher& weigher) {
+  std::map<std::string, at::Tensor> reduced;
+  for (auto& [key, values] : std::exchange(values_, {})) {
+    if (!IsMean(key))
+      std::erase_if(values, [](const at::Tensor& t) { return !t.defined(); });
+    reduced[key] = IsMean(key) ? weigher.Mean(values) : at::stack(values).sum();
+  }
+  return reduced;
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,65 @@
+// The auxiliary losses and metrics of one microbatch.
+//
+// They travel to the last stage behind each stage's outputs. There the losses
+// join the microbatch's, and so need no weight, gradient path or all-reduce of
+// their own.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_EXTRAS_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_EXTRAS_H_
+
+#include <c10/core/Device.h>
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "executor/src/loss/weigher.h"
+#include "executor/src/run/mailbox.h"
+#include "pipeloom/executor/stage.h"
+
+namespace pipeloom::internal {
+
+class Extras {
+ public:
+  // Takes those that Pack() has added from the end of a message.
+  void Unpack(Tensors& tensors, Labels& labels);
+  void Pack(Tensors& tensors, Labels& labels) const;
+  // How many tensors that adds.
+  int size() const { return (loss.defined() ? 1 : 0) + (names_.empty() ? 0 : 1); }
+
+  // These throw for what is not one number.
+  void AddLoss(const at::Tensor& more, bool training);
+  void Report(std::string_view name, const at::Tensor& value,
+              MetricReduction reduction);
+
+  // The sum of the losses so far, if there are any.
+  at::Tensor loss;
+  c10::Device device = at::kCPU;
+
+ private:
+  friend class Metrics;
+
+  // A line for each metric: a letter for its reduction, and its name.
+  std::string names_;
+  // Vectors that hold their values in that order.
+  Tensors values_;
+};
+
+// Those of a whole call, on the last stage's rank.
+class Metrics {
+ public:
+  void Add(const Extras& extras, int microbatch, int num_microbatches);
+  // Ends the call. Each key starts with the letter for its reduction.
+  std::map<std::string, at::Tensor> Reduce(const Weigher& weigher);
+  void Clear() { values_.clear(); }
+
+  static bool IsMean(std::string_view key) { return key[0] == 'm'; }
+
+ private:
+  std::map<std::string, Tensors> values_;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_EXTRAS_H_

@@ -1,0 +1,53 @@
+// Reads from a loss's autograd graph how it reduces its microbatch.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_GRAPH_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_GRAPH_H_
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "pipeloom/executor/tensors.h"
+
+namespace pipeloom::internal {
+
+// A term that is a mean.
+struct MeanTerm {
+  // It divides by `count`, times `factor` if that is defined.
+  double count = 1;
+  at::Tensor factor;
+  // The relative error of `count` times `factor`.
+  double precision = 1e-4;
+  // For a sum that is divided by hand: its first divisor, or 0 if that is a
+  // tensor.
+  std::optional<double> first_divisor;
+  // For a cross entropy.
+  bool over_labels = false;
+  int64_t ignore_index = 0;
+  at::Tensor class_weights;
+};
+
+struct LossShape {
+  enum class Kind {
+    kMean,
+    kSum,
+    // It reduces in a way that no weight of a microbatch is sure to match.
+    kUnsure,
+    // Nothing can be seen, as in a custom function.
+    kOpaque,
+  };
+
+  Kind kind = Kind::kOpaque;
+  // Those that depend on the batch.
+  std::vector<MeanTerm> means;
+  // A sum is multiplied by a half, as a mean of two would be.
+  bool halved = false;
+};
+
+// The loss function made the nodes from `first_node` on, from `targets`.
+LossShape ReadLoss(const at::Tensor& loss, uint64_t first_node,
+                   const Tensors& targets);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_GRAPH_H_

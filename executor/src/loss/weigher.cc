@@ -1,0 +1,464 @@
+#include "executor/src/loss/weigher.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "executor/src/run/layout.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+namespace {
+
+Basis FirstBasis(Reduction reduction) {
+  switch (reduction) {
+    case Reduction::kMean:
+      return Basis::kRows;
+    case Reduction::kAuto:
+    case Reduction::kTokenMean:
+      return Basis::kLabels;
+    case Reduction::kTotal:
+      return Basis::kSum;
+    case Reduction::kSum:
+    case Reduction::kPerToken:
+    case Reduction::kMicrobatchMean:
+      break;
+  }
+  return Basis::kFixed;
+}
+
+// What a microbatch is counted in: its targets, or else its labels.
+Tensors TargetsOf(const Batch& batch) {
+  const auto labels = batch.side.find("labels");
+  return RowsOf(batch.targets) || labels == batch.side.end()
+             ? batch.targets
+             : Tensors{labels->second};
+}
+
+at::Tensor LabelsOf(const Batch& batch) {
+  for (const at::Tensor& target : TargetsOf(batch)) {
+    if (target.defined() && !IsSubclass(target) &&
+        c10::isIntegralType(target.scalar_type(), /*includeBool=*/false)) {
+      return target;
+    }
+  }
+  return {};
+}
+
+bool AllEqual(const std::vector<double>& values) {
+  return std::ranges::adjacent_find(values, std::not_equal_to()) ==
+         values.end();
+}
+
+bool IsNear(double a, double b, double precision) {
+  return std::abs(a - b) <= precision * std::max(a, b);
+}
+
+// One microbatch's divisor of one term, as far as the host knows it.
+struct Divisor {
+  int microbatch;
+  int term;
+  double count;
+  double precision;
+  bool has_factor;
+};
+
+// Returns the first term's divisor for each thing counted, if all of a term's
+// divisors are in proportion to `counts`. That must be 1 if `exact`.
+absl::StatusOr<std::optional<double>> CommonRatio(
+    const std::vector<Divisor>& divisors, absl::Span<const double> factors,
+    absl::Span<const double> counts, bool exact) {
+  std::map<int, double> ratios;
+  if (exact) ratios[0] = 1;
+  for (const Divisor& each : divisors) {
+    const double divisor = each.count * (each.has_factor ? factors[0] : 1);
+    if (each.has_factor) factors.remove_prefix(1);
+    const double count = counts[each.microbatch];
+    // A divisor is often kept from being 0.
+    if (count == 0 ? divisor <= 1
+                   : IsNear(ratios.emplace(each.term, divisor / count)
+                                .first->second,
+                            divisor / count, each.precision)) {
+      continue;
+    }
+    return AskForReduction(absl::StrFormat(
+        "in microbatch %d it divides by %g, which is out of proportion to the "
+        "%g rows, elements or labels there",
+        each.microbatch, divisor, count));
+  }
+  return ratios.contains(0) ? std::optional(ratios[0]) : std::nullopt;
+}
+
+}  // namespace
+
+absl::Status AskForReduction(const std::string& why) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "cannot tell how the loss function would weigh the whole batch: ", why,
+      ". Set `reduction`: \"mean\" for a mean over rows, \"token_mean\" for one "
+      "over labels or over what `count` gives, \"sum\", \"per_token\" or "
+      "\"microbatch_mean\""));
+}
+
+Weigher::Weigher(const ExecutorOptions& options, int num_microbatches,
+                 int num_replicas, Audit& audit)
+    : options_(options),
+      size_(num_microbatches),
+      num_replicas_(num_replicas),
+      audit_(audit),
+      basis_(FirstBasis(options.reduction)),
+      is_guess_(options.reduction == Reduction::kAuto) {
+  // Any basis gives a lone microbatch the weight 1.
+  if (is_guess_ && size_ == 1 && num_replicas == 1) {
+    basis_ = Basis::kSum;
+    is_guess_ = false;
+  }
+}
+
+at::Tensor Weigher::LabelCount(const Batch& batch, bool shifted) const {
+  if (options_.count && !shifted) return options_.count(batch).reshape({});
+  at::Tensor labels = LabelsOf(batch);
+  if (!labels.defined()) return {};
+  if (shifted && labels.dim() > 1) labels = labels.slice(-1, 1);
+  const at::Tensor counted = labels.ne(ignore_index_);
+  if (!class_weights_.defined()) return counted.sum();
+  return class_weights_.to(labels.device(), at::kDouble)
+      .take(labels * counted)
+      .mul_(counted)
+      .sum();
+}
+
+// Where there are no labels, the elements stand in.
+void Weigher::CountLabels(const Call& call, Basis basis, bool may_stay) {
+  std::vector<double>& counts = counts_[Index(basis)];
+  counts = counts_[Index(Basis::kElements)];
+  Tensors parts;
+  for (int index = 0; index < call.active; ++index) {
+    parts.push_back(
+        LabelCount(call.microbatch(index), basis == Basis::kShiftedLabels));
+    if (!parts.back().defined()) return;
+  }
+  parts.resize(size_, at::zeros_like(parts[0]));
+  const at::Tensor all = at::stack(parts).to(at::kDouble);
+  if (may_stay && !all.is_cpu()) {
+    device_counts_ = all;
+    device_total_ = all.sum();
+  } else {
+    const at::Tensor here = all.cpu();
+    std::copy_n(here.const_data_ptr<double>(), size_, counts.begin());
+  }
+}
+
+void Weigher::AddUp() {
+  for (int index = 0; index < kCounted; ++index)
+    totals_[index] = std::reduce(counts_[index].begin(), counts_[index].end());
+}
+
+absl::StatusOr<Tally> Weigher::Count(const Call& call) {
+  device_counts_ = device_total_ = at::Tensor();
+  Tally tally = {.basis = basis_, .is_guess = is_guess_};
+  const std::optional<double>& tokens = call.options.token_count;
+  const bool per_token = options_.reduction == Reduction::kPerToken;
+  if (tokens ? !per_token : per_token && call.training) {
+    return absl::InvalidArgumentError(
+        "token_count is needed for the reduction per token, and for no other");
+  }
+  if (tokens && !(std::isfinite(*tokens) && *tokens >= 0)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("token_count is %g; it must not be negative", *tokens));
+  }
+  if (tokens) tally.weight = *tokens > 0 ? 1 / *tokens : 0;
+  if (options_.reduction == Reduction::kMicrobatchMean)
+    tally.weight = 1.0 / size_;
+
+  counts_.fill(std::vector<double>(size_));
+  for (int index = 0; index < call.active; ++index) {
+    const Tensors targets = TargetsOf(call.microbatch(index));
+    std::optional<int64_t> rows = RowsOf(targets);
+    if (!rows) rows = RowsOf(call.microbatch(index).inputs);
+    if (!rows && !options_.count) return tally;
+    if (rows == 0 && options_.reduction == Reduction::kMean) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("microbatch %d has no rows, so it has no mean loss; "
+                          "reduce the losses by their sum, or per token",
+                          index));
+    }
+    const auto first = std::ranges::find_if(targets, [](const at::Tensor& t) {
+      return t.defined() && t.dim() > 0;
+    });
+    counts_[Index(Basis::kRows)][index] = static_cast<double>(rows.value_or(1));
+    counts_[Index(Basis::kElements)][index] = static_cast<double>(
+        first != targets.end() ? first->numel() : rows.value_or(1));
+  }
+  const bool checks = options_.reduction == Reduction::kAuto;
+  const bool may_stay =
+      !call.training ||
+      (may_use_device_ && (is_exact_ || !checks || num_replicas_ == 1));
+  for (const Basis basis : {Basis::kLabels, Basis::kShiftedLabels}) {
+    // A replica may still be guessing.
+    if (basis == basis_ || (checks && call.training && !may_use_device_ &&
+                            (is_guess_ || num_replicas_ > 1))) {
+      CountLabels(call, basis, may_stay);
+    }
+  }
+  AddUp();
+  tally.totals = totals_;
+  tally.on_device = device_counts_.defined();
+  tally.uneven = !tally.on_device && is_mean() && !AllEqual(counts());
+  return tally;
+}
+
+void Weigher::Adopt(const Tally& tally, const Call& call, double input_rows) {
+  basis_ = tally.basis;
+  is_guess_ = tally.is_guess;
+  on_device_ = tally.on_device;
+  active_ = call.active;
+  fixed_ = options_.reduction == Reduction::kMicrobatchMean && call.has_last_stage
+               ? 1.0 / active_
+               : tally.weight;
+  was_read_ = guessed_wrong_ = false;
+  output_rows_.reset();
+  observed_.assign(size_, {});
+  assumes_equal_rows_ = !tally.totals && is_mean();
+  if (!tally.totals || !call.has_last_stage) {
+    for (int index = 0; index < kCounted; ++index) {
+      const double total = tally.totals ? (*tally.totals)[index] : input_rows;
+      counts_[index].assign(active_, total / active_);
+      counts_[index].resize(size_);
+    }
+    AddUp();
+  }
+  if (tally.totals) totals_ = *tally.totals;
+  mean_totals_ = totals_;
+}
+
+double Weigher::HostWeight(int microbatch) const {
+  if (microbatch >= active_) return 0;
+  if (!is_mean()) return basis_ == Basis::kSum ? num_replicas_ : fixed_;
+  const double total = mean_totals_[Index(basis_)];
+  return total > 0 ? counts_[Index(basis_)][microbatch] / total : 0;
+}
+
+std::optional<double> Weigher::Peek(int microbatch) const {
+  if (on_device_) return std::nullopt;
+  return scale_ * HostWeight(microbatch);
+}
+
+double Weigher::Read(int microbatch) {
+  was_read_ = is_wanted_ = true;
+  if (!on_device_) return scale_ * HostWeight(microbatch);
+  TORCH_CHECK(device_counts_.defined(),
+              "loss_weight depends on labels that the last stage counts on its "
+              "device; add the loss with add_loss(), or read loss_weight from "
+              "the first step on, which makes the hosts wait for that count");
+  return Seed(microbatch, device_total_).item<double>();
+}
+
+at::Tensor Weigher::Seed(int microbatch, const at::Tensor& loss) const {
+  if (!on_device_) return at::full_like(loss, scale_ * HostWeight(microbatch));
+  return at::full_like(loss, scale_).mul_(
+      (device_counts_[microbatch] / device_total_).nan_to_num_(0));
+}
+
+absl::Status Weigher::Learn(const LossShape& shape, int microbatch,
+                            double output_size, const Call& call) {
+  using enum Basis;
+  std::vector<double> guess(size_);
+  for (int index = 0; index < size_; ++index) guess[index] = HostWeight(index);
+  const auto count = [&](Basis basis) {
+    return counts_[Index(basis)][microbatch];
+  };
+  if (shape.kind == LossShape::Kind::kSum) {
+    if (shape.halved && (count(kRows) == 2 || count(kElements) == 2))
+      return AskForReduction("it halves a sum over two rows");
+    basis_ = kSum;
+  } else if (shape.kind == LossShape::Kind::kMean) {
+    const MeanTerm& term = shape.means[0];
+    // Replicas have been told of the labels as they were counted.
+    if (term.over_labels && num_replicas_ == 1 && !assumes_equal_rows_ &&
+        (term.ignore_index != ignore_index_ || term.class_weights.defined())) {
+      ignore_index_ = term.ignore_index;
+      class_weights_ = term.class_weights;
+      for (const Basis basis : {kLabels, kShiftedLabels})
+        CountLabels(call, basis, /*may_stay=*/false);
+      AddUp();
+      mean_totals_ = totals_;
+    }
+    const bool of_data = term.factor.defined();
+    const double divisor =
+        term.count * (of_data ? term.factor.item<double>() : 1);
+    // An empty microbatch shows nothing.
+    if (divisor == 0 || (of_data && count(kLabels) == 0)) return absl::OkStatus();
+    const auto order =
+        of_data ? std::array{kLabels, kShiftedLabels, kElements, kRows}
+                : std::array{kElements, kRows, kLabels, kShiftedLabels};
+    const auto find = [&](double number) {
+      return std::ranges::find_if(order, [&](Basis basis) {
+        return IsNear(number, count(basis), term.precision);
+      });
+    };
+    const auto* found = find(divisor);
+    is_exact_ = found != order.end();
+    if (!is_exact_ && term.first_divisor > 0) found = find(*term.first_divisor);
+    if (found == order.end() && term.first_divisor &&
+        (of_data ? divisor > std::max(count(kElements), output_size)
+                 : divisor != output_size)) {
+      return AskForReduction(absl::StrFormat(
+          "it divides a sum by %g, which counts nothing in microbatch %d",
+          divisor, microbatch));
+    }
+    basis_ = found != order.end() ? *found : order[0];
+  }
+  is_guess_ = false;
+  for (int index = 0; index < size_; ++index)
+    guessed_wrong_ |= !IsNear(guess[index], HostWeight(index), 1e-12);
+  return absl::OkStatus();
+}
+
+absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
+                              const Tensors& outputs, uint64_t first_node,
+                              const Call& call) {
+  if (!call.training && options_.reduction == Reduction::kPerToken &&
+      !call.options.token_count) {
+    return absl::InvalidArgumentError(
+        "token_count is needed for the reduction per token");
+  }
+  if (const auto rows = RowsOf(outputs); rows && assumes_equal_rows_) {
+    if (const int64_t earlier = output_rows_.value_or(*rows); earlier != *rows) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "microbatches have %d and %d rows, and a mean loss cannot weigh them "
+          "without targets or inputs on this rank",
+          earlier, *rows));
+    }
+    output_rows_ = rows;
+  }
+  if (options_.reduction != Reduction::kAuto || !call.training ||
+      (size_ == 1 && num_replicas_ == 1) || !loss.grad_fn()) {
+    return absl::OkStatus();
+  }
+  LossShape shape =
+      ReadLoss(loss, first_node, call.microbatch(microbatch).targets);
+  const c10::NoGradGuard no_grad;
+  if (shape.kind == LossShape::Kind::kUnsure) {
+    return AskForReduction(
+        "it is neither a mean nor plainly a sum over its microbatch");
+  }
+  if (is_guess_) {
+    const bool has_output = !outputs.empty() && outputs[0].defined();
+    PIPELOOM_RETURN_IF_ERROR(Learn(
+        shape, microbatch,
+        has_output ? static_cast<double>(outputs[0].numel()) : 0, call));
+  } else if ((shape.kind == LossShape::Kind::kSum) != (basis_ == Basis::kSum)) {
+    return AskForReduction("it is a sum in some microbatches and not in others");
+  }
+  // Then it is right to take it for a mean only if rows and labels agree.
+  if (shape.kind == LossShape::Kind::kOpaque)
+    shape.means = {{.count = counts_[Index(Basis::kRows)][microbatch]}};
+  observed_[microbatch] = std::move(shape.means);
+  return absl::OkStatus();
+}
+
+absl::Status Weigher::Verify() {
+  ratio_.reset();
+  std::vector<Divisor> divisors;
+  Tensors factors;
+  for (int index = 0; index < size_; ++index) {
+    int position = 0;
+    for (const MeanTerm& term : std::exchange(observed_[index], {})) {
+      Divisor& divisor = divisors.emplace_back(
+          Divisor{index, position++, term.count, term.precision,
+                  term.factor.defined() && !term.factor.is_cpu()});
+      if (divisor.has_factor) {
+        factors.push_back(term.factor.to(at::kDouble).view(1));
+      } else if (term.factor.defined()) {
+        divisor.count *= term.factor.item<double>();
+      }
+    }
+  }
+  if (divisors.empty() || !is_mean()) return absl::OkStatus();
+  // Replicas that divide by the very count need not compare their ratios.
+  const bool exact = is_exact_ && num_replicas_ > 1;
+  const bool compares = !is_exact_ && num_replicas_ > 1;
+  if (on_device_) factors.push_back(device_counts_);
+  at::Tensor values =
+      factors.empty() ? at::empty({0}, at::kDouble) : at::cat(factors);
+  if (compares) values = values.cpu();
+  return audit_.Require(
+      values, [=, this, on_device = on_device_,
+               counts = counts()](absl::Span<const double> known) {
+        const auto ratio = CommonRatio(
+            divisors, known, on_device ? known.last(counts.size()) : counts,
+            exact);
+        if (compares && ratio.ok()) ratio_ = *ratio;
+        return ratio.status();
+      });
+}
+
+at::Tensor Weigher::Weighted(const Tensors& values, bool by_count) const {
+  const at::Tensor& model = *std::ranges::find_if(values, &at::Tensor::defined);
+  const c10::ScalarType type = at::promote_types(model.scalar_type(), at::kFloat);
+  Tensors all(values.begin(), values.begin() + active_);
+  for (at::Tensor& each : all) {
+    if (!each.defined()) each = at::zeros_like(model);
+  }
+  const at::Tensor stacked = at::stack(all).to(type);
+  const std::vector<double>& counts = counts_[Index(basis_)];
+  if (!by_count) return stacked.sum();
+  // The mean of a microbatch with no labels is NaN.
+  if (on_device_ && !IsSubclass(stacked)) {
+    const at::Tensor weights = device_counts_.slice(0, 0, active_);
+    return stacked.where(weights > 0, 0).mul_(weights).sum();
+  }
+  if (!on_device_ && counts[0] > 0 &&
+      AllEqual({counts.begin(), counts.begin() + active_})) {
+    return stacked.sum().mul_(counts[0]);
+  }
+  // A tensor of weights would have to be copied to the device, and waited for.
+  at::Tensor sum = at::zeros_like(stacked[0]);
+  for (int index = 0; index < active_; ++index) {
+    if (on_device_) {
+      sum = sum + stacked[index] * device_counts_[index].to(type);
+    } else if (counts[index] > 0) {
+      sum = sum.add(stacked[index], counts[index]);
+    }
+  }
+  return sum;
+}
+
+at::Tensor Weigher::Mean(const Tensors& values) const {
+  at::Tensor sum = Weighted(values, /*by_count=*/true);
+  if (on_device_) {
+    Tensors present;
+    for (int index = 0; index < active_; ++index) {
+      if (values[index].defined()) present.push_back(device_counts_[index]);
+    }
+    const at::Tensor total = at::stack(present).sum();
+    return sum / total.where(total > 0, 1).to(sum.scalar_type());
+  }
+  double total = 0;
+  for (int index = 0; index < active_; ++index) {
+    if (values[index].defined()) total += counts_[Index(basis_)][index];
+  }
+  return total > 0 ? sum / total : sum;
+}
+
+at::Tensor Weigher::Total(const Tensors& losses) const {
+  if (is_mean()) return Mean(losses);
+  return Weighted(losses, /*by_count=*/false) *
+         (basis_ == Basis::kSum ? 1 : fixed_);
+}
+
+at::Tensor Weigher::Mass(c10::Device device) const {
+  if (on_device_) return device_counts_.sum();
+  return at::full({}, is_mean() ? totals_[Index(basis_)] : 1,
+                  at::dtype(at::kDouble).device(device));
+}
+
+}  // namespace pipeloom::internal

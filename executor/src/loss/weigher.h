@@ -1,0 +1,148 @@
+// How much each microbatch's loss counts in the step's.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_WEIGHER_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_WEIGHER_H_
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "executor/src/agreement/audit.h"
+#include "executor/src/loss/loss_graph.h"
+#include "executor/src/run/call.h"
+#include "pipeloom/executor/options.h"
+
+namespace pipeloom::internal {
+
+// What a microbatch's weight is proportional to. The first four are counted.
+enum class Basis { kRows, kElements, kLabels, kShiftedLabels, kSum, kFixed };
+inline constexpr int kCounted = 4;
+using Totals = std::array<double, kCounted>;
+
+// What the last stage's rank tells the others of a call.
+struct Tally {
+  Basis basis = Basis::kFixed;
+  // The basis is a guess until a loss has been read.
+  bool is_guess = false;
+  // The counts stay on its device, and no host knows them.
+  bool on_device = false;
+  bool uneven = false;
+  // Undefined on a rank that has nothing to count in.
+  std::optional<Totals> totals;
+  // For Basis::kFixed.
+  double weight = 1;
+};
+
+// The weights are needed before the first backward, and so are counted from the
+// targets. Under Reduction::kAuto the first loss shows what to count, and every
+// later one is held against that. Methods may throw what libtorch throws.
+class Weigher {
+ public:
+  Weigher(const ExecutorOptions& options, int num_microbatches,
+          int num_replicas, Audit& audit);
+
+  // A call starts with these, in this order. The first is for the last stage's
+  // rank.
+  absl::StatusOr<Tally> Count(const Call& call);
+  // `input_rows` stand in for what the last stage's rank could not count.
+  void Adopt(const Tally& tally, const Call& call, double input_rows);
+  // If they are uneven, the last stage's rank's are to be copied to the others.
+  std::vector<double>& counts() { return counts_[Index(basis_)]; }
+  const Totals& totals() const { return totals_; }
+  // Weighs this pipeline among its replicas, given their mean totals. On a
+  // device `device_total()` is to be averaged in place instead.
+  void SetMeanTotals(const Totals& means) { mean_totals_ = means; }
+  const at::Tensor& device_total() const { return device_total_; }
+  void SetScale(double scale) { scale_ = scale; }
+
+  // For LossWeight.
+  double Read(int microbatch);
+  std::optional<double> Peek(int microbatch) const;
+  // The gradient from which `loss`'s backward starts.
+  at::Tensor Seed(int microbatch, const at::Tensor& loss) const;
+
+  // Shows it a loss, for which the function made the nodes from `first_node` on.
+  absl::Status Observe(int microbatch, const at::Tensor& loss,
+                       const Tensors& outputs, uint64_t first_node,
+                       const Call& call);
+  // After the last of them.
+  absl::Status Verify();
+
+  // The step's loss on this pipeline, from those of the microbatches.
+  at::Tensor Total(const Tensors& losses) const;
+  // The mean of those `values` that are defined.
+  at::Tensor Mean(const Tensors& values) const;
+  // This pipeline's share in a mean over replicas, as a float64 on `device`.
+  at::Tensor Mass(c10::Device device) const;
+
+  Basis basis() const { return basis_; }
+  bool is_total() const { return basis_ == Basis::kSum; }
+  bool is_guess() const { return is_guess_; }
+  bool on_device() const { return on_device_; }
+  // Whether a stage has read a weight, in this call and ever.
+  bool was_read() const { return was_read_; }
+  bool is_wanted() const { return is_wanted_; }
+  // Whether the first loss has changed this call's weights.
+  bool guessed_wrong() const { return guessed_wrong_; }
+  // The loss's divisor for each thing counted, if replicas must compare it.
+  std::optional<double> ratio() const { return ratio_; }
+  // The replicas have the same basis, and no host needs the counts.
+  void AllowDevice(bool allowed) { may_use_device_ = allowed; }
+
+ private:
+  static int Index(Basis basis) {
+    return basis < Basis::kSum ? static_cast<int>(basis) : 0;
+  }
+  bool is_mean() const { return basis_ < Basis::kSum; }
+  double HostWeight(int microbatch) const;
+  at::Tensor LabelCount(const Batch& batch, bool shifted) const;
+  void CountLabels(const Call& call, Basis basis, bool may_stay);
+  void AddUp();
+  absl::Status Learn(const LossShape& shape, int microbatch,
+                     double output_size, const Call& call);
+  // Those that are not defined count as 0.
+  at::Tensor Weighted(const Tensors& values, bool by_count) const;
+
+  const ExecutorOptions& options_;
+  const int size_;
+  const int num_replicas_;
+  Audit& audit_;
+
+  Basis basis_;
+  bool is_guess_;
+  // The loss divides by the very count, and not by a multiple of it.
+  bool is_exact_ = false;
+  int64_t ignore_index_ = -100;
+  at::Tensor class_weights_;
+  bool is_wanted_ = false;
+  bool may_use_device_ = false;
+
+  // The rest is of one call.
+  int active_ = 0;
+  std::array<std::vector<double>, kCounted> counts_;
+  Totals totals_ = {};
+  Totals mean_totals_ = {};
+  bool on_device_ = false;
+  at::Tensor device_counts_;
+  at::Tensor device_total_;
+  double fixed_ = 1;
+  double scale_ = 1;
+  bool was_read_ = false;
+  bool guessed_wrong_ = false;
+  // With nothing to count in, the outputs must all have these rows.
+  bool assumes_equal_rows_ = false;
+  std::optional<int64_t> output_rows_;
+  std::vector<std::vector<MeanTerm>> observed_;
+  std::optional<double> ratio_;
+};
+
+// The error for a loss whose reduction cannot be told, for the reason `why`.
+absl::Status AskForReduction(const std::string& why);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_WEIGHER_H_

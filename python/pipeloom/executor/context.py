@@ -1,0 +1,54 @@
+"""What a stage or a loss can ask of the executor that runs it, and tell it."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from pipeloom.executor._native import extension
+from pipeloom.executor.boundary import is_dtensor
+from pipeloom.executor.options import check_choice
+
+
+class _Fields(NamedTuple):
+    stage: int
+    microbatch: int
+    step: int
+    training: bool
+    # Also in a backward, as while a checkpoint repeats its forward.
+    recomputing: bool
+    loss_weight: float
+
+
+class StageContext(_Fields):
+    __slots__ = ()
+
+    @property
+    def loss_weight(self) -> float:  # type: ignore[override]
+        """The factor by which the backward multiplies this microbatch's loss."""
+        # The executor must know who relies on it, and may have to ask the device.
+        if extension.in_stage() and extension.context()[:4] == self[:4]:
+            return extension.loss_weight()
+        return self[5]
+
+
+def stage_context() -> StageContext:
+    """Tells the stage or the loss that calls it what it is being run for."""
+    return StageContext(*extension.context())
+
+
+def add_loss(loss: torch.Tensor) -> None:
+    """Adds one number, such as a balance loss, to this microbatch's loss, from any stage."""
+    extension.add_loss(loss.full_tensor() if is_dtensor(loss) else loss)
+
+
+def report(
+    name: str, value: torch.Tensor | float, reduction: Literal["mean", "sum"] = "mean"
+) -> None:
+    """Adds one number to this microbatch's value of `StepResult.metrics[name]`.
+
+    A mean weighs the microbatches as the loss does.
+    """
+    check_choice("reduction", reduction, ("mean", "sum"))
+    if not isinstance(value, torch.Tensor):
+        value = torch.tensor(value, dtype=torch.float64, device="cpu")
+    extension.report(name, value.full_tensor() if is_dtensor(value) else value, reduction == "mean")

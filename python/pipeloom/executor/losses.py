@@ -1,0 +1,60 @@
+"""What a loss function returns, and what can be told of it before it runs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeloom.executor.batch import Batch
+from pipeloom.executor.context import report
+from pipeloom.executor.options import Count, Reduction
+
+# Returns the loss, a tuple that starts with it, or a dict that has it as "loss".
+LossFunction = Callable[..., Any]
+
+
+def take_loss(result: object) -> torch.Tensor:
+    """Reports whatever came beside the loss as metrics, by its key or else its position."""
+    if isinstance(result, torch.Tensor):
+        return result
+    named: dict[str, Any] = {}
+    if isinstance(result, tuple | list) and result:
+        for position, each in enumerate(result[1:], 1):
+            named |= each if isinstance(each, Mapping) else {str(position): each}
+        named["loss"] = result[0]
+    elif isinstance(result, Mapping):
+        named = dict(result)
+    loss = named.pop("loss", None)
+    if not isinstance(loss, torch.Tensor):
+        raise TypeError(
+            'the loss function must return a tensor, a tuple that starts with one or a dict with '
+            f'one as "loss", not this {type(result).__name__}'
+        )
+    for name, value in named.items():
+        report(name, value)
+    return loss
+
+
+def known_reduction(loss_fn: object) -> tuple[Reduction | None, Count | None]:
+    """That of one of PyTorch's own loss modules, where the graph would show it too late."""
+    if type(loss_fn).__module__ != nn.MSELoss.__module__:
+        return None, None
+    module: Any = loss_fn
+    if module.reduction == "sum":
+        return "total", None
+    if module.reduction != "mean" or not isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss):
+        return None, None
+    if module.weight is None and module.ignore_index == -100:
+        return "token_mean", None
+
+    def count(batch: Batch) -> torch.Tensor | float:
+        labels = batch.target
+        if labels is None or labels.is_floating_point():
+            return 1 if labels is None else labels.numel()
+        counted: torch.Tensor = labels != module.ignore_index
+        if module.weight is not None:
+            counted = module.weight.double()[labels * counted] * counted
+        return counted.sum()
+
+    return "token_mean", count

@@ -1,0 +1,406 @@
+"""Losses, their scale and random numbers as real trainers have them, against the unsplit model."""
+
+import pipeloom
+import pytest
+import torch
+import torch.distributed as dist
+from pipeloom import Batch, Executor, Stage
+from ranks import (
+    WIDTH,
+    assert_same_gradients,
+    chain,
+    data,
+    device,
+    linear,
+    mse,
+    on_ranks,
+    twins,
+)
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from trainers import clip, each_way
+
+WEIGHTS = [1.0, 2.0, 0.5, 3.0, 1.0, 0.25]
+
+
+def padded(lengths=(6, 6, 5, 3, 2, 2, 1, 1), pad=-100):
+    labels = torch.randint(1, WIDTH, (len(lengths), 6), device=device())
+    for row, length in enumerate(lengths):
+        labels[row, length:] = pad
+    return data(len(lengths), 6)[0], labels
+
+
+def entropy(output, labels, **options):
+    return functional.cross_entropy(output.flatten(0, 1), labels.flatten(), **options)
+
+
+def masked_mean(output, labels):
+    return entropy(output, labels, reduction="none").sum() / (labels != -100).sum()
+
+
+# Each takes the logits with their classes last.
+OVER_LABELS = {
+    "function": entropy,
+    "smoothed": lambda o, t: entropy(o, t, label_smoothing=0.1),
+    "shifted": lambda o, t: entropy(o[:, :-1], t[:, 1:]),
+    "weighted": lambda o, t: entropy(o, t, weight=o.new_tensor(WEIGHTS)),
+    "ignores 0": lambda o, t: entropy(o, t.clamp(min=0), ignore_index=0),
+    "masked": masked_mean,
+    "selected": lambda o, t: entropy(o, t, reduction="none")[t.flatten() >= 0].mean(),
+    "padding too": lambda o, t: entropy(o, t, reduction="none").mean(),
+    "by rows": lambda o, t: entropy(o, t, reduction="sum") / len(t),
+    "summed": lambda o, t: 0.5 * entropy(o, t, reduction="sum") * 3,
+}
+
+
+@pytest.mark.parametrize("name", OVER_LABELS)
+def test_a_plain_function_weighs_padded_labels_as_on_the_whole_batch(name):
+    loss = OVER_LABELS[name]
+
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size)
+        trainer = way.start_on_whole_batch(parts, loss, share_loss=True)
+        for _ in range(2):
+            x, labels = padded((6, 5, 6, 5, 3, 2, 2, 2, 4, 0, 0, 0))
+            x, labels = (each[: 9 if name == "selected" else 12] for each in (x, labels))
+            (wanted := loss(chain(reference, x), labels)).backward()
+            if name == "masked":
+                # Its own gradient is NaN for a microbatch with no labels.
+                x, labels = x[:9], labels[:9]
+            assert_close(trainer.step(x, target=labels).loss, wanted)
+            assert_close(trainer.evaluate(x, target=labels).loss, wanted)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"ignore_index": 0, "weight": WEIGHTS}, {"reduction": "sum"}], ids=str
+)
+@pytest.mark.parametrize("on", ["cpu", "sim-nccl"])
+def test_pytorchs_cross_entropy_weighs_labels_over_replicas(on, options):
+    @each_way(4, on)
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(inputs=6, outputs=6))
+        given = dict(options)
+        if "weight" in given:
+            given["weight"] = torch.tensor(WEIGHTS).to(device())
+        loss = nn.CrossEntropyLoss(**given)
+        trainer = way.start_on_whole_batch(parts, loss, data_parallel=way.replicas, share_loss=True)
+        for _ in range(3):
+            x, labels = padded((6, 6, 5, 3, 2, 2, 1, 1, 0, 4, 2, 1), loss.ignore_index)
+            (wanted := loss(chain(reference, x), labels)).backward()
+            trainer.step(x.split(8)[way.replica], target=labels.split(8)[way.replica])
+            assert_close(trainer.loss, wanted)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.MSELoss(reduction="sum"),
+        lambda o, t: (o - t).square().sum(),
+        lambda o, t: (o - t).abs().sum(-1).mean(),
+        lambda o, t: functional.huber_loss(o, t) + 0.1 * o.square().mean(),
+    ],
+)
+def test_sums_and_means_over_uneven_rows(loss):
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size)
+        x, y = data(10)
+        (wanted := loss(chain(reference, x), y)).backward()
+        trainer = way.start_on_whole_batch(parts, loss, share_loss=True)
+        assert_close(trainer.step(x, target=y).loss, wanted)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, loss):
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+UNCLEAR = {
+    "opaque": lambda o, t: Opaque.apply(entropy(o, t)),
+    "two means": lambda o, t: entropy(o, t) + o.logsumexp(-1).square().mean(),
+    "a mean and a sum": lambda o, t: entropy(o, t) + o.abs().sum(),
+    "a root": lambda o, t: o.square().mean().sqrt(),
+    "all tokens": lambda o, t: entropy(o, t, reduction="sum") / 26,
+    "its own mask": lambda o, t: (o[..., 0] * (t > 2)).sum() / (t > 2).sum(),
+    "normalised weights": lambda o, t: (o[..., 0] * ((t > 0) / (t > 0).sum())).sum(),
+}
+
+
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_a_loss_that_cannot_be_read_asks_for_its_reduction(name):
+    @each_way()
+    def _(way):
+        x, labels = padded()
+        with way.refuses("Set `reduction`"):
+            way.start_on_whole_batch(twins(way.size)[0], UNCLEAR[name]).step(x, target=labels)
+
+
+def test_count_says_what_a_mean_is_over():
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size)
+        x, labels = padded([6] * 8)
+        loss = UNCLEAR["its own mask"]
+        loss(chain(reference, x), labels).backward()
+        trainer = way.start(parts, loss, reduction="token_mean", count=lambda b: (b.target > 2).sum())
+        trainer.step(x, target=labels)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+def test_pipelining_keeps_pytorchs_mean_over_microbatches():
+    @each_way(interfaces=["pipelining"])
+    def _(way):
+        parts, reference = twins(way.size)
+        x, labels = padded()
+        (sum(map(entropy, chain(reference, x).split(2), labels.split(2))) / 4).backward()
+        way.start(parts, entropy).step(x, target=labels)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+def test_a_batch_with_no_labels_adds_nothing():
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size)
+        trainer = way.start(
+            parts, lambda o, t: entropy(o, t, reduction="sum"), reduction="per_token", share_loss=True
+        )
+        x, labels = padded([0] * 8)
+        assert trainer.step(x, target=labels, options={"token_count": 0}).loss == 0
+        x, labels = padded()
+        entropy(chain(reference, x), labels).backward()
+        trainer.step(x, target=labels, options={"token_count": 26})
+        assert_same_gradients(parts, reference, way.mine)
+
+
+class Injected(torch.autograd.Function):
+    """Gives a balance loss a gradient with no path to the loss, as Megatron does."""
+
+    @staticmethod
+    def forward(ctx, hidden, balance, weight):
+        ctx.weight = weight
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_full((), ctx.weight), None
+
+
+class Routed(nn.Linear):
+    how = "kept"
+
+    def forward(self, x):
+        hidden = super().forward(x).tanh()
+        self.balance = hidden.square().mean()
+        if self.how == "injected":
+            return Injected.apply(hidden, self.balance, pipeloom.stage_context().loss_weight)
+        if self.how == "added":
+            pipeloom.add_loss(self.balance)
+            pipeloom.report("balance", self.balance)
+            pipeloom.report("rows", len(x), "sum")
+        return hidden
+
+
+@pytest.mark.parametrize("how", ["injected", "added"])
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("on", ["cpu", "sim-c10d"])
+def test_every_stages_balance_loss_gets_the_steps_weight_and_scale(on, recompute, how):
+    @each_way(on=on)
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(Routed))
+        for part in parts:
+            part.how = how
+        stages = [Stage(part, recompute=recompute) for part in parts]
+        trainer = way.start(stages, share_loss=True)
+        for _ in range(2):
+            x, y = data(10 if way.interface == "executor" else 8)
+            wanted = mse(chain(reference, x), y)
+            balance = sum(part.balance for part in reference)
+            (8 * (wanted + balance)).backward()
+            trainer.step(x, target=y, options={"loss_scale": 8} if way.has_last else {})
+        assert_same_gradients(parts, reference, way.mine)
+        if how == "added":
+            for _ in range(2):
+                assert_close(trainer.loss, wanted + balance)
+                rows = balance.new_tensor(len(x) * way.size)
+                assert_close(trainer.metrics, {"balance": balance, "rows": rows})
+                trainer.evaluate(x, target=y)
+
+
+def test_a_weight_that_was_read_before_the_loss_proved_a_sum_is_refused():
+    @each_way()
+    def _(way):
+        parts = twins(way.size, lambda: linear(Routed))[0]
+        parts[0].how = "injected"
+        x, y = data(8)
+        with way.refuses("read loss_weight before the first loss"):
+            way.start_on_whole_batch(parts, lambda o, t: (o - t).square().sum()).step(x, target=y)
+
+
+def test_a_recomputed_last_stage_keeps_a_term_for_the_loss():
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(Routed))
+        x, y = data(8)
+        (mse(chain(reference, x), y) + reference[-1].balance).backward()
+        stages = [Stage(part, recompute=True) for part in parts]
+        way.start(stages, lambda o, t: mse(o, t) + parts[-1].balance).step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+@pytest.mark.parametrize("how", ["scaler", "loss_scale", "in the loss"])
+def test_every_rank_skips_a_step_in_which_one_overflows(how):
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size)
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+        scaler.scale(torch.zeros(()))
+        mine = nn.ModuleList(parts[index] for index in way.mine)
+        optimizer = torch.optim.SGD(mine.parameters(), 0.1)
+        wanted = torch.optim.SGD(nn.ModuleList(reference).parameters(), 0.1)
+        inside = how == "in the loss"
+        trainer = way.start(parts, (lambda o, t: scaler.scale(mse(o, t))) if inside else mse)
+        for overflows in (False, True, False):
+            x, y = data(8)
+            if overflows:
+                hook = parts[0][0].bias.register_hook(lambda gradient: gradient / 0)
+            else:
+                mse(chain(reference, x), y).backward()
+                wanted.step()
+            options = {"scaler": {"scaler": scaler}, "loss_scale": {"loss_scale": scaler.get_scale()}}
+            trainer.step(x, target=y, options=options.get(how))
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            wanted.zero_grad()
+            if overflows:
+                hook.remove()
+        assert scaler.get_scale() == 512
+        for index in way.mine:
+            assert_close(parts[index].state_dict(), reference[index].state_dict())
+
+
+def test_an_accumulation_is_weighed_scaled_and_clipped():
+    @each_way(4)
+    def _(way):
+        parts, reference = twins(way.size)
+        trainer = way.start(parts, data_parallel=way.replicas)
+        x, y = data(4, 2, 8)
+        mse(chain(reference, x), y).backward()
+        for part in range(4):
+            options = {"weight": 1 / 4, "loss_scale": 16, "reduce_gradients": part == 3}
+            options |= {"max_grad_norm": 0.01} if part == 3 else {}
+            trainer.step(x[part, way.replica], target=y[part, way.replica], options=options)
+        assert_close(trainer.norm, clip(reference, 0.01))
+        for weight in nn.ModuleList(reference).parameters():
+            weight.grad *= 16
+        assert_same_gradients(parts, reference, way.mine)
+
+
+class TakesLabels(nn.Linear):
+    is_last = False
+
+    def forward(self, x, labels):
+        return entropy(super().forward(x), labels) if self.is_last else super().forward(x)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_model_that_takes_its_labels_and_returns_the_loss(recompute):
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(TakesLabels))
+        parts[-1].is_last = reference[-1].is_last = True
+        stages = [Stage(part, recompute=recompute) for part in parts]
+        trainer = way.start_on_whole_batch(stages, lambda loss, _: loss)
+        x, labels = padded()
+        (wanted := chain(reference, x, labels=labels)).backward()
+        for call in trainer.evaluate, trainer.step, trainer.evaluate:
+            call(x, labels=labels)
+            if way.has_last:
+                assert len(trainer.losses) == 4
+                assert_close(trainer.loss, wanted)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+def test_what_the_loss_returns_beside_itself_comes_back_as_metrics():
+    def loss(output, labels):
+        accuracy = (output.argmax(-1) == labels).sum() / (labels >= 0).sum()
+        return entropy(output, labels), accuracy, {"one": 1}
+
+    @each_way(4)
+    def _(way):
+        parts, reference = twins(way.size)
+        x, labels = padded((6, 6, 5, 3, 2, 2, 1, 1, 3, 4, 2, 1))
+        wanted, accuracy, _ = loss(chain(reference, x), labels)
+        trainer = way.start_on_whole_batch(parts, loss, data_parallel=way.replicas, share_loss=True)
+        trainer.step(x.split(8)[way.replica], target=labels.split(8)[way.replica])
+        assert_close(trainer.loss, wanted)
+        assert_close(trainer.metrics, {"1": accuracy, "one": torch.ones(())})
+
+
+def test_an_added_loss_with_no_graph_is_refused():
+    @on_ranks(1)
+    def _(rank):
+        part = linear(Routed)
+        part.how = "added"
+        x, y = data(4)
+        with pytest.raises(RuntimeError, match="only inside a stage"):
+            part(x)
+        executor = Executor("gpipe:p=1,m=2", torch.no_grad()(part.forward), mse)
+        with pytest.raises(pipeloom.ExecutorError, match="use_reentrant=False"):
+            executor.step(Batch(x, target=y))
+
+
+def gathered(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def test_the_ranks_generators_stay_in_step_and_a_saved_one_resumes():
+    @each_way()
+    def _(way):
+        parts = twins(way.size)[0]
+        parts[0].append(nn.Dropout())
+        x, y = data(8)
+        saved = torch.get_rng_state()
+        runs = []
+        for _ in range(2):
+            torch.set_rng_state(saved)
+            trainer = way.start(parts, share_loss=True)
+            calls = trainer.step, trainer.evaluate, trainer.evaluate, trainer.step
+            runs.append([call(x, target=y).loss.item() for call in calls])
+            first, second = gathered(torch.randperm(32).tolist())
+            assert first == second
+        assert runs[0] == runs[1] and len(set(runs[0])) == 4
+
+
+@pytest.mark.parametrize("how", ["data_parallel", "ddp", "fsdp"])
+@pytest.mark.parametrize("seed", [None, 7])
+def test_stages_microbatches_replicas_and_calls_draw_apart(seed, how):
+    @each_way(4)
+    def _(way):
+        stages, draws = twins(way.size)[0], []
+        for index in way.mine:
+            stages[index].register_forward_hook(lambda *_: draws.append(torch.rand(()).item()))
+            if how == "ddp":
+                stages[index] = DistributedDataParallel(stages[index], process_group=way.replicas)
+            elif how == "fsdp":
+                fully_shard(stages[index], mesh=way.mesh())
+        replicas = way.replicas if how == "data_parallel" else None
+        trainer = way.start(stages, seed=seed, data_parallel=replicas)
+        x, y = data(8)
+        for call in trainer.step, trainer.evaluate, trainer.evaluate, trainer.step:
+            call(x, target=y)
+        assert len({draw for each in gathered(draws) for draw in each}) == 2 * 4 * 4 * way.size
