@@ -65,7 +65,8 @@ std::optional<FlightEntry> ReadEntry(const Slot& slot, int num_ranks,
   const auto is_rank = [&](int rank) { return rank >= 0 && rank < num_ranks; };
   if (slot.is_collective != 0) {
     const auto kind = static_cast<CollectiveKind>(slot.subject_kind);
-    if (kind > CollectiveKind::kReplicaMeeting || slot.num_ranks > Slot::kRanks ||
+    if (kind > CollectiveKind::kReplicaMeeting ||
+        slot.num_ranks > Slot::kRanks ||
         !std::all_of(slot.ranks, slot.ranks + slot.num_ranks, is_rank)) {
       return std::nullopt;
     }

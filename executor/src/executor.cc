@@ -228,9 +228,9 @@ absl::Status Executor::State::Start() {
   absl::Status disagreement;
   PIPELOOM_RETURN_IF_ERROR(
       Watched(/*first=*/true, "the start-up handshake", [&]() -> absl::Status {
-        absl::StatusOr<internal::Agreement> greeted = internal::GreetPipeline(
-            schedule, main.steady, stages, options, group->next_executor(),
-            streams);
+        absl::StatusOr<internal::Agreement> greeted =
+            internal::GreetPipeline(schedule, main.steady, stages, options,
+                                    group->next_executor(), streams);
         if (!greeted.ok()) {
           // Every rank of the pipeline has seen the same, so unless another
           // group waits for us, the transport can be left fit for another try.

@@ -241,8 +241,7 @@ void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
                                                   const Tensors& /*targets*/,
                                                   const StageContext& context) {
       return InPython([&] {
-        return (*loss)(ToList(outputs), context.microbatch)
-            .cast<at::Tensor>();
+        return (*loss)(ToList(outputs), context.microbatch).cast<at::Tensor>();
       });
     };
   }
@@ -403,8 +402,9 @@ void BindContext(py::module_& module) {
   module.def("report", [checked](const std::string& name,
                                  const at::Tensor& value, bool is_mean) {
     checked([&] {
-      Context().Report(name, value,
-                       is_mean ? MetricReduction::kMean : MetricReduction::kSum);
+      Context().Report(
+          name, value,
+          is_mean ? MetricReduction::kMean : MetricReduction::kSum);
     });
   });
 }
@@ -530,7 +530,8 @@ PYBIND11_MODULE(_executor, module) {
            [](Executor& self, bool interruptible) {
              Block(interruptible, self, [&] { return self.AlignWeights(); });
            })
-      .def_property_readonly("gradient_sum_bytes", &Executor::gradient_sum_bytes)
+      .def_property_readonly("gradient_sum_bytes",
+                             &Executor::gradient_sum_bytes)
       .def("forget_shapes", &Executor::ForgetShapes)
       .def("measure_costs", &Executor::MeasureCosts)
       .def("measured_costs",

@@ -184,19 +184,19 @@ TEST_P(TrainerCases, GradientsLiveWhereTheTrainerSays) {
 }
 
 TEST_P(TrainerCases, ShortGradientsAreSummedWithoutLoss) {
-  EXPECT_THAT(
-      OnRanks([](ExecutorOptions options, int) {
-        SmallRank job(Source(300), options);
-        for (const auto& entry : job.weights)
-          entry.second[0].set_data(entry.second[0].to(at::kBFloat16));
-        const absl::Status status = job.Steps(1);
-        // One by one, a sum of ones stops at 256.
-        for (const auto& entry : job.weights)
-          EXPECT_EQ(entry.second[0].grad()[0].item<double>(), 300);
-        EXPECT_EQ(job.executor().gradient_sum_bytes(), 16 * job.weights.size());
-        return status;
-      }),
-      Each(absl::OkStatus()));
+  EXPECT_THAT(OnRanks([](ExecutorOptions options, int) {
+                SmallRank job(Source(300), options);
+                for (const auto& entry : job.weights)
+                  entry.second[0].set_data(entry.second[0].to(at::kBFloat16));
+                const absl::Status status = job.Steps(1);
+                // One by one, a sum of ones stops at 256.
+                for (const auto& entry : job.weights)
+                  EXPECT_EQ(entry.second[0].grad()[0].item<double>(), 300);
+                EXPECT_EQ(job.executor().gradient_sum_bytes(),
+                          16 * job.weights.size());
+                return status;
+              }),
+              Each(absl::OkStatus()));
 }
 
 TEST_P(TrainerCases, ABranchHasAGradientOnlyInTheStepsThatUseIt) {
@@ -258,7 +258,8 @@ TEST_P(TrainerCases, ALossThatLaterDividesByOtherThingsIsRefused) {
     return CrossEntropy(
         out[0], context.step == 0 ? targets[0] : targets[0].clamp_min(0));
   };
-  for (Op& op : scenario.ops) op.batch = {Padded("a", {6, 6, 5, 3, 2, 2, 1, 1})};
+  for (Op& op : scenario.ops)
+    op.batch = {Padded("a", {6, 6, 5, 3, 2, 2, 1, 1})};
   EXPECT_THAT(Run(scenario).statuses, Contains(FailsWith("out of proportion")));
 }
 
@@ -280,13 +281,13 @@ TEST_P(TrainerCases, EveryStageKnowsItsWeightAndAddsLossesAndMetrics) {
       OnRanks([](ExecutorOptions options, int rank) {
         options.reduction = Reduction::kMean;
         options.share_loss = true;
-        SmallRank job(Source(), options,
-                      [](at::Tensor y, const StageContext& context) {
-                        EXPECT_EQ(context.loss_weight, 8.0 / 4 / 2);
-                        if (context.stage == 0) context.AddLoss(3 * y.sum());
-                        context.Report("rows", at::ones({}), MetricReduction::kSum);
-                        return y;
-                      });
+        SmallRank job(
+            Source(), options, [](at::Tensor y, const StageContext& context) {
+              EXPECT_EQ(context.loss_weight, 8.0 / 4 / 2);
+              if (context.stage == 0) context.AddLoss(3 * y.sum());
+              context.Report("rows", at::ones({}), MetricReduction::kSum);
+              return y;
+            });
         const bool is_last = job.weights.contains(2 * job.weights.size() - 1);
         const StepResult result = Must(job.executor().Step(
             job.batch, {.loss_scale = is_last ? 8.0 : 1.0, .weight = 0.5}));
@@ -301,17 +302,18 @@ TEST_P(TrainerCases, EveryStageKnowsItsWeightAndAddsLossesAndMetrics) {
 }
 
 TEST_P(TrainerCases, AnOverflowOnOneRankReachesAll) {
-  EXPECT_THAT(OnRanks([](ExecutorOptions options, int rank) {
-                SmallRank job(Source(), options);
-                if (rank == 0) {
-                  job.weights[0][0].register_hook(
-                      [](const at::Tensor& gradient) { return gradient / 0; });
-                }
-                EXPECT_OK(job.executor().Step(job.batch, {.loss_scale = 64}));
-                EXPECT_TRUE(job.weights[rank][0].grad().isnan().all().item<bool>());
-                return job.executor().Synchronize();
-              }),
-              Each(absl::OkStatus()));
+  EXPECT_THAT(
+      OnRanks([](ExecutorOptions options, int rank) {
+        SmallRank job(Source(), options);
+        if (rank == 0) {
+          job.weights[0][0].register_hook(
+              [](const at::Tensor& gradient) { return gradient / 0; });
+        }
+        EXPECT_OK(job.executor().Step(job.batch, {.loss_scale = 64}));
+        EXPECT_TRUE(job.weights[rank][0].grad().isnan().all().item<bool>());
+        return job.executor().Synchronize();
+      }),
+      Each(absl::OkStatus()));
 }
 
 TEST_P(TrainerCases, StagesDrawApartAndComputeSideBySide) {
@@ -320,24 +322,25 @@ TEST_P(TrainerCases, StagesDrawApartAndComputeSideBySide) {
   std::atomic<int> inside = 0;
   EXPECT_THAT(
       OnRanks([&](ExecutorOptions options, int) {
-        SmallRank job(Source(), options,
-                      [&](at::Tensor y, const StageContext& context) {
-                        // These two can only meet if neither excludes the other.
-                        if (context.step == 0 && y.is_cpu() &&
-                            context.stage + context.microbatch == 1) {
-                          ++inside;
-                          for (int i = 0; i < 5000 && inside < 2; ++i)
-                            std::this_thread::sleep_for(std::chrono::milliseconds(1));
-                          EXPECT_EQ(inside, 2);
-                        }
-                        const double draw = at::rand({}, y.options().dtype(at::kDouble)).item<double>();
-                        const std::lock_guard lock(mutex);
-                        EXPECT_TRUE(draws.insert(draw).second);
-                        return y;
-                      });
-        at::Generator generator = at::globalContext().defaultGenerator(job.batch.inputs[0].device());
-        if (!generator.device().is_cpu())
-          generator.set_current_seed(0);
+        SmallRank job(
+            Source(), options, [&](at::Tensor y, const StageContext& context) {
+              // These two can only meet if neither excludes the other.
+              if (context.step == 0 && y.is_cpu() &&
+                  context.stage + context.microbatch == 1) {
+                ++inside;
+                for (int i = 0; i < 5000 && inside < 2; ++i)
+                  std::this_thread::sleep_for(std::chrono::milliseconds(1));
+                EXPECT_EQ(inside, 2);
+              }
+              const double draw =
+                  at::rand({}, y.options().dtype(at::kDouble)).item<double>();
+              const std::lock_guard lock(mutex);
+              EXPECT_TRUE(draws.insert(draw).second);
+              return y;
+            });
+        at::Generator generator =
+            at::globalContext().defaultGenerator(job.batch.inputs[0].device());
+        if (!generator.device().is_cpu()) generator.set_current_seed(0);
         return job.Steps(2);
       }),
       Each(absl::OkStatus()));
@@ -384,22 +387,24 @@ TEST_P(TrainerCases, RecomputationLeavesBuffersAloneOrIsRefused) {
   recompute = true;
   EXPECT_TRUE(Agree(Run(scenario), expected));
   listed = false;
-  EXPECT_THAT(Run(scenario).statuses, Contains(FailsWith("gave other outputs")));
+  EXPECT_THAT(Run(scenario).statuses,
+              Contains(FailsWith("gave other outputs")));
 }
 
 TEST_P(TrainerCases, RanksThatDisagreeAreToldBothSides) {
-  const auto quarrel = [](const std::function<absl::Status(
-                              SmallRank&, SmallRank&, int)>& call) {
-    return OnRanks([&](const ExecutorOptions& options, int rank) {
-      SmallRank one(Source(), options);
-      SmallRank other(Source(), options);
-      return call(one, other, rank);
-    });
-  };
-  EXPECT_THAT(quarrel([](SmallRank& one, SmallRank& other, int rank) {
-                return (rank == 0 ? one : other).Steps(1);
-              }),
-              Each(FailsWith("rank 0 has executor 1, and rank 1 has executor 2")));
+  const auto quarrel =
+      [](const std::function<absl::Status(SmallRank&, SmallRank&, int)>& call) {
+        return OnRanks([&](const ExecutorOptions& options, int rank) {
+          SmallRank one(Source(), options);
+          SmallRank other(Source(), options);
+          return call(one, other, rank);
+        });
+      };
+  EXPECT_THAT(
+      quarrel([](SmallRank& one, SmallRank& other, int rank) {
+        return (rank == 0 ? one : other).Steps(1);
+      }),
+      Each(FailsWith("rank 0 has executor 1, and rank 1 has executor 2")));
   EXPECT_THAT(quarrel([](SmallRank& job, SmallRank&, int rank) {
                 return rank == 0 ? job.executor().Evaluate(job.batch).status()
                                  : job.Steps(1);
@@ -437,7 +442,8 @@ TEST_P(TrainerCases, EvaluationsOfAnySizeAndASideInputOfOneRow) {
     };
   });
   for (const int rows : {16, 12, 3})
-    scenario.ops.push_back({.batch = {RandomBatch("e", {rows})}, .evaluate = true});
+    scenario.ops.push_back(
+        {.batch = {RandomBatch("e", {rows})}, .evaluate = true});
   for (Op& op : scenario.ops)
     op.batch[0].side["positions"] = Random("positions", {1, kWidth});
   EXPECT_TRUE(Matches(scenario));
@@ -460,7 +466,8 @@ TEST_P(TrainerCases, OneOutputBufferAndAPermutedLayout) {
 }
 
 TEST(ForkTest, AChildDropsTheExecutorAndTheParentTrainsOn) {
-  SmallRank job("zb-v:p=1,m=2", {.transport = LocalCluster().make_group({0})[0]});
+  SmallRank job("zb-v:p=1,m=2",
+                {.transport = LocalCluster().make_group({0})[0]});
   EXPECT_OK(job.executor().Evaluate(job.batch));
   const pid_t child = fork();
   if (child == 0) {
@@ -490,15 +497,16 @@ TEST(HostWaitTest, LabelsAreCountedAndCheckedWithoutOne) {
     StageBuilder builder(rank, 2, device, nullptr);
     TiedAtTheEnds(builder);
     builder.stage.recompute = true;
-    const auto executor = Must(Executor::Create(
-        Must(LoadSchedule("1f1b:p=2,m=4")), {builder.stage},
-        {.loss = CrossEntropy,
-         .transport = pipelines[global / 2][rank],
-         .measure_costs = false,
-         .share_loss = true,
-         .data_parallel = twins[rank][global / 2]}));
+    const auto executor = Must(
+        Executor::Create(Must(LoadSchedule("1f1b:p=2,m=4")), {builder.stage},
+                         {.loss = CrossEntropy,
+                          .transport = pipelines[global / 2][rank],
+                          .measure_costs = false,
+                          .share_loss = true,
+                          .data_parallel = twins[rank][global / 2]}));
     const Batch host = Padded("a", {6, 5, 1, global / 2});
-    const Batch batch = {{host.inputs[0].to(device)}, {host.targets[0].to(device)}};
+    const Batch batch = {{host.inputs[0].to(device)},
+                         {host.targets[0].to(device)}};
     for (int step = 0; step < 4; ++step) {
       EXPECT_OK(executor->Step(batch, {.loss_scale = 2, .max_grad_norm = 1}));
       meeting.arrive_and_wait();

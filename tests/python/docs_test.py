@@ -1,11 +1,13 @@
 """Runs those Python samples of the manual that need ranks or variables set up for them."""
 
+import copy
 import json
 
 import pipeloom
 import torch
-from ranks import assert_same_gradients, chain, data, mse, on_ranks, twins
+from ranks import WIDTH, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
 from torch.distributed.pipelining import PipelineStage
+from torch.testing import assert_close
 
 from docs import manual
 
@@ -87,3 +89,58 @@ def test_the_changed_import_gives_the_same_gradients():
         (before, theirs), (after, ours) = modules
         assert (before, after) == ("torch", "pipeloom")
         assert_same_gradients(ours, theirs, [rank])
+
+
+def test_a_balance_loss_and_a_metric():
+    @on_ranks(2)
+    def _(rank):
+        router = run(manual.sample("balance"), pipeloom=pipeloom, torch=torch)["Router"]
+        parts, reference = twins(2, lambda: linear(router))
+        x, y = data(10)
+        hidden, balance, top = x, 0, 0
+        for part in reference:
+            scores = torch.nn.Linear.forward(part, hidden).softmax(-1)
+            balance, top = balance + scores.square().sum(-1).mean(), top + scores.amax(-1).mean()
+            hidden = hidden * scores
+        (mse(hidden, y) + 0.01 * balance).backward()
+        executor = pipeloom.Executor("1f1b:p=2,m=4", parts[rank], mse, share_loss=True)
+        assert_close(executor.step(pipeloom.Batch(x, target=y)).metrics, {"top score": top})
+        assert_same_gradients(parts, reference, [rank])
+
+
+def test_accumulation_with_clipping_and_mixed_precision():
+    @on_ranks(2)
+    def _(rank):
+        torch.set_default_dtype(torch.float32)
+        parts, reference = twins(2)
+        before = copy.deepcopy(parts[rank])
+        loss = torch.nn.CrossEntropyLoss()
+        x, labels = 30 * data(3, 24)[0], torch.randint(WIDTH, (3, 24))
+        labels[:, :5] = -100
+        # The second update overflows, and is skipped.
+        x[1, -1] = 1e6
+        optimizer = torch.optim.SGD(torch.nn.ModuleList(reference).parameters(), lr=0.1)
+        for index in 0, 2:
+            loss(chain(reference, x[index]), labels[index]).backward()
+            assert torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0) > 1
+            optimizer.step()
+            optimizer.zero_grad()
+        loader = [
+            [pipeloom.Batch(a, target=b) for a, b in zip(xs.split(8), ys.split(8), strict=True)]
+            for xs, ys in zip(x, labels, strict=True)
+        ]
+        sample = manual.sample("accumulate").replace("(device.type)", "(device.type, 256.0)")
+        scaler = run(
+            sample,
+            torch=torch,
+            device=torch.device("cpu"),
+            loader=loader,
+            executor=pipeloom.Executor("1f1b:p=2,m=4", parts[rank], loss),
+            optimizer=torch.optim.SGD(parts[rank].parameters(), lr=0.1),
+        )["scaler"]
+        assert scaler.get_scale() == 128
+        start, ours, wanted = (
+            torch.nn.utils.parameters_to_vector(each.parameters())
+            for each in (before, parts[rank], reference[rank])
+        )
+        assert (ours - wanted).norm() < 0.03 * (wanted - start).norm()

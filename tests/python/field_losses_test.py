@@ -154,7 +154,9 @@ def test_count_says_what_a_mean_is_over():
         x, labels = padded([6] * 8)
         loss = UNCLEAR["its own mask"]
         loss(chain(reference, x), labels).backward()
-        trainer = way.start(parts, loss, reduction="token_mean", count=lambda b: (b.target > 2).sum())
+        trainer = way.start(
+            parts, loss, reduction="token_mean", count=lambda b: (b.target > 2).sum()
+        )
         trainer.step(x, target=labels)
         assert_same_gradients(parts, reference, way.mine)
 
@@ -174,7 +176,10 @@ def test_a_batch_with_no_labels_adds_nothing():
     def _(way):
         parts, reference = twins(way.size)
         trainer = way.start(
-            parts, lambda o, t: entropy(o, t, reduction="sum"), reduction="per_token", share_loss=True
+            parts,
+            lambda o, t: entropy(o, t, reduction="sum"),
+            reduction="per_token",
+            share_loss=True,
         )
         x, labels = padded([0] * 8)
         assert trainer.step(x, target=labels, options={"token_count": 0}).loss == 0
@@ -278,7 +283,10 @@ def test_every_rank_skips_a_step_in_which_one_overflows(how):
             else:
                 mse(chain(reference, x), y).backward()
                 wanted.step()
-            options = {"scaler": {"scaler": scaler}, "loss_scale": {"loss_scale": scaler.get_scale()}}
+            options = {
+                "scaler": {"scaler": scaler},
+                "loss_scale": {"loss_scale": scaler.get_scale()},
+            }
             trainer.step(x, target=y, options=options.get(how))
             scaler.step(optimizer)
             scaler.update()

@@ -120,7 +120,10 @@ def test_an_excluded_weight_is_neither_averaged_nor_clipped():
         parts, reference = twins(way.size)
         own = torch.zeros((), requires_grad=True)
         trainer = way.start(
-            parts, lambda o, t: mse(o, t) + own * way.replica, data_parallel=way.replicas, exclude=[own]
+            parts,
+            lambda o, t: mse(o, t) + own * way.replica,
+            data_parallel=way.replicas,
+            exclude=[own],
         )
         check_clipped_steps(way, trainer, parts, reference)
         assert not way.has_last or own.grad == 2 * way.replica
@@ -454,9 +457,8 @@ def test_ddp_replicas_may_accumulate_over_unequal_numbers_of_steps(broadcasts):
                 parts[index], process_group=way.replicas, broadcast_buffers=broadcasts
             )
         trainer = way.start(stages)
-        for _ in range(4):
+        for x, y in [data(4, 8) for _ in range(4)]:
             assert trainer.executor.measured_costs is None
-            x, y = data(4, 8)
             (2 * mse(chain(reference, x), y)).backward()
             for part in range(1, 3 * way.replica):
                 with stages[way.mine[0]].no_sync(), stages[way.mine[-1]].no_sync():

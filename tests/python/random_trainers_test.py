@@ -74,7 +74,9 @@ def make_loss(kind, head):
     if kind == "module":
         return nn.CrossEntropyLoss()
     if kind == "by hand":
-        return lambda o, t: mean_over_labels(functional.cross_entropy(o, t, reduction="none"), t >= 0)
+        return lambda o, t: mean_over_labels(
+            functional.cross_entropy(o, t, reduction="none"), t >= 0
+        )
     return lambda o, t: functional.cross_entropy(head(o) if kind == "with a head" else o, t)
 
 
@@ -226,10 +228,10 @@ def test_random_trainers():
             groups = None if said else (way.group, way.replicas)
             if said:
                 causes = [each for each in REFUSALS if each in said]
-                assert causes and case.buffers in ("named", "hidden"), f"seed {seed}: {case}: {said}"
+                assert causes and case.buffers in ("named", "hidden"), (
+                    f"seed {seed}: {case}: {said}"
+                )
                 refusals[causes[0]] += 1
-                for group in way.group, way.replicas:
-                    dist.destroy_process_group(group)
         assert refusals.total() < seeds / 4 + 3
         if rank == 0:
             print(f"{seeds} seeds, refused: {dict(refusals)}", flush=True)

@@ -36,8 +36,8 @@ bool HalvesDiffer(absl::Span<const double> values, double tolerance) {
 
 absl::Status Audit::Require(const at::Tensor& values, Judge judge) {
   if (values.is_cpu()) {
-    return judge({values.const_data_ptr<double>(),
-                  static_cast<size_t>(values.numel())});
+    return judge(
+        {values.const_data_ptr<double>(), static_cast<size_t>(values.numel())});
   }
   parts_.push_back(values);
   next_.judges.emplace_back(values.numel(), std::move(judge));

@@ -87,8 +87,9 @@ bool AreClones(const Place& a, const Place& b) {
 
 absl::Status CheckForgottenTies(const Account& account, Transport& pipeline,
                                 Streams& streams) {
-  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<std::string> texts,
-                            AllGather(Fingerprints(account), pipeline, streams));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const std::vector<std::string> texts,
+      AllGather(Fingerprints(account), pipeline, streams));
   std::map<std::string, std::vector<Print>> stages;
   for (const std::string& text : texts) {
     const std::vector<std::string> fields =

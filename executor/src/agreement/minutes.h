@@ -23,7 +23,8 @@ class Minutes {
       : meeting_{.kind = kind}, recorder_(recorder) {}
 
   void BeginCall() { meeting_.subject = kNone; }
-  absl::Status Keep(const Call& call, const std::function<absl::Status()>& meet);
+  absl::Status Keep(const Call& call,
+                    const std::function<absl::Status()>& meet);
 
  private:
   Collective meeting_;
@@ -37,7 +38,8 @@ class Dissent {
   explicit Dissent(const char* member) : member_(member) {}
 
   using Wording = std::function<std::string(double)>;
-  void Check(const char* what, const Votes& votes, const Wording& word = Number);
+  void Check(const char* what, const Votes& votes,
+             const Wording& word = Number);
   const absl::Status& status() const { return status_; }
 
   static std::string Number(double value);

@@ -55,10 +55,11 @@ std::string PurposeName(double purpose) {
 
 absl::Status CheckSameCall(const Ballot& ballot) {
   Dissent dissent("rank");
-  dissent.Check("which of the group's executors they call, in the order of "
-                "their making",
-                ballot.votes[kExecutor],
-                [](double n) { return absl::StrCat("executor ", n); });
+  dissent.Check(
+      "which of the group's executors they call, in the order of "
+      "their making",
+      ballot.votes[kExecutor],
+      [](double n) { return absl::StrCat("executor ", n); });
   dissent.Check("the call", ballot.votes[kPurpose], PurposeName);
   dissent.Check("the step's number", ballot.votes[kStepNumber]);
   return dissent.status();

@@ -21,7 +21,8 @@ namespace pipeloom::internal {
 struct Standing {
   // The steps that its cost meter has timed, or kNone.
   int timed_steps = kNone;
-  // Its weights are others than in its last training step, or differently frozen.
+  // Its weights are others than in its last training step, or differently
+  // frozen.
   bool weights_changed = false;
 };
 

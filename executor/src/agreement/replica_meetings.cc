@@ -45,10 +45,9 @@ std::string OccasionName(double occasion) {
 
 void CastWeights(const Account& account, const Tensors& weights, int replica,
                  Ballot& ballot) {
-  ballot.votes[kNumWeights].Cast(
-      static_cast<double>(
-          std::ranges::count_if(weights, &at::Tensor::requires_grad)),
-      replica);
+  ballot.votes[kNumWeights].Cast(static_cast<double>(std::ranges::count_if(
+                                     weights, &at::Tensor::requires_grad)),
+                                 replica);
   ballot.votes[kWeightsDigest].Cast(AsVote(account.Digest(weights)), replica);
 }
 
@@ -80,9 +79,9 @@ absl::Status ReplicaMeetings::Connect(bool trains, Watchdog& watchdog) {
     if (!group->stream())
       PIPELOOM_RETURN_IF_ERROR(group->Connect(Forum::Links(group->size())));
     if (meets_ || !group->stream()) {
-      PIPELOOM_ASSIGN_OR_RETURN(
-          hosts, groups_.emplace_back(SharedGroup::Of(*group))
-                     ->ConnectHosts(*group, streams_, watchdog));
+      PIPELOOM_ASSIGN_OR_RETURN(hosts,
+                                groups_.emplace_back(SharedGroup::Of(*group))
+                                    ->ConnectHosts(*group, streams_, watchdog));
     }
     forums_.emplace_back(*group, hosts, streams_);
     size_ *= group->size();
@@ -213,7 +212,8 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
            (weight.has_storage() && weight.storage().nbytes() == 0);
   });
   const uint64_t digest = account_.Digest(unlisted);
-  const std::optional<uint64_t> agreed = std::exchange(unlisted_digest_, digest);
+  const std::optional<uint64_t> agreed =
+      std::exchange(unlisted_digest_, digest);
   if (!meets_ && agreed && agreed != digest) {
     return absl::FailedPreconditionError(
         "the weights that no stage lists or wraps have changed since the first "
@@ -226,15 +226,16 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
     ballot.votes[kOccasion].Cast(kClosing, replica);
     CastWeights(account_, unlisted, replica, ballot);
     if (call.has_last_stage && !weigher_.is_guess())
-      ballot.votes[kLearntBasis].Cast(static_cast<int>(weigher_.basis()), replica);
-    if (weigher_.is_guess())
-      ballot.votes[kStillGuesses].Cast(1, replica);
+      ballot.votes[kLearntBasis].Cast(static_cast<int>(weigher_.basis()),
+                                      replica);
+    if (weigher_.is_guess()) ballot.votes[kStillGuesses].Cast(1, replica);
     if (const auto ratio = weigher_.ratio())
       ballot.votes[kRatio].Cast(*ratio, replica);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
     const Votes& ratios = ballot.votes[kRatio];
-    if (ballot.votes[kLearntBasis].differ() || ratios.high > ratios.low * 1.0001)
+    if (ballot.votes[kLearntBasis].differ() ||
+        ratios.high > ratios.low * 1.0001)
       return AskForReduction("it divides by other things on other replicas");
     agree_on_basis_ = ballot.votes[kStillGuesses].empty();
     Dissent dissent("replica");

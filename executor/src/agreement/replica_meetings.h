@@ -42,9 +42,7 @@ class ReplicaMeetings {
   absl::Status CompareMetrics(const Call& call, const std::string& names);
 
   // Whether all replicas count the same thing.
-  bool agree_on_basis() const {
-    return forums_.empty() || agree_on_basis_;
-  }
+  bool agree_on_basis() const { return forums_.empty() || agree_on_basis_; }
 
   void Clear();
 

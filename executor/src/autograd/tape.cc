@@ -370,7 +370,8 @@ class Walk {
 
     // A post hook expects all of a node's gradients at once.
     std::optional<Product> product;
-    if (input_side && weight_side && node->post_hooks().empty()) product = AsProduct(*node);
+    if (input_side && weight_side && node->post_hooks().empty())
+      product = AsProduct(*node);
     const auto is_weight = [&](uint32_t edge) {
       return targets[edge] && !targets[edge]->input_side;
     };
@@ -383,14 +384,16 @@ class Walk {
       Sink*& stand_in = targets[i]->stand_in;
       if (is_weight(i) && !stand_in) {
         const NodePtr& target = edges[i].function;
-        cuts_.push_back({target, MakeNode<Sink>(*target, terms_.runs_foreign_code)});
+        cuts_.push_back(
+            {target, MakeNode<Sink>(*target, terms_.runs_foreign_code)});
         stand_in = cuts_.back().stand_in.get();
       }
       if (stand_in) Redirect(*node, i, stand_in->getptr());
       if (split) input_edges[i] = std::exchange(edges[i], Edge());
     }
     if (split) {
-      auto half = MakeNode<InputHalf>(node, *product, std::move(input_edges), terms_.runs_foreign_code);
+      auto half = MakeNode<InputHalf>(node, *product, std::move(input_edges),
+                                      terms_.runs_foreign_code);
       visit.stand_in = half.get();
       cuts_.push_back({node, half, half.get()});
     }

@@ -247,9 +247,9 @@ void Account::Admit(const at::Tensor& leaf, bool hooked) {
     const bool is_data = std::ranges::any_of(
         batch_leaves_,
         [&](const at::Tensor& each) { return each.is_same(leaf); });
-    known = &Add(leaf,
-                 {.role = is_data ? Leaf::Role::kData : Leaf::Role::kWeight},
-                 stage_);
+    known =
+        &Add(leaf, {.role = is_data ? Leaf::Role::kData : Leaf::Role::kWeight},
+             stage_);
   }
   Entry& entry = *known;
   if (std::exchange(entry.action, action_) == action_) return;

@@ -37,7 +37,8 @@ at::Tensor Sparsified(const at::Tensor& dense, int64_t sparse_dim) {
   at::Tensor touched = dense.ne(0).logical_or_(dense.signbit().logical_not_());
   if (sparse_dim < dense.dim()) touched = touched.flatten(sparse_dim).any(-1);
   return at::sparse_coo_tensor(touched.nonzero().t(), dense.index({touched}),
-                               dense.sizes(), dense.options().layout(at::kSparse))
+                               dense.sizes(),
+                               dense.options().layout(at::kSparse))
       .coalesce();
 }
 

@@ -49,7 +49,8 @@ struct Weights {
   // For each stage, the untied weights whose gradients are complete when it has
   // finished: one that two stages share goes to the one that finishes later.
   std::map<int, Tensors> finished_by;
-  // Those that another copy adds to the gradient norm, so that each counts once.
+  // Those that another copy adds to the gradient norm, so that each counts
+  // once.
   TensorSet counted_elsewhere;
 };
 

@@ -66,10 +66,10 @@ void Extras::Report(std::string_view name, const at::Tensor& value,
   names_ += reduction == MetricReduction::kMean ? 'm' : 's';
   names_.append(name).push_back('\n');
   // A copy from the host would wait for the device.
-  values_.push_back(value.is_cpu()
-                        ? at::full({1}, value.item<double>(),
-                                   at::dtype(at::kDouble).device(device))
-                        : value.detach().reshape(1).to(at::kDouble, false, true));
+  values_.push_back(
+      value.is_cpu() ? at::full({1}, value.item<double>(),
+                                at::dtype(at::kDouble).device(device))
+                     : value.detach().reshape(1).to(at::kDouble, false, true));
 }
 
 void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {

@@ -26,7 +26,9 @@ class Extras {
   void Unpack(Tensors& tensors, Labels& labels);
   void Pack(Tensors& tensors, Labels& labels) const;
   // How many tensors that adds.
-  int size() const { return (loss.defined() ? 1 : 0) + (names_.empty() ? 0 : 1); }
+  int size() const {
+    return (loss.defined() ? 1 : 0) + (names_.empty() ? 0 : 1);
+  }
 
   // These throw for what is not one number.
   void AddLoss(const at::Tensor& more, bool training);

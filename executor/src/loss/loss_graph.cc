@@ -66,8 +66,9 @@ bool IsReciprocal(double factor) {
 at::Tensor ConstantOf(nodes::MulBackward0& product) {
   if (product.should_compute_output(0) == product.should_compute_output(1))
     return {};
-  return Saved(product.should_compute_output(0) ? product.other_ : product.self_,
-               product);
+  return Saved(
+      product.should_compute_output(0) ? product.other_ : product.self_,
+      product);
 }
 
 template <typename... Types>
@@ -81,8 +82,8 @@ std::optional<int64_t> ReductionOf(Node& node) {
 // What lies between a term and the loss.
 struct Path {
   void Divide(const at::Tensor& tensor) {
-    term.factor = term.factor.defined() ? term.factor * tensor.detach()
-                                        : tensor.detach();
+    term.factor =
+        term.factor.defined() ? term.factor * tensor.detach() : tensor.detach();
     if (tensor.scalar_type() == at::kBFloat16) term.precision = 2e-2;
     if (tensor.scalar_type() == at::kHalf) term.precision = 2e-3;
   }
@@ -177,7 +178,8 @@ class Reader {
         nodes::SmoothL1LossBackward0, nodes::HuberLossBackward0,
         nodes::SoftMarginLossBackward0, nodes::MultiMarginLossBackward0,
         nodes::MultilabelMarginLossBackward0>(node);
-    const auto operand = std::ranges::find_if(node.next_edges(), &Edge::is_valid);
+    const auto operand =
+        std::ranges::find_if(node.next_edges(), &Edge::is_valid);
     if (operand == node.next_edges().end()) return false;
     if (!reduction && !operand->function->input_metadata(operand->input_nr)
                            .shape_as_dim_vector()
@@ -189,6 +191,8 @@ class Reader {
     if (reduction == at::Reduction::Mean) {
       path.term.count = SizeAt(*operand);
       path.term.first_divisor.reset();
+      path.term.over_selection =
+          IsOneOf(*operand->function, {"Index", "MaskedSelect"});
       AddMean(path);
     }
     return reduction.value_or(at::Reduction::None) != at::Reduction::None;
@@ -224,18 +228,17 @@ class Reader {
   }
 
   void ReadOperands(Node& node, Path path) {
-    const bool of_numbers =
-        std::ranges::all_of(node.next_edges(), [](const Edge& edge) {
-          return !edge.is_valid() || SizeAt(edge) == 1;
-        });
+    const bool of_numbers = std::ranges::all_of(
+        node.next_edges(),
+        [](const Edge& edge) { return !edge.is_valid() || SizeAt(edge) == 1; });
     if (!of_numbers || node.num_outputs() == 0 || !IsBuiltIn(node)) {
       others_ = true;
       return;
     }
-    path.nonlinear |= !IsOneOf(
-        node, {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "View",
-               "ReshapeAlias", "Squeeze", "Unsqueeze", "Select", "Mean", "Sum",
-               "NanToNum", "Where"});
+    path.nonlinear |=
+        !IsOneOf(node, {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias",
+                        "View", "ReshapeAlias", "Squeeze", "Unsqueeze",
+                        "Select", "Mean", "Sum", "NanToNum", "Where"});
     Descend(node, path);
   }
 
@@ -245,7 +248,8 @@ class Reader {
       if (edge.is_valid()) operands.push_back(edge.function.get());
     }
     const auto depends = [&](Node* each) { return DependsOnBatch(*each); };
-    const bool any = operands.size() > 1 && std::ranges::any_of(operands, depends);
+    const bool any =
+        operands.size() > 1 && std::ranges::any_of(operands, depends);
     for (Node* operand : operands) {
       Path next = path;
       next.constant |= any && !depends(operand);

@@ -21,6 +21,8 @@ struct MeanTerm {
   // For a sum that is divided by hand: its first divisor, or 0 if that is a
   // tensor.
   std::optional<double> first_divisor;
+  // It is over elements that a mask has picked.
+  bool over_selection = false;
   // For a cross entropy.
   bool over_labels = false;
   int64_t ignore_index = 0;

@@ -25,7 +25,8 @@ void CallOutcome::Reduce(Call& call) {
     result.loss = weigher_.Total(result.microbatch_losses);
   }
   reduced_ = metrics_.Reduce(weigher_);
-  for (const auto& entry : reduced_) absl::StrAppend(&names_, entry.first, "\n");
+  for (const auto& entry : reduced_)
+    absl::StrAppend(&names_, entry.first, "\n");
 }
 
 const at::Tensor& CallOutcome::Buffer(const Call& call) {
@@ -52,7 +53,8 @@ void CallOutcome::Finish(Call& call) {
   if (buffer_.defined()) {
     const at::Tensor mass = buffer_[kMass];
     const at::Tensor means = buffer_ / mass.where(mass > 0, 1);
-    call.result.loss = buffer_[kLoss].where(buffer_[kIsTotal] > 0, means[kLoss]);
+    call.result.loss =
+        buffer_[kLoss].where(buffer_[kIsTotal] > 0, means[kLoss]);
     int slot = kFirstMetric;
     for (const absl::string_view line :
          absl::StrSplit(names_, '\n', absl::SkipEmpty())) {

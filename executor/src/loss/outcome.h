@@ -1,4 +1,5 @@
-// A call's loss and metrics, from the microbatches to every rank that wants them.
+// A call's loss and metrics, from the microbatches to every rank that wants
+// them.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_OUTCOME_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_OUTCOME_H_
@@ -37,8 +38,8 @@ class CallOutcome {
   Metrics metrics_;
   std::map<std::string, at::Tensor> reduced_;
   std::string names_;
-  // The mass, whether the loss is a total, the loss and the metrics. Means are multiplied
-  // by the mass.
+  // The mass, whether the loss is a total, the loss and the metrics. Means are
+  // multiplied by the mass.
   at::Tensor buffer_;
 };
 

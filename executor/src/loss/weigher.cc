@@ -83,10 +83,10 @@ absl::StatusOr<std::optional<double>> CommonRatio(
     if (each.has_factor) factors.remove_prefix(1);
     const double count = counts[each.microbatch];
     // A divisor is often kept from being 0.
-    if (count == 0 ? divisor <= 1
-                   : IsNear(ratios.emplace(each.term, divisor / count)
-                                .first->second,
-                            divisor / count, each.precision)) {
+    if (count == 0
+            ? divisor <= 1
+            : IsNear(ratios.emplace(each.term, divisor / count).first->second,
+                     divisor / count, each.precision)) {
       continue;
     }
     return AskForReduction(absl::StrFormat(
@@ -102,7 +102,8 @@ absl::StatusOr<std::optional<double>> CommonRatio(
 absl::Status AskForReduction(const std::string& why) {
   return absl::InvalidArgumentError(absl::StrCat(
       "cannot tell how the loss function would weigh the whole batch: ", why,
-      ". Set `reduction`: \"mean\" for a mean over rows, \"token_mean\" for one "
+      ". Set `reduction`: \"mean\" for a mean over rows, \"token_mean\" for "
+      "one "
       "over labels or over what `count` gives, \"sum\", \"per_token\" or "
       "\"microbatch_mean\""));
 }
@@ -220,9 +221,10 @@ void Weigher::Adopt(const Tally& tally, const Call& call, double input_rows) {
   is_guess_ = tally.is_guess;
   on_device_ = tally.on_device;
   active_ = call.active;
-  fixed_ = options_.reduction == Reduction::kMicrobatchMean && call.has_last_stage
-               ? 1.0 / active_
-               : tally.weight;
+  fixed_ =
+      options_.reduction == Reduction::kMicrobatchMean && call.has_last_stage
+          ? 1.0 / active_
+          : tally.weight;
   was_read_ = guessed_wrong_ = false;
   output_rows_.reset();
   observed_.assign(size_, {});
@@ -263,8 +265,8 @@ double Weigher::Read(int microbatch) {
 
 at::Tensor Weigher::Seed(int microbatch, const at::Tensor& loss) const {
   if (!on_device_) return at::full_like(loss, scale_ * HostWeight(microbatch));
-  return at::full_like(loss, scale_).mul_(
-      (device_counts_[microbatch] / device_total_).nan_to_num_(0));
+  return at::full_like(loss, scale_)
+      .mul_((device_counts_[microbatch] / device_total_).nan_to_num_(0));
 }
 
 absl::Status Weigher::Learn(const LossShape& shape, int microbatch,
@@ -295,10 +297,12 @@ absl::Status Weigher::Learn(const LossShape& shape, int microbatch,
     const double divisor =
         term.count * (of_data ? term.factor.item<double>() : 1);
     // An empty microbatch shows nothing.
-    if (divisor == 0 || (of_data && count(kLabels) == 0)) return absl::OkStatus();
+    if (divisor == 0 || (of_data && count(kLabels) == 0))
+      return absl::OkStatus();
     const auto order =
-        of_data ? std::array{kLabels, kShiftedLabels, kElements, kRows}
-                : std::array{kElements, kRows, kLabels, kShiftedLabels};
+        of_data || term.over_selection
+            ? std::array{kLabels, kShiftedLabels, kElements, kRows}
+            : std::array{kElements, kRows, kLabels, kShiftedLabels};
     const auto find = [&](double number) {
       return std::ranges::find_if(order, [&](Basis basis) {
         return IsNear(number, count(basis), term.precision);
@@ -331,7 +335,8 @@ absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
         "token_count is needed for the reduction per token");
   }
   if (const auto rows = RowsOf(outputs); rows && assumes_equal_rows_) {
-    if (const int64_t earlier = output_rows_.value_or(*rows); earlier != *rows) {
+    if (const int64_t earlier = output_rows_.value_or(*rows);
+        earlier != *rows) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "microbatches have %d and %d rows, and a mean loss cannot weigh them "
           "without targets or inputs on this rank",
@@ -352,11 +357,12 @@ absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
   }
   if (is_guess_) {
     const bool has_output = !outputs.empty() && outputs[0].defined();
-    PIPELOOM_RETURN_IF_ERROR(Learn(
-        shape, microbatch,
-        has_output ? static_cast<double>(outputs[0].numel()) : 0, call));
+    PIPELOOM_RETURN_IF_ERROR(
+        Learn(shape, microbatch,
+              has_output ? static_cast<double>(outputs[0].numel()) : 0, call));
   } else if ((shape.kind == LossShape::Kind::kSum) != (basis_ == Basis::kSum)) {
-    return AskForReduction("it is a sum in some microbatches and not in others");
+    return AskForReduction(
+        "it is a sum in some microbatches and not in others");
   }
   // Then it is right to take it for a mean only if rows and labels agree.
   if (shape.kind == LossShape::Kind::kOpaque)
@@ -390,20 +396,20 @@ absl::Status Weigher::Verify() {
   at::Tensor values =
       factors.empty() ? at::empty({0}, at::kDouble) : at::cat(factors);
   if (compares) values = values.cpu();
-  return audit_.Require(
-      values, [=, this, on_device = on_device_,
-               counts = counts()](absl::Span<const double> known) {
-        const auto ratio = CommonRatio(
-            divisors, known, on_device ? known.last(counts.size()) : counts,
-            exact);
-        if (compares && ratio.ok()) ratio_ = *ratio;
-        return ratio.status();
-      });
+  return audit_.Require(values, [=, this, on_device = on_device_,
+                                 counts =
+                                     counts()](absl::Span<const double> known) {
+    const auto ratio = CommonRatio(
+        divisors, known, on_device ? known.last(counts.size()) : counts, exact);
+    if (compares && ratio.ok()) ratio_ = *ratio;
+    return ratio.status();
+  });
 }
 
 at::Tensor Weigher::Weighted(const Tensors& values, bool by_count) const {
   const at::Tensor& model = *std::ranges::find_if(values, &at::Tensor::defined);
-  const c10::ScalarType type = at::promote_types(model.scalar_type(), at::kFloat);
+  const c10::ScalarType type =
+      at::promote_types(model.scalar_type(), at::kFloat);
   Tensors all(values.begin(), values.begin() + active_);
   for (at::Tensor& each : all) {
     if (!each.defined()) each = at::zeros_like(model);

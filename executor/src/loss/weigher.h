@@ -65,7 +65,8 @@ class Weigher {
   // The gradient from which `loss`'s backward starts.
   at::Tensor Seed(int microbatch, const at::Tensor& loss) const;
 
-  // Shows it a loss, for which the function made the nodes from `first_node` on.
+  // Shows it a loss, for which the function made the nodes from `first_node`
+  // on.
   absl::Status Observe(int microbatch, const at::Tensor& loss,
                        const Tensors& outputs, uint64_t first_node,
                        const Call& call);
@@ -102,8 +103,8 @@ class Weigher {
   at::Tensor LabelCount(const Batch& batch, bool shifted) const;
   void CountLabels(const Call& call, Basis basis, bool may_stay);
   void AddUp();
-  absl::Status Learn(const LossShape& shape, int microbatch,
-                     double output_size, const Call& call);
+  absl::Status Learn(const LossShape& shape, int microbatch, double output_size,
+                     const Call& call);
   // Those that are not defined count as 0.
   at::Tensor Weighted(const Tensors& values, bool by_count) const;
 

@@ -25,7 +25,8 @@ Layout GradientLayout(const Layout& activations) {
   for (size_t i = 0; i < layout.size(); ++i) {
     const TensorSpec& spec = activations[i];
     if (spec.requires_grad)
-      layout[i] = {.dtype = spec.dtype, .sizes = spec.sizes, .order = spec.order};
+      layout[i] = {
+          .dtype = spec.dtype, .sizes = spec.sizes, .order = spec.order};
   }
   return layout;
 }

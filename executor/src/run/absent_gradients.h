@@ -1,5 +1,5 @@
-// Under static shapes a gradient that does not exist still travels, as a filler,
-// and its receiver must learn that it is one.
+// Under static shapes a gradient that does not exist still travels, as a
+// filler, and its receiver must learn that it is one.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_RUN_ABSENT_GRADIENTS_H_
 #define PIPELOOM_EXECUTOR_SRC_RUN_ABSENT_GRADIENTS_H_
@@ -17,7 +17,8 @@ at::Tensor MakeFiller(const TensorSpec& spec, c10::Device device);
 // Waits for the device, unless `tensor` is on the CPU.
 bool IsFiller(const at::Tensor& tensor);
 
-// To go from host to host: a byte for each tensor, which is 0 if it is undefined.
+// To go from host to host: a byte for each tensor, which is 0 if it is
+// undefined.
 at::Tensor PresenceOf(const Tensors& tensors);
 
 }  // namespace pipeloom::internal

@@ -19,8 +19,8 @@ class Splitter {
 
   // Calls `put(microbatch, piece)` for each piece of `tensor`.
   template <typename Put>
-  absl::Status Split(const at::Tensor& tensor, const std::string& name,
-                     Put put, bool may_broadcast = false) {
+  absl::Status Split(const at::Tensor& tensor, const std::string& name, Put put,
+                     bool may_broadcast = false) {
     if (!tensor.defined() || tensor.dim() == 0 ||
         (may_broadcast && tensor.size(0) == 1)) {
       for (int index = 0; index < count_; ++index) put(index, tensor);

@@ -55,7 +55,8 @@ std::optional<int64_t> RowsOf(const Batch& batch) {
   std::optional<int64_t> rows = RowsOf(batch.targets);
   if (!rows) rows = RowsOf(batch.inputs);
   if (rows) return rows;
-  for (const auto& entry : batch.side) rows = std::max(rows, RowsOf({entry.second}));
+  for (const auto& entry : batch.side)
+    rows = std::max(rows, RowsOf({entry.second}));
   return rows;
 }
 

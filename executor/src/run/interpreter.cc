@@ -44,8 +44,9 @@ Interpreter::Interpreter(const Schedule& schedule,
                 Forum(*options.transport, hosts, streams), weigher_, recorder),
       replicas_(options, agreement, account_, weigher_, audit_, streams,
                 recorder),
-      environment_{schedule, index_.graph(),     options, mailbox_, account_,
-                   weigher_, outcome_.metrics(), random_, audit_,   streams.device()},
+      environment_{
+          schedule, index_.graph(),     options, mailbox_, account_,
+          weigher_, outcome_.metrics(), random_, audit_,   streams.device()},
       runners_(schedule.num_stages()),
       shapes_(schedule.num_ranks(), agreement.host_channel ? hosts : nullptr,
               streams),
@@ -75,7 +76,8 @@ absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
     standing.weights_changed = std::exchange(weights_digest_, digest) != digest;
     weigher_.AllowDevice(has_trained_ && !weigher_.is_guess() &&
                          agreement_.last_stage_has_replicas &&
-                         replicas_.agree_on_basis() && !meetings_.wants_weights());
+                         replicas_.agree_on_basis() &&
+                         !meetings_.wants_weights());
   }
   PIPELOOM_RETURN_IF_ERROR(meetings_.Open(call, program, standing));
   weigher_.SetScale(call.training ? call.options.loss_scale *
@@ -129,11 +131,11 @@ absl::Status Interpreter::CloseCompute(Call& call) {
     side_inputs_reached_ = batch_tape_.value().Backward(DivisorOf(call));
     batch_tape_.reset();
     PIPELOOM_RETURN_IF_ERROR(account_.EndAction());
-    const char* const purpose =
-        TakesNorm(call)                     ? "the gradient norm"
-        : DivisorOf(call) != 1              ? "scale_grads"
-        : options_.data_parallel != nullptr ? "the average over replicas"
-                                            : nullptr;
+    const char* const purpose = TakesNorm(call)        ? "the gradient norm"
+                                : DivisorOf(call) != 1 ? "scale_grads"
+                                : options_.data_parallel != nullptr
+                                    ? "the average over replicas"
+                                    : nullptr;
     PIPELOOM_RETURN_IF_ERROR(account_.CheckGradientsAreKnown(purpose));
     PIPELOOM_RETURN_IF_ERROR(weigher_.Verify());
     PIPELOOM_RETURN_IF_ERROR(replicas_.Close(call));
@@ -304,7 +306,8 @@ absl::Status Interpreter::RunCompute(const Action& action, Call& call) {
     // The result of an asynchronous collective is a subclass that waits at its
     // first use, which must not come after the fence.
     for (const at::Tensor& tensor : tensors) {
-      if (agreement_.fence == Fence::kAll && IsSubclass(tensor)) tensor.detach().clone();
+      if (agreement_.fence == Fence::kAll && IsSubclass(tensor))
+        tensor.detach().clone();
     }
     return status;
   }));

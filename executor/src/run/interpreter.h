@@ -47,8 +47,8 @@ class Interpreter {
 
   // Agrees on the call with the other ranks and replicas.
   absl::Status Open(Program& program, Call& call, int timed_steps);
-  // Then issues this rank's steps of the program's next Plan. An error names the
-  // rank and the place, and leaves buffers in flight: abort, then Clear().
+  // Then issues this rank's steps of the program's next Plan. An error names
+  // the rank and the place, and leaves buffers in flight: abort, then Clear().
   absl::Status Run(Program& program, Call& call);
   void Clear();
 

@@ -62,7 +62,8 @@ std::vector<int64_t> Encode(const Layout& layout) {
   std::vector<int64_t> words = {0};
   for (const TensorSpec& spec : layout) {
     words.insert(words.end(),
-                 {static_cast<int64_t>(spec.dtype), (spec.requires_grad ? 1 : 0) + (spec.order.empty() ? 0 : 2),
+                 {static_cast<int64_t>(spec.dtype),
+                  (spec.requires_grad ? 1 : 0) + (spec.order.empty() ? 0 : 2),
                   std::ssize(spec.sizes), std::ssize(spec.label)});
     words.insert(words.end(), spec.sizes.begin(), spec.sizes.end());
     words.insert(words.end(), spec.order.begin(), spec.order.end());
@@ -93,9 +94,11 @@ absl::StatusOr<Layout> Decode(absl::Span<const int64_t> words) {
     if (label > words.size() || words[3] > 8 * (words.size() - label))
       return garbled();
     const absl::Span<const int64_t> sizes = words.subspan(4, words[2]);
-    const absl::Span<const int64_t> order = words.subspan(4 + words[2], ordered);
+    const absl::Span<const int64_t> order =
+        words.subspan(4 + words[2], ordered);
     if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0; }) ||
-        std::ranges::any_of(order, [&](size_t dim) { return dim >= ordered; })) {
+        std::ranges::any_of(order,
+                            [&](size_t dim) { return dim >= ordered; })) {
       return garbled();
     }
     layout.push_back(

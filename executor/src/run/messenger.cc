@@ -153,7 +153,8 @@ void Messenger::LearnGradientLayouts() {
   for (const PlanStep& step : plan_->ranks[rank_].steps) {
     const ActionKind kind = step.action.kind;
     if (step.kind != StepKind::kTransfer ||
-        (kind != ActionKind::kSendBackward && kind != ActionKind::kRecvBackward))
+        (kind != ActionKind::kSendBackward &&
+         kind != ActionKind::kRecvBackward))
       continue;
     const Message back = step.action.message();
     LayoutOf(step.action) = GradientLayout(program_->layouts[index_(
@@ -227,7 +228,8 @@ absl::Status Messenger::ExchangeShapes(const PlanStep& step) {
 
 at::Tensor Messenger::NewBuffer(const TensorSpec& spec) const {
   if (!spec.defined()) return {};
-  return at::empty(SizesInMemory(spec), at::dtype(spec.dtype).device(streams_.device()));
+  return at::empty(SizesInMemory(spec),
+                   at::dtype(spec.dtype).device(streams_.device()));
 }
 
 // Shapes that go from host to host come only with their transfer. To overlap

@@ -1,5 +1,5 @@
-// Gives each forward random numbers of its own, and keeps the caller's generators
-// from depending on what this rank's stages draw.
+// Gives each forward random numbers of its own, and keeps the caller's
+// generators from depending on what this rank's stages draw.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_RUN_RANDOM_NUMBERS_H_
 #define PIPELOOM_EXECUTOR_SRC_RUN_RANDOM_NUMBERS_H_
@@ -32,7 +32,8 @@ class RandomNumbers {
                 const Watchdog& watchdog);
   ~RandomNumbers();
 
-  // Draws from the generators, and at its end puts them back to just after that.
+  // Draws from the generators, and at its end puts them back to just after
+  // that.
   class CallScope {
    public:
     CallScope(RandomNumbers& numbers, const Call& call);

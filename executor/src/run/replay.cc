@@ -23,8 +23,9 @@ bool IsCopied(const at::Tensor& buffer) {
 }
 
 at::Tensor OutputSample(const at::Tensor& output) {
-  return output.defined() && output.is_floating_point() && !IsSubclass(output) &&
-                 output.layout() == at::kStrided && !output.is_nested()
+  return output.defined() && output.is_floating_point() &&
+                 !IsSubclass(output) && output.layout() == at::kStrided &&
+                 !output.is_nested()
              ? SampleOf(output, 256)
              : at::Tensor();
 }

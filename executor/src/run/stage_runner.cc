@@ -164,7 +164,8 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
                                action.kind == ActionKind::kBackwardWeight;
   if (adds_to_weights)
     weight_passes_ = (weight_passes_ + 1) % env_.schedule.num_microbatches;
-  env_.account.BeginAction(stage_.index, adds_to_weights && weight_passes_ == 0);
+  env_.account.BeginAction(stage_.index,
+                           adds_to_weights && weight_passes_ == 0);
   if (action.kind == ActionKind::kForward) {
     PIPELOOM_RETURN_IF_ERROR(Forward(action.microbatch, call, tensors));
     return env_.account.EndAction();
@@ -260,7 +261,8 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
     }
   }
   if (HasLoss(tensors, call))
-    PIPELOOM_RETURN_IF_ERROR(RunLoss(activation, context, uncut, call, tensors));
+    PIPELOOM_RETURN_IF_ERROR(
+        RunLoss(activation, context, uncut, call, tensors));
   if (microbatch < call.active) env_.metrics.Add(extras, microbatch, count);
   extras = {};
   return absl::OkStatus();
@@ -295,7 +297,8 @@ absl::Status StageRunner::RunLoss(Activation& activation,
   }
   // If the model has computed the loss, the graph to read is the stage's.
   at::Tensor to_read = loss;
-  for (size_t index = 0; index < std::min(uncut.size(), tensors.size()); ++index) {
+  for (size_t index = 0; index < std::min(uncut.size(), tensors.size());
+       ++index) {
     if (loss.is_same(tensors[index])) to_read = uncut[index];
   }
   PIPELOOM_RETURN_IF_ERROR(env_.weigher.Observe(context.microbatch, to_read,

@@ -202,14 +202,15 @@ void DescribeTies(const std::vector<Stage>& stages,
   for (const Stage& stage : stages) {
     for (const auto& [name, weight] : stage.tied) {
       std::string text = ToString(SpecOf(weight));
-      if (const auto type = weight.requires_grad() ? weight.grad_dtype()
-                                                   : std::nullopt;
+      if (const auto type =
+              weight.requires_grad() ? weight.grad_dtype() : std::nullopt;
           type && type != weight.scalar_type()) {
         absl::StrAppend(&text, " of ", c10::toString(*type));
       }
       const std::string sharding = Describe(weight, {}, options).sharding;
-      mine.push_back({"tied", name, absl::StrCat(stage.index),
-                      sharding.empty() ? text : absl::StrCat(text, ", ", sharding)});
+      mine.push_back(
+          {"tied", name, absl::StrCat(stage.index),
+           sharding.empty() ? text : absl::StrCat(text, ", ", sharding)});
     }
   }
 }
@@ -250,7 +251,8 @@ void ChooseHowToRun(const std::vector<Greeting>& greetings,
       said.contains("replicas") || agreement.num_replicas > 1;
   agreement.can_measure = !said.contains("no clock") &&
                           schedule.num_ranks() > 1 && !HasMessages(schedule);
-  agreement.replicas_apart = said.contains("replicas") && !HasBackward(schedule);
+  agreement.replicas_apart =
+      said.contains("replicas") && !HasBackward(schedule);
   agreement.measures =
       agreement.can_measure &&
       options.measure_costs.value_or(!agreement.replicas_apart &&
@@ -360,8 +362,8 @@ absl::Status GreetGroups(const Plan& plan, const Tensors& weights,
     greeting.push_back(Setting("whether the loss weighs replicas",
                                agreement.weighs_replicas ? "yes" : "no"));
     if (&group.transport == options.data_parallel.get()) {
-      greeting.push_back(
-          Setting("the number of weights and buffers", absl::StrCat(weights.size())));
+      greeting.push_back(Setting("the number of weights and buffers",
+                                 absl::StrCat(weights.size())));
       for (int index = 0; index < weights.size(); ++index) {
         greeting.push_back(Setting(absl::StrCat("weight ", index),
                                    ToString(SpecOf(weights[index]))));

@@ -63,8 +63,8 @@ absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
 absl::Status GreetTies(const std::vector<Stage>& stages,
                        const ExecutorOptions& options, Streams& streams);
 
-// Compares settings over the coupled groups, whose members must also be the same rank of
-// their pipelines. Replicas must have weights of one shape.
+// Compares settings over the coupled groups, whose members must also be the
+// same rank of their pipelines. Replicas must have weights of one shape.
 absl::Status GreetGroups(const Plan& plan, const Tensors& weights,
                          const Agreement& agreement,
                          const ExecutorOptions& options, Streams& streams);

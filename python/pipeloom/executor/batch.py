@@ -83,7 +83,9 @@ def with_tensors(
     for name, value in _nested(values):
         old, rebuild = flatten(value)
         if old:
-            rebuilt[name] = rebuild([named.get(f"{prefix}{name}[{i}]", t) for i, t in enumerate(old)])
+            rebuilt[name] = rebuild(
+                [named.get(f"{prefix}{name}[{i}]", t) for i, t in enumerate(old)]
+            )
     return rebuilt
 
 

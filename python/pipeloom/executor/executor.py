@@ -380,8 +380,7 @@ class Executor:
             "transport": connect(group, carries_messages=True),
             "data_parallel": connect(options.get("data_parallel")),
             "shard_groups": [
-                (connect(each.group), each.replicated)
-                for each in options.get("shard_groups", ())
+                (connect(each.group), each.replicated) for each in options.get("shard_groups", ())
             ],
             "stage_groups": [
                 (

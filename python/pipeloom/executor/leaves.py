@@ -23,7 +23,10 @@ def _named(module: nn.Module, suffix: str = "") -> Iterator[tuple[int, tuple[str
 
 class Leaves:
     def __init__(
-        self, runners: Mapping[int, Runner], gradient_of: GradientOf, exclude: Iterable[torch.Tensor]
+        self,
+        runners: Mapping[int, Runner],
+        gradient_of: GradientOf,
+        exclude: Iterable[torch.Tensor],
     ) -> None:
         self._runners = runners
         self._gradient_of = gradient_of
@@ -41,7 +44,7 @@ class Leaves:
         if isinstance(runner.loss_fn, nn.Module):
             # Beside wrappers, weights that are left to be found get averaged.
             wrapped = any(each.wrappers for each in self._runners.values())
-            averaged = {id(each) for each in runner.wrappers.weights()} 
+            averaged = {id(each) for each in runner.wrappers.weights()}
             weights += (w for w in runner.loss_fn.parameters() if not wrapped or id(w) in averaged)
         weights = [each for each in weights if not nn.parameter.is_lazy(each)]
         weights += (each._unsharded_param for each in runner.wrappers.gathered())

@@ -28,7 +28,7 @@ def take_loss(result: object) -> torch.Tensor:
     loss = named.pop("loss", None)
     if not isinstance(loss, torch.Tensor):
         raise TypeError(
-            'the loss function must return a tensor, a tuple that starts with one or a dict with '
+            "the loss function must return a tensor, a tuple that starts with one or a dict with "
             f'one as "loss", not this {type(result).__name__}'
         )
     for name, value in named.items():

@@ -11,7 +11,9 @@ from torch.utils import _pytree as pytree
 # A microbatch's positional inputs, keyword inputs and target.
 Part = tuple[tuple[Any, ...], dict[str, Any], Any]
 
-_REMEDY = "wrap it in pipeloom.Whole if every microbatch needs all of it, or split the batch yourself"
+_REMEDY = (
+    "wrap it in pipeloom.Whole if every microbatch needs all of it, or split the batch yourself"
+)
 
 
 @dataclasses.dataclass(frozen=True)

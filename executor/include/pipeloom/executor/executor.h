@@ -21,8 +21,9 @@
 namespace pipeloom {
 
 // Every rank makes the same calls in the same order, from one thread at a time.
-// Ranks that do not are told so. No exception escapes. Once a call has failed, the transports are aborted, the
-// gradients are not to be trusted, and every later call returns that error.
+// Ranks that do not are told so. No exception escapes. Once a call has failed,
+// the transports are aborted, the gradients are not to be trusted, and every
+// later call returns that error.
 class Executor {
  public:
   // `stages` are those that `schedule` places on the transport's rank, in any

@@ -107,7 +107,8 @@ enum class CollectiveKind : uint8_t {
   // Pools measured costs over all of an executor's groups. Hooks and flight
   // records show it, but it is in no Plan.
   kCosts,
-  // The hosts of a pipeline compare their calls, and then those of its replicas.
+  // The hosts of a pipeline compare their calls, and then those of its
+  // replicas.
   // The subject counts a call's meetings. Only flight records show these.
   kMeeting,
   kReplicaMeeting,
