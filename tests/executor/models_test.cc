@@ -373,6 +373,7 @@ TEST(DataParallelTest, LargeSparseAndPartlyUsedGradientsAreAveraged) {
         Must(LoadSchedule("1f1b:p=1,m=1")),
         {{0, forward, {large, table, expert}}},
         {.loss = [](const Tensors& out, const Tensors&) { return out[0]; },
+         .reduction = Reduction::kMean,
          .data_parallel = replicas[replica]}));
     EXPECT_EQ(large.max().item<float>(), 1);
     ASSERT_OK(executor->Step({{at::full({1}, replica, at::kLong)}}));

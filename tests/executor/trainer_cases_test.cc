@@ -117,8 +117,9 @@ TEST_P(TrainerCases, WeightsThatAreNotListedAreClippedAndAveraged) {
   EXPECT_TRUE(Matches(scenario));
 }
 
+thread_local at::Tensor head;
+
 TEST_P(TrainerCases, TheLossesOwnWeightIsClipped) {
-  static thread_local at::Tensor head;
   Scenario scenario = With([](StageBuilder& builder) {
     DenseStage(builder);
     if (!builder.last()) return;
@@ -141,16 +142,17 @@ TEST_P(TrainerCases, AForgottenTieIsRefused) {
               Each(FailsWith("weight 1 of stage 0 and weight 1 of stage")));
 }
 
+thread_local at::Tensor first_copy;
+
 TEST_P(TrainerCases, TiedCopiesThatPartWaysAreNoticed) {
-  static thread_local at::Tensor copy;
   for (const bool freezes : {false, true}) {
     Scenario scenario = With([](StageBuilder& builder) {
       TiedAtTheEnds(builder);
-      if (builder.first()) copy = builder.stage.tied["ends"];
+      if (builder.first()) first_copy = builder.stage.tied["ends"];
     });
     scenario.on_result = [&](Executor&, int op, const StepResult&) {
-      if (op != 0 || !copy.defined()) return;
-      const at::Tensor own = std::exchange(copy, {});
+      if (op != 0 || !first_copy.defined()) return;
+      const at::Tensor own = std::exchange(first_copy, {});
       freezes ? own.set_requires_grad(false) : own.detach().mul_(0.999);
     };
     EXPECT_THAT(Run(scenario).statuses,

@@ -125,7 +125,7 @@ TEST_P(StreamRulesTest, TheCurrentStreamMayChangeBetweenSteps) {
       }
       EXPECT_OK(job.executor().Synchronize());
       // Six steps of two rows, each of which adds 1.
-      EXPECT_TRUE(job.weights[rank][0].grad().cpu().equal(at::full({4}, 6.0)));
+      EXPECT_TRUE(job.weights[rank][0].grad().cpu().equal(at::full({4}, 12.0)));
     });
     EXPECT_OK(cluster.check()) << seed;
   }
@@ -136,7 +136,8 @@ TEST_P(StreamRulesTest, MessagesLeaveTheAllocatorAndMostBlocksAlone) {
   Scenario scenario = DefaultScenario("1f1b:p=2,m=4");
   int64_t at_start = 0;
   std::latch started(2);
-  scenario.on_start = [&](Executor& executor) {
+  scenario.on_result = [&](Executor& executor, int op, const StepResult&) {
+    if (op != 0) return;
     started.arrive_and_wait();
     if (executor.transport().rank() == 0)
       at_start = machine.report().recorded_frees;

@@ -176,16 +176,20 @@ StepResult RunUnpipelinedOp(const Scenario& scenario, const Model& model,
   const bool training = !op.evaluate && HasBackward(scenario.schedule);
   const c10::AutoGradMode grad_mode(training);
   const std::vector<Batch> parts = PartsOf(scenario, op, replica);
-  double rows = 0;
-  for (const Batch& part : parts)
-    rows += static_cast<double>(part.inputs[0].size(0));
+  const bool by_elements = scenario.options.reduction == Reduction::kAuto;
+  const auto size_of = [&](const Batch& part) {
+    return static_cast<double>(by_elements && !part.targets.empty()
+                                   ? part.targets[0].numel()
+                                   : part.inputs[0].size(0));
+  };
+  double total = 0;
+  for (const Batch& part : parts) total += size_of(part);
   StepResult result;
   for (int number = 0; number < parts.size(); ++number) {
     const Batch& part = parts[number];
     double weight = 1 / op.options.token_count.value_or(1);
-    if (scenario.options.reduction == Reduction::kMean ||
-        scenario.options.reduction == Reduction::kAuto)
-      weight = static_cast<double>(part.inputs[0].size(0)) / rows;
+    if (scenario.options.reduction == Reduction::kMean || by_elements)
+      weight = size_of(part) / total;
     if (scenario.options.reduction == Reduction::kMicrobatchMean)
       weight = 1.0 / static_cast<double>(parts.size());
     const StageContext context = {

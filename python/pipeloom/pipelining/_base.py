@@ -51,7 +51,7 @@ def _join(*parts: Any) -> Any:
 
 
 def _merge(outputs: list[Any], spec: Any) -> Any:
-    """Tensors are joined by their rows, scalars are stacked, and other values that differ listed."""
+    """Joins tensors by their rows, stacks scalars, and lists other values that differ."""
     if spec is None:
         return pytree.tree_map(_join, *outputs)
     from torch.distributed.pipelining.microbatch import merge_chunks
