@@ -241,7 +241,8 @@ void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
                                                   const Tensors& /*targets*/,
                                                   const StageContext& context) {
       return InPython([&] {
-        return (*loss)(ToList(outputs), context.microbatch).cast<at::Tensor>();
+        return (*loss)(ToList(outputs), context.microbatch, context.recomputing)
+            .cast<at::Tensor>();
       });
     };
   }

@@ -218,8 +218,8 @@ TEST(StepTest, RefusesBadArguments) {
   EXPECT_THAT(create(MeanSquaredError, Reduction::kPerToken)->Step(batch),
               FailsWith("token_count"));
   EXPECT_THAT(create(MeanSquaredError, Reduction::kPerToken)
-                  ->Step(batch, {.token_count = 0}),
-              FailsWith("must be positive"));
+                  ->Step(batch, {.token_count = -1}),
+              FailsWith("must not be negative"));
   EXPECT_THAT(create()->Step(batch, {.loss_scale = 0}),
               FailsWith("loss_scale is 0"));
   EXPECT_THAT(create()->Step(batch, {.max_grad_norm = -1}),
@@ -266,28 +266,33 @@ TEST(StepTest, AFailedExecutorSaysSoAndANewOneWorks) {
   EXPECT_TRUE(MatchesUnpipelined(DefaultScenario("1f1b:p=2,m=2")));
 }
 
+void ExpectATimeout(const Cluster& cluster, bool peer_starts, const char* at) {
+  const Transports ends = cluster.make_group({0, 1});
+  std::latch ended(1);
+  OnThreads(2, [&](int rank) {
+    const auto executor = Must(Arguments(ends[rank]).Create());
+    ASSERT_OK(executor->Step(RandomBatch("batch", {2})));
+    const HookKind kind = peer_starts ? HookKind::kCompute : HookKind::kStep;
+    executor->hooks().AddPre([&](const HookEvent& event) {
+      if (event.kind == kind && rank == 1) ended.wait();
+      if (event.kind == kind) executor->SetTimeout(milliseconds(100));
+      return absl::OkStatus();
+    });
+    const absl::Status status =
+        executor->Step(RandomBatch("batch", {2})).status();
+    if (rank == 1) return;
+    EXPECT_TRUE(absl::IsDeadlineExceeded(status));
+    EXPECT_THAT(status, FailsWith("rank 0 timed out: it made no progress for "
+                                  "0.1 s, at " +
+                                  std::string(at)));
+    ended.count_down();
+  });
+}
+
 TEST(WatchdogTest, AStalledPeerEndsTheStepAndTheTimeoutCanBeChanged) {
   for (const Cluster& cluster : {LocalCluster(), GlooCluster()}) {
-    const Transports ends = cluster.make_group({0, 1});
-    std::latch ended(1);
-    OnThreads(2, [&](int rank) {
-      const auto executor = Must(Arguments(ends[rank]).Create());
-      ASSERT_OK(executor->Step(RandomBatch("batch", {2})));
-      if (rank == 1) return ended.wait();
-      executor->hooks().AddPre([&](const HookEvent& event) {
-        if (event.kind == HookKind::kWait)
-          executor->SetTimeout(milliseconds(100));
-        return absl::OkStatus();
-      });
-      const absl::Status status =
-          executor->Step(RandomBatch("batch", {2})).status();
-      EXPECT_TRUE(absl::IsDeadlineExceeded(status));
-      EXPECT_THAT(
-          status,
-          FailsWith(
-              "rank 0 timed out: it made no progress for 0.1 s, at 0SEND_F0"));
-      ended.count_down();
-    });
+    ExpectATimeout(cluster, /*peer_starts=*/false, "the start of a step");
+    ExpectATimeout(cluster, /*peer_starts=*/true, "0");
   }
 }
 
@@ -353,7 +358,7 @@ TEST(WatchdogTest, AbortFromAnotherThreadWakesABlockedStep) {
   std::latch waiting(1);
   const HookHandle handle =
       executors[1]->hooks().AddPre([&](const HookEvent& event) {
-        if (event.kind == HookKind::kWait) waiting.count_down();
+        if (event.kind == HookKind::kStep) waiting.count_down();
         return absl::OkStatus();
       });
   OnThreads(2, [&](int thread) {

@@ -127,7 +127,41 @@ class Opaque(torch.autograd.Function):
         return gradient
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_fused_loss_is_tried_once_on_twice_its_rows(reduction, recompute):
+    @each_way()
+    def _(way):
+        trials = []
+
+        def loss(output, target):
+            pipeloom.report("calls", 1, "sum")
+            trials.append(pipeloom.stage_context().recomputing)
+            return Opaque.apply(functional.mse_loss(output, target, reduction=reduction))
+
+        parts, reference = twins(way.size)
+        trainer = way.start_on_whole_batch([Stage(p, recompute=recompute) for p in parts], loss)
+        for _ in range(2):
+            x, y = data(10)
+            functional.mse_loss(chain(reference, x), y, reduction=reduction).backward()
+            trainer.step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
+        if way.has_last:
+            assert (trials, trainer.metrics["calls"]) == ([False, True] + [False] * 7, 4)
+
+
+def test_a_loss_that_a_fused_stage_has_reduced_asks_for_its_reduction():
+    @each_way()
+    def _(way):
+        *parts, last = twins(way.size)[0]
+        parts.append(lambda x: Opaque.apply(last(x).sum()))
+        with way.refuses("has already reduced it. Set `reduction`"):
+            way.start_on_whole_batch(parts, lambda output, _: output).step(data(8)[0])
+
+
 UNCLEAR = {
+    "a norm": lambda o, t: o.norm(),
+    "opaque, for one shape": lambda o, t: Opaque.apply(o.view(2, 6, WIDTH).sum()),
     "opaque": lambda o, t: Opaque.apply(entropy(o, t)),
     "two means": lambda o, t: entropy(o, t) + o.logsumexp(-1).square().mean(),
     "a mean and a sum": lambda o, t: entropy(o, t) + o.abs().sum(),

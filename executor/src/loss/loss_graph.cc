@@ -126,6 +126,8 @@ class Reader {
       shape_.kind = sums_ ? kUnsure : kMean;
     } else if (unsure_ || sums_) {
       shape_.kind = unsure_ || others_ ? kUnsure : kSum;
+    } else if (some_mean_) {
+      shape_.kind = kSomeMean;
     }
     return std::move(shape_);
   }
@@ -156,7 +158,10 @@ class Reader {
     Type* loss = As<Type>(node);
     if (loss == nullptr || loss->reduction != at::Reduction::Mean) return false;
     const at::Tensor total = Saved(loss->total_weight_, node);
-    if (!total.defined()) return others_ = true;
+    if (!total.defined()) {
+      (path.nonlinear ? unsure_ : some_mean_) = true;
+      return others_ = true;
+    }
     path.term = {.factor = path.term.factor,
                  .over_labels = true,
                  .ignore_index = loss->ignore_index.expect_int(),
@@ -231,6 +236,9 @@ class Reader {
     const bool of_numbers = std::ranges::all_of(
         node.next_edges(),
         [](const Edge& edge) { return !edge.is_valid() || SizeAt(edge) == 1; });
+    // These are how a DTensor becomes a plain tensor.
+    if (of_numbers && IsOneOf(node, {"Redistribute", "_ToTorchTensor"}))
+      return Descend(node, path);
     if (!of_numbers || node.num_outputs() == 0 || !IsBuiltIn(node)) {
       others_ = true;
       return;
@@ -307,6 +315,7 @@ class Reader {
   bool sums_ = false;
   bool unsure_ = false;
   bool others_ = false;
+  bool some_mean_ = false;
 };
 
 }  // namespace

@@ -35,6 +35,8 @@ struct LossShape {
     kSum,
     // It reduces in a way that no weight of a microbatch is sure to match.
     kUnsure,
+    // A mean whose divisor cannot be seen, as under saved-tensor hooks.
+    kSomeMean,
     // Nothing can be seen, as in a custom function.
     kOpaque,
   };

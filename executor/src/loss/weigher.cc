@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "executor/src/loss/loss_trial.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -103,9 +104,8 @@ absl::Status AskForReduction(const std::string& why) {
   return absl::InvalidArgumentError(absl::StrCat(
       "cannot tell how the loss function would weigh the whole batch: ", why,
       ". Set `reduction`: \"mean\" for a mean over rows, \"token_mean\" for "
-      "one "
-      "over labels or over what `count` gives, \"sum\", \"per_token\" or "
-      "\"microbatch_mean\""));
+      "one over labels or over what `count` gives, \"total\" for a sum, "
+      "\"per_token\" or \"microbatch_mean\""));
 }
 
 Weigher::Weigher(const ExecutorOptions& options, int num_microbatches,
@@ -355,6 +355,20 @@ absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
     return AskForReduction(
         "it is neither a mean nor plainly a sum over its microbatch");
   }
+  if (shape.kind == LossShape::Kind::kOpaque && !opaque_kind_) {
+    // An empty microbatch shows nothing, and nor does an overflow.
+    const auto value = loss.item<double>();
+    if (!std::isfinite(value) || (value == 0 && counts()[microbatch] == 0))
+      return absl::OkStatus();
+    const absl::StatusOr<bool> sums =
+        DoublesWithItsRows(options_.loss, loss, outputs);
+    if (!sums.ok()) {
+      return AskForReduction(absl::StrCat("its graph shows no reduction, and ",
+                                          sums.status().message()));
+    }
+    opaque_kind_ = *sums ? LossShape::Kind::kSum : LossShape::Kind::kSomeMean;
+  }
+  if (shape.kind == LossShape::Kind::kOpaque) shape.kind = opaque_kind_.value();
   if (is_guess_) {
     const bool has_output = !outputs.empty() && outputs[0].defined();
     PIPELOOM_RETURN_IF_ERROR(
@@ -365,7 +379,7 @@ absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
         "it is a sum in some microbatches and not in others");
   }
   // Then it is right to take it for a mean only if rows and labels agree.
-  if (shape.kind == LossShape::Kind::kOpaque)
+  if (shape.kind == LossShape::Kind::kSomeMean)
     shape.means = {{.count = counts_[Index(Basis::kRows)][microbatch]}};
   observed_[microbatch] = std::move(shape.means);
   return absl::OkStatus();

@@ -117,6 +117,8 @@ class Weigher {
   bool is_guess_;
   // The loss divides by the very count, and not by a multiple of it.
   bool is_exact_ = false;
+  // What a trial has shown of a loss whose graph shows nothing.
+  std::optional<LossShape::Kind> opaque_kind_;
   int64_t ignore_index_ = -100;
   at::Tensor class_weights_;
   bool is_wanted_ = false;

@@ -69,6 +69,7 @@ class Runner:
         self.boundary = Boundary(index, stage.get_mesh)
         # The last stage's output, from its forward until its loss.
         self._output: Any = None
+        self._rebuild_output: Rebuild = tuple
         # By microbatch, for a stage that is recomputed.
         self._snapshots: dict[int, Snapshot] = {}
         # Whether FSDP's reduction is waited for at the step's end, or at once.
@@ -151,18 +152,19 @@ class Runner:
         if not recomputing:
             if call.returns_outputs:
                 call.rebuild_outputs[microbatch] = rebuild
-            # A recomputed stage's loss gets the outputs without their graph.
-            self._output = rebuild if self.stage.recompute else output
+            self._output = None if self.stage.recompute else output
+            self._rebuild_output = rebuild
         return tensors, ()
 
-    def loss(self, plain: bool, outputs: Tensors, microbatch: int) -> torch.Tensor:
+    def loss(self, plain: bool, outputs: Tensors, microbatch: int, trial: bool) -> torch.Tensor:
         assert self.loss_fn is not None
         output, self._output = self._output, None
-        if self.stage.recompute:
-            output = output(outputs)
+        # A recomputed stage's loss gets the outputs without their graph, and a trial other rows.
+        if self.stage.recompute or trial:
+            output = self._rebuild_output(outputs)
         batch = self.call.batches[microbatch]
         target, kwargs = batch.target, batch.loss_kwargs
-        if self.call.has_stand_ins:
+        if self.call.has_stand_ins or trial:
             targets, side = extension.batch()
             old, rebuild = flatten(target)
             target, kwargs = rebuild(targets[: len(old)]), with_tensors(kwargs, side, FOR_LOSS)

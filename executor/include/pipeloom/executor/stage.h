@@ -59,7 +59,8 @@ struct StageContext {
   int64_t step = 0;
   // False in Evaluate().
   bool training = true;
-  // True when a forward is being repeated for its backward.
+  // True when a forward is being repeated for its backward, and in the one
+  // trial of a loss function whose graph shows no reduction.
   bool recomputing = false;
   // The factor by which the backward multiplies this microbatch's loss. Code
   // that calls backward() itself, or makes up a gradient, needs it.
