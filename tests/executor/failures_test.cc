@@ -292,7 +292,7 @@ void ExpectATimeout(const Cluster& cluster, bool peer_starts, const char* at) {
 TEST(WatchdogTest, AStalledPeerEndsTheStepAndTheTimeoutCanBeChanged) {
   for (const Cluster& cluster : {LocalCluster(), GlooCluster()}) {
     ExpectATimeout(cluster, /*peer_starts=*/false, "the start of a step");
-    ExpectATimeout(cluster, /*peer_starts=*/true, "0");
+    ExpectATimeout(cluster, /*peer_starts=*/true, "the end of a step");
   }
 }
 

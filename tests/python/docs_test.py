@@ -122,7 +122,7 @@ def test_accumulation_with_clipping_and_mixed_precision():
         optimizer = torch.optim.SGD(torch.nn.ModuleList(reference).parameters(), lr=0.1)
         for index in 0, 2:
             loss(chain(reference, x[index]), labels[index]).backward()
-            assert torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0) > 1
+            assert torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.1) > 0.1
             optimizer.step()
             optimizer.zero_grad()
         loader = [
@@ -131,7 +131,7 @@ def test_accumulation_with_clipping_and_mixed_precision():
         ]
         sample = manual.sample("accumulate").replace("(device.type)", "(device.type, 256.0)")
         scaler = run(
-            sample,
+            sample.replace("max_grad_norm=1.0", "max_grad_norm=0.1"),
             torch=torch,
             device=torch.device("cpu"),
             loader=loader,

@@ -470,6 +470,20 @@ def test_ddp_replicas_may_accumulate_over_unequal_numbers_of_steps(broadcasts):
         assert trainer.executor.measured_costs is not None and len(set(digests)) == 1
 
 
+@pytest.mark.parametrize("on", ["cpu", "sim-nccl"])
+def test_data_parallel_replicas_may_accumulate_over_unequal_numbers_of_steps(on):
+    @each_way(4, on)
+    def _(way):
+        parts, reference = twins(way.size)
+        trainer = way.start(parts, data_parallel=way.replicas)
+        for x, y in [data(4, 8) for _ in range(2)]:
+            (2 * mse(chain(reference, x), y)).backward()
+            for part in range(1, 3 * way.replica):
+                trainer.step(x[part + 1], target=y[part + 1], options={"reduce_gradients": False})
+            trainer.step(x[way.replica], target=y[way.replica])
+        assert_same_gradients(parts, reference, way.mine)
+
+
 def test_fsdp_accumulates_over_schedules_of_different_lengths():
     @each_way(4)
     def _(way):

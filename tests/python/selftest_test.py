@@ -29,7 +29,8 @@ if "pipeloom.selftest._rank" in sys.orig_argv:
             raise OSError("the disk is on fire")
         result = step(self, *args, **options)
         if name in ("1f1b", "gpipe"):
-            self._weights[0].grad *= 1.01 if name == "1f1b" else float("nan")
+            weight = next(iter(self._runners.values())).parameters()[0]
+            weight.grad *= 1.01 if name == "1f1b" else float("nan")
         return result
 
     Executor.step = faulty_step
@@ -46,7 +47,7 @@ if "pipeloom.selftest._rank" in sys.orig_argv:
     def racing_step(self, *args, **options):
         result = step(self, *args, **options)
         with torch.sim.stream(torch.sim.Stream()):
-            self._weights[0].grad.sum()
+            next(iter(self._runners.values())).parameters()[0].grad.sum()
         return result
 
     Executor.step = racing_step

@@ -89,7 +89,9 @@ class Way:
         return Way(self.name, self.interface, microbatches)
 
     def mesh(self):
-        return DeviceMesh.from_group(self.replicas, device().type)
+        """DTensor's caches would take it for an equal mesh whose group has been closed."""
+        names = (self.replicas.group_name,)
+        return DeviceMesh.from_group(self.replicas, device().type, mesh_dim_names=names)
 
     def start(self, stages, loss_fn=mse, **options):
         return Trainer(self, stages, loss_fn, options)

@@ -174,9 +174,10 @@ absl::Status ReplicaMeetings::Open(const Call& call) {
   }
   PIPELOOM_ASSIGN_OR_RETURN(const Ballot ballot,
                             Attend(call, /*waiting=*/false));
-  if (!agreement_.weighs_replicas || ballot.votes[kIsWaiting].high != 0)
-    return absl::OkStatus();
-  return WeighReplica(call, ballot);
+  if (agreement_.weighs_replicas && ballot.votes[kIsWaiting].high == 0)
+    PIPELOOM_RETURN_IF_ERROR(WeighReplica(call, ballot));
+  return options_.data_parallel != nullptr ? AwaitOthers(call)
+                                           : absl::OkStatus();
 }
 
 absl::Status ReplicaMeetings::AwaitOthers(const Call& call) {

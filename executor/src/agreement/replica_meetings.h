@@ -21,8 +21,9 @@
 namespace pipeloom::internal {
 
 // Replicas may make different numbers of steps that reduce nothing. One that is
-// ahead goes on with its step, and answers the others until they have caught up
-// before it starts its first reduction.
+// ahead answers the others until they have caught up. It does so where it holds
+// up no rank of its own pipeline: before its step, or after its last action if
+// the others' forwards may need its own, as for DDP's broadcast of buffers.
 class ReplicaMeetings {
  public:
   ReplicaMeetings(const ExecutorOptions& options, const Agreement& agreement,
@@ -41,6 +42,7 @@ class ReplicaMeetings {
   // For the last stage's rank, over the data-parallel group alone.
   absl::Status CompareMetrics(const Call& call, const std::string& names);
 
+  bool is_ahead() const { return is_ahead_; }
   // Whether all replicas count the same thing.
   bool agree_on_basis() const { return forums_.empty() || agree_on_basis_; }
 

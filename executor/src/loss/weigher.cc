@@ -128,7 +128,8 @@ at::Tensor Weigher::LabelCount(const Batch& batch, bool shifted) const {
   at::Tensor labels = LabelsOf(batch);
   if (!labels.defined()) return {};
   if (shifted && labels.dim() > 1) labels = labels.slice(-1, 1);
-  const at::Tensor counted = labels.ne(ignore_index_);
+  const at::Tensor counted = labels.ne(kNoLabel);
+  if (ignore_index_ != kNoLabel) counted.logical_and_(labels.ne(ignore_index_));
   if (!class_weights_.defined()) return counted.sum();
   return class_weights_.to(labels.device(), at::kDouble)
       .take(labels * counted)

@@ -95,6 +95,8 @@ class Weigher {
   void AllowDevice(bool allowed) { may_use_device_ = allowed; }
 
  private:
+  static constexpr int64_t kNoLabel = -100;
+
   static int Index(Basis basis) {
     return basis < Basis::kSum ? static_cast<int>(basis) : 0;
   }
@@ -119,7 +121,7 @@ class Weigher {
   bool is_exact_ = false;
   // What a trial has shown of a loss whose graph shows nothing.
   std::optional<LossShape::Kind> opaque_kind_;
-  int64_t ignore_index_ = -100;
+  int64_t ignore_index_ = kNoLabel;
   at::Tensor class_weights_;
   bool is_wanted_ = false;
   bool may_use_device_ = false;

@@ -123,9 +123,15 @@ absl::Status Interpreter::Run(Program& program, Call& call) {
 absl::Status Interpreter::CloseCompute(Call& call) {
   if (std::exchange(compute_closed_, true)) return absl::OkStatus();
   is_closing_ = true;
+  if (replicas_.is_ahead()) {
+    watchdog_.SetActivity("the wait for the other replicas' last steps");
+    PIPELOOM_RETURN_IF_ERROR(replicas_.AwaitOthers(call));
+    streams_.JoinQueues();
+    for (const Action& action : std::exchange(put_off_, {}))
+      PIPELOOM_RETURN_IF_ERROR(RunSharding(action, call));
+  }
   JoinTrainersReductions();
   if (call.training) {
-    PIPELOOM_RETURN_IF_ERROR(replicas_.AwaitOthers(call));
     account_.Close();
     account_.BeginAction(stages_.front().index, /*is_last=*/true);
     side_inputs_reached_ = batch_tape_.value().Backward(DivisorOf(call));
@@ -146,6 +152,7 @@ absl::Status Interpreter::CloseCompute(Call& call) {
 }
 
 absl::Status Interpreter::EndCall(Call& call) {
+  watchdog_.SetActivity("the end of a step");
   PIPELOOM_RETURN_IF_ERROR(CloseCompute(call));
   outcome_.Finish(call);
   if (call.training) collectives_.EndStep(call);
@@ -317,7 +324,10 @@ absl::Status Interpreter::RunCompute(const Action& action, Call& call) {
 absl::Status Interpreter::RunSharding(const Action& action, const Call& call) {
   const Stage& stage = runners_[action.stage]->stage();
   if (action.kind == ActionKind::kReduceGrad && call.training && call.reduces) {
-    PIPELOOM_RETURN_IF_ERROR(replicas_.AwaitOthers(call));
+    if (replicas_.is_ahead()) {
+      put_off_.push_back(action);
+      return absl::OkStatus();
+    }
     account_.Seal(action.stage);
   }
   return reporter_.Around(ComputeEvent(action), [&](HookEvent&) {
@@ -341,6 +351,7 @@ void Interpreter::JoinTrainersReductions() {
 
 void Interpreter::Clear() {
   joins_.clear();
+  put_off_.clear();
   batch_tape_.reset();
   outcome_.Clear();
   meetings_.Clear();

@@ -100,6 +100,8 @@ class Interpreter {
 
   // The rest is of one call.
   std::vector<std::function<void()>> joins_;
+  // The reductions of a replica that is ahead of the others.
+  std::vector<Action> put_off_;
   std::optional<BatchTape> batch_tape_;
   std::vector<std::string> side_inputs_reached_;
   bool compute_closed_ = false;

@@ -42,11 +42,18 @@ void Streams::BeginCall() {
 }
 
 void Streams::UseQueuesOf(const Plan& plan) {
-  if (links_.empty()) return;
-  queues_.resize(1);
-  for (const auto& [queue, link] : LinksOfQueues(plan, queues_[0]->rank())) {
-    queues_.resize(queue + 1);
-    queues_[queue] = links_.at(link).get();
+  if (!links_.empty()) {
+    queues_.resize(1);
+    for (const auto& [queue, link] : LinksOfQueues(plan, queues_[0]->rank())) {
+      queues_.resize(queue + 1);
+      queues_[queue] = links_.at(link).get();
+    }
+  }
+  // A message follows its buffer, and so the trainer's own collectives. Its
+  // shapes have no buffer to follow.
+  if (!plan.sends_shapes) return;
+  for (const Transport* queue : queues_) {
+    if (queue != nullptr) Order(compute_, queue->stream());
   }
 }
 
@@ -126,6 +133,12 @@ absl::Status Streams::Drain(const std::optional<c10::Stream>& stream) {
   PollUntil([&] { return watchdog_.failed() || scratch_->query(); });
   // An abort also ends a transfer, and leaves its buffer meaningless.
   return watchdog_.Check();
+}
+
+void Streams::JoinQueues() {
+  for (const Transport* queue : queues_) {
+    if (queue != nullptr) Order(queue->stream(), compute_);
+  }
 }
 
 bool Streams::HasClock() {

@@ -80,6 +80,9 @@ class Streams {
   // Blocks the host until the stream is idle, or the executor has failed.
   absl::Status Drain(const std::optional<c10::Stream>& stream);
 
+  // Makes the compute stream wait for all that the queues have been given.
+  void JoinQueues();
+
   // Whether events can tell the time between them.
   bool HasClock();
 

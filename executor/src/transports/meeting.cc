@@ -19,6 +19,18 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
+class Room : public c10d::PrefixStore {
+ public:
+  Room(const std::string& name, c10::intrusive_ptr<c10d::Store> store,
+       const void* origin)
+      : PrefixStore(name, std::move(store)), origin_(origin) {}
+
+  const void* origin() const { return origin_; }
+
+ private:
+  const void* origin_;
+};
+
 // Polls until `done`, and returns false at the deadline.
 template <typename Done>
 bool Await(Clock::time_point deadline, Done done) {
@@ -107,8 +119,13 @@ absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Meet(
     const std::string absent = store->get_to_str(verdict);
     if (absent != "nobody") return late(absent);
     return c10::intrusive_ptr<c10d::Store>(
-        c10::make_intrusive<c10d::PrefixStore>(*room, store));
+        c10::make_intrusive<Room>(*room, store, OriginOf(*world.store)));
   });
+}
+
+const void* OriginOf(const c10d::Store& store) {
+  const auto* room = dynamic_cast<const Room*>(&store);
+  return room != nullptr ? room->origin() : &store;
 }
 
 }  // namespace pipeloom::internal

@@ -20,6 +20,9 @@ absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Meet(
     const World& world, const std::vector<int>& ranks,
     std::chrono::milliseconds timeout);
 
+// The trainer's own store, of which `store` may be a part that Meet() gave.
+const void* OriginOf(const c10d::Store& store);
+
 }  // namespace pipeloom::internal
 
 #endif  // PIPELOOM_EXECUTOR_SRC_TRANSPORTS_MEETING_H_

@@ -119,7 +119,7 @@ absl::StatusOr<std::shared_ptr<Transport>> MakeNcclTransport(
     PIPELOOM_ASSIGN_OR_RETURN(const NcclUniqueId id,
                               ShareId(*store, rank, options));
     return Join(id, rank, static_cast<int>(options.ranks.size()), options,
-                store, world.store.get());
+                store, internal::OriginOf(*world.store));
   });
 }
 
