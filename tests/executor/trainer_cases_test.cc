@@ -186,7 +186,7 @@ TEST_P(TrainerCases, GradientsLiveWhereTheTrainerSays) {
 }
 
 TEST_P(TrainerCases, ShortGradientsAreSummedWithoutLoss) {
-  EXPECT_THAT(OnRanks([](ExecutorOptions options, int) {
+  EXPECT_THAT(OnRanks([](const ExecutorOptions& options, int) {
                 SmallRank job(Source(300), options);
                 for (const auto& entry : job.weights)
                   entry.second[0].set_data(entry.second[0].to(at::kBFloat16));
@@ -305,7 +305,7 @@ TEST_P(TrainerCases, EveryStageKnowsItsWeightAndAddsLossesAndMetrics) {
 
 TEST_P(TrainerCases, AnOverflowOnOneRankReachesAll) {
   EXPECT_THAT(
-      OnRanks([](ExecutorOptions options, int rank) {
+      OnRanks([](const ExecutorOptions& options, int rank) {
         SmallRank job(Source(), options);
         if (rank == 0) {
           job.weights[0][0].register_hook(
@@ -323,7 +323,7 @@ TEST_P(TrainerCases, StagesDrawApartAndComputeSideBySide) {
   std::set<double> draws;
   std::atomic<int> inside = 0;
   EXPECT_THAT(
-      OnRanks([&](ExecutorOptions options, int) {
+      OnRanks([&](const ExecutorOptions& options, int) {
         SmallRank job(
             Source(), options, [&](at::Tensor y, const StageContext& context) {
               // These two can only meet if neither excludes the other.
@@ -421,7 +421,7 @@ TEST_P(TrainerCases, RanksThatDisagreeAreToldBothSides) {
 }
 
 TEST_P(TrainerCases, TheInputHasAGraphOfItsOwn) {
-  EXPECT_THAT(OnRanks([](ExecutorOptions options, int rank) {
+  EXPECT_THAT(OnRanks([](const ExecutorOptions& options, int rank) {
                 SmallRank job(Source(), options);
                 const at::Tensor encoder =
                     at::ones_like(job.batch.inputs[0]).requires_grad_();

@@ -51,6 +51,11 @@ OVER_LABELS = {
     "masked": masked_mean,
     "selected": lambda o, t: entropy(o, t, reduction="none")[t.flatten() >= 0].mean(),
     "padding too": lambda o, t: entropy(o, t, reduction="none").mean(),
+    "over all tokens": lambda o, t: entropy(o, t, reduction="sum") / torch.tensor(30),
+    "over a constant": lambda o, t: 0.1 * entropy(o, t, reduction="sum"),
+    "times its rows": lambda o, t: o.square().mean() * len(o),
+    "stacked sums": lambda o, t: torch.stack([o.square().sum(), o.abs().sum()]).mean(),
+    "summed over rows": lambda o, t: o.square().sum(0).mean(),
     "by rows": lambda o, t: entropy(o, t, reduction="sum") / len(t),
     "summed": lambda o, t: 0.5 * entropy(o, t, reduction="sum") * 3,
 }
@@ -129,7 +134,7 @@ class Opaque(torch.autograd.Function):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_fused_loss_is_tried_once_on_twice_its_rows(reduction, recompute):
+def test_a_fused_loss_is_tried_on_pairs_of_microbatches(reduction, recompute):
     @each_way()
     def _(way):
         trials = []
@@ -147,7 +152,8 @@ def test_a_fused_loss_is_tried_once_on_twice_its_rows(reduction, recompute):
             trainer.step(x, target=y)
         assert_same_gradients(parts, reference, way.mine)
         if way.has_last:
-            assert (trials, trainer.metrics["calls"]) == ([False, True] + [False] * 7, 4)
+            wanted = [False, True] * 4 + ([False, True] if reduction == "mean" else [False]) * 4
+            assert (trials, trainer.metrics["calls"]) == (wanted, 4)
 
 
 def test_a_loss_that_a_fused_stage_has_reduced_asks_for_its_reduction():
@@ -155,7 +161,7 @@ def test_a_loss_that_a_fused_stage_has_reduced_asks_for_its_reduction():
     def _(way):
         *parts, last = twins(way.size)[0]
         parts.append(lambda x: Opaque.apply(last(x).sum()))
-        with way.refuses("has already reduced it. Set `reduction`"):
+        with way.refuses("cannot be tried on more rows. Set `reduction`"):
             way.start_on_whole_batch(parts, lambda output, _: output).step(data(8)[0])
 
 
@@ -166,7 +172,11 @@ UNCLEAR = {
     "two means": lambda o, t: entropy(o, t) + o.logsumexp(-1).square().mean(),
     "a mean and a sum": lambda o, t: entropy(o, t) + o.abs().sum(),
     "a root": lambda o, t: o.square().mean().sqrt(),
-    "all tokens": lambda o, t: entropy(o, t, reduction="sum") / 26,
+    "stacked means": lambda o, t: torch.stack([entropy(o, t), entropy(-o, t)]).mean(),
+    "a root for each class": lambda o, t: o.square().mean((0, 1)).sqrt().mean(),
+    "a hidden sum and a mean": lambda o, t: o.norm(p=1) + o.square().mean(),
+    "a hidden mask": lambda o, t: Opaque.apply(entropy(o, t.clamp(min=0), ignore_index=0)),
+    "a mask over its mean": lambda o, t: (o[..., 0] * ((t > 0) / (t > 0).double().mean())).mean(),
     "its own mask": lambda o, t: (o[..., 0] * (t > 2)).sum() / (t > 2).sum(),
     "normalised weights": lambda o, t: (o[..., 0] * ((t > 0) / (t > 0).sum())).sum(),
 }
@@ -179,6 +189,31 @@ def test_a_loss_that_cannot_be_read_asks_for_its_reduction(name):
         x, labels = padded()
         with way.refuses("Set `reduction`"):
             way.start_on_whole_batch(twins(way.size)[0], UNCLEAR[name]).step(x, target=labels)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_shifted_labels_are_told_where_the_first_rows_start_with_padding(size):
+    def loss(output, labels):
+        return entropy(output, functional.pad(labels, (0, 1), value=-1)[:, 1:], ignore_index=-1)
+
+    @each_way(size)
+    def _(way):
+        parts, reference = twins(way.size)
+        x, labels = padded((6, 5, 4, 3, 2, 6, 6, 6) * (size // 2), -1)
+        labels.view(-1, 8, 6)[:, :2, 0] = -1
+        loss(chain(reference, x), labels).backward()
+        trainer = way.start_on_whole_batch(parts, loss, data_parallel=way.replicas)
+        trainer.step(x.split(8)[way.replica], target=labels.split(8)[way.replica])
+        assert_same_gradients(parts, reference, way.mine)
+
+
+def test_a_hidden_mask_that_comes_later_is_noticed():
+    @each_way()
+    def _(way):
+        with way.refuses("for both. Set `reduction`"):
+            trainer = way.start_on_whole_batch(twins(way.size)[0], UNCLEAR["a hidden mask"])
+            for x, labels in padded([6] * 8), padded(pad=0):
+                trainer.step(x, target=labels)
 
 
 def test_count_says_what_a_mean_is_over():

@@ -398,3 +398,33 @@ def test_a_loss_that_is_replaced_later_is_used():
         trainer.schedule._loss_fn = lambda output, target: mse(output, -target)
         trainer.step(x, target=y)
         assert_same_gradients(parts, reference, way.mine)
+
+
+class Smoothed(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.register_buffer("average", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        self.average.data.lerp_(x.detach().mean(0), 0.5)
+        return super().forward(x - self.average)
+
+
+def test_a_recomputed_stage_may_write_its_buffer_through_data():
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size, Smoothed)
+        x, y = data(8)
+        for part, wanted in zip(x.split(2), y.split(2), strict=True):
+            (mse(chain(reference, part), wanted) / 4).backward()
+        way.start([Stage(part, recompute=True) for part in parts]).step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
+        for index in way.mine:
+            assert_close(parts[index].average, reference[index].average)
+
+
+def test_a_loss_argument_for_each_row_is_not_broadcast():
+    x = torch.zeros(4, WIDTH)
+    batch = pipeloom.Batch(x, target=x, loss_kwargs={"weights": torch.ones(4)})
+    with pytest.raises(ValueError, match=r"loss_kwargs\['weights'\] has an entry for each"):
+        batch.split(4)

@@ -497,3 +497,49 @@ def test_fsdp_accumulates_over_schedules_of_different_lengths():
             trainer.step(x[way.replica], target=y[way.replica], options={"reduce_gradients": last})
         for index in way.mine:
             assert_close(whole(parts[index][0].weight.grad), reference[index][0].weight.grad)
+
+
+class FusedProduct(torch.autograd.Function):
+    """Adds its weight's gradient to `main_grad` itself, as Megatron's layers do."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x.detach(), weight
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.weight.main_grad += gradient.T @ ctx.x
+        return gradient @ ctx.weight, None
+
+
+def test_a_main_grad_that_no_hook_fills_is_clipped_and_averaged():
+    @each_way(4)
+    def _(way):
+        parts, reference = twins(way.size, lambda: nn.Linear(WIDTH, WIDTH, bias=False))
+        for part in parts:
+            part.weight.main_grad = torch.zeros_like(part.weight)
+            part.forward = lambda x, weight=part.weight: FusedProduct.apply(x, weight)
+        x, y = data(2, 8)
+        mse(chain(reference, x), y).backward()
+        trainer = way.start(parts, data_parallel=way.replicas)
+        trainer.step(x[way.replica], target=y[way.replica], options=CLIP)
+        assert_close(trainer.norm, clip(reference, 0.01))
+        for index in way.mine:
+            assert_close(parts[index].weight.main_grad, reference[index].weight.grad)
+
+
+def test_fsdp_with_a_divide_factor_needs_a_reduction():
+    @each_way(4, interfaces=["executor"])
+    def _(way):
+        parts, reference = twins(way.size)
+        for index in way.mine:
+            fully_shard(parts[index], mesh=way.mesh()).set_gradient_divide_factor(1.0)
+            parts[index].set_force_sum_reduction_for_comms(True)
+        loss = nn.MSELoss(reduction="sum")
+        with pytest.raises(ValueError, match="divide factor"):
+            way.start(parts, loss)
+        x, y = data(2, 8)
+        loss(chain(reference, x), y).backward()
+        way.start(parts, loss, reduction="sum").step(x[way.replica], target=y[way.replica])
+        assert_same_gradients(parts, reference, way.mine)

@@ -72,12 +72,60 @@ at::Tensor ConstantOf(nodes::MulBackward0& product) {
 }
 
 template <typename... Types>
-std::optional<int64_t> ReductionOf(Node& node) {
+std::optional<int64_t> FieldOf(Node& node) {
   std::optional<int64_t> found;
   ((As<Types>(node) != nullptr ? found = As<Types>(node)->reduction : found),
    ...);
   return found;
 }
+
+size_t RankAt(const Edge& edge) {
+  return edge.function->input_metadata(edge.input_nr)
+      .shape_as_dim_vector()
+      .size();
+}
+
+const Edge* OperandOf(const Node& node) {
+  const auto found = std::ranges::find_if(node.next_edges(), &Edge::is_valid);
+  return found == node.next_edges().end() ? nullptr : &*found;
+}
+
+int64_t ReductionOf(Node& node) {
+  const std::optional<int64_t> of_loss =
+      FieldOf<nodes::MseLossBackward0, nodes::NllLossBackward0,
+              nodes::NllLoss2DBackward0, nodes::BinaryCrossEntropyBackward0,
+              nodes::BinaryCrossEntropyWithLogitsBackward0,
+              nodes::SmoothL1LossBackward0, nodes::HuberLossBackward0,
+              nodes::SoftMarginLossBackward0, nodes::MultiMarginLossBackward0,
+              nodes::MultilabelMarginLossBackward0>(node);
+  const Edge* operand = OperandOf(node);
+  if (operand == nullptr) return at::Reduction::None;
+  if (of_loss) return *of_loss;
+  if (RankAt(*operand) == 0) return at::Reduction::None;
+  if (IsOneOf(node, {"Mean"})) return at::Reduction::Mean;
+  return IsOneOf(node, {"Sum", "Nansum"}) ? at::Reduction::Sum
+                                          : at::Reduction::None;
+}
+
+// Whether a reduction takes in the first dimension.
+bool JoinsRows(Node& node) {
+  const auto* sum = As<nodes::SumBackward1>(node);
+  const auto* mean = As<nodes::MeanBackward1>(node);
+  if (sum == nullptr && mean == nullptr) return true;
+  const auto& dims = sum != nullptr ? sum->dim.list : mean->dim.list;
+  const auto rank = static_cast<int64_t>(RankAt(node.next_edge(0)));
+  return !dims || dims->empty() ||
+         std::ranges::any_of(*dims, [&](int64_t d) { return d % rank == 0; });
+}
+
+// What has been done to the elements before they are reduced.
+struct Below {
+  bool joins_rows = false;
+  // They may have been divided by a count.
+  bool divided = false;
+  // By a tensor that may depend on the other rows.
+  bool weighted = false;
+};
 
 // What lies between a term and the loss.
 struct Path {
@@ -93,13 +141,15 @@ struct Path {
   }
   void Multiply(double factor) {
     if (IsReciprocal(factor)) DivideByHand(1 / factor);
+    multipliers.push_back(std::abs(factor));
     halved |= std::abs(factor) == 0.5;
   }
 
   MeanTerm term;
   bool halved = false;
-  // By a tensor, which may be a loss scale or the inverse of a count.
-  bool multiplied = false;
+  std::vector<double> multipliers;
+  // From factors that are tensors: a loss scale, a count or its inverse.
+  Doubt doubt = Doubt::kNone;
   bool nonlinear = false;
   // It depends on weights alone, as a penalty on them does.
   bool constant = false;
@@ -111,8 +161,9 @@ class Reader {
       : first_node_(first_node), targets_(targets) {}
 
   void Read(Node& node, Path path) {
+    shape_.in_stage |= node.sequence_nr() < first_node_;
     if (++visited_ > kMostNodes) {
-      others_ = true;
+      unread_ = true;
     } else if (!ReadReduction(node, path) && !ReadScaling(node, path)) {
       ReadOperands(node, std::move(path));
     }
@@ -120,14 +171,18 @@ class Reader {
 
   LossShape Finish() {
     using enum LossShape::Kind;
-    // Beside a mean, what we cannot read is taken for a statistic of the
-    // microbatch, such as a balance loss.
+    const bool others = unread_ || curved_ || scaled_sums_ || hidden_mean_;
     if (!shape_.means.empty()) {
       shape_.kind = sums_ ? kUnsure : kMean;
-    } else if (unsure_ || sums_) {
-      shape_.kind = unsure_ || others_ ? kUnsure : kSum;
-    } else if (some_mean_) {
-      shape_.kind = kSomeMean;
+      // Most likely a statistic of the microbatch, such as a balance loss.
+      if (others) Suspect(Doubt::kSlight);
+    } else if (curved_) {
+      shape_.kind = kUnsure;
+    } else if (sums_ || scaled_sums_) {
+      shape_.kind = kSum;
+      if (others || constants_) Suspect(Doubt::kGrave);
+    } else {
+      Suspect(hidden_mean_ ? Doubt::kSlight : Doubt::kGrave);
     }
     return std::move(shape_);
   }
@@ -135,21 +190,28 @@ class Reader {
  private:
   static constexpr int kMostNodes = 200;
 
-  void AddMean(Path& path) {
-    if (path.constant) {
-      others_ = true;
-    } else if (path.nonlinear) {
-      unsure_ = true;
-    } else {
-      shape_.means.push_back(std::move(path.term));
-    }
+  void Suspect(Doubt doubt) { shape_.doubt = std::max(shape_.doubt, doubt); }
+
+  void AddUnread(const Path& path) {
+    (path.constant ? constants_ : unread_) = true;
   }
 
-  void AddSum(Node& node, Path& path) {
-    if (path.constant || path.term.first_divisor) return AddMean(path);
-    const bool plain = !path.nonlinear && !path.multiplied &&
-                       IsUnscaled(node, node.sequence_nr() >= first_node_, 8);
-    (plain ? sums_ : unsure_) = true;
+  void AddMean(Path& path) {
+    if (path.nonlinear) {
+      curved_ = true;
+      return;
+    }
+    Suspect(path.doubt);
+    shape_.means.push_back(std::move(path.term));
+    shape_.multipliers.insert(shape_.multipliers.end(),
+                              path.multipliers.begin(), path.multipliers.end());
+  }
+
+  void AddSum(Path& path, const Below& below) {
+    if (path.term.first_divisor || path.nonlinear) return AddMean(path);
+    const bool plain =
+        path.doubt == Doubt::kNone && !below.divided && !below.weighted;
+    (plain ? sums_ : scaled_sums_) = true;
     shape_.halved |= path.halved;
   }
 
@@ -158,49 +220,44 @@ class Reader {
     Type* loss = As<Type>(node);
     if (loss == nullptr || loss->reduction != at::Reduction::Mean) return false;
     const at::Tensor total = Saved(loss->total_weight_, node);
+    const int64_t ignored = loss->ignore_index.expect_int();
     if (!total.defined()) {
-      (path.nonlinear ? unsure_ : some_mean_) = true;
-      return others_ = true;
+      (path.nonlinear ? curved_ : ignored < 0 ? hidden_mean_ : unread_) = true;
+      return true;
     }
     path.term = {.factor = path.term.factor,
                  .over_labels = true,
-                 .ignore_index = loss->ignore_index.expect_int(),
-                 .class_weights = Saved(loss->weight_, node)};
+                 .ignore_index = ignored,
+                 .class_weights = Saved(loss->weight_, node),
+                 .labels = Saved(loss->target_, node)};
     path.Divide(total);
     AddMean(path);
     return true;
   }
 
   bool ReadReduction(Node& node, Path& path) {
+    const int64_t reduction = ReductionOf(node);
+    if (reduction == at::Reduction::None) return false;
+    if (path.constant) return constants_ = true;
     if (ReadCrossEntropy<nodes::NllLossBackward0>(node, path) ||
         ReadCrossEntropy<nodes::NllLoss2DBackward0>(node, path)) {
       return true;
     }
-    std::optional<int64_t> reduction = ReductionOf<
-        nodes::MseLossBackward0, nodes::NllLossBackward0,
-        nodes::NllLoss2DBackward0, nodes::BinaryCrossEntropyBackward0,
-        nodes::BinaryCrossEntropyWithLogitsBackward0,
-        nodes::SmoothL1LossBackward0, nodes::HuberLossBackward0,
-        nodes::SoftMarginLossBackward0, nodes::MultiMarginLossBackward0,
-        nodes::MultilabelMarginLossBackward0>(node);
-    const auto operand =
-        std::ranges::find_if(node.next_edges(), &Edge::is_valid);
-    if (operand == node.next_edges().end()) return false;
-    if (!reduction && !operand->function->input_metadata(operand->input_nr)
-                           .shape_as_dim_vector()
-                           .empty()) {
-      if (IsOneOf(node, {"Mean"})) reduction = at::Reduction::Mean;
-      if (IsOneOf(node, {"Sum", "Nansum"})) reduction = at::Reduction::Sum;
+    const Edge& operand = *OperandOf(node);
+    Below below;
+    Inspect(*operand.function, node.sequence_nr() >= first_node_, 8, below);
+    if (below.joins_rows) return unread_ = true;
+    if (reduction == at::Reduction::Sum) {
+      AddSum(path, below);
+      return true;
     }
-    if (reduction == at::Reduction::Sum) AddSum(node, path);
-    if (reduction == at::Reduction::Mean) {
-      path.term.count = SizeAt(*operand);
-      path.term.first_divisor.reset();
-      path.term.over_selection =
-          IsOneOf(*operand->function, {"Index", "MaskedSelect"});
-      AddMean(path);
-    }
-    return reduction.value_or(at::Reduction::None) != at::Reduction::None;
+    if (below.weighted) Suspect(Doubt::kSlight);
+    path.term.count = SizeAt(operand);
+    path.term.first_divisor.reset();
+    path.term.over_selection =
+        IsOneOf(*operand.function, {"Index", "MaskedSelect"});
+    AddMean(path);
+    return true;
   }
 
   // A product with a constant, or a division by one.
@@ -212,7 +269,11 @@ class Reader {
     } else if (auto* product = As<nodes::MulBackward0>(node)) {
       const at::Tensor factor = ConstantOf(*product);
       if (IsNumber(factor)) path.Multiply(factor.item<double>());
-      path.multiplied |= !IsNumber(factor);
+      if (!IsNumber(factor)) {
+        const bool counts = factor.defined() && !factor.is_floating_point();
+        path.doubt =
+            std::max(path.doubt, counts ? Doubt::kGrave : Doubt::kSlight);
+      }
     } else if (auto* quotient = As<nodes::DivBackward0>(node)) {
       const at::Tensor divisor = Saved(quotient->other_, node);
       if (node.should_compute_output(1)) {
@@ -223,7 +284,8 @@ class Reader {
         path.Divide(divisor.reshape({}));
         path.term.first_divisor = 0;
       } else {
-        return others_ = true;
+        AddUnread(path);
+        return true;
       }
     } else {
       return false;
@@ -239,10 +301,8 @@ class Reader {
     // These are how a DTensor becomes a plain tensor.
     if (of_numbers && IsOneOf(node, {"Redistribute", "_ToTorchTensor"}))
       return Descend(node, path);
-    if (!of_numbers || node.num_outputs() == 0 || !IsBuiltIn(node)) {
-      others_ = true;
-      return;
-    }
+    if (!of_numbers || node.num_outputs() == 0 || !IsBuiltIn(node))
+      return AddUnread(path);
     path.nonlinear |=
         !IsOneOf(node, {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias",
                         "View", "ReshapeAlias", "Squeeze", "Unsqueeze",
@@ -280,42 +340,50 @@ class Reader {
     return false;
   }
 
-  // Whether nothing below a sum could have divided its elements by a count.
-  bool IsUnscaled(Node& node, bool in_loss, int depth) const {
+  // Looks no further than the loss function, or than a model's last layer.
+  void Inspect(Node& node, bool in_loss, int depth, Below& below) const {
     if (depth == 0 || (in_loss && node.sequence_nr() < first_node_) ||
         IsOneOf(node, {"Mm", "Addmm", "Bmm", "Convolution", "LogSoftmax"})) {
-      return true;
+      return;
     }
-    if (IsOneOf(node, {"Mean", "Div"}) ||
-        ReductionOf<nodes::MseLossBackward0, nodes::NllLossBackward0>(node) ==
-            at::Reduction::Mean) {
-      return false;
-    }
+    const int64_t reduction = ReductionOf(node);
+    below.joins_rows |= reduction != at::Reduction::None && JoinsRows(node) &&
+                        DependsOnBatch(node);
+    below.divided |= reduction == at::Reduction::Mean || IsOneOf(node, {"Div"});
     if (auto* product = As<nodes::MulBackward0>(node)) {
       const at::Tensor factor = ConstantOf(*product);
       const auto is_factor = [&](const at::Tensor& target) {
         return Aliases(target, factor);
       };
-      if (IsNumber(factor) ? IsReciprocal(factor.item<double>())
-                           : factor.defined() && factor.is_floating_point() &&
-                                 std::ranges::none_of(targets_, is_factor)) {
-        return false;
+      if (IsNumber(factor)) {
+        below.divided |= IsReciprocal(factor.item<double>());
+      } else if (factor.defined()) {
+        below.weighted |= factor.is_floating_point() &&
+                          std::ranges::none_of(targets_, is_factor);
+      } else {
+        // Hooks hide it.
+        below.weighted |=
+            node.should_compute_output(0) != node.should_compute_output(1);
       }
     }
-    return std::ranges::all_of(node.next_edges(), [&](const Edge& edge) {
-      return !edge.is_valid() || IsUnscaled(*edge.function, in_loss, depth - 1);
-    });
+    for (const Edge& edge : node.next_edges()) {
+      if (edge.is_valid()) Inspect(*edge.function, in_loss, depth - 1, below);
+    }
   }
 
   const uint64_t first_node_;
   const Tensors& targets_;
   LossShape shape_;
   int visited_ = 0;
-  // Whether there are terms that are plain sums, other sums, or neither.
+  // The kinds of terms that there are, beside `means`.
   bool sums_ = false;
-  bool unsure_ = false;
-  bool others_ = false;
-  bool some_mean_ = false;
+  bool scaled_sums_ = false;
+  // A cross entropy whose divisor cannot be seen.
+  bool hidden_mean_ = false;
+  // A reduction that goes through a curve, such as a root.
+  bool curved_ = false;
+  bool constants_ = false;
+  bool unread_ = false;
 };
 
 }  // namespace

@@ -21,12 +21,23 @@ struct MeanTerm {
   // For a sum that is divided by hand: its first divisor, or 0 if that is a
   // tensor.
   std::optional<double> first_divisor;
+  // No divisor can be seen, and `count` is the rows.
+  bool is_assumed = false;
   // It is over elements that a mask has picked.
   bool over_selection = false;
   // For a cross entropy.
   bool over_labels = false;
   int64_t ignore_index = 0;
   at::Tensor class_weights;
+  at::Tensor labels;
+};
+
+// How far a reading can be trusted without a trial of the function.
+enum class Doubt {
+  kNone,
+  // It is likely to be right, and stands where no trial is possible.
+  kSlight,
+  kGrave,
 };
 
 struct LossShape {
@@ -35,15 +46,16 @@ struct LossShape {
     kSum,
     // It reduces in a way that no weight of a microbatch is sure to match.
     kUnsure,
-    // A mean whose divisor cannot be seen, as under saved-tensor hooks.
-    kSomeMean,
-    // Nothing can be seen, as in a custom function.
-    kOpaque,
   };
 
-  Kind kind = Kind::kOpaque;
-  // Those that depend on the batch.
+  Kind kind = Kind::kMean;
+  Doubt doubt = Doubt::kNone;
+  // The stage has computed part of it.
+  bool in_stage = false;
+  // Those that depend on the batch. There are none if no divisor can be seen.
   std::vector<MeanTerm> means;
+  // The numbers by which they are multiplied.
+  std::vector<double> multipliers;
   // A sum is multiplied by a half, as a mean of two would be.
   bool halved = false;
 };

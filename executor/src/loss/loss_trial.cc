@@ -5,69 +5,94 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <optional>
+#include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "executor/src/autograd/running.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/run/call.h"
+#include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
 
 namespace pipeloom::internal {
 namespace {
 
-// Other tensors, such as a table or a weight, are no part of the batch.
-void RepeatIfItHas(std::optional<int64_t> rows, at::Tensor& tensor) {
-  if (tensor.defined() && tensor.dim() > 0 && tensor.size(0) == rows)
-    tensor = at::cat({tensor, tensor});
+// A tensor with other rows, such as a table or a weight, is no part of the
+// batch.
+void Prepend(const at::Tensor& first, std::optional<int64_t> rows,
+             at::Tensor& second) {
+  if (second.defined() && second.dim() > 0 && second.size(0) == rows)
+    second = at::cat({first, second});
 }
 
-absl::StatusOr<double> LossOfTwice(const LossFunction& function,
-                                   Tensors outputs) {
-  StageContext context = *CurrentStageContext();
-  Batch batch = *context.batch;
-  const std::optional<int64_t> output_rows = RowsOf(outputs);
-  const std::optional<int64_t> rows = RowsOf(batch.targets);
-  for (at::Tensor& output : outputs) RepeatIfItHas(output_rows, output);
-  for (at::Tensor& target : batch.targets) RepeatIfItHas(rows, target);
-  for (auto& [name, side] : batch.side)
-    RepeatIfItHas(rows ? rows : output_rows, side);
-  context.batch = &batch;
-  context.recomputing = true;
-  context.extras = nullptr;
-  const ContextScope scope(context);
-  return function(outputs, batch.targets, context).item<double>();
-}
-
-}  // namespace
-
-absl::StatusOr<bool> DoublesWithItsRows(const LossFunction& function,
-                                        const at::Tensor& loss,
-                                        const Tensors& outputs) {
-  const auto is_reduced = [](const at::Tensor& output) {
-    return output.defined() && output.dim() == 0 && output.requires_grad();
-  };
-  if (std::ranges::any_of(outputs, is_reduced))
-    return absl::UnknownError("the last stage has already reduced it");
-  const absl::StatusOr<double> twice =
-      Catching([&] { return LossOfTwice(function, outputs); });
-  if (!twice.ok()) {
-    return absl::UnknownError(absl::StrCat("with every row twice it fails (",
-                                           twice.status().message(), ")"));
-  }
+double PrecisionOf(const at::Tensor& loss, const Tensors& outputs) {
   const auto is_coarse = [](const at::Tensor& tensor) {
     return tensor.defined() &&
            (!tensor.is_cpu() || IsShort(tensor.scalar_type()));
   };
-  const double precision =
-      is_coarse(loss) || std::ranges::any_of(outputs, is_coarse) ? 2e-2 : 1e-4;
-  const auto once = loss.item<double>();
-  for (const int factor : {1, 2}) {
-    if (std::abs(*twice / (factor * once) - 1) <= precision) return factor == 2;
+  if (IsShort(loss.scalar_type())) return 2e-2;
+  if (loss.scalar_type() == at::kDouble) return 1e-6;
+  return std::ranges::any_of(outputs, is_coarse) ? 1e-3 : 1e-4;
+}
+
+}  // namespace
+
+bool TrialResult::Fits(absl::Span<const double> known, double first_weight,
+                       double second_weight) const {
+  return std::abs(first_weight * known[0] + second_weight * known[1] -
+                  known[2]) <=
+         precision * std::max(std::abs(known[0]), std::abs(known[1]));
+}
+
+bool LossTrial::IsPossible(const at::Tensor& loss, const Tensors& outputs) {
+  return !IsSubclass(loss) &&
+         std::ranges::none_of(outputs, [](const at::Tensor& output) {
+           return IsSubclass(output) ||
+                  (output.defined() && output.dim() == 0 &&
+                   output.requires_grad());
+         });
+}
+
+at::Tensor LossTrial::LossOfBoth(const LossFunction& function,
+                                 const Piece& first, Piece second) {
+  Batch& batch = second.batch;
+  const std::optional<int64_t> output_rows = RowsOf(second.outputs);
+  const std::optional<int64_t> rows = RowsOf(batch.targets);
+  for (size_t index = 0; index < second.outputs.size(); ++index)
+    Prepend(first.outputs.at(index), output_rows, second.outputs[index]);
+  for (size_t index = 0; index < batch.targets.size(); ++index)
+    Prepend(first.batch.targets.at(index), rows, batch.targets[index]);
+  for (auto& [name, side] : batch.side) {
+    // One that goes whole to each microbatch is the same tensor.
+    const at::Tensor& earlier = first.batch.side.at(name);
+    const bool is_whole =
+        first.microbatch != second.microbatch && earlier.is_same(side);
+    if (!is_whole) Prepend(earlier, rows ? rows : output_rows, side);
   }
-  return absl::UnknownError(absl::StrFormat(
-      "with every row twice it goes from %g to %g", once, *twice));
+  StageContext context = *CurrentStageContext();
+  context.batch = &batch;
+  context.recomputing = true;
+  context.extras = nullptr;
+  const ContextScope scope(context);
+  return function(second.outputs, batch.targets, context).reshape({});
+}
+
+absl::StatusOr<TrialResult> LossTrial::Run(const LossFunction& function,
+                                           const at::Tensor& loss,
+                                           const Tensors& outputs) {
+  const StageContext& context = *CurrentStageContext();
+  Piece piece = {context.microbatch, outputs, *context.batch,
+                 loss.detach().reshape({})};
+  for (at::Tensor& output : piece.outputs) {
+    if (output.defined()) output = output.detach();
+  }
+  const Piece first = std::exchange(previous_, piece).value_or(piece);
+  return Catching([&]() -> absl::StatusOr<TrialResult> {
+    const at::Tensor both = LossOfBoth(function, first, piece);
+    return TrialResult{
+        .first = first.microbatch,
+        .losses = at::stack({first.loss, piece.loss, both}).to(at::kDouble),
+        .precision = PrecisionOf(loss, outputs)};
+  });
 }
 
 }  // namespace pipeloom::internal

@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <map>
@@ -12,7 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "executor/src/loss/loss_trial.h"
+#include "executor/src/autograd/running.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -63,6 +64,28 @@ bool IsNear(double a, double b, double precision) {
   return std::abs(a - b) <= precision * std::max(a, b);
 }
 
+// Waits for the device.
+double DivisorOf(const MeanTerm& term) {
+  return term.count * (term.factor.defined() ? term.factor.item<double>() : 1);
+}
+
+// Whether a cross entropy was given the batch's `own` labels from the second
+// on.
+bool AreShifted(const at::Tensor& given, const at::Tensor& own) {
+  return given.defined() && own.defined() && own.dim() > 1 &&
+         given.numel() % own.size(0) == 0 && given.numel() > own.size(0) &&
+         given.reshape({own.size(0), -1})
+             .slice(1, 0, own.size(1) - 1)
+             .equal(own.flatten(1).slice(1, 1).to(given.options()));
+}
+
+absl::StatusOr<TrialResult> Asking(absl::StatusOr<TrialResult> result) {
+  if (result.ok()) return result;
+  return AskForReduction(absl::StrCat(
+      "its graph leaves that open, and on twice the rows it fails (",
+      result.status().message(), ")"));
+}
+
 // One microbatch's divisor of one term, as far as the host knows it.
 struct Divisor {
   int microbatch;
@@ -70,6 +93,8 @@ struct Divisor {
   double count;
   double precision;
   bool has_factor;
+  // The loss shows none, and the rows stand in.
+  bool is_assumed;
 };
 
 // Returns the first term's divisor for each thing counted, if all of a term's
@@ -90,6 +115,11 @@ absl::StatusOr<std::optional<double>> CommonRatio(
                      divisor / count, each.precision)) {
       continue;
     }
+    if (each.is_assumed) {
+      return AskForReduction(
+          "its graph shows no divisor, and some rows have more labels or "
+          "elements than others");
+    }
     return AskForReduction(absl::StrFormat(
         "in microbatch %d it divides by %g, which is out of proportion to the "
         "%g rows, elements or labels there",
@@ -104,7 +134,8 @@ absl::Status AskForReduction(const std::string& why) {
   return absl::InvalidArgumentError(absl::StrCat(
       "cannot tell how the loss function would weigh the whole batch: ", why,
       ". Set `reduction`: \"mean\" for a mean over rows, \"token_mean\" for "
-      "one over labels or over what `count` gives, \"total\" for a sum, "
+      "one over the labels that are not negative, with `count` if it shifts, "
+      "masks or weighs them in any other way, \"total\" for a sum, "
       "\"per_token\" or \"microbatch_mean\""));
 }
 
@@ -128,8 +159,8 @@ at::Tensor Weigher::LabelCount(const Batch& batch, bool shifted) const {
   at::Tensor labels = LabelsOf(batch);
   if (!labels.defined()) return {};
   if (shifted && labels.dim() > 1) labels = labels.slice(-1, 1);
-  const at::Tensor counted = labels.ne(kNoLabel);
-  if (ignore_index_ != kNoLabel) counted.logical_and_(labels.ne(ignore_index_));
+  const at::Tensor counted = labels.ge(0);
+  if (ignore_index_ >= 0) counted.logical_and_(labels.ne(ignore_index_));
   if (!class_weights_.defined()) return counted.sum();
   return class_weights_.to(labels.device(), at::kDouble)
       .take(labels * counted)
@@ -270,61 +301,125 @@ at::Tensor Weigher::Seed(int microbatch, const at::Tensor& loss) const {
       .mul_((device_counts_[microbatch] / device_total_).nan_to_num_(0));
 }
 
-absl::Status Weigher::Learn(const LossShape& shape, int microbatch,
-                            double output_size, const Call& call) {
+void Weigher::Recount(const MeanTerm& term, const Call& call) {
+  // Replicas have been told of the labels as they were counted.
+  if (!term.over_labels || num_replicas_ > 1 || assumes_equal_rows_ ||
+      (term.ignore_index < 0 && !term.class_weights.defined())) {
+    return;
+  }
+  const std::vector<double> guess = counts();
+  ignore_index_ = term.ignore_index;
+  class_weights_ = term.class_weights;
+  for (const Basis basis : {Basis::kLabels, Basis::kShiftedLabels})
+    CountLabels(call, basis, /*may_stay=*/false);
+  AddUp();
+  mean_totals_ = totals_;
+  guessed_wrong_ |= guess != counts();
+}
+
+Doubt Weigher::DoubtOfNumbers(const LossShape& shape, int microbatch,
+                              const Tensors& outputs) const {
+  const auto is_count = [&](double number, double precision = 1e-4) {
+    return std::ranges::any_of(counts_, [&](const std::vector<double>& each) {
+      return IsNear(number, each[microbatch], precision);
+    });
+  };
+  if (shape.kind == LossShape::Kind::kSum)
+    return shape.halved && is_count(2) ? Doubt::kGrave : Doubt::kNone;
+  // A mean times its count is a sum.
+  Doubt doubt = std::ranges::any_of(shape.multipliers, is_count)
+                    ? Doubt::kSlight
+                    : Doubt::kNone;
+  // So is a sum over a constant.
+  for (const MeanTerm& term : shape.means) {
+    if (!term.first_divisor) continue;
+    const bool counts =
+        term.factor.defined()
+            ? is_count(term.factor.item<double>(), term.precision) ||
+                  is_count(DivisorOf(term), term.precision)
+            : is_count(term.count) || is_count(*term.first_divisor) ||
+                  (!outputs.empty() && outputs[0].defined() &&
+                   term.count == static_cast<double>(outputs[0].numel()));
+    if (!counts && &term == shape.means.data()) return Doubt::kGrave;
+    if (!counts) doubt = Doubt::kSlight;
+  }
+  return doubt;
+}
+
+void Weigher::Learn(const LossShape& shape, int microbatch, const Call& call) {
   using enum Basis;
   std::vector<double> guess(size_);
   for (int index = 0; index < size_; ++index) guess[index] = HostWeight(index);
-  const auto count = [&](Basis basis) {
-    return counts_[Index(basis)][microbatch];
-  };
   if (shape.kind == LossShape::Kind::kSum) {
-    if (shape.halved && (count(kRows) == 2 || count(kElements) == 2))
-      return AskForReduction("it halves a sum over two rows");
     basis_ = kSum;
-  } else if (shape.kind == LossShape::Kind::kMean) {
+  } else if (!shape.means.empty()) {
     const MeanTerm& term = shape.means[0];
-    // Replicas have been told of the labels as they were counted.
-    if (term.over_labels && num_replicas_ == 1 && !assumes_equal_rows_ &&
-        (term.ignore_index != ignore_index_ || term.class_weights.defined())) {
-      ignore_index_ = term.ignore_index;
-      class_weights_ = term.class_weights;
-      for (const Basis basis : {kLabels, kShiftedLabels})
-        CountLabels(call, basis, /*may_stay=*/false);
-      AddUp();
-      mean_totals_ = totals_;
-    }
-    const bool of_data = term.factor.defined();
-    const double divisor =
-        term.count * (of_data ? term.factor.item<double>() : 1);
-    // An empty microbatch shows nothing.
-    if (divisor == 0 || (of_data && count(kLabels) == 0))
-      return absl::OkStatus();
-    const auto order =
-        of_data || term.over_selection
-            ? std::array{kLabels, kShiftedLabels, kElements, kRows}
-            : std::array{kElements, kRows, kLabels, kShiftedLabels};
+    auto order = term.factor.defined() || term.over_selection
+                     ? std::array{kLabels, kShiftedLabels, kElements, kRows}
+                     : std::array{kElements, kRows, kLabels, kShiftedLabels};
+    if (AreShifted(term.labels, LabelsOf(call.microbatch(microbatch))))
+      std::swap(order[0], order[1]);
     const auto find = [&](double number) {
       return std::ranges::find_if(order, [&](Basis basis) {
-        return IsNear(number, count(basis), term.precision);
+        return IsNear(number, count(basis, microbatch), term.precision);
       });
     };
-    const auto* found = find(divisor);
+    const auto* found = find(DivisorOf(term));
     is_exact_ = found != order.end();
     if (!is_exact_ && term.first_divisor > 0) found = find(*term.first_divisor);
-    if (found == order.end() && term.first_divisor &&
-        (of_data ? divisor > std::max(count(kElements), output_size)
-                 : divisor != output_size)) {
-      return AskForReduction(absl::StrFormat(
-          "it divides a sum by %g, which counts nothing in microbatch %d",
-          divisor, microbatch));
-    }
     basis_ = found != order.end() ? *found : order[0];
   }
   is_guess_ = false;
   for (int index = 0; index < size_; ++index)
     guessed_wrong_ |= !IsNear(guess[index], HostWeight(index), 1e-12);
+}
+
+absl::Status Weigher::TryAlone(const at::Tensor& loss, const Tensors& outputs) {
+  const auto once = loss.item<double>();
+  if (!std::isfinite(once)) return absl::OkStatus();
+  if (once == 0) {
+    // Its gradient need not be 0, and gets the guessed weight.
+    was_read_ |= count(Basis::kLabels, CurrentStageContext()->microbatch) > 0;
+    return absl::OkStatus();
+  }
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
+                            Asking(trial_.Run(options_.loss, loss, outputs)));
+  const at::Tensor values = result.losses.cpu();
+  const absl::Span<const double> known(values.const_data_ptr<double>(), 3);
+  const bool sums = result.Fits(known, 1, 1);
+  if (!sums && !result.Fits(known, 1, 0)) {
+    return AskForReduction(absl::StrFormat(
+        "with every row twice it goes from %g to %g", once, known[2]));
+  }
+  tried_kind_ = sums ? LossShape::Kind::kSum : LossShape::Kind::kMean;
+  steps_on_trial_ = 1;
   return absl::OkStatus();
+}
+
+absl::Status Weigher::TryWithPrevious(int microbatch, const at::Tensor& loss,
+                                      const Tensors& outputs) {
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
+                            Asking(trial_.Run(options_.loss, loss, outputs)));
+  const auto weight = [&](int index) {
+    return on_device_
+               ? device_counts_[index]
+               : at::full({}, count(basis_, index), result.losses.options());
+  };
+  const at::Tensor weights =
+      at::stack({weight(result.first), weight(microbatch)});
+  return audit_.Require(
+      at::cat({result.losses,
+               is_mean() ? weights / weights.sum() : at::ones_like(weights)}),
+      [=](absl::Span<const double> known) {
+        // An empty microbatch shows nothing, and nor does an overflow.
+        if (!std::isfinite(std::reduce(known.begin(), known.end())) ||
+            result.Fits(known, known[3], known[4])) {
+          return absl::OkStatus();
+        }
+        return AskForReduction(absl::StrFormat(
+            "it gives %g and %g for microbatches %d and %d, and %g for both",
+            known[0], known[1], result.first, microbatch, known[2]));
+      });
 }
 
 absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
@@ -356,46 +451,61 @@ absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
     return AskForReduction(
         "it is neither a mean nor plainly a sum over its microbatch");
   }
-  if (shape.kind == LossShape::Kind::kOpaque && !opaque_kind_) {
-    // An empty microbatch shows nothing, and nor does an overflow.
-    const auto value = loss.item<double>();
-    if (!std::isfinite(value) || (value == 0 && counts()[microbatch] == 0))
+  if (is_guess_ && !shape.means.empty()) {
+    const MeanTerm& term = shape.means[0];
+    Recount(term, call);
+    // An empty microbatch shows nothing.
+    if (DivisorOf(term) == 0 ||
+        (term.factor.defined() && count(Basis::kLabels, microbatch) == 0)) {
       return absl::OkStatus();
-    const absl::StatusOr<bool> sums =
-        DoublesWithItsRows(options_.loss, loss, outputs);
-    if (!sums.ok()) {
-      return AskForReduction(absl::StrCat("its graph shows no reduction, and ",
-                                          sums.status().message()));
     }
-    opaque_kind_ = *sums ? LossShape::Kind::kSum : LossShape::Kind::kSomeMean;
   }
-  if (shape.kind == LossShape::Kind::kOpaque) shape.kind = opaque_kind_.value();
-  if (is_guess_) {
-    const bool has_output = !outputs.empty() && outputs[0].defined();
-    PIPELOOM_RETURN_IF_ERROR(
-        Learn(shape, microbatch,
-              has_output ? static_cast<double>(outputs[0].numel()) : 0, call));
-  } else if ((shape.kind == LossShape::Kind::kSum) != (basis_ == Basis::kSum)) {
+  const Doubt doubt =
+      is_guess_
+          ? std::max(shape.doubt, DoubtOfNumbers(shape, microbatch, outputs))
+          : shape.doubt;
+  const bool can_try = !shape.in_stage && LossTrial::IsPossible(loss, outputs);
+  if (doubt == Doubt::kGrave && !can_try) {
+    return AskForReduction(
+        "its graph leaves that open, and a loss that the stage computes, or "
+        "one of DTensors, cannot be tried on more rows");
+  }
+  const bool was_tried = tried_kind_.has_value();
+  if (doubt != Doubt::kNone && can_try && !was_tried) {
+    PIPELOOM_RETURN_IF_ERROR(TryAlone(loss, outputs));
+    if (!tried_kind_) return absl::OkStatus();
+  }
+  shape.kind = tried_kind_.value_or(shape.kind);
+  const bool sums = shape.kind == LossShape::Kind::kSum;
+  if (is_guess_) Learn(shape, microbatch, call);
+  if (sums != (basis_ == Basis::kSum)) {
     return AskForReduction(
         "it is a sum in some microbatches and not in others");
   }
-  // Then it is right to take it for a mean only if rows and labels agree.
-  if (shape.kind == LossShape::Kind::kSomeMean)
-    shape.means = {{.count = counts_[Index(Basis::kRows)][microbatch]}};
+  // A divisor that cannot be seen may come to matter, as when padding starts.
+  const bool is_blind = !sums && shape.means.empty();
+  if (was_tried && can_try &&
+      (is_blind ? std::has_single_bit(steps_on_trial_) : steps_on_trial_ == 1))
+    PIPELOOM_RETURN_IF_ERROR(TryWithPrevious(microbatch, loss, outputs));
+  if (is_blind)
+    shape.means = {
+        {.count = count(Basis::kRows, microbatch), .is_assumed = true}};
   observed_[microbatch] = std::move(shape.means);
   return absl::OkStatus();
 }
 
 absl::Status Weigher::Verify() {
+  trial_.Clear();
+  if (tried_kind_) ++steps_on_trial_;
   ratio_.reset();
   std::vector<Divisor> divisors;
   Tensors factors;
   for (int index = 0; index < size_; ++index) {
     int position = 0;
     for (const MeanTerm& term : std::exchange(observed_[index], {})) {
-      Divisor& divisor = divisors.emplace_back(
-          Divisor{index, position++, term.count, term.precision,
-                  term.factor.defined() && !term.factor.is_cpu()});
+      Divisor& divisor = divisors.emplace_back(Divisor{
+          index, position++, term.count, term.precision,
+          term.factor.defined() && !term.factor.is_cpu(), term.is_assumed});
       if (divisor.has_factor) {
         factors.push_back(term.factor.to(at::kDouble).view(1));
       } else if (term.factor.defined()) {

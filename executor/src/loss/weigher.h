@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/audit.h"
 #include "executor/src/loss/loss_graph.h"
+#include "executor/src/loss/loss_trial.h"
 #include "executor/src/run/call.h"
 #include "pipeloom/executor/options.h"
 
@@ -39,7 +40,9 @@ struct Tally {
 
 // The weights are needed before the first backward, and so are counted from the
 // targets. Under Reduction::kAuto the first loss shows what to count, and every
-// later one is held against that. Methods may throw what libtorch throws.
+// later one is held against that. Where its graph leaves a doubt, the function
+// is also tried on pairs of microbatches. Methods may throw what libtorch
+// throws.
 class Weigher {
  public:
   Weigher(const ExecutorOptions& options, int num_microbatches,
@@ -95,8 +98,6 @@ class Weigher {
   void AllowDevice(bool allowed) { may_use_device_ = allowed; }
 
  private:
-  static constexpr int64_t kNoLabel = -100;
-
   static int Index(Basis basis) {
     return basis < Basis::kSum ? static_cast<int>(basis) : 0;
   }
@@ -105,8 +106,19 @@ class Weigher {
   at::Tensor LabelCount(const Batch& batch, bool shifted) const;
   void CountLabels(const Call& call, Basis basis, bool may_stay);
   void AddUp();
-  absl::Status Learn(const LossShape& shape, int microbatch, double output_size,
-                     const Call& call);
+  double count(Basis basis, int microbatch) const {
+    return counts_[Index(basis)][microbatch];
+  }
+  // Takes over a cross entropy's own way of counting.
+  void Recount(const MeanTerm& term, const Call& call);
+  // Whether the shape's numbers could mean something else than it says.
+  Doubt DoubtOfNumbers(const LossShape& shape, int microbatch,
+                       const Tensors& outputs) const;
+  void Learn(const LossShape& shape, int microbatch, const Call& call);
+  // Sets `tried_kind_`, unless the loss shows nothing.
+  absl::Status TryAlone(const at::Tensor& loss, const Tensors& outputs);
+  absl::Status TryWithPrevious(int microbatch, const at::Tensor& loss,
+                               const Tensors& outputs);
   // Those that are not defined count as 0.
   at::Tensor Weighted(const Tensors& values, bool by_count) const;
 
@@ -119,9 +131,12 @@ class Weigher {
   bool is_guess_;
   // The loss divides by the very count, and not by a multiple of it.
   bool is_exact_ = false;
-  // What a trial has shown of a loss whose graph shows nothing.
-  std::optional<LossShape::Kind> opaque_kind_;
-  int64_t ignore_index_ = kNoLabel;
+  LossTrial trial_;
+  // What a trial has shown, and in how many steps the loss has been on trial.
+  std::optional<LossShape::Kind> tried_kind_;
+  uint64_t steps_on_trial_ = 0;
+  // Beside this one, no negative label counts.
+  int64_t ignore_index_ = -1;
   at::Tensor class_weights_;
   bool is_wanted_ = false;
   bool may_use_device_ = false;

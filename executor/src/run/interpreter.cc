@@ -39,7 +39,7 @@ Interpreter::Interpreter(const Schedule& schedule,
       weigher_(options, schedule.num_microbatches, agreement.num_replicas,
                audit_),
       outcome_(weigher_, streams.device()),
-      random_(streams.device(), options.seed, agreement.replica, watchdog),
+      random_(streams.device(), options, agreement.replica, watchdog),
       meetings_(schedule, agreement.executor,
                 Forum(*options.transport, hosts, streams), weigher_, recorder),
       replicas_(options, agreement, account_, weigher_, audit_, streams,
@@ -100,7 +100,7 @@ absl::Status Interpreter::Run(Program& program, Call& call) {
   compute_closed_ = false;
   const RunningScope running(call.training ? &account_ : nullptr);
   const RandomNumbers::CallScope random(random_, call);
-  const absl::Status status = Catching([&] { return RunSteps(plan, call); });
+  absl::Status status = Catching([&] { return RunSteps(plan, call); });
   if (!status.ok()) {
     if (is_closing_) return status;
     const std::string place =

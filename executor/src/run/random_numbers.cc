@@ -80,14 +80,23 @@ void RandomNumbers::Source::Seed(uint64_t seed) {
   generator.set_current_seed(seed);
 }
 
-RandomNumbers::RandomNumbers(c10::Device device, std::optional<uint64_t> seed,
+RandomNumbers::RandomNumbers(c10::Device device, const ExecutorOptions& options,
                              int replica, const Watchdog& watchdog)
-    : seed_(seed),
-      replica_(replica),
+    : seed_(options.seed),
       watchdog_(watchdog),
-      cpu_{at::globalContext().defaultGenerator(at::kCPU)} {
-  if (!device.is_cpu())
-    device_ = Source{at::globalContext().defaultGenerator(device)};
+      cpu_{at::globalContext().defaultGenerator(at::kCPU),
+           static_cast<uint64_t>(replica)} {
+  if (!device.is_cpu()) {
+    device_ =
+        Source{at::globalContext().defaultGenerator(device), cpu_.replica};
+    // The host's numbers may choose the layers to run, as in LayerDrop, and
+    // with them the collectives of replicas that share their weights.
+    if (std::ranges::any_of(options.stage_groups, [](const StageGroup& group) {
+          return group.replicas && !group.only_reduces;
+        })) {
+      cpu_.replica = 0;
+    }
+  }
   NoteThread(this);
 }
 
@@ -132,7 +141,7 @@ RandomNumbers::ForwardScope::ForwardScope(RandomNumbers& numbers, int stage,
                                           int microbatch, bool is_repeated)
     : numbers_(numbers) {
   const auto seed = [&](Source& source) {
-    source.Seed(MixSeed({source.draw, numbers.replica_, numbers.step_,
+    source.Seed(MixSeed({source.draw, source.replica, numbers.step_,
                          static_cast<uint64_t>(stage),
                          static_cast<uint64_t>(microbatch)}));
   };

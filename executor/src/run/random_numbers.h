@@ -28,7 +28,7 @@ uint64_t MixSeed(std::initializer_list<uint64_t> parts);
 // it is, side by side, and only one that needs a known sequence holds it alone.
 class RandomNumbers {
  public:
-  RandomNumbers(c10::Device device, std::optional<uint64_t> seed, int replica,
+  RandomNumbers(c10::Device device, const ExecutorOptions& options, int replica,
                 const Watchdog& watchdog);
   ~RandomNumbers();
 
@@ -63,13 +63,13 @@ class RandomNumbers {
     void Seed(uint64_t seed);
 
     at::Generator generator;
+    uint64_t replica = 0;
     uint64_t draw = 0;
     // What to put back, if anything.
     at::Tensor state;
   };
 
   const std::optional<uint64_t> seed_;
-  const uint64_t replica_;
   const Watchdog& watchdog_;
   Source cpu_;
   std::optional<Source> device_;

@@ -13,6 +13,9 @@ namespace {
 
 // Larger buffers are tables or frozen weights, and are only watched.
 constexpr int64_t kMostCopied = 1 << 20;
+// Smaller ones are kept even if they seem unchanged, since a write through
+// `data` leaves no trace.
+constexpr int64_t kAlwaysKept = 1 << 14;
 
 bool CanChange(const at::Tensor& buffer) {
   return buffer.defined() && !buffer.is_inference() && !IsSubclass(buffer);
@@ -42,11 +45,9 @@ void Replay::Before(const Tensors& buffers) {
   }
 }
 
-// Batch norm leaves its statistics' versions alone, and does not read them
-// while it updates them.
 void Replay::After(const Tensors& buffers, const Tensors& outputs) {
   for (size_t index = 0; index < buffers.size(); ++index) {
-    if (earlier_[index].defined() &&
+    if (earlier_[index].defined() && earlier_[index].numel() > kAlwaysKept &&
         buffers[index]._version() == versions_[index]) {
       earlier_[index].reset();
     }
@@ -88,7 +89,7 @@ absl::Status Replay::Scope::Check() const {
 
 absl::Status Replay::Compare(const Tensors& outputs, const std::string& place,
                              Audit& audit) {
-  const absl::Status differs = absl::FailedPreconditionError(absl::StrCat(
+  absl::Status differs = absl::FailedPreconditionError(absl::StrCat(
       "the recomputation of ", place,
       " gave other outputs than its forward; the stage must take its random "
       "numbers from libtorch's default generators, and keep its state in "

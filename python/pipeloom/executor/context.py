@@ -23,7 +23,7 @@ class StageContext(_Fields):
     __slots__ = ()
 
     @property
-    def loss_weight(self) -> float:  # type: ignore[override]
+    def loss_weight(self) -> float:
         """The factor by which the backward multiplies this microbatch's loss."""
         # The executor must know who relies on it, and may have to ask the device.
         if extension.in_stage() and extension.context()[:4] == self[:4]:

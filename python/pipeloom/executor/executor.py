@@ -108,6 +108,13 @@ class Executor:
         self._reduction, self._count = options.get("reduction"), options.get("count")
         if self._reduction is None and self._count is None:
             self._reduction, self._count = known_reduction(loss_fn)
+        if options.get("reduction") is None and any(
+            runner.wrappers.divides_its_own_way() for runner in self._runners.values()
+        ):
+            raise ValueError(
+                "FSDP2 has a gradient divide factor of its own, so the whole batch's loss is "
+                'unclear; set `reduction`: "sum" leaves a sum to that factor, and "mean" a mean'
+            )
         self._scalers = reachable(loss_fn, torch.amp.GradScaler)
         # With our own communicators, a stage's collectives are still on the trainer's group.
         own = options.get("transport") == "nccl"

@@ -92,9 +92,7 @@ class Leaves:
             leaf.role = extension.Role.WEIGHT
         leaf.name, leaf.kind = self._names.get(id(tensor), (leaf.name, ""))
         leaf.averaged_by_stage = id(tensor) in self._averaged
-        leaf.has_own_gradient = self._gradient_of is not None or (
-            bool(tensor._post_accumulate_grad_hooks) and hasattr(tensor, "main_grad")
-        )
+        leaf.has_own_gradient = self._gradient_of is not None or hasattr(tensor, "main_grad")
         if is_dtensor(tensor):
             mesh = tensor.device_mesh
             leaf.sharding = f"part {mesh.get_coordinate()} of {mesh.shape} by {tensor.placements}"

@@ -63,6 +63,7 @@ class _Value:
         self.name = name
         self.is_keyword = is_keyword
         simple = value is None or isinstance(value, torch.Tensor)
+        self.spec: pytree.TreeSpec | None
         self.leaves, self.spec = (
             ([value], None) if simple else pytree.tree_flatten(value, is_leaf=_is_leaf)
         )

@@ -158,6 +158,10 @@ class Wrappers:
         copies = (each._unsharded_param for each in self.gathered())
         return any(each is tensor for each in (*self.weights(), *copies))
 
+    def divides_its_own_way(self) -> bool:
+        """Whether FSDP has been told not to average."""
+        return any(group.gradient_divide_factor is not None for group in self._groups())
+
     def skips_reduction(self) -> bool:
         """Whether the trainer's own no_sync() is on."""
         return any(not ddp.require_backward_grad_sync for ddp in self._replicated)

@@ -39,7 +39,7 @@ enum class Reduction {
   // They are added, over the replicas too.
   kTotal,
   // As the loss function would weigh the whole batch, which its autograd graph
-  // tells. Where it does not, and it matters, the step fails.
+  // tells, or else more calls of it. Where neither does, the step fails.
   kAuto,
 };
 
@@ -159,7 +159,7 @@ struct ExecutorOptions {
   // they are safe, as NCCL does under its implicit launch order. On the CPU,
   // where no message queues behind another, it has no effect.
   std::optional<StreamMode> streams;
-  // Return the loss and the metrics on every rank, and over all replicas.
+  // Return the loss and the metrics on every rank, and over `data_parallel`.
   bool share_loss = false;
   // Seed each forward's random numbers from this, the replica, the step, the
   // stage and the microbatch. Without it, each call draws one number from the
@@ -189,7 +189,7 @@ struct ExecutorOptions {
   bool check_plan = true;
 
   // For Reduction::kTokenMean: what a microbatch's mean is taken over, as one
-  // number. The default counts the labels that are not -100, in the first
+  // number. The default counts the labels that are not negative, in the first
   // integer target or else in the side input "labels".
   std::function<at::Tensor(const Batch&)> count;
   // Where a weight's gradient lives, if not in grad(). The executor adds to

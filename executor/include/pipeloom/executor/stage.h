@@ -59,8 +59,8 @@ struct StageContext {
   int64_t step = 0;
   // False in Evaluate().
   bool training = true;
-  // True when a forward is being repeated for its backward, and in the one
-  // trial of a loss function whose graph shows no reduction.
+  // True when a forward is being repeated for its backward, and when a loss
+  // function is tried on two microbatches at once.
   bool recomputing = false;
   // The factor by which the backward multiplies this microbatch's loss. Code
   // that calls backward() itself, or makes up a gradient, needs it.
