@@ -7,6 +7,7 @@ import random
 import types
 
 import pipeloom
+import pytest
 import torch
 import torch.distributed as dist
 from pipeloom import Stage
@@ -204,9 +205,14 @@ def train(case, way):
 REFUSALS = ["a hook has taken the gradient", "that DistributedDataParallel was to average"]
 
 
-def test_random_trainers():
-    seeds = int(os.environ.get("PIPELOOM_SEEDS", 40))
-    first = int(os.environ.get("PIPELOOM_FIRST_SEED", 0))
+SEEDS = int(os.environ.get("PIPELOOM_SEEDS", 40))
+# For one set of processes, which keep every group that a refusal has closed.
+SHARE = 200
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, SHARE))
+def test_random_trainers(first):
+    seeds = min(SHARE, SEEDS - first)
 
     @on_ranks(4)
     def _(rank):
