@@ -378,7 +378,8 @@ TEST(DataParallelTest, LargeSparseAndPartlyUsedGradientsAreAveraged) {
     EXPECT_EQ(large.max().item<float>(), 1);
     ASSERT_OK(executor->Step({{at::full({1}, replica, at::kLong)}}));
     EXPECT_TRUE(Near(large.grad(), at::full({600, 600}, 1.5)));
-    EXPECT_TRUE(Near(table.grad(), at::full({2, 3}, 0.5)));
+    EXPECT_TRUE(table.grad().is_sparse());
+    EXPECT_TRUE(Near(table.grad().to_dense(), at::full({2, 3}, 0.5)));
     EXPECT_TRUE(Near(expert.grad(), at::full({}, 0.5)));
   });
 }

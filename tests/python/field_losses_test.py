@@ -156,6 +156,24 @@ def test_a_fused_loss_is_tried_on_pairs_of_microbatches(reduction, recompute):
             assert (trials, trainer.metrics["calls"]) == (wanted, 4)
 
 
+def test_a_loss_that_runs_its_own_backward_is_not_called_again():
+    @each_way()
+    def _(way):
+        (*parts, head), reference = twins(way.size + 1)
+
+        @torch.enable_grad()
+        def loss(output, target):
+            leaf = output.detach().requires_grad_()
+            value = mse(head(leaf), target)
+            (value * (weight := pipeloom.stage_context().loss_weight)).backward()
+            return Opaque.apply((output * leaf.grad / weight).sum())
+
+        x, y = data(8)
+        mse(chain(reference, x), y).backward()
+        way.start_on_whole_batch(parts, loss).step(x, target=y)
+        assert_same_gradients([*parts, head], reference, [*way.mine, *[-1] * way.has_last])
+
+
 def test_a_loss_that_a_fused_stage_has_reduced_asks_for_its_reduction():
     @each_way()
     def _(way):

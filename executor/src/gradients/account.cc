@@ -231,6 +231,7 @@ absl::Status Account::EndAction() {
 
 void Account::Reach(const at::Tensor& leaf, bool hooked) noexcept {
   const std::lock_guard lock(mutex_);
+  ++reaches_;
   fault_.Update(Catching([&] {
     Admit(leaf, hooked);
     return absl::OkStatus();

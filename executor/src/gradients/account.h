@@ -72,6 +72,8 @@ class Account final : public LeafObserver {
   absl::Status CheckGradientsAreKnown(const char* for_all) const;
 
   void Reach(const at::Tensor& leaf, bool hooked) noexcept override;
+  // How often that has been called.
+  int64_t reaches() const { return reaches_; }
 
   int64_t sum_bytes() const { return most_sum_bytes_; }
 
@@ -123,6 +125,7 @@ class Account final : public LeafObserver {
   absl::flat_hash_map<const void*, Entry*> by_tensor_;
 
   std::mutex mutex_;
+  int64_t reaches_ = 0;
   absl::Status fault_;
   Tensors batch_leaves_;
   double divisor_ = 1;

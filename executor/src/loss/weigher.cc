@@ -424,7 +424,7 @@ absl::Status Weigher::TryWithPrevious(int microbatch, const at::Tensor& loss,
 
 absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
                               const Tensors& outputs, uint64_t first_node,
-                              const Call& call) {
+                              bool ran_backward, const Call& call) {
   if (!call.training && options_.reduction == Reduction::kPerToken &&
       !call.options.token_count) {
     return absl::InvalidArgumentError(
@@ -464,8 +464,10 @@ absl::Status Weigher::Observe(int microbatch, const at::Tensor& loss,
       is_guess_
           ? std::max(shape.doubt, DoubtOfNumbers(shape, microbatch, outputs))
           : shape.doubt;
-  const bool can_try = !shape.in_stage && LossTrial::IsPossible(loss, outputs);
-  if (doubt == Doubt::kGrave && !can_try) {
+  const bool can_try =
+      !shape.in_stage && !ran_backward && LossTrial::IsPossible(loss, outputs);
+  // One that runs its own backward has taken the weight of a mean for it.
+  if (doubt == Doubt::kGrave && !can_try && !ran_backward) {
     return AskForReduction(
         "its graph leaves that open, and a loss that the stage computes, or "
         "one of DTensors, cannot be tried on more rows");

@@ -69,10 +69,10 @@ class Weigher {
   at::Tensor Seed(int microbatch, const at::Tensor& loss) const;
 
   // Shows it a loss, for which the function made the nodes from `first_node`
-  // on.
+  // on. One that `ran_backward` by itself is never called again.
   absl::Status Observe(int microbatch, const at::Tensor& loss,
                        const Tensors& outputs, uint64_t first_node,
-                       const Call& call);
+                       bool ran_backward, const Call& call);
   // After the last of them.
   absl::Status Verify();
 

@@ -289,6 +289,7 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                                   const Tensors& uncut, Call& call,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
+  const int64_t reaches = env_.account.reaches();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
   if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
     return absl::InvalidArgumentError(
@@ -301,8 +302,9 @@ absl::Status StageRunner::RunLoss(Activation& activation,
        ++index) {
     if (loss.is_same(tensors[index])) to_read = uncut[index];
   }
-  PIPELOOM_RETURN_IF_ERROR(env_.weigher.Observe(context.microbatch, to_read,
-                                                tensors, first_node, call));
+  PIPELOOM_RETURN_IF_ERROR(
+      env_.weigher.Observe(context.microbatch, to_read, tensors, first_node,
+                           env_.account.reaches() != reaches, call));
   if (loss.dim() != 0) loss = loss.reshape({});
   if (activation.extras.loss.defined()) loss = loss + activation.extras.loss;
   if (call.training)
