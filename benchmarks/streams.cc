@@ -43,6 +43,7 @@ absl::Status RunRank(const Schedule& schedule, ExecutorOptions options,
                       }});
   }
   options.loss = [](const at::Tensor& y, const at::Tensor&) { return y; };
+  options.reduction = Reduction::kMean;
   // Its all-reduce makes every rank start the next step at one instant.
   options.share_loss = true;
   PIPELOOM_ASSIGN_OR_RETURN(const auto executor,
