@@ -1,5 +1,8 @@
 """Losses, their scale and random numbers as real trainers have them, against the unsplit model."""
 
+import random
+
+import numpy as np
 import pipeloom
 import pytest
 import torch
@@ -156,22 +159,85 @@ def test_a_fused_loss_is_tried_on_pairs_of_microbatches(reduction, recompute):
             assert (trials, trainer.metrics["calls"]) == (wanted, 4)
 
 
-def test_a_loss_that_runs_its_own_backward_is_not_called_again():
+class Given(torch.autograd.Function):
+    """Has the value and the gradient that it is given."""
+
+    @staticmethod
+    def forward(ctx, output, value, gradient):
+        ctx.gradient = gradient
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.gradient, None, None
+
+
+def with_own_backward(head, reduction, weight=lambda: pipeloom.stage_context().loss_weight):
+    def loss(output, target):
+        leaf = output.detach().requires_grad_()
+        value = functional.mse_loss(head(leaf), target, reduction=reduction)
+        (value * weight()).backward()
+        return Given.apply(output, value.detach(), leaf.grad / weight())
+
+    return loss
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_that_runs_its_own_backward_is_tried_and_leaves_no_trace(reduction):
     @each_way()
     def _(way):
         (*parts, head), reference = twins(way.size + 1)
-
-        @torch.enable_grad()
-        def loss(output, target):
-            leaf = output.detach().requires_grad_()
-            value = mse(head(leaf), target)
-            (value * (weight := pipeloom.stage_context().loss_weight)).backward()
-            return Opaque.apply((output * leaf.grad / weight).sum())
-
         x, y = data(8)
+        loss = with_own_backward(head, reduction)
+        if reduction == "sum":
+            with way.refuses("read loss_weight before the first loss had shown it"):
+                way.start_on_whole_batch(parts, loss).step(x, target=y)
+            return
         mse(chain(reference, x), y).backward()
         way.start_on_whole_batch(parts, loss).step(x, target=y)
         assert_same_gradients([*parts, head], reference, [*way.mine, *[-1] * way.has_last])
+
+
+@pytest.mark.parametrize("why", ["has not asked for loss_weight", "own backward runs hooks"])
+def test_an_own_backward_that_cannot_be_weighed_asks_for_the_reduction(why):
+    @each_way()
+    def _(way):
+        *parts, head = twins(way.size + 1)[0]
+        loss = with_own_backward(head, "mean", lambda: 1)
+        if "hooks" in why:
+            head[0].weight.register_post_accumulate_grad_hook(lambda _: None)
+            loss = with_own_backward(head, "mean")
+        x, y = data(8)
+        with way.refuses(why):
+            way.start_on_whole_batch(parts, loss).step(x, target=y)
+
+
+@pytest.mark.parametrize("name", ["function", "shifted", "padding too", "summed", "by rows"])
+@pytest.mark.parametrize("size", [2, 4])
+def test_an_evaluation_before_any_training_finds_the_weights(name, size):
+    loss = OVER_LABELS[name]
+
+    @each_way(size)
+    def _(way):
+        parts, reference = twins(way.size)
+        trainer = way.start_on_whole_batch(parts, loss, data_parallel=way.replicas, share_loss=True)
+        # The first replica's rows alone leave the weights open.
+        x, labels = padded((6,) * 8 * (size == 4) + (6, 5, 6, 5, 3, 2, 2, 2))
+        wanted = loss(chain(reference, x), labels)
+        for call in trainer.evaluate, trainer.evaluate, trainer.step:
+            with torch.inference_mode(call != trainer.step):
+                call(x.split(8)[way.replica], target=labels.split(8)[way.replica])
+            assert_close(trainer.loss, wanted)
+
+
+def test_an_evaluation_that_no_weights_fit_asks_for_the_reduction():
+    @each_way()
+    def _(way):
+        x, labels = padded()
+        x[:2] *= 10
+        with way.refuses("for both. Set `reduction`"):
+            trainer = way.start_on_whole_batch(twins(way.size)[0], UNCLEAR["a root"])
+            trainer.evaluate(x, target=labels)
 
 
 def test_a_loss_that_a_fused_stage_has_reduced_asks_for_its_reduction():
@@ -330,6 +396,48 @@ def test_every_stages_balance_loss_gets_the_steps_weight_and_scale(on, recompute
                 trainer.evaluate(x, target=y)
 
 
+ADDED = {
+    "a mean": lambda part, hidden: 0.01 * hidden.square().mean(),
+    "a sum": lambda part, hidden: 0.01 * hidden.square().sum(),
+    "of weights": lambda part, hidden: 0.01 * part.weight.square().sum(),
+}
+
+
+class Adds(nn.Linear):
+    add = staticmethod(pipeloom.add_loss)
+
+    def forward(self, x):
+        hidden = super().forward(x).tanh()
+        for term in ADDED.values():
+            self.add(term(self, hidden))
+        return hidden
+
+
+@pytest.mark.parametrize("name", ["function", "summed"])
+@pytest.mark.parametrize(("on", "recompute"), [("cpu", False), ("cpu", True), ("sim-nccl", False)])
+def test_an_added_loss_keeps_its_own_reduction_beside_any_loss(on, recompute, name):
+    loss = OVER_LABELS[name]
+
+    @each_way(4, on)
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(Adds))
+        terms = []
+        for part in reference:
+            part.add = terms.append
+        stages = [Stage(part, recompute=recompute) for part in parts]
+        trainer = way.start_on_whole_batch(
+            stages, loss, data_parallel=way.replicas, share_loss=True
+        )
+        for _ in range(3):
+            x, labels = padded((6, 6, 5, 3, 2, 2, 1, 1, 3, 4, 2, 1, 5))
+            terms.clear()
+            (wanted := loss(chain(reference, x), labels) + sum(terms)).backward()
+            for call in trainer.step, trainer.evaluate:
+                call(x.split(8)[way.replica], target=labels.split(8)[way.replica])
+                assert_close((trainer.loss, trainer.metrics), (wanted, {}))
+        assert_same_gradients(parts, reference, way.mine)
+
+
 def test_a_weight_that_was_read_before_the_loss_proved_a_sum_is_refused():
     @each_way()
     def _(way):
@@ -479,6 +587,22 @@ def test_the_ranks_generators_stay_in_step_and_a_saved_one_resumes():
             first, second = gathered(torch.randperm(32).tolist())
             assert first == second
         assert runs[0] == runs[1] and len(set(runs[0])) == 4
+
+
+@pytest.mark.parametrize("source", [random, np.random], ids=["python", "numpy"])
+def test_pythons_and_numpys_generators_stay_in_step_too(source):
+    @each_way()
+    def _(way):
+        parts, draws = twins(way.size)[0], []
+        parts[0].register_forward_hook(lambda *_: draws.append(source.random()))
+        source.seed(0)
+        trainer = way.start(parts)
+        x, y = data(8)
+        for call in trainer.step, trainer.step, trainer.evaluate, trainer.evaluate, trainer.step:
+            call(x, target=y)
+        first, second = gathered(source.random())
+        assert first == second
+        assert len(set(draws)) == (20 if way.rank == 0 else 0)
 
 
 @pytest.mark.parametrize("how", ["data_parallel", "ddp", "fsdp"])

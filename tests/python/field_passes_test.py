@@ -103,6 +103,33 @@ def test_recomputation_leaves_the_buffers_as_the_forwards_did(behind_a_lambda):
             assert_close(parts[index].state_dict(), reference[index].state_dict())
 
 
+class Codebook(nn.Linear):
+    def forward(self, x):
+        scale = self.table.mean()
+        self.table.data.mul_(1.5)
+        return super().forward(x) * scale
+
+
+@pytest.mark.parametrize("size", [1 << 15, 1 << 21])
+def test_a_large_buffer_that_is_written_through_data_is_replayed_or_refused(size):
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(Codebook))
+        for part in (*parts, *reference):
+            part.register_buffer("table", torch.ones(size))
+        stages = [Stage(part, recompute=True) for part in parts]
+        x, y = data(4)
+        if size > 1 << 20:
+            with way.refuses("a second time|gave other outputs"):
+                way.start(stages).step(x, target=y)
+            return
+        for row, wanted in zip(x.split(1), y.split(1), strict=True):
+            (mse(chain(reference, row), wanted) / 4).backward()
+        way.start(stages).step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
+        assert_close(parts[way.mine[0]].table, reference[0].table)
+
+
 class Noisy(nn.Linear):
     def forward(self, x):
         return super().forward(x) * self.source.random()
@@ -428,3 +455,5 @@ def test_a_loss_argument_for_each_row_is_not_broadcast():
     batch = pipeloom.Batch(x, target=x, loss_kwargs={"weights": torch.ones(4)})
     with pytest.raises(ValueError, match=r"loss_kwargs\['weights'\] has an entry for each"):
         batch.split(4)
+    batch.loss_kwargs = {"weights": pipeloom.Whole(torch.ones(4))}
+    assert [len(each.loss_kwargs["weights"]) for each in batch.split(4)] == [4] * 4

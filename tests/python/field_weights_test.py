@@ -180,6 +180,35 @@ def test_a_forgotten_tie_is_refused_and_clones_are_not():
             way.start(parts).step(x, target=y)
 
 
+@pytest.mark.parametrize("shared", ["block", "vector"])
+def test_a_forgotten_block_or_vector_among_other_layers_is_refused(shared):
+    @each_way()
+    def _(way):
+        parts = [nn.Sequential(block(), block()) for _ in range(way.size)]
+        if shared == "block":
+            for part in parts:
+                part[1].load_state_dict(parts[0][1].state_dict())
+        else:
+            parts[-1][1][0].bias.detach().copy_(parts[0][1][0].bias)
+        x, y = data(8)
+        with way.refuses("hold the same values"):
+            way.start(parts).step(x, target=y)
+
+
+def test_an_optimiser_in_the_backward_is_refused():
+    def update(weight):
+        weight.detach().sub_(weight.grad)
+        weight.grad = None
+
+    @each_way()
+    def _(way):
+        parts = twins(way.size)[0]
+        parts[-1][0].bias.register_post_accumulate_grad_hook(update)
+        x, y = data(8)
+        with way.refuses("a hook has changed weight '0.bias' of stage . between two microbatches"):
+            way.start(parts).step(x, target=y)
+
+
 @pytest.mark.parametrize("fault", ["decay", "freeze", "load"])
 def test_tied_copies_that_part_ways_are_noticed(fault):
     @each_way()

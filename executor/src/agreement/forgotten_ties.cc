@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
+#include <cstdlib>
 #include <functional>
 #include <map>
 #include <set>
@@ -24,8 +24,20 @@ namespace pipeloom::internal {
 namespace {
 
 // A weight is described by these fields, each of which ends in a NUL.
-enum Field { kStage, kValues, kKind, kObject, kMayBeTied, kName, kNumFields };
+enum Field {
+  kStage,
+  kShape,
+  kValues,
+  kKind,
+  kObject,
+  kMayBeTied,
+  kName,
+  kNumFields
+};
 using Print = std::vector<std::string>;
+
+// Fewer numbers than this are often set by hand.
+constexpr int64_t kFewestShared = 4;
 
 // Leaves out weights such as zeros or an identity, which are equal by design.
 std::string Fingerprints(const Account& account) {
@@ -45,14 +57,15 @@ std::string Fingerprints(const Account& account) {
     const double* numbers = sample.const_data_ptr<double>();
     const auto distinct = std::set(numbers, numbers + sample.numel()).size();
     if (2 * distinct <= sample.numel() || distinct == 1) continue;
-    const bool may_be_tied = weight.dim() > 1 && weight.requires_grad() &&
+    const bool may_be_tied = weight.numel() >= kFewestShared &&
+                             weight.requires_grad() &&
                              (account.WasReached(weight) || IsSubclass(weight));
+    const std::string shape = absl::StrJoin(weight.sizes(), "x");
     const size_t hash = std::hash<std::string_view>()(
         {reinterpret_cast<const char*>(numbers), sample.nbytes()});
     for (const std::string& field :
-         {absl::StrCat(account.StageOf(weight)),
-          absl::StrCat(absl::StrJoin(weight.sizes(), "x"), "/", hash),
-          account.LeafOf(weight).kind,
+         {absl::StrCat(account.StageOf(weight)), shape,
+          absl::StrCat(shape, "/", hash), account.LeafOf(weight).kind,
           absl::StrFormat("%d/%p", getpid(), weight.unsafeGetTensorImpl()),
           std::string(may_be_tied ? "yes" : ""), account.NameOf(weight)}) {
       text.append(field).push_back('\0');
@@ -63,24 +76,42 @@ std::string Fingerprints(const Account& account) {
 
 struct Place {
   const Print& print() const { return (*stage)[index]; }
-  // The values of the weight `offset` further on, or nothing.
-  std::string Beside(int offset) const {
+  // The weight `offset` further on, or null.
+  const Print* Beside(int offset) const {
     const size_t other = index + offset;
-    return other < stage->size() ? (*stage)[other][kValues] : "";
+    return other < stage->size() ? &(*stage)[other] : nullptr;
   }
 
   const std::vector<Print>* stage;
   int index;
 };
 
-// Layers that were copied, or drawn from one seed, are equal all along.
-bool AreClones(const Place& a, const Place& b) {
+// How the weights around two equal ones compare, place by place.
+struct Surroundings {
+  Surroundings(const Place& a, const Place& b) {
+    for (int offset = -a.index; a.Beside(offset) != nullptr; ++offset) {
+      const Print& mine = *a.Beside(offset);
+      const Print* theirs = b.Beside(offset);
+      if (offset == 0 || theirs == nullptr) continue;
+      const bool is_equal = mine[kValues] == (*theirs)[kValues];
+      has_equal_neighbour |= is_equal && std::abs(offset) == 1;
+      differ |= !is_equal && mine[kShape] == (*theirs)[kShape] &&
+                mine[kKind] == (*theirs)[kKind];
+    }
+  }
+
+  bool has_equal_neighbour = false;
+  // Some weights are alike in all but their values.
+  bool differ = false;
+};
+
+// Layers that were copied, or drawn from one seed, are equal all along. So is a
+// weight that every layer sets by one formula, which many `places` then have.
+bool AreClones(const Place& a, const Place& b, size_t places) {
   if (a.print()[kKind] != b.print()[kKind]) return false;
-  return (a.stage->size() == 1 && b.stage->size() == 1) ||
-         std::ranges::any_of(std::array{-1, 1}, [&](int offset) {
-           return !a.Beside(offset).empty() &&
-                  a.Beside(offset) == b.Beside(offset);
-         });
+  const Surroundings around(a, b);
+  if (around.has_equal_neighbour) return !around.differ;
+  return places > 2 || (a.stage->size() == 1 && b.stage->size() == 1);
 }
 
 }  // namespace
@@ -108,12 +139,12 @@ absl::Status CheckForgottenTies(const Account& account, Transport& pipeline,
   }
   for (const auto& [values, places] : equal) {
     const Place& a = places[0];
+    // A weight that one stage has twice is a clone's.
+    if (std::ranges::adjacent_find(places, {}, &Place::stage) != places.end())
+      continue;
     for (const Place& b : places) {
-      // A matrix that one stage has twice is a clone's.
-      if (b.stage == a.stage && b.index != a.index) break;
       if (b.stage == a.stage || a.print()[kObject] == b.print()[kObject] ||
-          AreClones(a, b) ||
-          (places.size() > 2 && a.print()[kKind] == b.print()[kKind])) {
+          AreClones(a, b, places.size())) {
         continue;
       }
       return absl::FailedPreconditionError(absl::StrFormat(

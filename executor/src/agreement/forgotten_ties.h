@@ -1,4 +1,4 @@
-// Finds a matrix that a model shares between two stages, and that nobody tied.
+// Finds a weight that a model shares between two stages, and that nobody tied.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_AGREEMENT_FORGOTTEN_TIES_H_
 #define PIPELOOM_EXECUTOR_SRC_AGREEMENT_FORGOTTEN_TIES_H_

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "executor/src/loss/loss_study.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {

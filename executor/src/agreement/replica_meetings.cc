@@ -31,7 +31,9 @@ enum ReplicaQuestion {
   kStillGuesses,
   kRatio,
   kMetricNames,
+  kFirstRuledOut,
 };
+static_assert(kFirstRuledOut + Bases().size() <= Ballot().votes.size());
 
 constexpr double kOpening = 0;
 constexpr double kClosing = 1;
@@ -59,12 +61,14 @@ std::string AsDigest(double vote) {
 
 ReplicaMeetings::ReplicaMeetings(const ExecutorOptions& options,
                                  const Agreement& agreement, Account& account,
-                                 Weigher& weigher, Audit& audit,
-                                 Streams& streams, FlightRecorder* recorder)
+                                 Weigher& weigher, LossStudy& study,
+                                 Audit& audit, Streams& streams,
+                                 FlightRecorder* recorder)
     : options_(options),
       agreement_(agreement),
       account_(account),
       weigher_(weigher),
+      study_(study),
       audit_(audit),
       streams_(streams),
       // A record knows the members of no other group.
@@ -143,12 +147,10 @@ absl::Status ReplicaMeetings::WeighReplica(const Call& call,
         "the replicas' batches differ in size, and the last stage's rank has "
         "no group in which to learn that; wrap that stage too");
   }
-  if (!call.has_last_stage || !weigher_.on_device()) {
-    Totals means;
-    std::ranges::transform(ballot.sums, means.begin(),
-                           [&](double sum) { return sum / size_; });
-    weigher_.SetMeanTotals(means);
-  }
+  Totals means;
+  std::ranges::transform(ballot.sums, means.begin(),
+                         [&](double sum) { return sum / size_; });
+  weigher_.SetMeanTotals(means);
   if (!call.has_last_stage) return absl::OkStatus();
   Dissent dissent("replica");
   dissent.Check("whether their labels are on the device",
@@ -230,7 +232,7 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
       ballot.votes[kLearntBasis].Cast(static_cast<int>(weigher_.basis()),
                                       replica);
     if (weigher_.is_guess()) ballot.votes[kStillGuesses].Cast(1, replica);
-    if (const auto ratio = weigher_.ratio())
+    if (const auto ratio = study_.ratio())
       ballot.votes[kRatio].Cast(*ratio, replica);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
@@ -252,18 +254,26 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
                           : AverageUnlisted(unlisted, agreed != digest);
 }
 
-absl::Status ReplicaMeetings::CompareMetrics(const Call& call,
+absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
                                              const std::string& names) {
   if (!call.training) minutes_.BeginCall();
   Ballot ballot;
   ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
   ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
                                   agreement_.replica);
+  Bases bases = study_.ruled_out();
+  for (size_t index = 0; index < bases.size(); ++index) {
+    if (bases[index])
+      ballot.votes[kFirstRuledOut + index].Cast(1, agreement_.replica);
+  }
   PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
   Dissent dissent("replica");
-  dissent.Check("the names of their metrics", ballot.votes[kMetricNames],
-                AsDigest);
-  return dissent.status();
+  dissent.Check("the names of their metrics, or whether they add losses",
+                ballot.votes[kMetricNames], AsDigest);
+  if (!dissent.status().ok() || call.training) return dissent.status();
+  for (size_t index = 0; index < bases.size(); ++index)
+    bases[index] = !ballot.votes[kFirstRuledOut + index].empty();
+  return study_.RuleOut(bases, "it divides by other things on other replicas");
 }
 
 void ReplicaMeetings::Clear() {

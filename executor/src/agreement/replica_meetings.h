@@ -15,6 +15,7 @@
 #include "executor/src/agreement/minutes.h"
 #include "executor/src/agreement/shared_group.h"
 #include "executor/src/gradients/account.h"
+#include "executor/src/loss/loss_study.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/startup/handshake.h"
 
@@ -27,8 +28,8 @@ namespace pipeloom::internal {
 class ReplicaMeetings {
  public:
   ReplicaMeetings(const ExecutorOptions& options, const Agreement& agreement,
-                  Account& account, Weigher& weigher, Audit& audit,
-                  Streams& streams, FlightRecorder* recorder);
+                  Account& account, Weigher& weigher, LossStudy& study,
+                  Audit& audit, Streams& streams, FlightRecorder* recorder);
 
   // At start-up.
   absl::Status Connect(bool trains, Watchdog& watchdog);
@@ -39,8 +40,9 @@ class ReplicaMeetings {
   // Agrees on the weights that are not listed, and averages their gradients.
   absl::Status Close(const Call& call);
 
-  // For the last stage's rank, over the data-parallel group alone.
-  absl::Status CompareMetrics(const Call& call, const std::string& names);
+  // For the last stage's rank, over the data-parallel group alone. Compares
+  // the metrics' `names`, and pools what evaluations have shown of the loss.
+  absl::Status PrepareSharing(const Call& call, const std::string& names);
 
   bool is_ahead() const { return is_ahead_; }
   // Whether all replicas count the same thing.
@@ -58,6 +60,7 @@ class ReplicaMeetings {
   const Agreement& agreement_;
   Account& account_;
   Weigher& weigher_;
+  LossStudy& study_;
   Audit& audit_;
   Streams& streams_;
   Minutes minutes_;

@@ -229,9 +229,23 @@ absl::Status Account::EndAction() {
   return fault_;
 }
 
+Account::Shield::Shield(Account& account) : account_(account) {
+  account.shield_ = this;
+}
+
+// Backwards, for a leaf that was reached twice.
+Account::Shield::~Shield() {
+  account_.shield_ = nullptr;
+  for (auto each = kept_.rbegin(); each != kept_.rend(); ++each)
+    each->first.mutable_grad() = each->second;
+}
+
 void Account::Reach(const at::Tensor& leaf, bool hooked) noexcept {
   const std::lock_guard lock(mutex_);
-  ++reaches_;
+  if (shield_ != nullptr) {
+    shield_->kept_.emplace_back(leaf, std::exchange(leaf.mutable_grad(), {}));
+    return;
+  }
   fault_.Update(Catching([&] {
     Admit(leaf, hooked);
     return absl::OkStatus();
@@ -253,7 +267,18 @@ void Account::Admit(const at::Tensor& leaf, bool hooked) {
              stage_);
   }
   Entry& entry = *known;
-  if (std::exchange(entry.action, action_) == action_) return;
+  ++reaches_.all;
+  if (hooked || entry.leaf.has_own_gradient) ++reaches_.with_effects;
+  const int64_t earlier = std::exchange(entry.action, action_);
+  if (earlier == action_) return;
+  if (entry.listed || earlier != 0) ++reaches_.of_weights;
+  const int64_t version = std::exchange(entry.version, leaf._version());
+  TORCH_CHECK(!hooked || !IsWeight(entry.leaf) || earlier < first_action_ ||
+                  version == entry.version || leaf.grad().defined() ||
+                  entry.leaf.has_own_gradient,
+              "a hook has changed ", NameOf(leaf),
+              " between two microbatches, ",
+              "as an optimiser in the backward does; update it after the step");
   TORCH_CHECK(!entry.sealed, NameOf(leaf), " got a gradient from stage ",
               stage_, " or the batch, after its reduction over replicas had ",
               "begun; list it in every stage that uses it, and pass no input ",

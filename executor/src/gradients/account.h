@@ -8,6 +8,7 @@
 #include <deque>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -73,7 +74,30 @@ class Account final : public LeafObserver {
 
   void Reach(const at::Tensor& leaf, bool hooked) noexcept override;
   // How often that has been called.
-  int64_t reaches() const { return reaches_; }
+  struct Reaches {
+    int64_t all = 0;
+    // For a leaf that is listed, or has outlived an action.
+    int64_t of_weights = 0;
+    // For one whose gradient a hook or a wrapper takes further.
+    int64_t with_effects = 0;
+  };
+  Reaches TakeReaches() { return std::exchange(reaches_, {}); }
+
+  // The gradients that backwards leave while it lasts are dropped.
+  class Shield {
+   public:
+    explicit Shield(Account& account);
+    ~Shield();
+    Shield(const Shield&) = delete;
+    Shield& operator=(const Shield&) = delete;
+
+   private:
+    friend class Account;
+
+    Account& account_;
+    // Each leaf, and the gradient that it had.
+    std::vector<std::pair<at::Tensor, at::Tensor>> kept_;
+  };
 
   int64_t sum_bytes() const { return most_sum_bytes_; }
 
@@ -94,6 +118,8 @@ class Account final : public LeafObserver {
     bool sealed = false;
     // The latest action that reached it, or 0.
     int64_t action = 0;
+    // The tensor's version then.
+    int64_t version = 0;
     // The latest step that has multiplied its earlier gradient.
     int64_t step = 0;
     // The stage whose end settles `sum`, if any.
@@ -125,7 +151,8 @@ class Account final : public LeafObserver {
   absl::flat_hash_map<const void*, Entry*> by_tensor_;
 
   std::mutex mutex_;
-  int64_t reaches_ = 0;
+  Reaches reaches_;
+  Shield* shield_ = nullptr;
   absl::Status fault_;
   Tensors batch_leaves_;
   double divisor_ = 1;

@@ -1,6 +1,7 @@
 #include "executor/src/loss/extras.h"
 
 #include <ATen/ATen.h>
+#include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -15,8 +16,26 @@ namespace {
 
 constexpr std::string_view kLossLabel = "pipeloom's added loss";
 constexpr std::string_view kMetricsLabel = "pipeloom's metrics:\n";
+// The added losses that are weighed apart reach the step's loss as metrics.
+constexpr const char* kAddedMeans = "\tadded means, times their elements";
+constexpr const char* kAddedElements = "\tadded elements";
+constexpr const char* kAddedSums = "\tadded sums";
 
 }  // namespace
+
+void AddedKinds::BeginForward(bool inputs_have_graph) {
+  first_node_ = at::sequence_number::peek();
+  inputs_have_graph_ = inputs_have_graph;
+  position_ = 0;
+}
+
+AddedKind AddedKinds::Next(const at::Tensor& loss) {
+  if (position_ == kinds_.size()) kinds_.push_back(AddedKind::kUnread);
+  AddedKind& kind = kinds_[position_++];
+  if (loss.grad_fn())
+    kind = ReadAddedLoss(loss, first_node_, inputs_have_graph_);
+  return kind;
+}
 
 void Extras::Unpack(Tensors& tensors, Labels& labels) {
   const auto take = [&] {
@@ -52,9 +71,34 @@ void Extras::AddLoss(const at::Tensor& more, bool training) {
   TORCH_CHECK(!training || c10::GradMode::is_enabled(),
               "a loss was added where no graph is recorded, so it would have "
               "no gradient; under a checkpoint, pass use_reentrant=False");
-  const at::Tensor number = more.reshape({}).to(
+  at::Tensor number = more.reshape({}).to(
       device, at::promote_types(more.scalar_type(), at::kFloat));
+  if (kinds != nullptr) {
+    const auto place = static_cast<int64_t>(kinds->Next(more));
+    number =
+        at::constant_pad_nd(number.view(1), {place, kAddedKinds - 1 - place});
+  }
   loss = loss.defined() ? loss + number : number.clone();
+}
+
+Tensors Extras::Join(const at::Tensor& own, int microbatch,
+                     const Weigher& weigher) {
+  if (!loss.defined()) return {own};
+  if (loss.dim() == 0) return {own + loss};
+  const Tensors parts = loss.unbind();
+  const auto part = [&](AddedKind kind) {
+    return parts[static_cast<int>(kind)];
+  };
+  Tensors terms = {own + part(AddedKind::kUnread), part(AddedKind::kMean),
+                   part(AddedKind::kSum)};
+  at::Tensor& masked_joins = terms[weigher.is_mean() ? 0 : 1];
+  masked_joins = masked_joins + part(AddedKind::kMaskedMean);
+  const double elements = weigher.count(Basis::kElements, microbatch);
+  Report(kAddedMeans, terms[1].detach() * elements, MetricReduction::kSum);
+  Report(kAddedElements, at::scalar_tensor(elements, at::kDouble),
+         MetricReduction::kSum);
+  Report(kAddedSums, terms[2], MetricReduction::kSum);
+  return terms;
 }
 
 void Extras::Report(std::string_view name, const at::Tensor& value,
@@ -84,6 +128,22 @@ void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
     sum = sum.defined() ? sum + all[position] : all[position];
     ++position;
   }
+}
+
+std::string Metrics::Names() const {
+  std::string names;
+  for (const auto& entry : values_) absl::StrAppend(&names, entry.first, "\n");
+  return names;
+}
+
+at::Tensor Metrics::TakeAddedLoss(std::map<std::string, at::Tensor>& reduced) {
+  const auto take = [&](const char* name) {
+    auto node = reduced.extract(absl::StrCat("s", name));
+    return node ? node.mapped() : at::Tensor();
+  };
+  const at::Tensor elements = take(kAddedElements);
+  if (!elements.defined()) return {};
+  return take(kAddedMeans) / elements.clamp_min(1) + take(kAddedSums);
 }
 
 std::map<std::string, at::Tensor> Metrics::Reduce(const Weigher& weigher) {

@@ -1,24 +1,40 @@
 // The auxiliary losses and metrics of one microbatch.
 //
 // They travel to the last stage behind each stage's outputs. There the losses
-// join the microbatch's, and so need no weight, gradient path or all-reduce of
-// their own.
+// are weighed, and so need no gradient path or all-reduce of their own.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_EXTRAS_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_EXTRAS_H_
 
 #include <c10/core/Device.h>
 
+#include <cstdint>
 #include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/mailbox.h"
 #include "pipeloom/executor/stage.h"
 
 namespace pipeloom::internal {
+
+// Tells the kinds of the losses that one stage adds, under Reduction::kAuto.
+class AddedKinds {
+ public:
+  // Just before the stage runs.
+  void BeginForward(bool inputs_have_graph);
+  // One with no graph is of the kind that last stood in its place.
+  AddedKind Next(const at::Tensor& loss);
+
+ private:
+  uint64_t first_node_ = 0;
+  bool inputs_have_graph_ = false;
+  size_t position_ = 0;
+  std::vector<AddedKind> kinds_;
+};
 
 class Extras {
  public:
@@ -35,8 +51,14 @@ class Extras {
   void Report(std::string_view name, const at::Tensor& value,
               MetricReduction reduction);
 
-  // The sum of the losses so far, if there are any.
+  // On the last stage: adds to `own` the losses that are weighed like it. The
+  // result has that, and then a mean and a sum if there are `kinds`.
+  Tensors Join(const at::Tensor& own, int microbatch, const Weigher& weigher);
+
+  // The sum of the losses so far, if there are any. With `kinds` it is a vector
+  // with the sum of each kind.
   at::Tensor loss;
+  AddedKinds* kinds = nullptr;
   c10::Device device = at::kCPU;
 
  private:
@@ -55,6 +77,11 @@ class Metrics {
   // Ends the call. Each key starts with the letter for its reduction.
   std::map<std::string, at::Tensor> Reduce(const Weigher& weigher);
   void Clear() { values_.clear(); }
+  // The keys, each on a line.
+  std::string Names() const;
+  // Takes from a call's `reduced` metrics those that Extras::Join() reported,
+  // and returns what they add to the loss, if anything.
+  static at::Tensor TakeAddedLoss(std::map<std::string, at::Tensor>& reduced);
 
   static bool IsMean(std::string_view key) { return key[0] == 'm'; }
 

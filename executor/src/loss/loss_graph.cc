@@ -118,6 +118,15 @@ bool JoinsRows(Node& node) {
          std::ranges::any_of(*dims, [&](int64_t d) { return d % rank == 0; });
 }
 
+// Whether it is a layer that is applied to something with no gradient.
+bool TakesData(const Node& node) {
+  if (!IsBuiltIn(node)) return node.num_outputs() > 0;
+  return IsOneOf(node, {"Embedding", "EmbeddingBag", "Index"}) ||
+         (IsOneOf(node, {"Mm", "Addmm", "Bmm", "Mv", "Convolution",
+                         "NativeLayerNorm"}) &&
+          !std::ranges::all_of(node.next_edges(), &Edge::is_valid));
+}
+
 // What has been done to the elements before they are reduced.
 struct Below {
   bool joins_rows = false;
@@ -138,15 +147,18 @@ struct Path {
   void DivideByHand(double count) {
     term.count *= std::abs(count);
     term.first_divisor = std::abs(count);
+    has_quotient = true;
   }
   void Multiply(double factor) {
+    const bool had_quotient = has_quotient;
     if (IsReciprocal(factor)) DivideByHand(1 / factor);
+    has_quotient = had_quotient;
     multipliers.push_back(std::abs(factor));
-    halved |= std::abs(factor) == 0.5;
   }
 
   MeanTerm term;
-  bool halved = false;
+  // It is divided by a number, and not just multiplied by a small one.
+  bool has_quotient = false;
   std::vector<double> multipliers;
   // From factors that are tensors: a loss scale, a count or its inverse.
   Doubt doubt = Doubt::kNone;
@@ -159,6 +171,25 @@ class Reader {
  public:
   Reader(uint64_t first_node, const Tensors& targets)
       : first_node_(first_node), targets_(targets) {}
+
+  AddedKind ReadAdded(Node& root, bool inputs_have_graph) {
+    is_added_ = true;
+    batch_has_no_graph_ = !inputs_have_graph;
+    if (!DependsOnBatch(root)) return AddedKind::kMean;
+    Read(root, {});
+    TORCH_CHECK(!sums_ || shape_.means.empty(),
+                "an added loss holds both a sum and a mean over its "
+                "microbatch; add each by itself");
+    if (unread_ || scaled_sums_ || curved_) return AddedKind::kUnread;
+    if (sums_) return constants_ ? AddedKind::kUnread : AddedKind::kSum;
+    const bool is_masked =
+        hidden_mean_ || shape_.doubt != Doubt::kNone ||
+        std::ranges::any_of(shape_.means, [](const MeanTerm& term) {
+          return term.factor.defined() || term.over_selection ||
+                 term.first_divisor;
+        });
+    return is_masked ? AddedKind::kMaskedMean : AddedKind::kMean;
+  }
 
   void Read(Node& node, Path path) {
     shape_.in_stage |= node.sequence_nr() < first_node_;
@@ -180,6 +211,7 @@ class Reader {
       shape_.kind = kUnsure;
     } else if (sums_ || scaled_sums_) {
       shape_.kind = kSum;
+      shape_.multipliers = std::move(sum_multipliers_);
       if (others || constants_) Suspect(Doubt::kGrave);
     } else {
       Suspect(hidden_mean_ ? Doubt::kSlight : Doubt::kGrave);
@@ -212,7 +244,8 @@ class Reader {
     const bool plain =
         path.doubt == Doubt::kNone && !below.divided && !below.weighted;
     (plain ? sums_ : scaled_sums_) = true;
-    shape_.halved |= path.halved;
+    sum_multipliers_.insert(sum_multipliers_.end(), path.multipliers.begin(),
+                            path.multipliers.end());
   }
 
   template <typename Type>
@@ -248,6 +281,11 @@ class Reader {
     Inspect(*operand.function, node.sequence_nr() >= first_node_, 8, below);
     if (below.joins_rows) return unread_ = true;
     if (reduction == at::Reduction::Sum) {
+      // Most added losses have a small coefficient, which counts nothing.
+      if (is_added_ && !path.has_quotient && !path.term.factor.defined() &&
+          std::fmod(SizeAt(operand), std::round(path.term.count)) != 0) {
+        path.term.first_divisor.reset();
+      }
       AddSum(path, below);
       return true;
     }
@@ -331,7 +369,10 @@ class Reader {
     for (std::vector<Node*> pending = {&start}; !pending.empty();) {
       Node* node = pending.back();
       pending.pop_back();
-      if (node->sequence_nr() < first_node_) return true;
+      if (node->sequence_nr() < first_node_ ||
+          (batch_has_no_graph_ && TakesData(*node))) {
+        return true;
+      }
       for (const Edge& edge : node->next_edges()) {
         if (edge.is_valid() && seen.insert(edge.function.get()).second)
           pending.push_back(edge.function.get());
@@ -374,7 +415,10 @@ class Reader {
   const uint64_t first_node_;
   const Tensors& targets_;
   LossShape shape_;
+  bool is_added_ = false;
+  bool batch_has_no_graph_ = false;
   int visited_ = 0;
+  std::vector<double> sum_multipliers_;
   // The kinds of terms that there are, beside `means`.
   bool sums_ = false;
   bool scaled_sums_ = false;
@@ -394,6 +438,12 @@ LossShape ReadLoss(const at::Tensor& loss, uint64_t first_node,
   Reader reader(first_node, targets);
   reader.Read(*loss.grad_fn(), {});
   return reader.Finish();
+}
+
+AddedKind ReadAddedLoss(const at::Tensor& loss, uint64_t first_node,
+                        bool inputs_have_graph) {
+  const c10::NoGradGuard no_grad;
+  return Reader(first_node, {}).ReadAdded(*loss.grad_fn(), inputs_have_graph);
 }
 
 }  // namespace pipeloom::internal

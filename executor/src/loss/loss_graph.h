@@ -54,15 +54,30 @@ struct LossShape {
   bool in_stage = false;
   // Those that depend on the batch. There are none if no divisor can be seen.
   std::vector<MeanTerm> means;
-  // The numbers by which they are multiplied.
+  // The numbers by which they, or else the sums, are multiplied.
   std::vector<double> multipliers;
-  // A sum is multiplied by a half, as a mean of two would be.
-  bool halved = false;
 };
 
 // The loss function made the nodes from `first_node` on, from `targets`.
 LossShape ReadLoss(const at::Tensor& loss, uint64_t first_node,
                    const Tensors& targets);
+
+// How a term that a stage has added reduces its microbatch.
+enum class AddedKind {
+  // Its graph leaves that open, so it is taken to do as the loss does.
+  kUnread,
+  // A mean over part of the elements, such as those with labels.
+  kMaskedMean,
+  // Over all elements. A term of weights alone counts as one.
+  kMean,
+  kSum,
+};
+inline constexpr int kAddedKinds = 4;
+
+// The stage's forward made the nodes from `first_node` on. Throws for a term
+// that holds both a sum and a mean.
+AddedKind ReadAddedLoss(const at::Tensor& loss, uint64_t first_node,
+                        bool inputs_have_graph);
 
 }  // namespace pipeloom::internal
 

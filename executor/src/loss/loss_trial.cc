@@ -1,6 +1,7 @@
 #include "executor/src/loss/loss_trial.h"
 
 #include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <cmath>
@@ -43,6 +44,12 @@ bool TrialResult::Fits(absl::Span<const double> known, double first_weight,
          precision * std::max(std::abs(known[0]), std::abs(known[1]));
 }
 
+std::array<double, 3> TrialResult::Fetch() const {
+  std::array<double, 3> values;
+  std::copy_n(losses.cpu().const_data_ptr<double>(), 3, values.begin());
+  return values;
+}
+
 bool LossTrial::IsPossible(const at::Tensor& loss, const Tensors& outputs) {
   return !IsSubclass(loss) &&
          std::ranges::none_of(outputs, [](const at::Tensor& output) {
@@ -78,16 +85,22 @@ at::Tensor LossTrial::LossOfBoth(const LossFunction& function,
 
 absl::StatusOr<TrialResult> LossTrial::Run(const LossFunction& function,
                                            const at::Tensor& loss,
-                                           const Tensors& outputs) {
+                                           const Tensors& outputs,
+                                           bool runs_backward) {
   const StageContext& context = *CurrentStageContext();
   Piece piece = {context.microbatch, outputs, *context.batch,
                  loss.detach().reshape({})};
   for (at::Tensor& output : piece.outputs) {
-    if (output.defined()) output = output.detach();
+    if (!output.defined()) continue;
+    // Without a graph it may be a buffer that the next forward fills again.
+    output = output.requires_grad()
+                 ? output.detach().set_requires_grad(runs_backward)
+                 : output.clone();
   }
   const Piece first = std::exchange(previous_, piece).value_or(piece);
   return Catching([&]() -> absl::StatusOr<TrialResult> {
-    const at::Tensor both = LossOfBoth(function, first, piece);
+    const c10::AutoGradMode grad_mode(runs_backward);
+    const at::Tensor both = LossOfBoth(function, first, piece).detach();
     return TrialResult{
         .first = first.microbatch,
         .losses = at::stack({first.loss, piece.loss, both}).to(at::kDouble),

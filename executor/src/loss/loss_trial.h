@@ -4,6 +4,7 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_TRIAL_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_TRIAL_H_
 
+#include <array>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -17,6 +18,8 @@ struct TrialResult {
   // weights. `known` holds the values of `losses`.
   bool Fits(absl::Span<const double> known, double first_weight,
             double second_weight) const;
+  // The values of `losses`. It waits for the device.
+  std::array<double, 3> Fetch() const;
 
   // The earlier microbatch.
   int first = 0;
@@ -32,10 +35,10 @@ class LossTrial {
 
   // `function` has just given `loss` for `outputs`, in the running forward.
   // This calls it on that microbatch behind the last one tried, or behind
-  // itself.
+  // itself. It gets a graph to run only if it `runs_backward`.
   absl::StatusOr<TrialResult> Run(const LossFunction& function,
                                   const at::Tensor& loss,
-                                  const Tensors& outputs);
+                                  const Tensors& outputs, bool runs_backward);
   void Clear() { previous_.reset(); }
 
  private:

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 
 namespace pipeloom::internal {
@@ -22,11 +21,10 @@ void CallOutcome::Reduce(Call& call) {
   if (!result.outputs.empty()) result.outputs.resize(call.active);
   if (!result.microbatch_losses.empty()) {
     result.microbatch_losses.resize(call.active);
-    result.loss = weigher_.Total(result.microbatch_losses);
+    result.loss = weigher_.Total(call.weighed_losses);
   }
+  names_ = metrics_.Names();
   reduced_ = metrics_.Reduce(weigher_);
-  for (const auto& entry : reduced_)
-    absl::StrAppend(&names_, entry.first, "\n");
 }
 
 const at::Tensor& CallOutcome::Buffer(const Call& call) {
@@ -62,6 +60,10 @@ void CallOutcome::Finish(Call& call) {
       reduced_[key] = (Metrics::IsMean(key) ? means : buffer_)[slot++];
     }
   }
+  at::Tensor& loss = call.result.loss;
+  if (const at::Tensor added = Metrics::TakeAddedLoss(reduced_);
+      added.defined())
+    loss = loss + added.to(loss.scalar_type());
   for (const auto& [key, value] : reduced_) {
     TORCH_CHECK(call.result.metrics.emplace(key.substr(1), value).second,
                 "the metric \"", key.substr(1), "\" is both a mean and a sum");

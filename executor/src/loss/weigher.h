@@ -6,14 +6,10 @@
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "executor/src/agreement/audit.h"
-#include "executor/src/loss/loss_graph.h"
-#include "executor/src/loss/loss_trial.h"
 #include "executor/src/run/call.h"
 #include "pipeloom/executor/options.h"
 
@@ -38,15 +34,19 @@ struct Tally {
   double weight = 1;
 };
 
+// The labels that a microbatch is counted in, if it has any.
+at::Tensor LabelsOf(const Batch& batch);
+
+// For numbers that are not negative, to a relative `precision`.
+bool IsNear(double a, double b, double precision);
+
 // The weights are needed before the first backward, and so are counted from the
-// targets. Under Reduction::kAuto the first loss shows what to count, and every
-// later one is held against that. Where its graph leaves a doubt, the function
-// is also tried on pairs of microbatches. Methods may throw what libtorch
-// throws.
+// targets. Under Reduction::kAuto what to count is a guess, until LossStudy has
+// settled it. Methods may throw what libtorch throws.
 class Weigher {
  public:
   Weigher(const ExecutorOptions& options, int num_microbatches,
-          int num_replicas, Audit& audit);
+          int num_replicas);
 
   // A call starts with these, in this order. The first is for the last stage's
   // rank.
@@ -67,14 +67,24 @@ class Weigher {
   std::optional<double> Peek(int microbatch) const;
   // The gradient from which `loss`'s backward starts.
   at::Tensor Seed(int microbatch, const at::Tensor& loss) const;
+  // The same for a term with another basis, which the host can count.
+  at::Tensor Seed(int microbatch, const at::Tensor& loss, Basis basis) const;
+  // Whether a loss of these outputs can be weighed.
+  absl::Status Admit(const Tensors& outputs, const Call& call);
 
-  // Shows it a loss, for which the function made the nodes from `first_node`
-  // on. One that `ran_backward` by itself is never called again.
-  absl::Status Observe(int microbatch, const at::Tensor& loss,
-                       const Tensors& outputs, uint64_t first_node,
-                       bool ran_backward, const Call& call);
-  // After the last of them.
-  absl::Status Verify();
+  // For LossStudy. The first takes over a cross entropy's way of counting.
+  void Recount(int64_t ignore_index, at::Tensor class_weights,
+               const Call& call);
+  // `is_exact` if the loss divides by the very count, and not by a multiple.
+  void Settle(Basis basis, bool is_exact);
+  // Changes the guess, for the rest of an evaluation.
+  void Suppose(Basis basis) { basis_ = basis; }
+  // A backward will take the guessed weight.
+  void RelyOnGuess() { was_read_ = true; }
+  double count(Basis basis, int microbatch) const {
+    return counts_[Index(basis)][microbatch];
+  }
+  const at::Tensor& device_counts() const { return device_counts_; }
 
   // The step's loss on this pipeline, from those of the microbatches.
   at::Tensor Total(const Tensors& losses) const;
@@ -85,6 +95,8 @@ class Weigher {
 
   Basis basis() const { return basis_; }
   bool is_total() const { return basis_ == Basis::kSum; }
+  bool is_mean() const { return basis_ < Basis::kSum; }
+  bool is_exact() const { return is_exact_; }
   bool is_guess() const { return is_guess_; }
   bool on_device() const { return on_device_; }
   // Whether a stage has read a weight, in this call and ever.
@@ -92,8 +104,6 @@ class Weigher {
   bool is_wanted() const { return is_wanted_; }
   // Whether the first loss has changed this call's weights.
   bool guessed_wrong() const { return guessed_wrong_; }
-  // The loss's divisor for each thing counted, if replicas must compare it.
-  std::optional<double> ratio() const { return ratio_; }
   // The replicas have the same basis, and no host needs the counts.
   void AllowDevice(bool allowed) { may_use_device_ = allowed; }
 
@@ -101,40 +111,23 @@ class Weigher {
   static int Index(Basis basis) {
     return basis < Basis::kSum ? static_cast<int>(basis) : 0;
   }
-  bool is_mean() const { return basis_ < Basis::kSum; }
-  double HostWeight(int microbatch) const;
+  double HostWeight(int microbatch, Basis basis) const;
   at::Tensor LabelCount(const Batch& batch, bool shifted) const;
   void CountLabels(const Call& call, Basis basis, bool may_stay);
   void AddUp();
-  double count(Basis basis, int microbatch) const {
-    return counts_[Index(basis)][microbatch];
-  }
-  // Takes over a cross entropy's own way of counting.
-  void Recount(const MeanTerm& term, const Call& call);
-  // Whether the shape's numbers could mean something else than it says.
-  Doubt DoubtOfNumbers(const LossShape& shape, int microbatch,
-                       const Tensors& outputs) const;
-  void Learn(const LossShape& shape, int microbatch, const Call& call);
-  // Sets `tried_kind_`, unless the loss shows nothing.
-  absl::Status TryAlone(const at::Tensor& loss, const Tensors& outputs);
-  absl::Status TryWithPrevious(int microbatch, const at::Tensor& loss,
-                               const Tensors& outputs);
+  // Runs `change`, and notes whether that has moved a weight.
+  template <typename Change>
+  void Revise(Change change);
   // Those that are not defined count as 0.
   at::Tensor Weighted(const Tensors& values, bool by_count) const;
 
   const ExecutorOptions& options_;
   const int size_;
   const int num_replicas_;
-  Audit& audit_;
 
   Basis basis_;
   bool is_guess_;
-  // The loss divides by the very count, and not by a multiple of it.
   bool is_exact_ = false;
-  LossTrial trial_;
-  // What a trial has shown, and in how many steps the loss has been on trial.
-  std::optional<LossShape::Kind> tried_kind_;
-  uint64_t steps_on_trial_ = 0;
   // Beside this one, no negative label counts.
   int64_t ignore_index_ = -1;
   at::Tensor class_weights_;
@@ -156,12 +149,7 @@ class Weigher {
   // With nothing to count in, the outputs must all have these rows.
   bool assumes_equal_rows_ = false;
   std::optional<int64_t> output_rows_;
-  std::vector<std::vector<MeanTerm>> observed_;
-  std::optional<double> ratio_;
 };
-
-// The error for a loss whose reduction cannot be told, for the reason `why`.
-absl::Status AskForReduction(const std::string& why);
 
 }  // namespace pipeloom::internal
 

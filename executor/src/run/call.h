@@ -41,6 +41,8 @@ struct Call {
   // No rank's stages skip their reductions.
   bool reduces = true;
   StepResult result;
+  // Each microbatch's loss, less the added terms that are weighed apart.
+  Tensors weighed_losses;
 
   const Batch& microbatch(int index) const;
   // Changes with the shapes and types of the batch.

@@ -36,17 +36,19 @@ Interpreter::Interpreter(const Schedule& schedule,
       mailbox_(index_),
       account_(schedule, stages, options, agreement.tied),
       audit_(streams),
-      weigher_(options, schedule.num_microbatches, agreement.num_replicas,
-               audit_),
+      weigher_(options, schedule.num_microbatches, agreement.num_replicas),
+      study_(options, schedule.num_microbatches, agreement.num_replicas,
+             weigher_, account_, audit_),
       outcome_(weigher_, streams.device()),
       random_(streams.device(), options, agreement.replica, watchdog),
       meetings_(schedule, agreement.executor,
                 Forum(*options.transport, hosts, streams), weigher_, recorder),
-      replicas_(options, agreement, account_, weigher_, audit_, streams,
+      replicas_(options, agreement, account_, weigher_, study_, audit_, streams,
                 recorder),
-      environment_{
-          schedule, index_.graph(),     options, mailbox_, account_,
-          weigher_, outcome_.metrics(), random_, audit_,   streams.device()},
+      environment_{schedule, index_.graph(),     options,
+                   mailbox_, account_,           weigher_,
+                   study_,   outcome_.metrics(), random_,
+                   audit_,   streams.device()},
       runners_(schedule.num_stages()),
       shapes_(schedule.num_ranks(), agreement.host_channel ? hosts : nullptr,
               streams),
@@ -143,8 +145,12 @@ absl::Status Interpreter::CloseCompute(Call& call) {
                                     ? "the average over replicas"
                                     : nullptr;
     PIPELOOM_RETURN_IF_ERROR(account_.CheckGradientsAreKnown(purpose));
-    PIPELOOM_RETURN_IF_ERROR(weigher_.Verify());
-    PIPELOOM_RETURN_IF_ERROR(replicas_.Close(call));
+  }
+  PIPELOOM_RETURN_IF_ERROR(study_.Verify(call));
+  if (call.training) PIPELOOM_RETURN_IF_ERROR(replicas_.Close(call));
+  if (options_.share_loss && options_.data_parallel && call.has_last_stage) {
+    PIPELOOM_RETURN_IF_ERROR(
+        replicas_.PrepareSharing(call, outcome_.metrics().Names()));
   }
   outcome_.Reduce(call);
   is_closing_ = false;
@@ -238,11 +244,9 @@ absl::Status Interpreter::RunCollectivePart(const PlanStep& step,
   if (collective.kind == CollectiveKind::kReplicaGradients)
     return collectives_.Prepare(collective, call, {});
   PIPELOOM_RETURN_IF_ERROR(CloseCompute(call));
-  if (collective.kind == CollectiveKind::kReplicaLoss) {
-    PIPELOOM_RETURN_IF_ERROR(replicas_.CompareMetrics(call, outcome_.names()));
-  } else if (collective.kind == CollectiveKind::kLoss) {
+  if (collective.kind == CollectiveKind::kLoss) {
     PIPELOOM_RETURN_IF_ERROR(meetings_.Share(call, outcome_.names()));
-  } else {
+  } else if (collective.kind != CollectiveKind::kReplicaLoss) {
     return collectives_.Prepare(collective, call, {});
   }
   return collectives_.Prepare(collective, call, outcome_.Buffer(call));

@@ -84,6 +84,7 @@ class Interpreter {
   Account account_;
   Audit audit_;
   Weigher weigher_;
+  LossStudy study_;
   CallOutcome outcome_;
   RandomNumbers random_;
   PipelineMeetings meetings_;

@@ -13,9 +13,9 @@ namespace {
 
 // Larger buffers are tables or frozen weights, and are only watched.
 constexpr int64_t kMostCopied = 1 << 20;
-// Smaller ones are kept even if they seem unchanged, since a write through
-// `data` leaves no trace.
+// Smaller ones are kept even if they seem unchanged.
 constexpr int64_t kAlwaysKept = 1 << 14;
+constexpr int64_t kOutputSample = 256;
 
 bool CanChange(const at::Tensor& buffer) {
   return buffer.defined() && !buffer.is_inference() && !IsSubclass(buffer);
@@ -25,11 +25,11 @@ bool IsCopied(const at::Tensor& buffer) {
   return CanChange(buffer) && buffer.numel() <= kMostCopied;
 }
 
-at::Tensor OutputSample(const at::Tensor& output) {
-  return output.defined() && output.is_floating_point() &&
-                 !IsSubclass(output) && output.layout() == at::kStrided &&
-                 !output.is_nested()
-             ? SampleOf(output, 256)
+at::Tensor SampleOfFloats(const at::Tensor& tensor, int64_t count) {
+  return tensor.defined() && tensor.is_floating_point() &&
+                 !IsSubclass(tensor) && tensor.layout() == at::kStrided &&
+                 !tensor.is_nested()
+             ? SampleOf(tensor, count)
              : at::Tensor();
 }
 
@@ -45,19 +45,26 @@ void Replay::Before(const Tensors& buffers) {
   }
 }
 
-void Replay::After(const Tensors& buffers, const Tensors& outputs) {
+void Replay::After(const Tensors& buffers, const Tensors& outputs,
+                   Memory& memory) {
+  const bool compares = !std::exchange(memory.has_compared, true);
   for (size_t index = 0; index < buffers.size(); ++index) {
-    if (earlier_[index].defined() && earlier_[index].numel() > kAlwaysKept &&
-        buffers[index]._version() == versions_[index]) {
-      earlier_[index].reset();
-    }
+    const at::Tensor& buffer = buffers[index];
+    at::Tensor& earlier = earlier_[index];
+    if (!earlier.defined() || buffer.numel() <= kAlwaysKept) continue;
+    if (compares && (buffer.layout() != at::kStrided || !earlier.equal(buffer)))
+      memory.changing.insert(index);
+    if (buffer._version() == versions_[index] &&
+        !memory.changing.contains(index))
+      earlier.reset();
   }
   samples_.clear();
   for (const at::Tensor& output : outputs)
-    samples_.push_back(OutputSample(output));
+    samples_.push_back(SampleOfFloats(output, kOutputSample));
 }
 
-Replay::Scope::Scope(Replay& replay, const Tensors& buffers) {
+Replay::Scope::Scope(Replay& replay, const Tensors& buffers, Memory& memory) {
+  const bool samples = !std::exchange(memory.has_watched, true);
   const Tensors earlier = std::exchange(replay.earlier_, {});
   for (size_t index = 0; index < buffers.size(); ++index) {
     const at::Tensor& buffer = buffers[index];
@@ -66,7 +73,9 @@ Replay::Scope::Scope(Replay& replay, const Tensors& buffers) {
       buffer.set_data(earlier[index].defined() ? earlier[index]
                                                : buffer.detach().clone());
     } else if (CanChange(buffer)) {
-      watched_.emplace_back(buffer, buffer._version());
+      watched_.push_back(
+          {buffer, buffer._version(),
+           samples ? SampleOfFloats(buffer, kAlwaysKept) : at::Tensor()});
     }
   }
 }
@@ -78,8 +87,13 @@ Replay::Scope::~Scope() {
 }
 
 absl::Status Replay::Scope::Check() const {
-  for (const auto& [buffer, version] : watched_) {
-    if (buffer._version() == version) continue;
+  for (const auto& [buffer, version, sample] : watched_) {
+    if (buffer._version() == version &&
+        (!sample.defined() ||
+         sample.allclose(SampleOfFloats(buffer, kAlwaysKept), 0, 0,
+                         /*equal_nan=*/true))) {
+      continue;
+    }
     return absl::FailedPreconditionError(absl::StrCat(
         "the recomputation changed the buffer ", ToString(SpecOf(buffer)),
         " a second time; let the stage leave it alone while `recomputing`"));
@@ -97,7 +111,7 @@ absl::Status Replay::Compare(const Tensors& outputs, const std::string& place,
   const Tensors samples = std::exchange(samples_, {});
   if (outputs.size() != samples.size()) return differs;
   for (size_t index = 0; index < outputs.size(); ++index) {
-    const at::Tensor again = OutputSample(outputs[index]);
+    const at::Tensor again = SampleOfFloats(outputs[index], kOutputSample);
     if (!again.defined() || !samples[index].defined()) continue;
     if (again.numel() != samples[index].numel()) return differs;
     // An accelerator's kernels may sum in any order, and in 16 bits.

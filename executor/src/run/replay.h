@@ -4,6 +4,7 @@
 #define PIPELOOM_EXECUTOR_SRC_RUN_REPLAY_H_
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,14 +17,23 @@ namespace pipeloom::internal {
 
 class Replay {
  public:
-  // Around the first forward.
+  // A write through `data` leaves no trace but the values. Comparing those
+  // waits for the device, so a stage does it for its first microbatch alone.
+  struct Memory {
+    bool has_compared = false;
+    bool has_watched = false;
+    // The positions of the buffers that its forward changed.
+    std::set<size_t> changing;
+  };
+
+  // Around the forward that will be repeated.
   void Before(const Tensors& buffers);
-  void After(const Tensors& buffers, const Tensors& outputs);
+  void After(const Tensors& buffers, const Tensors& outputs, Memory& memory);
 
   // While it lasts, the buffers are copies, as the first forward found them.
   class Scope {
    public:
-    Scope(Replay& replay, const Tensors& buffers);
+    Scope(Replay& replay, const Tensors& buffers, Memory& memory);
     ~Scope();
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
@@ -32,8 +42,14 @@ class Replay {
     absl::Status Check() const;
 
    private:
+    struct Watched {
+      at::Tensor buffer;
+      int64_t version;
+      at::Tensor sample;
+    };
+
     std::vector<std::pair<at::Tensor, at::Tensor>> swapped_;
-    std::vector<std::pair<at::Tensor, int64_t>> watched_;
+    std::vector<Watched> watched_;
   };
 
   // Has `audit` fail if the repeat has given other outputs.

@@ -138,11 +138,17 @@ Tensors StageRunner::GatherInputs(int microbatch, const Call& call) {
 }
 
 Tensors StageRunner::GatherGradients(int microbatch, const Call& call) {
-  if (is_last()) {
-    return {env_.weigher.Seed(microbatch,
-                              call.result.microbatch_losses[microbatch])};
-  }
   Activation& activation = activations_[microbatch];
+  if (is_last()) {
+    const Weigher& weigher = env_.weigher;
+    const at::Tensor& loss = call.weighed_losses[microbatch];
+    if (!activation.has_terms_apart) return {weigher.Seed(microbatch, loss)};
+    const at::Tensor plain =
+        at::empty({}, at::dtype(at::kDouble).device(env_.device));
+    return {weigher.Seed(microbatch, loss),
+            weigher.Seed(microbatch, plain, Basis::kElements),
+            weigher.Seed(microbatch, plain, Basis::kSum)};
+  }
   Tensors gradients(activation.num_outputs);
   for (int consumer : env_.graph.consumers(stage_.index)) {
     Tensors part = env_.mailbox.Take({consumer, stage_.index, microbatch});
@@ -198,6 +204,11 @@ Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
   Extras& extras = *context.extras;
   if (activation.has_loss_in) extras.loss = PopBack(inputs);
   activation.output_labels.clear();
+  if (env_.options.reduction == Reduction::kAuto) {
+    extras.kinds = &added_kinds_;
+    added_kinds_.BeginForward(!is_first() &&
+                              std::ranges::any_of(inputs, NeedsGradient));
+  }
   Tensors outputs = stage_.forward(inputs, context);
   for (at::Tensor& output : outputs) {
     const auto is_output = [&](const at::Tensor& input) {
@@ -238,7 +249,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   Tensors uncut;
   if (recompute) {
     uncut = tensors;
-    activation.replay.After(stage_.buffers, tensors);
+    activation.replay.After(stage_.buffers, tensors, replay_memory_);
     std::ranges::transform(tensors, tensors.begin(), Cut);
     activation.first_tape = std::exchange(activation.tape, std::nullopt);
     if (is_last()) {
@@ -289,7 +300,7 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                                   const Tensors& uncut, Call& call,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
-  const int64_t reaches = env_.account.reaches();
+  env_.account.TakeReaches();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
   if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
     return absl::InvalidArgumentError(
@@ -302,16 +313,22 @@ absl::Status StageRunner::RunLoss(Activation& activation,
        ++index) {
     if (loss.is_same(tensors[index])) to_read = uncut[index];
   }
-  PIPELOOM_RETURN_IF_ERROR(
-      env_.weigher.Observe(context.microbatch, to_read, tensors, first_node,
-                           env_.account.reaches() != reaches, call));
+  const int microbatch = context.microbatch;
+  PIPELOOM_RETURN_IF_ERROR(env_.weigher.Admit(tensors, call));
+  PIPELOOM_RETURN_IF_ERROR(env_.study.Observe(
+      {microbatch, to_read, tensors, first_node, env_.account.TakeReaches()},
+      call));
   if (loss.dim() != 0) loss = loss.reshape({});
-  if (activation.extras.loss.defined()) loss = loss + activation.extras.loss;
+  const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);
+  activation.has_terms_apart = terms.size() > 1;
   if (call.training)
     (activation.loss_tape ? activation.loss_tape : activation.tape)
-        ->SetOutputs({loss});
+        ->SetOutputs(terms);
+  loss = activation.has_terms_apart ? terms[0] + terms[1] + terms[2] : terms[0];
+  call.weighed_losses.resize(env_.schedule.num_microbatches);
+  call.weighed_losses[microbatch] = terms[0].detach();
   call.result.microbatch_losses.resize(env_.schedule.num_microbatches);
-  call.result.microbatch_losses[context.microbatch] = loss.detach();
+  call.result.microbatch_losses[microbatch] = loss.detach();
   tensors.push_back(std::move(loss));
   return absl::OkStatus();
 }
@@ -349,7 +366,7 @@ absl::Status StageRunner::Backward(const Action& action, const Call& call,
   }
   std::optional<Replay::Scope> replay;
   if (stage_.recompute) {
-    replay.emplace(activation.replay, stage_.buffers);
+    replay.emplace(activation.replay, stage_.buffers, replay_memory_);
     PIPELOOM_RETURN_IF_ERROR(Recompute(action.microbatch, call));
     PIPELOOM_RETURN_IF_ERROR(replay->Check());
   }

@@ -14,6 +14,7 @@
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/extras.h"
+#include "executor/src/loss/loss_study.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/mailbox.h"
@@ -33,6 +34,7 @@ struct StageEnvironment {
   Mailbox& mailbox;
   Account& account;
   Weigher& weigher;
+  LossStudy& study;
   Metrics& metrics;
   RandomNumbers& random;
   Audit& audit;
@@ -72,6 +74,8 @@ class StageRunner {
     int num_extras_in = 0;
     bool has_loss_in = false;
     bool has_loss_out = false;
+    // On the last stage: whether a mean and a sum are weighed beside the loss.
+    bool has_terms_apart = false;
     // For a stage that recomputes. Its loss has a tape of its own, so that the
     // loss function runs only once. It may still lead into the first forward's
     // graph, through a tensor that the stage has kept.
@@ -115,6 +119,8 @@ class StageRunner {
   const Stage& stage_;
   const StageEnvironment& env_;
   std::vector<Activation> activations_;
+  AddedKinds added_kinds_;
+  Replay::Memory replay_memory_;
   // The B and W actions of this step so far.
   int weight_passes_ = 0;
   // What the loss function had in the latest training step.

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch.utils import _pytree as pytree
 
-from pipeloom.executor.splitting import is_block_mask, split_batch
+from pipeloom.executor.splitting import is_block_mask, keep_whole, split_batch
 
 Tensors = list[torch.Tensor | None]
 # Puts a value together again, from the tensors that `flatten` gave or from others like them.
@@ -57,15 +57,8 @@ class Batch:
 
     def _split(self, count: int, at_most: bool) -> tuple[list["Batch"], int | None]:
         parts, rows = split_batch(self.args, self.kwargs, self.target, count, at_most)
-        for name, value in self.loss_kwargs.items():
-            # In a microbatch of one row it would broadcast, and no error would follow.
-            if isinstance(value, torch.Tensor) and 1 < count == rows and value.shape[:1] == (rows,):
-                raise ValueError(
-                    f"loss_kwargs[{name!r}] has an entry for each of the {rows} rows, and "
-                    "would go whole to each microbatch; make it part of the target, or pass "
-                    "a list of microbatches"
-                )
-        return [self._of(*part, self.loss_kwargs) for part in parts], rows
+        for_loss = keep_whole(self.loss_kwargs, rows, count)
+        return [self._of(*part, for_loss) for part in parts], rows
 
 
 def _nested(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

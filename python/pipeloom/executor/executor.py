@@ -17,6 +17,7 @@ from pipeloom.executor._native import blocking, extension
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.closures import reachable
 from pipeloom.executor.finite import check_sharded_gradients
+from pipeloom.executor.generators import Generators
 from pipeloom.executor.hooks import HookEvent, HookHandle, HookKind, Profiler, Tracer
 from pipeloom.executor.leaves import Leaves
 from pipeloom.executor.losses import LossFunction, known_reduction
@@ -90,7 +91,11 @@ class Executor:
         numbered = _number_stages(stages, self.schedule.stages_of(self.rank), self.rank)
         self.device = groups.resolve_device(device, (each.module for each in numbered.values()))
         last = self.schedule.num_stages - 1
-        self._runners = {i: Runner(i, stage, i == last, loss_fn) for i, stage in numbered.items()}
+        self._generators = Generators(self.rank)
+        self._runners = {
+            i: Runner(i, stage, i == last, loss_fn, self._generators)
+            for i, stage in numbered.items()
+        }
         # C++ holds its callbacks weakly and these hold them strongly, so that the garbage
         # collector sees a cycle through a callback that refers to its executor.
         self._callbacks: set[Callable[..., Any]] = set()
@@ -472,6 +477,7 @@ class Executor:
             if backward:
                 self._relist()
             self._drive_fsdp()
+            stack.enter_context(self._generators.call(training, native.step))
             for runner in self._runners.values():
                 runner.call = call
                 stack.callback(runner.end_call)

@@ -142,3 +142,15 @@ def split_batch(
         )
         for index, piece in enumerate(wanted.split(rows, count))
     ], shared
+
+
+def keep_whole(loss_kwargs: Mapping[str, Any], rows: int | None, count: int) -> dict[str, Any]:
+    """What every microbatch's loss gets."""
+    for name, value in loss_kwargs.items():
+        # In a microbatch of one row it would broadcast, and no error would follow.
+        if 1 < count == rows == _rows(value):
+            raise ValueError(
+                f"loss_kwargs[{name!r}] has an entry for each of the {rows} rows, and would go "
+                f"whole to each microbatch; make it part of the target, {_REMEDY}"
+            )
+    return {k: v.value if isinstance(v, Whole) else v for k, v in loss_kwargs.items()}

@@ -10,6 +10,7 @@ from pipeloom.executor._native import extension
 from pipeloom.executor.batch import Batch, Rebuild, Tensors, flatten, with_tensors
 from pipeloom.executor.boundary import Boundary, GetMesh, Labels, is_dtensor
 from pipeloom.executor.closures import reachable
+from pipeloom.executor.generators import Generators
 from pipeloom.executor.losses import LossFunction, take_loss
 from pipeloom.executor.replay import Snapshot
 from pipeloom.executor.tied import Tied, TiedWeights
@@ -59,8 +60,14 @@ class Call:
 
 class Runner:
     def __init__(
-        self, index: int, stage: Stage, is_last: bool, loss_fn: LossFunction | None
+        self,
+        index: int,
+        stage: Stage,
+        is_last: bool,
+        loss_fn: LossFunction | None,
+        generators: Generators,
     ) -> None:
+        self._generators = generators
         self.index = index
         self.stage = stage
         self.is_last = is_last
@@ -142,7 +149,8 @@ class Runner:
             args = call.rebuild_args[microbatch](inputs)
         else:
             args = self.boundary.unpack(inputs, labels)
-        output = self._call_module(args, microbatch, recomputing)
+        with self._generators.watching(None if recomputing else self.index):
+            output = self._call_module(args, microbatch, recomputing)
         if self.check_once is not None:
             self.check_once(flatten(tuple(args))[0], flatten(output)[0])
             self.check_once = None
@@ -168,5 +176,6 @@ class Runner:
             targets, side = extension.batch()
             old, rebuild = flatten(target)
             target, kwargs = rebuild(targets[: len(old)]), with_tensors(kwargs, side, FOR_LOSS)
-        loss = take_loss(self.loss_fn(output, target, **kwargs))
+        with self._generators.watching(self.index + 1):
+            loss = take_loss(self.loss_fn(output, target, **kwargs))
         return loss.full_tensor() if plain and is_dtensor(loss) else loss

@@ -12,7 +12,7 @@ from pipeloom.analysis import validate
 from pipeloom.executor import Batch, Executor, ExecutorOptions, HookEvent, StepOptions, StepResult
 from pipeloom.executor.losses import LossFunction as LossFunction
 from pipeloom.executor.options import check_names
-from pipeloom.executor.splitting import Part, split_batch
+from pipeloom.executor.splitting import Part, keep_whole, split_batch
 from pipeloom.pipelining._overrides import refuse_overrides
 from pipeloom.pipelining.stage import PipelineStage
 from pipeloom.schedule import Schedule
@@ -175,8 +175,6 @@ class _PipelineSchedule:
             options: StepOptions = {"reduce_gradients": finalize_gradients, **(step_options or {})}
             check_names(options, StepOptions, "step_options")
             options.setdefault("return_outputs", return_outputs)
-            for_loss = self._check_list("loss_kwarg_mbs", loss_kwarg_mbs, dict, {})
-            for_loss = [{**(loss_kwargs or {}), **each} for each in for_loss]
 
             rows = None
             if arg_mbs is None and kwarg_mbs is None and target_mbs is None:
@@ -192,6 +190,9 @@ class _PipelineSchedule:
                 arg_mbs = self._check_list("arg_mbs", arg_mbs, tuple, ())
                 kwarg_mbs = self._check_list("kwarg_mbs", kwarg_mbs, dict, {})
                 target_mbs = self._check_list("target_mbs", target_mbs, object, None)
+            shared = keep_whole(loss_kwargs or {}, rows, self._n_microbatches)
+            for_loss = self._check_list("loss_kwarg_mbs", loss_kwarg_mbs, dict, {})
+            for_loss = [shared | each for each in for_loss]
             batches = list(map(Batch._of, arg_mbs, kwarg_mbs, target_mbs, for_loss))
             self._refresh_stages()
 

@@ -198,7 +198,7 @@ struct ExecutorOptions {
   // Sum the microbatches' 16-bit gradients in float32, which takes 4 bytes for
   // each such weight while its stage's backwards last.
   bool sum_in_float32 = true;
-  // Refuse two stages' equal matrices that are neither tied nor part of cloned
+  // Refuse two stages' equal weights that are neither tied nor part of cloned
   // layers.
   bool check_ties = true;
   // Optional. Corrects what a tensor is taken for. It may run on any thread,

@@ -78,7 +78,8 @@ struct StageContext {
   const at::Tensor& side(std::string_view name) const;
 
   // Adds one number, such as a router's balance loss, to this microbatch's
-  // loss. It so gets the step's reduction and scale.
+  // loss. It so gets the step's reduction and scale. Under Reduction::kAuto a
+  // plain mean or sum stays one over the whole batch, whatever the loss is.
   void AddLoss(const at::Tensor& loss) const;
   // Adds one number to this microbatch's value of StepResult::metrics[name].
   // A mean weighs the microbatches as the loss does.

@@ -1,0 +1,96 @@
+// Learns how a loss function reduces its rows, for Reduction::kAuto.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_STUDY_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_STUDY_H_
+
+#include <bitset>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "executor/src/agreement/audit.h"
+#include "executor/src/gradients/account.h"
+#include "executor/src/loss/loss_graph.h"
+#include "executor/src/loss/loss_trial.h"
+#include "executor/src/loss/weigher.h"
+#include "executor/src/run/call.h"
+
+namespace pipeloom::internal {
+
+// What one call of the loss function took, gave and did.
+struct LossCall {
+  int microbatch;
+  const at::Tensor& loss;
+  const Tensors& outputs;
+  // It made the nodes from this one on.
+  uint64_t first_node;
+  // Those of the backwards that it ran by itself.
+  Account::Reaches reaches;
+};
+
+// A bit for each Basis up to kSum.
+using Bases = std::bitset<kCounted + 1>;
+
+// The first training loss shows the weigher what to count, and every later one
+// is held against that. Where its graph leaves a doubt, or an evaluation comes
+// first and has none, the function is tried on pairs of microbatches. Methods
+// may throw what libtorch throws.
+class LossStudy {
+ public:
+  LossStudy(const ExecutorOptions& options, int num_microbatches,
+            int num_replicas, Weigher& weigher, Account& account, Audit& audit);
+
+  absl::Status Observe(const LossCall& seen, const Call& call);
+  // After a call's last loss.
+  absl::Status Verify(const Call& call);
+
+  // The loss's divisor for each thing counted, if replicas must compare it.
+  std::optional<double> ratio() const { return ratio_; }
+  // The bases that evaluations have refuted, here or on another replica.
+  Bases ruled_out() const { return ruled_out_; }
+  absl::Status RuleOut(Bases bases, const std::string& why);
+
+ private:
+  double count(Basis basis, int microbatch) const {
+    return weigher_.count(basis, microbatch);
+  }
+  absl::Status ObserveTraining(const LossCall& seen, const Call& call);
+  absl::Status ObserveEvaluation(const LossCall& seen, const Call& call);
+  // Whether the bases that are left would weigh this evaluation alike.
+  bool BasesAgree(const Call& call) const;
+  // Whether the shape's numbers could mean something else than it says.
+  Doubt DoubtOfNumbers(const LossShape& shape, int microbatch,
+                       const Tensors& outputs) const;
+  void Learn(const LossShape& shape, int microbatch, const Call& call);
+  absl::StatusOr<TrialResult> Try(const LossCall& seen);
+  // Sets `tried_kind_`, unless the loss shows nothing.
+  absl::Status TryAlone(const LossCall& seen);
+  absl::Status TryWithPrevious(const LossCall& seen);
+  absl::Status CompareDivisors();
+
+  const ExecutorOptions& options_;
+  const int num_replicas_;
+  Weigher& weigher_;
+  Account& account_;
+  Audit& audit_;
+
+  LossTrial trial_;
+  // What a trial has shown, and in how many steps the loss has been on trial.
+  std::optional<LossShape::Kind> tried_kind_;
+  uint64_t steps_on_trial_ = 0;
+  Bases ruled_out_;
+  bool has_evaluated_a_pair_ = false;
+  // By microbatch, in this step.
+  std::vector<std::vector<MeanTerm>> observed_;
+  std::optional<double> ratio_;
+};
+
+// The error for a loss whose reduction cannot be told, for the reason `why`.
+absl::Status AskForReduction(const std::string& why);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_STUDY_H_
