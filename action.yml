@@ -32,7 +32,6 @@ runs:
       run: |
         shopt -s globstar
         read -r -d '' -a options <<<"$OPTIONS" || true
-        if [[ " ${options[*]}" != *" --format"* ]]; then options+=(--format github); fi
         # A pattern that matches nothing stays as it is, and fails as a missing file.
         IFS=$'\n'
-        "$GITHUB_ACTION_PATH/tools/validate" "${options[@]}" -- $SCHEDULES
+        "$GITHUB_ACTION_PATH/tools/validate" --annotate "${options[@]}" -- $SCHEDULES

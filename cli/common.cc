@@ -66,7 +66,17 @@ void Output::AddFileTo(CLI::App& app) {
 absl::StatusOr<std::string> Output::Format() const {
   if (!format_.empty()) return format_;
   if (!to_file()) return formats_.front();
-  return FormatOfEnding(path_, formats_, "--format");
+  absl::StatusOr<std::string> format =
+      FormatOfEnding(path_, formats_, "--format");
+  if (!format.ok() && IsStream(path_) && CheckOutputs({path_}).ok())
+    return formats_.front();
+  return format;
+}
+
+absl::Status Output::Check(const std::vector<std::string>& inputs) const {
+  std::vector<std::string> files = inputs;
+  for (const std::string& input : inputs) files.push_back(FileOfSource(input));
+  return CheckOutputs({path()}, files);
 }
 
 bool Output::color() const {
@@ -87,7 +97,7 @@ int Output::width() const {
 }
 
 absl::Status Output::Write(std::string_view result) const {
-  return WriteFile(to_file() ? path_ : "-", result);
+  return WriteFile(path(), result);
 }
 
 absl::StatusOr<Schedule> LoadAndWarn(const std::string& source) {

@@ -30,6 +30,8 @@ class CostsFlag {
   void AddTo(CLI::App& app);
   // The file's costs, or the defaults if the flag was not given.
   absl::StatusOr<Costs> Load() const;
+  // Empty if the flag was not given.
+  const std::string& path() const { return path_; }
 
  private:
   std::string path_;
@@ -48,7 +50,13 @@ class Output {
   // Returns InvalidArgument for an ending that names none of the formats.
   absl::StatusOr<std::string> Format() const;
 
-  bool to_file() const { return !path_.empty() && path_ != "-"; }
+  // Before any work: whether -o can be written, and is none of `inputs`, which
+  // are files or schedules.
+  absl::Status Check(const std::vector<std::string>& inputs) const;
+
+  bool to_file() const { return path() != "-"; }
+  std::string path() const { return path_.empty() ? "-" : path_; }
+  bool has_format() const { return !format_.empty(); }
   // Whether the result goes to a terminal and NO_COLOR is not set.
   bool color() const;
   // The columns that text may fill: $COLUMNS, or the terminal's, or 100.

@@ -23,6 +23,7 @@ absl::StatusOr<Exit> Run(const DiagnoseFlags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
   PIPELOOM_ASSIGN_OR_RETURN(const FlightFolder folder,
                             ReadFlightFolder(flags.folder, flags.attempt));
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Check(folder.paths));
   if (flags.dump) {
     for (const std::string& problem : folder.problems) Warn(problem);
     PIPELOOM_RETURN_IF_ERROR(

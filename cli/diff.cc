@@ -27,7 +27,8 @@ struct DiffFlags {
 };
 
 absl::StatusOr<Exit> Compare(Schedule before, Schedule after,
-                             const Costs& costs, const DiffFlags& flags) {
+                             const Costs& costs, const DiffFlags& flags,
+                             const std::string& heading = "") {
   PrintDiffOptions options{.color = flags.output.color(),
                            .max_changes = flags.max_changes};
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
@@ -36,7 +37,7 @@ absl::StatusOr<Exit> Compare(Schedule before, Schedule after,
       const ScheduleDiff diff,
       DiffSchedules(std::move(before), std::move(after), {flags.comms, costs}));
   PIPELOOM_ASSIGN_OR_RETURN(const std::string result, PrintDiff(diff, options));
-  PIPELOOM_RETURN_IF_ERROR(flags.output.Write(result));
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Write(heading + result));
   return diff.equal ? Exit::kSuccess : Exit::kNegative;
 }
 
@@ -78,14 +79,18 @@ absl::Status CompareForGit(const Costs& costs, const DiffFlags& flags) {
     return flags.output.Write(picture);
   }
   PIPELOOM_ASSIGN_OR_RETURN(Schedule before, read(1, "a/" + path));
-  PIPELOOM_RETURN_IF_ERROR(flags.output.Write(
+  const std::string heading =
       absl::StrCat("diff --pipeloom ", Printable(before.name), " ",
-                   Printable(after.name), "\n")));
-  return Compare(std::move(before), std::move(after), costs, flags).status();
+                   Printable(after.name), "\n");
+  return Compare(std::move(before), std::move(after), costs, flags, heading)
+      .status();
 }
 
 absl::StatusOr<Exit> Diff(const DiffFlags& flags) {
   const std::vector<std::string>& arguments = flags.arguments;
+  std::vector<std::string> inputs = arguments;
+  inputs.push_back(flags.costs.path());
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
   PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
   if (LooksLikeGit(arguments) || (flags.git && arguments.size() == 1)) {
     // Git gives up on all other files at any status but 0.

@@ -21,6 +21,8 @@ struct LowerFlags {
 };
 
 absl::StatusOr<Exit> PrintLowered(const LowerFlags& flags) {
+  PIPELOOM_RETURN_IF_ERROR(
+      flags.output.Check({flags.source, flags.costs.path()}));
   PrintPlanOptions options{.color = flags.output.color()};
   if (flags.rank_option->count() > 0) options.rank = flags.rank;
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
@@ -37,9 +39,10 @@ absl::StatusOr<Exit> PrintLowered(const LowerFlags& flags) {
     return Refuse(flags.source,
                   absl::FailedPreconditionError(plan.status().message()));
   }
-  PIPELOOM_ASSIGN_OR_RETURN(const std::string result,
-                            PrintPlan(*plan, options));
-  PIPELOOM_RETURN_IF_ERROR(flags.output.Write(result));
+  PIPELOOM_RETURN_IF_ERROR(
+      WriteFiles({{flags.output.path(), [&](const ByteSink& sink) {
+                     return PrintPlan(*plan, options, sink);
+                   }}}));
   return Exit::kSuccess;
 }
 

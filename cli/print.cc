@@ -9,9 +9,11 @@
 #include "cli/commands.h"
 #include "cli/common.h"
 #include "ir/src/formats/parse_file.h"
+#include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/trace.h"
 #include "pipeloom/ir/verifier.h"
+#include "pipeloom/schedules/generate.h"
 #include "support/strings.h"
 
 namespace pipeloom::cli {
@@ -22,6 +24,7 @@ struct PrintFlags {
   bool comms = false;
   bool reorder = false;
   std::string queues = "rank";
+  std::string runtime = "pipeloom";
   std::string ranks = "0-";
   std::string microbatches = "0-";
   std::vector<std::string> traces;
@@ -45,10 +48,34 @@ absl::StatusOr<Trace> ReadTraces(const std::vector<std::string>& paths) {
   return MergeTraces(std::move(traces));
 }
 
+absl::StatusOr<std::string> InPlace(const std::string& path, std::string bytes,
+                                    Runtime runtime) {
+  PIPELOOM_ASSIGN_OR_RETURN(std::string old, ReadFile(path));
+  absl::StatusOr<std::string> kept = RewriteSchedule(std::move(old), bytes);
+  if (kept.ok() && runtime == Runtime::kPyTorch && *kept != bytes) {
+    kept = absl::InvalidArgumentError(
+        "PyTorch cannot read the comments, titles or labels in it; write "
+        "another file");
+  }
+  if (!kept.ok()) return WithPlace("cannot write " + path, kept.status());
+  return kept;
+}
+
 absl::StatusOr<Exit> Print(const PrintFlags& flags) {
   PrintOptions options{.comms = flags.comms,
                        .reorder = flags.reorder,
-                       .text = {flags.output.width(), flags.output.color()}};
+                       .text = {flags.output.width(), flags.output.color()},
+                       .costs_are_given = !flags.costs.path().empty(),
+                       .runtime = flags.runtime == "pytorch"
+                                      ? Runtime::kPyTorch
+                                      : Runtime::kPipeloom};
+  const std::string output = flags.output.path();
+  const bool in_place =
+      IsScheduleFile(flags.source) && Replaces(output, flags.source);
+  std::vector<std::string> inputs = flags.traces;
+  inputs.insert(inputs.end(),
+                {flags.costs.path(), in_place ? "" : flags.source});
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
   PIPELOOM_ASSIGN_OR_RETURN(options.format, ParseOutputFormat(format));
   PIPELOOM_ASSIGN_OR_RETURN(options.queues, ParseQueues(flags.queues));
@@ -60,8 +87,10 @@ absl::StatusOr<Exit> Print(const PrintFlags& flags) {
     PIPELOOM_ASSIGN_OR_RETURN(options.measured, ReadTraces(flags.traces));
   }
   PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule, LoadAndWarn(flags.source));
-  const absl::StatusOr<std::string> result = PrintSchedule(schedule, options);
+  absl::StatusOr<std::string> result = PrintSchedule(schedule, options);
   if (!result.ok()) return Refuse(flags.source, result.status());
+  if (in_place) result = InPlace(output, *std::move(result), options.runtime);
+  PIPELOOM_RETURN_IF_ERROR(result.status());
   PIPELOOM_RETURN_IF_ERROR(flags.output.Write(*result));
   // The text timeline names the faults itself.
   if (options.format != OutputFormat::kText) {
@@ -83,6 +112,11 @@ Command AddPrint(CLI::App& parent) {
                "Place and show the messages of a schedule that has none");
   app.add_flag("--reorder", flags->reorder,
                "Keep the order of the compute, and place all messages anew");
+  app.add_option(
+         "--runtime", flags->runtime,
+         "With pytorch, add the messages and sharding actions that it needs")
+      ->type_name("RUNTIME")
+      ->check(CLI::IsMember({"pipeloom", "pytorch"}));
   flags->output.AddFormatTo(
       app, {"text", "csv", "json", "proto", "dot", "svg", "html", "perfetto"});
   flags->costs.AddTo(app);

@@ -25,15 +25,22 @@ absl::StatusOr<Exit> SimulateAll(const SimulateFlags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
   Exit status = Exit::kSuccess;
   std::vector<SourceFigures> results;
+  std::vector<absl::StatusOr<Schedule>> schedules;
+  std::vector<int> stage_counts;
   for (const std::string& source : flags.sources) {
-    const absl::StatusOr<Schedule> schedule = LoadAndWarn(source);
+    if (schedules.emplace_back(LoadAndWarn(source)).ok())
+      stage_counts.push_back(schedules.back()->num_stages());
+  }
+  const int model_stages = StagesOfModel(costs, stage_counts);
+  for (const std::string& source : flags.sources) {
+    const absl::StatusOr<Schedule>& schedule = schedules[results.size()];
     if (!schedule.ok()) {
       ReportError(schedule.status());
       status = Exit::kBadInput;
       results.push_back({source, schedule.status()});
       continue;
     }
-    results.push_back({source, PredictFigures(*schedule, costs)});
+    results.push_back({source, PredictFigures(*schedule, costs, model_stages)});
     if (results.back().figures.ok()) {
       WarnIfInvalid(source, Verify(*schedule));
     } else {

@@ -3,19 +3,19 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cerrno>
 #include <csignal>
-#include <cstring>
-#include <filesystem>
 #include <iostream>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "cli/commands.h"
 #include "cli/common.h"
+#include "cli/split_files.h"
 #include "cli/tune_report.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
@@ -26,8 +26,6 @@
 
 namespace pipeloom::cli {
 namespace {
-
-namespace fs = std::filesystem;
 
 struct TuneFlags {
   const CLI::App* app = nullptr;
@@ -40,17 +38,7 @@ struct TuneFlags {
   Output output;
 
   bool Has(const char* flag) const { return app->count(flag) > 0; }
-  std::string Value(const char* flag) const {
-    return Has(flag) ? app->get_option(flag)->as<std::string>() : "";
-  }
-  // The file beside -o's that has this ending in place of its own.
-  std::string Beside(const char* ending) const {
-    return fs::path(Value("--output")).replace_extension(ending).string();
-  }
 };
-
-constexpr char kRangesEnding[] = ".ranges.json";
-constexpr char kCostsEnding[] = ".stage-costs.json";
 
 std::atomic<bool> interrupted = false;
 
@@ -58,44 +46,6 @@ std::atomic<bool> interrupted = false;
 void OnInterrupt(int signal) {
   interrupted = true;
   std::signal(signal, SIG_DFL);
-}
-
-// Finds before the search what would otherwise lose its result, or an input.
-absl::Status CheckOutputs(const TuneFlags& flags) {
-  std::vector<std::string> outputs;
-  if (flags.output.to_file()) {
-    outputs.push_back(flags.Value("--output"));
-    if (flags.Has("--layers")) {
-      outputs.push_back(flags.Beside(kRangesEnding));
-      outputs.push_back(flags.Beside(kCostsEnding));
-    }
-  }
-  if (flags.Has("--report")) outputs.push_back(flags.report);
-  std::vector<std::string> taken = {flags.layers, flags.Value("--costs")};
-  for (const std::string& path : outputs) {
-    const auto refuse = [&](const char* cause) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("cannot write ", Quoted(path), ": ", cause));
-    };
-    std::error_code error;
-    const auto resolve = [&](const std::string& name) {
-      return fs::weakly_canonical(fs::absolute(name, error), error);
-    };
-    if (path.empty() || path == "-" || fs::is_directory(path, error)) {
-      return refuse("it does not name a file");
-    }
-    if (fs::is_other(path, error)) continue;  // a device or a pipe
-    const fs::path file = resolve(path);
-    if (access(file.parent_path().c_str(), W_OK) != 0) {
-      return refuse(std::strerror(errno));
-    }
-    for (const std::string& other : taken) {
-      if (other.empty() || resolve(other) != file) continue;
-      return refuse("this command uses that file for something else");
-    }
-    taken.push_back(path);
-  }
-  return absl::OkStatus();
 }
 
 // One line that is rewritten on a terminal, or else a line every two seconds.
@@ -124,28 +74,29 @@ class ProgressLine {
 };
 
 absl::Status WriteResult(const TuneFlags& flags, OutputFormat format,
+                         const std::optional<SplitFiles>& beside,
                          const TuneResult& result) {
   const Output& output = flags.output;
   PIPELOOM_ASSIGN_OR_RETURN(
-      const std::string schedule,
+      std::string schedule,
       PrintSchedule(result.schedule,
                     {.format = format,
                      .costs = result.costs,
                      .text = {output.width(), output.color()}}));
-  PIPELOOM_RETURN_IF_ERROR(output.Write(schedule));
+  std::vector<FileToWrite> files;
+  files.push_back(FileOfBytes(output.path(), std::move(schedule)));
   std::string report = TuneReportAsText(result);
-  if (flags.Has("--layers") && output.to_file()) {
-    const std::string ranges = flags.Beside(kRangesEnding);
-    const std::string costs = flags.Beside(kCostsEnding);
-    PIPELOOM_RETURN_IF_ERROR(
-        WriteFile(ranges, SerializeLayerSplit(result.split)));
-    PIPELOOM_RETURN_IF_ERROR(WriteFile(costs, SerializeCosts(result.costs)));
-    absl::StrAppend(&report, "The layer ranges are in ", Printable(ranges),
-                    ", and the stages' costs in ", Printable(costs), ".\n");
+  if (beside) {
+    files.push_back(
+        FileOfBytes(beside->ranges, SerializeLayerSplit(result.split)));
+    files.push_back(FileOfBytes(beside->costs, SerializeCosts(result.costs)));
+    absl::StrAppend(&report, "The layer ranges are in ",
+                    Printable(beside->ranges), ", and the stages' costs in ",
+                    Printable(beside->costs), ".\n");
   }
-  if (flags.Has("--report")) {
-    PIPELOOM_RETURN_IF_ERROR(WriteFile(flags.report, TuneReportAsJson(result)));
-  }
+  if (flags.Has("--report"))
+    files.push_back(FileOfBytes(flags.report, TuneReportAsJson(result)));
+  PIPELOOM_RETURN_IF_ERROR(WriteFiles(files));
   if (output.to_file()) return Output().Write(report);
   if (format == OutputFormat::kText) return output.Write("\n" + report);
   // Standard output holds the schedule alone, for the next program to read.
@@ -158,7 +109,20 @@ absl::StatusOr<Exit> RunTune(const TuneFlags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const OutputFormat format, ParseOutputFormat(name));
   if (flags.Has("--stages-per-rank"))
     PIPELOOM_RETURN_IF_ERROR(CheckSize(flags.size));
-  PIPELOOM_RETURN_IF_ERROR(CheckOutputs(flags));
+  if (flags.Has("--report") && (flags.report.empty() || flags.report == "-"))
+    return absl::InvalidArgumentError("cannot write " + Quoted(flags.report) +
+                                      ": it does not name a file");
+  std::optional<SplitFiles> beside;
+  if (format == OutputFormat::kCsv || format == OutputFormat::kJson ||
+      format == OutputFormat::kProto) {
+    PIPELOOM_ASSIGN_OR_RETURN(
+        beside, FindSplitFiles(flags.output.path(), flags.Has("--layers"),
+                               flags.costs.path()));
+  }
+  const SplitFiles paths = beside.value_or(SplitFiles());
+  PIPELOOM_RETURN_IF_ERROR(CheckOutputs(
+      {flags.output.path(), flags.report, paths.ranges, paths.costs},
+      {flags.layers, flags.costs.path()}));
   PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
   LayerCosts layers;
   if (flags.Has("--layers")) {
@@ -183,7 +147,7 @@ absl::StatusOr<Exit> RunTune(const TuneFlags& flags) {
     return Exit::kNegative;
   }
   PIPELOOM_RETURN_IF_ERROR(result.status());
-  PIPELOOM_RETURN_IF_ERROR(WriteResult(flags, format, *result));
+  PIPELOOM_RETURN_IF_ERROR(WriteResult(flags, format, beside, *result));
   return Exit::kSuccess;
 }
 

@@ -12,6 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "cli/commands.h"
 #include "cli/common.h"
+#include "cli/sources.h"
+#include "pipeloom/ir/files.h"
 #include "pipeloom/ir/report.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/generate.h"
@@ -28,6 +30,8 @@ struct ValidateFlags {
   std::string runtime = "pipeloom";
   std::string expect, max_memory, max_bubble;
   int max_diagnostics = kDefaultMaxDiagnostics;
+  bool annotate = false;
+  bool any_file = false;
   CostsFlag costs;
   Output output;
 };
@@ -69,17 +73,6 @@ absl::StatusOr<ValidateOptions> ToOptions(const CLI::App& app,
   return options;
 }
 
-Validation ValidateSource(const std::string& source,
-                          const ValidateOptions& options) {
-  if (IsScheduleFile(source)) return ValidateFile(source, options);
-  const absl::StatusOr<Schedule> schedule = LoadSchedule(source);
-  Validation result = schedule.ok() ? Validate(*schedule, options)
-                                    : Unreadable(source, schedule.status());
-  result.source = source;
-  result.queues = options.queues;
-  return result;
-}
-
 absl::StatusOr<Exit> Run(const CLI::App& app, const ValidateFlags& flags) {
   static const std::map<std::string, ReportFormat> kFormats = {
       {"text", ReportFormat::kText},
@@ -92,13 +85,20 @@ absl::StatusOr<Exit> Run(const CLI::App& app, const ValidateFlags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const ValidateOptions options,
                             ToOptions(app, flags));
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
-  const bool streaming = format == "text" && !flags.output.to_file();
+  std::vector<std::string> inputs = flags.sources;
+  inputs.push_back(flags.costs.path());
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
+  const bool reports = !flags.annotate || flags.output.to_file() ||
+                       (flags.output.has_format() && format != "github");
+  const bool streaming = reports && format == "text" && !flags.output.to_file();
   const bool color = flags.output.color();
   std::vector<Validation> results;
   Exit exit = Exit::kSuccess;
   for (const std::string& source : flags.sources) {
+    if (flags.any_file && IsAnotherKindOfFile(source)) continue;
     const Validation& result =
-        results.emplace_back(ValidateSource(source, options));
+        results.emplace_back(flags.any_file ? ValidateAnyFile(source, options)
+                                            : ValidateSource(source, options));
     const bool checked = result.verdict != Verdict::kUnchecked;
     if (!result.valid())
       exit = std::max(exit, checked ? Exit::kNegative : Exit::kBadInput);
@@ -109,7 +109,11 @@ absl::StatusOr<Exit> Run(const CLI::App& app, const ValidateFlags& flags) {
         flags.output.Write((checked ? FormatFindings(result, color) : "") +
                            FormatVerdict(result, color)));
   }
-  if (!streaming) {
+  if (flags.annotate) {
+    PIPELOOM_RETURN_IF_ERROR(
+        WriteFile("-", FormatReport(results, {ReportFormat::kGitHub})));
+  }
+  if (reports && !streaming) {
     PIPELOOM_RETURN_IF_ERROR(
         flags.output.Write(FormatReport(results, {kFormats.at(format)})));
   }
@@ -149,6 +153,10 @@ Command AddValidate(CLI::App& parent) {
       ->check(RefuseOddNumber)
       ->check(CLI::Range(1, 10'000))
       ->capture_default_str();
+  app->add_flag("--any-file", flags->any_file,
+                "Pass over costs and other JSON, and give a pattern a size");
+  app->add_flag("--annotate", flags->annotate,
+                "Print GitHub's annotations, beside any report");
   flags->output.AddFormatTo(*app, {"text", "json", "github", "sarif", "junit"});
   flags->output.AddFileTo(*app);
   return {app, [app, flags] { return Run(*app, *flags); }};

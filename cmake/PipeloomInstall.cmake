@@ -4,7 +4,7 @@
 #   executor     the libraries that need libtorch
 #   development  headers, and the files for find_package(pipeloom)
 #   python       the Python package, around all the above (in a wheel only)
-#   bundle       copies of Abseil and protobuf (only when asked for by name)
+#   bundle       copies of Abseil and protobuf, and notices (only when asked for by name)
 
 if(SKBUILD)
   set(CMAKE_INSTALL_LIBDIR lib)
@@ -28,7 +28,14 @@ function(pipeloom_set_install_rpath target folder)
   file(RELATIVE_PATH libraries ${folder} ${CMAKE_INSTALL_FULL_LIBDIR})
   string(REGEX REPLACE "/$" "" libraries $ORIGIN/${libraries})
   set(rpath ${libraries} ${libraries}/pipeloom ${ARGN})
+  if(target STREQUAL "pipeloom")
+    list(APPEND rpath $ORIGIN/../lib)  # As in the build tree.
+  endif()
+  list(REMOVE_DUPLICATES rpath)
   set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH ${rpath})
+  # To make room for another path, CMake would pad the build tree's with empty
+  # entries, each of which stands for the current folder.
+  set_property(TARGET ${target} PROPERTY BUILD_WITH_INSTALL_RPATH ON)
   if(NOT SKBUILD)
     set_property(TARGET ${target} PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
   endif()
@@ -43,8 +50,7 @@ if(PIPELOOM_EXECUTOR)
   foreach(library ${Libtorch_LIBRARY} ${Nccl_LIBRARY} ${Nccl_CUDART_LIBRARY})
     if(library)
       get_filename_component(folder ${library} DIRECTORY)
-      cmake_path(IS_PREFIX site_packages ${folder} NORMALIZE in_site_packages)
-      if(SKBUILD AND in_site_packages)
+      if(SKBUILD)
         # The wheel will lie beside these, on whichever machine.
         file(RELATIVE_PATH folder ${site_packages}/pipeloom/lib ${folder})
         string(PREPEND folder $ORIGIN/)
@@ -111,9 +117,25 @@ install(FILES ${PROJECT_BINARY_DIR}/package/pipeloomConfig.cmake
               ${PROJECT_BINARY_DIR}/package/pipeloomConfigVersion.cmake cmake/FindLibtorch.cmake
         DESTINATION ${config_folder} COMPONENT development)
 
+# The libraries that are compiled in from their headers.
+set(bundled_headers)
+set(headers CLI/CLI.hpp nlohmann/json.hpp rapidjson/reader.h)
+if(SKBUILD)
+  list(APPEND headers pybind11/pybind11.h)
+endif()
+foreach(header ${headers})
+  unset(found)
+  find_file(found ${header} HINTS ${pybind11_INCLUDE_DIR} ${Libtorch_INCLUDE_DIR} NO_CACHE)
+  if(NOT found)
+    set(found ${header})
+  endif()
+  list(APPEND bundled_headers ${found})
+endforeach()
 install(CODE "set(program \"$<TARGET_FILE:pipeloom>\")
               set(folder \"${CMAKE_INSTALL_LIBDIR}/pipeloom\")
-              set(for_wheel \"${SKBUILD}\")
+              set(search \"$<TARGET_FILE_DIR:absl::base>:$<TARGET_FILE_DIR:protobuf::libprotobuf>\")
+              set(headers \"${bundled_headers}\")
+              set(notices \"${CMAKE_INSTALL_DATADIR}/pipeloom/NOTICES.txt\")
               include(\"${CMAKE_CURRENT_LIST_DIR}/BundleLibraries.cmake\")"
         COMPONENT bundle EXCLUDE_FROM_ALL)
 
@@ -127,6 +149,7 @@ if(SKBUILD)
       install(TARGETS ${extension} DESTINATION . COMPONENT python)
     endif()
   endforeach()
+  install(SCRIPT cmake/KeepRelativePaths.cmake COMPONENT python)
 elseif(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)
   set(CPACK_PACKAGE_FILE_NAME pipeloom-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})

@@ -11,6 +11,7 @@ import copy
 import os
 import random
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -137,15 +138,42 @@ def unpipelined_losses(args: argparse.Namespace, device: torch.device) -> list[f
     return losses
 
 
-def save(args: argparse.Namespace, weights: dict[str, Tensor]) -> None:
-    gathered: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-    dist.gather_object({name: weight.detach().cpu() for name, weight in weights.items()}, gathered)
-    if gathered is not None:
-        model = load_model(args)
-        model.load_state_dict({k: v for part in gathered for k, v in part.items()}, strict=False)
-        model.save_pretrained(args.save)
+def check_folder(folder: Path) -> None:
+    """Raises OSError unless the result can be saved there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    for path in folder, *folder.glob("*.json"), *folder.glob("*.safetensors"):
+        if not path.stat().st_mode & 0o222:
+            raise PermissionError(f"{path} is read-only")
+
+
+def collect(model: Any, weights: dict[str, Tensor], device: torch.device) -> None:
+    """Fills `model` with each weight of the lowest rank that has it."""
+    for name, weight in model.named_parameters():
+        owner = torch.tensor(dist.get_rank() if name in weights else 2**30, device=device)
+        dist.all_reduce(owner, dist.ReduceOp.MIN)
+        if owner < 2**30:
+            values = weights.get(name, weight).detach().to(device)
+            dist.broadcast(values, int(owner))
+            weight.detach().copy_(values)
+
+
+def save(args: argparse.Namespace, weights: dict[str, Tensor], device: torch.device) -> None:
+    """Nothing in the folder changes until all of the result has been written."""
+    model = load_model(args)
+    collect(model, weights, device)
+    if dist.get_rank() > 0:
+        return
+    with tempfile.TemporaryDirectory(dir=args.save) as draft:
+        model.save_pretrained(draft)
         tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-        tokenizer.save_pretrained(args.save)
+        tokenizer.save_pretrained(draft)
+        names = os.listdir(draft)
+        for name in names:
+            os.replace(Path(draft, name), args.save / name)
+        # It would be loaded in place of the new shards.
+        if "model.safetensors" not in names:
+            (args.save / "model.safetensors").unlink(missing_ok=True)
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -169,6 +197,11 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"--{name.replace('_', '-')} must be at least 1")
     if not args.text.is_file():
         parser.error(f"--text: there is no file {args.text}")
+    if args.save and os.environ.get("RANK", "0") == "0":
+        try:
+            check_folder(args.save)
+        except OSError as error:
+            parser.error(f"--save: {error}")
     return args
 
 
@@ -222,7 +255,7 @@ def main(argv: list[str] | None = None) -> int:
             if rank == 0:
                 print(f"step {step}: length {tokens.shape[1]}, loss {losses[-1]:.6f}", flush=True)
     if args.save:
-        save(args, weights)
+        save(args, weights, device)
     dist.destroy_process_group()
 
     if not args.check or rank > 0:

@@ -78,19 +78,29 @@ Finding Healthy(const Scene& scene) {
   const bool runs =
       !scene.Where([](const auto& record) { return record.open_at; }).empty();
   const bool between_steps = std::ranges::all_of(all, [&](int rank) {
-    return scene.position(rank).what == What::kOutside;
+    const What what = scene.position(rank).what;
+    return what == What::kOutside || what == What::kUnknown;
   });
+  const std::vector<int> unseen = scene.Unseen();
+  if (!unseen.empty() && (runs || between_steps)) {
+    return {.candidates = unseen,
+            .explanation = absl::StrCat(
+                "no record shows a fault, but ", runs ? "the state" : "the end",
+                " of the job cannot be seen on ", RankList(unseen))};
+  }
+  const std::vector<int> cut_short =
+      scene.Where([](const FlightRecord& record) {
+        return record.closed == 0 && record.open_at == 0;
+      });
+  if (between_steps && !cut_short.empty()) {
+    return {.candidates = cut_short,
+            .explanation = absl::StrCat(
+                RankList(cut_short),
+                " stopped between steps, and no exit is on record: a kill, "
+                "a crash or _exit() ended it, or the records were copied while "
+                "it ran")};
+  }
   if (!runs && !between_steps) {
-    if (std::ranges::all_of(all, [&](int rank) {
-          const What what = scene.position(rank).what;
-          return what == What::kOutside || what == What::kUnknown;
-        })) {
-      return {.candidates = scene.Unseen(),
-              .explanation =
-                  "no record shows a fault, but the end of the job cannot be "
-                  "seen on " +
-                  RankList(scene.Unseen())};
-    }
     return {.candidates = scene.Unseen(),
             .explanation = absl::StrCat(
                 "the records of ", RankList(all),
@@ -197,17 +207,24 @@ void Summarize(const Scene& scene, Diagnosis& diagnosis) {
   note(overwritten, "later entries have replaced the moment in question on ");
 }
 
-}  // namespace
-}  // namespace flight
+bool ShareAProcess(const std::vector<FlightRecord>& a,
+                   const std::vector<FlightRecord>& b) {
+  std::set<std::pair<std::string, int64_t>> processes;
+  for (const FlightRecord& record : a)
+    processes.emplace(record.identity.host, record.identity.pid);
+  return std::ranges::any_of(b, [&](const FlightRecord& record) {
+    return processes.contains({record.identity.host, record.identity.pid});
+  });
+}
 
-Diagnosis Diagnose(const FlightFolder& folder) {
-  Diagnosis diagnosis = {.attempt = folder.attempt, .notes = folder.problems};
+Diagnosis DiagnoseAttempt(const std::vector<FlightRecord>& all, int attempt) {
+  Diagnosis diagnosis = {.attempt = attempt};
   std::vector<size_t> by_signal;
-  for (const flight::Records& records : flight::Jobs(folder.records)) {
-    const flight::Scene scene = flight::SetScene(records);
-    Finding finding = flight::Explain(scene);
+  for (const Records& records : Jobs(all)) {
+    const Scene scene = SetScene(records);
+    Finding finding = Explain(scene);
     if (finding.kind != FindingKind::kHealthy) {
-      finding.explanation += flight::WhoWaits(scene, finding);
+      finding.explanation += WhoWaits(scene, finding);
     }
     finding.explanation = Printable(finding.explanation);
     if (finding.kind == FindingKind::kDead &&
@@ -215,7 +232,7 @@ Diagnosis Diagnose(const FlightFolder& folder) {
       by_signal.push_back(diagnosis.findings.size());
     }
     diagnosis.findings.push_back(std::move(finding));
-    flight::Summarize(scene, diagnosis);
+    Summarize(scene, diagnosis);
   }
   // A launcher ends every pipeline when one of them fails.
   if (std::ranges::count_if(diagnosis.findings, [](const Finding& finding) {
@@ -227,10 +244,38 @@ Diagnosis Diagnose(const FlightFolder& folder) {
     }
   }
   std::ranges::sort(diagnosis.ranks, {}, &RankSummary::global_rank);
-  if (!folder.other_attempts.empty()) {
+  return diagnosis;
+}
+
+}  // namespace
+}  // namespace flight
+
+Diagnosis Diagnose(const FlightFolder& folder) {
+  Diagnosis diagnosis = flight::DiagnoseAttempt(folder.records, folder.attempt);
+  std::vector<std::string> other_faults;
+  for (const std::vector<FlightRecord>& records : folder.others) {
+    Diagnosis other =
+        flight::DiagnoseAttempt(records, records.front().identity.attempt);
+    if (other.healthy()) continue;
+    if (diagnosis.healthy() && flight::ShareAProcess(folder.records, records)) {
+      diagnosis = std::move(other);
+    } else {
+      other_faults.push_back(
+          absl::StrCat("attempt ", other.attempt, ": ", other.explanation()));
+    }
+  }
+  std::vector<std::string>& unread =
+      diagnosis.healthy() ? other_faults : diagnosis.notes;
+  unread.insert(unread.begin(), folder.problems.begin(), folder.problems.end());
+  diagnosis.other_faults = std::move(other_faults);
+  std::set<int> attempts(folder.other_attempts.begin(),
+                         folder.other_attempts.end());
+  attempts.insert(folder.attempt);
+  attempts.erase(diagnosis.attempt);
+  if (!attempts.empty()) {
     diagnosis.notes.push_back(absl::StrCat(
-        "this is attempt ", folder.attempt, "; --attempt shows the others: ",
-        absl::StrJoin(folder.other_attempts, ", ")));
+        "this is attempt ", diagnosis.attempt,
+        "; --attempt shows the others: ", absl::StrJoin(attempts, ", ")));
   }
   return diagnosis;
 }

@@ -70,6 +70,9 @@ struct Diagnosis {
   std::vector<RankSummary> ranks;
   // What could not be seen.
   std::vector<std::string> notes;
+  // What else in the folder is not healthy: other attempts' findings, and
+  // records that cannot be read.
+  std::vector<std::string> other_faults;
 
   // Those of all findings.
   std::vector<int> culprits() const;
@@ -81,11 +84,14 @@ struct Diagnosis {
 // Looks at the ranks as they were at the first failure, or else at the end of
 // the records, and follows their waits to the root. The hosts' clocks must
 // agree to within about half a second.
+//
+// It is about the folder's attempt, unless that shows no fault and an earlier
+// executor of the same processes does.
 Diagnosis Diagnose(const FlightFolder& folder);
 
 std::string DiagnosisToText(const Diagnosis& diagnosis);
 // {"culprits", "candidates", "explanation", "attempt", "findings", "ranks",
-// "notes"}
+// "notes", "other_faults", "healthy"}
 std::string DiagnosisToJson(const Diagnosis& diagnosis);
 
 }  // namespace pipeloom

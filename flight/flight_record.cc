@@ -181,10 +181,11 @@ absl::StatusOr<FlightRecord> Parse(std::string_view bytes,
   return record;
 }
 
-// Replaces records that carry the attempt's number but are of another run. A
-// rank that died before it had a record counts one attempt fewer ever after.
-std::vector<FlightRecord> SelectAttempt(std::vector<FlightRecord> all,
-                                        int attempt) {
+// Takes an attempt's records out of `all`, and replaces those that carry its
+// number but are of another run. A rank that died before it had a record counts
+// one attempt fewer ever after.
+std::vector<FlightRecord> TakeAttempt(std::vector<FlightRecord>& all,
+                                      int attempt) {
   std::ranges::stable_sort(all, {}, &FlightRecord::created);
   std::map<std::vector<int>, uint64_t> latest_run;
   for (const FlightRecord& record : all) {
@@ -192,19 +193,25 @@ std::vector<FlightRecord> SelectAttempt(std::vector<FlightRecord> all,
       latest_run[record.identity.members] = record.run_id;
     }
   }
-  std::map<int, FlightRecord> by_rank;
-  for (FlightRecord& record : all) {
+  std::map<int, size_t> by_rank;
+  for (size_t index = 0; index < all.size(); ++index) {
+    const FlightRecord& record = all[index];
     const int rank = record.identity.global_rank;
     if (record.run_id == 0) {
-      if (record.identity.attempt != attempt) continue;
-      by_rank.try_emplace(rank, std::move(record));
+      if (record.identity.attempt == attempt) by_rank.try_emplace(rank, index);
     } else if (record.run_id == latest_run[record.identity.members]) {
-      by_rank.insert_or_assign(rank, std::move(record));
+      by_rank.insert_or_assign(rank, index);
     }
   }
   std::vector<FlightRecord> selected;
   selected.reserve(by_rank.size());
-  for (auto& [rank, record] : by_rank) selected.push_back(std::move(record));
+  for (const auto& [rank, index] : by_rank) {
+    selected.push_back(std::move(all[index]));
+    all[index].identity.attempt = kNone;
+  }
+  std::erase_if(all, [](const FlightRecord& record) {
+    return record.identity.attempt == kNone;
+  });
   return selected;
 }
 
@@ -276,7 +283,10 @@ absl::StatusOr<FlightFolder> ReadFlightFolder(const std::string& folder,
                      ", only ", absl::StrJoin(attempts, ", ")));
   }
   result.other_attempts.assign(attempts.begin(), attempts.end());
-  result.records = SelectAttempt(std::move(all), result.attempt);
+  result.records = TakeAttempt(all, result.attempt);
+  while (!attempt && !all.empty())
+    result.others.push_back(TakeAttempt(all, all.back().identity.attempt));
+  result.paths.assign(paths.begin(), paths.end());
   return result;
 }
 

@@ -106,7 +106,7 @@ struct FlightRecord {
   // SIGTERM or SIGINT, if one of them ended the process.
   int signal = 0;
   FlightTime signalled = 0;
-  // The executor's destruction.
+  // The executor's destruction, or its process's own exit.
   FlightTime closed = 0;
 
   // The latest entries, oldest first, and the number of earlier ones.
@@ -131,6 +131,11 @@ struct FlightFolder {
   std::vector<int> other_attempts;
   // Why each file that could not be read was passed over.
   std::vector<std::string> problems;
+  // Every other executor's records, the latest first, unless an attempt was
+  // asked for. A rank's executors in one process each count as an attempt.
+  std::vector<std::vector<FlightRecord>> others;
+  // All the records' files.
+  std::vector<std::string> paths;
 };
 
 // Reads the records of `attempt` in and below `folder`; by default those of the

@@ -136,7 +136,9 @@ std::string DiagnosisToJson(const Diagnosis& diagnosis) {
                      {"waits_for", rank.waits_for},
                      {"state", rank.state}});
   }
-  return Dump({{"culprits", diagnosis.culprits()},
+  return Dump({{"healthy", diagnosis.healthy()},
+               {"other_faults", diagnosis.other_faults},
+               {"culprits", diagnosis.culprits()},
                {"candidates", diagnosis.candidates()},
                {"explanation", diagnosis.explanation()},
                {"attempt", diagnosis.attempt},

@@ -21,6 +21,12 @@ std::vector<int> Union(const std::vector<Finding>& findings,
   return {ranks.begin(), ranks.end()};
 }
 
+bool ShowsNoFault(const std::vector<Finding>& findings) {
+  return std::ranges::all_of(findings, [](const Finding& finding) {
+    return finding.kind == FindingKind::kHealthy;
+  });
+}
+
 }  // namespace
 
 std::string ToString(FindingKind kind) {
@@ -39,30 +45,35 @@ std::vector<int> Diagnosis::candidates() const {
 }
 
 bool Diagnosis::healthy() const {
-  return std::ranges::all_of(findings, [](const Finding& finding) {
-    return finding.kind == FindingKind::kHealthy;
-  });
+  return ShowsNoFault(findings) && other_faults.empty();
 }
 
 std::string Diagnosis::explanation() const {
-  const bool all_well = healthy();
+  const bool all_well = ShowsNoFault(findings);
   std::vector<std::string> lines;
   for (const Finding& finding : findings) {
     if (finding.kind == FindingKind::kHealthy && !all_well) continue;
     lines.push_back(finding.explanation);
   }
+  lines.insert(lines.end(), other_faults.begin(), other_faults.end());
   return absl::StrJoin(lines, "\n");
 }
 
 std::string DiagnosisToText(const Diagnosis& diagnosis) {
   std::string text;
   for (const Finding& finding : diagnosis.findings) {
-    absl::StrAppend(&text, ToString(finding.kind), ": ", finding.explanation,
-                    "\n");
+    const bool is_all =
+        finding.kind != FindingKind::kHealthy || diagnosis.other_faults.empty();
+    absl::StrAppend(&text,
+                    is_all ? ToString(finding.kind)
+                           : absl::StrCat("attempt ", diagnosis.attempt),
+                    ": ", finding.explanation, "\n");
     if (finding.candidates.empty()) continue;
     absl::StrAppend(&text, "candidates: ", flight::RankList(finding.candidates),
                     "\n");
   }
+  for (const std::string& fault : diagnosis.other_faults)
+    absl::StrAppend(&text, "but ", fault, "\n");
   int host_width = 4;
   for (const RankSummary& rank : diagnosis.ranks) {
     host_width = std::max<int>(host_width, rank.host.size());

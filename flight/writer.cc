@@ -8,6 +8,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <ctime>
 #include <filesystem>
@@ -20,8 +21,8 @@
 namespace pipeloom::flight {
 namespace {
 
-// The open records, for the signal handler. A forked child shares the mappings,
-// so each is noted with its process.
+// The open records, for the handlers of signals and of the exit. A forked child
+// shares the mappings, so each is noted with its process.
 struct Watched {
   std::atomic<Header*> header;
   std::atomic<pid_t> pid;
@@ -44,13 +45,24 @@ void NoteSignal(int signal) {
   std::raise(signal);
 }
 
-void Watch(Header* header) {
+// A program may well exit without destroying its executor.
+void NoteExit() {
+  for (Watched& record : watched) {
+    Header* header = record.header.load();
+    if (header != nullptr && record.pid.load() == getpid())
+      Publish(header->closed, Now());
+  }
+}
+
+void Watch(Header* header, bool note_signals) {
+  [[maybe_unused]] static const int once = std::atexit(NoteExit);
   for (Watched& record : watched) {
     Header* none = nullptr;
     if (!record.header.compare_exchange_strong(none, header)) continue;
     record.pid = getpid();
     break;
   }
+  if (!note_signals) return;
   for (int signal : {SIGTERM, SIGINT}) {
     struct sigaction action = {};
     sigaction(signal, nullptr, &action);
@@ -125,7 +137,7 @@ absl::StatusOr<std::unique_ptr<Writer>> Writer::Create(Options options) {
   header->created = header->heartbeat = Now();
   Publish(header->version, kVersion);
   kMagic.copy(header->magic, kMagic.size());
-  if (options.note_signals) Watch(header);
+  Watch(header, options.note_signals);
   return std::unique_ptr<Writer>(new Writer(fd, memory, bytes));
 }
 

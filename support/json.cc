@@ -8,7 +8,6 @@
 #include <cmath>
 #include <cstddef>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <set>
 #include <string>
 #include <string_view>
@@ -19,6 +18,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "support/strings.h"
 #include "support/text.h"
 
 namespace pipeloom {
@@ -43,36 +43,30 @@ struct Strictness
   bool StartArray() { return StartObject(); }
   bool EndArray(size_t) { return EndObject(0); }
   bool Key(const char* key, size_t length, bool) {
-    if (!keys.back().emplace(key, length).second)
+    std::string name(key, length);
+    if (in_any_case) {
+      std::erase(name, '_');
+      absl::AsciiStrToLower(&name);
+    }
+    if (!keys.back().insert(std::move(name)).second)
       broken = "the key " + Quoted({key, length}) + " appears twice";
     return broken.empty();
   }
 
   std::vector<std::set<std::string>> keys;
   std::string broken;
+  bool in_any_case = false;
 };
 // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
-size_t EditDistance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (char c : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t changed = diagonal + (absl::ascii_tolower(c) != b[j - 1]);
-      diagonal = std::exchange(row[j],
-                               std::min({changed, row[j] + 1, row[j - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
 }  // namespace
 
-std::optional<JsonFault> FindJsonFault(std::string_view text) {
+std::optional<JsonFault> FindJsonFault(std::string_view text,
+                                       bool in_any_case) {
   if (text.find_first_not_of(" \t\r\n") == std::string_view::npos)
     return JsonFault{"the file is empty"};
   Strictness rules;
+  rules.in_any_case = in_any_case;
   rapidjson::MemoryStream in(text.data(), text.size());
   const rapidjson::ParseResult result =
       rapidjson::Reader().Parse<rapidjson::kParseValidateEncodingFlag>(in,
@@ -114,13 +108,8 @@ absl::Status CheckKey(std::string_view key,
   for (std::string_view name : known)
     absl::StrAppendFormat(&hint, "%s%s", hint.empty() ? "the keys are " : ", ",
                           name);
-  size_t nearest = 1 + std::min<size_t>(key.size() / 2, 3);
-  for (std::string_view name : known) {
-    const size_t distance = EditDistance(key.substr(0, 64), name);
-    if (distance >= nearest) continue;
-    nearest = distance;
-    hint = "did you mean " + Quoted(name) + "?";
-  }
+  if (const std::optional<std::string_view> meant = Nearest(key, known))
+    hint = "did you mean " + Quoted(*meant) + "?";
   return absl::InvalidArgumentError(
       absl::StrCat("unknown key ", Quoted(key), "; ", hint));
 }

@@ -26,7 +26,9 @@ struct JsonFault {
 };
 
 // What ParseJson() would refuse in decoded `text`, without building the value.
-std::optional<JsonFault> FindJsonFault(std::string_view text);
+// With `in_any_case`, "a_b" and "aB" are one key, as they are to protobuf.
+std::optional<JsonFault> FindJsonFault(std::string_view text,
+                                       bool in_any_case = false);
 
 absl::Status CheckIsObject(const nlohmann::json& value);
 // For a key that is not `known`, the error suggests the nearest one that is.

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <iterator>
+#include <numeric>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -13,6 +14,23 @@
 #include "support/text.h"
 
 namespace pipeloom {
+namespace {
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (char c : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t changed = diagonal + (absl::ascii_tolower(c) != b[j - 1]);
+      diagonal = std::exchange(row[j],
+                               std::min({changed, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
 
 std::string Count(int64_t count, const char* one, const char* many) {
   return absl::StrCat(count, " ", count == 1 ? one : many);
@@ -92,6 +110,19 @@ absl::StatusOr<std::string> FormatOfEnding(
   return absl::InvalidArgumentError(
       absl::StrCat("cannot tell a format from the ending of ", Printable(path),
                    "; pass ", option, ", or use ", absl::StrJoin(known, ", ")));
+}
+
+std::optional<std::string_view> Nearest(
+    std::string_view word, const std::vector<std::string_view>& names) {
+  std::optional<std::string_view> found;
+  size_t nearest = 1 + std::min<size_t>(word.size() / 2, 3);
+  for (std::string_view name : names) {
+    const size_t distance = EditDistance(word.substr(0, 64), name);
+    if (distance >= nearest) continue;
+    nearest = distance;
+    found = name;
+  }
+  return found;
 }
 
 absl::Status WithPlace(std::string_view place, const absl::Status& error) {

@@ -4,6 +4,7 @@
 #define PIPELOOM_SUPPORT_STRINGS_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,6 +38,10 @@ std::string EscapeXml(const std::string& text);
 absl::StatusOr<std::string> FormatOfEnding(
     const std::string& path, const std::vector<std::string>& formats,
     const char* option);
+
+// The one of `names` that `word` is a misspelling of, if any.
+std::optional<std::string_view> Nearest(
+    std::string_view word, const std::vector<std::string_view>& names);
 
 // The same error and payloads, with `place` before its message.
 absl::Status WithPlace(std::string_view place, const absl::Status& error);

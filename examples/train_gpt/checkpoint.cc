@@ -11,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -46,6 +45,18 @@ std::vector<std::string> List(const fs::path& folder) {
   return names;
 }
 
+std::string Describe(const ModelFlags& model) {
+  return absl::StrFormat(
+      "--blocks %d --width %d --heads %d --context %d --vocabulary %d%s",
+      model.blocks, model.width, model.heads, model.context, model.vocabulary,
+      model.untied ? " --untied" : "");
+}
+
+bool IsLayerName(const std::string& name) {
+  return name.starts_with("layer-") && name.find("-of-") != std::string::npos &&
+         name.ends_with(".safetensors");
+}
+
 std::map<std::string, at::Tensor> StateOf(const Layer& layer) {
   std::map<std::string, at::Tensor> state;
   for (const Parameter& parameter : layer.parameters) {
@@ -58,15 +69,12 @@ std::map<std::string, at::Tensor> StateOf(const Layer& layer) {
 
 }  // namespace
 
-Checkpoints::Checkpoints(fs::path folder, const ModelFlags& model,
-                         std::string recipe)
-    : folder_(std::move(folder)),
-      num_layers_(model.num_layers()),
-      model_(absl::StrFormat(
-          "--blocks %d --width %d --heads %d --context %d --vocabulary %d%s",
-          model.blocks, model.width, model.heads, model.context,
-          model.vocabulary, model.untied ? " --untied" : "")),
-      recipe_(std::move(recipe)) {}
+Checkpoints::Checkpoints(const Flags& flags, std::string recipe)
+    : folder_(flags.checkpoint),
+      num_layers_(flags.model.num_layers()),
+      model_(Describe(flags.model)),
+      recipe_(std::move(recipe)),
+      may_change_recipe_(flags.change_recipe) {}
 
 fs::path Checkpoints::StepPath(int64_t step) const {
   return folder_ / absl::StrFormat("step-%08d", step);
@@ -98,21 +106,77 @@ bool Checkpoints::IsFinished(int64_t step) const {
   return true;
 }
 
-absl::StatusOr<int64_t> Checkpoints::Open() const {
+std::vector<fs::path> Checkpoints::OwnFiles(int64_t step) const {
+  std::vector<fs::path> files;
+  for (const std::string& name : List(StepPath(step))) {
+    const fs::path path = StepPath(step) / name;
+    const bool is_draft =
+        name.starts_with(".pipeloom-") && name.ends_with(".tmp");
+    if (is_draft ||
+        (IsLayerName(name) && ReadMetadata(path.string())["model"] == model_))
+      files.push_back(path);
+  }
+  return files;
+}
+
+absl::Status Checkpoints::Remove(int64_t step) const {
+  const std::vector<fs::path> files = OwnFiles(step);
   std::error_code error;
-  fs::create_directories(folder_, error);
-  PIPELOOM_RETURN_IF_ERROR(FileError("create", folder_, error));
+  for (const fs::path& file : files) {
+    fs::remove(file, error);
+    PIPELOOM_RETURN_IF_ERROR(FileError("remove", file, error));
+  }
+  // This fails if anything else is in it.
+  if (!files.empty()) fs::remove(StepPath(step), error);
+  return absl::OkStatus();
+}
+
+// Damage is left for Load() to name. The earliest files name no run.
+absl::Status Checkpoints::CheckOrigin(int64_t step) const {
+  auto first = ReadMetadata(LayerPath(step, 0).string());
+  if (first["model"] != model_) return absl::OkStatus();
+  for (int layer = 1; layer < num_layers_; ++layer) {
+    auto other = ReadMetadata(LayerPath(step, layer).string());
+    if (other["model"] == model_ &&
+        (other["run"] != first["run"] || other["recipe"] != first["recipe"])) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s is of another run than %s", LayerPath(step, layer).string(),
+          LayerPath(step, 0).string()));
+    }
+  }
+  if (may_change_recipe_ || first["recipe"] == recipe_) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s was trained with \"%s\", and this run has \"%s\"; "
+                      "pass --change-recipe if that is meant",
+                      StepPath(step).string(), first["recipe"], recipe_));
+}
+
+absl::StatusOr<int64_t> Checkpoints::Open() const {
   const std::string depth = absl::StrCat("-of-", num_layers_, ".safetensors");
+  int unfinished = 0;
   for (const int64_t step : Steps()) {
+    const bool is_finished = IsFinished(step);
+    const std::vector<fs::path> own = OwnFiles(step);
     for (const std::string& name : List(StepPath(step))) {
-      if (absl::EndsWith(name, ".safetensors") &&
-          !absl::EndsWith(name, depth)) {
+      const fs::path path = StepPath(step) / name;
+      if (IsLayerName(name) &&
+          (!name.ends_with(depth) ||
+           (!is_finished && std::ranges::count(own, path) == 0))) {
         return absl::InvalidArgumentError(absl::StrFormat(
-            "%s is of another model: --blocks %d makes %d layers",
-            (StepPath(step) / name).string(), num_layers_ - 2, num_layers_));
+            "%s is of another model than \"%s\"", path.string(), model_));
       }
     }
-    if (IsFinished(step)) return step;
+    if (is_finished) {
+      PIPELOOM_RETURN_IF_ERROR(CheckOrigin(step));
+      return step;
+    }
+    // A kill leaves only one.
+    if (!own.empty() && ++unfinished > 1) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s and a later checkpoint each lack layers, as when ranks have "
+          "saved to different disks; bring their files together",
+          StepPath(step).string()));
+    }
   }
   return 0;
 }
@@ -145,12 +209,6 @@ absl::Status Checkpoints::LoadLayer(int64_t step, const Layer& layer) const {
     return damaged(absl::StrCat("it holds layer ", metadata["layer"],
                                 " of step ", metadata["step"]));
   }
-  if (layer.index == 0 && metadata["recipe"] != recipe_) {
-    std::cerr << absl::StrFormat(
-        "train_gpt: warning: trained so far with \"%s\", from now on with "
-        "\"%s\"\n",
-        metadata["recipe"], recipe_);
-  }
   const c10::NoGradGuard no_grad;
   for (const auto& [name, tensor] : StateOf(layer)) {
     const at::Tensor& stored = file->tensors[name];
@@ -172,16 +230,16 @@ absl::Status Checkpoints::Load(int64_t step, const Segment& segment) const {
 absl::Status Checkpoints::DiscardAfter(int64_t step) const {
   for (const int64_t later : Steps()) {
     if (later <= step) break;
+    if (OwnFiles(later).empty()) continue;
     std::cerr << absl::StrCat("train_gpt: removing ", StepPath(later).string(),
                               ", which was never finished\n");
-    std::error_code error;
-    fs::remove_all(StepPath(later), error);
-    PIPELOOM_RETURN_IF_ERROR(FileError("remove", StepPath(later), error));
+    PIPELOOM_RETURN_IF_ERROR(Remove(later));
   }
   return absl::OkStatus();
 }
 
-absl::Status Checkpoints::Save(int64_t step, const Segment& segment) const {
+absl::Status Checkpoints::Save(int64_t step, const Segment& segment,
+                               const std::string& run) const {
   std::error_code error;
   fs::create_directories(StepPath(step), error);
   PIPELOOM_RETURN_IF_ERROR(FileError("create", StepPath(step), error));
@@ -189,6 +247,7 @@ absl::Status Checkpoints::Save(int64_t step, const Segment& segment) const {
     const TensorFile file{.metadata = {{"version", kVersion},
                                        {"model", model_},
                                        {"recipe", recipe_},
+                                       {"run", run},
                                        {"step", absl::StrCat(step)},
                                        {"layer", absl::StrCat(layer.index)}},
                           .tensors = StateOf(layer)};
@@ -201,7 +260,7 @@ absl::Status Checkpoints::Save(int64_t step, const Segment& segment) const {
       finished += IsFinished(other);
     } else {
       // Another rank may be doing the same, and what stays does no harm.
-      fs::remove_all(StepPath(other), error);
+      Remove(other).IgnoreError();
     }
   }
   return absl::OkStatus();

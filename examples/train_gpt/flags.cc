@@ -11,8 +11,6 @@
 namespace gpt {
 namespace {
 
-constexpr int kCheckSteps = 5;
-
 // CLI11's own range lets a NaN through.
 CLI::Validator Between(double low, double high) {
   return {
@@ -102,6 +100,8 @@ std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
   app.add_option("--checkpoint-every", flags.checkpoint_every,
                  "Steps between checkpoints; the last step is always saved")
       ->check(period);
+  app.add_flag("--change-recipe", flags.change_recipe,
+               "Resume with another text, seed, batch, learning rate or clip");
   app.add_flag("--check", flags.check,
                "Also train unpipelined; exit 1 if losses or gradients differ");
 

@@ -9,6 +9,8 @@
 
 namespace gpt {
 
+inline constexpr int kCheckSteps = 5;
+
 struct ModelFlags {
   int blocks = 4;
   int width = 64;
@@ -45,6 +47,7 @@ struct Flags {
   int validate_every = 50;
   std::string checkpoint;
   int checkpoint_every = 50;
+  bool change_recipe = false;
   bool check = false;
 
   std::string log;

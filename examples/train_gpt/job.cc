@@ -1,7 +1,5 @@
 #include "examples/train_gpt/job.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <iostream>
@@ -12,7 +10,9 @@
 
 #include "absl/strings/str_format.h"
 #include "examples/train_gpt/model.h"
+#include "examples/train_gpt/profile.h"
 #include "pipeloom/ir/costs_io.h"
+#include "pipeloom/ir/files.h"
 #include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
@@ -44,20 +44,30 @@ absl::StatusOr<pipeloom::LayerSplit> LoadSplit(const Flags& flags, int stages) {
   return split;
 }
 
-absl::Status CheckWritable(const std::string& path) {
-  if (path.empty()) return absl::OkStatus();
+absl::Status CheckFiles(const Flags& flags) {
+  std::vector<std::string> inputs = {flags.text, flags.layers,
+                                     pipeloom::FileOfSource(flags.schedule)};
   std::error_code error;
-  const std::filesystem::path file = std::filesystem::absolute(path, error);
-  const std::filesystem::path existing =
-      std::filesystem::exists(file, error) ? file : file.parent_path() / "";
-  if (std::filesystem::is_directory(file, error)) {
-    return absl::InvalidArgumentError(path + " is a folder, not a file");
+  for (std::filesystem::recursive_directory_iterator
+           file(flags.checkpoint, error),
+       end;
+       !error && file != end; file.increment(error)) {
+    if (file->path().extension() == ".safetensors")
+      inputs.push_back(file->path().string());
   }
-  if (access(existing.c_str(), W_OK) != 0) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "cannot write %s: %s", path, std::generic_category().message(errno)));
+  const std::string per_layer =
+      flags.profile.empty() ? "" : PerLayerPath(flags.profile);
+  if (std::filesystem::is_regular_file(per_layer, error) &&
+      !pipeloom::ReadLayerCosts(per_layer).ok()) {
+    return absl::InvalidArgumentError(
+        "cannot write " + per_layer +
+        ": it holds something else than costs per layer");
   }
-  return absl::OkStatus();
+  // A profile may replace the costs that it improves on.
+  PIPELOOM_RETURN_IF_ERROR(pipeloom::CheckOutputs(
+      {flags.log, flags.trace, per_layer}, {flags.costs}));
+  return pipeloom::CheckOutputs(
+      {flags.log, flags.trace, flags.profile, per_layer}, inputs);
 }
 
 }  // namespace
@@ -98,9 +108,7 @@ absl::StatusOr<Job> LoadJob(const Flags& flags) {
         absl::StrFormat("a --batch of %d rows cannot fill %d microbatches",
                         rows, microbatches));
   }
-  for (const std::string& path : {flags.log, flags.trace, flags.profile}) {
-    PIPELOOM_RETURN_IF_ERROR(CheckWritable(path));
-  }
+  PIPELOOM_RETURN_IF_ERROR(CheckFiles(flags));
   PIPELOOM_ASSIGN_OR_RETURN(
       Corpus corpus,
       Corpus::Load(flags.text, flags.model.context, flags.model.seed));

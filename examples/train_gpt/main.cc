@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
 #include <iostream>
 #include <mutex>
@@ -62,12 +63,12 @@ absl::StatusOr<bool> RunThreads(const Job& job) {
         absl::StrFormat("--transport %s runs at most %d ranks, not %d",
                         job.flags.transport, kMaxThreads, job.world_size()));
   }
-  const char* processes = std::getenv("LOCAL_WORLD_SIZE");
-  if (processes != nullptr && std::string(processes) != "1") {
+  if (const int processes = pipeloom::LaunchedRanks(); processes > 1) {
     return absl::InvalidArgumentError(
         absl::StrCat("with --transport ", job.flags.transport,
-                     " each of torchrun's processes would run the "
-                     "whole job; choose gloo or nccl"));
+                     " each of the launcher's ", processes,
+                     " processes would run the whole job; choose gloo or nccl, "
+                     "or launch one"));
   }
   ShareCores(job.flags, job.world_size());
   const auto store = c10::make_intrusive<c10d::HashStore>();
@@ -133,6 +134,7 @@ void Complain(const absl::Status& status) {
 }  // namespace gpt
 
 int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);
   gpt::Flags flags;
   if (const std::optional<int> status = gpt::ParseFlags(argc, argv, flags)) {
     return *status;

@@ -184,17 +184,24 @@ pipeloom::LayerCosts MeasureLayers(const Job& job,
 
 }  // namespace
 
+std::string PerLayerPath(const std::string& profile) {
+  if (pipeloom::IsStream(profile)) return "";
+  return std::filesystem::path(profile)
+      .replace_extension(".per-layer.json")
+      .string();
+}
+
 absl::Status WriteProfile(const Job& job, const pipeloom::Costs& measured,
                           c10::Device device) {
   const std::string& stages = job.flags.profile;
-  const std::string layers = std::filesystem::path(stages)
-                                 .replace_extension(".per-layer.json")
-                                 .string();
-  PIPELOOM_RETURN_IF_ERROR(
-      pipeloom::WriteFile(stages, pipeloom::SerializeCosts(measured)));
-  PIPELOOM_RETURN_IF_ERROR(pipeloom::WriteFile(
-      layers,
-      pipeloom::SerializeLayerCosts(MeasureLayers(job, measured, device))));
+  const std::string layers = PerLayerPath(stages);
+  const std::string costs = pipeloom::SerializeCosts(measured);
+  if (layers.empty()) return pipeloom::WriteFile(stages, costs);
+  PIPELOOM_RETURN_IF_ERROR(pipeloom::WriteFiles(
+      {pipeloom::FileOfBytes(stages, costs),
+       pipeloom::FileOfBytes(layers,
+                             pipeloom::SerializeLayerCosts(
+                                 MeasureLayers(job, measured, device)))}));
   Print(absl::StrCat("wrote ", stages, ", for pipeloom simulate --costs\n",
                      "wrote ", layers, ", for pipeloom tune --layers"));
   return absl::OkStatus();

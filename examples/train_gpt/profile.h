@@ -5,11 +5,16 @@
 
 #include <c10/core/Device.h>
 
+#include <string>
+
 #include "absl/status/status.h"
 #include "examples/train_gpt/job.h"
 #include "pipeloom/ir/costs.h"
 
 namespace gpt {
+
+// Empty beside a stream.
+std::string PerLayerPath(const std::string& profile);
 
 // Writes the `measured` costs of the stages, for `pipeloom simulate`, and
 // beside them those of each layer, for `pipeloom tune --layers`.

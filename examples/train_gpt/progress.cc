@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/files.h"
 
 namespace gpt {
 
@@ -15,8 +16,8 @@ void Print(const std::string& line) {
   std::fflush(stdout);
 }
 
-Progress::Progress(const Job& job, int64_t done)
-    : job_(job), first_step_(done + 1) {
+Progress::Progress(const Job& job, int64_t done, int64_t last_step)
+    : job_(job), first_step_(done + 1), last_step_(last_step) {
   const Flags& flags = job.flags;
   Print(absl::StrFormat("model     %d blocks of width %d, %s embeddings, %s",
                         flags.model.blocks, flags.model.width,
@@ -36,17 +37,16 @@ Progress::Progress(const Job& job, int64_t done)
   }
   Print(layers);
   if (done > 0) Print(absl::StrCat("resuming  after step ", done));
-  if (!flags.log.empty()) log_.open(flags.log, std::ios::app);
 }
 
 absl::Status Progress::Report(const StepReport& report) {
   const Flags& flags = job_.flags;
   ++steps_;
   seconds_ += report.seconds;
-  if (report.step == first_step_ || report.step == flags.steps ||
+  if (report.step == first_step_ || report.step == last_step_ ||
       report.validation_loss ||
       (flags.log_every > 0 && report.step % flags.log_every == 0)) {
-    const std::string last = absl::StrCat(flags.steps);
+    const std::string last = absl::StrCat(last_step_);
     std::string line = absl::StrFormat("step %*d/%s  loss %.4f  %7.0f tokens/s",
                                        static_cast<int>(last.size()),
                                        report.step, last, report.loss,
@@ -69,9 +69,7 @@ absl::Status Progress::Report(const StepReport& report) {
   add("gradient_norm", report.gradient_norm);
   add("validation_loss", report.validation_loss);
   add("seconds", report.seconds);
-  log_ << entry << "\n" << std::flush;
-  return log_ ? absl::OkStatus()
-              : absl::UnavailableError("cannot write " + flags.log);
+  return pipeloom::AppendLine(flags.log, entry.dump());
 }
 
 }  // namespace gpt

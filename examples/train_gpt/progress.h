@@ -4,7 +4,6 @@
 #define PIPELOOM_EXAMPLES_TRAIN_GPT_PROGRESS_H_
 
 #include <cstdint>
-#include <fstream>
 #include <optional>
 #include <string>
 
@@ -30,14 +29,14 @@ struct StepReport {
 class Progress {
  public:
   // Prints what is being trained, and how. `done` steps precede this run's.
-  Progress(const Job& job, int64_t done);
+  Progress(const Job& job, int64_t done, int64_t last_step);
 
   absl::Status Report(const StepReport& report);
 
  private:
   const Job& job_;
   int64_t first_step_;
-  std::ofstream log_;
+  int64_t last_step_;
   // Since the last printed line.
   int64_t steps_ = 0;
   double seconds_ = 0;

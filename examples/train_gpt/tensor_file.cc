@@ -4,8 +4,10 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
@@ -78,6 +80,21 @@ absl::StatusOr<TensorFile> ParseTensorFile(std::string_view bytes) {
       pipeloom::Catching([&] { return Parse(bytes); });
   if (!file.ok()) return absl::DataLossError(file.status().message());
   return file;
+}
+
+std::map<std::string, std::string> ReadMetadata(const std::string& path) {
+  constexpr uint64_t kLongestHeader = 1 << 20;
+  std::ifstream file(path, std::ios::binary);
+  uint64_t length = 0;
+  file.read(reinterpret_cast<char*>(&length), sizeof(length));
+  std::string header(std::min(length, kLongestHeader), ' ');
+  file.read(header.data(), std::ssize(header));
+  std::map<std::string, std::string> metadata;
+  pipeloom::Catching([&] {
+    nlohmann::json::parse(header).at(kMetadata).get_to(metadata);
+    return absl::OkStatus();
+  }).IgnoreError();
+  return metadata;
 }
 
 std::string Checksum(std::string_view bytes) {

@@ -26,6 +26,10 @@ std::string Serialize(const TensorFile& file);
 // write. The tensors are on the CPU.
 absl::StatusOr<TensorFile> ParseTensorFile(std::string_view bytes);
 
+// Reads no more of the file than its header. Empty if Serialize() did not write
+// it.
+std::map<std::string, std::string> ReadMetadata(const std::string& path);
+
 // 64-bit FNV-1a, in hexadecimal.
 std::string Checksum(std::string_view bytes);
 

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "examples/train_gpt/checkpoint.h"
+#include "examples/train_gpt/folder_lock.h"
 #include "examples/train_gpt/meters.h"
 #include "examples/train_gpt/model.h"
 #include "examples/train_gpt/profile.h"
@@ -61,9 +62,19 @@ class Trainer {
                         .first_step_timeout = job_.start_timeout(),
                         .flight_recorder = {.folder = flags_.flight_record}}));
 
-    if (rank_ == 0) progress_.emplace(job_, done);
-    if (pipeloom::HasBackward(job_.schedule) && done < flags_.steps) {
-      PIPELOOM_RETURN_IF_ERROR(TrainFrom(done + 1));
+    if (checkpoints_ && pipeloom::HasBackward(job_.schedule)) {
+      PIPELOOM_ASSIGN_OR_RETURN(
+          run_, FolderLock::AgreeOnRun(flags_.checkpoint, *executor_));
+    }
+    int64_t last = flags_.steps;
+    // A check needs some steps, which are then nobody's wish to keep.
+    if (reference_ && done >= last) {
+      last = done + kCheckSteps;
+      checkpoints_.reset();
+    }
+    if (rank_ == 0) progress_.emplace(job_, done, last);
+    if (pipeloom::HasBackward(job_.schedule) && done < last) {
+      PIPELOOM_RETURN_IF_ERROR(TrainBetween(done + 1, last));
     } else {
       PIPELOOM_ASSIGN_OR_RETURN(const double loss, Validate());
       if (rank_ == 0)
@@ -80,8 +91,12 @@ class Trainer {
   // Returns the number of steps that earlier runs have done.
   absl::StatusOr<int64_t> Resume() {
     if (flags_.checkpoint.empty()) return 0;
+    // A run that saves nothing may read a folder that cannot be written.
+    if (rank_ == 0 && pipeloom::HasBackward(job_.schedule)) {
+      PIPELOOM_ASSIGN_OR_RETURN(lock_, FolderLock::Take(flags_.checkpoint));
+    }
     checkpoints_.emplace(
-        flags_.checkpoint, flags_.model,
+        flags_,
         absl::StrFormat(
             "--seed %d --batch %d --learning-rate %g --clip %g, text %s",
             flags_.model.seed, job_.rows, flags_.learning_rate, flags_.clip,
@@ -98,11 +113,11 @@ class Trainer {
     return done;
   }
 
-  absl::Status TrainFrom(int64_t first) {
+  absl::Status TrainBetween(int64_t first, int64_t last) {
     if (checkpoints_ && rank_ == 0) {
       PIPELOOM_RETURN_IF_ERROR(checkpoints_->DiscardAfter(first - 1));
     }
-    const int skip_steps = first < flags_.steps ? 1 : 0;
+    const int skip_steps = first < last ? 1 : 0;
     std::optional<pipeloom::Tracer> tracer;
     if (!flags_.trace.empty()) tracer.emplace(*executor_);
     std::optional<pipeloom::Profiler> profiler;
@@ -111,9 +126,9 @@ class Trainer {
                        pipeloom::ProfilerOptions{.skip_steps = skip_steps});
     }
 
-    for (int64_t step = first; step <= flags_.steps; ++step) {
+    for (int64_t step = first; step <= last; ++step) {
       const auto due = [&](int period) {
-        return step == flags_.steps || (period > 0 && step % period == 0);
+        return step == last || (period > 0 && step % period == 0);
       };
       PIPELOOM_ASSIGN_OR_RETURN(StepReport report, Step(step));
       if (flags_.validate_every > 0 && due(flags_.validate_every)) {
@@ -123,7 +138,7 @@ class Trainer {
       if (progress_) PIPELOOM_RETURN_IF_ERROR(progress_->Report(report));
       if (checkpoints_ && replica_ == 0 && due(flags_.checkpoint_every)) {
         for (const Segment& segment : segments_) {
-          PIPELOOM_RETURN_IF_ERROR(checkpoints_->Save(step, segment));
+          PIPELOOM_RETURN_IF_ERROR(checkpoints_->Save(step, segment, run_));
         }
       }
     }
@@ -205,6 +220,8 @@ class Trainer {
   // A deque, since the stages refer to its elements.
   std::deque<Segment> segments_;
   std::optional<Reference> reference_;
+  std::unique_ptr<FolderLock> lock_;
+  std::string run_;
   std::optional<Checkpoints> checkpoints_;
   std::optional<Progress> progress_;
   std::unique_ptr<pipeloom::Executor> executor_;

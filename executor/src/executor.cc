@@ -56,7 +56,8 @@ struct Executor::State {
         main{.steady = std::move(plan)},
         reporter(hooks),
         watchdog({rank(), internal::TransportsOf(options), options.timeout,
-                  options.first_step_timeout},
+                  options.first_step_timeout,
+                  internal::FlightRecorder::FolderOf(options.flight_recorder)},
                  hooks),
         streams(*options.transport, watchdog) {}
 

@@ -1,10 +1,14 @@
 #include "pipeloom/ir/costs.h"
 
+#include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "ir/src/formats/stated_costs.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom {
@@ -35,7 +39,29 @@ absl::Status CheckValues(const char* key, const PerStage& cost, int num_stages,
   return absl::OkStatus();
 }
 
+// In units of which an old stage has `to`, and a new one `from`.
+PerStage Spread(const PerStage& cost, int64_t from, int64_t to) {
+  const auto share = [&](int64_t units) {
+    return static_cast<double>(units) / static_cast<double>(to);
+  };
+  if (cost.uniform()) return cost[0] * share(from);
+  std::vector<double> values(to);
+  for (int64_t at = 0, end = 0; at < from * to; at = end) {
+    end = std::min((at / to + 1) * to, (at / from + 1) * from);
+    values[at / from] += cost.values()[at / to] * share(end - at);
+  }
+  return values;
+}
+
 }  // namespace
+
+Costs SpreadCosts(const Costs& costs, int from, int to) {
+  Costs spread = costs;
+  if (from == to || to < 1) return spread;
+  for (const auto& [key, field] : formats::kCostFields)
+    spread.*field = Spread(costs.*field, from, to);
+  return spread;
+}
 
 absl::Status CheckCosts(const Costs& costs, int num_stages) {
   const PerStage comm = costs.comm;

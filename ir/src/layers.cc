@@ -1,5 +1,6 @@
 #include "pipeloom/ir/layers.h"
 
+#include <algorithm>
 #include <cmath>
 #include <string_view>
 #include <utility>
@@ -52,9 +53,11 @@ absl::Status CheckLayerCosts(const LayerCosts& layers) {
         key, layers.costs.*field, layers.num_layers,
         /*may_be_negative=*/std::string_view(key).starts_with("memory")));
   }
-  PIPELOOM_RETURN_IF_ERROR(
-      CheckLayerValues("memory_checkpoint", layers.memory_checkpoint,
-                       layers.num_layers, /*may_be_negative=*/false));
+  if (layers.knows_checkpoints()) {
+    PIPELOOM_RETURN_IF_ERROR(
+        CheckLayerValues("memory_checkpoint", layers.memory_checkpoint,
+                         layers.num_layers, /*may_be_negative=*/false));
+  }
   return CheckCosts(layers.costs, layers.num_layers);
 }
 
@@ -100,11 +103,18 @@ Costs StageCosts(const LayerCosts& layers, const LayerSplit& split) {
   std::vector<double> input = sums(costs.backward_input);
   std::vector<double> memory_forward = sums(costs.memory_forward);
   std::vector<double> memory_input = sums(costs.memory_input);
+  std::vector<double> memory_weight = sums(costs.memory_weight);
   for (int stage = 0; stage < split.num_stages(); ++stage) {
     if (!split.stages[stage].recompute) continue;
-    const double kept = layers.memory_checkpoint[split.stages[stage].begin];
+    const double kept =
+        layers.knows_checkpoints()
+            ? layers.memory_checkpoint[split.stages[stage].begin]
+            : memory_forward[stage];
     input[stage] += forward[stage];
-    memory_input[stage] += memory_forward[stage] - kept;
+    // What I frees would hide the peak that comes before it.
+    const double freed = std::min(0.0, memory_input[stage]);
+    memory_weight[stage] += freed;
+    memory_input[stage] += memory_forward[stage] - kept - freed;
     memory_forward[stage] = kept;
   }
   return {.forward = std::move(forward),
@@ -113,7 +123,7 @@ Costs StageCosts(const LayerCosts& layers, const LayerSplit& split) {
           .comm = costs.comm,
           .memory_forward = std::move(memory_forward),
           .memory_input = std::move(memory_input),
-          .memory_weight = sums(costs.memory_weight)};
+          .memory_weight = std::move(memory_weight)};
 }
 
 }  // namespace pipeloom

@@ -1,37 +1,90 @@
 #include "pipeloom/ir/simulator.h"
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
+#include "ir/src/verify/dependency_graph.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 
 namespace pipeloom {
 namespace {
 
-// When each node ends, with each action's interval written to `timeline`.
-std::vector<double> RunCompute(const OrderedCompute& compute,
-                               const Costs& costs, Timeline& timeline) {
-  const ActionIndex& index = compute.index;
-  const Schedule& schedule = index.schedule();
-  std::vector<double> ends(index.size());
-  std::vector<double> clocks(schedule.num_ranks());
-  ActionRef at{0, 0};
-  for (int node : compute.order) {
-    if (!index.OnRank(node, at.rank)) at = index.ref(node);
-    at.index = node - index.node({at.rank, 0});
-    const Action& action = schedule.at(at);
-    if (IsMessage(action.kind)) continue;
-    double start = clocks[at.rank];
-    index.stages().ForEachInput(action, [&](const Message& input) {
-      if (schedule.placement[input.source] != at.rank)
-        start = std::max(start, ends[index.Producer(input)] + costs.comm);
-    });
-    clocks[at.rank] = ends[node] = start + costs.Duration(action);
-    timeline.rows[at.rank][at.index] = {start, ends[node]};
-  }
-  return ends;
+// The queues in which a schedule's own messages run, if they can.
+std::optional<Queues> SafeQueues(const Schedule& schedule, Queues queues) {
+  if (!HasMessages(schedule)) return std::nullopt;
+  const Faults faults = FindFaults(schedule, {queues, 1});
+  return faults.errors.empty() ? queues : faults.safe_under;
 }
+
+// Times the nodes, each after all that it waits for.
+class Clockwork {
+ public:
+  // Without a `graph` the schedule's own messages play no part.
+  Clockwork(const ActionIndex& index, const Costs& costs,
+            const DependencyGraph* graph)
+      : index_(index),
+        costs_(costs),
+        graph_(graph),
+        times_(index.size()),
+        clocks_(index.schedule().num_ranks()) {}
+
+  void Run(const std::vector<int>& order) {
+    ActionRef at{0, 0};
+    for (int node : order) {
+      if (!index_.OnRank(node, at.rank)) at = index_.ref(node);
+      at.index = node - index_.node({at.rank, 0});
+      const Action& action = index_.schedule().at(at);
+      if (IsCompute(action.kind)) {
+        RunCompute(action, at.rank, node);
+      } else if (graph_ != nullptr) {
+        Issue(action, node);
+      }
+    }
+  }
+
+  const Interval& time(int node) const { return times_[node]; }
+
+  std::optional<double> Departure(const Message& message) const {
+    if (graph_ != nullptr) {
+      return std::max(times_[index_.Send(message)].end,
+                      times_[index_.Recv(message)].end);
+    }
+    const int producer = index_.Producer(message);
+    return producer == kNone ? std::nullopt
+                             : std::optional(times_[producer].end);
+  }
+
+ private:
+  void RunCompute(const Action& action, int rank, int node) {
+    double start = clocks_[rank];
+    index_.stages().ForEachInput(action, [&](const Message& input) {
+      if (index_.schedule().placement[input.source] != rank)
+        start = std::max(start, Departure(input).value_or(0) + costs_.comm);
+    });
+    clocks_[rank] = start + costs_.Duration(action);
+    times_[node] = {start, clocks_[rank]};
+  }
+
+  // A sharding action takes on the times of the compute before it. One end of a
+  // message gets the moment at which it is ready.
+  void Issue(const Action& action, int node) {
+    Interval& time = times_[node];
+    for (int earlier : graph_->waits_for(node)) {
+      time.start = std::max(time.start, times_[earlier].start);
+      time.end = std::max(time.end, times_[earlier].end);
+    }
+    if (IsSend(action.kind)) time.start = time.end;
+    if (IsRecv(action.kind)) time.end = time.start;
+  }
+
+  const ActionIndex& index_;
+  const Costs& costs_;
+  const DependencyGraph* graph_;
+  std::vector<Interval> times_;
+  std::vector<double> clocks_;
+};
 
 }  // namespace
 
@@ -52,15 +105,23 @@ double ApplyMemory(const Action& action, const Costs& costs, double& level) {
   return peak;
 }
 
-absl::StatusOr<Timeline> Simulate(const Schedule& schedule,
-                                  const Costs& costs) {
+absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs,
+                                  Queues queues) {
   PIPELOOM_ASSIGN_OR_RETURN(const OrderedCompute compute,
                             OrderCompute(schedule));
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
   Timeline timeline;
   for (const std::vector<Action>& row : schedule.rows)
     timeline.rows.emplace_back(row.size());
-  const std::vector<double> ends = RunCompute(compute, costs, timeline);
+  std::optional<DependencyGraph> graph;
+  if (const std::optional<Queues> safe = SafeQueues(schedule, queues))
+    graph.emplace(compute.index, DependencyOptions{.queues = safe});
+  Clockwork clockwork(compute.index, costs, graph ? &*graph : nullptr);
+  if (graph) {
+    clockwork.Run(graph->Sort().order);
+  } else {
+    clockwork.Run(compute.order);
+  }
 
   double busiest = 0;
   for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
@@ -69,10 +130,13 @@ absl::StatusOr<Timeline> Simulate(const Schedule& schedule,
       const Action& action = schedule.rows[rank][i];
       Interval& interval = timeline.rows[rank][i];
       if (IsMessage(action.kind)) {
-        const int producer = compute.index.Producer(action.message());
-        const double ready = producer == kNone ? last : ends[producer];
+        const double ready =
+            clockwork.Departure(action.message()).value_or(last);
         interval = {ready, ready + costs.comm};
-      } else if (IsCompute(action.kind)) {
+      } else if (!IsCompute(action.kind)) {
+        interval = {last, last};
+      } else {
+        interval = clockwork.time(compute.index.node({rank, i}));
         if (first < 0) first = interval.start;
         last = interval.end;
         busy += costs.Duration(action);

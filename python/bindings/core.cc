@@ -112,7 +112,8 @@ void BindCosts(py::module_& module) {
       .def_static("read", [](String path) { return Get(ReadLayerCosts(path)); })
       .def("values", [](const LayerCosts& layers) {
         py::dict values = CostValues(layers.costs);
-        values["memory_checkpoint"] = ToPython(layers.memory_checkpoint);
+        if (layers.knows_checkpoints())
+          values["memory_checkpoint"] = ToPython(layers.memory_checkpoint);
         values["layers"] = layers.num_layers;
         return values;
       });
@@ -198,6 +199,10 @@ void BindSchedule(py::module_& module) {
           py::arg("reduce_grad") = true,
           py::arg("max_unsharded") = ShardingOptions().max_unsharded,
           py::arg("lookahead") = std::vector<int>())
+      .def("for_pytorch",
+           [](const Schedule& s, const Costs& costs) {
+             return Run([&] { return ForPyTorch(s, costs); });
+           })
       .def("forward_only", &ForwardOnly)
       .def("simulate",
            [](const Schedule& s, const Costs& costs) {
@@ -221,14 +226,16 @@ void BindSchedule(py::module_& module) {
       .def("print", [](const Schedule& s, String format, bool comms,
                        const Costs& costs, String queues, const Selected& ranks,
                        const Selected& microbatches, int width, bool color,
-                       const std::optional<std::string>& measured) {
+                       const std::optional<std::string>& measured,
+                       bool costs_are_given) {
         PrintOptions options = {.format = Get(ParseOutputFormat(format)),
                                 .comms = comms,
                                 .costs = costs,
                                 .queues = Get(ParseQueues(queues)),
                                 .ranks = Select(ranks),
                                 .microbatches = Select(microbatches),
-                                .text = {width, color}};
+                                .text = {width, color},
+                                .costs_are_given = costs_are_given};
         if (measured) options.measured = Get(ParseTrace(*measured));
         return py::bytes(Run([&] { return PrintSchedule(s, options); }));
       });
@@ -282,6 +289,13 @@ void BindFiles(py::module_& module) {
              [](String path, const std::vector<std::string>& formats) {
                return Get(FormatOfEnding(path, formats, "format="));
              });
+  // `source` is the file that the schedule in `bytes` came from.
+  module.def("write_schedule",
+             [](String path, std::string bytes, String source) {
+               if (Replaces(path, source))
+                 bytes = Get(RewriteSchedule(Get(ReadFile(path)), bytes));
+               Unwrap(WriteFile(path, bytes), "_write_error");
+             });
   module.def("write_file", [](String path, String bytes) {
     Unwrap(WriteFile(path, bytes), "_write_error");
   });
@@ -305,6 +319,14 @@ void BindValidation(py::module_& module) {
       }));
   py::class_<Validation>(module, "Validation")
       .def_property_readonly("valid", &Validation::valid)
+      .def("refuse",
+           [](Validation& result, String message, String remedy) {
+             if (result.valid()) result.verdict = Verdict::kInvalid;
+             result.findings.insert(result.findings.begin(),
+                                    {{.code = DiagnosticCode::kRuntime,
+                                      .message = message,
+                                      .remedy = remedy}});
+           })
       .def("diagnostics",
            [](const Validation& result) {
              py::list list;

@@ -397,8 +397,10 @@ void BindContext(py::module_& module) {
       return absl::OkStatus();
     }));
   };
-  module.def("add_loss", [checked](const at::Tensor& loss) {
-    checked([&] { Context().AddLoss(loss); });
+  module.def("add_loss", [checked](const at::Tensor& loss, int reduction) {
+    checked([&] {
+      Context().AddLoss(loss, static_cast<AddedReduction>(reduction));
+    });
   });
   module.def("report", [checked](const std::string& name,
                                  const at::Tensor& value, bool is_mean) {

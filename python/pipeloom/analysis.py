@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from pipeloom import _core
+from pipeloom.arguments import check_types, typed
 from pipeloom.costs import CostsLike, native_costs
 from pipeloom.errors import ScheduleError
 from pipeloom.registry import ScheduleLike, load
@@ -85,6 +86,7 @@ def validate(schedule: ScheduleLike, **options: Unpack[ValidateOptions]) -> Repo
     """
     if unknown := options.keys() - ValidateOptions.__annotations__:
         raise TypeError(f"validate() takes no argument named {', '.join(sorted(unknown))}")
+    check_types(options, ValidateOptions.__annotations__, "validate")
     runtime = options.get("runtime", "pipeloom")
     if runtime not in ("pipeloom", "pytorch"):
         raise ScheduleError(f"unknown runtime {runtime!r}; choose from pipeloom, pytorch")
@@ -126,6 +128,7 @@ class Diff:
         """What `pipeloom diff --format json` prints: "changes", "before", "after" and more."""
         return dict(json.loads(self.format("json")))
 
+    @typed
     def format(
         self,
         format: Literal["text", "json", "html"] = "text",
@@ -145,6 +148,7 @@ class Diff:
             return None
 
 
+@typed
 def diff(
     before: ScheduleLike, after: ScheduleLike, *, comms: bool = False, costs: CostsLike = None
 ) -> Diff:

@@ -1,13 +1,17 @@
 """Between pipeloom's schedules and those of `torch.distributed.pipelining`'s own runtime."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import torch
+import torch.distributed as dist
+from torch._dynamo import OptimizedModule
 from torch.distributed.pipelining import schedules as theirs
+from torch.nn.parallel import DistributedDataParallel
 
 from pipeloom.analysis import Report, ValidateOptions, validate
-from pipeloom.costs import CostsLike
+from pipeloom.costs import CostsLike, native_costs
 from pipeloom.errors import ScheduleError
 from pipeloom.registry import ScheduleLike, generate, load
 from pipeloom.schedule import Schedule
@@ -18,6 +22,7 @@ _LOOPS: dict[object, str] = {
     theirs.Schedule1F1B._step_microbatches: "1f1b",
     theirs._ScheduleForwardOnly._step_microbatches: "inference",
 }
+_SPLIT_REMEDY = "use a schedule with whole backwards, or pipeloom.pipelining"
 
 
 def from_torch(schedule: Any, *, comms: bool = True) -> Schedule:
@@ -42,6 +47,46 @@ def from_torch(schedule: Any, *, comms: bool = True) -> Schedule:
     return result if comms else result.without_messages()
 
 
+def _stage_faults(schedule: Schedule, stages: Sequence[Any]) -> list[str]:
+    """What PyTorch's split backward gets wrong on this rank's stages."""
+    parts = (part for row in schedule.rows for action in row for part in action.parts)
+    split = {part.stage for part in parts if part.kind == "I"}
+    faults = []
+    for stage in stages:
+        modules = list(stage.submod.modules()) if stage.stage_index in split else []
+        if any(isinstance(each, DistributedDataParallel) for each in modules):
+            why = "under DistributedDataParallel, PyTorch gives wrong gradients"
+        elif any(isinstance(m, OptimizedModule) or m._compiled_call_impl for m in modules):
+            why = "compiled, PyTorch fails"
+        else:
+            continue
+        faults.append(
+            f"stage {stage.stage_index}'s backward is split into I and W, and with its module {why}"
+        )
+    return faults
+
+
+def _check_ranks_agree(schedule: Schedule, costs: CostsLike, stage: Any) -> None:
+    if (
+        stage.group_size == 1
+        or not dist.is_initialized()
+        or dist.get_backend(stage.group) == "fake"
+    ):
+        return
+    facts = schedule.rows, schedule.placement, native_costs(costs).values()
+    digest = int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7])
+    digests = torch.zeros(stage.group_size, dtype=torch.int64, device=stage.device)
+    digests[stage.group_rank] = digest
+    dist.all_reduce(digests, group=stage.group)
+    first, *others = digests.tolist()
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise ScheduleError(
+                f"ranks 0 and {rank} were given different schedules or costs; tune once and share "
+                "the result, or give tune() `iterations` and no `seconds`"
+            )
+
+
 def validate_torch(schedule: Any, **options: Unpack[ValidateOptions]) -> Report:
     """Validates a live schedule object, with the messages that PyTorch has placed in it.
 
@@ -49,9 +94,11 @@ def validate_torch(schedule: Any, **options: Unpack[ValidateOptions]) -> Report:
     per-direction communicators, "rank" if the group is bound to a device, and else "pair".
     """
     converted = from_torch(schedule)
+    faults: list[str] = []
     if isinstance(schedule, theirs._PipelineSchedule):
         live: Any = schedule
-        stage = live._stages[0] if hasattr(live, "_stages") else live._stage
+        stages = live._stages if hasattr(live, "_stages") else [live._stage]
+        stage = stages[0]
         group = stage.group or torch.distributed.group.WORLD
         if getattr(stage, "p2p_per_direction", False):
             options.setdefault("queues", "direction")
@@ -59,7 +106,11 @@ def validate_torch(schedule: Any, **options: Unpack[ValidateOptions]) -> Report:
             options.setdefault("queues", "pair")
         if converted.has_backward:
             options.setdefault("runtime", "pytorch")
-    return validate(converted, **options)
+        faults = _stage_faults(converted, stages) if live._loss_fn is not None else []
+    report = validate(converted, **options)
+    for fault in faults:
+        report._value.refuse(fault, _SPLIT_REMEDY)
+    return report
 
 
 def torch_order(schedule: Schedule) -> dict[int, list[Any]]:
@@ -93,6 +144,7 @@ def to_torch(
 
     `stages` are this rank's, of PyTorch's own `PipelineStage`. `arguments`, such as
     `scale_grads`, go to the runtime. Raises ScheduleError for what PyTorch would get wrong.
+    Every rank calls it, and they compare their schedules.
     """
     if arguments.get("defer_pp_recv"):
         raise TypeError("to_torch() does not support defer_pp_recv; it places the receives itself")
@@ -102,6 +154,7 @@ def to_torch(
         raise ValueError("a rank needs at least one stage")
     listed.sort(key=lambda stage: stage.stage_index)
     first = listed[0]
+    _check_ranks_agree(schedule, costs, first)
     given = [stage.stage_index for stage in listed]
     wanted = schedule.stages_of(first.group_rank)
     if (schedule.num_ranks, schedule.num_stages, wanted) != (
@@ -119,10 +172,9 @@ def to_torch(
         if loss_fn is not None:
             raise ScheduleError("the schedule is forward-only, so it takes no loss_fn")
         schedule = _with_backwards(schedule)
-    lowered = Schedule._wrap(schedule._value.with_sharding())
-    if not lowered.has_messages:
-        lowered = lowered.with_messages(costs)
-    validate(lowered, runtime="pytorch").check()
+    lowered = schedule.for_pytorch(costs)
+    if loss_fn is not None and (faults := _stage_faults(schedule, listed)):
+        raise ScheduleError(f"{faults[0]}; {_SPLIT_REMEDY}")
 
     runtime = theirs._PipelineScheduleRuntime(
         listed, n_microbatches=schedule.num_microbatches, loss_fn=loss_fn, **arguments

@@ -22,7 +22,7 @@ class Costs:
     backward_weight: PerStage = 1.0
     comm: float = 0.0
     memory_forward: PerStage = 1.0
-    # Each is -0.5 if left out, which is refused beside a `memory_forward` that they do not cancel.
+    # Left out, I frees nothing and W all. Given one, the other frees the rest.
     memory_input: PerStage | None = None
     memory_weight: PerStage | None = None
 
@@ -31,12 +31,16 @@ class Costs:
         return cls._from_native(_core.Costs.read(os.fsencode(path)))
 
     def save(self, path: Path) -> None:
+        self._check()
         _core.write_file(os.fsencode(path), json.dumps(stated(self)) + "\n")
+
+    def _check(self) -> None:
+        _core.Costs(stated(self))
 
     @classmethod
     def _from_native(cls, native: _core.Costs | _core.LayerCosts) -> Self:
         values = native.values()
-        if [values[f"memory_{part}"] for part in ("forward", "input", "weight")] == [1, -0.5, -0.5]:
+        if [values[f"memory_{part}"] for part in ("forward", "input", "weight")] == [1, 0, -1]:
             del values["memory_input"], values["memory_weight"]
         return cls(**values)
 
@@ -45,14 +49,17 @@ class Costs:
 class LayerCosts(Costs):
     """Costs whose lists have an entry for each layer, for `tune(layers=...)`."""
 
-    # What a recomputing stage that begins with the layer keeps.
-    memory_checkpoint: PerStage = 0.0
+    # What a recomputing stage that begins with the layer keeps. Without it, none recomputes.
+    memory_checkpoint: PerStage | None = None
     # The number of layers, needed only if no value is a list.
     layers: int | None = None
 
     @classmethod
     def load(cls, path: Path) -> Self:
         return cls._from_native(_core.LayerCosts.read(os.fsencode(path)))
+
+    def _check(self) -> None:
+        _core.LayerCosts(stated(self))
 
 
 # Wherever costs are taken: a Costs, a dict with its keys, or the path of a costs file.
@@ -68,6 +75,8 @@ def _numbers(key: str, value: Any) -> float | list[float]:
 
 
 def stated(costs: Costs | Mapping[str, Any]) -> dict[str, float | list[float]]:
+    if not isinstance(costs, Costs | Mapping):
+        raise TypeError(f"costs and layers take a Costs, a dict or a path, not {costs!r}")
     values = vars(costs) if isinstance(costs, Costs) else costs
     return {key: _numbers(key, value) for key, value in values.items() if value is not None}
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from pipeloom import _core
+from pipeloom.arguments import typed
 from pipeloom.costs import Path
 from pipeloom.errors import ScheduleError
 from pipeloom.schedule import Rows, Schedule
@@ -51,6 +52,7 @@ def _run(make: Callable[[], _core.Schedule]) -> Schedule:
         _raised.error = None
 
 
+@typed
 def generate(
     name: str, ranks: int, microbatches: int, stages_per_rank: int | None = None
 ) -> Schedule:

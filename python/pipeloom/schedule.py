@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from pipeloom import _core
 from pipeloom._core import Action
+from pipeloom.arguments import typed
 from pipeloom.costs import CostsLike, Path, native_costs
 from pipeloom.errors import ScheduleError
 
@@ -85,6 +86,7 @@ class Plan:
         """A hash of all but the name, which is the same on every machine."""
         return self._value.digest
 
+    @typed
     def format(
         self, format: Literal["text", "json", "dot"] = "text", *, rank: int | None = None
     ) -> str:
@@ -199,6 +201,10 @@ class Schedule:
     def without_messages(self) -> Self:
         return self._wrap(self._value.without_messages())
 
+    def for_pytorch(self, costs: CostsLike = None) -> Self:
+        """With the messages and sharding actions that PyTorch's runtime needs, FSDP2 included."""
+        return self._wrap(self._value.for_pytorch(native_costs(costs)))
+
     def forward_only(self) -> Self:
         """The forwards alone, in their order."""
         return self._wrap(self._value.forward_only())
@@ -206,10 +212,12 @@ class Schedule:
     def simulate(self, costs: CostsLike = None) -> Timeline:
         return Timeline(*self._value.simulate(native_costs(costs)))
 
+    @typed
     def lower(self, costs: CostsLike = None, *, streams: Literal["one", "link"] = "one") -> Plan:
         """The checked Plan. Raises ScheduleError for an invalid schedule."""
         return Plan(self._value.lower(native_costs(costs), streams))
 
+    @typed
     def draw(
         self,
         format: Picture = "text",
@@ -238,24 +246,29 @@ class Schedule:
             width,
             color,
             measured,
+            costs is not None,
         ).decode(errors="replace")
 
+    @typed
     def serialize(
         self, format: str = "csv", *, comms: bool = False, costs: CostsLike = None
     ) -> bytes:
         """The bytes of a file: "csv", "json", "proto", or one of the pictures."""
         return self._value.print(
-            format, comms, native_costs(costs), "rank", [], [], 100, False, None
+            format, comms, native_costs(costs), "rank", [], [], 100, False, None, False
         )
 
     def save(
         self, path: Path, *, format: str | None = None, comms: bool = False, costs: CostsLike = None
     ) -> None:
-        """Replaces the file atomically. The default format comes from its ending."""
+        """Replaces the file atomically. The default format comes from its ending.
+
+        The file that the schedule was loaded from keeps its comments.
+        """
         data = self.serialize(
             format or _core.format_of(os.fsencode(path), _FORMATS), comms=comms, costs=costs
         )
-        _core.write_file(os.fsencode(path), data)
+        _core.write_schedule(os.fsencode(path), data, os.fsencode(self.name))
 
     def __eq__(self, other: object) -> bool:
         """Compares everything but the name."""

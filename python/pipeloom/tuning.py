@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from pipeloom import _core
+from pipeloom.arguments import typed
 from pipeloom.costs import Costs, CostsLike, LayerCosts, native_costs, stated
 from pipeloom.errors import ScheduleError
 from pipeloom.schedule import Schedule
@@ -49,6 +50,7 @@ class TuneResult:
         return self.schedule.draw("svg", costs=self.costs)
 
 
+@typed
 def tune(
     ranks: int,
     microbatches: int,

@@ -88,6 +88,12 @@ bool IsScheduleFile(std::string_view source) {
   return IsScheduleFile(source, Registry::Global());
 }
 
+std::string FileOfSource(std::string_view source) {
+  if (IsScheduleFile(source) || IsPattern(source)) return std::string(source);
+  const std::string_view name = source.substr(0, source.rfind(':'));
+  return std::string(IsPattern(name) ? name : "");
+}
+
 absl::StatusOr<Schedule> LoadSchedule(std::string_view source,
                                       std::vector<std::string>* warnings) {
   return LoadSchedule(source, Registry::Global(), warnings);

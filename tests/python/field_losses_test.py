@@ -396,11 +396,12 @@ def test_every_stages_balance_loss_gets_the_steps_weight_and_scale(on, recompute
                 trainer.evaluate(x, target=y)
 
 
-ADDED = {
-    "a mean": lambda part, hidden: 0.01 * hidden.square().mean(),
-    "a sum": lambda part, hidden: 0.01 * hidden.square().sum(),
-    "of weights": lambda part, hidden: 0.01 * part.weight.square().sum(),
-}
+ADDED = [
+    (None, lambda part, hidden: 0.01 * hidden.square().mean()),
+    (None, lambda part, hidden: torch.stack([hidden.mean(), hidden.abs().mean()]).sum()),
+    (None, lambda part, hidden: 0.01 * part.weight.square().sum()),
+    ("sum", lambda part, hidden: 0.01 * hidden.square().sum()),
+]
 
 
 class Adds(nn.Linear):
@@ -408,8 +409,8 @@ class Adds(nn.Linear):
 
     def forward(self, x):
         hidden = super().forward(x).tanh()
-        for term in ADDED.values():
-            self.add(term(self, hidden))
+        for reduction, term in ADDED:
+            self.add(term(self, hidden), reduction)
         return hidden
 
 
@@ -423,7 +424,7 @@ def test_an_added_loss_keeps_its_own_reduction_beside_any_loss(on, recompute, na
         parts, reference = twins(way.size, lambda: linear(Adds))
         terms = []
         for part in reference:
-            part.add = terms.append
+            part.add = lambda term, _: terms.append(term)
         stages = [Stage(part, recompute=recompute) for part in parts]
         trainer = way.start_on_whole_batch(
             stages, loss, data_parallel=way.replicas, share_loss=True
@@ -436,6 +437,40 @@ def test_an_added_loss_keeps_its_own_reduction_beside_any_loss(on, recompute, na
                 call(x.split(8)[way.replica], target=labels.split(8)[way.replica])
                 assert_close((trainer.loss, trainer.metrics), (wanted, {}))
         assert_same_gradients(parts, reference, way.mine)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda h: h.square().sum() / 2,
+        lambda h: h.mean(-1).sum(),
+        lambda h: h.sum(0).mean(),
+        lambda h: h.norm(p=1),
+        lambda h: h[h > 0].square().mean(),
+        lambda h: Opaque.apply(h.mean()),
+    ],
+)
+@pytest.mark.parametrize("stage", [0, -1])
+def test_an_added_loss_that_is_no_plain_mean_asks_for_its_reduction(stage, term):
+    @each_way(interfaces=["executor"])
+    def _(way):
+        parts = twins(way.size)[0]
+        parts[stage].register_forward_hook(lambda _, __, hidden: pipeloom.add_loss(term(hidden)))
+        x, y = data(8)
+        with way.refuses("Give add_loss its `reduction`"):
+            way.start(parts).step(x, target=y)
+
+
+def test_a_penalty_that_the_last_stage_returns_beside_a_sum_is_refused():
+    @each_way()
+    def _(way):
+        *parts, last = twins(way.size)[0]
+        parts.append(lambda x: (last(x), last[0].weight.square().sum()))
+        x, y = data(8)
+        with way.refuses("Set `reduction`"):
+            way.start_on_whole_batch(parts, lambda o, t: (o[0] - t).abs().sum() + o[1]).step(
+                x, target=y
+            )
 
 
 def test_a_weight_that_was_read_before_the_loss_proved_a_sum_is_refused():

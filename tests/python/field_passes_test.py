@@ -130,6 +130,17 @@ def test_a_large_buffer_that_is_written_through_data_is_replayed_or_refused(size
         assert_close(parts[way.mine[0]].table, reference[0].table)
 
 
+def test_a_frozen_weight_that_a_recomputation_changes_is_refused():
+    @each_way()
+    def _(way):
+        parts = twins(way.size)[0]
+        average = parts[0].average = nn.Parameter(torch.zeros(()), requires_grad=False)
+        parts[0].register_forward_hook(lambda *_: average.add_(1) and None)
+        x, y = data(8)
+        with way.refuses("frozen weight 'average' a second time"):
+            way.start([Stage(part, recompute=True) for part in parts]).step(x, target=y)
+
+
 class Noisy(nn.Linear):
     def forward(self, x):
         return super().forward(x) * self.source.random()

@@ -195,6 +195,19 @@ def test_a_forgotten_block_or_vector_among_other_layers_is_refused(shared):
             way.start(parts).step(x, target=y)
 
 
+def test_a_forgotten_tie_is_found_when_it_thaws():
+    @each_way()
+    def _(way):
+        parts = tied_ends(way.size)[0]
+        x, y = data(8)
+        with way.refuses("hold the same values"):
+            trainer = way.start(parts)
+            for trains in False, True:
+                for part in parts[0], parts[-1]:
+                    part[0].weight.requires_grad_(trains)
+                trainer.step(x, target=y)
+
+
 def test_an_optimiser_in_the_backward_is_refused():
     def update(weight):
         weight.detach().sub_(weight.grad)

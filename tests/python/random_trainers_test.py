@@ -66,7 +66,9 @@ class Layer(nn.Module):
         hidden = self.first(x).tanh()
         self.statistics(hidden.detach())
         if self.auxiliary:
-            (self.add_loss or pipeloom.add_loss)(mean_over_labels(hidden.square().mean(1), mask))
+            (self.add_loss or pipeloom.add_loss)(
+                mean_over_labels(hidden.square().mean(1), mask), "loss"
+            )
         return self.second(hidden) + (self.branch(x) if branches else x)
 
 
@@ -102,7 +104,7 @@ class Reference:
         self.weights = list(nn.ModuleList([*self.layers, self.head]).parameters())
         self.added = []
         for layer in self.layers:
-            layer.add_loss = self.added.append
+            layer.add_loss = lambda term, _: self.added.append(term)
         self.loss = make_loss(case.loss, self.head)
 
     def step(self, batches, branches, own, whole_batch):

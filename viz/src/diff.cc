@@ -19,18 +19,21 @@ bool IsAllCompute(const Schedule& schedule) {
 }
 
 absl::StatusOr<ScheduleDiff::Side> Judge(Schedule schedule,
-                                         const DiffOptions& options) {
+                                         const DiffOptions& options,
+                                         int model_stages) {
   ScheduleDiff::Side side;
-  absl::StatusOr<Figures> figures = PredictFigures(schedule, options.costs);
+  absl::StatusOr<Figures> figures =
+      PredictFigures(schedule, options.costs, model_stages);
   if (absl::IsInvalidArgument(figures.status())) return figures.status();
   side.verdict = figures.status();
+  side.costs = SpreadCosts(options.costs, model_stages, schedule.num_stages());
   if (figures.ok()) {
     side.figures = *std::move(figures);
     // The simulator has checked the compute.
     if (!IsAllCompute(schedule)) side.verdict = Verify(schedule);
   }
   if (options.comms && side.verdict.ok() && !HasMessages(schedule)) {
-    PIPELOOM_ASSIGN_OR_RETURN(schedule, PlaceMessages(schedule, options.costs));
+    PIPELOOM_ASSIGN_OR_RETURN(schedule, PlaceMessages(schedule, side.costs));
   }
   std::ranges::sort(schedule.skips);
   side.schedule = std::move(schedule);
@@ -41,9 +44,13 @@ absl::StatusOr<ScheduleDiff::Side> Judge(Schedule schedule,
 
 absl::StatusOr<ScheduleDiff> DiffSchedules(Schedule before, Schedule after,
                                            const DiffOptions& options) {
-  ScheduleDiff diff{.costs = options.costs};
-  PIPELOOM_ASSIGN_OR_RETURN(diff.before, Judge(std::move(before), options));
-  PIPELOOM_ASSIGN_OR_RETURN(diff.after, Judge(std::move(after), options));
+  const int stages =
+      StagesOfModel(options.costs, {before.num_stages(), after.num_stages()});
+  ScheduleDiff diff;
+  PIPELOOM_ASSIGN_OR_RETURN(diff.before,
+                            Judge(std::move(before), options, stages));
+  PIPELOOM_ASSIGN_OR_RETURN(diff.after,
+                            Judge(std::move(after), options, stages));
   Schedule& a = diff.before.schedule;
   Schedule& b = diff.after.schedule;
   if (!options.comms && HasMessages(a) != HasMessages(b)) {

@@ -8,6 +8,7 @@
 #include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/lowering/place_messages.h"
+#include "pipeloom/lowering/rewrites.h"
 #include "viz/src/draw/formats.h"
 #include "viz/src/draw/html.h"
 #include "viz/src/draw/picture.h"
@@ -28,6 +29,11 @@ std::optional<ScheduleFormat> StoredForm(OutputFormat format) {
   }
 }
 
+bool HasOwnTimes(const Costs& costs) {
+  return Costs{costs.forward, costs.backward_input, costs.backward_weight,
+               costs.comm} != Costs{};
+}
+
 absl::StatusOr<std::string> Draw(const Schedule& schedule,
                                  const PrintOptions& options) {
   PIPELOOM_ASSIGN_OR_RETURN(
@@ -40,7 +46,9 @@ absl::StatusOr<std::string> Draw(const Schedule& schedule,
     case OutputFormat::kSvg:
       return viz::DrawSvg(picture);
     case OutputFormat::kHtml:
-      return viz::DrawHtml(picture, options.measured);
+      return viz::DrawHtml(
+          picture, options.measured,
+          options.costs_are_given || HasOwnTimes(options.costs));
     case OutputFormat::kPerfetto:
       return TraceToJson(viz::DrawTrace(picture));
     default:
@@ -64,7 +72,14 @@ absl::StatusOr<std::string> PrintSchedule(const Schedule& schedule,
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(options.costs, schedule.num_stages()));
 
   std::optional<Schedule> placed;
-  if (options.reorder || (options.comms && !HasMessages(schedule))) {
+  if (options.runtime == Runtime::kPyTorch) {
+    if (stored.value_or(ScheduleFormat::kCsv) != ScheduleFormat::kCsv)
+      return absl::InvalidArgumentError("PyTorch reads schedules only as CSV");
+    PIPELOOM_ASSIGN_OR_RETURN(
+        placed,
+        ForPyTorch(options.reorder ? WithoutMessages(schedule) : schedule,
+                   options.costs));
+  } else if (options.reorder || (options.comms && !HasMessages(schedule))) {
     absl::StatusOr<Schedule> result = PlaceMessages(schedule, options.costs);
     if (result.ok()) {
       placed = *std::move(result);

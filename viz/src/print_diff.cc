@@ -151,6 +151,8 @@ std::vector<std::string> DescribeOutcome(const ScheduleDiff& diff) {
   }
   for (const DiffSide* side : {&diff.before, &diff.after}) {
     const char* which = side == &diff.before ? "the first" : "the second";
+    if (side->figures && side->figures->stage_share != 1)
+      lines.push_back(viz::DescribeShare(which, *side->figures));
     if (side->messages_dropped) {
       lines.push_back(absl::StrCat(
           "only ", which,
@@ -260,10 +262,10 @@ std::string ToJson(const ScheduleDiff& diff) {
 absl::StatusOr<std::string> ToHtml(const ScheduleDiff& diff, int limit) {
   PIPELOOM_ASSIGN_OR_RETURN(
       const viz::Picture before,
-      viz::MakePicture(diff.before.schedule, {.costs = diff.costs}));
+      viz::MakePicture(diff.before.schedule, {.costs = diff.before.costs}));
   PIPELOOM_ASSIGN_OR_RETURN(
       const viz::Picture after,
-      viz::MakePicture(diff.after.schedule, {.costs = diff.costs}));
+      viz::MakePicture(diff.after.schedule, {.costs = diff.after.costs}));
   std::vector<std::string> summary = DescribeLayout(diff, limit);
   std::ranges::move(DescribeOutcome(diff), std::back_inserter(summary));
   std::vector<std::string> described;

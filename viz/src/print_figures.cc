@@ -53,7 +53,13 @@ std::string ToTable(const std::vector<SourceFigures>& results) {
                     viz::Number(figures->span), viz::Percent(figures->bubble),
                     viz::Number(most), absl::StrJoin(peaks, " ")});
   }
-  return Table(rows, "lrrrrl");
+  std::string text = Table(rows, "lrrrrl");
+  for (const auto& [source, figures] : results) {
+    if (figures.ok() && figures->stage_share != 1)
+      absl::StrAppend(&text, viz::DescribeShare(Printable(source), *figures),
+                      "\n");
+  }
+  return text;
 }
 
 }  // namespace
@@ -66,6 +72,28 @@ absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
     return absl::FailedPreconditionError(timeline.status().message());
   return Figures{timeline->step, timeline->span, timeline->bubble,
                  std::move(timeline->peak_memory)};
+}
+
+int StagesOfModel(const Costs& costs, const std::vector<int>& stage_counts) {
+  int fewest = 0;
+  for (const int count : stage_counts) {
+    if (count > 0 && (fewest == 0 || count < fewest) &&
+        CheckCosts(costs, count).ok())
+      fewest = count;
+  }
+  return fewest;
+}
+
+absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
+                                       const Costs& costs, int model_stages) {
+  const int stages = schedule.num_stages();
+  if (model_stages == 0 || stages == 0) return PredictFigures(schedule, costs);
+  PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, model_stages));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      Figures figures,
+      PredictFigures(schedule, SpreadCosts(costs, model_stages, stages)));
+  figures.stage_share = static_cast<double>(model_stages) / stages;
+  return figures;
 }
 
 absl::StatusOr<std::string> PrintFigures(

@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "pipeloom/ir/plan_io.h"
+#include "pipeloom/ir/status_macros.h"
 #include "pipeloom/lowering/plan_checker.h"
 #include "support/strings.h"
 #include "support/text.h"
@@ -199,6 +200,17 @@ LaneGraph GraphOf(const Plan& plan, const std::vector<int>& ranks) {
 
 absl::StatusOr<std::string> PrintPlan(const Plan& plan,
                                       const PrintPlanOptions& options) {
+  std::string bytes;
+  PIPELOOM_RETURN_IF_ERROR(
+      PrintPlan(plan, options, [&](std::string_view piece) {
+        bytes += piece;
+        return absl::OkStatus();
+      }));
+  return bytes;
+}
+
+absl::Status PrintPlan(const Plan& plan, const PrintPlanOptions& options,
+                       const ByteSink& sink) {
   if (const absl::Status checked = CheckPlan(plan); !checked.ok())
     return absl::FailedPreconditionError(checked.message());
   std::vector<int> ranks;
@@ -217,21 +229,24 @@ absl::StatusOr<std::string> PrintPlan(const Plan& plan,
                        DescribePlan(plan)),
           "1", options.color);
       out += '\n';
-      for (const int rank : ranks) AppendRank(plan, rank, options.color, out);
-      return out;
+      for (const int rank : ranks) {
+        AppendRank(plan, rank, options.color, out);
+        PIPELOOM_RETURN_IF_ERROR(sink(std::exchange(out, {})));
+      }
+      return absl::OkStatus();
     }
     case OutputFormat::kDot:
-      return viz::ToDot(GraphOf(plan, ranks));
+      return sink(viz::ToDot(GraphOf(plan, ranks)));
     case OutputFormat::kJson:
     case OutputFormat::kProto: {
       const PlanFormat format = options.format == OutputFormat::kJson
                                     ? PlanFormat::kJson
                                     : PlanFormat::kProto;
-      if (!options.rank) return SerializePlan(plan, format);
+      if (!options.rank) return StreamPlan(plan, format, sink);
       Plan share = plan;
       share.ranks.assign(plan.num_ranks(), {});
       share.ranks[*options.rank] = plan.ranks[*options.rank];
-      return SerializePlan(share, format);
+      return StreamPlan(share, format, sink);
     }
     default:
       return absl::InvalidArgumentError(

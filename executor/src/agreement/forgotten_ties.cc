@@ -39,7 +39,8 @@ using Print = std::vector<std::string>;
 // Fewer numbers than this are often set by hand.
 constexpr int64_t kFewestShared = 4;
 
-// Leaves out weights such as zeros or an identity, which are equal by design.
+// Leaves out weights such as zeros, an identity or a ramp, which are equal by
+// design.
 std::string Fingerprints(const Account& account) {
   TensorSet tied;
   for (const TiedWeight& weight : account.listed().tied) {
@@ -56,7 +57,11 @@ std::string Fingerprints(const Account& account) {
     const at::Tensor sample = SampleOf(values, 64).cpu();
     const double* numbers = sample.const_data_ptr<double>();
     const auto distinct = std::set(numbers, numbers + sample.numel()).size();
-    if (2 * distinct <= sample.numel() || distinct == 1) continue;
+    if (2 * distinct <= sample.numel() || distinct == 1 ||
+        std::is_sorted(numbers, numbers + sample.numel()) ||
+        std::is_sorted(numbers, numbers + sample.numel(), std::greater())) {
+      continue;
+    }
     const bool may_be_tied = weight.numel() >= kFewestShared &&
                              weight.requires_grad() &&
                              (account.WasReached(weight) || IsSubclass(weight));

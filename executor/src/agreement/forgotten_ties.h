@@ -10,7 +10,7 @@
 
 namespace pipeloom::internal {
 
-// Every rank calls it after the first backward, before any weight is updated,
+// Every rank calls it after a weight's first backward, before it is updated,
 // and gets the same FailedPrecondition. It waits for the device.
 absl::Status CheckForgottenTies(const Account& account, Transport& pipeline,
                                 Streams& streams);

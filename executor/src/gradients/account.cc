@@ -267,7 +267,6 @@ void Account::Admit(const at::Tensor& leaf, bool hooked) {
              stage_);
   }
   Entry& entry = *known;
-  ++reaches_.all;
   if (hooked || entry.leaf.has_own_gradient) ++reaches_.with_effects;
   const int64_t earlier = std::exchange(entry.action, action_);
   if (earlier == action_) return;

@@ -75,7 +75,6 @@ class Account final : public LeafObserver {
   void Reach(const at::Tensor& leaf, bool hooked) noexcept override;
   // How often that has been called.
   struct Reaches {
-    int64_t all = 0;
     // For a leaf that is listed, or has outlived an action.
     int64_t of_weights = 0;
     // For one whose gradient a hook or a wrapper takes further.

@@ -1,7 +1,6 @@
 #include "executor/src/loss/extras.h"
 
 #include <ATen/ATen.h>
-#include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "executor/src/loss/loss_graph.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -22,20 +22,6 @@ constexpr const char* kAddedElements = "\tadded elements";
 constexpr const char* kAddedSums = "\tadded sums";
 
 }  // namespace
-
-void AddedKinds::BeginForward(bool inputs_have_graph) {
-  first_node_ = at::sequence_number::peek();
-  inputs_have_graph_ = inputs_have_graph;
-  position_ = 0;
-}
-
-AddedKind AddedKinds::Next(const at::Tensor& loss) {
-  if (position_ == kinds_.size()) kinds_.push_back(AddedKind::kUnread);
-  AddedKind& kind = kinds_[position_++];
-  if (loss.grad_fn())
-    kind = ReadAddedLoss(loss, first_node_, inputs_have_graph_);
-  return kind;
-}
 
 void Extras::Unpack(Tensors& tensors, Labels& labels) {
   const auto take = [&] {
@@ -64,35 +50,36 @@ void Extras::Pack(Tensors& tensors, Labels& labels) const {
   labels.push_back(std::string(kMetricsLabel) + names_);
 }
 
-void Extras::AddLoss(const at::Tensor& more, bool training) {
+void Extras::AddLoss(const at::Tensor& more, AddedReduction reduction,
+                     bool training) {
   TORCH_CHECK(more.defined() && more.numel() == 1 && more.is_floating_point(),
               "an added loss must be one floating-point number, and is ",
               ToString(SpecOf(more)));
   TORCH_CHECK(!training || c10::GradMode::is_enabled(),
               "a loss was added where no graph is recorded, so it would have "
               "no gradient; under a checkpoint, pass use_reentrant=False");
-  at::Tensor number = more.reshape({}).to(
-      device, at::promote_types(more.scalar_type(), at::kFloat));
-  if (kinds != nullptr) {
-    const auto place = static_cast<int64_t>(kinds->Next(more));
-    number =
-        at::constant_pad_nd(number.view(1), {place, kAddedKinds - 1 - place});
+  if (reduction == AddedReduction::kAuto) {
+    TORCH_CHECK(
+        has_reduction || !more.grad_fn() || IsPlainMean(more, first_node),
+        "an added loss is not plainly a mean over its microbatch's rows. Give "
+        "add_loss its `reduction`: "
+        "\"mean\" if it is one, \"sum\" for a sum, or \"loss\" if it reduces "
+        "as the loss function does, as over the same labels");
+    reduction = has_reduction ? AddedReduction::kLoss : AddedReduction::kMean;
   }
-  loss = loss.defined() ? loss + number : number.clone();
+  const auto place = static_cast<int64_t>(reduction);
+  const at::Tensor vector = at::constant_pad_nd(
+      more.reshape(1).to(device,
+                         at::promote_types(more.scalar_type(), at::kFloat)),
+      {place, static_cast<int64_t>(AddedReduction::kSum) - place});
+  loss = loss.defined() ? loss + vector : vector;
 }
 
 Tensors Extras::Join(const at::Tensor& own, int microbatch,
                      const Weigher& weigher) {
   if (!loss.defined()) return {own};
-  if (loss.dim() == 0) return {own + loss};
-  const Tensors parts = loss.unbind();
-  const auto part = [&](AddedKind kind) {
-    return parts[static_cast<int>(kind)];
-  };
-  Tensors terms = {own + part(AddedKind::kUnread), part(AddedKind::kMean),
-                   part(AddedKind::kSum)};
-  at::Tensor& masked_joins = terms[weigher.is_mean() ? 0 : 1];
-  masked_joins = masked_joins + part(AddedKind::kMaskedMean);
+  Tensors terms = loss.unbind();
+  terms[0] = own + terms[0];
   const double elements = weigher.count(Basis::kElements, microbatch);
   Report(kAddedMeans, terms[1].detach() * elements, MetricReduction::kSum);
   Report(kAddedElements, at::scalar_tensor(elements, at::kDouble),

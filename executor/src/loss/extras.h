@@ -14,27 +14,11 @@
 #include <string_view>
 #include <vector>
 
-#include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/mailbox.h"
 #include "pipeloom/executor/stage.h"
 
 namespace pipeloom::internal {
-
-// Tells the kinds of the losses that one stage adds, under Reduction::kAuto.
-class AddedKinds {
- public:
-  // Just before the stage runs.
-  void BeginForward(bool inputs_have_graph);
-  // One with no graph is of the kind that last stood in its place.
-  AddedKind Next(const at::Tensor& loss);
-
- private:
-  uint64_t first_node_ = 0;
-  bool inputs_have_graph_ = false;
-  size_t position_ = 0;
-  std::vector<AddedKind> kinds_;
-};
 
 class Extras {
  public:
@@ -47,18 +31,19 @@ class Extras {
   }
 
   // These throw for what is not one number.
-  void AddLoss(const at::Tensor& more, bool training);
+  void AddLoss(const at::Tensor& more, AddedReduction reduction, bool training);
   void Report(std::string_view name, const at::Tensor& value,
               MetricReduction reduction);
 
-  // On the last stage: adds to `own` the losses that are weighed like it. The
-  // result has that, and then a mean and a sum if there are `kinds`.
+  // On the last stage: `own` plus the losses that are weighed like it, and then
+  // the added mean and sum, unless nothing was added.
   Tensors Join(const at::Tensor& own, int microbatch, const Weigher& weigher);
 
-  // The sum of the losses so far, if there are any. With `kinds` it is a vector
-  // with the sum of each kind.
+  // If there are any losses so far: their sum for each AddedReduction.
   at::Tensor loss;
-  AddedKinds* kinds = nullptr;
+  // The number of the running stage's first node.
+  uint64_t first_node = 0;
+  bool has_reduction = false;
   c10::Device device = at::kCPU;
 
  private:

@@ -118,13 +118,30 @@ bool JoinsRows(Node& node) {
          std::ranges::any_of(*dims, [&](int64_t d) { return d % rank == 0; });
 }
 
-// Whether it is a layer that is applied to something with no gradient.
+// Whether it may be a layer that is applied to something with no gradient.
 bool TakesData(const Node& node) {
+  if (IsOneOf(node, {"Redistribute", "_ToTorchTensor"})) return false;
   if (!IsBuiltIn(node)) return node.num_outputs() > 0;
   return IsOneOf(node, {"Embedding", "EmbeddingBag", "Index"}) ||
          (IsOneOf(node, {"Mm", "Addmm", "Bmm", "Mv", "Convolution",
                          "NativeLayerNorm"}) &&
           !std::ranges::all_of(node.next_edges(), &Edge::is_valid));
+}
+
+template <typename Blocks, typename IsGoal>
+bool Leads(Node& start, Blocks blocks, IsGoal is_goal) {
+  absl::flat_hash_set<Node*> seen;
+  for (std::vector<Node*> pending = {&start}; !pending.empty();) {
+    Node* node = pending.back();
+    pending.pop_back();
+    if (is_goal(*node)) return true;
+    if (blocks(*node)) continue;
+    for (const Edge& edge : node->next_edges()) {
+      if (edge.is_valid() && seen.insert(edge.function.get()).second)
+        pending.push_back(edge.function.get());
+    }
+  }
+  return false;
 }
 
 // What has been done to the elements before they are reduced.
@@ -134,6 +151,8 @@ struct Below {
   bool divided = false;
   // By a tensor that may depend on the other rows.
   bool weighted = false;
+  // A mask has picked some of them.
+  bool selected = false;
 };
 
 // What lies between a term and the loss.
@@ -147,18 +166,13 @@ struct Path {
   void DivideByHand(double count) {
     term.count *= std::abs(count);
     term.first_divisor = std::abs(count);
-    has_quotient = true;
   }
   void Multiply(double factor) {
-    const bool had_quotient = has_quotient;
     if (IsReciprocal(factor)) DivideByHand(1 / factor);
-    has_quotient = had_quotient;
     multipliers.push_back(std::abs(factor));
   }
 
   MeanTerm term;
-  // It is divided by a number, and not just multiplied by a small one.
-  bool has_quotient = false;
   std::vector<double> multipliers;
   // From factors that are tensors: a loss scale, a count or its inverse.
   Doubt doubt = Doubt::kNone;
@@ -169,26 +183,22 @@ struct Path {
 
 class Reader {
  public:
-  Reader(uint64_t first_node, const Tensors& targets)
-      : first_node_(first_node), targets_(targets) {}
+  Reader(FirstNodes first, const Tensors& targets)
+      : first_node_(first.of_loss),
+        first_of_stage_(first.of_stage),
+        targets_(targets) {}
 
-  AddedKind ReadAdded(Node& root, bool inputs_have_graph) {
-    is_added_ = true;
-    batch_has_no_graph_ = !inputs_have_graph;
-    if (!DependsOnBatch(root)) return AddedKind::kMean;
-    Read(root, {});
-    TORCH_CHECK(!sums_ || shape_.means.empty(),
-                "an added loss holds both a sum and a mean over its "
-                "microbatch; add each by itself");
-    if (unread_ || scaled_sums_ || curved_) return AddedKind::kUnread;
-    if (sums_) return constants_ ? AddedKind::kUnread : AddedKind::kSum;
-    const bool is_masked =
-        hidden_mean_ || shape_.doubt != Doubt::kNone ||
-        std::ranges::any_of(shape_.means, [](const MeanTerm& term) {
-          return term.factor.defined() || term.over_selection ||
-                 term.first_divisor;
-        });
-    return is_masked ? AddedKind::kMaskedMean : AddedKind::kMean;
+  bool IsPlainMean(Node& root) const {
+    const auto averages_rows = [&](Node& node) {
+      if (ReductionOf(node) != at::Reduction::Mean || !JoinsRows(node) ||
+          IsOneOf(node, {"NllLoss", "NllLoss2D"})) {
+        return false;
+      }
+      Below below;
+      Inspect(*OperandOf(node)->function, /*in_loss=*/true, 8, below);
+      return !below.joins_rows && !below.selected;
+    };
+    return !TakesBatch(root, averages_rows);
   }
 
   void Read(Node& node, Path path) {
@@ -281,11 +291,6 @@ class Reader {
     Inspect(*operand.function, node.sequence_nr() >= first_node_, 8, below);
     if (below.joins_rows) return unread_ = true;
     if (reduction == at::Reduction::Sum) {
-      // Most added losses have a small coefficient, which counts nothing.
-      if (is_added_ && !path.has_quotient && !path.term.factor.defined() &&
-          std::fmod(SizeAt(operand), std::round(path.term.count)) != 0) {
-        path.term.first_divisor.reset();
-      }
       AddSum(path, below);
       return true;
     }
@@ -363,22 +368,26 @@ class Reader {
     }
   }
 
-  // Whether it leads to the stage. A weight's node has the greatest number.
+  // Whether it leads to the stage's inputs, by a way that nothing `blocks`. A
+  // weight's node has the greatest number.
+  template <typename Blocks>
+  bool TakesBatch(Node& start, Blocks blocks) const {
+    return Leads(start, blocks, [&](Node& node) {
+      return node.sequence_nr() < first_of_stage_ || TakesData(node);
+    });
+  }
+
+  // Of the stage's outputs, only a number may be of weights alone.
   bool DependsOnBatch(Node& start) const {
-    absl::flat_hash_set<Node*> seen;
-    for (std::vector<Node*> pending = {&start}; !pending.empty();) {
-      Node* node = pending.back();
-      pending.pop_back();
-      if (node->sequence_nr() < first_node_ ||
-          (batch_has_no_graph_ && TakesData(*node))) {
-        return true;
-      }
-      for (const Edge& edge : node->next_edges()) {
-        if (edge.is_valid() && seen.insert(edge.function.get()).second)
-          pending.push_back(edge.function.get());
-      }
-    }
-    return false;
+    const auto never = [](Node&) { return false; };
+    return Leads(start, never, [&](Node& node) {
+      if (first_node_ == first_of_stage_)
+        return TakesData(node) || node.sequence_nr() < first_node_;
+      return node.sequence_nr() < first_node_ &&
+             (node.num_inputs() != 1 ||
+              !node.input_metadata(0).shape_as_dim_vector().empty() ||
+              TakesBatch(node, never));
+    });
   }
 
   // Looks no further than the loss function, or than a model's last layer.
@@ -390,6 +399,7 @@ class Reader {
     const int64_t reduction = ReductionOf(node);
     below.joins_rows |= reduction != at::Reduction::None && JoinsRows(node) &&
                         DependsOnBatch(node);
+    below.selected |= IsOneOf(node, {"Index", "MaskedSelect"});
     below.divided |= reduction == at::Reduction::Mean || IsOneOf(node, {"Div"});
     if (auto* product = As<nodes::MulBackward0>(node)) {
       const at::Tensor factor = ConstantOf(*product);
@@ -413,10 +423,9 @@ class Reader {
   }
 
   const uint64_t first_node_;
+  const uint64_t first_of_stage_;
   const Tensors& targets_;
   LossShape shape_;
-  bool is_added_ = false;
-  bool batch_has_no_graph_ = false;
   int visited_ = 0;
   std::vector<double> sum_multipliers_;
   // The kinds of terms that there are, beside `means`.
@@ -432,18 +441,18 @@ class Reader {
 
 }  // namespace
 
-LossShape ReadLoss(const at::Tensor& loss, uint64_t first_node,
+LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
                    const Tensors& targets) {
   const c10::NoGradGuard no_grad;
-  Reader reader(first_node, targets);
+  Reader reader(first, targets);
   reader.Read(*loss.grad_fn(), {});
   return reader.Finish();
 }
 
-AddedKind ReadAddedLoss(const at::Tensor& loss, uint64_t first_node,
-                        bool inputs_have_graph) {
+bool IsPlainMean(const at::Tensor& loss, uint64_t first_of_stage) {
   const c10::NoGradGuard no_grad;
-  return Reader(first_node, {}).ReadAdded(*loss.grad_fn(), inputs_have_graph);
+  return Reader({first_of_stage, first_of_stage}, {})
+      .IsPlainMean(*loss.grad_fn());
 }
 
 }  // namespace pipeloom::internal

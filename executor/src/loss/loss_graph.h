@@ -58,26 +58,19 @@ struct LossShape {
   std::vector<double> multipliers;
 };
 
-// The loss function made the nodes from `first_node` on, from `targets`.
-LossShape ReadLoss(const at::Tensor& loss, uint64_t first_node,
+// The numbers from which a forward's nodes start.
+struct FirstNodes {
+  uint64_t of_stage;
+  uint64_t of_loss;
+};
+
+// `targets` are what the loss function was given.
+LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
                    const Tensors& targets);
 
-// How a term that a stage has added reduces its microbatch.
-enum class AddedKind {
-  // Its graph leaves that open, so it is taken to do as the loss does.
-  kUnread,
-  // A mean over part of the elements, such as those with labels.
-  kMaskedMean,
-  // Over all elements. A term of weights alone counts as one.
-  kMean,
-  kSum,
-};
-inline constexpr int kAddedKinds = 4;
-
-// The stage's forward made the nodes from `first_node` on. Throws for a term
-// that holds both a sum and a mean.
-AddedKind ReadAddedLoss(const at::Tensor& loss, uint64_t first_node,
-                        bool inputs_have_graph);
+// Whether a term that a stage has computed takes the batch only through means
+// over all of its rows. One of weights alone does so too.
+bool IsPlainMean(const at::Tensor& loss, uint64_t first_of_stage);
 
 }  // namespace pipeloom::internal
 

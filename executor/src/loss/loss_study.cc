@@ -174,7 +174,7 @@ void LossStudy::Learn(const LossShape& shape, int microbatch,
 absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen) {
   const Account::Shield shield(account_);
   absl::StatusOr<TrialResult> result =
-      trial_.Run(options_.loss, seen.loss, seen.outputs, seen.reaches.all > 0);
+      trial_.Run(options_.loss, seen.loss, seen.outputs);
   if (result.ok()) return result;
   return AskForReduction(
       absl::StrCat("no graph shows that, and on twice the rows it fails (",
@@ -236,8 +236,8 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
                                         const Call& call) {
   const int microbatch = seen.microbatch;
   const bool is_guess = weigher_.is_guess();
-  LossShape shape =
-      ReadLoss(seen.loss, seen.first_node, call.microbatch(microbatch).targets);
+  LossShape shape = ReadLoss(seen.loss, seen.first_nodes,
+                             call.microbatch(microbatch).targets);
   if (shape.kind == LossShape::Kind::kUnsure) {
     return AskForReduction(
         "it is neither a mean nor plainly a sum over its microbatch");

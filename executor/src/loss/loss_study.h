@@ -25,8 +25,7 @@ struct LossCall {
   int microbatch;
   const at::Tensor& loss;
   const Tensors& outputs;
-  // It made the nodes from this one on.
-  uint64_t first_node;
+  FirstNodes first_nodes;
   // Those of the backwards that it ran by itself.
   Account::Reaches reaches;
 };

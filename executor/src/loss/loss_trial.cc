@@ -85,21 +85,20 @@ at::Tensor LossTrial::LossOfBoth(const LossFunction& function,
 
 absl::StatusOr<TrialResult> LossTrial::Run(const LossFunction& function,
                                            const at::Tensor& loss,
-                                           const Tensors& outputs,
-                                           bool runs_backward) {
+                                           const Tensors& outputs) {
   const StageContext& context = *CurrentStageContext();
   Piece piece = {context.microbatch, outputs, *context.batch,
                  loss.detach().reshape({})};
   for (at::Tensor& output : piece.outputs) {
     if (!output.defined()) continue;
     // Without a graph it may be a buffer that the next forward fills again.
-    output = output.requires_grad()
-                 ? output.detach().set_requires_grad(runs_backward)
-                 : output.clone();
+    output = output.requires_grad() ? output.detach().set_requires_grad(true)
+                                    : output.clone();
   }
   const Piece first = std::exchange(previous_, piece).value_or(piece);
   return Catching([&]() -> absl::StatusOr<TrialResult> {
-    const c10::AutoGradMode grad_mode(runs_backward);
+    // It may take gradients of its own.
+    const c10::AutoGradMode grad_mode(context.training);
     const at::Tensor both = LossOfBoth(function, first, piece).detach();
     return TrialResult{
         .first = first.microbatch,

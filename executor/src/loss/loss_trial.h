@@ -35,10 +35,10 @@ class LossTrial {
 
   // `function` has just given `loss` for `outputs`, in the running forward.
   // This calls it on that microbatch behind the last one tried, or behind
-  // itself. It gets a graph to run only if it `runs_backward`.
+  // itself.
   absl::StatusOr<TrialResult> Run(const LossFunction& function,
                                   const at::Tensor& loss,
-                                  const Tensors& outputs, bool runs_backward);
+                                  const Tensors& outputs);
   void Clear() { previous_.reset(); }
 
  private:

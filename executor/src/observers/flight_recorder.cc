@@ -60,14 +60,16 @@ void DescribePayload(absl::Span<const at::Tensor> tensors, Slot& slot) {
 
 }  // namespace
 
+std::string FlightRecorder::FolderOf(const FlightRecorderOptions& settings) {
+  const char* variable = std::getenv("PIPELOOM_FLIGHT_RECORD");
+  return settings.folder.empty() && variable != nullptr ? variable
+                                                        : settings.folder;
+}
+
 absl::StatusOr<std::unique_ptr<FlightRecorder>> FlightRecorder::Attach(
     const ExecutorOptions& options, const Plan& plan, Hooks& hooks) {
   const FlightRecorderOptions& settings = options.flight_recorder;
-  std::string folder = settings.folder;
-  if (const char* variable = std::getenv("PIPELOOM_FLIGHT_RECORD");
-      folder.empty() && variable != nullptr) {
-    folder = variable;
-  }
+  const std::string folder = FolderOf(settings);
   if (folder.empty()) return nullptr;
   // A step has about half as many entries as its Plan has steps.
   const int capacity = static_cast<int>(

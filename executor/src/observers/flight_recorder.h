@@ -25,6 +25,8 @@ namespace pipeloom::internal {
 
 class FlightRecorder {
  public:
+  // Empty if the recorder is off.
+  static std::string FolderOf(const FlightRecorderOptions& settings);
   // Returns null if the recorder is off. No hook may run once it is destroyed.
   static absl::StatusOr<std::unique_ptr<FlightRecorder>> Attach(
       const ExecutorOptions& options, const Plan& plan, Hooks& hooks);

@@ -29,6 +29,10 @@ absl::StatusOr<Trace> Tracer::Gather() {
 
 absl::Status Tracer::Write(std::string_view path) {
   PIPELOOM_ASSIGN_OR_RETURN(const Trace trace, Gather());
+  if (trace.spans.empty()) {
+    return absl::FailedPreconditionError(
+        "no training step has been traced, so there is nothing to write");
+  }
   return internal::WriteOnce(executor_, path, TraceToJson(trace));
 }
 

@@ -86,6 +86,7 @@ absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
                                         call.options.weight * DivisorOf(call)
                                   : 1);
   if (!call.training) return absl::OkStatus();
+  has_new_weights_ |= standing.weights_changed;
   if (standing.weights_changed && !agreement_.tied.empty())
     PIPELOOM_RETURN_IF_ERROR(GreetTies(stages_, options_, streams_));
   PIPELOOM_RETURN_IF_ERROR(replicas_.Open(call));
@@ -164,7 +165,8 @@ absl::Status Interpreter::EndCall(Call& call) {
   if (call.training) collectives_.EndStep(call);
   PIPELOOM_RETURN_IF_ERROR(meetings_.Close(call, side_inputs_reached_));
   audit_.Submit();
-  if (!call.training || std::exchange(has_trained_, true))
+  has_trained_ |= call.training;
+  if (!call.training || !std::exchange(has_new_weights_, false))
     return absl::OkStatus();
   if (options_.check_ties && schedule_.num_stages() > 1) {
     PIPELOOM_RETURN_IF_ERROR(

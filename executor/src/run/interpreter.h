@@ -98,6 +98,8 @@ class Interpreter {
   // Of the listed weights, in the latest training step.
   uint64_t weights_digest_;
   bool has_trained_ = false;
+  // Some rank has weights that have not been through a step.
+  bool has_new_weights_ = true;
 
   // The rest is of one call.
   std::vector<std::function<void()>> joins_;

@@ -23,8 +23,9 @@ const at::Tensor& StageContext::side(std::string_view name) const {
       "\"; it has", known.empty() ? " none" : known));
 }
 
-void StageContext::AddLoss(const at::Tensor& loss) const {
-  if (extras != nullptr) extras->AddLoss(loss, training);
+void StageContext::AddLoss(const at::Tensor& loss,
+                           AddedReduction reduction) const {
+  if (extras != nullptr) extras->AddLoss(loss, reduction, training);
 }
 
 void StageContext::Report(std::string_view name, const at::Tensor& value,

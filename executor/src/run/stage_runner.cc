@@ -204,11 +204,8 @@ Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
   Extras& extras = *context.extras;
   if (activation.has_loss_in) extras.loss = PopBack(inputs);
   activation.output_labels.clear();
-  if (env_.options.reduction == Reduction::kAuto) {
-    extras.kinds = &added_kinds_;
-    added_kinds_.BeginForward(!is_first() &&
-                              std::ranges::any_of(inputs, NeedsGradient));
-  }
+  extras.first_node = at::sequence_number::peek();
+  extras.has_reduction = env_.options.reduction != Reduction::kAuto;
   Tensors outputs = stage_.forward(inputs, context);
   for (at::Tensor& output : outputs) {
     const auto is_output = [&](const at::Tensor& input) {
@@ -315,9 +312,13 @@ absl::Status StageRunner::RunLoss(Activation& activation,
   }
   const int microbatch = context.microbatch;
   PIPELOOM_RETURN_IF_ERROR(env_.weigher.Admit(tensors, call));
-  PIPELOOM_RETURN_IF_ERROR(env_.study.Observe(
-      {microbatch, to_read, tensors, first_node, env_.account.TakeReaches()},
-      call));
+  PIPELOOM_RETURN_IF_ERROR(
+      env_.study.Observe({microbatch,
+                          to_read,
+                          tensors,
+                          {activation.extras.first_node, first_node},
+                          env_.account.TakeReaches()},
+                         call));
   if (loss.dim() != 0) loss = loss.reshape({});
   const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);
   activation.has_terms_apart = terms.size() > 1;

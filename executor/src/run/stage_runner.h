@@ -119,7 +119,6 @@ class StageRunner {
   const Stage& stage_;
   const StageEnvironment& env_;
   std::vector<Activation> activations_;
-  AddedKinds added_kinds_;
   Replay::Memory replay_memory_;
   // The B and W actions of this step so far.
   int weight_passes_ = 0;

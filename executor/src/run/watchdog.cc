@@ -211,10 +211,13 @@ absl::Status Watchdog::CheckProgress() {
       activity_.empty() ? "the end of a step" : activity_;
   return flight::WithCause(
       absl::DeadlineExceededError(absl::StrFormat(
-          "rank %d timed out: %s made no progress for %g s, at %s",
+          "rank %d timed out: %s made no progress for %g s, at %s%s",
           options_.rank, on_device ? "its device" : "it",
           static_cast<double>(limit.count()) / 1000,
-          place != nullptr ? DescribePlace(*place) : activity)),
+          place != nullptr ? DescribePlace(*place) : activity,
+          options_.records.empty()
+              ? ""
+              : "; to see why, run: pipeloom diagnose " + options_.records)),
       flight::kNamesRank);
 }
 

@@ -39,6 +39,8 @@ class Watchdog {
     std::vector<std::shared_ptr<Transport>> transports;
     std::chrono::milliseconds timeout;
     std::chrono::milliseconds first_timeout;
+    // The flight records' folder, if there are any.
+    std::string records;
   };
 
   Watchdog(Options options, Hooks& hooks);

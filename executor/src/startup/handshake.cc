@@ -22,6 +22,7 @@
 #include "executor/src/startup/all_gather.h"
 #include "executor/src/startup/setup.h"
 #include "flight/cause.h"
+#include "pipeloom/executor/transports/world.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -135,18 +136,6 @@ Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
       Setting("check_ties", on_or_off(options.check_ties)),
       Setting("seeding", on_or_off(options.seed.has_value())),
   };
-}
-
-// As torchrun, Open MPI, MPICH or srun tells it.
-int LaunchedRanks() {
-  int most = 0;
-  for (const char* name : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
-                           "SLURM_STEP_NUM_TASKS"}) {
-    const char* text = std::getenv(name);
-    if (int ranks = 0; text != nullptr && absl::SimpleAtoi(text, &ranks))
-      most = std::max(most, ranks);
-  }
-  return most;
 }
 
 bool GroupsSpanTheJob(const ExecutorOptions& options) {

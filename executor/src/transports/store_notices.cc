@@ -2,14 +2,23 @@
 // server is stopped or cut off never returns, so all calls are made by a thread
 // for which nobody waits long.
 
+#include <unistd.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <ctime>
+#include <fstream>
 #include <mutex>
+#include <random>
 #include <thread>
 #include <utility>
+#include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "executor/src/transports/abort_notices.h"
 #include "pipeloom/executor/catch.h"
 
@@ -31,6 +40,53 @@ struct Mailbox {
   bool ended = false;
 };
 
+double SecondsOf(clockid_t clock) {
+  timespec time = {};
+  clock_gettime(clock, &time);
+  return static_cast<double>(time.tv_sec) +
+         static_cast<double>(time.tv_nsec) / 1e9;
+}
+
+// When this process started, in seconds since the Unix epoch.
+double StartOfProcess() {
+  constexpr int kFieldAfterName = 19;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  const std::vector<std::string> fields =
+      absl::StrSplit(line.substr(line.rfind(')') + 1), ' ', absl::SkipEmpty());
+  double ticks = 0;
+  if (fields.size() <= kFieldAfterName ||
+      !absl::SimpleAtod(fields[kFieldAfterName], &ticks))
+    return 0;
+  return SecondsOf(CLOCK_REALTIME) - SecondsOf(CLOCK_BOOTTIME) +
+         ticks / static_cast<double>(sysconf(_SC_CLK_TCK));
+}
+
+// Returns the first notice, which is `outgoing` if there was none. A launcher
+// may keep its store for the job's next attempt, so each notice starts with its
+// time, and one from before this process does not count.
+std::optional<std::string> Exchange(
+    c10d::Store& store, const std::string& key,
+    const std::optional<std::string>& outgoing) {
+  const auto read =
+      [](const std::string& stored) -> std::optional<std::string> {
+    const size_t space = stored.find(' ');
+    double time = 0;
+    if (!absl::SimpleAtod(stored.substr(0, space), &time) ||
+        time < StartOfProcess())
+      return std::nullopt;
+    return stored.substr(space + 1);
+  };
+  const std::string stored = store.check({key}) ? store.get_to_str(key) : "";
+  std::optional<std::string> notice = read(stored);
+  if (notice || !outgoing) return notice;
+  return read(store.compareSet(
+                  key, stored,
+                  absl::StrFormat("%.3f %s", SecondsOf(CLOCK_REALTIME),
+                                  *outgoing)))
+      .value_or(*outgoing);
+}
+
 void Serve(Mailbox& box, c10d::Store& store, const std::string& key) {
   std::unique_lock lock(box.mutex);
   for (bool reachable = true; reachable && !box.incoming;) {
@@ -43,11 +99,7 @@ void Serve(Mailbox& box, c10d::Store& store, const std::string& key) {
     std::optional<std::string> incoming;
     lock.unlock();
     reachable = Catching([&] {
-                  if (outgoing) {
-                    incoming = store.compareSet(key, "", *outgoing);
-                  } else if (store.check({key})) {
-                    incoming = store.get_to_str(key);
-                  }
+                  incoming = Exchange(store, key, outgoing);
                   return absl::OkStatus();
                 }).ok();
     lock.lock();
@@ -125,9 +177,11 @@ std::shared_ptr<AbortNotices> Overhear(std::shared_ptr<AbortNotices> pipeline) {
 }
 
 std::unique_ptr<AbortNotices> MakeStoreNotices(c10d::Store& store, int rank) {
-  // Counting this rank's transports keeps an earlier one's notice from the
+  // Counting this process's transports keeps an earlier one's notice from the
   // next.
-  const int64_t count = store.add(absl::StrCat("pipeloom/made/", rank), 1);
+  static const uint64_t program = std::random_device()();
+  const int64_t count = store.add(
+      absl::StrCat("pipeloom/made/", rank, "/", program, "/", getpid()), 1);
   // The clone has a connection of its own, so the trainer's waits don't hold
   // it.
   return std::make_unique<StoreNotices>(store.clone(),

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <limits>
 #include <optional>
@@ -48,6 +49,19 @@ absl::StatusOr<int> Number(const char* name, int least, int most) {
                       text, least, most));
 }
 
+// Kubeflow gives "localhost" as the address to its master's pod, and that pod's
+// name to all others.
+bool NamesOtherHosts() {
+  const auto is_other_than = [](const char* name, const char* usual) {
+    return !Variable(name).empty() && Variable(name) != usual;
+  };
+  return !Variable("LOCAL_WORLD_SIZE").empty() ||
+         is_other_than("PET_NNODES", "1") ||
+         is_other_than("GLOO_SOCKET_IFNAME", "lo") ||
+         (!Variable("KUBERNETES_SERVICE_HOST").empty() &&
+          Variable("HOSTNAME").ends_with("-master-0"));
+}
+
 // Left to itself, TCPStore listens on every interface. If the port is taken,
 // it either finds this process's own store there or reports the clash.
 std::optional<int> ListenOnLoopback(int port) {
@@ -69,6 +83,17 @@ std::optional<int> ListenOnLoopback(int port) {
 
 }  // namespace
 
+int LaunchedRanks() {
+  int most = 0;
+  for (const char* name :
+       {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+        "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}) {
+    if (int ranks = 0; absl::SimpleAtoi(Variable(name), &ranks))
+      most = std::max(most, ranks);
+  }
+  return most;
+}
+
 absl::StatusOr<World> WorldFromEnvironment(milliseconds timeout) {
   constexpr int kMost = std::numeric_limits<int>::max();
   World world;
@@ -81,8 +106,10 @@ absl::StatusOr<World> WorldFromEnvironment(milliseconds timeout) {
   std::string host = Variable("MASTER_ADDR");
   if (host.empty()) return NotSetError("MASTER_ADDR");
 
-  world.single_host = host == "localhost" || host == kLoopback ||
-                      Variable("LOCAL_WORLD_SIZE") == absl::StrCat(world.size);
+  const std::string here = Variable("LOCAL_WORLD_SIZE");
+  world.single_host =
+      here == absl::StrCat(world.size) || world.size == 1 ||
+      ((host == "localhost" || host == kLoopback) && !NamesOtherHosts());
   // torchrun gives this machine's name, which may not resolve.
   if (world.single_host) host = kLoopback;
 

@@ -47,11 +47,22 @@ class ActionParser {
     if (!(Take('(') ? Pair(action) : Single(action))) return false;
     if (at_ == text_.size()) return true;
     const std::string_view rest = text_.substr(at_);
-    const char* hint = rest[0] == ' '   ? "; is a comma missing?"
-                       : rest[0] == ',' ? "; several cells are quoted as one"
-                                        : "";
+    const char* hint =
+        rest[0] == ',' ? "; several cells are quoted as one" : "";
     return Fail(
         absl::StrCat(Quoted(rest), " follows ", ToString(action), hint));
+  }
+
+  size_t LengthOfFirst() {
+    Action action;
+    return (Take('(') ? Pair(action) : Single(action)) ? at_ : 0;
+  }
+
+  bool IsStageless() {
+    if (!Kind()) return false;
+    const size_t digits = at_;
+    while (AtDigit()) ++at_;
+    return at_ > digits && (at_ == text_.size() || Take(' '));
   }
 
   absl::Status status() const {
@@ -198,6 +209,16 @@ bool LooksLikeAction(std::string_view text) {
   }
   Spelling unused;
   return ActionParser(text, unused).StartsLikeAction();
+}
+
+size_t LengthOfAction(std::string_view text) {
+  Spelling unused;
+  return ActionParser(text, unused).LengthOfFirst();
+}
+
+bool LacksItsStage(std::string_view text) {
+  Spelling unused;
+  return ActionParser(text, unused).IsStageless();
 }
 
 bool FacesNeighbour(const Action& message) {

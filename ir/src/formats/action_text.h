@@ -41,6 +41,12 @@ absl::StatusOr<Action> ParseAction(std::string_view text,
 // "0F1x". A title such as "1F1B schedule" was not.
 bool LooksLikeAction(std::string_view text);
 
+// Of the action that `text` starts with, or 0.
+size_t LengthOfAction(std::string_view text);
+
+// Whether its first word is a kind and a microbatch, as "F0" is.
+bool LacksItsStage(std::string_view text);
+
 // Whether a send or a receive runs along the chain, and so needs no "@".
 bool FacesNeighbour(const Action& message);
 

@@ -24,9 +24,8 @@ using formats::StatedCosts;
 constexpr int kCostsVersion = 1;
 
 // Memory must never fall below where it was before a stage's F. It may end
-// higher, but only if the file says so, and not through a forgotten key.
-absl::Status CheckMemory(const StatedCosts& stated, const Costs& costs,
-                         const char* item, int stage) {
+// higher, if the file says so.
+absl::Status CheckMemory(const Costs& costs, const char* item, int stage) {
   // Forgives values that were rounded to six digits.
   constexpr double kRounding = 1e-5;
   const double forward = costs.memory_forward[stage];
@@ -35,41 +34,45 @@ absl::Status CheckMemory(const StatedCosts& stated, const Costs& costs,
   const double slack =
       kRounding * (std::abs(forward) + std::abs(input) + std::abs(weight));
   const double left = forward + input + weight;
-  const bool has_input = stated.contains("memory_input");
-  const bool has_weight = stated.contains("memory_weight");
-  const bool overdrawn = std::min({forward, forward + input, left}) < -slack;
-  const bool forgotten =
-      forward != 1 && !(has_input && has_weight) && left > slack;
-  if (!overdrawn && !forgotten) return absl::OkStatus();
+  if (std::min({forward, forward + input, left}) >= -slack)
+    return absl::OkStatus();
   const bool uniform = costs.memory_forward.uniform() &&
                        costs.memory_input.uniform() &&
                        costs.memory_weight.uniform();
   const std::string remedy =
       forward < 0 ? R"(make "memory_forward" 0 or more)"
-      : overdrawn && left >= -slack
+      : forward + input < -slack
           ? absl::StrFormat(R"(make "memory_input" %.10g or more)", 0 - forward)
           : absl::StrFormat(
                 R"(give "memory_input" and "memory_weight" values that sum to %.10g)",
                 0 - forward);
   return absl::InvalidArgumentError(absl::StrFormat(
-      "%s frees %s memory than it takes: \"memory_forward\" is %.10g, "
-      "\"memory_input\" %.10g%s and \"memory_weight\" %.10g%s; %s",
+      "%s frees more memory than it takes: \"memory_forward\" is %.10g, "
+      "\"memory_input\" %.10g and \"memory_weight\" %.10g; %s",
       uniform ? absl::StrCat("every ", item) : absl::StrCat(item, " ", stage),
-      overdrawn ? "more" : "less", forward, input,
-      has_input ? "" : " (the default)", weight,
-      has_weight ? "" : " (the default)", remedy));
+      forward, input, weight, remedy));
+}
+
+// Frees what F takes and `other` has left.
+PerStage Rest(const PerStage& forward, const PerStage& other, int stages) {
+  const bool uniform = forward.uniform() && other.uniform();
+  std::vector<double> rest(uniform ? 1 : stages);
+  for (int stage = 0; stage < rest.size(); ++stage)
+    rest[stage] = std::min(0.0, 0 - forward[stage] - other[stage]);
+  return uniform ? PerStage(rest[0]) : PerStage(rest);
 }
 
 absl::Status SettleMemory(const StatedCosts& stated, const char* item,
                           int stages, Costs& costs) {
-  // Forwards that keep nothing leave nothing to free.
-  if (!stated.contains("memory_input") && !stated.contains("memory_weight") &&
-      std::ranges::all_of(costs.memory_forward.values(),
-                          [](double value) { return value == 0; })) {
-    costs.memory_input = costs.memory_weight = 0.0;
+  if (!stated.contains("memory_weight")) {
+    costs.memory_weight =
+        Rest(costs.memory_forward, costs.memory_input, stages);
+  } else if (!stated.contains("memory_input")) {
+    costs.memory_input =
+        Rest(costs.memory_forward, costs.memory_weight, stages);
   }
   for (int stage = 0; stage < stages; ++stage)
-    PIPELOOM_RETURN_IF_ERROR(CheckMemory(stated, costs, item, stage));
+    PIPELOOM_RETURN_IF_ERROR(CheckMemory(costs, item, stage));
   return absl::OkStatus();
 }
 
@@ -207,9 +210,9 @@ std::string SerializeCosts(const Costs& costs) {
 
 std::string SerializeLayerCosts(const LayerCosts& layers) {
   Json json = CostsToJson(layers.costs);
-  json.update({{"version", kCostsVersion},
-               {"layers", layers.num_layers},
-               {"memory_checkpoint", CostToJson(layers.memory_checkpoint)}});
+  json.update({{"version", kCostsVersion}, {"layers", layers.num_layers}});
+  if (layers.knows_checkpoints())
+    json["memory_checkpoint"] = CostToJson(layers.memory_checkpoint);
   return DumpJson(json);
 }
 

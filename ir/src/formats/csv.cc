@@ -68,6 +68,34 @@ void InferSizes(const std::vector<std::vector<Action>>& rows, Schedule& sizes) {
   }
 }
 
+std::string ReplaceRows(const ScheduleFile& file, const Schedule& schedule) {
+  const std::string& old = file.text;
+  std::string text;
+  size_t done = 0;
+  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
+    const std::vector<ScheduleFile::Cell>& cells = file.cells[rank];
+    const size_t begin = cells.front().offset;
+    const size_t end = cells.back().offset + cells.back().length;
+    const size_t second = begin + cells.front().length;
+    const size_t separator = old.find_first_of(",;\t|", second);
+    text.append(old, done, begin - done);
+    // Of the quotes, only one before the first action stays.
+    const size_t line = old.find_last_of("\r\n", begin) + 1;
+    const bool opens =
+        std::ranges::count(old.substr(line, begin - line), '"') % 2 == 1;
+    const size_t after = old.find_first_not_of(' ', end);
+    const bool closes = after != std::string::npos && old[after] == '"';
+    const std::vector<Action>& row = schedule.rows[rank];
+    for (size_t index = 0; index < row.size(); ++index) {
+      if (index > 0) text += separator < end ? old[separator] : ',';
+      text += ToString(row[index]);
+      if (index == 0 && opens) text += '"';
+    }
+    done = closes ? after + 1 : end;
+  }
+  return text.append(old, done);
+}
+
 absl::StatusOr<std::string> WriteCsv(const Schedule& schedule) {
   if (!schedule.skips.empty()) return Refuse("skip connections");
   if (schedule.rows.empty()) return Refuse("a schedule without ranks");

@@ -18,6 +18,9 @@ void ReadCsv(ScheduleFile& file);
 // The actions must be writable.
 absl::StatusOr<std::string> WriteCsv(const Schedule& schedule);
 
+// The text of `file`, with `schedule`'s actions in place of each rank's.
+std::string ReplaceRows(const ScheduleFile& file, const Schedule& schedule);
+
 // CSV states neither the placement nor the number of microbatches, so this
 // sets them from the rows. A stage found in several rows goes to the one with
 // most of its actions, and a stage found in none to kNone.

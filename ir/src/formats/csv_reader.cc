@@ -12,6 +12,7 @@
 #include "ir/src/formats/action_text.h"
 #include "ir/src/formats/csv.h"
 #include "ir/src/formats/csv_scanner.h"
+#include "ir/src/formats/step_table.h"
 #include "pipeloom/ir/limits.h"
 #include "support/text.h"
 
@@ -21,6 +22,8 @@ namespace {
 constexpr char kCellRemedy[] =
     "a cell is a stage, a kind and a microbatch, such as 0F3 or 2SEND_B1, or "
     "is empty for an idle slot";
+
+constexpr char kOtherSeparator[] = "a separator other than a comma";
 
 // "Rank 3", "gpu_3", or a bare "3". "Rank 3: 0F0" has a `rest`.
 struct Label {
@@ -49,10 +52,22 @@ std::optional<Label> ParseLabel(std::string_view text) {
     label.number = label.number * 10 + (text[0] - '0');
     if (label.number > kMaxRanks) return std::nullopt;
   }
-  if (!text.empty() && !(label.worded && text[0] == ':')) return std::nullopt;
+  const bool has_colon = text.starts_with(':');
+  const bool has_space = text.starts_with(' ');
   skip(": ");
   label.rest = text;
+  if ((has_colon || !text.empty()) &&
+      !(label.worded && (has_colon || (has_space && LooksLikeAction(text))))) {
+    return std::nullopt;
+  }
   return label;
+}
+
+// Such as "2-F-0" or "fwd0".
+bool IsCode(std::string_view text) {
+  return text.find(' ') == std::string_view::npos &&
+         std::ranges::any_of(text, absl::ascii_isdigit) &&
+         std::ranges::any_of(text, absl::ascii_isalpha);
 }
 
 // The backward that `action` is or holds, if any.
@@ -66,7 +81,9 @@ class CsvReader {
       : file_(file), rows_(file.schedule.rows), scanner_(file.text) {}
 
   void Run() {
-    while (!scanner_.done() && !stopped_) {
+    const std::optional<StepTable> table = FindStepTable(file_.text);
+    if (table) ReadTable(*table);
+    while (!table && !scanner_.done() && !stopped_) {
       if (!SkipIfNoRank()) ReadRank();
     }
     if (file_.errors.empty() && actions_ == 0) {
@@ -112,13 +129,38 @@ class CsvReader {
       file_.liberties.push_back({std::string(what), SpanOf(at)});
   }
 
-  // Passes over the next line if no cell of it looks like an action.
+  // For what is no part of the schedule, and would be lost with the file.
+  void AllowRemark(std::string_view at, std::string_view what) {
+    file_.has_remarks = true;
+    Allow(at, what);
+  }
+
+  void ReadTable(const StepTable& table) {
+    AllowRemark(table.header, "a table with a column for each rank");
+    file_.is_table = true;
+    if (table.columns.size() > kMaxRanks)
+      return StopAtLimit(table.header, kMaxRanks, "ranks");
+    if (!table.stray.empty()) {
+      return Fail(
+          table.stray, Quoted(table.stray) + " is out of place in the table",
+          "give one table, with its lines and spaces as they were logged");
+    }
+    for (const std::vector<std::string_view>& column : table.columns) {
+      for (const std::string_view cell : column) {
+        if (!stopped_) ReadAction({.text = cell});
+      }
+      rows_.push_back(std::exchange(row_, {}));
+      file_.cells.push_back(std::exchange(cells_, {}));
+    }
+  }
+
+  // Passes over the next line unless it looks like a rank's.
   bool SkipIfNoRank() {
     CsvScanner ahead = scanner_;
     CsvCell cell;
     std::string_view first =
         std::string_view(file_.text).substr(ahead.offset(), 0);
-    int filled = 0, labels = 0;
+    int filled = 0, labels = 0, codes = 0, stageless = 0;
     do {
       cell = ahead.Next();
       if (cell.text.empty()) continue;
@@ -129,16 +171,26 @@ class CsvReader {
       if (text.starts_with('"') || text.starts_with('\''))
         text.remove_prefix(1);
       if (LooksLikeAction(text)) return false;
+      codes += !label && IsCode(text);
+      stageless += LacksItsStage(text);
     } while (!cell.ends_line());
+    if (stageless > 1) return false;
+    const std::optional<Label> lead = ParseLabel(first);
+    if (!rows_.empty() &&
+        (stageless > 0 || (codes > 1 && 2 * codes >= filled) ||
+         (lead && lead->worded && (filled > 1 || !lead->rest.empty())))) {
+      return false;
+    }
     // Among labelled rows, a label alone is a rank with nothing to do.
     if (filled == 1 && labels == 1 && first_label_) return false;
 
     scanner_ = ahead;
     if (filled == 0) {
-      Allow(first, cell.ending == '#' ? "a comment" : "a blank row");
+      cell.ending == '#' ? AllowRemark(first, "a comment")
+                         : Allow(first, "a blank row");
       return true;
     }
-    Allow(first, "a title or header row");
+    AllowRemark(first, "a title or header row");
     if (labels > 1 && rows_.empty()) {
       Fail(first, "this header gives each rank a column",
            "transpose the table: a schedule has a row for each rank");
@@ -162,10 +214,9 @@ class CsvReader {
       cell = scanner_.Next();
       if (cell.odd_padding)
         Allow(cell.text, "a space before a quote, or an invisible character");
-      if (cell.ending != ',' && cell.ending != '\n') {
-        Allow(cell.text, cell.ending == '#' ? "a comment"
-                                            : "a separator other than a comma");
-      }
+      if (cell.ending == '#') AllowRemark(cell.text, "a comment");
+      if (cell.ending != ',' && !cell.ends_line())
+        Allow(cell.text, kOtherSeparator);
       if (cell.text.empty()) {
         if (!idle_slot_) idle_slot_ = cell.text;
         continue;
@@ -175,7 +226,7 @@ class CsvReader {
           return StopAtLimit(cell.text, kMaxRanks, "ranks");
         TakeLabel(cell);
       }
-      if (!cell.text.empty()) ReadAction(cell);
+      if (!cell.text.empty()) ReadCell(cell);
     } while (!cell.ends_line() && !stopped_);
     rows_.push_back(row_);
     file_.cells.push_back(cells_);
@@ -188,7 +239,7 @@ class CsvReader {
     if (!label) return;
     if (rank == 0) first_label_ = label->number == 1 ? 1 : 0;
     if (!label->worded && !first_label_) return;
-    Allow(cell.text, "a column of rank labels");
+    AllowRemark(cell.text, "a column of rank labels");
     if (label->number != rank + first_label_.value_or(0)) {
       Fail(cell.text,
            absl::StrFormat("the label %s is on row %d of the schedule, which "
@@ -197,6 +248,21 @@ class CsvReader {
            "give each rank one row, in order, or correct the label");
     }
     cell.text = label->rest;
+  }
+
+  // Spaces alone may stand between actions.
+  void ReadCell(CsvCell cell) {
+    while (!cell.broken_quote && !stopped_ &&
+           cell.text.find(' ') != std::string_view::npos) {
+      const size_t length = LengthOfAction(cell.text);
+      const size_t next = cell.text.find_first_not_of(' ', length);
+      if (length == 0 || next == length || next == std::string_view::npos)
+        break;
+      Allow(cell.text, kOtherSeparator);
+      ReadAction({.text = cell.text.substr(0, length)});
+      cell.text.remove_prefix(next);
+    }
+    if (!stopped_) ReadAction(cell);
   }
 
   void ReadAction(const CsvCell& cell) {

@@ -1,5 +1,6 @@
 #include "pipeloom/ir/plan_io.h"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -66,6 +67,69 @@ absl::Status StoreStep(const PlanStep& step, stored::Step& stored) {
       absl::StrCat(stored.action(), " is malformed, and would not read back"));
 }
 
+// In the layout of protobuf's own writer, which is far slower.
+void AppendJson(const stored::Step& step, std::string& out) {
+  constexpr char kNext[] = ",\n     \"";
+  absl::StrAppend(&out, "\n    {\n     \"kind\": \"",
+                  stored::Step::Kind_Name(step.kind()), "\"", kNext,
+                  "stream\": \"", stored::Step::Stream_Name(step.stream()),
+                  "\"");
+  if (step.group_continues())
+    absl::StrAppend(&out, kNext, "group_continues\": true");
+  if (step.has_index()) absl::StrAppend(&out, kNext, "index\": ", step.index());
+  if (!step.action().empty())
+    absl::StrAppend(&out, kNext, "action\": \"", step.action(), "\"");
+  if (step.queue() != 0)
+    absl::StrAppend(&out, kNext, "queue\": ", step.queue());
+  out += "\n    }";
+}
+
+absl::Status StreamJson(const stored::Plan& head, const Plan& plan,
+                        const ByteSink& sink) {
+  constexpr size_t kPieceBytes = 1 << 20;
+  PIPELOOM_ASSIGN_OR_RETURN(std::string out, formats::EncodeJson(head));
+  out.resize(out.rfind("\n}"));
+  out += ",\n \"ranks\": [";
+  stored::Step stored;
+  for (const RankPlan& rank : plan.ranks) {
+    absl::StrAppend(&out, &rank == plan.ranks.data() ? "" : ",", "\n  {");
+    if (rank.num_events != 0 || rank.num_slots != 0 || !rank.steps.empty()) {
+      absl::StrAppend(&out, "\n   \"num_events\": ", rank.num_events,
+                      ",\n   \"num_slots\": ", rank.num_slots,
+                      ",\n   \"steps\": [");
+      for (const PlanStep& step : rank.steps) {
+        stored.Clear();
+        PIPELOOM_RETURN_IF_ERROR(StoreStep(step, stored));
+        if (&step != rank.steps.data()) out += ',';
+        AppendJson(stored, out);
+        if (out.size() < kPieceBytes) continue;
+        PIPELOOM_RETURN_IF_ERROR(sink(out));
+        out.clear();
+      }
+      out += "\n   ]\n  ";
+    }
+    out += '}';
+  }
+  return sink(out + "\n ]\n}\n");
+}
+
+// Messages that follow each other read as one.
+absl::Status StreamBinary(stored::Plan part, const Plan& plan,
+                          const ByteSink& sink) {
+  for (int rank = 0;; ++rank) {
+    PIPELOOM_ASSIGN_OR_RETURN(const std::string bytes,
+                              formats::EncodeBinary(part));
+    PIPELOOM_RETURN_IF_ERROR(sink(bytes));
+    if (rank == plan.num_ranks()) return absl::OkStatus();
+    part.Clear();
+    stored::RankPlan& to = *part.add_ranks();
+    to.set_num_events(plan.ranks[rank].num_events);
+    to.set_num_slots(plan.ranks[rank].num_slots);
+    for (const PlanStep& step : plan.ranks[rank].steps)
+      PIPELOOM_RETURN_IF_ERROR(StoreStep(step, *to.add_steps()));
+  }
+}
+
 absl::Status Decode(std::string_view bytes, stored::Plan& stored) {
   std::optional<Diagnostic> fault;
   std::string place;
@@ -122,6 +186,17 @@ absl::StatusOr<Plan> ReadPlan(std::string_view path) {
 }
 
 absl::StatusOr<std::string> SerializePlan(const Plan& plan, PlanFormat format) {
+  std::string bytes;
+  PIPELOOM_RETURN_IF_ERROR(
+      StreamPlan(plan, format, [&](std::string_view piece) {
+        bytes += piece;
+        return absl::OkStatus();
+      }));
+  return bytes;
+}
+
+absl::Status StreamPlan(const Plan& plan, PlanFormat format,
+                        const ByteSink& sink) {
   stored::Plan stored;
   formats::StoreLayout(plan, kPlanFormat, stored);
   stored.set_sends_shapes(plan.sends_shapes);
@@ -131,18 +206,13 @@ absl::StatusOr<std::string> SerializePlan(const Plan& plan, PlanFormat format) {
     if (collective.subject != kNone) to.set_subject(collective.subject);
     for (int rank : collective.ranks) to.add_ranks(rank);
   }
+  // Without queues, earlier releases can read the file too.
   for (const RankPlan& rank : plan.ranks) {
-    stored::RankPlan& to = *stored.add_ranks();
-    to.set_num_events(rank.num_events);
-    to.set_num_slots(rank.num_slots);
-    for (const PlanStep& step : rank.steps) {
-      PIPELOOM_RETURN_IF_ERROR(StoreStep(step, *to.add_steps()));
-      // Without queues, earlier releases can read the file too.
-      if (step.queue != 0) stored.set_version(2);
-    }
+    if (std::ranges::any_of(rank.steps, &PlanStep::queue))
+      stored.set_version(2);
   }
-  return format == PlanFormat::kJson ? formats::EncodeJson(stored)
-                                     : formats::EncodeBinary(stored);
+  return format == PlanFormat::kJson ? StreamJson(stored, plan, sink)
+                                     : StreamBinary(stored, plan, sink);
 }
 
 }  // namespace pipeloom

@@ -94,6 +94,20 @@ void Finish(std::optional<Diagnostic> fault, const stored::Schedule& stored,
 
 }  // namespace
 
+bool IsStoredBinary(std::string_view bytes) {
+  // Field 1 is a string that begins so. Other writers may put it anywhere.
+  const size_t name = bytes.find("pipeloom.");
+  if (name == std::string_view::npos) return false;
+  if (name == 2 && bytes[0] == '\x0A' && bytes[1] < ' ' &&
+      bytes.substr(2).find('\x10') == static_cast<size_t>(bytes[1])) {
+    return true;
+  }
+  stored::Header header;
+  return bytes.size() <= kMaxFileBytes &&
+         header.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) &&
+         header.format().starts_with("pipeloom.");
+}
+
 void ReadBinarySchedule(std::string_view bytes, ScheduleFile& file) {
   stored::Schedule stored;
   Finish(DecodeBinary(bytes, kScheduleFormat, stored), stored, file);

@@ -11,13 +11,8 @@
 
 namespace pipeloom::formats {
 
-// Whether `bytes` start as a binary file of ours does: with field 1, a string
-// that begins "pipeloom.".
-inline bool IsStoredBinary(std::string_view bytes) {
-  return bytes.size() > 2 && bytes[0] == '\x0A' && bytes[1] < ' ' &&
-         bytes.substr(2).starts_with("pipeloom.") &&
-         bytes.substr(2).find('\x10') == static_cast<size_t>(bytes[1]);
-}
+// Whether `bytes` are a binary file of ours, or the start of one.
+bool IsStoredBinary(std::string_view bytes);
 
 void ReadBinarySchedule(std::string_view bytes, ScheduleFile& file);
 // Fills in `file` from its `text`.

@@ -29,6 +29,9 @@ struct ScheduleFile {
   DiagnosticList errors;
   std::vector<Diagnostic> warnings;  // And notes, to show if it is invalid.
   std::vector<Liberty> liberties;
+  // It holds comments, titles or labels; it has a column for each rank.
+  bool has_remarks = false;
+  bool is_table = false;
 
   ScheduleFormat format = ScheduleFormat::kCsv;
   // In UTF-8. Empty for the binary format.

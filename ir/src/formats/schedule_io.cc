@@ -1,5 +1,6 @@
 #include "pipeloom/ir/schedule_io.h"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -72,6 +73,26 @@ absl::StatusOr<Schedule> ReadSchedule(std::string_view path,
     }
   }
   return TakeSchedule(std::move(file), name);
+}
+
+absl::StatusOr<std::string> RewriteSchedule(std::string old,
+                                            std::string bytes) {
+  const ScheduleFile before = ParseScheduleFile(std::move(old), 1);
+  const ScheduleFile after = ParseScheduleFile(bytes, 1);
+  if (!after.errors.empty()) {
+    return absl::InvalidArgumentError(
+        "a picture would replace the schedule that it shows");
+  }
+  if (!before.has_remarks) return bytes;
+  if (before.is_table || after.format != ScheduleFormat::kCsv ||
+      before.cells.size() != after.cells.size() ||
+      std::ranges::any_of(before.cells,
+                          [](auto& row) { return row.empty(); })) {
+    return absl::InvalidArgumentError(
+        "the comments, titles or labels in it would be lost; write another "
+        "file");
+  }
+  return formats::ReplaceRows(before, after.schedule);
 }
 
 absl::StatusOr<std::string> SerializeSchedule(const Schedule& schedule,

@@ -73,7 +73,8 @@ std::optional<Diagnostic> DecodeBinary(std::string_view bytes,
 std::optional<Diagnostic> DecodeJson(const std::string& text,
                                      StoredFormat format,
                                      pb::Message& message) {
-  if (const std::optional<JsonFault> fault = FindJsonFault(text)) {
+  if (const std::optional<JsonFault> fault =
+          FindJsonFault(text, /*in_any_case=*/true)) {
     Diagnostic diagnostic = Syntax(fault->message);
     if (fault->offset) diagnostic.span = TextSpan{*fault->offset, 1};
     return diagnostic;

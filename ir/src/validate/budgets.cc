@@ -122,7 +122,8 @@ void CheckExpectations(const Schedule& schedule, const ExpectedSize& expect,
 void CheckBudgets(const Schedule& schedule, const ValidateOptions& options,
                   DiagnosticList& errors) {
   if (!options.max_memory && !options.max_bubble) return;
-  const absl::StatusOr<Timeline> timeline = Simulate(schedule, options.costs);
+  const absl::StatusOr<Timeline> timeline =
+      Simulate(schedule, options.costs, options.queues);
   if (!timeline.ok()) return;
   if (options.max_bubble &&
       Exceeds(timeline->bubble - 1e-12, *options.max_bubble)) {

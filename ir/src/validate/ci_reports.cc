@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstdint>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -13,12 +14,34 @@ namespace pipeloom::validation {
 namespace {
 
 std::string CommandData(const std::string& text) {
-  return absl::StrReplaceAll(text,
-                             {{"%", "%25"}, {"\r", "%0D"}, {"\n", "%0A"}});
+  return Printable(
+      absl::StrReplaceAll(text, {{"%", "%25"}, {"\r", "%0D"}, {"\n", "%0A"}}));
 }
 
 std::string CommandProperty(const std::string& text) {
   return absl::StrReplaceAll(CommandData(text), {{":", "%3A"}, {",", "%2C"}});
+}
+
+std::string Annotation(const Validation& result,
+                       const LocatedDiagnostic& finding) {
+  const Diagnostic& diagnostic = finding.diagnostic;
+  const Location& at = finding.location;
+  std::string text = absl::StrCat("::",
+                                  diagnostic.severity == Severity::kNote
+                                      ? "notice"
+                                      : ToString(diagnostic.severity),
+                                  " ");
+  if (!result.file.empty())
+    absl::StrAppend(&text, "file=", CommandProperty(result.file), ",");
+  if (!result.file.empty() && at.line > 0) {
+    absl::StrAppendFormat(&text, "line=%d,col=%d,endColumn=%d,", at.line,
+                          at.column, at.column + at.width - 1);
+  }
+  // The log shows only the message, so it names the place too.
+  return absl::StrCat(
+      text, "title=", ToString(diagnostic.code),
+      "::", CommandData(PlaceName(result, at) + ": " + FullMessage(diagnostic)),
+      "\n");
 }
 
 int CountOf(absl::Span<const Validation> results, Verdict verdict) {
@@ -27,32 +50,21 @@ int CountOf(absl::Span<const Validation> results, Verdict verdict) {
 
 }  // namespace
 
+// A runner shows only the first ten errors of a step, so the files take turns.
 std::string GitHubReport(absl::Span<const Validation> results) {
   std::string text;
-  for (const Validation& result : results) {
-    for (const LocatedDiagnostic& finding : result.findings) {
-      const Diagnostic& diagnostic = finding.diagnostic;
-      const Location& at = finding.location;
-      absl::StrAppend(&text, "::",
-                      diagnostic.severity == Severity::kNote
-                          ? "notice"
-                          : ToString(diagnostic.severity),
-                      " ");
-      if (result.is_file)
-        absl::StrAppend(&text, "file=", CommandProperty(result.source), ",");
-      if (result.is_file && at.line > 0) {
-        absl::StrAppendFormat(&text, "line=%d,col=%d,endColumn=%d,", at.line,
-                              at.column, at.column + at.width - 1);
-      }
-      // The log shows only the message, so it names the place too.
-      absl::StrAppend(
-          &text, "title=", ToString(diagnostic.code), "::",
-          CommandData(PlaceName(result, at) + ": " + FullMessage(diagnostic)),
-          "\n");
+  size_t most = 0;
+  for (const Validation& result : results)
+    most = std::max(most, result.findings.size());
+  for (size_t turn = 0; turn < most; ++turn) {
+    for (const Validation& result : results) {
+      if (turn < result.findings.size())
+        text += Annotation(result, result.findings[turn]);
     }
-    if (result.omitted > 0)
-      absl::StrAppend(&text, "and ", result.omitted, " more error(s)\n");
   }
+  int64_t omitted = 0;
+  for (const Validation& result : results) omitted += result.omitted;
+  if (omitted > 0) absl::StrAppend(&text, "and ", omitted, " more error(s)\n");
   // Outside a command, a name could itself be taken for one.
   absl::StrAppendFormat(&text, "%d of %d schedule(s) valid\n",
                         CountOf(results, Verdict::kValid), results.size());

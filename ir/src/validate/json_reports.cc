@@ -1,20 +1,13 @@
 #include <nlohmann/json.hpp>
-#include <set>
 #include <string>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
 #include "ir/src/validate/reports.h"
 
 namespace pipeloom::validation {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-std::string Dump(const Json& json) {
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
-}
 
 // Every key is always there, and null where it is not known.
 Json WithLocation(Json object, const Location& location) {
@@ -46,46 +39,6 @@ Json ToJson(const LocatedDiagnostic& finding) {
   return json;
 }
 
-std::string ToUri(const std::string& path) {
-  std::string uri = path.starts_with('/') ? "file://" : "";
-  for (const unsigned char c : path) {
-    if (absl::ascii_isalnum(c) || c == '/' || c == '.' || c == '-' ||
-        c == '_') {
-      uri += static_cast<char>(c);
-    } else {
-      absl::StrAppendFormat(&uri, "%%%02X", c);
-    }
-  }
-  return uri;
-}
-
-Json SarifLocation(const Validation& result, const Location& location) {
-  Json json;
-  if (!result.is_file) {
-    json["logicalLocations"][0]["name"] = PlaceName(result, location);
-    return json;
-  }
-  Json& physical = json["physicalLocation"];
-  physical["artifactLocation"]["uri"] = ToUri(result.source);
-  if (location.line > 0) {
-    physical["region"] = {{"startLine", location.line},
-                          {"startColumn", location.column},
-                          {"endColumn", location.column + location.width}};
-  }
-  return json;
-}
-
-// SARIF reads braces as placeholders and square brackets as links.
-Json SarifMessage(const std::string& message) {
-  std::string text;
-  for (char c : message) {
-    if (c == '{' || c == '}') text += c;
-    if (c == '[' || c == ']') text += '\\';
-    text += c;
-  }
-  return {{"text", text}};
-}
-
 }  // namespace
 
 std::string JsonReport(absl::Span<const Validation> results) {
@@ -110,45 +63,6 @@ std::string JsonReport(absl::Span<const Validation> results) {
     list.push_back(std::move(json));
   }
   return Dump({{"results", std::move(list)}});
-}
-
-std::string SarifReport(absl::Span<const Validation> results) {
-  Json list = Json::array();
-  std::set<std::string> codes;
-  for (const Validation& result : results) {
-    for (const LocatedDiagnostic& finding : result.findings) {
-      const Diagnostic& diagnostic = finding.diagnostic;
-      codes.insert(ToString(diagnostic.code));
-      Json json = {{"ruleId", ToString(diagnostic.code)},
-                   {"level", ToString(diagnostic.severity)},
-                   {"message", SarifMessage(FullMessage(diagnostic))}};
-      json["locations"][0] = SarifLocation(result, finding.location);
-      for (int i = 0; i < finding.notes.size(); ++i) {
-        if (finding.notes[i].ref.rank == kNone) continue;
-        Json related = SarifLocation(result, finding.notes[i]);
-        related["id"] = i;
-        related["message"] = SarifMessage(diagnostic.notes[i].message);
-        json["relatedLocations"].push_back(std::move(related));
-      }
-      list.push_back(std::move(json));
-    }
-  }
-  Json run;
-  Json& driver = run["tool"]["driver"];
-  driver = {{"name", "pipeloom"},
-            {"version", PIPELOOM_VERSION},
-            {"rules", Json::array()}};
-  for (const std::string& code : codes) {
-    driver["rules"].push_back(
-        {{"id", code},
-         {"shortDescription", SarifMessage("Pipeline schedule: " + code)}});
-  }
-  run["columnKind"] = "unicodeCodePoints";
-  run["results"] = std::move(list);
-  Json log = {{"$schema", "https://json.schemastore.org/sarif-2.1.0.json"},
-              {"version", "2.1.0"}};
-  log["runs"][0] = std::move(run);
-  return Dump(log);
 }
 
 }  // namespace pipeloom::validation

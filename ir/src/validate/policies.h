@@ -21,8 +21,7 @@ void CheckBudgets(const Schedule& schedule, const ValidateOptions& options,
 // What PyTorch's _load_csv() would reject or misread in the way that `file` is
 // written, and what its runtime would in the schedule itself.
 void CheckPyTorchFile(const ScheduleFile& file, DiagnosticList& errors);
-void CheckPyTorchSchedule(const Schedule& schedule, DiagnosticList& errors,
-                          std::vector<Diagnostic>& warnings);
+void CheckPyTorchSchedule(const Schedule& schedule, DiagnosticList& errors);
 
 }  // namespace pipeloom::validation
 

@@ -1,5 +1,7 @@
 // The rules here follow torch/distributed/pipelining/schedules.py of 2.14.
 
+#include <algorithm>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -12,6 +14,10 @@ namespace {
 
 constexpr char kRewrite[] =
     "`pipeloom print FILE -o clean.csv` writes it as PyTorch reads it";
+
+constexpr char kComplete[] =
+    "`pipeloom print FILE --runtime pytorch -o torch.csv` writes all that "
+    "PyTorch needs";
 
 void Refuse(DiagnosticList& errors, std::string message, std::string remedy,
             ActionRef at = {}, std::vector<Note> notes = {}) {
@@ -53,47 +59,63 @@ void CheckLossOrder(const Schedule& schedule, DiagnosticList& errors) {
   }
 }
 
-void CheckSharding(const Schedule& schedule, DiagnosticList& errors,
-                   std::vector<Diagnostic>& warnings) {
-  const bool messages = HasMessages(schedule);
-  std::vector<bool> reduced(schedule.placement.size());
-  bool any = false;
-  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
-    for (int index = 0; index < schedule.rows[rank].size(); ++index) {
-      const Action& action = schedule.rows[rank][index];
-      if (!IsSharding(action.kind)) continue;
-      any = true;
-      if (!messages && schedule.num_ranks() > 1) {
-        return Refuse(
-            errors,
-            "PyTorch takes " + ToString(action) +
-                " only in a file that also holds its messages",
-            "add them with `pipeloom print FILE --comms`, or remove the "
-            "sharding actions",
-            {rank, index});
-      }
-      if (action.kind == ActionKind::kReduceGrad && action.stage >= 0 &&
-          action.stage < reduced.size()) {
-        reduced[action.stage] = true;
-      }
+// What one stage's row has done so far.
+struct StageState {
+  int unshard = kNone;
+  int reduce = kNone;
+  bool is_unsharded = false;
+  bool has_computed = false;
+};
+
+// PyTorch adds the sharding actions itself only to a file of pure compute.
+void CheckSharding(const Schedule& schedule, int rank, bool messages,
+                   DiagnosticList& errors) {
+  const auto refuse = [&](const std::string& message, int index) {
+    Refuse(errors, message, kComplete, {rank, index});
+  };
+  const std::vector<Action>& row = schedule.rows[rank];
+  std::map<int, StageState> stages;
+  for (int index = 0; index < row.size(); ++index) {
+    const Action& action = row[index];
+    ForEachPart(action, [&](const Action& part) {
+      stages[part.stage].has_computed |= IsCompute(part.kind);
+    });
+    if (!IsSharding(action.kind)) continue;
+    const std::string name = ToString(action);
+    if (!messages && schedule.num_ranks() > 1)
+      return refuse("PyTorch takes " + name +
+                        " only in a file that also holds its messages",
+                    index);
+    StageState& stage = stages[action.stage];
+    if (action.kind == ActionKind::kUnshard) {
+      stage = {index, stage.reduce, /*is_unsharded=*/true};
+    } else if (action.kind == ActionKind::kReshard) {
+      if (std::exchange(stage.is_unsharded, false) && !stage.has_computed)
+        refuse("under FSDP2 PyTorch rejects " + name +
+                   ", since the stage has not computed since its UNSHARD",
+               index);
+    } else {
+      stage.reduce = index;
     }
   }
-  // PyTorch adds the sharding actions itself only to a file of pure compute.
-  if (!messages && !any) return;
-  for (int stage = 0; stage < reduced.size(); ++stage) {
-    if (reduced[stage]) continue;
-    warnings.push_back(
-        {.code = DiagnosticCode::kRuntime,
-         .severity = Severity::kWarning,
-         .message = absl::StrFormat(
-             "stage %d has no REDUCE_GRAD, so PyTorch would neither divide its "
-             "gradients by the number of microbatches nor reduce them under "
-             "FSDP",
-             stage),
-         .at = {schedule.placement[stage], kNone},
-         .remedy = "give each stage a REDUCE_GRAD after its last W or B, or "
-                   "hand PyTorch the compute alone"});
-    return;
+  for (const auto& [number, stage] : stages) {
+    if (stage.reduce == kNone) {
+      refuse(absl::StrFormat("stage %d has no REDUCE_GRAD, so PyTorch would "
+                             "neither divide its gradients by the number of "
+                             "microbatches nor reduce them under FSDP2",
+                             number),
+             kNone);
+    } else if (stage.unshard == kNone) {
+      refuse(absl::StrFormat("stage %d has no UNSHARD, and under FSDP2 PyTorch "
+                             "rejects compute on a sharded stage",
+                             number),
+             stage.reduce);
+    } else if (stage.is_unsharded) {
+      refuse(absl::StrFormat("stage %d has no closing RESHARD, so under FSDP2 "
+                             "PyTorch rejects the next step's UNSHARD",
+                             number),
+             stage.unshard);
+    }
   }
 }
 
@@ -113,8 +135,7 @@ void CheckPyTorchFile(const ScheduleFile& file, DiagnosticList& errors) {
   }
 }
 
-void CheckPyTorchSchedule(const Schedule& schedule, DiagnosticList& errors,
-                          std::vector<Diagnostic>& warnings) {
+void CheckPyTorchSchedule(const Schedule& schedule, DiagnosticList& errors) {
   if (!schedule.skips.empty()) {
     Refuse(errors, "PyTorch's schedule files cannot hold skip connections",
            "pass such tensors along the chain, through each stage between");
@@ -124,7 +145,15 @@ void CheckPyTorchSchedule(const Schedule& schedule, DiagnosticList& errors,
                   "load a training schedule there, and call its eval()");
   }
   CheckLossOrder(schedule, errors);
-  CheckSharding(schedule, errors, warnings);
+  const auto is_compute = [](const std::vector<Action>& row) {
+    return std::ranges::all_of(row, IsCompute, &Action::kind);
+  };
+  if (std::ranges::all_of(schedule.rows, is_compute)) return;
+  const bool messages = HasMessages(schedule);
+  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
+    if (!messages && is_compute(schedule.rows[rank])) continue;
+    CheckSharding(schedule, rank, messages, errors);
+  }
 }
 
 }  // namespace pipeloom::validation

@@ -3,6 +3,7 @@
 #ifndef PIPELOOM_IR_SRC_VALIDATE_REPORTS_H_
 #define PIPELOOM_IR_SRC_VALIDATE_REPORTS_H_
 
+#include <nlohmann/json.hpp>
 #include <string>
 
 #include "absl/types/span.h"
@@ -15,6 +16,12 @@ std::string PlaceName(const Validation& result, const Location& location);
 
 // The message, then a line for each note and one for the remedy.
 std::string FullMessage(const Diagnostic& diagnostic);
+
+inline std::string Dump(const nlohmann::ordered_json& json) {
+  return json.dump(2, ' ', false,
+                   nlohmann::ordered_json::error_handler_t::replace) +
+         "\n";
+}
 
 std::string JsonReport(absl::Span<const Validation> results);
 std::string SarifReport(absl::Span<const Validation> results);

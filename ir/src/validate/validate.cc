@@ -72,7 +72,7 @@ Validation Check(const Schedule& schedule, const ScheduleFile* file,
   validation::CheckBudgets(schedule, options, errors);
   if (options.runtime == Runtime::kPyTorch) {
     if (file != nullptr) validation::CheckPyTorchFile(*file, errors);
-    validation::CheckPyTorchSchedule(schedule, errors, remarks);
+    validation::CheckPyTorchSchedule(schedule, errors);
   }
   // The reader's notes only serve to explain errors.
   if (errors.empty()) {
@@ -136,7 +136,7 @@ Validation ValidateFile(std::string_view path, const ValidateOptions& options) {
   Validation result = bytes.ok()
                           ? ValidateBytes(*std::move(bytes), source, options)
                           : Unreadable(source, bytes.status());
-  result.is_file = path != "-";
+  if (path != "-") result.file = path;
   result.queues = options.queues;
   return result;
 }

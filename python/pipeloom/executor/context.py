@@ -36,9 +36,15 @@ def stage_context() -> StageContext:
     return StageContext(*extension.context())
 
 
-def add_loss(loss: torch.Tensor) -> None:
-    """Adds one number, such as a balance loss, to this microbatch's loss, from any stage."""
-    extension.add_loss(loss.full_tensor() if is_dtensor(loss) else loss)
+def add_loss(loss: torch.Tensor, reduction: Literal["loss", "mean", "sum"] | None = None) -> None:
+    """Adds one number, such as a balance loss, to this microbatch's loss, from any stage.
+
+    `reduction` says whether it is a mean over the rows or a sum, or is weighed like the loss.
+    """
+    # In the order of the C++ enumeration.
+    choices = ("loss", "mean", "sum")
+    place = 3 if reduction is None else choices.index(check_choice("reduction", reduction, choices))
+    extension.add_loss(loss.full_tensor() if is_dtensor(loss) else loss, place)
 
 
 def report(

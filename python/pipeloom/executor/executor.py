@@ -101,6 +101,7 @@ class Executor:
         self._callbacks: set[Callable[..., Any]] = set()
         self._drives_fsdp = False
         self._busy = False
+        self._observers: weakref.WeakSet[Tracer | Profiler] = weakref.WeakSet()
         self._trains = self.schedule.has_backward
 
         self._check_tied()
@@ -214,7 +215,12 @@ class Executor:
         self._open().check()
 
     def close(self) -> None:
-        """Ends the executor's threads, and leaves the process groups as they are."""
+        """Ends the executor's threads, and leaves the process groups as they are.
+
+        Its tracers and profilers end with it.
+        """
+        for observer in self._observers:
+            observer.close()
         self._native = None
 
     def __enter__(self) -> Self:
@@ -258,10 +264,14 @@ class Executor:
         return HookHandle(plain, self.register_post_hook(hook, kinds=["step"]).remove)
 
     def trace(self, *, skip_steps: int = 0, max_steps: int = 20) -> Tracer:
-        return Tracer(extension.Tracer(self._open(), skip_steps, max_steps))
+        tracer = Tracer(extension.Tracer(self._open(), skip_steps, max_steps))
+        self._observers.add(tracer)
+        return tracer
 
     def profile(self, *, skip_steps: int = 1, max_steps: int = 20) -> Profiler:
-        return Profiler(extension.Profiler(self._open(), skip_steps, max_steps))
+        profiler = Profiler(extension.Profiler(self._open(), skip_steps, max_steps))
+        self._observers.add(profiler)
+        return profiler
 
     def _open(self) -> extension.Executor:
         if self._native is None:

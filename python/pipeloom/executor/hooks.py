@@ -74,7 +74,9 @@ class _Observer(Generic[_Native]):
 
     def _open(self) -> _Native:
         if self._observer is None:
-            raise RuntimeError(f"this {type(self).__name__} is closed")
+            raise RuntimeError(
+                f"this {type(self).__name__} is closed, by itself or with its executor"
+            )
         return self._observer
 
 

@@ -8,6 +8,12 @@ import torch
 from pipeloom.executor import generators
 
 
+def frozen(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its own weights that take no gradient, which a forward may keep state in."""
+    weights = module._parameters.items()
+    return {k: w for k, w in weights if type(w) is torch.nn.Parameter and not w.requires_grad}
+
+
 class Snapshot:
     """Which tensor each buffer is, and the generators of Python and NumPy."""
 
@@ -30,7 +36,14 @@ class Snapshot:
     def replayed(self) -> Iterator[None]:
         now = Snapshot(self._modules)
         self._restore(self)
+        weights = [(*each, each[1]._version) for m in self._modules for each in frozen(m).items()]
         try:
             yield
+            for name, weight, version in weights:
+                if weight._version != version:
+                    raise RuntimeError(
+                        f"the recomputation changed the frozen weight {name!r} a second time; "
+                        "make it a buffer"
+                    )
         finally:
             now._restore(self)

@@ -12,7 +12,7 @@ from pipeloom.executor.boundary import Boundary, GetMesh, Labels, is_dtensor
 from pipeloom.executor.closures import reachable
 from pipeloom.executor.generators import Generators
 from pipeloom.executor.losses import LossFunction, take_loss
-from pipeloom.executor.replay import Snapshot
+from pipeloom.executor.replay import Snapshot, frozen
 from pipeloom.executor.tied import Tied, TiedWeights
 from pipeloom.executor.wrappers import Wrappers
 
@@ -135,7 +135,7 @@ class Runner:
             return self.module(*args, **kwargs)
         if self._submodules is None:
             below = (each for module in self.reachable for each in module.modules())
-            self._submodules = [each for each in below if each._buffers]
+            self._submodules = [each for each in below if each._buffers or frozen(each)]
         snapshot = self._snapshots[microbatch] = Snapshot(self._submodules)
         output = self.module(*args, **kwargs)
         snapshot.keep_what_changed()

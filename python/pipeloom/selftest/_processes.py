@@ -108,7 +108,7 @@ class Processes:
         output = tempfile.TemporaryFile()  # noqa: SIM115
         # A new interpreter, since CUDA does not survive a fork.
         process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "pipeloom.selftest._rank", json.dumps(settings)],
+            [sys.executable, "-u", "-P", "-m", "pipeloom.selftest._rank", json.dumps(settings)],
             env=job.environment(number, ordered),
             stdin=subprocess.DEVNULL,
             stdout=output,

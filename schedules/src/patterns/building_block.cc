@@ -72,9 +72,7 @@ class GapFiller {
       rank.row.reserve(row.size());
       limit_ = std::max(limit_, rank.pending.Peak());
       for (int i = 0; i < row.size(); ++i) {
-        Queue& queue = QueueOf(row[i]);
-        if (queue.positions.empty()) rank.queues.push_back(&queue);
-        queue.positions.push_back(i);
+        QueueOf(row[i]).positions.push_back(i);
         if (row[i].kind == ActionKind::kForward) ++rank.forwards_left;
       }
     }
@@ -83,6 +81,7 @@ class GapFiller {
   std::vector<std::vector<Action>> Run() && {
     // Only a rank that ran, or whose neighbour did, can have something new.
     std::vector<int> awake = {schedule_.placement.front()};
+    Offer(0);
     std::vector<ActionRef> running;
     for (int64_t slot = 1; !awake.empty(); ++slot) {
       running.clear();
@@ -97,6 +96,7 @@ class GapFiller {
         const int own = schedule_.at(ref).stage;
         for (int stage : {own - 1, own, own + 1}) {
           if (stage < 0 || stage == schedule_.num_stages()) continue;
+          Offer(stage);
           const int rank = schedule_.placement[stage];
           if (std::exchange(ranks_[rank].woken, slot) != slot) {
             awake.push_back(rank);
@@ -119,7 +119,8 @@ class GapFiller {
 
   struct Rank {
     PendingChanges pending;
-    std::vector<const Queue*> queues;
+    // The places of its Fs, Is and Ws that could run now.
+    std::array<std::set<int>, 3> ready;
     std::vector<Action> row;
     int held = 0;
     int forwards_left = 0;
@@ -146,19 +147,31 @@ class GapFiller {
                        : Action::I(stage + 1, 0));
   }
 
+  void Offer(int stage) {
+    const int rank = schedule_.placement[stage];
+    for (int kind = 0; kind < 3; ++kind) {
+      const Queue& queue = queues_[stage][kind];
+      if (queue.done == queue.positions.size()) continue;
+      const int position = queue.positions[queue.done];
+      if (IsReady(schedule_.rows[rank][position]))
+        ranks_[rank].ready[kind].insert(position);
+    }
+  }
+
   // The place in the old row of the action to run now, or kNone.
   int Choose(int index) {
     const Rank& rank = ranks_[index];
     // Whether it yields to all others, then its place.
     std::optional<std::pair<bool, int>> best;
-    for (const Queue* queue : rank.queues) {
-      if (queue->done == queue->positions.size()) continue;
-      const int position = queue->positions[queue->done];
+    for (const std::set<int>& ready : rank.ready) {
+      if (ready.empty()) continue;
+      // If the first forward has no room, no later one has.
+      const int position = *ready.begin();
       const Action& action = schedule_.rows[index][position];
       const std::pair priority(
           action.kind == ActionKind::kBackwardWeight && rank.forwards_left == 0,
           position);
-      if ((best && *best < priority) || !IsReady(action)) continue;
+      if (best && *best < priority) continue;
       if (action.kind != ActionKind::kForward ||
           rank.held + rank.pending.PeakBefore(position) < limit_) {
         best = priority;
@@ -171,6 +184,7 @@ class GapFiller {
     const Action& action = schedule_.at(ref);
     Rank& rank = ranks_[ref.rank];
     ++QueueOf(action).done;
+    rank.ready[static_cast<int>(action.kind)].erase(ref.index);
     rank.row.push_back(action);
     if (action.kind == ActionKind::kBackwardInput) return;
     rank.pending.Remove(ref.index);

@@ -56,14 +56,14 @@ double Work(const Costs& costs, int layer) {
          costs.backward_weight[layer];
 }
 
+bool MayRecompute(const LayerCosts& layers, const PartitionRequest& request) {
+  return layers.knows_checkpoints() && std::isfinite(request.max_memory);
+}
+
 Problem ProblemOf(const LayerCosts& layers, const LayerSplit& split,
                   const PartitionRequest& request) {
-  return {request.placement,
-          request.microbatches,
-          StageCosts(layers, split),
-          request.max_memory,
-          request.objective,
-          RecomputeHeadroom(layers, split, request.placement)};
+  return {request.placement, request.microbatches, StageCosts(layers, split),
+          request.max_memory, request.objective};
 }
 
 // Cuts where the running total of work is nearest each stage's share.
@@ -150,22 +150,6 @@ LayerSplit Anneal(const LayerCosts& layers, const PartitionRequest& request,
 
 }  // namespace
 
-std::vector<double> RecomputeHeadroom(const LayerCosts& layers,
-                                      const LayerSplit& split,
-                                      const std::vector<int>& placement) {
-  std::vector<double> headroom(std::ranges::max(placement) + 1);
-  for (int stage = 0; stage < split.num_stages(); ++stage) {
-    const LayerRange& range = split.stages[stage];
-    if (!range.recompute) continue;
-    double freed = 0;
-    for (int i = range.begin; i < range.end; ++i) {
-      freed -= layers.costs.memory_input[i];
-    }
-    headroom[placement[stage]] = std::max(headroom[placement[stage]], freed);
-  }
-  return headroom;
-}
-
 LayerSplit FastestSplit(const LayerCosts& layers,
                         const PartitionRequest& request) {
   const auto judge = [&](const LayerSplit& split) -> Score {
@@ -174,21 +158,15 @@ LayerSplit FastestSplit(const LayerCosts& layers,
     if (excess > 0) return {.excess = excess};
     return {.time = SoftMax(RankBounds(problem)) + Lumpiness(problem)};
   };
-  return Anneal(layers, request, std::isfinite(request.max_memory), judge);
+  return Anneal(layers, request, MayRecompute(layers, request), judge);
 }
 
 LayerSplit SmallestSplit(const LayerCosts& layers,
                          const PartitionRequest& request) {
-  PartitionRequest no_room = request;
-  no_room.max_memory = 0;
   const auto judge = [&](const LayerSplit& split) -> Score {
-    const Problem problem = ProblemOf(layers, split, no_room);
-    std::vector<double> needs = SerialPeaks(problem);
-    for (int rank = 0; rank < needs.size(); ++rank)
-      needs[rank] -= problem.room[rank];
-    return {.excess = SoftMax(needs)};
+    return {.excess = SoftMax(SerialPeaks(ProblemOf(layers, split, request)))};
   };
-  return Anneal(layers, request, /*may_recompute=*/true, judge);
+  return Anneal(layers, request, MayRecompute(layers, request), judge);
 }
 
 Refined RefineSplit(const LayerCosts& layers, const PartitionRequest& request,
@@ -208,8 +186,7 @@ Refined RefineSplit(const LayerCosts& layers, const PartitionRequest& request,
     const Rule next_rule = new_rule ? rule.Varied(random) : rule;
     if (!new_rule && !refined.best.order.empty()) {
       do {
-        Vary(next, request.placement, std::isfinite(request.max_memory),
-             random);
+        Vary(next, request.placement, MayRecompute(layers, request), random);
       } while (random.Chance(0.4));
       if (next == split) continue;
     }

@@ -13,13 +13,6 @@
 
 namespace pipeloom::tuner {
 
-// What Costs cannot express: during its I, a recomputing stage holds all of its
-// activations, which is more than it holds before or after. Returns each rank's
-// largest such excess, which the tuner keeps free.
-std::vector<double> RecomputeHeadroom(const LayerCosts& layers,
-                                      const LayerSplit& split,
-                                      const std::vector<int>& placement);
-
 struct PartitionRequest {
   // No more stages than there are layers.
   std::vector<int> placement;

@@ -31,8 +31,7 @@ std::pair<double, double> PeakAndRest(const Problem& problem,
 }  // namespace
 
 Problem::Problem(std::vector<int> stage_ranks, int microbatches,
-                 const Costs& costs, double max_memory, Objective objective,
-                 const std::vector<double>& headroom)
+                 const Costs& costs, double max_memory, Objective objective)
     : costs(costs),
       placement(std::move(stage_ranks)),
       stages(std::ranges::max(placement) + 1),
@@ -40,8 +39,6 @@ Problem::Problem(std::vector<int> stage_ranks, int microbatches,
       microbatches(microbatches),
       room(stages.size(), max_memory * (1 + 1e-12)),
       objective(objective) {
-  for (int rank = 0; rank < headroom.size(); ++rank)
-    room[rank] -= headroom[rank];
   const auto add = [&](int index, double time, double memory, int needs) {
     Job& job = jobs[index];
     job = {placement[StageOf(index)], time, memory, needs};

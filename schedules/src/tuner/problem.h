@@ -47,10 +47,8 @@ struct Candidate {
 
 struct Problem {
   // Every rank must hold a stage, and `costs` must have passed CheckCosts().
-  // `headroom` is empty, or has the memory that each rank must keep free.
   Problem(std::vector<int> placement, int microbatches, const Costs& costs,
-          double max_memory, Objective objective,
-          const std::vector<double>& headroom = {});
+          double max_memory, Objective objective);
 
   int num_ranks() const { return static_cast<int>(stages.size()); }
   int num_stages() const { return static_cast<int>(placement.size()); }

@@ -21,13 +21,6 @@ double ValueOf(const Timeline& timeline, Objective objective) {
   return objective == Objective::kStep ? timeline.step : timeline.span;
 }
 
-double Peak(const Stages& stages, std::vector<double> peaks) {
-  for (int rank = 0; rank < stages.headroom.size(); ++rank) {
-    peaks[rank] += stages.headroom[rank];
-  }
-  return std::ranges::max(peaks);
-}
-
 // Calls `visit` on each registered schedule of this size that the tuner can
 // start from, and on its timeline, until it returns false.
 template <typename Visitor>
@@ -153,10 +146,10 @@ bool Tournament::Offer(const ScheduleSize& size, const Stages& stages,
                        const std::vector<int>& placement, Order order) {
   const TuneOptions& options = budget_.options();
   const Problem problem(placement, size.microbatches, stages.costs,
-                        options.max_memory, options.objective, stages.headroom);
+                        options.max_memory, options.objective);
   if (order.empty()) order = SerialOrder(problem);
   const std::vector<double> peaks = Peaks(problem, order);
-  least_memory_ = std::min(least_memory_, Peak(stages, peaks));
+  least_memory_ = std::min(least_memory_, std::ranges::max(peaks));
   if (Excess(problem, peaks) > 0) return false;
 
   int index = 0;
@@ -201,7 +194,7 @@ absl::StatusOr<TuneResult> Tournament::Result() const {
   PIPELOOM_ASSIGN_OR_RETURN(const Timeline timeline,
                             Simulate(result.schedule, stages.costs));
   result.value = ValueOf(timeline, result.objective);
-  result.peak_memory = Peak(stages, timeline.peak_memory);
+  result.peak_memory = std::ranges::max(timeline.peak_memory);
   std::ranges::stable_sort(result.named, {}, &TuneResult::Named::value);
   return result;
 }

@@ -25,8 +25,6 @@ std::vector<std::vector<int>> UsualPlacements(const ScheduleSize& size);
 struct Stages {
   Costs costs;
   LayerSplit split;
-  // What each rank keeps free for recomputation. It may be empty.
-  std::vector<double> headroom;
 };
 
 class Tournament {

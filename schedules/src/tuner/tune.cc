@@ -48,9 +48,8 @@ void EnterSplits(Tournament& tournament, const LayerCosts& layers,
     if (split.stages.empty()) continue;
     const int ranks = std::ranges::max(request.placement) + 1;
     tournament.Enter({ranks, request.microbatches, split.num_stages() / ranks},
-                     {StageCosts(layers, split), split,
-                      RecomputeHeadroom(layers, split, request.placement)},
-                     request.placement, std::move(found.best.order));
+                     {StageCosts(layers, split), split}, request.placement,
+                     std::move(found.best.order));
   }
 }
 

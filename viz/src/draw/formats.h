@@ -14,7 +14,7 @@ namespace pipeloom::viz {
 std::string DrawText(const Picture& picture, const TextStyle& style);
 std::string DrawDot(const Picture& picture);
 std::string DrawSvg(const Picture& picture);
-// One unit of cost becomes a millisecond.
+// One unit of cost becomes a millisecond, unless viewers could not show that.
 Trace DrawTrace(const Picture& picture);
 
 }  // namespace pipeloom::viz

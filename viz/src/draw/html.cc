@@ -185,9 +185,10 @@ absl::StatusOr<std::map<int64_t, Runs>> SortSteps(const Schedule& schedule,
   return steps;
 }
 
-// Costs have no unit, so a measured step is scaled until its compute adds up to
-// the same as the prediction's. What differs is then where the time went.
-std::string MeasuredLayer(const Picture& picture, int64_t step, Runs runs) {
+// Where costs have no unit, a measured step is scaled until its compute adds up
+// to the same as the prediction's. What differs is then where the time went.
+std::string MeasuredLayer(const Picture& picture, int64_t step, Runs runs,
+                          bool in_milliseconds) {
   std::vector<double> starts;
   double end = 0, measured = 0, predicted = 0, busiest = 0;
   for (const std::vector<Run>& row : runs) {
@@ -202,7 +203,9 @@ std::string MeasuredLayer(const Picture& picture, int64_t step, Runs runs) {
     busiest = std::max(busiest, busy);
   }
   const double start = std::ranges::min(starts);
-  const double unit = measured > 0 && predicted > 0 ? measured / predicted : 1;
+  const double unit = !in_milliseconds && measured > 0 && predicted > 0
+                          ? measured / predicted
+                          : 1000;
   for (std::vector<Run>& row : runs) {
     for (Run& run : row)
       run.time = {(run.time.start - start) / unit,
@@ -210,9 +213,9 @@ std::string MeasuredLayer(const Picture& picture, int64_t step, Runs runs) {
   }
   const double length = end - start;
   const std::string figures = absl::StrFormat(
-      "step %s ms, against %s ms predicted at %s ms a unit; bubble %s",
-      Number(length / 1000), Number(picture.timeline.step * unit / 1000),
-      Number(unit / 1000),
+      "step %s ms, against %s ms predicted%s; bubble %s", Number(length / 1000),
+      Number(picture.timeline.step * unit / 1000),
+      in_milliseconds ? "" : " at " + Number(unit / 1000) + " ms a unit",
       Percent(length > 0 ? std::max(0.0, 1 - busiest / length) : 0));
   return absl::StrCat(R"({"label":"measured","step":)", step, R"(,"unit":)",
                       ExactNumber(unit / 1000), R"(,"figures":)",
@@ -265,14 +268,16 @@ std::vector<ActionRef> Changed(const Schedule& schedule, const Schedule& other,
 }  // namespace
 
 absl::StatusOr<std::string> DrawHtml(const Picture& picture,
-                                     const std::optional<Trace>& measured) {
+                                     const std::optional<Trace>& measured,
+                                     bool in_milliseconds) {
   std::string layers = PredictedLayer(picture, "predicted", {});
   if (measured) {
     PIPELOOM_ASSIGN_OR_RETURN(auto steps,
                               SortSteps(*picture.schedule, *measured));
     for (auto& [step, runs] : steps)
-      absl::StrAppend(&layers, ",",
-                      MeasuredLayer(picture, step, std::move(runs)));
+      absl::StrAppend(
+          &layers, ",",
+          MeasuredLayer(picture, step, std::move(runs), in_milliseconds));
   }
   return Page(picture.schedule->name,
               absl::StrCat(R"("ranks":)", List(picture.ranks, std::identity()),

@@ -19,7 +19,8 @@ namespace pipeloom::viz {
 // InvalidArgument if it holds no compute, or compute that the schedule lacks or
 // has in another order.
 absl::StatusOr<std::string> DrawHtml(const Picture& picture,
-                                     const std::optional<Trace>& measured);
+                                     const std::optional<Trace>& measured,
+                                     bool in_milliseconds);
 
 // Both schedules on one time axis, with `changes` marked. `described` has a
 // line for each of the first few.

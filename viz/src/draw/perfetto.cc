@@ -3,15 +3,24 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "viz/src/draw/formats.h"
 #include "viz/src/draw/legend.h"
 
 namespace pipeloom::viz {
 
 Trace DrawTrace(const Picture& picture) {
-  constexpr double kMicroseconds = 1000;
+  // Viewers count whole nanoseconds, and a double holds 15 digits of them.
+  const double step = picture.timeline.step;
+  double microseconds = 1000;
+  while (step * microseconds > 1e12) microseconds /= 1000;
+  while (step > 0 && step * microseconds < 100 && microseconds < 1e300)
+    microseconds *= 1000;
   const Schedule& schedule = *picture.schedule;
   Trace trace{.name = schedule.name, .simulated = true};
+  if (microseconds != 1000)
+    absl::StrAppend(&trace.name, " (1 ms stands for ", 1000 / microseconds,
+                    ")");
   const std::vector<std::string> faults = DescribeFaults(picture);
   for (const int rank : picture.ranks) {
     for (int index = 0; index < schedule.rows[rank].size(); ++index) {
@@ -24,12 +33,12 @@ Trace DrawTrace(const Picture& picture) {
                                           : StreamId::kCompute,
                              .action = action,
                              .peer = PeerOf(schedule, action),
-                             .start = time.start * kMicroseconds,
-                             .end = time.end * kMicroseconds});
+                             .start = time.start * microseconds,
+                             .end = time.end * microseconds});
     }
     for (MemorySample sample : picture.memory[rank]) {
       if (!picture.InWindow({sample.time, sample.time})) continue;
-      sample.time *= kMicroseconds;
+      sample.time *= microseconds;
       trace.memory.push_back(sample);
     }
   }
@@ -42,8 +51,8 @@ Trace DrawTrace(const Picture& picture) {
          .track = StreamId::kComm,
          .label = faults[i],
          .start =
-             waits ? picture.IssueTime(picture.cycle[wait]) * kMicroseconds : 0,
-         .end = picture.timeline.step * kMicroseconds});
+             waits ? picture.IssueTime(picture.cycle[wait]) * microseconds : 0,
+         .end = picture.timeline.step * microseconds});
   }
   return trace;
 }

@@ -216,7 +216,8 @@ absl::StatusOr<Picture> MakePicture(const Schedule& schedule,
                   .links = FindLinks(schedule),
                   .microbatches = options.microbatches};
   AddFaults(options.queues, picture);
-  absl::StatusOr<Timeline> timeline = Simulate(schedule, options.costs);
+  absl::StatusOr<Timeline> timeline =
+      Simulate(schedule, options.costs, options.queues);
   picture.predicted = timeline.ok();
   picture.timeline = timeline.ok() ? *std::move(timeline) : Sketch(picture);
   picture.memory.resize(schedule.num_ranks());

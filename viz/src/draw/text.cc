@@ -30,6 +30,8 @@ constexpr int kLeastWidth = 40;
 // One stretch of time is drawn no longer than this many short actions.
 constexpr int kLongestStretch = 16;
 constexpr int kTickSpacing = 8;
+// Past this many, a band leaves out the ranks that are idle throughout it.
+constexpr size_t kAlwaysShownRanks = 16;
 
 // Indices into the 256 colours that terminals share, nearest to FillColor().
 struct Ink {
@@ -230,6 +232,27 @@ std::vector<int64_t> ChooseBands(const std::vector<std::vector<Cell>>& rows,
   return edges;
 }
 
+// The rows to draw in each band.
+std::vector<std::vector<int>> RowsOfBands(
+    const std::vector<std::vector<Cell>>& rows,
+    const std::vector<int64_t>& edges) {
+  std::vector<std::vector<int>> bands(edges.size() - 1);
+  for (int row = 0; row < rows.size(); ++row) {
+    size_t band = 0;
+    const auto show = [&](int64_t left, int64_t right) {
+      const size_t first =
+          std::ranges::upper_bound(edges, left) - edges.begin() - 1;
+      for (band = std::max(band, first);
+           band < bands.size() && edges[band] < right; ++band)
+        bands[band].push_back(row);
+    };
+    if (rows.size() <= kAlwaysShownRanks) show(0, edges.back());
+    for (const Cell& cell : rows[row])
+      show(cell.left, cell.right + (cell.notes.empty() ? 0 : 1));
+  }
+  return bands;
+}
+
 // One line of a band, written from left to right.
 class Line {
  public:
@@ -336,7 +359,9 @@ std::vector<std::string> Legend(const Picture& picture, int width) {
   for (const ActionKind kind : used) {
     if (IsCompute(kind)) add(Meaning(kind));
   }
-  add(". idle");
+  add(picture.ranks.size() > kAlwaysShownRanks
+          ? ". idle, as is a rank not shown"
+          : ". idle");
   if (HasMessages(*picture.schedule)) add("-> to rank   <- from rank");
   if (!picture.microbatches.all()) add("~ other microbatches");
   if (!picture.suspects.empty()) add("! at fault");
@@ -365,12 +390,13 @@ std::string DrawText(const Picture& picture, const TextStyle& style) {
   const std::vector<Tick> ticks = PlaceCells(picture, rows);
   const int gutter = Length(absl::StrCat("rank ", picture.ranks.back(), "  "));
   const std::vector<int64_t> edges = ChooseBands(rows, ticks, width - gutter);
-  for (size_t i = 0; i + 1 < edges.size(); ++i) {
+  const std::vector<std::vector<int>> bands = RowsOfBands(rows, edges);
+  for (size_t i = 0; i < bands.size(); ++i) {
     const Band band{edges[i], edges[i + 1], gutter, width - gutter,
                     style.color};
     out += '\n';
     DrawRuler(ticks, band, out);
-    for (size_t row = 0; row < rows.size(); ++row)
+    for (const int row : bands[i])
       DrawRow(picture.ranks[row], rows[row], ticks.back(), band, out);
   }
 

@@ -131,7 +131,8 @@ class Layer {
     const previous = head > this.first[this.rank[cell]] ? head - 1 : -1;
     const input = this.lastInput(cell);
     if (input < 0) return previous;
-    const arrival = this.end[this.tail(input)] + this.comm;
+    // A schedule's own order of messages can hold an input up.
+    const arrival = this.messages && !this.unit ? this.start[head] : this.end[this.tail(input)] + this.comm;
     return previous < 0 || arrival > this.end[previous] + this.length * 1e-9 ? input : previous;
   }
 
@@ -184,7 +185,7 @@ class Layer {
     if (next < 0) return `${idle}: it has finished, and the step goes on elsewhere.`;
     const input = this.lastInput(next);
     const ready = input < 0 ? -Infinity : this.end[this.tail(input)];
-    if (ready + this.comm <= start) {
+    if (ready + this.comm <= start && (input < 0 || this.unit)) {
       return `${idle}, though ${this.name(next)} waits for no other rank's compute. The time went to a transfer or to the host.`;
     }
     const tensor = this.kind[input] === F ? "activation" : "gradient";

@@ -52,6 +52,19 @@ class LossWeight {
 // How the microbatches' values of a metric make the step's.
 enum class MetricReduction { kMean, kSum };
 
+// How the microbatches' values of an added loss make the step's.
+enum class AddedReduction {
+  // They are weighed as the loss function's are.
+  kLoss,
+  // Each is a mean over its rows.
+  kMean,
+  kSum,
+  // kLoss if the executor has been given its Reduction. Otherwise kMean, and
+  // the
+  // step fails unless the term's graph bears that out.
+  kAuto,
+};
+
 // Tells a stage or a loss what it is being called for.
 struct StageContext {
   int stage = 0;
@@ -78,9 +91,9 @@ struct StageContext {
   const at::Tensor& side(std::string_view name) const;
 
   // Adds one number, such as a router's balance loss, to this microbatch's
-  // loss. It so gets the step's reduction and scale. Under Reduction::kAuto a
-  // plain mean or sum stays one over the whole batch, whatever the loss is.
-  void AddLoss(const at::Tensor& loss) const;
+  // loss. It gets the step's scale.
+  void AddLoss(const at::Tensor& loss,
+               AddedReduction reduction = AddedReduction::kAuto) const;
   // Adds one number to this microbatch's value of StepResult::metrics[name].
   // A mean weighs the microbatches as the loss does.
   void Report(std::string_view name, const at::Tensor& value,

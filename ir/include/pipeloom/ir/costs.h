@@ -39,10 +39,11 @@ struct Costs {
   PerStage backward_weight = 1.0;
   // The delay between stages on different ranks.
   double comm = 0.0;
-  // Memory changes when F starts, and when I and W end.
+  // Memory changes when F starts, and when I and W end. A real block needs
+  // nearly all of its activations for W.
   PerStage memory_forward = 1.0;
-  PerStage memory_input = -0.5;
-  PerStage memory_weight = -0.5;
+  PerStage memory_input = 0.0;
+  PerStage memory_weight = -1.0;
 
   // B costs I plus W, and a pair the sum of its halves. Messages and sharding
   // actions take none of a rank's time.
@@ -65,6 +66,9 @@ struct Costs {
 // Returns InvalidArgument, naming the key and the stage, for a negative time,
 // a value that is not finite, or a list whose length is not `num_stages`.
 absl::Status CheckCosts(const Costs& costs, int num_stages);
+
+// The costs of the same model in `to` equal stages, where `costs` fit `from`.
+Costs SpreadCosts(const Costs& costs, int from, int to);
 
 }  // namespace pipeloom
 

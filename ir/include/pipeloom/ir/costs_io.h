@@ -11,9 +11,10 @@
 
 namespace pipeloom {
 
-// A key that is left out keeps its default. Returns InvalidArgument for an
+// A key that is left out keeps its default, but "memory_weight", or else
+// "memory_input", frees all that is left. Returns InvalidArgument for an
 // unknown or repeated key, a value that CheckCosts() would refuse for any
-// schedule, memory that is freed twice or left at odds, and a newer "version".
+// schedule, memory that is freed twice, and a newer "version".
 absl::StatusOr<Costs> ParseCosts(std::string_view bytes);
 
 // The same, from a file or "-". Errors name the file.

@@ -19,8 +19,11 @@ struct LayerCosts {
   // Indexed by layer, where it is usually indexed by stage.
   Costs costs;
   // The size of each layer's input. It is all that a recomputing stage which
-  // begins with that layer keeps from its forward.
-  PerStage memory_checkpoint = 0.0;
+  // begins with that layer keeps from its forward. Where it is an empty list,
+  // the tuner recomputes nothing.
+  PerStage memory_checkpoint = std::vector<double>();
+
+  bool knows_checkpoints() const { return !memory_checkpoint.values().empty(); }
 
   friend bool operator==(const LayerCosts&, const LayerCosts&) = default;
 };
@@ -53,8 +56,8 @@ absl::Status CheckLayerSplit(const LayerSplit& split);
 LayerSplit EvenSplit(int num_layers, int num_stages);
 
 // A stage costs the sum of its layers. One that recomputes holds only its
-// checkpoint until its I, which takes a forward longer. `split` must cover
-// exactly the layers.
+// checkpoint until its I, which takes a forward longer, and all from there
+// until its W. `split` must cover exactly the layers.
 Costs StageCosts(const LayerCosts& layers, const LayerSplit& split);
 
 }  // namespace pipeloom

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "pipeloom/ir/files.h"
 #include "pipeloom/ir/plan.h"
 
 namespace pipeloom {
@@ -21,6 +22,9 @@ absl::StatusOr<Plan> ParsePlan(std::string_view bytes);
 absl::StatusOr<Plan> ReadPlan(std::string_view path);
 
 absl::StatusOr<std::string> SerializePlan(const Plan& plan, PlanFormat format);
+// The same in pieces, so that the whole is never in memory.
+absl::Status StreamPlan(const Plan& plan, PlanFormat format,
+                        const ByteSink& sink);
 
 }  // namespace pipeloom
 

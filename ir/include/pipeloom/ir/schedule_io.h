@@ -40,6 +40,11 @@ absl::StatusOr<Schedule> ReadSchedule(
 absl::StatusOr<std::string> SerializeSchedule(const Schedule& schedule,
                                               ScheduleFormat format);
 
+// What to write in place of the schedule file `old`, so that it holds the
+// schedule `bytes` and keeps its comments, titles and labels. Returns
+// InvalidArgument if `bytes` are no schedule, or if those would be lost.
+absl::StatusOr<std::string> RewriteSchedule(std::string old, std::string bytes);
+
 }  // namespace pipeloom
 
 #endif  // PIPELOOM_IR_SCHEDULE_IO_H_

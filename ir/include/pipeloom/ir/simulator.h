@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "pipeloom/ir/costs.h"
+#include "pipeloom/ir/queues.h"
 #include "pipeloom/ir/schedule.h"
 
 namespace pipeloom {
@@ -18,7 +19,7 @@ struct Interval {
 
 struct Timeline {
   // One interval for each action of Schedule::rows. Both ends of a message
-  // run from its producer's end until `comm` later. A sharding action is an
+  // run from when it leaves until `comm` later. A sharding action is an
   // instant, at the end of the compute before it.
   std::vector<std::vector<Interval>> rows;
   // From 0 to the last action's end.
@@ -31,13 +32,20 @@ struct Timeline {
   std::vector<double> peak_memory;
 };
 
-// Starts every action as early as its rank and its inputs allow. The order of
-// a schedule's own messages plays no part.
+// Starts every action as early as its rank and its inputs allow. Without
+// messages in the schedule, each leaves at its producer's end.
+//
+// A schedule's own message leaves once the compute before its send has ended,
+// the compute before its receive has started, and the messages ahead of it in
+// both ends' queues have left. The queues are `queues`, or else the strictest
+// under which the order is safe. Messages that are safe under none, or have
+// another fault, are timed as if they were placed anew.
 //
 // Returns InvalidArgument if the compute is incomplete or has a cycle, or if
 // `costs` do not fit the schedule.
 absl::StatusOr<Timeline> Simulate(const Schedule& schedule,
-                                  const Costs& costs = {});
+                                  const Costs& costs = {},
+                                  Queues queues = Queues::kRank);
 
 // Applies the compute `action` to a rank's memory `level`, and returns the
 // highest level on the way. A B changes it as an I and then a W would.

@@ -87,7 +87,8 @@ enum class Verdict {
 struct Validation {
   // The file, or the schedule's name.
   std::string source;
-  bool is_file = false;
+  // The file that it was read or generated from, if any.
+  std::string file;
   Verdict verdict = Verdict::kUnchecked;
   // Errors first, then warnings and notes.
   std::vector<LocatedDiagnostic> findings;

@@ -6,6 +6,8 @@
 #include <limits>
 #include <vector>
 
+#include "absl/status/statusor.h"
+#include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/schedule.h"
 
 namespace pipeloom {
@@ -26,6 +28,12 @@ struct ShardingOptions {
 // Adds sharding actions to a valid schedule. A stage that has actions of the
 // kind asked for is left as it is.
 Schedule InsertSharding(Schedule schedule, const ShardingOptions& options);
+
+// The schedule as PyTorch's runtime needs it in the format "compute_comms",
+// plain and under FSDP2. Its own messages stay, and so do its sharding actions
+// if they are all that is needed. Returns FailedPrecondition for an invalid
+// schedule, and for one that PyTorch would still get wrong.
+absl::StatusOr<Schedule> ForPyTorch(Schedule schedule, const Costs& costs = {});
 
 // Replaces each overlapped pair with its forward and then its backward, so that
 // neither waits for the other's messages.

@@ -31,6 +31,9 @@ absl::StatusOr<Schedule> LoadSchedule(
 // need not exist. One that does wins over a name of the same spelling.
 bool IsScheduleFile(std::string_view source);
 
+// The schedule file or pattern that `source` names, "-", or else nothing.
+std::string FileOfSource(std::string_view source);
+
 // Parses "p=4,m=8,v=2", in any order. A key that is left out gives zero.
 // ScheduleSize is in registry.h.
 struct ScheduleSize;

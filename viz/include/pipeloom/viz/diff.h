@@ -34,11 +34,12 @@ struct ScheduleDiff {
     absl::Status verdict;
     // Absent if its compute cannot run.
     std::optional<Figures> figures;
+    // Those of its own stages.
+    Costs costs;
   };
 
   Side before;
   Side after;
-  Costs costs;
   // Names play no part in this.
   bool equal = false;
   // The stages that both have, but on different ranks.
@@ -46,8 +47,8 @@ struct ScheduleDiff {
   std::vector<Change> changes;
 };
 
-// The schedules need not be valid. Returns InvalidArgument if the costs do not
-// fit both.
+// The schedules need not be valid, and run one model, as StagesOfModel() says.
+// Returns InvalidArgument if the costs fit neither.
 absl::StatusOr<ScheduleDiff> DiffSchedules(Schedule before, Schedule after,
                                            const DiffOptions& options = {});
 

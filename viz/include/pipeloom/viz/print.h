@@ -11,6 +11,7 @@
 #include "pipeloom/ir/queues.h"
 #include "pipeloom/ir/schedule.h"
 #include "pipeloom/ir/trace.h"
+#include "pipeloom/ir/validate.h"
 #include "pipeloom/viz/options.h"
 
 namespace pipeloom {
@@ -32,6 +33,12 @@ struct PrintOptions {
   TextStyle text;
   // For HTML: a real run of this schedule, to lay against the prediction.
   std::optional<Trace> measured;
+  // Beside it, times in `costs` are taken for milliseconds. The default ones
+  // have no unit unless this says so, and are scaled to the run.
+  bool costs_are_given = false;
+  // With kPyTorch, add the messages and sharding actions that its runtime
+  // needs, and refuse what it would still get wrong.
+  Runtime runtime = Runtime::kPipeloom;
 };
 
 // An invalid schedule is written too, and a picture marks its faults.

@@ -19,12 +19,24 @@ struct Figures {
   double span = 0;
   double bubble = 0;
   std::vector<double> peak_memory;
+  // What each of its stages was given of one stage's costs.
+  double stage_share = 1;
 };
 
 // Simulates `schedule`. Returns InvalidArgument if `costs` do not fit it, and
 // FailedPrecondition if its compute cannot run.
 absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
                                        const Costs& costs = {});
+
+// Schedules that are shown side by side run one model. Returns the number of
+// stages that `costs` describe in it: the length of their lists, or else the
+// fewest that a schedule has. Lists that fit no schedule give 0.
+int StagesOfModel(const Costs& costs, const std::vector<int>& stage_counts);
+
+// PredictFigures() for such a model, with its costs spread over the schedule's
+// stages.
+absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
+                                       const Costs& costs, int model_stages);
 
 struct SourceFigures {
   // Where the schedule came from.

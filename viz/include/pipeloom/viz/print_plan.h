@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "pipeloom/ir/files.h"
 #include "pipeloom/ir/plan.h"
 #include "pipeloom/viz/options.h"
 
@@ -24,6 +25,9 @@ struct PrintPlanOptions {
 // for another format or a rank that it lacks.
 absl::StatusOr<std::string> PrintPlan(const Plan& plan,
                                       const PrintPlanOptions& options = {});
+// The same in pieces. Only DOT is ever in memory whole.
+absl::Status PrintPlan(const Plan& plan, const PrintPlanOptions& options,
+                       const ByteSink& sink);
 
 }  // namespace pipeloom
 

@@ -31,6 +31,9 @@ struct World {
 absl::StatusOr<World> WorldFromEnvironment(
     std::chrono::milliseconds timeout = std::chrono::minutes(5));
 
+// The job's processes, as torchrun, Open MPI, MPICH or Slurm tells them, or 0.
+int LaunchedRanks();
+
 }  // namespace pipeloom
 
 #endif  // PIPELOOM_EXECUTOR_TRANSPORTS_WORLD_H_

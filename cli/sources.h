@@ -1,0 +1,24 @@
+// Validates what an argument of `pipeloom validate` names.
+
+#ifndef PIPELOOM_CLI_SOURCES_H_
+#define PIPELOOM_CLI_SOURCES_H_
+
+#include <string>
+
+#include "pipeloom/ir/validate.h"
+
+namespace pipeloom::cli {
+
+Validation ValidateSource(const std::string& source,
+                          const ValidateOptions& options);
+
+// For files that were picked by their endings. The first tells a whole file
+// that is not meant as a schedule. The second gives a pattern the expected
+// size, or else a small one that it takes.
+bool IsAnotherKindOfFile(const std::string& path);
+Validation ValidateAnyFile(const std::string& path,
+                           const ValidateOptions& options);
+
+}  // namespace pipeloom::cli
+
+#endif  // PIPELOOM_CLI_SOURCES_H_
