@@ -1,5 +1,6 @@
 """The samples that need something set up around them: CI, shell completion, and a hang."""
 
+import json
 import re
 import shlex
 import shutil
@@ -38,6 +39,13 @@ def test_the_workflow_drives_the_action(read_yaml, root, shell, tmp_path):
     assert "::error" not in run_action(status=0)
     shell("pipeloom print 1f1b:p=4,m=8 -o schedules/idle.csv")
     assert "::error file=schedules/idle.csv" in run_action(status=1)
+
+    ours, upload = read_yaml(manual.sample("code-scanning"))
+    ours["with"]["options"] += " --max-bubble 25%"
+    assert "::error file=schedules/idle.csv" in run_action(status=1)
+    log = json.loads((tmp_path / upload["with"]["sarif_file"]).read_text())
+    assert [each["ruleId"] for each in log["runs"][0]["results"]] == ["bubble"]
+    assert "!cancelled()" in upload["if"]
 
 
 def test_the_pre_commit_entry_names_our_hook(read_yaml, root, shell):

@@ -15,6 +15,7 @@ pytest.importorskip("pipeloom.executor", exc_type=ImportError)
         ("--steps 0", "--steps must be at least 1"),
         ("--batch-size -1", "--batch-size must be at least 1"),
         ("--text missing.txt", "there is no file missing.txt"),
+        (f"--save {__file__}", "File exists"),
     ],
 )
 def test_names_the_flag(

@@ -137,6 +137,9 @@ for node in 0 1; do
   ip -n node$node link set lo up
 done
 [ $# -gt 0 ] || exit 0
+eval "$0"
+"""
+TORCHRUNS = """
 python=$1
 shift
 start() {
@@ -149,14 +152,37 @@ start 1 "$@" &
 start 0 "$@"
 wait $!
 """
+KUBEFLOW = """
+export WORLD_SIZE=2 MASTER_PORT=23456
+RANK=1 MASTER_ADDR=10.77.0.1 GLOO_SOCKET_IFNAME=end1 ip netns exec node1 "$@" &
+RANK=0 MASTER_ADDR=localhost GLOO_SOCKET_IFNAME=end0 ip netns exec node0 "$@"
+wait $!
+"""
+# Prints the addresses at which a lone rank 0 listens while it waits.
+LISTENERS = """
+RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=23456 ip netns exec node0 "$@" &
+until ip netns exec node0 ss -Hltn | grep 23456; do sleep 0.1; done
+kill $!
+"""
 
 
-def test_across_two_network_namespaces(program):
-    isolated = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", TWO_NODES, "sh"]
+@pytest.fixture
+def on_two_nodes():
+    isolated = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c", TWO_NODES]
     if not shutil.which("unshare") or subprocess.run(isolated, capture_output=True).returncode:
         pytest.skip("network namespaces cannot be made here")
+    return lambda script, *command: run(*isolated, script, *command).stdout
+
+
+def test_across_two_network_namespaces(program, on_two_nodes):
     flags = "--schedule zb-v:p=2,m=4 --data-parallel 2 --transport gloo --check"
-    assert_checked(run(*isolated, sys.executable, program, *SMALL, *flags.split()).stdout, 4)
+    assert_checked(on_two_nodes(TORCHRUNS, sys.executable, program, *SMALL, *flags.split()), 4)
+
+
+def test_localhost_is_one_host_unless_the_job_names_a_network(program, on_two_nodes):
+    command = [program, *STORED, "--transport", "gloo", "--check", "--timeout", 10]
+    assert_checked(on_two_nodes(KUBEFLOW, *command), 2)
+    assert "127.0.0.1:23456" in on_two_nodes(LISTENERS, *command)
 
 
 def test_a_killed_run_resumes_under_another_schedule(program, train, tmp_path):
@@ -198,7 +224,89 @@ def test_resumes_a_version_1_checkpoint(train, stored, tmp_path):
     assert "never finished" in result.stderr
     assert "warning" not in result.stderr
     assert not unfinished.exists()
-    assert "--batch 8" in train(*STORED, "--checkpoint", stored, "--batch", 8, "--steps", 23).stderr
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("change", [["--text", ""], ["--batch", 8]])
+def test_another_recipe_must_be_meant(train, stored, change):
+    before = files_of(stored)
+    flags = [*STORED, "--checkpoint", stored, "--steps", 21, *change]
+    assert "pass --change-recipe" in train(*flags, status=2).stderr
+    assert files_of(stored) == before
+    assert "step 21/21" in train(*flags, "--change-recipe").stdout
+
+
+def test_only_our_own_files_are_removed(train, stored):
+    theirs = ["step-00001000/model.pt", "step-00000001/model.safetensors", "step-00000020/notes"]
+    for name in theirs:
+        (stored / name).parent.mkdir(exist_ok=True)
+        (stored / name).write_text("theirs")
+    train(*STORED, "--checkpoint", stored, "--steps", 24, "--checkpoint-every", 1)
+    ours = [f"step-000000{s}/layer-{i}-of-3.safetensors" for s in (23, 24) for i in range(3)]
+    assert set(files_of(stored)) == {stored / name for name in theirs + ours}
+
+
+def test_a_layer_of_another_run_is_refused(train, tmp_path):
+    for folder in "a", "b":
+        train(*STORED, "--checkpoint", folder, "--steps", 1)
+    layer = "step-00000001/layer-1-of-3.safetensors"
+    shutil.copy(tmp_path / "b" / layer, tmp_path / "a" / layer)
+    assert "of another run" in train(*STORED, "--checkpoint", "a", status=2).stderr
+
+
+def test_a_second_job_is_kept_out_of_the_folder(program, train, tmp_path):
+    flags = [*STORED, "--checkpoint", "saved", "--checkpoint-every", "0", "--steps", "1000000"]
+    with subprocess.Popen([program, *flags], cwd=tmp_path, stdout=subprocess.PIPE) as first:
+        try:
+            first.stdout.readline()
+            assert "another job is using it" in train(*flags, status=2).stderr
+        finally:
+            first.kill()
+    train(*flags, "--steps", 1)
+
+
+def test_ranks_on_disks_of_their_own_are_refused_at_the_start(program, tmp_path):
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = []
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+        command = [program, *STORED, "--transport", "gloo", "--checkpoint", "saved"]
+        options = {"cwd": tmp_path / rank, "env": os.environ | world | {"RANK": rank}}
+        ranks.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options))
+    for process in ranks:
+        assert "do not all see the same folder" in process.communicate(timeout=300)[1]
+        assert process.returncode != 0
+    assert files_of(tmp_path) == {}
+
+
+def test_a_folder_that_cannot_be_written_fails_at_the_start(train, tmp_path):
+    (tmp_path / "locked").mkdir(0o555)
+    (tmp_path / "file").touch()
+    for folder in "locked", "file":
+        assert train(*STORED, "--checkpoint", folder, status=2).stdout == ""
+
+
+def test_a_check_on_a_late_checkpoint_compares_gradients_and_saves_nothing(train, stored):
+    before = files_of(stored)
+    output = train(*STORED, "--checkpoint", stored, "--check").stdout
+    assert "step 25/25" in output
+    assert_checked(output, 2)
+    assert files_of(stored) == before
+
+
+def test_the_log_starts_a_new_line_after_a_torn_one(train, tmp_path):
+    (tmp_path / "log").write_text('{"step": 7, "lo')
+    train(*STORED, "--steps", 1, "--log", "log")
+    assert json.loads((tmp_path / "log").read_text().splitlines()[1])["step"] == 1
+
+
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"])
+def test_threads_are_refused_under_a_launcher(program, variable):
+    variables = os.environ | {variable: "2", "LOCAL_WORLD_SIZE": "1"}
+    assert "would run the whole job" in run(program, *STORED, status=2, env=variables).stderr
 
 
 @pytest.mark.parametrize(

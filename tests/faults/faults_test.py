@@ -57,4 +57,5 @@ def test_a_restart_under_torchrun_keeps_the_first_attempt(tmp_path):
         assert job.processes[0].wait(2 * campaign.PATIENCE) == 0
     latest = campaign.diagnose(job.records)
     assert (latest["attempt"], latest["findings"][0]["kind"]) == (1, "healthy")
+    assert not latest["healthy"] and latest["other_faults"][0].startswith("attempt 0: rank 1")
     assert campaign.diagnose(job.records, "--attempt", "0")["culprits"] == [1]

@@ -493,6 +493,13 @@ TEST_F(DiagnoseTest, ALongActionIsFineIfItAlwaysWasLong) {
   EXPECT_THAT(Diagnose(folder_).candidates(), IsEmpty());
 }
 
+TEST_F(DiagnoseTest, ARankWithNoRecordIsNotTakenForHealthy) {
+  MakeJob(2);
+  Rank(1).EndStep(3).record.closed = At(4);
+  folder_.records.erase(folder_.records.begin());
+  Expect(kUnknown, {}, "cannot be seen on rank 0");
+}
+
 TEST_F(DiagnoseTest, NamesAStragglerInAJobThatEndedWell) {
   for (const double time : {0.2, 1.0}) {
     MakeJob(3);
@@ -502,7 +509,8 @@ TEST_F(DiagnoseTest, NamesAStragglerInAJobThatEndedWell) {
             .Add(FlightKind::kStepBegin, {}, start, start)
             .Compute(Action::F(rank, 0), start,
                      start + (rank == 1 ? time : 0.1))
-            .EndStep(start + 1.5);
+            .EndStep(start + 1.5)
+            .record.closed = At(6);
       }
     }
     if (time == 1.0) Expect(kSlow, {1}, "it computes for 1.0 s a step");

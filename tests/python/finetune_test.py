@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import resource
 import runpy
 
 import pytest
@@ -88,3 +89,20 @@ def test_a_model_that_does_not_split_is_refused(example, tmp_path):
         torch.set_default_dtype(torch.float32)
         with pytest.raises(SystemExit, match="computes something else"):
             example["main"](arguments)
+
+
+def test_a_model_survives_a_save_onto_itself_that_fails(example, tmp_path):
+    arguments = [*save_model(tmp_path, "gpt2"), "--steps", "1", "--save", str(tmp_path)]
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    @on_ranks(1)
+    def _(rank):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+            pytest.raises(Exception, match="File too large"),
+        ):
+            example["main"](arguments)
+
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -16,6 +16,7 @@
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -144,12 +145,17 @@ class Draft {
 
   absl::Status Open() { return Open(/*appends=*/false); }
 
-  absl::Status OpenToAppend() {
+  absl::Status Append(std::string line) {
     PIPELOOM_RETURN_IF_ERROR(Open(/*appends=*/true));
     const off_t size = target_.is_stream() ? 0 : lseek(file_, 0, SEEK_END);
     char last = '\n';
     if (size > 0 && pread(file_, &last, 1, size - 1) != 1) return Error();
-    return Write(last == '\n' ? "" : "\n");
+    if (last != '\n') line.insert(0, "\n");
+    absl::Status status = Write(line + "\n");
+    // Half a line is of no use. If it stays, the next one starts afresh.
+    if (!status.ok() && !target_.is_stream())
+      std::ignore = ftruncate(file_, size);
+    return status.ok() ? Close() : status;
   }
 
   absl::Status Write(std::string_view bytes) const {
@@ -259,10 +265,7 @@ absl::Status WriteFiles(const std::vector<FileToWrite>& files) {
 }
 
 absl::Status AppendLine(std::string_view path, std::string_view line) {
-  Draft draft(path);
-  PIPELOOM_RETURN_IF_ERROR(draft.OpenToAppend());
-  PIPELOOM_RETURN_IF_ERROR(draft.Write(std::string(line) + "\n"));
-  return draft.Close();
+  return Draft(path).Append(std::string(line));
 }
 
 bool IsStream(std::string_view output) { return Target(output).is_stream(); }

@@ -29,6 +29,7 @@ Annealer::Annealer(const Problem& problem, const Order& order, uint64_t seed)
     : problem_(problem),
       random_(seed),
       cursors_(problem.num_ranks()),
+      awake_(problem.num_ranks() / 64 + 1),
       reached_(problem.num_jobs() + 1) {
   const int m = problem.microbatches;
   const int none = problem.num_jobs();
@@ -42,6 +43,7 @@ Annealer::Annealer(const Problem& problem, const Order& order, uint64_t seed)
       direction.links.push_back({.time = problem.jobs[j].time,
                                  .memory = sign * problem.jobs[j].memory,
                                  .remote = none,
+                                 .remote_rank = problem.jobs[j].rank,
                                  .remote_offset = (none - j) * m});
     }
   }
@@ -52,6 +54,7 @@ Annealer::Annealer(const Problem& problem, const Order& order, uint64_t seed)
       link.local[link.local[0] == kNone ? 0 : 1] = from;
     } else {
       link.remote = from;
+      link.remote_rank = problem.jobs[from].rank;
       link.remote_offset = (from - to) * m;
       link.delay = delay;
     }
@@ -97,6 +100,13 @@ Order Annealer::order() const {
   return order;
 }
 
+inline int Annealer::NextAwake(int rank) const {
+  int word = rank / 64;
+  uint64_t bits = awake_[word] & (~uint64_t{0} << (rank % 64));
+  while (bits == 0 && word + 1 < awake_.size()) bits = awake_[++word];
+  return (64 * word) + std::countr_zero(bits);
+}
+
 template <int kStep>
 bool Annealer::HasInput(const Task& task) const {
   const Link& link = directions_[kStep < 0].links[task.job];
@@ -119,6 +129,7 @@ double Annealer::Replay(bool move) {
                       static_cast<int>(row.size()), near.clock[rank],
                       near.memory[rank]};
     left += cursors_[rank].left;
+    Wake(rank);
   }
   const auto end_of = [&](const Cursor& cursor) {
     const Link& link = near.links[cursor.next->job];
@@ -132,9 +143,14 @@ double Annealer::Replay(bool move) {
   for (double horizon = 0; left > 0;) {
     const int64_t left_before = left;
     double soonest = std::numeric_limits<double>::infinity();
-    for (int rank = 0; rank < cursors_.size(); ++rank) {
+    for (int rank = NextAwake(0); rank < cursors_.size();
+         rank = NextAwake(rank + 1)) {
       Cursor& cursor = cursors_[rank];
-      while (cursor.left > 0 && HasInput<kStep>(*cursor.next)) {
+      while (true) {
+        if (cursor.left == 0 || !HasInput<kStep>(*cursor.next)) {
+          awake_[rank / 64] &= ~(uint64_t{1} << (rank % 64));
+          break;
+        }
         if (const double end = end_of(cursor); end > horizon) {
           soonest = std::min(soonest, end);
           break;
@@ -144,6 +160,7 @@ double Annealer::Replay(bool move) {
         near.path[task.id] = cursor.clock = end_of(cursor);
         cursor.memory += near.links[task.job].memory;
         reached_[task.job] += kStep;
+        Wake(far.links[task.job].remote_rank);
         --left;
         if (--cursor.left > 0) cursor.next += kStep;
       }

@@ -49,6 +49,7 @@ class Annealer {
     // The job on another rank that comes before it: what to add to an id to get
     // that task's, and the delay. With none, it points at a block of zeros.
     int remote = 0;
+    int remote_rank = 0;
     int remote_offset = 0;
     double delay = 0;
     // Jobs on its own rank that come before it.
@@ -78,6 +79,9 @@ class Annealer {
   void TryMove(const Cursor& cursor, int rank);
   template <int kStep>
   bool HasInput(const Task& task) const;
+  void Wake(int rank) { awake_[rank / 64] |= uint64_t{1} << (rank % 64); }
+  // From `rank` on, or a number past the last.
+  int NextAwake(int rank) const;
 
   const Problem& problem_;
   Random random_;
@@ -85,6 +89,8 @@ class Annealer {
   // Forwards in time, then backwards.
   std::array<Direction, 2> directions_;
   std::vector<Cursor> cursors_;
+  // A bit for each rank, which is off while it is known to lack an input.
+  std::vector<uint64_t> awake_;
   // For each job, the id of the next task that this sweep will reach.
   std::vector<int> reached_;
   bool forwards_ = true;

@@ -14,6 +14,7 @@ namespace pipeloom::tuner {
 namespace {
 
 constexpr double kDefaultSeconds = 10;
+constexpr double kLeastSeconds = 0.5;
 constexpr int64_t kEndless = int64_t{1} << 52;
 constexpr std::chrono::duration<double> kProgressInterval(0.2);
 
@@ -32,16 +33,16 @@ int UsableCores() {
 Budget::Budget(const TuneOptions& options)
     : options_(options),
       start_(std::chrono::steady_clock::now()),
-      threads_(options.threads > 0 ? options.threads : UsableCores()) {
+      threads_(options.threads > 0 ? options.threads : UsableCores()),
+      seconds_(options.seconds.value_or(
+          options.iterations ? std::numeric_limits<double>::infinity()
+                             : kDefaultSeconds)) {
   BeginPhase(1);
 }
 
 void Budget::BeginPhase(double share) {
-  const double seconds = options_.seconds.value_or(
-      options_.iterations ? std::numeric_limits<double>::infinity()
-                          : kDefaultSeconds);
   const double now = seconds_used();
-  deadline_ = now + (share * (seconds - now));
+  deadline_ = now + (share * (seconds_ - now));
   const int64_t iterations =
       std::min(kEndless, options_.iterations.value_or(kEndless));
   allowed_ = used_ + static_cast<int64_t>(share * (iterations - used_));
@@ -59,6 +60,12 @@ double Budget::seconds_used() const {
 
 bool Budget::interrupted() const {
   return options_.interrupt != nullptr && options_.interrupt->load();
+}
+
+bool Budget::overdue() const {
+  // As much again goes into checking and writing a result that large.
+  return interrupted() ||
+         seconds_used() > std::max(kLeastSeconds, seconds_ / 2);
 }
 
 void Budget::Report(int64_t iterations, double value) {

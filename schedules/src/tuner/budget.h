@@ -36,6 +36,9 @@ class Budget {
   double seconds_left() const { return deadline_ - seconds_used(); }
   bool interrupted() const;
   bool expired() const { return interrupted() || seconds_left() <= 0; }
+  // Whether even the starting points, which most searches can afford, must be
+  // cut short.
+  bool overdue() const;
   // Adds to what the progress callback shows. It steers nothing.
   void Report(int64_t iterations, double value);
 
@@ -47,6 +50,7 @@ class Budget {
   const TuneOptions& options_;
   std::chrono::steady_clock::time_point start_;
   int threads_;
+  double seconds_;
   double deadline_ = 0;
   int64_t allowed_ = 0;
   int64_t used_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -10,6 +11,7 @@
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/row_builder.h"
 #include "schedules/src/tuner/annealer.h"
+#include "schedules/src/tuner/list_scheduler.h"
 
 namespace pipeloom::tuner {
 namespace {
@@ -114,10 +116,11 @@ std::vector<std::vector<int>> UsualPlacements(const ScheduleSize& size) {
 }
 
 void Tournament::EnterBaseline(const ScheduleSize& size, const Stages& stages) {
-  for (const std::vector<int>& placement : UsualPlacements(size)) {
-    Offer(size, stages, placement, {});
-  }
   const TuneOptions& options = budget_.options();
+  const std::vector<std::vector<int>> placements = UsualPlacements(size);
+  for (const std::vector<int>& placement : placements)
+    Offer(size, stages, placement, {});
+  bool is_whole = true;
   ForEachNamed(
       options, size, stages.costs,
       [&](const Schedule& schedule, const Timeline& timeline) {
@@ -125,8 +128,13 @@ void Tournament::EnterBaseline(const ScheduleSize& size, const Stages& stages) {
             Offer(size, stages, schedule.placement, ToOrder(schedule));
         named_.push_back({schedule.name, ValueOf(timeline, options.objective),
                           std::ranges::max(timeline.peak_memory), fits});
-        return !budget_.interrupted();
+        return is_whole = !budget_.overdue();
       });
+  if (is_whole) return;
+  const Problem problem(placements[0], size.microbatches, stages.costs,
+                        options.max_memory, options.objective);
+  if (std::optional<Candidate> listed = ListSchedule(problem, Rule()))
+    Offer(size, stages, placements[0], std::move(listed->order));
 }
 
 void Tournament::Enter(const ScheduleSize& size, const Stages& stages,

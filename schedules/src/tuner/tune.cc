@@ -45,7 +45,10 @@ void EnterSplits(Tournament& tournament, const LayerCosts& layers,
   budget.BeginPhase(1);
   for (auto& [request, found] : proposals) {
     const LayerSplit& split = found.split;
-    if (split.stages.empty()) continue;
+    if (split.stages.empty() ||
+        (timed && budget.seconds_left() <= 0 && budget.overdue() &&
+         !tournament.entrants().empty()))
+      continue;
     const int ranks = std::ranges::max(request.placement) + 1;
     tournament.Enter({ranks, request.microbatches, split.num_stages() / ranks},
                      {StageCosts(layers, split), split}, request.placement,
@@ -164,6 +167,7 @@ absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
     tournament.EnterBaseline(next, {StageCosts(layers, even), even});
     ++next.stages_per_rank;
   } while (choose_v &&
+           (tournament.entrants().empty() || !tournament.budget().overdue()) &&
            next.stages_per_rank <= tuner::kMostChosenStagesPerRank &&
            num_stages() <= layers.num_layers && CheckSize(next).ok());
 
