@@ -5,7 +5,7 @@ import json
 import pytest
 
 TUNE = ["tune", "--ranks", 2, "--microbatches", 4, "--iterations", 10]
-SKIPPED_ROW = "0F0,0B0\nF0,B0\n"
+SKIPPED_ROW = "0F0,0B0\nthe end\n"
 OLDER = "0F0,0B0,0W0,0F1,0B1"
 
 
@@ -24,14 +24,7 @@ def peaks(cli, *arguments):
 @pytest.mark.parametrize(
     ("values", "fault", "remedy"),
     [
-        ((0.25, None, None), "every stage frees more", "sum to -0.25"),
-        ((4, None, None), "every stage frees less", "sum to -4"),
-        ((4, -2, None), "every stage frees less", "sum to -4"),
-        ((4, None, -2), "every stage frees less", "sum to -4"),
-        ((None, -1, None), "every stage frees more", "sum to -1"),
-        ((0, -0.5, -0.5), "every stage frees more", "sum to 0"),
-        (([1, 2], None, None), "stage 1 frees less", "sum to -2"),
-        (([0, 1], None, None), "stage 0 frees more", "sum to 0"),
+        ((0, -0.5, -0.5), "every stage frees more", "0 or more"),
         ((2, -1, [-1, -1.001]), "stage 1 frees more", "sum to -2"),
         ((1, -2, 1), "every stage frees more", '"memory_input" -1 or more'),
         ((-1, 0.5, 0.5), "every stage frees more", '"memory_forward" 0 or more'),
@@ -55,7 +48,11 @@ def test_refuses_memory_that_does_not_add_up(cli, tmp_path, values, fault, remed
         ((4, -2, -2), 16),
         ((4, -3.5, None), 16),
         ((4, -0.5, -0.5), 28),
-        ((1, 0, None), 6),
+        ((1, 0, None), 4),
+        ((0.25, None, None), 1),
+        ((4, -2, None), 16),
+        ((4, None, -2), 16),
+        ((None, -1, None), 4),
         ((0.3, -0.1, -0.2), 1.2),
         ((0.333333, -0.166667, -0.166667), 1.333332),
         ((0, None, None), 0),

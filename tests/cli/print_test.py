@@ -211,8 +211,9 @@ def test_simulate_prints_the_figures(cli):
     }
     assert cli("simulate", "1f1b:p=4,m=8", "-", input="0F0,0B0").stdout == (
         "schedule      step  span  bubble  peak memory  by rank\n"
-        "1f1b:p=4,m=8    33    33   27.3%            4  4 3 2 1\n"
+        "1f1b:p=4,m=8  8.25  8.25   27.3%            1  1 0.75 0.5 0.25\n"
         "-                3     3    0.0%            1  1\n"
+        "the model is the same, so each stage of 1f1b:p=4,m=8 has 0.25 of a stage's costs\n"
     )
 
 

@@ -101,7 +101,7 @@ def test_layers_writes_the_ranges_and_the_stage_costs_beside_the_schedule(cli, t
         (["--costs", "in.ranges.json"], "lists 3 values"),
         (["--layers", "in.ranges.json"], "3 layers are too few"),
         (["--layers", "in.ranges.json", "--costs", "in.ranges.json"], "excludes"),
-        (["--layers", "in.ranges.json", "-o", "in.csv"], "uses that file"),
+        (["--layers", "in.ranges.json", "-o", "in.csv"], "holds something else"),
         (["--costs", "in.ranges.json", "-o", "./in.ranges.json"], "uses that file"),
         (["-o", "absent/x.csv"], "No such file"),
     ],

@@ -121,7 +121,7 @@ def test_each_file_gets_its_own_verdict(pipeloom, tmp_path):
 
 
 def test_remarks_leave_a_schedule_valid(check):
-    for text, code in [("0F0\n1F0\n", "forward-only"), (GOOD + "F0,B0\n", "syntax")]:
+    for text, code in [("0F0\n1F0\n", "forward-only"), (GOOD + "the end\n", "syntax")]:
         status, result = check(text)
         assert (status, [d["code"] for d in result["diagnostics"]]) == (0, [code])
 
@@ -239,10 +239,10 @@ def test_sarif(report):
     deadlock, syntax = run["results"]
     uri = "a%2Cb%3A%20%3C%C3%A9%3E%20%26%20100%25%0A%3A%3Aerror%3A%3Ax.csv"
     assert log["version"] == "2.1.0"
-    assert [rule["id"] for rule in run["tool"]["driver"]["rules"]] == ["deadlock", "syntax"]
+    assert [rule["id"] for rule in run["tool"]["driver"]["rules"]] == ["syntax", "deadlock"]
     assert deadlock["locations"][0]["physicalLocation"] == {
         "artifactLocation": {"uri": uri},
-        "region": {"startLine": 1, "startColumn": 18, "endColumn": 26},
+        "region": {"startLine": 1, "startColumn": 18, "endLine": 1, "endColumn": 26},
     }
     assert len(deadlock["relatedLocations"]) == 2
     assert "{{0}}" in syntax["message"]["text"]
@@ -274,9 +274,9 @@ def test_pytorch_runtime_refuses_losses_out_of_order(check):
     assert check("0F1,0F0,0B0,0B1\n1F0,1F1,1B1,1B0\n", "--runtime", "pytorch")[0] == 0
 
 
-def test_pytorch_runtime_warns_of_unscaled_gradients(check):
+def test_pytorch_runtime_refuses_unscaled_gradients(check):
     status, result = check(BOTH_SEND_FIRST, "--runtime", "pytorch", "--queues", "none")
-    assert status == 0
+    assert status == 1
     assert "no REDUCE_GRAD" in result["diagnostics"][0]["message"]
 
 
@@ -309,7 +309,7 @@ def test_pytorch_runtime_agrees_with_pytorchs_loader(pipeloom, check, tmp_path):
             return text if form == "compute_only" or "RECV" in text else None
         return None
 
-    with_messages = pipeloom("print", "-", "--comms", "--format", "csv", stdin=GOOD).stdout
+    with_messages = pipeloom("print", "-", "--runtime=pytorch", "--format=csv", stdin=GOOD).stdout
     files = [
         GOOD,
         with_messages,

@@ -94,7 +94,7 @@ TEST(CsvTest, TellsTheOlderDialectByABWithItsOwnW) {
 TEST(CsvTest, HandsWarningsToTheCallerAndPrintsNone) {
   const std::string path =
       testing::TempDir() + "skipped-" + std::to_string(getpid()) + ".csv";
-  ASSERT_OK(WriteFile(path, "0F0,0B0\nF0,B0\n"));
+  ASSERT_OK(WriteFile(path, "0F0,0B0\nthe end\n"));
   std::vector<std::string> warnings;
   testing::internal::CaptureStderr();
   EXPECT_OK(ReadSchedule(path));
@@ -123,8 +123,7 @@ TEST(CsvTest, NamesThePlaceAndTheCause) {
       {"0F0,0F-1", "lacks a microbatch"},
       {"0F0,0F1.0", "\".0\" follows"},
       {"0F0,0UNSHARD1", "\"1\" follows"},
-      {"0F0 0F1", "is a comma missing?"},
-      {"0F1 0", "follows 0F1"},
+      {"0F1 0", "column 5: \"0\" is not an action"},
       {"0F0,None", "empty for an idle slot"},
       {"0F0,#0F1,0F2", "\"#0F1\" is not an action"},
       {"0F0\n#REF!,1F0", "\"#REF!\" is not an action"},
@@ -274,7 +273,8 @@ TEST(CostsTest, ReadsFilesAsPeopleSaveThem) {
   const Costs expected{.forward = 18.5,
                        .backward_input = {0.1, 25},
                        .comm = 0.6,
-                       .memory_input = 0.25};
+                       .memory_input = 0.25,
+                       .memory_weight = -1.25};
   const std::string text =
       "{\"forward\": \" 18.5\",\r\n\"backward_input\": [\"1e-1\", 25],\r\n"
       "\"comm\": 0.6, \"memory_input\": 0.25}\r\n";

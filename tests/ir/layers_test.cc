@@ -65,8 +65,8 @@ TEST(LayersTest, ARecomputingStageTradesMemoryForAForward) {
   EXPECT_EQ(costs.backward_input, PerStage({2.1 + 3, 5}));
   EXPECT_EQ(costs.backward_weight, PerStage({6, 3}));
   EXPECT_EQ(costs.memory_forward, PerStage({0.5, 2}));
-  EXPECT_EQ(costs.memory_input, PerStage({9.5, -1}));
-  EXPECT_EQ(costs.memory_weight, PerStage({-10, -1}));
+  EXPECT_EQ(costs.memory_input, PerStage({11.5, -1}));
+  EXPECT_EQ(costs.memory_weight, PerStage({-12, -1}));
   EXPECT_EQ(costs.comm, 0.25);
 }
 

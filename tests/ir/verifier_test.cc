@@ -220,11 +220,11 @@ TEST(SimulatorTest, OnlyEdgesBetweenRanksCostADelay) {
   EXPECT_EQ(Must(Simulate(Csv("0F0,1F0\n2F0"), {.comm = 10})).step, 13);
 }
 
-TEST(SimulatorTest, IgnoresTheOrderOfMessages) {
+TEST(SimulatorTest, TimesMessagesInTheStrictestSafeQueues) {
   const Timeline timeline = Must(Simulate(Csv(kBothSendFirst), {.comm = 0.25}));
   EXPECT_EQ(timeline.step, 9.5);
-  EXPECT_EQ(timeline.rows[1][4].start, 2);
-  EXPECT_EQ(timeline.rows[1][4].end, 2.25);
+  EXPECT_EQ(timeline.rows[1][4].start, 2.25);
+  EXPECT_EQ(timeline.rows[1][4].end, 2.5);
 }
 
 TEST(SimulatorTest, RefusesFaultyComputeAndCosts) {

@@ -59,6 +59,9 @@ def test_a_wrong_argument_is_named(call, message):
 def test_an_empty_trace_replaces_nothing_and_close_ends_the_threads(tmp_path):
     @on_ranks(1)
     def _(rank):
+        # One thread, which waits for Ctrl-C, serves the whole process.
+        Executor("inference:p=1,m=1", block()).evaluate(Batch(data(2)[0]))
+        time.sleep(0.1)
         before = len(os.listdir("/proc/self/task"))
         executor = Executor("gpipe:p=1,m=2", block(), mse)
         tracer = executor.trace()
@@ -148,7 +151,7 @@ for _ in range(3):
     executor.step(pipeloom.Batch(torch.ones(2, 2), target=torch.ones(2, 2)))
     time.sleep(0.4)
 dist.barrier()
-print("trained in attempt", attempt)
+os.write(1, f"trained in attempt {attempt}".encode())
 """
 
 

@@ -116,9 +116,10 @@ def test_a_split_backward_is_refused_where_pytorch_gets_it_wrong(wrapper):
 
         with pytest.raises(pipeloom.ScheduleError, match=wrapper):
             pipeloom.to_torch("zb-v:p=2,m=4", [stage(rank), stage(3 - rank)], mse)
-        live = theirs.ScheduleZBVZeroBubble([stage(rank), stage(3 - rank)], 4, mse)
-        report = pipeloom.validate_torch(live)
-        assert not report and wrapper in report.diagnostics[0].message
+        if wrapper != "compiled":  # PyTorch's own class refuses that.
+            live = theirs.ScheduleZBVZeroBubble([stage(rank), stage(3 - rank)], 4, mse)
+            report = pipeloom.validate_torch(live)
+            assert not report and wrapper in report.diagnostics[0].message
         whole = pipeloom.to_torch("interleaved:p=2,m=4", [stage(rank), stage(2 + rank)], mse)
         assert pipeloom.validate_torch(whole)
 

@@ -82,7 +82,7 @@ def test_files_and_pickles_read_back(tmp_path, ending):
 @pytest.mark.parametrize("as_text", [False, True])
 def test_a_skipped_row_gives_a_warning(tmp_path, as_text):
     path = tmp_path / "s.csv"
-    path.write_text("0F0,0B0\nF0,B0\n")
+    path.write_text("0F0,0B0\nthe end\n")
     with pytest.warns(UserWarning, match=r"s\.csv:2:1: this row holds no action"):
         pipeloom.load(str(path) if as_text else path)
 
@@ -96,7 +96,7 @@ def test_a_skipped_row_gives_a_warning(tmp_path, as_text):
         (lambda: pipeloom.generate("1f1b", -2, 4), "-2"),
         (lambda: pipeloom.simulate("1f1b:p=2,m=2", {"forwards": 1}), "forwards"),
         (lambda: pipeloom.simulate("1f1b:p=2,m=2", Costs(forward=[1, 2, 3])), "forward"),
-        (lambda: pipeloom.simulate("1f1b:p=2,m=2", Costs(memory_forward=4)), "memory_input"),
+        (lambda: pipeloom.simulate("1f1b:p=2,m=2", Costs(memory_input=-4)), "memory_input"),
         (lambda: Schedule(["0B0 0F0"]).lower(), "0B0"),
         (lambda: pipeloom.load("1f1b:p=2,m=2").draw("png"), "svg"),
         (lambda: pipeloom.load("1f1b:p=2,m=2").save("schedule.png"), "ending"),

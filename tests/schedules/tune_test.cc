@@ -330,7 +330,7 @@ TEST(TuneTest, TakesCostsOfZeroAndMemoryThatIsNeverFreed) {
   const TuneOptions options = {.max_memory = 5, .iterations = 300};
   for (const Costs& costs :
        {Costs{0.0, 0.0, 0.0}, Costs{0.0, 0.0, 0.0, 1}, Costs{.comm = 1e9},
-        Costs{.memory_weight = 0.0}, Costs{.memory_forward = 0.0},
+        Costs{.memory_input = -0.5, .memory_weight = 0.0}, Costs{.memory_forward = 0.0},
         Costs{0.1, 0.2, 0.3, 0.7, 0.3, -0.1, -0.2}}) {
     SCOPED_TRACE(SerializeCosts(costs));
     ExpectSound(Must(Tune({3, 7}, costs, options)), options);
@@ -386,7 +386,7 @@ TEST(TuneLayersTest, RecomputesOnlyWhereMemoryIsShort) {
 }
 
 TEST(TuneLayersTest, CountsWhatARecomputingStageHoldsDuringItsBackward) {
-  const LayerCosts layers = {.num_layers = 8};
+  const LayerCosts layers = {.num_layers = 8, .memory_checkpoint = 0.0};
   const auto refused = TuneLayers({2, 4, 1}, layers, {.max_memory = 3.9});
   EXPECT_THAT(refused, FailsWith("the least that would do is 4"));
   // With a layer to a stage, each recomputed, one layer is alive at a time.

@@ -175,7 +175,7 @@ def test_a_diff_of_other_sizes(show):
     for control in "#memory", "#messages", "#critical":
         page.press(control)
     assert "ranks: 2 -> 3" in page.text("summary")
-    assert "after: 2F0 on rank 2" in page.hover(2, 2.5, 1)
+    assert "after: 2F0 on rank 2" in page.hover(2, 0.8, 1)
 
 
 @pytest.mark.parametrize("name", ["crossed_sends.csv", "compute_cycle.csv"])

@@ -380,7 +380,10 @@ class Reader {
   // Of the stage's outputs, only a number may be of weights alone.
   bool DependsOnBatch(Node& start) const {
     const auto never = [](Node&) { return false; };
-    return Leads(start, never, [&](Node& node) {
+    const auto is_output = [&](Node& node) {
+      return node.sequence_nr() < first_node_;
+    };
+    return Leads(start, is_output, [&](Node& node) {
       if (first_node_ == first_of_stage_)
         return TakesData(node) || node.sequence_nr() < first_node_;
       return node.sequence_nr() < first_node_ &&
