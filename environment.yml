@@ -24,6 +24,7 @@ dependencies:
   - gtest=1.17
   - gmock=1.17
   - graphviz=14.1
+  - markdown-it-py=4
   - pytest=9.1
   - transformers=5.9
   # The Python package.

@@ -24,6 +24,7 @@ struct Command {
 
 // Each adds its subcommand to `parent`.
 Command AddPrint(CLI::App& parent);
+Command AddExplain(CLI::App& parent);
 Command AddDiff(CLI::App& parent);
 Command AddValidate(CLI::App& parent);
 Command AddLower(CLI::App& parent);

@@ -13,8 +13,7 @@ namespace {
 
 struct LowerFlags {
   std::string source;
-  int rank = 0;
-  const CLI::Option* rank_option = nullptr;
+  RanksFlag ranks;
   std::string streams = "one";
   CostsFlag costs;
   Output output;
@@ -24,7 +23,7 @@ absl::StatusOr<Exit> PrintLowered(const LowerFlags& flags) {
   PIPELOOM_RETURN_IF_ERROR(
       flags.output.Check({flags.source, flags.costs.path()}));
   PrintPlanOptions options{.color = flags.output.color()};
-  if (flags.rank_option->count() > 0) options.rank = flags.rank;
+  PIPELOOM_ASSIGN_OR_RETURN(options.ranks, flags.ranks.Parse());
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
   PIPELOOM_ASSIGN_OR_RETURN(options.format, ParseOutputFormat(format));
   PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
@@ -53,9 +52,7 @@ Command AddLower(CLI::App& parent) {
   CLI::App& app = *parent.add_subcommand(
       "lower", "Show each rank's NCCL calls, streams and events");
   app.add_option("SCHEDULE", flags->source, kScheduleHelp)->required();
-  flags->rank_option =
-      app.add_option("--rank", flags->rank, "Show this rank alone")
-          ->check(RefuseOddNumber);
+  flags->ranks.AddTo(app);
   app.add_option("--streams", flags->streams,
                  "One queue for a rank's messages, or one for each link")
       ->check(CLI::IsMember({"one", "link"}))

@@ -38,6 +38,7 @@ Exit Run(int argc, char** argv) {
   std::vector<Command> commands;
   commands.push_back(AddList(app));
   commands.push_back(AddPrint(app));
+  commands.push_back(AddExplain(app));
   commands.push_back(AddDiff(app));
   commands.push_back(AddValidate(app));
   commands.push_back(AddLower(app));

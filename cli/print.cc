@@ -1,6 +1,8 @@
 #include "pipeloom/viz/print.h"
 
+#include <iostream>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,12 +11,14 @@
 #include "cli/commands.h"
 #include "cli/common.h"
 #include "ir/src/formats/parse_file.h"
-#include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/trace.h"
-#include "pipeloom/ir/verifier.h"
+#include "pipeloom/lowering/repair.h"
+#include "pipeloom/lowering/validate_plan.h"
 #include "pipeloom/schedules/generate.h"
+#include "pipeloom/viz/print_plan.h"
 #include "support/strings.h"
+#include "support/text.h"
 
 namespace pipeloom::cli {
 namespace {
@@ -22,22 +26,18 @@ namespace {
 struct PrintFlags {
   std::string source;
   bool comms = false;
+  bool no_comms = false;
   bool reorder = false;
+  bool repair = false;
   std::string queues = "rank";
   std::string runtime = "pipeloom";
-  std::string ranks = "0-";
-  std::string microbatches = "0-";
+  RanksFlag ranks;
+  std::optional<std::string> microbatches, time;
+  std::optional<int> follow;
   std::vector<std::string> traces;
   CostsFlag costs;
   Output output;
 };
-
-absl::StatusOr<Selection> Select(const char* flag, const std::string& text) {
-  if (text == "0-") return Selection{};
-  absl::StatusOr<Selection> selection = ParseSelection(text);
-  if (!selection.ok()) return WithPlace(flag, selection.status());
-  return selection;
-}
 
 absl::StatusOr<Trace> ReadTraces(const std::vector<std::string>& paths) {
   std::vector<Trace> traces;
@@ -48,27 +48,96 @@ absl::StatusOr<Trace> ReadTraces(const std::vector<std::string>& paths) {
   return MergeTraces(std::move(traces));
 }
 
-absl::StatusOr<std::string> InPlace(const std::string& path, std::string bytes,
-                                    Runtime runtime) {
-  PIPELOOM_ASSIGN_OR_RETURN(std::string old, ReadFile(path));
-  absl::StatusOr<std::string> kept = RewriteSchedule(std::move(old), bytes);
-  if (kept.ok() && runtime == Runtime::kPyTorch && *kept != bytes) {
-    kept = absl::InvalidArgumentError(
-        "PyTorch cannot read the comments, titles or labels in it; write "
-        "another file");
+absl::StatusOr<PrintOptions> ToPrintOptions(const PrintFlags& flags) {
+  const Output& output = flags.output;
+  PrintOptions options{
+      .comms = flags.comms,
+      .reorder = flags.reorder,
+      .text = {output.width(), output.color(), output.height()},
+      .costs_are_given = !flags.costs.path().empty(),
+      .runtime =
+          flags.runtime == "pytorch" ? Runtime::kPyTorch : Runtime::kPipeloom,
+      .follow = flags.follow};
+  PIPELOOM_ASSIGN_OR_RETURN(const std::string format, output.Format());
+  PIPELOOM_ASSIGN_OR_RETURN(options.format, ParseOutputFormat(format));
+  PIPELOOM_ASSIGN_OR_RETURN(options.queues, ParseQueues(flags.queues));
+  PIPELOOM_ASSIGN_OR_RETURN(options.ranks, flags.ranks.Parse());
+  if (flags.microbatches) {
+    const absl::StatusOr<Selection> selection =
+        ParseSelection(*flags.microbatches);
+    if (!selection.ok()) return WithPlace("--microbatches", selection.status());
+    options.microbatches = *selection;
   }
-  if (!kept.ok()) return WithPlace("cannot write " + path, kept.status());
-  return kept;
+  if (flags.time) {
+    const absl::StatusOr<Interval> time = ParseInterval(*flags.time);
+    if (!time.ok()) return WithPlace("--time", time.status());
+    options.time = *time;
+  }
+  PIPELOOM_ASSIGN_OR_RETURN(options.costs, flags.costs.Load());
+  if (!flags.traces.empty()) {
+    PIPELOOM_ASSIGN_OR_RETURN(options.measured, ReadTraces(flags.traces));
+  }
+  return options;
+}
+
+// Otherwise what is printed is the Plan's schedule.
+bool PrintsSteps(const PrintFlags& flags, OutputFormat format) {
+  const bool needs_schedule = flags.no_comms || flags.reorder || flags.repair ||
+                              flags.microbatches || flags.time ||
+                              flags.follow || flags.runtime == "pytorch" ||
+                              !flags.traces.empty();
+  return !needs_schedule &&
+         (format == OutputFormat::kText || format == OutputFormat::kJson ||
+          format == OutputFormat::kProto || format == OutputFormat::kDot);
+}
+
+void ListMoves(const std::string& source, const Repaired& repaired) {
+  std::string text;
+  for (const Move& move : repaired.moves) text += ToString(move) + "\n";
+  std::cerr << text << Printable(DisplayName(source))
+            << (repaired.moves.empty()
+                    ? " is valid as it is\n"
+                    : " is valid after " +
+                          Count(repaired.moves.size(), "move", "moves") + "\n");
+}
+
+absl::StatusOr<Exit> PrintOne(const PrintFlags& flags,
+                              const PrintOptions& options, Schedule schedule,
+                              bool in_place) {
+  if (flags.no_comms || (flags.repair && flags.reorder))
+    schedule = WithoutMessages(std::move(schedule));
+  std::optional<Repaired> repaired;
+  if (flags.repair) {
+    absl::StatusOr<Repaired> result =
+        Repair(schedule, options.costs, options.queues);
+    if (!result.ok()) return Refuse(flags.source, result.status());
+    repaired = *std::move(result);
+    schedule = std::move(repaired->schedule);
+  }
+  const absl::StatusOr<std::string> bytes = PrintSchedule(schedule, options);
+  if (!bytes.ok()) return Refuse(flags.source, bytes.status());
+  std::string kept;
+  if (in_place) {
+    PIPELOOM_ASSIGN_OR_RETURN(kept, KeepRemarks(flags.output.path(), *bytes));
+    if (options.runtime == Runtime::kPyTorch && kept != *bytes) {
+      return absl::InvalidArgumentError(
+          "cannot write " + flags.output.path() +
+          ": PyTorch cannot read the comments, titles or labels in it; write "
+          "another file");
+    }
+  }
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Write(in_place ? kept : *bytes));
+  if (repaired) ListMoves(flags.source, *repaired);
+  // The text timeline names the faults itself.
+  if (options.format != OutputFormat::kText) {
+    WarnIfInvalid(flags.source,
+                  flags.reorder ? WithoutMessages(schedule) : schedule,
+                  options.queues);
+  }
+  return Exit::kSuccess;
 }
 
 absl::StatusOr<Exit> Print(const PrintFlags& flags) {
-  PrintOptions options{.comms = flags.comms,
-                       .reorder = flags.reorder,
-                       .text = {flags.output.width(), flags.output.color()},
-                       .costs_are_given = !flags.costs.path().empty(),
-                       .runtime = flags.runtime == "pytorch"
-                                      ? Runtime::kPyTorch
-                                      : Runtime::kPipeloom};
   const std::string output = flags.output.path();
   const bool in_place =
       IsScheduleFile(flags.source) && Replaces(output, flags.source);
@@ -76,28 +145,25 @@ absl::StatusOr<Exit> Print(const PrintFlags& flags) {
   inputs.insert(inputs.end(),
                 {flags.costs.path(), in_place ? "" : flags.source});
   PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
-  PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
-  PIPELOOM_ASSIGN_OR_RETURN(options.format, ParseOutputFormat(format));
-  PIPELOOM_ASSIGN_OR_RETURN(options.queues, ParseQueues(flags.queues));
-  PIPELOOM_ASSIGN_OR_RETURN(options.ranks, Select("--ranks", flags.ranks));
-  PIPELOOM_ASSIGN_OR_RETURN(options.microbatches,
-                            Select("--microbatches", flags.microbatches));
-  PIPELOOM_ASSIGN_OR_RETURN(options.costs, flags.costs.Load());
-  if (!flags.traces.empty()) {
-    PIPELOOM_ASSIGN_OR_RETURN(options.measured, ReadTraces(flags.traces));
+  PIPELOOM_ASSIGN_OR_RETURN(const PrintOptions options, ToPrintOptions(flags));
+  PIPELOOM_ASSIGN_OR_RETURN(Input input, LoadInput(flags.source));
+  const Plan* plan = std::get_if<Plan>(&input);
+  if (plan == nullptr)
+    return PrintOne(flags, options, std::get<Schedule>(std::move(input)),
+                    in_place);
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Check({flags.source}));
+  if (!PrintsSteps(flags, options.format)) {
+    absl::StatusOr<Schedule> schedule = ScheduleOf(*plan);
+    if (!schedule.ok()) return Refuse(flags.source, schedule.status());
+    return PrintOne(flags, options, *std::move(schedule), /*in_place=*/false);
   }
-  PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule, LoadAndWarn(flags.source));
-  absl::StatusOr<std::string> result = PrintSchedule(schedule, options);
-  if (!result.ok()) return Refuse(flags.source, result.status());
-  if (in_place) result = InPlace(output, *std::move(result), options.runtime);
-  PIPELOOM_RETURN_IF_ERROR(result.status());
-  PIPELOOM_RETURN_IF_ERROR(flags.output.Write(*result));
-  // The text timeline names the faults itself.
-  if (options.format != OutputFormat::kText) {
-    WarnIfInvalid(flags.source,
-                  Verify(flags.reorder ? WithoutMessages(schedule) : schedule,
-                         options.queues));
-  }
+  const absl::Status written = WriteFiles(
+      {{output, [&](const ByteSink& sink) {
+          return PrintPlan(
+              *plan, {options.format, options.ranks, options.text.color}, sink);
+        }}});
+  if (absl::IsFailedPrecondition(written)) return Refuse(flags.source, written);
+  PIPELOOM_RETURN_IF_ERROR(written);
   return Exit::kSuccess;
 }
 
@@ -105,13 +171,17 @@ absl::StatusOr<Exit> Print(const PrintFlags& flags) {
 
 Command AddPrint(CLI::App& parent) {
   const auto flags = std::make_shared<PrintFlags>();
-  CLI::App& app =
-      *parent.add_subcommand("print", "Draw a schedule, or convert it");
+  CLI::App& app = *parent.add_subcommand(
+      "print", "Draw, convert or repair a schedule, or show a Plan");
   app.add_option("SCHEDULE", flags->source, kScheduleHelp)->required();
   app.add_flag("--comms", flags->comms,
                "Place and show the messages of a schedule that has none");
   app.add_flag("--reorder", flags->reorder,
                "Keep the order of the compute, and place all messages anew");
+  app.add_flag("--no-comms", flags->no_comms, "Leave a schedule's messages out")
+      ->excludes("--comms", "--reorder");
+  app.add_flag("--repair", flags->repair,
+               "Mend the order by as few moves as it can, and list them");
   app.add_option(
          "--runtime", flags->runtime,
          "With pytorch, add the messages and sharding actions that it needs")
@@ -121,11 +191,17 @@ Command AddPrint(CLI::App& parent) {
       app, {"text", "csv", "json", "proto", "dot", "svg", "html", "perfetto"});
   flags->costs.AddTo(app);
   flags->output.AddFileTo(app);
-  app.add_option("--ranks", flags->ranks, "Draw only these, such as 0,4-7")
-      ->type_name("LIST");
+  flags->ranks.AddTo(app);
   app.add_option("--microbatches", flags->microbatches,
                  "Draw only these, such as 8-15")
       ->type_name("LIST");
+  app.add_option("--time", flags->time, "Draw only this time, such as 10-25")
+      ->type_name("A-B");
+  app.add_option("--follow", flags->follow,
+                 "List this microbatch's way through the stages")
+      ->type_name("N")
+      ->check(RefuseOddNumber)
+      ->excludes("--microbatches", "--time");
   app.add_option("--queues", flags->queues,
                  "Mark faults under this model; the default is rank")
       ->type_name("MODEL")

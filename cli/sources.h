@@ -5,19 +5,24 @@
 
 #include <string>
 
+#include "absl/status/statusor.h"
+#include "cli/baseline.h"
 #include "pipeloom/ir/validate.h"
 
 namespace pipeloom::cli {
 
-Validation ValidateSource(const std::string& source,
-                          const ValidateOptions& options);
+// `baseline` may be null. Only its failure is an error, and not a finding.
+absl::StatusOr<Validation> ValidateSource(const std::string& source,
+                                          ValidateOptions options,
+                                          BaselineReader* baseline);
 
 // For files that were picked by their endings. The first tells a whole file
 // that is not meant as a schedule. The second gives a pattern the expected
 // size, or else a small one that it takes.
 bool IsAnotherKindOfFile(const std::string& path);
-Validation ValidateAnyFile(const std::string& path,
-                           const ValidateOptions& options);
+absl::StatusOr<Validation> ValidateAnyFile(const std::string& path,
+                                           const ValidateOptions& options,
+                                           BaselineReader* baseline);
 
 }  // namespace pipeloom::cli
 

@@ -21,6 +21,7 @@
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
+#include "pipeloom/schedules/generate.h"
 #include "pipeloom/viz/print.h"
 #include "support/text.h"
 
@@ -33,6 +34,7 @@ struct TuneFlags {
   TuneOptions options;
   std::string objective = "step";
   std::string layers;
+  std::string start;
   std::string report;
   CostsFlag costs;
   Output output;
@@ -73,16 +75,60 @@ class ProgressLine {
   size_t shown_ = 0;
 };
 
+bool TunesInPlace(const TuneFlags& flags) {
+  return flags.Has("--start") && IsScheduleFile(flags.start) &&
+         Replaces(flags.output.path(), flags.start);
+}
+
+// Refuses, before the search, a start that would lose something or that the
+// flags contradict.
+absl::StatusOr<Schedule> LoadStart(const TuneFlags& flags,
+                                   OutputFormat format) {
+  PIPELOOM_ASSIGN_OR_RETURN(Schedule start, LoadAndWarn(flags.start));
+  start.name = DisplayName(flags.start);
+  const ScheduleSize& size = flags.size;
+  for (const auto& [flag, agrees] :
+       {std::pair{"--ranks", size.ranks == start.num_ranks()},
+        {"--microbatches", size.microbatches == start.num_microbatches},
+        {"--stages-per-rank",
+         int64_t{size.stages_per_rank} * start.num_ranks() ==
+             start.num_stages()}}) {
+    if (!flags.Has(flag) || agrees) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s does not fit %s, which has %d ranks, %d stages and %d microbatches",
+        flag, start.name, start.num_ranks(), start.num_stages(),
+        start.num_microbatches));
+  }
+  if (!IsAllCompute(WithoutMessages(start))) {
+    const std::string loss =
+        "the result will lack the sharding actions of " + start.name;
+    if (TunesInPlace(flags))
+      return absl::InvalidArgumentError(loss + "; write another file");
+    Warn(loss + "; `pipeloom print --runtime pytorch` adds them");
+  }
+  if (TunesInPlace(flags)) {
+    PIPELOOM_ASSIGN_OR_RETURN(const std::string bytes,
+                              PrintSchedule(start, {.format = format}));
+    PIPELOOM_RETURN_IF_ERROR(KeepRemarks(flags.output.path(), bytes).status());
+  }
+  return start;
+}
+
 absl::Status WriteResult(const TuneFlags& flags, OutputFormat format,
-                         const std::optional<SplitFiles>& beside,
+                         bool comms, const std::optional<SplitFiles>& beside,
                          const TuneResult& result) {
   const Output& output = flags.output;
   PIPELOOM_ASSIGN_OR_RETURN(
       std::string schedule,
-      PrintSchedule(result.schedule,
-                    {.format = format,
-                     .costs = result.costs,
-                     .text = {output.width(), output.color()}}));
+      PrintSchedule(result.schedule, {.format = format,
+                                      .comms = comms,
+                                      .costs = result.costs,
+                                      .text = {output.width(), output.color(),
+                                               output.height()}}));
+  if (TunesInPlace(flags)) {
+    PIPELOOM_ASSIGN_OR_RETURN(schedule,
+                              KeepRemarks(flags.output.path(), schedule));
+  }
   std::vector<FileToWrite> files;
   files.push_back(FileOfBytes(output.path(), std::move(schedule)));
   std::string report = TuneReportAsText(result);
@@ -107,7 +153,12 @@ absl::Status WriteResult(const TuneFlags& flags, OutputFormat format,
 absl::StatusOr<Exit> RunTune(const TuneFlags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const std::string name, flags.output.Format());
   PIPELOOM_ASSIGN_OR_RETURN(const OutputFormat format, ParseOutputFormat(name));
-  if (flags.Has("--stages-per-rank"))
+  for (const char* flag : {"--ranks", "--microbatches"}) {
+    if (!flags.Has(flag) && !flags.Has("--start"))
+      return absl::InvalidArgumentError(
+          absl::StrCat(flag, " is required, or else --start"));
+  }
+  if (flags.Has("--stages-per-rank") && !flags.Has("--start"))
     PIPELOOM_RETURN_IF_ERROR(CheckSize(flags.size));
   if (flags.Has("--report") && (flags.report.empty() || flags.report == "-"))
     return absl::InvalidArgumentError("cannot write " + Quoted(flags.report) +
@@ -122,7 +173,13 @@ absl::StatusOr<Exit> RunTune(const TuneFlags& flags) {
   const SplitFiles paths = beside.value_or(SplitFiles());
   PIPELOOM_RETURN_IF_ERROR(CheckOutputs(
       {flags.output.path(), flags.report, paths.ranges, paths.costs},
-      {flags.layers, flags.costs.path()}));
+      {flags.layers, flags.costs.path(),
+       flags.Has("--start") && !TunesInPlace(flags) ? FileOfSource(flags.start)
+                                                    : ""}));
+  std::optional<Schedule> start;
+  if (flags.Has("--start")) {
+    PIPELOOM_ASSIGN_OR_RETURN(start, LoadStart(flags, format));
+  }
   PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
   LayerCosts layers;
   if (flags.Has("--layers")) {
@@ -139,15 +196,19 @@ absl::StatusOr<Exit> RunTune(const TuneFlags& flags) {
   };
   std::signal(SIGINT, OnInterrupt);
   const absl::StatusOr<TuneResult> result =
-      flags.Has("--layers") ? TuneLayers(flags.size, layers, options)
-                            : Tune(flags.size, costs, options);
+      start                   ? TuneFrom(*start, costs, options)
+      : flags.Has("--layers") ? TuneLayers(flags.size, layers, options)
+                              : Tune(flags.size, costs, options);
   line.Clear();
   if (absl::IsResourceExhausted(result.status())) {
     ReportError(result.status());
     return Exit::kNegative;
   }
+  if (absl::IsFailedPrecondition(result.status()))
+    return Refuse(flags.start, result.status());
   PIPELOOM_RETURN_IF_ERROR(result.status());
-  PIPELOOM_RETURN_IF_ERROR(WriteResult(flags, format, beside, *result));
+  PIPELOOM_RETURN_IF_ERROR(WriteResult(
+      flags, format, start && HasMessages(*start), beside, *result));
   return Exit::kSuccess;
 }
 
@@ -164,9 +225,9 @@ Command AddTune(CLI::App& parent) {
         ->type_name(type)
         ->check(RefuseOddNumber);
   };
-  add("--ranks", flags->size.ranks, "P", "The pipeline's ranks")->required();
-  add("--microbatches", flags->size.microbatches, "M", "Microbatches in a step")
-      ->required();
+  add("--ranks", flags->size.ranks, "P", "The pipeline's ranks");
+  add("--microbatches", flags->size.microbatches, "M",
+      "Microbatches in a step");
   add("--stages-per-rank", flags->size.stages_per_rank, "V",
       "The default is 1, or with --layers the best of 1 to 4");
   flags->costs.AddTo(app);
@@ -174,6 +235,12 @@ Command AddTune(CLI::App& parent) {
                  "Costs per layer: also choose the stages and which recompute")
       ->type_name("FILE")
       ->excludes("--costs");
+  app.add_option(
+         "--start", flags->start,
+         "Improve this schedule, on its placement and within its memory")
+      ->type_name("SCHEDULE")
+      ->check(RefuseEmpty)
+      ->excludes("--layers");
   TuneOptions& options = flags->options;
   add("--max-memory", options.max_memory, "X",
       "The most that a rank may hold, in the costs' unit");

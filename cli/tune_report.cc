@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "support/json.h"
 #include "support/strings.h"
+#include "support/text.h"
 
 namespace pipeloom {
 namespace {
@@ -69,8 +70,8 @@ std::string TuneReportAsText(const TuneResult& result) {
       {"tuned", Rounded(result.value), gap(result.value),
        Rounded(result.peak_memory)}};
   for (const TuneResult::Named& named : result.named) {
-    rows.push_back({named.name, Rounded(named.value), gap(named.value),
-                    Rounded(named.peak_memory),
+    rows.push_back({Printable(named.name), Rounded(named.value),
+                    gap(named.value), Rounded(named.peak_memory),
                     named.fits ? "" : "does not fit"});
     // The bound holds only for schedules that fit.
     if (!named.fits) rows.back()[2] = "-";
@@ -82,9 +83,9 @@ std::string TuneReportAsText(const TuneResult& result) {
       std::ranges::find_if(result.named, &TuneResult::Named::fits);
   if (rival != result.named.end() && result.value > 0) {
     absl::StrAppendFormat(
-        &text,
-        "%.3f times as fast as %s, the best named schedule that fits%s.\n",
-        rival->value / result.value, rival->name,
+        &text, "%.3f times as fast as %s, %s%s.\n", rival->value / result.value,
+        Printable(rival->name),
+        result.has_start ? "the start" : "the best named schedule that fits",
         has_layers ? ", on an even split" : "");
   }
   absl::StrAppendFormat(&text, "Stopped after %d iterations: %s.\n",

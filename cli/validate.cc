@@ -1,104 +1,94 @@
 #include "pipeloom/ir/validate.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <iostream>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <vector>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "cli/checks.h"
 #include "cli/commands.h"
 #include "cli/common.h"
 #include "cli/sources.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/report.h"
 #include "pipeloom/ir/status_macros.h"
-#include "pipeloom/schedules/generate.h"
-#include "pipeloom/schedules/registry.h"
-#include "support/strings.h"
-#include "support/text.h"
 
 namespace pipeloom::cli {
 namespace {
 
 struct ValidateFlags {
   std::vector<std::string> sources;
-  std::string queues = "rank";
-  std::string runtime = "pipeloom";
-  std::string expect, max_memory, max_bubble;
+  Settings settings;
+  std::string config, baseline, summary;
   int max_diagnostics = kDefaultMaxDiagnostics;
   bool annotate = false;
   bool any_file = false;
-  CostsFlag costs;
   Output output;
 };
 
-// An empty value is an error: an unset shell variable must not lift a budget.
-absl::StatusOr<std::optional<double>> ParseBudget(const CLI::App& app,
-                                                  const std::string& flag,
-                                                  const std::string& text) {
-  if (app.count(flag) == 0) return std::optional<double>();
-  const bool percent = flag == "--max-bubble" && text.ends_with('%');
-  double value = 0;
-  if (!absl::SimpleAtod(text.substr(0, text.size() - percent), &value)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(flag, ": ", Quoted(text), " is not a number"));
-  }
-  return std::optional<double>(percent ? value / 100 : value);
+absl::StatusOr<Checks> FindChecks(const ValidateFlags& flags) {
+  if (!flags.config.empty()) return Checks::Read(flags.config);
+  std::error_code ignored;
+  if (std::filesystem::exists(kChecksFile, ignored))
+    return Checks::Read(kChecksFile);
+  if (!flags.sources.empty()) return Checks();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "a SCHEDULE is required, since this folder has no ", kChecksFile));
 }
 
-absl::StatusOr<ValidateOptions> ToOptions(const CLI::App& app,
-                                          const ValidateFlags& flags) {
-  ValidateOptions options{.runtime = flags.runtime == "pytorch"
-                                         ? Runtime::kPyTorch
-                                         : Runtime::kPipeloom,
-                          .max_diagnostics = flags.max_diagnostics};
-  PIPELOOM_ASSIGN_OR_RETURN(options.queues, ParseQueues(flags.queues));
-  PIPELOOM_ASSIGN_OR_RETURN(options.costs, flags.costs.Load());
-  PIPELOOM_ASSIGN_OR_RETURN(options.max_memory,
-                            ParseBudget(app, "--max-memory", flags.max_memory));
-  PIPELOOM_ASSIGN_OR_RETURN(options.max_bubble,
-                            ParseBudget(app, "--max-bubble", flags.max_bubble));
-  if (app.count("--expect") > 0) {
-    const absl::StatusOr<ScheduleSize> size = ParseScheduleSize(flags.expect);
-    if (!size.ok()) return WithPlace("--expect", size.status());
-    if (*size == ScheduleSize{})
-      return absl::InvalidArgumentError("--expect needs p, m or v, as in p=4");
-    options.expect = {size->ranks, size->microbatches, size->stages_per_rank};
-  }
-  PIPELOOM_RETURN_IF_ERROR(CheckOptions(options));
-  return options;
-}
-
-absl::StatusOr<Exit> Run(const CLI::App& app, const ValidateFlags& flags) {
-  static const std::map<std::string, ReportFormat> kFormats = {
-      {"text", ReportFormat::kText},
-      {"json", ReportFormat::kJson},
-      {"github", ReportFormat::kGitHub},
-      {"sarif", ReportFormat::kSarif},
-      {"junit", ReportFormat::kJUnit}};
-  if (std::ranges::count(flags.sources, "-") > 1)
+absl::Status CheckUsage(const ValidateFlags& flags, const Checks& checks,
+                        std::vector<std::string> inputs) {
+  if (std::ranges::count(inputs, "-") > 1)
     return absl::InvalidArgumentError("standard input can be read only once");
-  PIPELOOM_ASSIGN_OR_RETURN(const ValidateOptions options,
-                            ToOptions(app, flags));
+  for (const std::string& input : checks.Inputs()) inputs.push_back(input);
+  if (flags.settings.contains("costs"))
+    inputs.push_back(flags.settings.at("costs"));
+  return flags.output.Check(inputs, flags.summary);
+}
+
+absl::StatusOr<Exit> RunValidate(const ValidateFlags& flags) {
+  static const std::map<std::string, ReportFormat> kFormats = {
+      {"text", ReportFormat::kText},     {"json", ReportFormat::kJson},
+      {"github", ReportFormat::kGitHub}, {"sarif", ReportFormat::kSarif},
+      {"junit", ReportFormat::kJUnit},   {"markdown", ReportFormat::kMarkdown}};
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
-  std::vector<std::string> inputs = flags.sources;
-  inputs.push_back(flags.costs.path());
-  PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
+  ValidateOptions common{.max_diagnostics = flags.max_diagnostics,
+                         .figures = format == "json" || format == "markdown" ||
+                                    !flags.summary.empty()};
+  PIPELOOM_RETURN_IF_ERROR(Apply(flags.settings, /*are_flags=*/true, common));
+  PIPELOOM_ASSIGN_OR_RETURN(const Checks checks, FindChecks(flags));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const std::vector<std::string> sources,
+      flags.sources.empty() ? checks.Sources() : flags.sources);
+  PIPELOOM_RETURN_IF_ERROR(CheckUsage(flags, checks, sources));
+  BaselineReader reader(flags.baseline);
+  BaselineReader* baseline = flags.baseline.empty() ? nullptr : &reader;
+
   const bool reports = !flags.annotate || flags.output.to_file() ||
                        (flags.output.has_format() && format != "github");
   const bool streaming = reports && format == "text" && !flags.output.to_file();
   const bool color = flags.output.color();
   std::vector<Validation> results;
   Exit exit = Exit::kSuccess;
-  for (const std::string& source : flags.sources) {
+  for (const std::string& source : sources) {
     if (flags.any_file && IsAnotherKindOfFile(source)) continue;
-    const Validation& result =
-        results.emplace_back(flags.any_file ? ValidateAnyFile(source, options)
-                                            : ValidateSource(source, options));
+    // A flag wins over the file of checks.
+    Settings own = checks.SettingsOf(source);
+    for (const auto& [key, text] : flags.settings) own.erase(key);
+    ValidateOptions options = common;
+    PIPELOOM_RETURN_IF_ERROR(Apply(own, /*are_flags=*/false, options));
+    PIPELOOM_ASSIGN_OR_RETURN(results.emplace_back(),
+                              flags.any_file || flags.sources.empty()
+                                  ? ValidateAnyFile(source, options, baseline)
+                                  : ValidateSource(source, options, baseline));
+    const Validation& result = results.back();
     const bool checked = result.verdict != Verdict::kUnchecked;
     if (!result.valid())
       exit = std::max(exit, checked ? Exit::kNegative : Exit::kBadInput);
@@ -117,6 +107,10 @@ absl::StatusOr<Exit> Run(const CLI::App& app, const ValidateFlags& flags) {
     PIPELOOM_RETURN_IF_ERROR(
         flags.output.Write(FormatReport(results, {kFormats.at(format)})));
   }
+  if (!flags.summary.empty()) {
+    PIPELOOM_RETURN_IF_ERROR(AppendLine(
+        flags.summary, FormatReport(results, {ReportFormat::kMarkdown})));
+  }
   return exit;
 }
 
@@ -124,29 +118,47 @@ absl::StatusOr<Exit> Run(const CLI::App& app, const ValidateFlags& flags) {
 
 Command AddValidate(CLI::App& parent) {
   CLI::App* app = parent.add_subcommand(
-      "validate", "Check that schedules are complete and cannot hang");
+      "validate",
+      "Check that schedules cannot hang, keep to budgets and are no worse");
   const auto flags = std::make_shared<ValidateFlags>();
-  app->add_option("SCHEDULE", flags->sources, kScheduleHelp)->required();
-  app->add_option("--queues", flags->queues,
-                  "Which messages share a queue; the default, rank, is the "
-                  "strictest")
-      ->type_name("MODEL")
+  const auto add = [&](const std::string& key, const char* type,
+                       const char* help) {
+    return app
+        ->add_option_function<std::string>(
+            "--" + absl::StrReplaceAll(key, {{"_", "-"}}),
+            [flags, key](const std::string& text) {
+              flags->settings[key] = text;
+            },
+            help)
+        ->type_name(type);
+  };
+  app->add_option("SCHEDULE", flags->sources, kScheduleHelp);
+  add("queues", "MODEL",
+      "Which messages share a queue; the default, rank, is the strictest")
       ->check(CLI::IsMember({"rank", "pair", "direction", "none"}));
-  app->add_option("--runtime", flags->runtime,
-                  "With pytorch, also refuse what PyTorch rejects or misreads")
-      ->type_name("RUNTIME")
+  add("runtime", "RUNTIME",
+      "With pytorch, also refuse what PyTorch rejects or misreads")
       ->check(CLI::IsMember({"pipeloom", "pytorch"}));
-  app->add_option(
-         "--expect", flags->expect,
-         "The ranks, microbatches and stages per rank, or some of them")
-      ->type_name("p=P,m=M,v=V");
-  flags->costs.AddTo(*app);
-  app->add_option("--max-memory", flags->max_memory,
-                  "The most that any rank may hold, in the costs' unit")
-      ->type_name("X");
-  app->add_option("--max-bubble", flags->max_bubble,
-                  "The busiest rank's largest idle share, such as 0.25 or 25%")
-      ->type_name("X");
+  add("expect", "p=P,m=M,v=V",
+      "The ranks, microbatches and stages per rank, or some of them");
+  add("costs", "FILE", kCostsHelp)->check(RefuseEmpty);
+  add("max_memory", "X", "The most that any rank may hold, in the costs' unit");
+  add("max_bubble", "X",
+      "The busiest rank's largest idle share, such as 0.25 or 25%");
+  app->add_option("--baseline", flags->baseline,
+                  "A git revision or a folder: fail a file that is slower or "
+                  "larger than there")
+      ->type_name("REVISION")
+      ->check(RefuseEmpty);
+  add("max_slowdown", "X",
+      "What the step may grow by, such as 2%; the default is 0");
+  add("max_memory_growth", "X",
+      "What the peak memory may grow by; the default is 0");
+  app->add_option("--config", flags->config,
+                  absl::StrCat("Each file's costs and budgets; the default is ",
+                               kChecksFile))
+      ->type_name("FILE")
+      ->check(RefuseEmpty);
   app->add_option("--max-diagnostics", flags->max_diagnostics,
                   "The most errors to list for each schedule")
       ->type_name("N")
@@ -157,9 +169,14 @@ Command AddValidate(CLI::App& parent) {
                 "Pass over costs and other JSON, and give a pattern a size");
   app->add_flag("--annotate", flags->annotate,
                 "Print GitHub's annotations, beside any report");
-  flags->output.AddFormatTo(*app, {"text", "json", "github", "sarif", "junit"});
+  app->add_option("--summary", flags->summary,
+                  "Add the Markdown report to the end of this file")
+      ->type_name("FILE")
+      ->check(RefuseEmpty);
+  flags->output.AddFormatTo(
+      *app, {"text", "json", "github", "sarif", "junit", "markdown"});
   flags->output.AddFileTo(*app);
-  return {app, [app, flags] { return Run(*app, *flags); }};
+  return {app, [flags] { return RunValidate(*flags); }};
 }
 
 }  // namespace pipeloom::cli

@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "support/text.h"
@@ -34,6 +35,23 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 
 std::string Count(int64_t count, const char* one, const char* many) {
   return absl::StrCat(count, " ", count == 1 ? one : many);
+}
+
+std::string Number(double value) {
+  const double size = std::abs(value);
+  if (size >= 1e5 && size < 1e15) return absl::StrFormat("%.0f", value);
+  return absl::StrFormat("%.6g", value);
+}
+
+std::string Percent(double share) {
+  return absl::StrFormat("%.1f%%", 100 * share);
+}
+
+std::string Trend(double was, double now) {
+  if (Number(was) == Number(now)) return Number(was) + " (same)";
+  std::string text = absl::StrCat(Number(was), " -> ", Number(now));
+  if (was == 0) return text;
+  return absl::StrFormat("%s (%+.1f%%)", text, 100 * (now - was) / was);
 }
 
 int Length(std::string_view text) {
@@ -99,6 +117,7 @@ absl::StatusOr<std::string> FormatOfEnding(
       {".svg", "svg"},
       {".html", "html"},
       {".htm", "html"},
+      {".md", "markdown"},
       {".sarif", "sarif"},
       {".xml", "junit"}};
   std::vector<std::string> known;

@@ -19,6 +19,13 @@ std::string Count(int64_t count, const char* one, const char* many);
 // The shortest JSON number that reads back as `value`, or null if not finite.
 std::string ExactNumber(double value);
 
+// For people: "33", "18.53", "1.25e-07".
+std::string Number(double value);
+// "27.3%" for 0.2727.
+std::string Percent(double share);
+// "27 -> 30 (+11.1%)", or "27 (same)".
+std::string Trend(double was, double now);
+
 // The number of characters in UTF-8 `text`.
 int Length(std::string_view text);
 

@@ -1,8 +1,8 @@
 pipeloom_add_library(
   viz
   PUBLIC pipeloom::ir pipeloom::lowering
-  PRIVATE pipeloom::support nlohmann_json::nlohmann_json
-  COLD draw)
+  PRIVATE pipeloom::schedules pipeloom::support nlohmann_json::nlohmann_json
+  COLD draw reports)
 
 # The HTML page's sources become string constants.
 foreach(file page.html page.css model.js draw.js page.js)

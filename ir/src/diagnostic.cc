@@ -47,6 +47,14 @@ std::string ToString(DiagnosticCode code) {
       return "runtime";
     case DiagnosticCode::kForwardOnly:
       return "forward-only";
+    case DiagnosticCode::kSlowdown:
+      return "slowdown";
+    case DiagnosticCode::kMemoryGrowth:
+      return "memory-growth";
+    case DiagnosticCode::kBaseline:
+      return "baseline";
+    case DiagnosticCode::kPlan:
+      return "plan";
   }
   return "?";
 }

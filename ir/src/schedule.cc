@@ -24,6 +24,18 @@ std::vector<int> StagesOfRank(const std::vector<int>& placement, int rank) {
   return stages;
 }
 
+int64_t CountActions(const Schedule& schedule) {
+  int64_t count = 0;
+  for (const std::vector<Action>& row : schedule.rows) count += row.size();
+  return count;
+}
+
+bool IsAllCompute(const Schedule& schedule) {
+  return std::ranges::all_of(schedule.rows, [](const std::vector<Action>& row) {
+    return std::ranges::all_of(row, IsCompute, &Action::kind);
+  });
+}
+
 bool HasMessages(const Schedule& schedule) {
   return AnyAction(schedule, IsMessage);
 }

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 #include <vector>
 
+#include "ir/src/analysis/simulation.h"
 #include "ir/src/verify/dependency_graph.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
@@ -14,7 +16,7 @@ namespace {
 // The queues in which a schedule's own messages run, if they can.
 std::optional<Queues> SafeQueues(const Schedule& schedule, Queues queues) {
   if (!HasMessages(schedule)) return std::nullopt;
-  const Faults faults = FindFaults(schedule, {queues, 1});
+  const Faults faults = FindFaults(schedule, {queues, 1, /*advise=*/false});
   return faults.errors.empty() ? queues : faults.safe_under;
 }
 
@@ -45,6 +47,33 @@ class Clockwork {
   }
 
   const Interval& time(int node) const { return times_[node]; }
+
+  // After Run(order), with a graph. See Simulation::departures.
+  std::vector<Moment> TraceDepartures(const std::vector<int>& order) const {
+    // Where each node's two times come from.
+    std::vector<Moment> starts(index_.size()), ends(index_.size());
+    for (const int node : order) {
+      const ActionKind kind = index_.action(node).kind;
+      if (IsCompute(kind)) {
+        starts[node] = {node, true};
+        ends[node] = {node, false};
+        continue;
+      }
+      const Interval& time = times_[node];
+      for (const int earlier : graph_->waits_for(node)) {
+        if (times_[earlier].start == time.start) starts[node] = starts[earlier];
+        if (times_[earlier].end == time.end) ends[node] = ends[earlier];
+      }
+      if (IsSend(kind)) starts[node] = ends[node];
+      if (IsRecv(kind)) ends[node] = starts[node];
+    }
+    index_.ForEachAction([&](const Action& action, ActionRef, int node) {
+      if (!IsSend(action.kind)) return;
+      const int recv = index_.OtherEnd(action);
+      if (times_[recv].end > times_[node].end) ends[node] = ends[recv];
+    });
+    return ends;
+  }
 
   std::optional<double> Departure(const Message& message) const {
     if (graph_ != nullptr) {
@@ -107,8 +136,15 @@ double ApplyMemory(const Action& action, const Costs& costs, double& level) {
 
 absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs,
                                   Queues queues) {
-  PIPELOOM_ASSIGN_OR_RETURN(const OrderedCompute compute,
-                            OrderCompute(schedule));
+  PIPELOOM_ASSIGN_OR_RETURN(Simulation simulation,
+                            RunSimulation(schedule, costs, queues));
+  return std::move(simulation.timeline);
+}
+
+absl::StatusOr<Simulation> RunSimulation(const Schedule& schedule,
+                                         const Costs& costs, Queues queues,
+                                         bool trace) {
+  PIPELOOM_ASSIGN_OR_RETURN(OrderedCompute compute, OrderCompute(schedule));
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
   Timeline timeline;
   for (const std::vector<Action>& row : schedule.rows)
@@ -117,11 +153,10 @@ absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs,
   if (const std::optional<Queues> safe = SafeQueues(schedule, queues))
     graph.emplace(compute.index, DependencyOptions{.queues = safe});
   Clockwork clockwork(compute.index, costs, graph ? &*graph : nullptr);
-  if (graph) {
-    clockwork.Run(graph->Sort().order);
-  } else {
-    clockwork.Run(compute.order);
-  }
+  if (graph) compute.order = graph->Sort().order;
+  clockwork.Run(compute.order);
+  std::vector<Moment> departures;
+  if (graph && trace) departures = clockwork.TraceDepartures(compute.order);
 
   double busiest = 0;
   for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
@@ -150,7 +185,8 @@ absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs,
   }
   if (timeline.step > 0)
     timeline.bubble = std::max(0.0, 1 - busiest / timeline.step);
-  return timeline;
+  return Simulation{std::move(compute.index), std::move(timeline),
+                    graph.has_value(), std::move(departures)};
 }
 
 }  // namespace pipeloom

@@ -6,6 +6,7 @@
 #include <pybind11/stl.h>
 
 #include <atomic>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -28,11 +29,15 @@
 #include "pipeloom/ir/verifier.h"
 #include "pipeloom/lowering/lower.h"
 #include "pipeloom/lowering/place_messages.h"
+#include "pipeloom/lowering/repair.h"
 #include "pipeloom/lowering/rewrites.h"
+#include "pipeloom/lowering/validate_plan.h"
 #include "pipeloom/schedules/generate.h"
 #include "pipeloom/schedules/registry.h"
 #include "pipeloom/schedules/tune.h"
 #include "pipeloom/viz/diff.h"
+#include "pipeloom/viz/diff_plans.h"
+#include "pipeloom/viz/explain.h"
 #include "pipeloom/viz/print.h"
 #include "pipeloom/viz/print_plan.h"
 #include "support/strings.h"
@@ -204,6 +209,23 @@ void BindSchedule(py::module_& module) {
              return Run([&] { return ForPyTorch(s, costs); });
            })
       .def("forward_only", &ForwardOnly)
+      .def("repair",
+           [](const Schedule& s, const Costs& costs, String queues) {
+             const Queues model = Get(ParseQueues(queues));
+             Repaired repaired = Run([&] { return Repair(s, costs, model); });
+             py::list moves;
+             for (const Move& move : repaired.moves)
+               moves.append(ToString(move));
+             return py::make_tuple(std::move(repaired.schedule), moves);
+           })
+      .def("explain",
+           [](const Schedule& s, const Costs& costs, const Selected& ranks) {
+             const ExplainOptions options = {costs, Select(ranks)};
+             std::vector<Explanation> one;
+             one.push_back(Run([&] { return Explain(s, options); }));
+             return py::make_tuple(Text(ExplanationAsText(one[0])),
+                                   Text(ExplanationsAsJson(one)));
+           })
       .def("simulate",
            [](const Schedule& s, const Costs& costs) {
              const Timeline timeline = Run([&] { return Simulate(s, costs); });
@@ -227,7 +249,8 @@ void BindSchedule(py::module_& module) {
                        const Costs& costs, String queues, const Selected& ranks,
                        const Selected& microbatches, int width, bool color,
                        const std::optional<std::string>& measured,
-                       bool costs_are_given) {
+                       bool costs_are_given,
+                       std::optional<std::pair<double, double>> time) {
         PrintOptions options = {.format = Get(ParseOutputFormat(format)),
                                 .comms = comms,
                                 .costs = costs,
@@ -236,26 +259,44 @@ void BindSchedule(py::module_& module) {
                                 .microbatches = Select(microbatches),
                                 .text = {width, color},
                                 .costs_are_given = costs_are_given};
+        if (time) {
+          options.time = Get(ParseInterval(
+              ExactNumber(time->first) + "-" +
+              (std::isinf(time->second) ? "" : ExactNumber(time->second))));
+        }
         if (measured) options.measured = Get(ParseTrace(*measured));
         return py::bytes(Run([&] { return PrintSchedule(s, options); }));
       });
 
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("digest", &Digest)
-      .def("print", [](const Plan& plan, String format, std::optional<int> rank,
+      .def("print", [](const Plan& plan, String format, const Selected& ranks,
                        bool color) {
-        return py::bytes(Get(
-            PrintPlan(plan, {Get(ParseOutputFormat(format)), rank, color})));
+        return py::bytes(Get(PrintPlan(
+            plan, {Get(ParseOutputFormat(format)), Select(ranks), color})));
       });
 
   py::class_<ScheduleDiff>(module, "Diff")
       .def(py::init([](const Schedule& before, const Schedule& after,
-                       bool comms, const Costs& costs) {
-        return Run(
-            [&] { return DiffSchedules(before, after, {comms, costs}); });
+                       bool comms, const Costs& costs, bool no_comms) {
+        return Run([&] {
+          return DiffSchedules(before, after, {comms, costs, no_comms});
+        });
       }))
       .def_readonly("equal", &ScheduleDiff::equal)
       .def("print", [](const ScheduleDiff& diff, String format, bool color,
+                       int max_changes) {
+        return Text(Get(PrintDiff(
+            diff, {Get(ParseOutputFormat(format)), color, max_changes})));
+      });
+
+  py::class_<PlanDiff>(module, "PlanDiff")
+      .def(py::init([](const Plan& before, const Plan& after, bool no_comms) {
+        return Run(
+            [&] { return DiffPlans(before, after, {.no_comms = no_comms}); });
+      }))
+      .def_readonly("equal", &PlanDiff::equal)
+      .def("print", [](const PlanDiff& diff, String format, bool color,
                        int max_changes) {
         return Text(Get(PrintDiff(
             diff, {Get(ParseOutputFormat(format)), color, max_changes})));
@@ -305,7 +346,9 @@ void BindValidation(py::module_& module) {
   py::class_<ValidateOptions>(module, "ValidateOptions")
       .def(py::init([](String queues, bool pytorch, const Size& expect,
                        const Costs& costs, std::optional<double> max_memory,
-                       std::optional<double> max_bubble, int max_diagnostics) {
+                       std::optional<double> max_bubble, int max_diagnostics,
+                       const Schedule* baseline, double max_slowdown,
+                       double max_memory_growth) {
         ValidateOptions options = {
             Get(ParseQueues(queues)),
             pytorch ? Runtime::kPyTorch : Runtime::kPipeloom,
@@ -313,7 +356,15 @@ void BindValidation(py::module_& module) {
             costs,
             max_memory,
             max_bubble,
-            max_diagnostics};
+            max_diagnostics,
+            std::nullopt,
+            max_slowdown,
+            max_memory_growth};
+        if (baseline != nullptr) {
+          options.baseline = {
+              baseline->name.empty() ? "the baseline" : baseline->name,
+              *baseline};
+        }
         Get(CheckOptions(options));
         return options;
       }));
@@ -346,6 +397,8 @@ void BindValidation(py::module_& module) {
                                  {static_cast<ReportFormat>(format), color}));
       });
   module.def("validate", &Validate, py::call_guard<py::gil_scoped_release>());
+  module.def("validate_plan", &ValidatePlan,
+             py::call_guard<py::gil_scoped_release>());
   module.def("validate_file", &ValidateFile,
              py::call_guard<py::gil_scoped_release>());
 }
@@ -394,7 +447,8 @@ void BindRegistry(py::module_& module) {
 py::tuple TuneFromPython(const Size& size, const py::object& costs, bool span,
                          double max_memory, std::optional<double> seconds,
                          std::optional<int64_t> iterations, uint64_t seed,
-                         int threads, const py::object& on_progress) {
+                         int threads, const py::object& on_progress,
+                         const Schedule* start) {
   std::atomic<bool> interrupt = false;
   std::optional<py::error_already_set> failure;
   const auto report = [&](const TuneProgress& progress) {
@@ -422,6 +476,7 @@ py::tuple TuneFromPython(const Size& size, const py::object& costs, bool span,
   const auto layers = by_layer ? costs.cast<LayerCosts>()
                                : LayerCosts{.costs = costs.cast<Costs>()};
   absl::StatusOr<TuneResult> outcome = WithoutGil([&] {
+    if (start != nullptr) return TuneFrom(*start, layers.costs, options);
     const auto wanted = Convert<ScheduleSize>(size);
     return by_layer ? TuneLayers(wanted, layers, options)
                     : Tune(wanted, layers.costs, options);

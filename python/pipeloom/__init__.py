@@ -7,7 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pipeloom._core import VERSION, Action
-from pipeloom.analysis import Diagnostic, Diff, Report, diff, simulate, validate
+from pipeloom.analysis import (
+    Diagnostic,
+    Diff,
+    Explanation,
+    Repair,
+    Report,
+    diff,
+    explain,
+    repair,
+    simulate,
+    validate,
+)
 from pipeloom.costs import Costs, LayerCosts
 from pipeloom.errors import Error, ExecutorError, ScheduleError
 from pipeloom.registry import Generator, generate, generators, load, register
@@ -23,20 +34,24 @@ __all__ = [
     "Diff",
     "Error",
     "ExecutorError",
+    "Explanation",
     "Generator",
     "LayerCosts",
     "LayerRange",
     "Plan",
+    "Repair",
     "Report",
     "Schedule",
     "ScheduleError",
     "Timeline",
     "TuneResult",
     "diff",
+    "explain",
     "generate",
     "generators",
     "load",
     "register",
+    "repair",
     "simulate",
     "tune",
     "validate",

@@ -1,20 +1,23 @@
-"""Validates, compares and simulates schedules, as the commands of those names do."""
+"""Validates, explains, repairs, compares and simulates schedules, as the command does."""
 
+import copy
 import dataclasses
 import json
 import os
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal, TypedDict, Unpack, get_args
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, get_args
 
 from pipeloom import _core
+from pipeloom._core import Action
 from pipeloom.arguments import check_types, typed
 from pipeloom.costs import CostsLike, native_costs
 from pipeloom.errors import ScheduleError
 from pipeloom.registry import ScheduleLike, load
-from pipeloom.schedule import Queues, Schedule, Timeline, html_frame
+from pipeloom.schedule import Plan, Queues, Schedule, Timeline, html_frame, selection
 
 # In the order of the C++ enumeration.
-ReportFormat = Literal["text", "json", "github", "sarif", "junit"]
+ReportFormat = Literal["text", "json", "github", "sarif", "junit", "markdown"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +80,13 @@ class ValidateOptions(TypedDict, total=False):
     max_bubble: float | None
     costs: CostsLike
     max_diagnostics: int
+    # An earlier version, and the shares by which step and peak memory may exceed its own.
+    baseline: ScheduleLike | None
+    max_slowdown: float
+    max_memory_growth: float
 
 
-def validate(schedule: ScheduleLike, **options: Unpack[ValidateOptions]) -> Report:
+def validate(schedule: ScheduleLike | Plan, **options: Unpack[ValidateOptions]) -> Report:
     """Checks that a schedule is complete, cannot hang, and keeps to the given budgets.
 
     A file's faults, even of syntax, are findings with a line and a column.
@@ -102,7 +109,12 @@ def validate(schedule: ScheduleLike, **options: Unpack[ValidateOptions]) -> Repo
         options.get("max_memory"),
         options.get("max_bubble"),
         options.get("max_diagnostics", 20),
+        None if (baseline := options.get("baseline")) is None else load(baseline)._value,
+        options.get("max_slowdown", 0),
+        options.get("max_memory_growth", 0),
     )
+    if isinstance(schedule, Plan):
+        return Report(_core.validate_plan(schedule._value, parsed))
     if not isinstance(schedule, Schedule):
         path = os.fsencode(schedule)
         if not isinstance(schedule, str) or _core.is_schedule_file(path):
@@ -114,10 +126,55 @@ def simulate(schedule: ScheduleLike, costs: CostsLike = None) -> Timeline:
     return load(schedule).simulate(costs)
 
 
-class Diff:
-    """The difference between two schedules."""
+class Explanation:
+    """Why a schedule is as slow and as large as it is. It prints as one screen of text."""
 
-    def __init__(self, value: _core.Diff) -> None:
+    def __init__(self, text: str, result: dict[str, Any]) -> None:
+        self._text, self._result = text, result
+
+    @property
+    def step(self) -> float:
+        return float(self._result["step"])
+
+    @property
+    def critical_path(self) -> list[Action]:
+        """The compute that bounds the step, first to last."""
+        return [Action(name) for name in self._result["critical_path"]]
+
+    def to_dict(self) -> dict[str, Any]:
+        """One result of `pipeloom explain --format json`: "ranks", "gaps", "advice" and more."""
+        return copy.deepcopy(self._result)
+
+    def __repr__(self) -> str:
+        return self._text.rstrip()
+
+
+@typed
+def explain(
+    schedule: ScheduleLike, costs: CostsLike = None, *, ranks: str | Iterable[int] | None = None
+) -> Explanation:
+    """Raises ScheduleError if the schedule's compute cannot run."""
+    text, report = load(schedule)._value.explain(native_costs(costs), selection(ranks))
+    return Explanation(text, json.loads(report)["results"][0])
+
+
+class Repair(NamedTuple):
+    schedule: Schedule
+    # Such as "move 0F1 before 0B0 on rank 0", in the order to make them.
+    moves: list[str]
+
+
+@typed
+def repair(schedule: ScheduleLike, costs: CostsLike = None, *, queues: Queues = "rank") -> Repair:
+    """Mends the order by as few moves as it can. Raises ScheduleError if no move can."""
+    mended, moves = load(schedule)._value.repair(native_costs(costs), queues)
+    return Repair(Schedule._wrap(mended), moves)
+
+
+class Diff:
+    """The difference between two schedules, or two Plans."""
+
+    def __init__(self, value: _core.Diff | _core.PlanDiff) -> None:
         self._value = value
 
     @property
@@ -150,7 +207,20 @@ class Diff:
 
 @typed
 def diff(
-    before: ScheduleLike, after: ScheduleLike, *, comms: bool = False, costs: CostsLike = None
+    before: ScheduleLike | Plan,
+    after: ScheduleLike | Plan,
+    *,
+    comms: bool = False,
+    no_comms: bool = False,
+    costs: CostsLike = None,
 ) -> Diff:
-    """Messages are compared if both schedules hold them, or with `comms`."""
-    return Diff(_core.Diff(load(before)._value, load(after)._value, comms, native_costs(costs)))
+    """Messages are compared if both schedules hold them, or with `comms`; never with `no_comms`."""
+    if comms and no_comms:
+        raise ScheduleError("give comms or no_comms, not both")
+    if isinstance(before, Plan) and isinstance(after, Plan):
+        return Diff(_core.PlanDiff(before._value, after._value, no_comms))
+    if isinstance(before, Plan) or isinstance(after, Plan):
+        raise ScheduleError("one is a Plan and the other a schedule; lower() the schedule")
+    return Diff(
+        _core.Diff(load(before)._value, load(after)._value, comms, native_costs(costs), no_comms)
+    )

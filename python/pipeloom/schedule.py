@@ -37,7 +37,7 @@ def _parse_row(rank: int, row: Iterable[object]) -> list[Action]:
     return actions
 
 
-def _selection(indices: str | Iterable[int] | None) -> str | list[tuple[int, int]]:
+def selection(indices: str | Iterable[int] | None) -> str | list[tuple[int, int]]:
     if indices is None or isinstance(indices, str):
         return indices or []
     ranges = [(index, index) for index in indices]
@@ -88,14 +88,15 @@ class Plan:
 
     @typed
     def format(
-        self, format: Literal["text", "json", "dot"] = "text", *, rank: int | None = None
+        self,
+        format: Literal["text", "json", "dot"] = "text",
+        *,
+        ranks: str | Iterable[int] | None = None,
     ) -> str:
-        return self._value.print(format, rank, False).decode()
+        return self._value.print(format, selection(ranks), False).decode()
 
     def save(self, path: Path, *, format: str | None = None) -> None:
-        data = self._value.print(
-            format or _core.format_of(os.fsencode(path), _FORMATS), None, False
-        )
+        data = self._value.print(format or _core.format_of(os.fsencode(path), _FORMATS), [], False)
         _core.write_file(os.fsencode(path), data)
 
     def __str__(self) -> str:
@@ -230,23 +231,26 @@ class Schedule:
         width: int = 100,
         color: bool = False,
         measured: str | None = None,
+        time: Sequence[float] | None = None,
     ) -> str:
         """A picture, as `pipeloom print` draws it. Faults are marked.
 
         `comms` shows the messages of a schedule that holds none. `measured` is the JSON of a
-        real run's trace, which "html" lays against the prediction.
+        real run's trace, which "html" lays against the prediction. `time` is the start and
+        the end of the stretch to show.
         """
         return self._value.print(
             format,
             comms,
             native_costs(costs),
             queues,
-            _selection(ranks),
-            _selection(microbatches),
+            selection(ranks),
+            selection(microbatches),
             width,
             color,
             measured,
             costs is not None,
+            None if time is None else (time[0], time[1]),
         ).decode(errors="replace")
 
     @typed
@@ -255,7 +259,7 @@ class Schedule:
     ) -> bytes:
         """The bytes of a file: "csv", "json", "proto", or one of the pictures."""
         return self._value.print(
-            format, comms, native_costs(costs), "rank", [], [], 100, False, None, False
+            format, comms, native_costs(costs), "rank", [], [], 100, False, None, False, None
         )
 
     def save(

@@ -10,6 +10,7 @@ from pipeloom import _core
 from pipeloom.arguments import typed
 from pipeloom.costs import Costs, CostsLike, LayerCosts, native_costs, stated
 from pipeloom.errors import ScheduleError
+from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Schedule
 
 
@@ -52,12 +53,13 @@ class TuneResult:
 
 @typed
 def tune(
-    ranks: int,
-    microbatches: int,
+    ranks: int | None = None,
+    microbatches: int | None = None,
     stages_per_rank: int | None = None,
     *,
     costs: CostsLike = None,
     layers: CostsLike = None,
+    start: ScheduleLike | None = None,
     max_memory: float | None = None,
     objective: Literal["step", "span"] = "step",
     seconds: float | None = None,
@@ -68,12 +70,25 @@ def tune(
 ) -> TuneResult:
     """Give the `costs` of stages, or those of `layers` to have the split chosen too.
 
+    With `start` it improves that schedule, on its placement and by default within its memory.
+
     The search ends after `seconds` or `iterations`, or after 10 seconds. With `iterations`
     alone, every process finds the same schedule. `on_progress` gets the seconds and iterations
     so far, and the best value. Raises ScheduleError if nothing fits in `max_memory`.
     """
     if costs is not None and layers is not None:
         raise ScheduleError("give costs or layers, not both")
+    begin = None if start is None else load(start)
+    if begin is None and (ranks is None or microbatches is None):
+        raise ScheduleError("give ranks and microbatches, or a start")
+    if begin is not None and layers is not None:
+        raise ScheduleError("give a start or layers, not both")
+    if begin is not None and (
+        ranks not in (None, begin.num_ranks)
+        or microbatches not in (None, begin.num_microbatches)
+        or stages_per_rank not in (None, begin.num_stages / max(begin.num_ranks, 1))
+    ):
+        raise ScheduleError(f"the size does not fit the start, {begin!r}")
     if objective not in ("step", "span"):
         raise ScheduleError(f"unknown objective {objective!r}; choose from step, span")
     for name, count in ("stages_per_rank", stages_per_rank), ("threads", threads):
@@ -82,7 +97,7 @@ def tune(
     if isinstance(layers, str | os.PathLike):
         layers = LayerCosts.load(layers)
     schedule, value, peak, bound, stage_costs, split, named, done = _core.tune(
-        (ranks, microbatches, stages_per_rank or 0),
+        (ranks or 0, microbatches or 0, stages_per_rank or 0),
         native_costs(costs) if layers is None else _core.LayerCosts(stated(layers)),
         objective == "span",
         math.inf if max_memory is None else max_memory,
@@ -91,6 +106,7 @@ def tune(
         seed,
         threads or 0,
         on_progress,
+        None if begin is None else begin._value,
     )
     return TuneResult(
         Schedule._wrap(schedule),

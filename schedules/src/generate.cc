@@ -46,12 +46,24 @@ bool IsScheduleFile(std::string_view source, const Registry& registry) {
          ScheduleFormatOfPath(source).has_value();
 }
 
-absl::StatusOr<Generator> ReadPattern(std::string_view path) {
-  PIPELOOM_ASSIGN_OR_RETURN(std::string bytes,
-                            ReadFile(path, kMaxPatternBytes));
-  const absl::StatusOr<std::string> text = DecodeText(std::move(bytes));
-  if (!text.ok()) return WithPlace(path, text.status());
-  return ParsePattern(*text, Printable(path));
+// A source that is no schedule file.
+struct SizedName {
+  std::string_view name;
+  ScheduleSize size;
+};
+
+absl::StatusOr<SizedName> SplitSource(std::string_view source) {
+  const std::string_view name =
+      IsPattern(source) ? source : source.substr(0, source.rfind(':'));
+  const std::string_view fields =
+      name == source ? "" : source.substr(name.size() + 1);
+  PIPELOOM_ASSIGN_OR_RETURN(const ScheduleSize size, ParseScheduleSize(fields));
+  if (size.ranks == 0 || size.microbatches == 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(Quoted(source), " needs both p and m, as in ",
+                     Printable(name), ":p=4,m=8"));
+  }
+  return SizedName{name, size};
 }
 
 }  // namespace
@@ -103,19 +115,21 @@ absl::StatusOr<Schedule> LoadSchedule(std::string_view source,
                                       const Registry& registry,
                                       std::vector<std::string>* warnings) {
   if (IsScheduleFile(source, registry)) return ReadSchedule(source, warnings);
-  const std::string_view name =
-      IsPattern(source) ? source : source.substr(0, source.rfind(':'));
-  const std::string_view fields =
-      name == source ? "" : source.substr(name.size() + 1);
-  PIPELOOM_ASSIGN_OR_RETURN(const ScheduleSize size, ParseScheduleSize(fields));
-  if (size.ranks == 0 || size.microbatches == 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(Quoted(source), " needs both p and m, as in ",
-                     Printable(name), ":p=4,m=8"));
-  }
-  if (!IsPattern(name)) return registry.Generate(name, size);
-  PIPELOOM_ASSIGN_OR_RETURN(const Generator pattern, ReadPattern(name));
-  return Generate(pattern, size);
+  PIPELOOM_ASSIGN_OR_RETURN(const SizedName parts, SplitSource(source));
+  if (!IsPattern(parts.name)) return registry.Generate(parts.name, parts.size);
+  PIPELOOM_ASSIGN_OR_RETURN(std::string bytes,
+                            ReadFile(parts.name, kMaxPatternBytes));
+  return GenerateFromPattern(source, std::move(bytes));
+}
+
+absl::StatusOr<Schedule> GenerateFromPattern(std::string_view source,
+                                             std::string bytes) {
+  PIPELOOM_ASSIGN_OR_RETURN(const SizedName parts, SplitSource(source));
+  const absl::StatusOr<std::string> text = DecodeText(std::move(bytes));
+  if (!text.ok()) return WithPlace(parts.name, text.status());
+  PIPELOOM_ASSIGN_OR_RETURN(const Generator pattern,
+                            ParsePattern(*text, Printable(parts.name)));
+  return Generate(pattern, parts.size);
 }
 
 }  // namespace pipeloom

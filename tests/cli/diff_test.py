@@ -31,7 +31,7 @@ def test_one_move_and_what_it_costs(cli, tmp_path):
         "--- a.csv\n"
         "+++ b.csv\n"
         "rank 0\n"
-        "  moved    0F2 from after 0F1 to after 0B1\n"
+        "  moved    0F2 from after 0F1 to after 0B1: step +3, memory -1\n"
         "\n"
         "1 moved\n"
         "step         12 -> 15 (+25.0%)\n"
@@ -41,9 +41,32 @@ def test_one_move_and_what_it_costs(cli, tmp_path):
     )
     result = report(cli, "a.csv", "b.csv")
     assert result["changes"] == [
-        {"kind": "moved", "action": "0F2", "before": [0, 2], "after": [0, 4]}
+        {
+            "kind": "moved",
+            "action": "0F2",
+            "before": [0, 2],
+            "after": [0, 4],
+            "cost": 3,
+            "memory_cost": -1,
+        }
     ]
     assert (result["before"]["step"], result["after"]["peak_memory"]) == (12, [2, 1])
+
+
+def test_the_costliest_edit_comes_first(cli, tmp_path):
+    text = cli("print", "1f1b:p=4,m=8", "--format=csv").stdout
+    text = (
+        text.replace("0B0,0F4", "0F4,0B0").replace("2F5,2B4", "2B4,2F5").replace("0B7", "0I7,0W7")
+    )
+    (tmp_path / "b.csv").write_text(text)
+    changes = report(cli, "1f1b:p=4,m=8", "b.csv")["changes"]
+    assert [(each["after"][0], each["cost"]) for each in changes] == [(2, 3), (0, 0), (0, 0)]
+    assert changes[1]["memory_cost"] == 1
+    assert len(report(cli, "1f1b:p=4,m=8", "b.csv", "--ranks=0")["changes"]) == 2
+    for name, source in ("a", "1f1b:p=4,m=8"), ("b", "b.csv"):
+        cli("print", source, "--comms", "-o", f"{name}.json")
+    assert len(report(cli, "a.json", "b.json")["changes"]) > 3
+    assert report(cli, "a.json", "b.json", "--no-comms")["changes"] == changes
 
 
 def test_splits_sizes_and_placement(cli):
@@ -112,9 +135,13 @@ def test_as_a_git_driver(build, tmp_path):
     long = ",".join(f"0F{i}" for i in range(50)) + "\n" + ",".join(f"1F{i}" for i in range(50))
     old = {"-a.csv": "0F0,0B0", "bad.csv": "0F0,0F1", "gone.csv": "0F0", "old.csv": long}
     new = {"-a.csv": "0F0,0I0,0W0", "bad.csv": "0F0,0Q1", "new.csv": "0F0,0F1,0F2"}
+    old |= {"data.csv": "name,age\nx,1\n", "note.csv": "# fast\n0F0,0B0 # one, two\n"}
+    new |= {"data.csv": "name,age\nx,2\n", "note.csv": "# slow\n0F0,,0B0 # one, two\n"}
     text = git("diff", stage(old), stage(new | {"renamed.csv": long + ",,"}))
     assert "--- a/-a.csv\n+++ b/-a.csv\nrank 0\n  split    0B0" in text
     assert "cannot compare bad.csv" in text
+    assert "--- a/data.csv\n+++ b/data.csv\n@@ -1,2 +1,2 @@\n name,age\n-x,1\n+x,2\n" in text
+    assert "the schedules are equal\ncomments\n  - # fast\n  + # slow\ndiff" in text
     assert "deleted a/gone.csv" in text
     assert "added b/new.csv" in text and "0F0 0F1 0F2" in text
     assert "a/old.csv b/renamed.csv\nthe schedules are equal" in text

@@ -76,11 +76,11 @@ def test_what_is_said_of_forward_only_memory_is_true(cli, tmp_path):
     assert peaks(cli, source) == [8, 8]
     advice = cli("validate", source, "--max-memory", 2, status=1).stdout
     assert 'set "memory_forward" to 0' in advice
-    assert "run a backward" not in advice
+    assert "move" not in advice
     write_memory(tmp_path, (0, None, None))
     assert peaks(cli, source, "--costs", "c.json") == [0, 0]
     cli("validate", source, "--max-memory", 0, "--costs", "c.json")
-    assert "run a backward" in cli("validate", "gpipe:p=2,m=8", "--max-memory", 2, status=1).stdout
+    assert "fix: move" in cli("validate", "gpipe:p=2,m=8", "--max-memory", 2, status=1).stdout
 
 
 @pytest.mark.parametrize(("source", "name"), [("s.csv", "s.csv"), ("-", "<stdin>")])

@@ -110,7 +110,7 @@ def test_queues_picks_the_model_of_faults(cli):
         (["print", CYCLE, "--comms", "-o", "kept.csv"], 1, "deadlock"),
         (["lower", CYCLE], 1, "deadlock"),
         (["lower", SOURCE, "--rank", "2"], 2, "no rank 2"),
-        (["lower", SOURCE, "--rank", "-1"], 2, "no rank -1"),
+        (["lower", SOURCE, "--rank", "-1"], 2, "is not a number or a rising range"),
         (["lower", SOURCE, "--rank", ""], 2, "empty"),
         (["lower", "1f1b:p=12,m=1", "--rank", "010"], 2, "leading zero"),
         (["diff", SOURCE, SOURCE, "--max-changes", "010"], 2, "leading zero"),
@@ -210,9 +210,9 @@ def test_simulate_prints_the_figures(cli):
         ]
     }
     assert cli("simulate", "1f1b:p=4,m=8", "-", input="0F0,0B0").stdout == (
-        "schedule      step  span  bubble  peak memory  by rank\n"
-        "1f1b:p=4,m=8  8.25  8.25   27.3%            1  1 0.75 0.5 0.25\n"
-        "-                3     3    0.0%            1  1\n"
+        "schedule      step  a microbatch  span  bubble  peak memory  by rank\n"
+        "1f1b:p=4,m=8  8.25       1.03125  8.25   27.3%            1  1 0.75 0.5 0.25\n"
+        "-                3             3     3    0.0%            1  1\n"
         "the model is the same, so each stage of 1f1b:p=4,m=8 has 0.25 of a stage's costs\n"
     )
 

@@ -50,7 +50,7 @@ def test_the_hook_fails_on_broken_schedules_and_not_on_costs(cli, root, tmp_path
     shutil.copy(root / "examples/zb-v.loom", tmp_path)
     shutil.copy(root / "examples/layer-costs.json", tmp_path)
     names = ["good.json", "plan.json", "zb-v.loom", "layer-costs.json"]
-    assert cli("validate", "--any-file", *names).stdout.count(": valid") == 2
+    assert cli("validate", "--any-file", *names).stdout.count(": valid") == 3
     good = (tmp_path / "good.json").read_text()
     broken = {"a.json": good[:-9], "b.json": good.replace("format", "f"), "c.loom": "period = ("}
     (pattern,) = re.findall("files: (.*)", (root / ".pre-commit-hooks.yaml").read_text())

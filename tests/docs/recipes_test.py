@@ -21,16 +21,23 @@ def test_the_workflow_drives_the_action(read_yaml, root, shell, tmp_path):
     checkout, ours = read_yaml(manual.sample("workflow"))["jobs"]["schedules"]["steps"]
     assert checkout["uses"].startswith("actions/checkout@")
     action = read_yaml((root / "action.yml").read_text())
-    assert ours["with"].keys() == action["inputs"].keys()
+    assert ours["with"].keys() <= action["inputs"].keys()
 
     def run_action(status):
         for step in action["runs"]["steps"]:
             variables = {
-                name: ours["with"][re.fullmatch(r"\$\{\{ inputs\.(\w+) }}", value)[1]]
+                name: ours["with"].get(re.fullmatch(r"\$\{\{ inputs\.(\w+) }}", value)[1], "")
                 for name, value in step.get("env", {}).items()
             }
             expected = status if step is action["runs"]["steps"][-1] else 0
-            result = shell(step["run"], expected, GITHUB_ACTION_PATH=str(root), **variables)
+            result = shell(
+                step["run"],
+                expected,
+                GITHUB_ACTION_PATH=str(root),
+                GITHUB_BASE_REF="",
+                GITHUB_STEP_SUMMARY="",
+                **variables,
+            )
         return result.stdout
 
     run_action(status=2)  # The pattern matches nothing yet.

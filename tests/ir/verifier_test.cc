@@ -46,8 +46,8 @@ TEST(VerifierTest, ReportsEachFaultOnce) {
   } kCases[] = {
       {"0F0,0F1,0B0", "missing-action", "0B1 is missing"},
       {"0F0,0I0", "missing-action", "add 0W0 to rank 0's row, after 0I0"},
-      {"0F0,0W0", "missing-action", "add 0I0 to rank 0's row, before 0W0"},
-      {"0F0,0B0,0B1", "missing-action", "add 0F1 to rank 0's row, before 0B1"},
+      {"0F0,0W0", "missing-action", "add 0I0 to rank 0's row, after 0F0"},
+      {"0F0,0B0,0B1", "missing-action", "add 0F1 to rank 0's row, after 0B0"},
       {"0F0,0B0\n2F0,2B0", "missing-action", "stage 1 has no compute"},
       {"0F0,0F2", "missing-action", "microbatch 1 has no compute"},
       {"0F0,0F1,0F2,0F3,0F4,0B4", "missing-action",
@@ -84,9 +84,9 @@ TEST(VerifierTest, ReportsEachFaultOnce) {
       {kBothSendFirst, "deadlock", "0SEND_F1 on rank 0 and 1SEND_B0 on rank 1"},
       {"0UNSHARD,0F0,0RESHARD,0I0,0W0", "order",
        "0I0 computes on a stage whose weights are sharded"},
-      {"0F0,0UNSHARD,0B0,0RESHARD", "order", "put 0UNSHARD before it"},
+      {"0F0,0UNSHARD,0B0,0RESHARD", "order", "move 0UNSHARD before 0F0"},
       {"0UNSHARD,0F0,0UNSHARD,0B0", "duplicate-action", "unsharded already"},
-      {"0F0,0I0,0REDUCE_GRAD,0W0", "order", "move it after 0W0"},
+      {"0F0,0I0,0REDUCE_GRAD,0W0", "order", "move 0W0 before 0REDUCE_GRAD"},
       {"0F0,0B0,0REDUCE_GRAD,0REDUCE_GRAD", "duplicate-action", "twice"},
       {"0F0,0REDUCE_GRAD", "order", "no gradient to reduce"},
       // Independent faults are all there.

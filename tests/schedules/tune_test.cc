@@ -330,7 +330,8 @@ TEST(TuneTest, TakesCostsOfZeroAndMemoryThatIsNeverFreed) {
   const TuneOptions options = {.max_memory = 5, .iterations = 300};
   for (const Costs& costs :
        {Costs{0.0, 0.0, 0.0}, Costs{0.0, 0.0, 0.0, 1}, Costs{.comm = 1e9},
-        Costs{.memory_input = -0.5, .memory_weight = 0.0}, Costs{.memory_forward = 0.0},
+        Costs{.memory_input = -0.5, .memory_weight = 0.0},
+        Costs{.memory_forward = 0.0},
         Costs{0.1, 0.2, 0.3, 0.7, 0.3, -0.1, -0.2}}) {
     SCOPED_TRACE(SerializeCosts(costs));
     ExpectSound(Must(Tune({3, 7}, costs, options)), options);

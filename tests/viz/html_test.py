@@ -165,7 +165,7 @@ def test_a_diff_shows_both_sides(show, tmp_path):
     page = show("diff", "a.csv", "b.csv", status=1)
     assert page.colour(0, 2.5, 0) == page.colour(0, 6.5, 1) == BLUE != page.colour(0, 0.5, 0)
     assert "after: 0F2 on rank 0, 6 to 7" in page.hover(0, 2.5, 0)
-    assert page.text("changes") == "rank 0: moved 0F2 from after 0F1 to after 0B1"
+    assert page.text("changes") == "rank 0: moved 0F2 from after 0F1 to after 0B1: memory -1"
     page.press("#changes button")
     assert page.browser.evaluate("timeline.outlined.map(([l, c]) => l.start[c])") == [2, 6]
 

@@ -11,13 +11,6 @@
 namespace pipeloom {
 namespace {
 
-bool IsAllCompute(const Schedule& schedule) {
-  return std::ranges::all_of(schedule.rows, [](const auto& row) {
-    return std::ranges::all_of(
-        row, [](const Action& action) { return IsCompute(action.kind); });
-  });
-}
-
 absl::StatusOr<ScheduleDiff::Side> Judge(Schedule schedule,
                                          const DiffOptions& options,
                                          int model_stages) {
@@ -53,10 +46,14 @@ absl::StatusOr<ScheduleDiff> DiffSchedules(Schedule before, Schedule after,
                             Judge(std::move(after), options, stages));
   Schedule& a = diff.before.schedule;
   Schedule& b = diff.after.schedule;
-  if (!options.comms && HasMessages(a) != HasMessages(b)) {
-    ScheduleDiff::Side& side = HasMessages(a) ? diff.before : diff.after;
-    side.schedule = WithoutMessages(std::move(side.schedule));
-    side.messages_dropped = true;
+  PIPELOOM_RETURN_IF_ERROR(
+      options.ranks.Check(std::max(a.num_ranks(), b.num_ranks())));
+  if (options.no_comms ||
+      (!options.comms && HasMessages(a) != HasMessages(b))) {
+    for (ScheduleDiff::Side* side : {&diff.before, &diff.after}) {
+      side->messages_dropped = HasMessages(side->schedule);
+      side->schedule = WithoutMessages(std::move(side->schedule));
+    }
   }
   diff.equal = a == b;
   if (diff.equal) return diff;
@@ -66,6 +63,12 @@ absl::StatusOr<ScheduleDiff> DiffSchedules(Schedule before, Schedule after,
       diff.relocated_stages.push_back(stage);
   }
   diff.changes = FindChanges(a, b);
+  std::erase_if(diff.changes, [&](const Change& change) {
+    return !options.ranks.Contains(change.place().rank);
+  });
+  if (diff.before.figures && a.placement == b.placement &&
+      a.num_microbatches == b.num_microbatches)
+    CostChanges(b, diff.after.costs, diff.changes);
   return diff;
 }
 

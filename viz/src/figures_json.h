@@ -5,7 +5,7 @@
 #include <string>
 
 #include "pipeloom/viz/print_figures.h"
-#include "viz/src/draw/strings.h"
+#include "support/strings.h"
 
 namespace pipeloom::viz {
 

@@ -1,6 +1,7 @@
 #include "pipeloom/viz/options.h"
 
 #include <algorithm>
+#include <charconv>
 #include <iterator>
 #include <limits>
 #include <string>
@@ -11,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "support/strings.h"
 #include "support/text.h"
 
 namespace pipeloom {
@@ -38,6 +40,41 @@ bool Selection::Contains(int index) const {
   return all() || std::ranges::any_of(ranges, [&](const auto& range) {
            return range.first <= index && index <= range.second;
          });
+}
+
+absl::Status Selection::Check(int count, const char* one,
+                              const char* many) const {
+  for (const auto& [first, last] : ranges) {
+    if (first < 0 || first >= count || last < first) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("there is no ", one, " ", first, ": the schedule has ",
+                       Count(count, one, many), ", numbered from 0"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<int>> Selection::AmongRanks(int count) const {
+  if (absl::Status fits = Check(count); !fits.ok()) return fits;
+  std::vector<int> indices;
+  for (int index = 0; index < count; ++index) {
+    if (Contains(index)) indices.push_back(index);
+  }
+  return indices;
+}
+
+absl::StatusOr<Interval> ParseInterval(std::string_view text) {
+  Interval time{0, std::numeric_limits<double>::infinity()};
+  const char* end = text.data() + text.size();
+  auto read = std::from_chars(text.data(), end, time.start);
+  bool sound = read.ec == std::errc() && read.ptr != end && *read.ptr == '-';
+  if (sound && ++read.ptr != end) {
+    read = std::from_chars(read.ptr, end, time.end);
+    sound = read.ec == std::errc() && read.ptr == end;
+  }
+  if (sound && time.start >= 0 && time.start < time.end) return time;
+  return absl::InvalidArgumentError(
+      Quoted(text) + " is not a rising range of time, such as 10-25 or 10-");
 }
 
 absl::StatusOr<Selection> ParseSelection(std::string_view text) {

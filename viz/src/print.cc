@@ -38,8 +38,12 @@ absl::StatusOr<std::string> Draw(const Schedule& schedule,
                                  const PrintOptions& options) {
   PIPELOOM_ASSIGN_OR_RETURN(
       const viz::Picture picture,
-      viz::MakePicture(schedule, {options.costs, options.queues, options.ranks,
-                                  options.microbatches}));
+      viz::MakePicture(
+          schedule,
+          {options.costs, options.queues, options.ranks,
+           options.follow ? Selection{{{*options.follow, *options.follow}}}
+                          : options.microbatches,
+           options.time}));
   switch (options.format) {
     case OutputFormat::kDot:
       return viz::DrawDot(picture);
@@ -52,7 +56,9 @@ absl::StatusOr<std::string> Draw(const Schedule& schedule,
     case OutputFormat::kPerfetto:
       return TraceToJson(viz::DrawTrace(picture));
     default:
-      return viz::DrawText(picture, options.text);
+      if (options.follow) return viz::DrawJourney(picture, options.text);
+      return options.text.height > 0 ? viz::DrawScreen(picture, options.text)
+                                     : viz::DrawText(picture, options.text);
   }
 }
 
@@ -61,12 +67,15 @@ absl::StatusOr<std::string> Draw(const Schedule& schedule,
 absl::StatusOr<std::string> PrintSchedule(const Schedule& schedule,
                                           const PrintOptions& options) {
   const std::optional<ScheduleFormat> stored = StoredForm(options.format);
-  if (stored && !(options.ranks.all() && options.microbatches.all())) {
+  if (stored &&
+      !(options.ranks.all() && options.microbatches.all() && !options.time)) {
     return absl::InvalidArgumentError(absl::StrCat(
         ToString(options.format),
-        " holds a whole schedule; only a picture can show some of its ranks or "
-        "microbatches"));
+        " holds a whole schedule; only a picture can show some of its ranks, "
+        "microbatches or time"));
   }
+  if (options.follow && options.format != OutputFormat::kText)
+    return absl::InvalidArgumentError("only text can list a microbatch's way");
   if (options.measured && options.format != OutputFormat::kHtml)
     return absl::InvalidArgumentError("only html can show a measured trace");
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(options.costs, schedule.num_stages()));

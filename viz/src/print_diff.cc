@@ -24,7 +24,6 @@
 namespace pipeloom {
 namespace {
 
-using viz::Number;
 using DiffSide = ScheduleDiff::Side;
 
 constexpr int kNumKinds = static_cast<int>(ChangeKind::kRemoved) + 1;
@@ -40,51 +39,30 @@ size_t Listed(size_t count, int limit) {
   return limit > 0 ? std::min<size_t>(count, limit) : count;
 }
 
-std::string Where(const Schedule& schedule, ActionRef place) {
-  if (place.index == 0) return "the start";
-  return "after " + ToString(schedule.at({place.rank, place.index - 1}));
+// With its cost, if it has one.
+std::string Describe(const ScheduleDiff& diff, const Change& change) {
+  const std::string cost = ToString(change.cost);
+  return absl::StrCat(
+      Describe(change, diff.before.schedule, diff.after.schedule),
+      cost.empty() ? "" : ": ", cost);
 }
 
-std::string Describe(const ScheduleDiff& diff, const Change& change) {
-  const Schedule& before = diff.before.schedule;
-  const Schedule& after = diff.after.schedule;
-  const Action& action = change.action;
-  std::string name = ToString(action);
-  const auto halves = [&] {
-    return absl::StrCat(ToString(Action::I(action.stage, action.microbatch)),
-                        " and ",
-                        ToString(Action::W(action.stage, action.microbatch)));
-  };
-  const auto parts = [&] {
-    return absl::StrCat(ToString(action.forward_half()), " and ",
-                        ToString(action.backward_half()));
-  };
-  switch (change.kind) {
-    case ChangeKind::kMoved:
-      if (change.before.rank != change.after.rank) {
-        return absl::StrCat(name, " from rank ", change.before.rank, " to ",
-                            Where(after, change.after));
-      }
-      return absl::StrCat(name, " from ", Where(before, change.before), " to ",
-                          Where(after, change.after));
-    case ChangeKind::kSplit:
-      if (change.weight.rank == kNone)
-        return absl::StrCat(name, " into an I, with no W");
-      return absl::StrCat(name, " into ", halves(), ", the W ",
-                          change.weight.index == 0 ? "at " : "",
-                          Where(after, change.weight));
-    case ChangeKind::kFused:
-      return absl::StrCat(halves(), " into ", name);
-    case ChangeKind::kPaired:
-    case ChangeKind::kUnpaired:
-      return parts();
-    case ChangeKind::kAdded:
-      return absl::StrCat(name, change.after.index == 0 ? " at " : " ",
-                          Where(after, change.after));
-    case ChangeKind::kRemoved:
-      break;
+// What the changes without a cost beside them are.
+std::string DescribeUncosted(const ScheduleDiff& diff) {
+  std::array<int64_t, 3> counts = {};
+  for (const Change& change : diff.changes)
+    counts[static_cast<int>(change.cost.state)] +=
+        ToString(change.cost).empty();
+  if (counts[0] == diff.changes.size()) return "";
+  constexpr const char* kMeanings[] = {" not tried", " cannot be undone alone",
+                                       " at no cost alone"};
+  std::vector<std::string> parts;
+  for (int state = 2; state >= 0; --state) {
+    if (counts[state] > 0)
+      parts.push_back(absl::StrCat(counts[state], kMeanings[state]));
   }
-  return name;
+  return parts.empty() ? ""
+                       : absl::StrCat(" (", absl::StrJoin(parts, ", "), ")");
 }
 
 std::string DescribeSkips(const Schedule& schedule) {
@@ -118,13 +96,6 @@ std::vector<std::string> DescribeLayout(const ScheduleDiff& diff, int limit) {
   return lines;
 }
 
-std::string Trend(double was, double now) {
-  if (Number(was) == Number(now)) return Number(was) + " (same)";
-  std::string text = absl::StrCat(Number(was), " -> ", Number(now));
-  if (was == 0) return text;
-  return absl::StrFormat("%s (%+.1f%%)", text, 100 * (now - was) / was);
-}
-
 // The count of each kind of change, the figures, and either side's faults.
 std::vector<std::string> DescribeOutcome(const ScheduleDiff& diff) {
   std::vector<std::string> lines;
@@ -135,25 +106,27 @@ std::vector<std::string> DescribeOutcome(const ScheduleDiff& diff) {
     counts.push_back(absl::StrCat(by_kind[kind], " ",
                                   ToString(static_cast<ChangeKind>(kind))));
   }
-  if (!counts.empty()) lines.push_back(absl::StrJoin(counts, ", "));
+  if (!counts.empty())
+    lines.push_back(absl::StrJoin(counts, ", ") + DescribeUncosted(diff));
   if (diff.equal) lines.emplace_back("the schedules are equal");
   if (!diff.equal && diff.before.figures && diff.after.figures) {
     const Figures& a = *diff.before.figures;
     const Figures& b = *diff.after.figures;
-    const std::string was = viz::Percent(a.bubble),
-                      now = viz::Percent(b.bubble);
+    const std::string was = Percent(a.bubble), now = Percent(b.bubble);
     lines.push_back("step         " + Trend(a.step, b.step));
     lines.push_back("span         " + Trend(a.span, b.span));
     lines.push_back("bubble       " + was +
                     (was == now ? " (same)" : " -> " + now));
-    lines.push_back("peak memory  " + Trend(std::ranges::max(a.peak_memory),
-                                            std::ranges::max(b.peak_memory)));
+    lines.push_back("peak memory  " + Trend(a.most_memory(), b.most_memory()));
   }
+  const bool both_dropped =
+      diff.before.messages_dropped && diff.after.messages_dropped;
+  if (both_dropped) lines.emplace_back("the messages were left out");
   for (const DiffSide* side : {&diff.before, &diff.after}) {
     const char* which = side == &diff.before ? "the first" : "the second";
     if (side->figures && side->figures->stage_share != 1)
       lines.push_back(viz::DescribeShare(which, *side->figures));
-    if (side->messages_dropped) {
+    if (side->messages_dropped && !both_dropped) {
       lines.push_back(absl::StrCat(
           "only ", which,
           " holds messages, so they were left out; --comms compares them"));
@@ -253,6 +226,10 @@ std::string ToJson(const ScheduleDiff& diff) {
     place(", \"before\": ", change.before);
     place(", \"after\": ", change.after);
     place(", \"weight\": ", change.weight);
+    if (change.cost.state == ChangeCost::State::kKnown) {
+      absl::StrAppend(&out, ", \"cost\": ", ExactNumber(change.cost.step),
+                      ", \"memory_cost\": ", ExactNumber(change.cost.memory));
+    }
     out += '}';
   }
   out += "]," + DumpJson(summary).substr(1);

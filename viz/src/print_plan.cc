@@ -213,15 +213,8 @@ absl::Status PrintPlan(const Plan& plan, const PrintPlanOptions& options,
                        const ByteSink& sink) {
   if (const absl::Status checked = CheckPlan(plan); !checked.ok())
     return absl::FailedPreconditionError(checked.message());
-  std::vector<int> ranks;
-  for (int rank = 0; rank < plan.num_ranks(); ++rank) {
-    if (options.rank.value_or(rank) == rank) ranks.push_back(rank);
-  }
-  if (ranks.empty()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "there is no rank ", options.rank.value_or(0), ": the plan has ",
-        Count(plan.num_ranks(), "rank", "ranks"), ", numbered from 0"));
-  }
+  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<int> ranks,
+                            options.ranks.AmongRanks(plan.num_ranks()));
   switch (options.format) {
     case OutputFormat::kText: {
       std::string out = Styled(
@@ -242,10 +235,10 @@ absl::Status PrintPlan(const Plan& plan, const PrintPlanOptions& options,
       const PlanFormat format = options.format == OutputFormat::kJson
                                     ? PlanFormat::kJson
                                     : PlanFormat::kProto;
-      if (!options.rank) return StreamPlan(plan, format, sink);
+      if (options.ranks.all()) return StreamPlan(plan, format, sink);
       Plan share = plan;
       share.ranks.assign(plan.num_ranks(), {});
-      share.ranks[*options.rank] = plan.ranks[*options.rank];
+      for (const int rank : ranks) share.ranks[rank] = plan.ranks[rank];
       return StreamPlan(share, format, sink);
     }
     default:

@@ -13,6 +13,7 @@
 #include "ir/src/formats/proto.h"
 #include "ir/src/formats/stored.h"
 #include "pipeloom/ir/status_macros.h"
+#include "support/json.h"
 #include "support/text.h"
 
 namespace pipeloom {
@@ -149,6 +150,21 @@ absl::Status Decode(std::string_view bytes, stored::Plan& stored) {
 }
 
 }  // namespace
+
+bool IsStoredPlan(std::string_view bytes) {
+  stored::Header header;
+  if (formats::IsStoredBinary(bytes)) {
+    // A file that is cut off still has its start.
+    static_cast<void>(
+        header.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())));
+  } else if (const absl::StatusOr<std::string> text =
+                 DecodeText(std::string(bytes));
+             text.ok() && text->find(kPlanFormat.name) != std::string::npos &&
+             !FindJsonFault(*text)) {
+    formats::DecodeJsonHeader(*text, header);
+  }
+  return header.format() == kPlanFormat.name;
+}
 
 absl::StatusOr<Plan> ParsePlan(std::string_view bytes) {
   stored::Plan stored;

@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "ir/src/formats/action_text.h"
 #include "ir/src/formats/csv.h"
 #include "ir/src/formats/proto.h"
@@ -63,16 +65,46 @@ absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes) {
 absl::StatusOr<Schedule> ReadSchedule(std::string_view path,
                                       std::vector<std::string>* warnings) {
   PIPELOOM_ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
+  return ParseSchedule(std::move(bytes), DisplayName(path), warnings);
+}
+
+absl::StatusOr<Schedule> ParseSchedule(std::string bytes,
+                                       const std::string& name,
+                                       std::vector<std::string>* warnings) {
   ScheduleFile file = ParseScheduleFile(std::move(bytes), 1);
-  const std::string name = DisplayName(path);
   if (warnings != nullptr && file.errors.empty()) {
     for (const Diagnostic& warning : file.warnings) {
       // Notes only serve to explain errors.
-      if (warning.severity != Severity::kNote || !Verify(file.schedule).ok())
+      if (warning.severity != Severity::kNote ||
+          !FindFaults(file.schedule, {.advise = false}).errors.empty())
         warnings->push_back(Describe(warning, file, name));
     }
   }
   return TakeSchedule(std::move(file), name);
+}
+
+std::vector<std::string> RemarksOf(std::string bytes) {
+  ScheduleFile file = ParseScheduleFile(std::move(bytes), 1);
+  if (!file.schedule.name.empty()) return {"name: " + file.schedule.name};
+  if (!file.has_remarks) return {};
+  for (const std::vector<ScheduleFile::Cell>& row : file.cells) {
+    for (const auto [offset, length] : row)
+      file.text.replace(offset, length, length, ',');
+  }
+  std::vector<std::string> remarks;
+  for (const absl::string_view line :
+       absl::StrSplit(file.text, absl::ByAnyChar("\r\n"))) {
+    std::string remark;
+    const size_t comment = std::min(line.find('#'), line.size());
+    for (const absl::string_view word :
+         absl::StrSplit(line.substr(0, comment), absl::ByAnyChar(",;\t|\" "),
+                        absl::SkipEmpty()))
+      absl::StrAppend(&remark, word, " ");
+    absl::StrAppend(&remark, line.substr(comment));
+    absl::StripTrailingAsciiWhitespace(&remark);
+    if (!remark.empty()) remarks.push_back(std::move(remark));
+  }
+  return remarks;
 }
 
 absl::StatusOr<std::string> RewriteSchedule(std::string old,

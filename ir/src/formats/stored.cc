@@ -81,15 +81,23 @@ std::optional<Diagnostic> DecodeJson(const std::string& text,
   }
   // A newer version's fields are unknown, so the header has the first word.
   stored::Header header;
+  std::optional<std::string> reason = DecodeJsonHeader(text, header);
+  if (!reason) {
+    if (auto fault = CheckHeader(header, format)) return fault;
+    const auto status = pb::util::JsonStringToMessage(text, &message);
+    if (status.ok()) return std::nullopt;
+    reason = Reason(status);
+  }
+  return Syntax(absl::StrFormat("not a %s: %s", format.name, *reason));
+}
+
+std::optional<std::string> DecodeJsonHeader(const std::string& text,
+                                            stored::Header& header) {
   pb::util::JsonParseOptions lenient;
   lenient.ignore_unknown_fields = true;
-  auto status = pb::util::JsonStringToMessage(text, &header, lenient);
-  if (status.ok()) {
-    if (auto fault = CheckHeader(header, format)) return fault;
-    status = pb::util::JsonStringToMessage(text, &message);
-  }
+  const auto status = pb::util::JsonStringToMessage(text, &header, lenient);
   if (status.ok()) return std::nullopt;
-  return Syntax(absl::StrFormat("not a %s: %s", format.name, Reason(status)));
+  return Reason(status);
 }
 
 absl::StatusOr<std::string> EncodeBinary(const pb::Message& message) {

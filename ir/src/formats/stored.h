@@ -30,6 +30,10 @@ std::optional<Diagnostic> DecodeJson(const std::string& text,
                                      StoredFormat format,
                                      google::protobuf::Message& message);
 
+// Reads the header alone. Returns why it cannot, if so.
+std::optional<std::string> DecodeJsonHeader(const std::string& text,
+                                            stored::Header& header);
+
 absl::StatusOr<std::string> EncodeBinary(
     const google::protobuf::Message& message);
 absl::StatusOr<std::string> EncodeJson(

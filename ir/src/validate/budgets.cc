@@ -1,89 +1,120 @@
 #include <algorithm>
-#include <cmath>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "ir/src/validate/policies.h"
-#include "pipeloom/ir/simulator.h"
+#include "pipeloom/ir/analysis.h"
+#include "pipeloom/ir/moves.h"
 
 namespace pipeloom::validation {
 namespace {
 
-// Rounding in a sum of costs must not fail a schedule that is on its budget.
-bool Exceeds(double value, double budget) {
-  return value > budget + 1e-9 * std::abs(budget);
+// Each search for advice takes a while.
+constexpr int kAdvisedRanks = 4;
+
+// Advice must break nothing that holds now.
+Acceptable KeepsTo(const ValidateOptions& options, const Figures& now) {
+  return [&](const Schedule& schedule, const Figures& figures) {
+    DiagnosticList errors(1);
+    if (options.runtime == Runtime::kPyTorch) CheckLossOrder(schedule, errors);
+    const auto breaks = [](std::optional<double> budget, double was,
+                           double is) {
+      return budget && Exceeds(is, std::max(*budget, was));
+    };
+    return errors.empty() &&
+           !breaks(options.max_memory, now.most_memory(),
+                   figures.most_memory()) &&
+           !breaks(options.max_bubble, now.bubble, figures.bubble);
+  };
 }
 
-void CheckMemory(const Schedule& schedule, int rank, double peak,
-                 const ValidateOptions& options, DiagnosticList& errors) {
-  if (!Exceeds(peak, *options.max_memory)) return;
-  errors.Add([&] {
-    const std::vector<Action>& row = schedule.rows[rank];
-    int first = kNone, highest = kNone;
-    double level = 0;
-    for (int index = 0; index < row.size() && highest == kNone; ++index) {
-      const double reached = ApplyMemory(row[index], options.costs, level);
-      if (first == kNone && Exceeds(reached, *options.max_memory))
-        first = index;
-      if (reached >= peak) highest = index;
-    }
-    Diagnostic fault{
-        .code = DiagnosticCode::kMemory,
-        .message = absl::StrFormat(
-            "rank %d's memory peaks at %.10g, and passes the budget of %.10g "
-            "at %s",
-            rank, peak, *options.max_memory, ToString(row[first])),
-        .at = {rank, first},
-        .remedy =
-            HasBackward(schedule)
-                ? "run a backward or a W before it, or let `pipeloom tune "
-                  "--max-memory` find a schedule that fits"
-                : "a forward-only schedule frees nothing; if its forwards keep "
-                  "no activations, set \"memory_forward\" to 0 in the costs"};
-    if (highest != first) {
-      fault.notes.push_back(
-          {"the peak is at " + ToString(row[highest]), {rank, highest}});
-    }
+Diagnostic ExplainMemory(const Schedule& schedule, const Analysis& analysis,
+                         int rank, const ValidateOptions& options,
+                         bool advises) {
+  const std::vector<Action>& row = schedule.rows[rank];
+  const RankAnalysis& account = analysis.ranks[rank];
+  const double peak = analysis.timeline.peak_memory[rank];
+  int first = 0;
+  for (double level = 0; !Exceeds(ApplyMemory(row[first], options.costs, level),
+                                  *options.max_memory);)
+    ++first;
+  Diagnostic fault{
+      .code = DiagnosticCode::kMemory,
+      .message = absl::StrFormat("rank %d's memory peaks at %.10g, and passes "
+                                 "the budget of %.10g at %s",
+                                 rank, peak, *options.max_memory,
+                                 ToString(row[first])),
+      .at = {rank, first},
+      .notes = {{absl::StrFormat("the peak is at %s, and holds %s",
+                                 ToString(schedule.at(account.peak)),
+                                 Describe(account.alive)),
+                 account.peak}}};
+  if (!HasBackward(schedule)) {
+    fault.remedy =
+        "a forward-only schedule frees nothing; if its forwards keep no "
+        "activations, set \"memory_forward\" to 0 in the costs";
     return fault;
-  });
+  }
+  const std::optional<Advice> advice =
+      advises ? AdviseOnMemory(schedule, analysis, options.costs, rank,
+                               KeepsTo(options, analysis.timeline))
+              : std::nullopt;
+  if (!advice || !advice->move) return fault;
+  const double left = advice->figures.peak_memory[rank];
+  fault.remedy = absl::StrFormat(
+      "%s; the rank then holds %.10g%s", Describe(*advice, analysis.timeline),
+      left,
+      Exceeds(left, *options.max_memory) ? ", which is still too much" : "");
+  if (const ActionRef from = advice->move->from; from != fault.at)
+    fault.notes.push_back({ToString(schedule.at(from)) + " is here", from});
+  return fault;
 }
 
-// Points to the longest wait of the busiest rank, whose idle share the bubble
-// is.
-Diagnostic ExplainBubble(const Schedule& schedule, const Timeline& timeline,
-                         double budget) {
+// The bubble is the busiest rank's idle share. Its cause is the action whose
+// move helps, or else what that rank waits longest for.
+Diagnostic ExplainBubble(const Schedule& schedule, const Analysis& analysis,
+                         const ValidateOptions& options) {
+  const Timeline& timeline = analysis.timeline;
+  const auto busiest =
+      std::ranges::max_element(analysis.ranks, {}, &RankAnalysis::busy);
+  const int rank = static_cast<int>(busiest - analysis.ranks.begin());
+  const double ends = busiest->warm_up + busiest->drain;
+  const double between = busiest->activations + busiest->gradients +
+                         busiest->held + busiest->transfers;
   Diagnostic fault{
       .code = DiagnosticCode::kBubble,
       .message = absl::StrFormat(
           "the bubble is %.6g of a step of %.10g, over the budget of %.6g",
-          timeline.bubble, timeline.step, budget),
-      .remedy =
-          "use more microbatches, or let `pipeloom tune` find a tighter "
-          "schedule"};
-  double most_busy = -1;
-  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
-    double busy = 0, clock = 0, longest = 0;
-    int after_wait = kNone;
-    for (int index = 0; index < schedule.rows[rank].size(); ++index) {
-      if (!IsCompute(schedule.rows[rank][index].kind)) continue;
-      const Interval& interval = timeline.rows[rank][index];
-      if (interval.start - clock > longest) {
-        longest = interval.start - clock;
-        after_wait = index;
-      }
-      busy += interval.end - interval.start;
-      clock = interval.end;
-    }
-    if (busy <= most_busy) continue;
-    most_busy = busy;
-    fault.at = {rank, after_wait};
-    fault.notes = {{absl::StrFormat(
-        "rank %d is the busiest; its longest wait is %.10g, %s", rank,
-        after_wait == kNone ? timeline.step - clock : longest,
-        after_wait == kNone ? "after its last action"
-                            : "before " + ToString(schedule.at(fault.at)))}};
+          timeline.bubble, timeline.step, *options.max_bubble),
+      .at = {rank, kNone},
+      .notes = {{absl::StrFormat(
+          "rank %d is the busiest; it idles for %.10g between its actions, and "
+          "for %.10g before and after them",
+          rank, between, ends)}}};
+  for (const Gap& gap : LongestGaps(schedule, analysis, {rank}, 1)) {
+    fault.at = gap.next;
+    fault.notes.push_back({absl::StrFormat("its longest wait is %.10g: %s",
+                                           gap.time.end - gap.time.start,
+                                           Describe(gap, schedule)),
+                           gap.next});
   }
+  const std::optional<Advice> advice = AdviseOnStep(
+      schedule, analysis, options.costs, KeepsTo(options, timeline));
+  if (!advice) {
+    fault.notes.push_back(
+        {"no single move was found to help; `pipeloom explain` gives the "
+         "distance to the best possible"});
+    return fault;
+  }
+  if (advice->move) fault.at = advice->move->from;
+  fault.remedy = absl::StrFormat(
+      "%s; the bubble is then %.6g%s", Describe(*advice, timeline),
+      advice->figures.bubble,
+      Exceeds(advice->figures.bubble - 1e-12, *options.max_bubble)
+          ? ", which is still too much"
+          : "");
   return fault;
 }
 
@@ -119,20 +150,26 @@ void CheckExpectations(const Schedule& schedule, const ExpectedSize& expect,
   }
 }
 
-void CheckBudgets(const Schedule& schedule, const ValidateOptions& options,
-                  DiagnosticList& errors) {
-  if (!options.max_memory && !options.max_bubble) return;
-  const absl::StatusOr<Timeline> timeline =
-      Simulate(schedule, options.costs, options.queues);
-  if (!timeline.ok()) return;
+void CheckBudgets(const Schedule& schedule, const Figures& figures,
+                  const ValidateOptions& options, DiagnosticList& errors) {
+  std::optional<Analysis> analysis;
+  const auto analysed = [&]() -> const Analysis& {
+    if (!analysis)
+      analysis = Analyze(schedule, options.costs, options.queues).value();
+    return *analysis;
+  };
   if (options.max_bubble &&
-      Exceeds(timeline->bubble - 1e-12, *options.max_bubble)) {
+      Exceeds(figures.bubble - 1e-12, *options.max_bubble))
+    errors.Add([&] { return ExplainBubble(schedule, analysed(), options); });
+  int advised = 0;
+  for (int rank = 0; options.max_memory && rank < schedule.num_ranks();
+       ++rank) {
+    if (!Exceeds(figures.peak_memory[rank], *options.max_memory)) continue;
     errors.Add([&] {
-      return ExplainBubble(schedule, *timeline, *options.max_bubble);
+      return ExplainMemory(schedule, analysed(), rank, options,
+                           advised++ < kAdvisedRanks);
     });
   }
-  for (int rank = 0; options.max_memory && rank < schedule.num_ranks(); ++rank)
-    CheckMemory(schedule, rank, timeline->peak_memory[rank], options, errors);
 }
 
 }  // namespace pipeloom::validation

@@ -1,4 +1,5 @@
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -39,6 +40,31 @@ Json ToJson(const LocatedDiagnostic& finding) {
   return json;
 }
 
+Json ToJson(const std::optional<Figures>& figures) {
+  if (!figures) {
+    return {{"step", nullptr},
+            {"span", nullptr},
+            {"bubble", nullptr},
+            {"peak_memory", nullptr}};
+  }
+  return {{"step", figures->step},
+          {"span", figures->span},
+          {"bubble", figures->bubble},
+          {"peak_memory", figures->peak_memory}};
+}
+
+Json ToJson(const Comparison& comparison) {
+  Json json = {{"name", comparison.baseline}, {"new", comparison.is_new}};
+  json.update(ToJson(comparison.figures));
+  json["changes"] = comparison.changes;
+  json["edits"] = Json::array();
+  for (const auto& [text, cost] : comparison.edits) {
+    json["edits"].push_back(
+        {{"edit", text}, {"cost", cost.step}, {"memory_cost", cost.memory}});
+  }
+  return json;
+}
+
 }  // namespace
 
 std::string JsonReport(absl::Span<const Validation> results) {
@@ -57,6 +83,8 @@ std::string JsonReport(absl::Span<const Validation> results) {
                  {"forward_only", result.forward_only},
                  {"diagnostics", Json::array()},
                  {"omitted", result.omitted}};
+    json.update(ToJson(result.figures));
+    if (result.comparison) json["baseline"] = ToJson(*result.comparison);
     if (result.safe_under) json["safe_under"] = ToString(*result.safe_under);
     for (const LocatedDiagnostic& finding : result.findings)
       json["diagnostics"].push_back(ToJson(finding));

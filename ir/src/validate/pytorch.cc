@@ -30,35 +30,6 @@ void Refuse(DiagnosticList& errors, std::string message, std::string remedy,
   });
 }
 
-// PyTorch appends each loss to a list as it is computed, and then looks it up
-// by its microbatch.
-void CheckLossOrder(const Schedule& schedule, DiagnosticList& errors) {
-  const int stage = schedule.num_stages() - 1;
-  const int rank = stage < 0 ? kNone : schedule.placement[stage];
-  if (rank < 0 || rank >= schedule.num_ranks()) return;
-  const std::vector<Action>& row = schedule.rows[rank];
-  int previous = kNone;
-  for (int index = 0; index < row.size(); ++index) {
-    const Action& action = row[index];
-    if (action.stage != stage || (action.kind != ActionKind::kForward &&
-                                  action.kind != ActionKind::kOverlap)) {
-      continue;
-    }
-    if (previous != kNone && action.microbatch < row[previous].microbatch) {
-      const std::string early = ToString(row[previous]);
-      return Refuse(
-          errors,
-          absl::StrFormat("%s comes after %s; PyTorch pairs losses with "
-                          "microbatches by position, so it would train on the "
-                          "wrong losses",
-                          ToString(action), early),
-          "run the last stage's forwards in the order of their microbatches",
-          {rank, index}, {{early + " is here", {rank, previous}}});
-    }
-    previous = index;
-  }
-}
-
 // What one stage's row has done so far.
 struct StageState {
   int unshard = kNone;
@@ -121,6 +92,35 @@ void CheckSharding(const Schedule& schedule, int rank, bool messages,
 
 }  // namespace
 
+// PyTorch appends each loss to a list as it is computed, and then looks it up
+// by its microbatch.
+void CheckLossOrder(const Schedule& schedule, DiagnosticList& errors) {
+  const int stage = schedule.num_stages() - 1;
+  const int rank = stage < 0 ? kNone : schedule.placement[stage];
+  if (rank < 0 || rank >= schedule.num_ranks()) return;
+  const std::vector<Action>& row = schedule.rows[rank];
+  int previous = kNone;
+  for (int index = 0; index < row.size(); ++index) {
+    const Action& action = row[index];
+    if (action.stage != stage || (action.kind != ActionKind::kForward &&
+                                  action.kind != ActionKind::kOverlap)) {
+      continue;
+    }
+    if (previous != kNone && action.microbatch < row[previous].microbatch) {
+      const std::string early = ToString(row[previous]);
+      return Refuse(
+          errors,
+          absl::StrFormat("%s comes after %s; PyTorch pairs losses with "
+                          "microbatches by position, so it would train on the "
+                          "wrong losses",
+                          ToString(action), early),
+          "run the last stage's forwards in the order of their microbatches",
+          {rank, index}, {{early + " is here", {rank, previous}}});
+    }
+    previous = index;
+  }
+}
+
 void CheckPyTorchFile(const ScheduleFile& file, DiagnosticList& errors) {
   if (file.format != ScheduleFormat::kCsv)
     Refuse(errors, "PyTorch reads schedules only as CSV", kRewrite);
@@ -148,7 +148,7 @@ void CheckPyTorchSchedule(const Schedule& schedule, DiagnosticList& errors) {
   const auto is_compute = [](const std::vector<Action>& row) {
     return std::ranges::all_of(row, IsCompute, &Action::kind);
   };
-  if (std::ranges::all_of(schedule.rows, is_compute)) return;
+  if (IsAllCompute(schedule)) return;
   const bool messages = HasMessages(schedule);
   for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
     if (!messages && is_compute(schedule.rows[rank])) continue;

@@ -53,6 +53,17 @@ std::string FormatFinding(const Validation& result,
   return text;
 }
 
+std::string AgainstBaseline(const Validation& result) {
+  if (!result.comparison) return "";
+  const std::string name = Printable(result.comparison->baseline);
+  const std::optional<Figures>& was = result.comparison->figures;
+  if (result.comparison->is_new) return "; new since " + name;
+  if (!was || !result.figures) return "";
+  return absl::StrCat("; since ", name, ", step ",
+                      Trend(was->step, result.figures->step), ", peak memory ",
+                      Trend(was->most_memory(), result.figures->most_memory()));
+}
+
 std::string TextReport(absl::Span<const Validation> results, bool color) {
   std::string text;
   for (const Validation& result : results)
@@ -100,14 +111,16 @@ std::string FormatVerdict(const Validation& result, bool color) {
   const std::string source = Printable(result.source);
   if (result.valid()) {
     return absl::StrFormat(
-        "%s: %s (%s, %s, %s, %s; %s)\n", source, Styled("valid", kGreen, color),
-        Count(result.ranks, "rank", "ranks"),
+        "%s: %s (%s, %s, %s, %s; %s)%s\n", source,
+        Styled("valid", kGreen, color), Count(result.ranks, "rank", "ranks"),
         Count(result.stages, "stage", "stages"),
         Count(result.microbatches, "microbatch", "microbatches"),
         Count(result.actions, "action", "actions"),
-        result.has_messages
+        result.is_plan ? "a checked Plan"
+        : result.has_messages
             ? "messages safe under --queues " + ToString(result.queues)
-            : "compute only");
+            : "compute only",
+        AgainstBaseline(result));
   }
   int64_t errors = result.omitted;
   std::vector<std::string> codes;
@@ -137,6 +150,8 @@ std::string FormatReport(absl::Span<const Validation> results,
       return validation::SarifReport(results);
     case ReportFormat::kJUnit:
       return validation::JUnitReport(results);
+    case ReportFormat::kMarkdown:
+      return validation::MarkdownReport(results);
   }
   return TextReport(results, options.color);
 }

@@ -26,6 +26,7 @@ inline std::string Dump(const nlohmann::ordered_json& json) {
 std::string JsonReport(absl::Span<const Validation> results);
 std::string SarifReport(absl::Span<const Validation> results);
 std::string GitHubReport(absl::Span<const Validation> results);
+std::string MarkdownReport(absl::Span<const Validation> results);
 std::string JUnitReport(absl::Span<const Validation> results);
 
 }  // namespace pipeloom::validation

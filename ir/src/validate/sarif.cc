@@ -42,17 +42,16 @@ std::pair<const char*, const char*> Explain(DiagnosticCode code) {
       return {"Some work is done twice.", "Remove one of the two actions."};
     case kOrder:
       return {"An action stands before one that it needs.",
-              "Move it behind the action that the message names."};
+              "pipeloom print --repair mends the order."};
     case kUnmatchedMessage:
       return {"A message lacks one of its ends.",
               "pipeloom print --reorder places all messages anew."};
     case kMessageMismatch:
       return {"A send meets another message's receive.",
-              "pipeloom print --reorder places all messages anew."};
+              "pipeloom print --repair mends the order."};
     case kDeadlock:
       return {"Ranks wait for each other, so the job would hang.",
-              "Break the cycle. If it is among messages, pipeloom print "
-              "--reorder does."};
+              "pipeloom print --repair mends the order."};
     case kExpectation:
       return {"The schedule has another size than was expected.",
               "Make it for the job's size, or correct --expect."};
@@ -64,13 +63,25 @@ std::pair<const char*, const char*> Explain(DiagnosticCode code) {
               "pipeloom tune --max-memory finds a schedule that fits."};
     case kBubble:
       return {"The ranks idle for more than the budget.",
-              "Use more microbatches, or pipeloom tune."};
+              "pipeloom explain says where the time goes."};
     case kRuntime:
       return {
           "PyTorch would reject the schedule, or train wrongly on it.",
           "pipeloom print --runtime pytorch writes the file that it needs."};
     case kForwardOnly:
       return {"The schedule has no backward.", "Use it for evaluation alone."};
+    case kSlowdown:
+      return {"The step is longer than at the baseline.",
+              "pipeloom diff says what each edit costs."};
+    case kMemoryGrowth:
+      return {"The peak memory is higher than at the baseline.",
+              "pipeloom diff says what each edit costs."};
+    case kBaseline:
+      return {"The file at the baseline is at fault, so nothing is compared.",
+              "Compare the figures with pipeloom simulate."};
+    case kPlan:
+      return {"A stored Plan is not safe to run.",
+              "pipeloom lower writes it anew from its schedule."};
   }
   return {"", ""};
 }

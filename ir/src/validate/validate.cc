@@ -48,20 +48,20 @@ Validation Check(const Schedule& schedule, const ScheduleFile* file,
                     .ranks = schedule.num_ranks(),
                     .stages = schedule.num_stages(),
                     .microbatches = schedule.num_microbatches,
+                    .actions = CountActions(schedule),
                     .has_messages = HasMessages(schedule),
                     .forward_only = !HasBackward(schedule)};
-  for (const std::vector<Action>& row : schedule.rows)
-    result.actions += row.size();
 
   auto [errors, safe_under] =
       FindFaults(schedule, {options.queues, options.max_diagnostics});
   result.safe_under = safe_under;
   std::vector<Diagnostic> remarks;
   if (file != nullptr) remarks = file->warnings;
+  const bool sound = errors.empty();
   // In a faulty schedule, the number of stages may be the fault.
   const absl::Status costs =
-      errors.empty() ? CheckCosts(options.costs, schedule.num_stages())
-                     : absl::OkStatus();
+      sound ? CheckCosts(options.costs, schedule.num_stages())
+            : absl::OkStatus();
   if (!costs.ok()) {
     errors.Add([&] {
       return Diagnostic{.code = DiagnosticCode::kCosts,
@@ -69,7 +69,19 @@ Validation Check(const Schedule& schedule, const ScheduleFile* file,
     });
   }
   validation::CheckExpectations(schedule, options.expect, errors);
-  validation::CheckBudgets(schedule, options, errors);
+  if (options.figures || options.max_memory || options.max_bubble ||
+      options.baseline) {
+    absl::StatusOr<Timeline> timeline =
+        Simulate(schedule, options.costs, options.queues);
+    if (timeline.ok()) result.figures = *timeline;
+  }
+  if (result.figures)
+    validation::CheckBudgets(schedule, *result.figures, options, errors);
+  if (options.baseline) {
+    result.comparison = validation::CheckBaseline(
+        schedule, sound && result.figures ? &*result.figures : nullptr, options,
+        errors, remarks);
+  }
   if (options.runtime == Runtime::kPyTorch) {
     if (file != nullptr) validation::CheckPyTorchFile(*file, errors);
     validation::CheckPyTorchSchedule(schedule, errors);
@@ -108,6 +120,12 @@ absl::Status CheckOptions(const ValidateOptions& options) {
         "the bubble budget is %g; it is a share from 0 to 1, such as 0.25 or "
         "25%%",
         *options.max_bubble));
+  }
+  for (const double share : {options.max_slowdown, options.max_memory_growth}) {
+    if (std::isfinite(share) && share >= 0) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a tolerance is %g; it is a share of 0 or more, such as 0.02 or 2%%",
+        share));
   }
   const ExpectedSize& expect = options.expect;
   if (expect.ranks < 0 || expect.microbatches < 0 || expect.stages_per_rank < 0)

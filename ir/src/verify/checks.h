@@ -4,6 +4,7 @@
 #define PIPELOOM_IR_SRC_VERIFY_CHECKS_H_
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ir/src/verify/dependency_graph.h"
@@ -26,6 +27,8 @@ struct Context {
   // The nodes that a reported fault involves. Later checks pass over them, so
   // that one fault is reported once, and may trust the others' numbers.
   std::vector<bool> suspect;
+  // The actions that are missing, each with its fault's index in `errors`.
+  std::vector<std::pair<int, Action>> missing;
 
   const Schedule& schedule() const { return index.schedule(); }
   bool sound(int node) const { return node != kNone && !suspect[node]; }
@@ -49,10 +52,9 @@ bool CheckMatching(Context& context, Queues queues);
 void ReportDeadlocks(Context& context, const DependencyGraph& graph,
                      const std::vector<std::vector<int>>& knots);
 
-// The remedy for any fault in the order of messages alone.
-inline constexpr char kReorderRemedy[] =
-    "`pipeloom print FILE --comms --reorder -o FILE` places the messages anew "
-    "and keeps the order of the compute";
+// Gives the faults of order, and the missing actions, the remedies that it has
+// seen to work.
+void AddRemedies(const Context& context, Queues queues);
 
 }  // namespace pipeloom::verify
 

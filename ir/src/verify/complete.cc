@@ -163,17 +163,15 @@ class CompletenessChecker {
     const int input = index_.BackwardInput(stage, microbatch);
     const int weight = index_.BackwardWeight(stage, microbatch);
     std::vector<std::string> names;
-    if (forward == kNone)
-      names.push_back(ToString(Action::F(stage, microbatch)));
+    if (forward == kNone) names.push_back(Miss(Action::F(stage, microbatch)));
     if (backward_ && (input == kNone || weight == kNone)) {
       const auto make = input != kNone    ? Action::W
                         : weight != kNone ? Action::I
                                           : Action::B;
-      names.push_back(ToString(make(stage, microbatch)));
+      names.push_back(Miss(make(stage, microbatch)));
     }
     const std::string missing = absl::StrJoin(names, " and ");
-    // The nearest action that is there, and which side of it the gap is on.
-    const bool after = forward != kNone && (input != kNone || weight == kNone);
+    // The nearest action that is there.
     const int anchor = input != kNone    ? input
                        : weight != kNone ? weight
                                          : forward;
@@ -183,11 +181,7 @@ class CompletenessChecker {
         .at = {schedule_.placement[stage], kNone},
         .remedy = absl::StrFormat("add %s to rank %d's row", missing,
                                   schedule_.placement[stage])};
-    if (anchor != kNone) {
-      fault.at = index_.ref(anchor);
-      absl::StrAppend(&fault.remedy, after ? ", after " : ", before ",
-                      context_.Name(anchor));
-    }
+    if (anchor != kNone) fault.at = index_.ref(anchor);
     return fault;
   }
 
@@ -207,18 +201,15 @@ class CompletenessChecker {
         });
   }
 
-  // Such as "add 1RECV_F0 to rank 1's row, before 1F0".
+  // Notes that the fault being made lacks `action`, and returns its name.
+  std::string Miss(const Action& action) const {
+    context_.missing.emplace_back(context_.errors.kept().size(), action);
+    return ToString(action);
+  }
+
   std::string AddEnd(const Action& end) const {
-    const bool send = IsSend(end.kind);
-    const int compute =
-        send ? index_.Producer(end.message()) : index_.Consumer(end.message());
-    std::string text = absl::StrFormat("add %s to rank %d's row", ToString(end),
-                                       schedule_.placement[end.stage]);
-    if (compute != kNone) {
-      absl::StrAppend(&text, send ? ", after " : ", before ",
-                      context_.Name(compute));
-    }
-    return text;
+    return absl::StrFormat("add %s to rank %d's row", Miss(end),
+                           schedule_.placement[end.stage]);
   }
 
   Diagnostic MissingMessage(const Message& message, bool needed) const {

@@ -155,11 +155,9 @@ Diagnostic Explain(const Context& context, const std::vector<Hop>& hops) {
   Diagnostic fault{.code = DiagnosticCode::kDeadlock,
                    .at = index.ref(hops[0].stuck)};
   std::vector<std::string> names;
-  bool messages = false;
   for (int i = 0; i < hops.size(); ++i) {
     const auto [stuck, awaited] = hops[i];
     const int next = hops[(i + 1) % hops.size()].stuck;
-    messages |= IsMessage(index.action(stuck).kind);
     fault.cycle.push_back(index.ref(stuck));
     if (awaited != next) fault.cycle.push_back(index.ref(awaited));
     if (i >= kShownHops) continue;
@@ -173,11 +171,6 @@ Diagnostic Explain(const Context& context, const std::vector<Hop>& hops) {
                                          : ", which cannot start until " +
                                                context.Name(next) + " ends"),
          index.ref(stuck)});
-    if (awaited != next && fault.remedy.empty()) {
-      fault.remedy =
-          absl::StrFormat("break the cycle, such as by moving %s before %s",
-                          context.Name(awaited), context.Name(next));
-    }
   }
   if (hops.size() > kShownHops) {
     fault.notes.push_back({absl::StrFormat("%d more waits close the cycle",
@@ -190,8 +183,6 @@ Diagnostic Explain(const Context& context, const std::vector<Hop>& hops) {
   fault.message = absl::StrFormat(
       "deadlock: %s and %s wait for each other",
       absl::StrJoin(names.begin(), names.end() - 1, ", "), names.back());
-  if (fault.remedy.empty()) fault.remedy = "split or reorder these actions";
-  if (messages) absl::StrAppend(&fault.remedy, "; ", kReorderRemedy);
   return fault;
 }
 

@@ -6,15 +6,11 @@
 #include <vector>
 
 namespace pipeloom {
-namespace {
 
-// Which of its rank's queues a message to or from `peer` joins.
 int QueueOf(Queues queues, int peer, const Message& message) {
   if (queues == Queues::kRank) return 0;
   return 2 * peer + (queues == Queues::kDirection && message.is_forward());
 }
-
-}  // namespace
 
 DependencyGraph::DependencyGraph(const ActionIndex& index,
                                  const DependencyOptions& options) {

@@ -12,6 +12,9 @@
 
 namespace pipeloom {
 
+// Which of its rank's queues a message to or from `peer` joins.
+int QueueOf(Queues queues, int peer, const Message& message);
+
 struct DependencyOptions {
   // The model for the schedule's own messages. Without one they are left out,
   // and compute waits directly for the compute that feeds it.

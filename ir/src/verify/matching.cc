@@ -80,11 +80,7 @@ class Matcher {
         .notes = {{absl::StrFormat("rank %d posts %s first", receiver,
                                    context_.Name(met)),
                    index_.ref(met)},
-                  context_.Here(own_recv)},
-        .remedy = absl::StrFormat(
-            "give the sends and the receives one order, such as %s before %s; "
-            "%s",
-            context_.Name(own_recv), context_.Name(met), kReorderRemedy)};
+                  context_.Here(own_recv)}};
   }
 
   Context& context_;

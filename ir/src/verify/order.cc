@@ -29,8 +29,7 @@ void Require(Context& context, int node, int needed) {
         .message = absl::StrFormat("%s needs %s, which comes later in the row",
                                    name, other),
         .at = context.index.ref(node),
-        .notes = {context.Here(needed)},
-        .remedy = absl::StrFormat("move %s after %s", name, other)};
+        .notes = {context.Here(needed)}};
   });
 }
 
@@ -88,12 +87,9 @@ void FollowSharding(Context& context, const Action& part, int node,
     }
     if (!state.managed || state.unsharded || state.excused) return;
     state.excused = true;
-    ReportSharding(
-        context, DiagnosticCode::kOrder, node,
-        "computes on a stage whose weights are sharded", state.last_change,
-        absl::StrFormat(
-            "put %dUNSHARD before it%s", part.stage,
-            state.last_change == kNone ? "" : ", or move the RESHARD later"));
+    ReportSharding(context, DiagnosticCode::kOrder, node,
+                   "computes on a stage whose weights are sharded",
+                   state.last_change, "");
   }
 }
 
@@ -142,8 +138,7 @@ void CheckSharding(Context& context) {
       ReportSharding(context, DiagnosticCode::kOrder, state.reduce,
                      "comes before its stage's last weight gradient, which "
                      "would never be reduced",
-                     state.last_weight,
-                     "move it after " + context.Name(state.last_weight));
+                     state.last_weight, "");
     }
   }
 }

@@ -47,23 +47,17 @@ bool ReportCycles(Context& context, std::optional<Queues> queues) {
   return !knots.empty();
 }
 
-}  // namespace
-
-Faults FindFaults(const Schedule& schedule, const VerifyOptions& options) {
-  Faults faults{.errors = DiagnosticList(options.max_diagnostics)};
-  if (!verify::CheckShape(schedule, faults.errors)) return faults;
-  const ActionIndex index(schedule);
-  Context context{.index = index, .errors = faults.errors};
+void CheckAll(Context& context, const VerifyOptions& options, Faults& faults) {
   CheckRows(context);
   verify::CheckSharding(context);
   // Two messages that a sender and a receiver put in different orders wait for
   // each other in the graph, so this one test covers matching too.
-  if (!HasCycle(context, options.queues)) return faults;
+  if (!HasCycle(context, options.queues)) return;
 
   const bool only_fault = faults.errors.empty();
   const bool matched = verify::CheckMatching(context, options.queues);
   // No order of messages mends a cycle in the compute, so that is the cause.
-  if (ReportCycles(context, std::nullopt)) return faults;
+  if (ReportCycles(context, std::nullopt)) return;
   // After a mismatch, only a deadlock that needs no queue is a separate fault.
   ReportCycles(context, matched ? options.queues : Queues::kNone);
   for (Queues looser : kAllQueues) {
@@ -75,6 +69,18 @@ Faults FindFaults(const Schedule& schedule, const VerifyOptions& options) {
         ", but not under --queues ", ToString(options.queues))});
     break;
   }
+}
+
+}  // namespace
+
+Faults FindFaults(const Schedule& schedule, const VerifyOptions& options) {
+  Faults faults{.errors = DiagnosticList(options.max_diagnostics)};
+  if (!verify::CheckShape(schedule, faults.errors)) return faults;
+  const ActionIndex index(schedule);
+  Context context{.index = index, .errors = faults.errors};
+  CheckAll(context, options, faults);
+  if (options.advise && !faults.errors.empty())
+    verify::AddRemedies(context, options.queues);
   return faults;
 }
 

@@ -16,12 +16,7 @@
 namespace pipeloom::tuner {
 namespace {
 
-constexpr int kMostStagesPerRank = 64;
 constexpr int kMostThreads = 1024;
-
-double ValueOf(const Timeline& timeline, Objective objective) {
-  return objective == Objective::kStep ? timeline.step : timeline.span;
-}
 
 // Calls `visit` on each registered schedule of this size that the tuner can
 // start from, and on its timeline, until it returns false.

@@ -9,11 +9,18 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "pipeloom/ir/simulator.h"
 #include "pipeloom/schedules/tune.h"
 #include "schedules/src/tuner/budget.h"
 #include "schedules/src/tuner/search.h"
 
 namespace pipeloom::tuner {
+
+inline constexpr int kMostStagesPerRank = 64;
+
+inline double ValueOf(const Figures& figures, Objective objective) {
+  return objective == Objective::kStep ? figures.step : figures.span;
+}
 
 // Returns InvalidArgument for a size or an option that the tuner does not take.
 absl::Status CheckRequest(const ScheduleSize& size, const TuneOptions& options);

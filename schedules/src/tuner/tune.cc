@@ -1,11 +1,13 @@
 #include "pipeloom/schedules/tune.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "absl/strings/str_format.h"
 #include "pipeloom/ir/status_macros.h"
+#include "pipeloom/ir/verifier.h"
 #include "schedules/src/tuner/bound.h"
 #include "schedules/src/tuner/partition.h"
 #include "schedules/src/tuner/tournament.h"
@@ -15,6 +17,14 @@ namespace tuner {
 namespace {
 
 constexpr int kMostChosenStagesPerRank = 4;
+
+// Its v is that of the rank with most stages.
+ScheduleSize SizeOf(const Schedule& schedule) {
+  std::vector<int> stages(schedule.num_ranks());
+  for (const int rank : schedule.placement) ++stages[rank];
+  return {schedule.num_ranks(), schedule.num_microbatches,
+          std::ranges::max(stages)};
+}
 
 // One search for a split, on one thread.
 struct Proposal {
@@ -143,6 +153,55 @@ absl::StatusOr<TuneResult> Tune(ScheduleSize size, const Costs& costs,
         std::min(result.lower_bound, LowerBound(entrant.problem));
   }
   return result;
+}
+
+absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,
+                                    TuneOptions options) {
+  if (const absl::Status valid = Verify(start); !valid.ok())
+    return absl::FailedPreconditionError(valid.message());
+  if (!HasBackward(start) || !start.skips.empty()) {
+    return absl::InvalidArgumentError(
+        "the tuner takes neither a forward-only schedule nor skip connections");
+  }
+  const ScheduleSize size = tuner::SizeOf(start);
+  PIPELOOM_RETURN_IF_ERROR(tuner::CheckRequest(size, options));
+  PIPELOOM_ASSIGN_OR_RETURN(const Timeline given, Simulate(start, costs));
+  if (std::isinf(options.max_memory)) options.max_memory = given.most_memory();
+  Schedule own = start;
+  for (std::vector<Action>& row : own.rows)
+    std::erase_if(row, [](const Action& a) { return !IsCompute(a.kind); });
+  PIPELOOM_ASSIGN_OR_RETURN(const Timeline compute, Simulate(own, costs));
+
+  tuner::Tournament tournament(options);
+  tournament.Enter(size, {costs}, start.placement, tuner::ToOrder(own));
+  if (tournament.entrants().empty())
+    tournament.Enter(size, {costs}, start.placement);
+  PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
+  tournament.Play();
+  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Result());
+  result.lower_bound = LowerBound(tournament.entrants().front().problem);
+  const bool fits = given.most_memory() <= options.max_memory * (1 + 1e-12);
+  result.has_start = true;
+  result.named = {{start.name, tuner::ValueOf(given, options.objective),
+                   given.most_memory(), fits}};
+  if (const double value = tuner::ValueOf(compute, options.objective);
+      fits && value <= result.value * (1 + 1e-10)) {
+    result.schedule.rows = std::move(own.rows);
+    result.value = value;
+    result.peak_memory = compute.most_memory();
+  }
+  return result;
+}
+
+std::optional<double> BoundOnStep(const Schedule& schedule, const Costs& costs,
+                                  double max_memory) {
+  if (!HasBackward(schedule) ||
+      tuner::SizeOf(schedule).stages_per_rank > tuner::kMostStagesPerRank)
+    return std::nullopt;
+  // Skip connections only add waits.
+  return LowerBound(tuner::Problem(schedule.placement,
+                                   schedule.num_microbatches, costs, max_memory,
+                                   Objective::kStep));
 }
 
 absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,

@@ -35,7 +35,7 @@ std::string DrawDot(const Picture& picture) {
     nodes[rank].resize(schedule.rows[rank].size());
     for (int index = 0; index < schedule.rows[rank].size(); ++index) {
       const Action& action = picture.action({rank, index});
-      if (!picture.IsSelected(action)) continue;
+      if (!picture.IsShown({rank, index})) continue;
       nodes[rank][index] = {number, static_cast<int>(lane.nodes.size())};
       lane.nodes.push_back(
           {.label = Label(schedule, action),

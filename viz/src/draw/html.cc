@@ -1,4 +1,4 @@
-// viz/html/model.js describes the data that this writes.
+// viz/src/html/model.js describes the data that this writes.
 
 #include "viz/src/draw/html.h"
 
@@ -86,6 +86,22 @@ std::string Stages(const Picture& picture) {
       }));
 }
 
+// The members that say why each action started when it did. Most only follow
+// the action before them, and are left out.
+std::string Waits(const Causes& causes, ActionRef last) {
+  std::string waits;
+  for (int rank = 0; rank < causes.size(); ++rank) {
+    for (int index = 0; index < causes[rank].size(); ++index) {
+      const auto& [kind, after, input] = causes[rank][index];
+      if (kind == Cause::Kind::kRank) continue;
+      absl::StrAppend(&waits, waits.empty() ? "" : ",", rank, ",", index, ",",
+                      static_cast<int>(kind), ",", after.rank, ",", after.index,
+                      ",", input.rank, ",", input.index);
+    }
+  }
+  return absl::StrCat(R"("waits":[)", waits, R"(],"last":)", Place(last));
+}
+
 std::string Suspects(const Picture& picture) {
   return List(picture.suspects, [&](ActionRef ref) {
     const auto found = std::ranges::find(picture.cycle, ref);
@@ -117,10 +133,11 @@ std::string PredictedLayer(const Picture& picture, const std::string& label,
   return absl::StrCat(
       R"({"label":)", JsonString(label), R"(,"figures":)",
       JsonString(DescribeShape(schedule) + "; " + DescribeFigures(picture)),
-      ",", Stages(picture), R"(,"messages":)",
-      HasMessages(schedule) ? "true" : "false", R"(,"comm":)",
-      Time(picture.costs.comm), R"(,"cells":)", Cells(runs, picture.costs),
-      R"(,"issued":)",
+      ",", Stages(picture), ",",
+      Waits(picture.causes, LastToEnd(schedule, picture.timeline.rows)),
+      R"(,"messages":)", HasMessages(schedule) ? "true" : "false",
+      R"(,"comm":)", Time(picture.costs.comm), R"(,"cells":)",
+      Cells(runs, picture.costs), R"(,"issued":)",
       List(issued,
            [](const auto& row) { return JsonString(absl::StrJoin(row, " ")); }),
       R"(,"memory":)",
@@ -211,16 +228,24 @@ std::string MeasuredLayer(const Picture& picture, int64_t step, Runs runs,
       run.time = {(run.time.start - start) / unit,
                   (run.time.end - start) / unit};
   }
+  const Schedule& schedule = *picture.schedule;
+  std::vector<std::vector<Interval>> times;
+  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
+    times.emplace_back(schedule.rows[rank].size(), Interval{-1, -1});
+    for (const Run& run : runs[rank]) times[rank][run.index] = run.time;
+  }
   const double length = end - start;
   const std::string figures = absl::StrFormat(
       "step %s ms, against %s ms predicted%s; bubble %s", Number(length / 1000),
       Number(picture.timeline.step * unit / 1000),
       in_milliseconds ? "" : " at " + Number(unit / 1000) + " ms a unit",
       Percent(length > 0 ? std::max(0.0, 1 - busiest / length) : 0));
-  return absl::StrCat(R"({"label":"measured","step":)", step, R"(,"unit":)",
-                      ExactNumber(unit / 1000), R"(,"figures":)",
-                      JsonString(figures), ",", Stages(picture), R"(,"cells":)",
-                      Cells(runs, picture.costs), "}");
+  return absl::StrCat(
+      R"({"label":"measured","step":)", step, R"(,"unit":)",
+      ExactNumber(unit / 1000), R"(,"figures":)", JsonString(figures), ",",
+      Stages(picture), ",",
+      Waits(FindCauses(schedule, times, 0), LastToEnd(schedule, times)),
+      R"(,"cells":)", Cells(runs, picture.costs), "}");
 }
 
 // `members` are those of the page's data object, but for the title and colours.

@@ -1,5 +1,5 @@
 // Pictures as one HTML file that needs no network. The page itself is in
-// viz/html/; this gives it its data.
+// viz/src/html/; this gives it its data.
 
 #ifndef PIPELOOM_VIZ_SRC_DRAW_HTML_H_
 #define PIPELOOM_VIZ_SRC_DRAW_HTML_H_
@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeloom/ir/changes.h"
 #include "pipeloom/ir/trace.h"
-#include "pipeloom/viz/changes.h"
 #include "viz/src/draw/picture.h"
 
 namespace pipeloom::viz {

@@ -31,12 +31,15 @@ std::string DescribeShape(const Schedule& schedule) {
 std::string DescribeFigures(const Picture& picture) {
   if (!picture.predicted)
     return "its compute cannot run, so the times are only a sketch";
-  const Timeline& timeline = picture.timeline;
-  return absl::StrCat(
-      picture.faults.empty() ? "" : "once it is mended: ", "step ",
-      Number(timeline.step), ", span ", Number(timeline.span), ", bubble ",
-      Percent(timeline.bubble), ", peak memory ",
-      Number(std::ranges::max(timeline.peak_memory)));
+  return (picture.faults.empty() ? "" : "once it is mended: ") +
+         DescribeFigures(picture.timeline);
+}
+
+std::string DescribeFigures(const Figures& figures) {
+  return absl::StrCat("step ", Number(figures.step), ", span ",
+                      Number(figures.span), ", bubble ",
+                      Percent(figures.bubble), ", peak memory ",
+                      Number(figures.most_memory()));
 }
 
 std::vector<std::string> DescribeFaults(const Picture& picture) {

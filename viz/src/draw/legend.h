@@ -16,6 +16,7 @@ std::string Label(const Schedule& schedule, const Action& action);
 // "4 ranks, 8 stages, 8 microbatches", and any skip connections.
 std::string DescribeShape(const Schedule& schedule);
 // "step 33, span 33, bubble 27.3%, peak memory 4".
+std::string DescribeFigures(const Figures& figures);
 std::string DescribeFigures(const Picture& picture);
 // The faults, then the cycle with a numbered line for each of its actions.
 std::vector<std::string> DescribeFaults(const Picture& picture);

@@ -26,7 +26,7 @@ Trace DrawTrace(const Picture& picture) {
     for (int index = 0; index < schedule.rows[rank].size(); ++index) {
       const Action& action = picture.action({rank, index});
       const Interval& time = picture.time({rank, index});
-      if (!picture.IsSelected(action)) continue;
+      if (!picture.IsShown({rank, index})) continue;
       trace.spans.push_back({.rank = rank,
                              .track = IsMessage(action.kind)
                                           ? StreamId::kComm

@@ -37,7 +37,8 @@ bool CanDraw(const Schedule& schedule) {
 
 void AddFaults(Queues queues, Picture& picture) {
   const DiagnosticList errors =
-      FindFaults(*picture.schedule, {queues, kShownFaults}).errors;
+      FindFaults(*picture.schedule, {queues, kShownFaults, /*advise=*/false})
+          .errors;
   for (const Diagnostic& error : errors.kept()) {
     const std::string code = ToString(error.code) + ": ";
     picture.faults.push_back(Printable(
@@ -131,18 +132,6 @@ std::vector<MemorySample> TrackMemory(const Picture& picture, int rank) {
   return samples;
 }
 
-absl::Status CheckSelection(const Selection& selection, int count,
-                            const char* one, const char* many) {
-  for (const auto& [first, last] : selection.ranges) {
-    if (first < 0 || first >= count || last < first) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("there is no ", one, " ", first, ": the schedule has ",
-                       Count(count, one, many), ", numbered from 0"));
-    }
-  }
-  return absl::OkStatus();
-}
-
 Interval FindWindow(const Picture& picture) {
   const Interval whole = {0, picture.timeline.step};
   if (picture.microbatches.all()) return whole;
@@ -170,6 +159,10 @@ bool Picture::IsSelected(const Action& action) const {
     selected = selected || microbatches.Contains(part.microbatch);
   });
   return selected;
+}
+
+bool Picture::IsShown(ActionRef ref) const {
+  return IsSelected(action(ref)) && (!is_cut || InWindow(time(ref)));
 }
 
 bool Picture::InWindow(const Interval& interval) const {
@@ -206,27 +199,38 @@ absl::StatusOr<Picture> MakePicture(const Schedule& schedule,
   if (!CanDraw(schedule))
     return absl::FailedPreconditionError(Verify(schedule).message());
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(options.costs, schedule.num_stages()));
-  PIPELOOM_RETURN_IF_ERROR(
-      CheckSelection(options.ranks, schedule.num_ranks(), "rank", "ranks"));
-  PIPELOOM_RETURN_IF_ERROR(CheckSelection(options.microbatches,
-                                          schedule.num_microbatches,
-                                          "microbatch", "microbatches"));
+  PIPELOOM_ASSIGN_OR_RETURN(std::vector<int> ranks,
+                            options.ranks.AmongRanks(schedule.num_ranks()));
+  PIPELOOM_RETURN_IF_ERROR(options.microbatches.Check(
+      schedule.num_microbatches, "microbatch", "microbatches"));
   Picture picture{.schedule = &schedule,
                   .costs = options.costs,
                   .links = FindLinks(schedule),
+                  .ranks = std::move(ranks),
                   .microbatches = options.microbatches};
   AddFaults(options.queues, picture);
-  absl::StatusOr<Timeline> timeline =
-      Simulate(schedule, options.costs, options.queues);
-  picture.predicted = timeline.ok();
-  picture.timeline = timeline.ok() ? *std::move(timeline) : Sketch(picture);
+  absl::StatusOr<Analysis> analysis =
+      Analyze(schedule, options.costs, options.queues);
+  picture.predicted = analysis.ok();
+  picture.timeline =
+      analysis.ok() ? std::move(analysis->timeline) : Sketch(picture);
+  picture.causes = analysis.ok() ? std::move(analysis->causes)
+                                 : FindCauses(schedule, picture.timeline.rows,
+                                              options.costs.comm);
   picture.memory.resize(schedule.num_ranks());
-  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
-    if (!options.ranks.Contains(rank)) continue;
-    picture.ranks.push_back(rank);
+  for (const int rank : picture.ranks) {
     if (picture.predicted) picture.memory[rank] = TrackMemory(picture, rank);
   }
   picture.window = FindWindow(picture);
+  if (const std::optional<Interval>& time = options.time) {
+    if (time->start >= picture.timeline.step) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("nothing runs from time ", Number(time->start),
+                       ": the step ends at ", Number(picture.timeline.step)));
+    }
+    picture.window = {time->start, std::min(time->end, picture.timeline.step)};
+    picture.is_cut = true;
+  }
   return picture;
 }
 

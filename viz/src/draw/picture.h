@@ -3,10 +3,12 @@
 #ifndef PIPELOOM_VIZ_SRC_DRAW_PICTURE_H_
 #define PIPELOOM_VIZ_SRC_DRAW_PICTURE_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeloom/ir/analysis.h"
 #include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/schedule.h"
 #include "pipeloom/ir/simulator.h"
@@ -31,6 +33,7 @@ struct Picture {
   const Schedule* schedule = nullptr;
   Costs costs;
   Timeline timeline;
+  Causes causes;
   // False if the compute cannot run. The timeline's rows are then a sketch
   // that skips the waits which cannot be met, and its figures mean nothing.
   bool predicted = true;
@@ -50,6 +53,8 @@ struct Picture {
   std::vector<int> ranks;
   Selection microbatches;
   Interval window;
+  // The window was asked for, and may cut through the microbatches.
+  bool is_cut = false;
 
   const Action& action(ActionRef ref) const { return schedule->at(ref); }
   const Interval& time(ActionRef ref) const {
@@ -58,6 +63,8 @@ struct Picture {
   bool IsSuspect(ActionRef ref) const;
   // Whether the action belongs to a selected microbatch, or to none.
   bool IsSelected(const Action& action) const;
+  // Whether it is selected, and not cut off.
+  bool IsShown(ActionRef ref) const;
   // Whether some of `interval` lies in the window.
   bool InWindow(const Interval& interval) const;
   // When its rank gets to the action: its start, or for a message or a
@@ -72,6 +79,7 @@ struct PictureOptions {
   Queues queues = Queues::kRank;
   Selection ranks;
   Selection microbatches;
+  std::optional<Interval> time;
 };
 
 // Takes an invalid schedule too. Returns FailedPrecondition only if its indices

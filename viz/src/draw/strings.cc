@@ -1,11 +1,9 @@
 #include "viz/src/draw/strings.h"
 
 #include <algorithm>
-#include <cmath>
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "support/strings.h"
 #include "support/text.h"
@@ -20,16 +18,6 @@ std::string DotText(std::string_view text) {
   // Graphviz expands entities in plain labels too.
   return absl::StrReplaceAll(Printable(text),
                              {{"\\", "\\\\"}, {"\"", "\\\""}, {"&", "&amp;"}});
-}
-
-std::string Number(double value) {
-  const double size = std::abs(value);
-  if (size >= 1e5 && size < 1e15) return absl::StrFormat("%.0f", value);
-  return absl::StrFormat("%.6g", value);
-}
-
-std::string Percent(double share) {
-  return absl::StrFormat("%.1f%%", 100 * share);
 }
 
 std::vector<std::string> Wrap(std::string_view text, int width) {

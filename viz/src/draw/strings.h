@@ -15,11 +15,6 @@ std::string XmlText(std::string_view text);
 // Printable(), for the inside of a quoted Graphviz label.
 std::string DotText(std::string_view text);
 
-// For people: "33", "18.53", "1.25e-07".
-std::string Number(double value);
-// "27.3%" for 0.2727.
-std::string Percent(double share);
-
 // Breaks `text` into lines of at most `width` characters, at spaces where it
 // can.
 std::vector<std::string> Wrap(std::string_view text, int width);

@@ -1,5 +1,4 @@
-// The timeline to scale, with each rank's memory under it. All text is in a
-// fixed-width font, so that its extent is known without measuring it.
+// The timeline to scale, with each rank's memory under it.
 
 #include <algorithm>
 #include <cmath>
@@ -15,6 +14,7 @@
 #include "viz/src/draw/formats.h"
 #include "viz/src/draw/legend.h"
 #include "viz/src/draw/strings.h"
+#include "viz/src/draw/svg_parts.h"
 
 namespace pipeloom::viz {
 namespace {
@@ -27,48 +27,6 @@ constexpr double kLane = 28;
 constexpr double kPill = 18;
 constexpr double kStrip = 20;
 constexpr double kLine = 17;
-// A character's width as a share of the font's size, rounded up.
-constexpr double kAdvance = 0.61;
-
-// The picture brings its own background, so it reads on any page; it turns dark
-// where the viewer prefers that.
-constexpr char kStyle[] =
-    "<style>\n"
-    ".pipeloom .page{fill:#fff}.pipeloom .idle{fill:#eef0f3}"
-    ".pipeloom .ink{fill:#1f2328}.pipeloom .soft{fill:#59636e}"
-    ".pipeloom .grid{stroke:#d1d9e0}"
-    ".pipeloom .memory{fill:#c5cdd8;stroke:#6b7685}"
-    ".pipeloom .arrow{stroke:#424a53}.pipeloom .head{fill:#424a53}"
-    ".pipeloom .wait{stroke:#c4151c}.pipeloom .fault{fill:#c4151c}\n"
-    "@media (prefers-color-scheme:dark){"
-    ".pipeloom .page{fill:#0d1117}.pipeloom .idle{fill:#1c222b}"
-    ".pipeloom .ink{fill:#f0f6fc}.pipeloom .soft{fill:#9ea7b3}"
-    ".pipeloom .grid{stroke:#30363d}"
-    ".pipeloom .memory{fill:#3d4654;stroke:#9ea7b3}"
-    ".pipeloom .arrow{stroke:#c9d1d9}.pipeloom .head{fill:#c9d1d9}"
-    ".pipeloom .wait{stroke:#ff7b72}.pipeloom .fault{fill:#ff7b72}}\n"
-    "</style>\n";
-
-std::string Px(double value) {
-  return absl::StrFormat("%.7g", std::round(value * 10) / 10 + 0.0);
-}
-
-std::string Fill(const char* color) {
-  return absl::StrCat("fill=\"", color, "\"");
-}
-
-double TextWidth(const std::string& text, double size) {
-  return Length(text) * size * kAdvance;
-}
-
-// 1, 2 or 5 times a power of ten, and at least `least`.
-double RoundStep(double least) {
-  const double power = std::pow(10, std::floor(std::log10(least)));
-  for (const double factor : {1, 2, 5}) {
-    if (factor * power >= least) return factor * power;
-  }
-  return 10 * power;
-}
 
 class Drawing {
  public:
@@ -105,16 +63,8 @@ class Drawing {
     if (!picture_.faults.empty()) y_ += 8;
     for (const std::string& line : DescribeFaults(picture_))
       Paragraph(line, R"(class="fault")", 12);
-    const std::string size = absl::StrCat(R"(width=")", Px(width_),
-                                          R"(" height=")", Px(y_ + kMargin));
-    return absl::StrCat(
-        R"(<svg xmlns="http://www.w3.org/2000/svg" class="pipeloom" )", size,
-        R"(" viewBox="0 0 )", Px(width_), " ", Px(y_ + kMargin),
-        R"(" role="img" font-size="12" font-family="ui-monospace,Menlo,)",
-        "Consolas,'DejaVu Sans Mono',monospace\">\n<title>",
-        XmlText(schedule_.name), "</title>\n", kStyle, Marker("head"),
-        Marker("fault"), R"(<rect class="page" rx="6" )", size, "\"/>\n", out_,
-        "</svg>\n");
+    return SvgDocument(schedule_.name, width_, y_ + kMargin,
+                       Marker("head") + Marker("fault"), out_);
   }
 
  private:

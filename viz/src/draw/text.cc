@@ -20,49 +20,18 @@
 #include "absl/strings/str_cat.h"
 #include "support/strings.h"
 #include "viz/src/draw/formats.h"
+#include "viz/src/draw/ink.h"
 #include "viz/src/draw/legend.h"
 #include "viz/src/draw/strings.h"
 
 namespace pipeloom::viz {
 namespace {
 
-constexpr int kLeastWidth = 40;
 // One stretch of time is drawn no longer than this many short actions.
 constexpr int kLongestStretch = 16;
 constexpr int kTickSpacing = 8;
 // Past this many, a band leaves out the ranks that are idle throughout it.
 constexpr size_t kAlwaysShownRanks = 16;
-
-// Indices into the 256 colours that terminals share, nearest to FillColor().
-struct Ink {
-  const char* label;
-  const char* filler;
-};
-constexpr Ink kDim = {"2", "2"};
-constexpr Ink kFault = {"1;38;5;231;48;5;160", "38;5;160;48;5;160"};
-
-Ink InkOf(ActionKind kind) {
-  switch (kind) {
-    case ActionKind::kForward:
-      return {"38;5;16;48;5;110", "38;5;110;48;5;110"};
-    case ActionKind::kBackwardInput:
-      return {"38;5;16;48;5;222", "38;5;222;48;5;222"};
-    case ActionKind::kBackwardWeight:
-      return {"38;5;16;48;5;72", "38;5;72;48;5;72"};
-    case ActionKind::kBackward:
-      return {"38;5;16;48;5;209", "38;5;209;48;5;209"};
-    case ActionKind::kOverlap:
-      return {"38;5;16;48;5;182", "38;5;182;48;5;182"};
-    case ActionKind::kSendForward:
-    case ActionKind::kRecvForward:
-      return {"38;5;32", ""};
-    case ActionKind::kSendBackward:
-    case ActionKind::kRecvBackward:
-      return {"38;5;166", ""};
-    default:
-      return kDim;
-  }
-}
 
 struct Note {
   std::string label;
@@ -110,7 +79,8 @@ std::vector<Cell> MakeCells(const Picture& picture, int rank, int row) {
     issued = time.end;
     const bool selected = picture.IsSelected(action);
     // A selected message may be posted long before the window.
-    if (!picture.InWindow(time) && !(IsMessage(action.kind) && selected))
+    if (!picture.InWindow(time) &&
+        (picture.is_cut || !IsMessage(action.kind) || !selected))
       continue;
     const bool suspect = picture.IsSuspect(ref);
     const Ink ink = suspect ? kFault : InkOf(action.kind);

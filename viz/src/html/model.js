@@ -5,10 +5,15 @@
 // numbers a cell: kind, stage, microbatch, half (1 and 2 for the halves of an
 // overlapped pair, else 0), place in the row, start and end. `issued` names the
 // rest of each row, and `memory` has pairs of time and level.
+//
+// `waits` and `last` hold the causes that ir/analysis.h has found. A wait has
+// seven numbers: an action's rank and place, the kind of its cause, and the rank
+// and place of the cause's `after` and `input`.
 
 const KINDS = ["F", "I", "W", "B"];
 const MEANINGS = ["forward", "input gradient", "weight gradient", "backward"];
 const [F, I, W, B] = KINDS.keys();
+const [INPUT, HELD_TO_END, HELD_TO_START] = [1, 2, 3];
 
 const number = (value) => String(Number(value.toPrecision(6)));
 
@@ -44,6 +49,12 @@ class Layer {
         this.length = Math.max(this.length, this.end[cell]);
       }
     });
+    this.causes = new Map();
+    for (let i = 0; i < data.waits.length; i += 7) {
+      const [rank, place, kind, ...others] = data.waits.slice(i, i + 7);
+      const [after, input] = [this.at(others[0], others[1]), this.at(others[2], others[3])];
+      this.causes.set(this.at(rank, place), { kind, after, input });
+    }
     this.peak = 0;
     for (const row of this.memory) {
       for (let i = 1; i < row.length; i += 2) this.peak = Math.max(this.peak, row[i]);
@@ -112,42 +123,21 @@ class Layer {
     return stages.map((other) => this.find(kind, other, this.microbatch[cell])).filter((i) => i >= 0);
   }
 
-  // Of the cells on other ranks that the action at `cell` needs, the last to end.
-  lastInput(cell) {
-    let last = -1;
-    for (let half = this.head(cell); half <= this.tail(cell); half++) {
-      for (const input of this.inputs(half)) {
-        if (this.rank[input] === this.rank[cell]) continue;
-        if (last < 0 || this.end[this.tail(input)] > this.end[this.tail(last)]) last = input;
-      }
-    }
-    return last;
-  }
-
-  // What decided when the action at `cell` could start: a late input, or else
-  // the action before it on its rank.
-  cause(cell) {
-    const head = this.head(cell);
-    const previous = head > this.first[this.rank[cell]] ? head - 1 : -1;
-    const input = this.lastInput(cell);
-    if (input < 0) return previous;
-    // A schedule's own order of messages can hold an input up.
-    const arrival = this.messages && !this.unit ? this.start[head] : this.end[this.tail(input)] + this.comm;
-    return previous < 0 || arrival > this.end[previous] + this.length * 1e-9 ? input : previous;
-  }
-
   // The chain of causes that ends at `cell`, from the first.
   chain(cell) {
     const cells = new Set();
-    while (cell >= 0 && !cells.has(cell)) {
-      cells.add(this.tail(cell)).add(this.head(cell));
-      cell = this.cause(cell);
+    for (let counts = true; cell >= 0 && !cells.has(cell); ) {
+      const head = this.head(cell);
+      if (counts) cells.add(this.tail(cell)).add(head);
+      const cause = this.causes.get(head);
+      cell = cause?.after ?? (head > this.first[this.rank[cell]] ? head - 1 : -1);
+      counts = cause?.kind !== HELD_TO_START;
     }
     return [...cells].reverse();
   }
 
   criticalPath() {
-    return this.chain(this.end.indexOf(this.length));
+    return this.last ? this.chain(this.at(...this.last)) : [];
   }
 
   // The messages and sharding actions between `cell` and the next compute.
@@ -183,13 +173,20 @@ class Layer {
   explainGap(rank, { start, end, next }) {
     const idle = `Rank ${rank} is idle for ${this.time(end - start)}, from ${this.time(start)} to ${this.time(end)}`;
     if (next < 0) return `${idle}: it has finished, and the step goes on elsewhere.`;
-    const input = this.lastInput(next);
-    const ready = input < 0 ? -Infinity : this.end[this.tail(input)];
-    if (ready + this.comm <= start && (input < 0 || this.unit)) {
+    const cause = this.causes.get(next);
+    if (!cause) {
       return `${idle}, though ${this.name(next)} waits for no other rank's compute. The time went to a transfer or to the host.`;
     }
+    // Of a pair, the half that hands the tensor over.
+    const halves = [next, this.tail(next)].flatMap((half) => this.inputs(half));
+    const input = halves.find((half) => this.head(half) === cause.input) ?? cause.input;
+    const ready = this.end[this.tail(input)];
     const tensor = this.kind[input] === F ? "activation" : "gradient";
-    const late = end - ready > this.length * 1e-9 ? `, and the ${tensor} takes ${this.time(end - ready)} to arrive` : "";
-    return `${idle}: ${this.name(next)} waits for the ${tensor} from ${this.name(input)} on rank ${this.rank[input]}, which ends at ${this.time(ready)}${late}.`;
+    const waits = `${idle}: ${this.name(next)} waits for the ${tensor} from ${this.name(input)} on rank ${this.rank[input]}, which ends at ${this.time(ready)}`;
+    if (cause.kind !== INPUT) {
+      const moment = cause.kind === HELD_TO_END ? "ends" : "starts";
+      return `${waits}. The order of messages holds it until ${this.name(cause.after)} on rank ${this.rank[cause.after]} ${moment}.`;
+    }
+    return end - ready > this.length * 1e-9 ? `${waits}, and the ${tensor} takes ${this.time(end - ready)} to arrive.` : `${waits}.`;
   }
 }

@@ -35,6 +35,10 @@ enum class DiagnosticCode {
   kBubble,            // over the bubble budget
   kRuntime,           // the chosen runtime would reject or misread it
   kForwardOnly,       // a note: there is no backward at all
+  kSlowdown,          // slower than its baseline
+  kMemoryGrowth,      // larger than its baseline
+  kBaseline,          // a warning: the baseline has no figures
+  kPlan,              // a Plan that its checker refuses
 };
 
 // "error", "warning" or "note".

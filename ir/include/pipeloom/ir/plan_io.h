@@ -14,6 +14,9 @@ namespace pipeloom {
 
 enum class PlanFormat { kJson, kProto };
 
+// Whether `bytes` say that they hold a Plan, of whatever version.
+bool IsStoredPlan(std::string_view bytes);
+
 // Reads either format, telling them apart by content. The plan is parsed, not
 // checked: CheckPlan() does that.
 absl::StatusOr<Plan> ParsePlan(std::string_view bytes);

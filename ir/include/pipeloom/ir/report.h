@@ -11,11 +11,12 @@
 namespace pipeloom {
 
 enum class ReportFormat {
-  kText,    // as a compiler reports
-  kJson,    // {"results": [{"source", "valid", "diagnostics": [...]}]}
-  kGitHub,  // workflow commands, which become annotations
-  kSarif,   // SARIF 2.1.0
-  kJUnit,   // a test case for each schedule
+  kText,      // as a compiler reports
+  kJson,      // {"results": [{"source", "valid", "diagnostics": [...]}]}
+  kGitHub,    // workflow commands, which become annotations
+  kSarif,     // SARIF 2.1.0
+  kJUnit,     // a test case for each schedule
+  kMarkdown,  // a table for a pull request, with the costliest edits
 };
 
 struct ReportOptions {

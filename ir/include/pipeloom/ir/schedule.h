@@ -3,6 +3,7 @@
 #ifndef PIPELOOM_IR_SCHEDULE_H_
 #define PIPELOOM_IR_SCHEDULE_H_
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -53,7 +54,10 @@ struct Schedule {
 // The stages that `placement` puts on `rank`, in ascending order.
 std::vector<int> StagesOfRank(const std::vector<int>& placement, int rank);
 
+int64_t CountActions(const Schedule& schedule);
 bool HasMessages(const Schedule& schedule);
+// Whether it holds neither messages nor sharding actions.
+bool IsAllCompute(const Schedule& schedule);
 // False for a forward-only schedule.
 bool HasBackward(const Schedule& schedule);
 // The same schedule with no SEND and no RECV.

@@ -35,6 +35,15 @@ absl::StatusOr<Schedule> ParseSchedule(std::string_view bytes);
 absl::StatusOr<Schedule> ReadSchedule(
     std::string_view path, std::vector<std::string>* warnings = nullptr);
 
+// ReadSchedule() for the `bytes` of a file, which is called `name`.
+absl::StatusOr<Schedule> ParseSchedule(std::string bytes,
+                                       const std::string& name,
+                                       std::vector<std::string>* warnings);
+
+// What a schedule file says besides its actions, line by line: its comments,
+// titles and labels, or its name.
+std::vector<std::string> RemarksOf(std::string bytes);
+
 // Returns InvalidArgument for a schedule that would read back as another, such
 // as one with skip connections in CSV. CSV drops the name.
 absl::StatusOr<std::string> SerializeSchedule(const Schedule& schedule,

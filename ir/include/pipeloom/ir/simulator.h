@@ -3,6 +3,7 @@
 #ifndef PIPELOOM_IR_SIMULATOR_H_
 #define PIPELOOM_IR_SIMULATOR_H_
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -17,11 +18,7 @@ struct Interval {
   double end = 0;
 };
 
-struct Timeline {
-  // One interval for each action of Schedule::rows. Both ends of a message
-  // run from when it leaves until `comm` later. A sharding action is an
-  // instant, at the end of the compute before it.
-  std::vector<std::vector<Interval>> rows;
+struct Figures {
   // From 0 to the last action's end.
   double step = 0;
   // The longest that any rank takes from its first start to its last end.
@@ -30,6 +27,19 @@ struct Timeline {
   double bubble = 0;
   // For each rank. Message buffers are not counted.
   std::vector<double> peak_memory;
+  // What each stage was given of one stage's costs; see SpreadCosts().
+  double stage_share = 1;
+
+  double most_memory() const {
+    return peak_memory.empty() ? 0 : std::ranges::max(peak_memory);
+  }
+};
+
+struct Timeline : Figures {
+  // One interval for each action of Schedule::rows. Both ends of a message
+  // run from when it leaves until `comm` later. A sharding action is an
+  // instant, at the end of the compute before it.
+  std::vector<std::vector<Interval>> rows;
 };
 
 // Starts every action as early as its rank and its inputs allow. Without

@@ -15,10 +15,13 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "pipeloom/ir/changes.h"
 #include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/diagnostic.h"
 #include "pipeloom/ir/queues.h"
 #include "pipeloom/ir/schedule.h"
+#include "pipeloom/ir/simulator.h"
 
 namespace pipeloom {
 
@@ -35,6 +38,14 @@ struct ExpectedSize {
   int stages_per_rank = 0;
 };
 
+// An earlier version of a schedule, to hold its step and memory against.
+struct Baseline {
+  // Where it is from, such as a revision.
+  std::string name;
+  // NotFound if there is none, and the schedule is new.
+  absl::StatusOr<Schedule> schedule;
+};
+
 struct ValidateOptions {
   Queues queues = Queues::kRank;
   Runtime runtime = Runtime::kPipeloom;
@@ -47,6 +58,13 @@ struct ValidateOptions {
   std::optional<double> max_bubble;
   // The most errors to list; the rest are counted.
   int max_diagnostics = kDefaultMaxDiagnostics;
+  // Both versions run one model, which `costs` describe for the new one. The
+  // tolerances are shares: 0.05 allows 5% more.
+  std::optional<Baseline> baseline;
+  double max_slowdown = 0;
+  double max_memory_growth = 0;
+  // Simulate even if no budget and no baseline needs it.
+  bool figures = true;
 };
 
 // Returns InvalidArgument for a budget or an expectation that makes no sense.
@@ -84,6 +102,23 @@ enum class Verdict {
   kUnchecked,
 };
 
+// What holding a schedule against its baseline showed.
+struct Comparison {
+  struct Edit {
+    // Such as "rank 0: moved 0F2 from after 0F1 to after 0B1".
+    std::string text;
+    ChangeCost cost;
+  };
+
+  std::string baseline;
+  bool is_new = false;
+  // Absent if it is new, or either version is at fault.
+  std::optional<Figures> figures;
+  int64_t changes = 0;
+  // The costliest few, worst first.
+  std::vector<Edit> edits;
+};
+
 struct Validation {
   // The file, or the schedule's name.
   std::string source;
@@ -105,6 +140,10 @@ struct Validation {
   int64_t actions = 0;
   bool has_messages = false;
   bool forward_only = false;
+  bool is_plan = false;
+  // Absent if its compute cannot run.
+  std::optional<Figures> figures;
+  std::optional<Comparison> comparison;
 
   bool valid() const { return verdict == Verdict::kValid; }
 };

@@ -34,6 +34,8 @@ absl::Status Verify(const Schedule& schedule, Queues queues = Queues::kRank);
 struct VerifyOptions {
   Queues queues = Queues::kRank;
   int max_diagnostics = kDefaultMaxDiagnostics;
+  // Search for moves that mend the faults, and give them as remedies.
+  bool advise = true;
 };
 
 struct Faults {

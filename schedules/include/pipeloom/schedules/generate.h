@@ -34,6 +34,16 @@ bool IsScheduleFile(std::string_view source);
 // The schedule file or pattern that `source` names, "-", or else nothing.
 std::string FileOfSource(std::string_view source);
 
+// LoadSchedule() of a pattern `source`, whose file holds `bytes`.
+absl::StatusOr<Schedule> GenerateFromPattern(std::string_view source,
+                                             std::string bytes);
+
+// The sources that one stands for, in which a size may be a range, as in
+// "m=16..64", and the name may be "all", for every one in Registry::Global().
+// Some may name sizes that their schedules do not take. Any other source stands
+// for itself.
+absl::StatusOr<std::vector<std::string>> ExpandSource(std::string_view source);
+
 // Parses "p=4,m=8,v=2", in any order. A key that is left out gives zero.
 // ScheduleSize is in registry.h.
 struct ScheduleSize;

@@ -85,6 +85,8 @@ struct TuneResult {
   Objective objective = Objective::kStep;
   Stop stop = Stop::kBudget;
   int64_t iterations = 0;
+  // After TuneFrom(), where `named` holds only the start.
+  bool has_start = false;
 };
 
 // Chooses each rank's order, and which backwards to split. With several stages
@@ -102,6 +104,20 @@ absl::StatusOr<TuneResult> Tune(ScheduleSize size, const Costs& costs,
 absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
                                       const LayerCosts& layers,
                                       const TuneOptions& options = {});
+
+// Improves the order of `start`, and keeps its placement. An infinite
+// `max_memory` stands for the most that `start` holds. If `start` fits and is
+// not beaten, the result is its own compute.
+//
+// Fails as Tune() does, and with FailedPrecondition for an invalid `start`.
+absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,
+                                    TuneOptions options = {});
+
+// No order of the stages of `schedule`, which must be valid, has a shorter step
+// within `max_memory`. Nothing for a schedule that the tuner does not take.
+std::optional<double> BoundOnStep(
+    const Schedule& schedule, const Costs& costs,
+    double max_memory = std::numeric_limits<double>::infinity());
 
 }  // namespace pipeloom
 

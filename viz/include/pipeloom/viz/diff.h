@@ -9,9 +9,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "pipeloom/ir/changes.h"
 #include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/schedule.h"
-#include "pipeloom/viz/changes.h"
 #include "pipeloom/viz/options.h"
 #include "pipeloom/viz/print_figures.h"
 
@@ -22,13 +22,17 @@ struct DiffOptions {
   // schedule that holds none, so that they always are.
   bool comms = false;
   Costs costs;
+  // Leave the messages of both out of the changes. They are still timed.
+  bool no_comms = false;
+  // List the changes on these ranks alone.
+  Selection ranks;
 };
 
 struct ScheduleDiff {
   struct Side {
     // As it was compared, which is what the changes point into.
     Schedule schedule;
-    // Whether its messages were left out, the other side having none.
+    // Whether its messages were left out.
     bool messages_dropped = false;
     // Why it is invalid, under Queues::kRank.
     absl::Status verdict;
@@ -44,6 +48,7 @@ struct ScheduleDiff {
   bool equal = false;
   // The stages that both have, but on different ranks.
   std::vector<int> relocated_stages;
+  // With their costs, worst first.
   std::vector<Change> changes;
 };
 

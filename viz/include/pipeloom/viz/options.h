@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "pipeloom/ir/simulator.h"
 
 namespace pipeloom {
 
@@ -32,6 +33,9 @@ struct TextStyle {
   int width = 100;
   // Adds ANSI colours, and changes nothing else.
   bool color = false;
+  // The lines of a screen. A timeline that needs more gives way to an overview.
+  // Zero means no limit.
+  int height = 0;
 };
 
 // Some of the ranks, or some of the microbatches.
@@ -41,10 +45,18 @@ struct Selection {
 
   bool all() const { return ranges.empty(); }
   bool Contains(int index) const;
+  // Returns InvalidArgument for a range that starts at `count` or later.
+  absl::Status Check(int count, const char* one = "rank",
+                     const char* many = "ranks") const;
+  // Check(), and then the selected ones.
+  absl::StatusOr<std::vector<int>> AmongRanks(int count) const;
 };
 
 // Reads a list such as "0,4-7,12-", where an open range runs to the last.
 absl::StatusOr<Selection> ParseSelection(std::string_view text);
+
+// Reads "10-25.5", or "10-" for up to the end.
+absl::StatusOr<Interval> ParseInterval(std::string_view text);
 
 }  // namespace pipeloom
 

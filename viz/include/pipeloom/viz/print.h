@@ -39,6 +39,10 @@ struct PrintOptions {
   // With kPyTorch, add the messages and sharding actions that its runtime
   // needs, and refuse what it would still get wrong.
   Runtime runtime = Runtime::kPipeloom;
+  // For pictures: show only this stretch of time.
+  std::optional<Interval> time;
+  // For text: list this microbatch's way through the stages.
+  std::optional<int> follow;
 };
 
 // An invalid schedule is written too, and a picture marks its faults.

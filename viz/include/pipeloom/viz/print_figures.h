@@ -9,19 +9,10 @@
 #include "absl/status/statusor.h"
 #include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/schedule.h"
+#include "pipeloom/ir/simulator.h"
 #include "pipeloom/viz/options.h"
 
 namespace pipeloom {
-
-// The figures of a Timeline, which says what they mean.
-struct Figures {
-  double step = 0;
-  double span = 0;
-  double bubble = 0;
-  std::vector<double> peak_memory;
-  // What each of its stages was given of one stage's costs.
-  double stage_share = 1;
-};
 
 // Simulates `schedule`. Returns InvalidArgument if `costs` do not fit it, and
 // FailedPrecondition if its compute cannot run.
@@ -42,10 +33,15 @@ struct SourceFigures {
   // Where the schedule came from.
   std::string source;
   absl::StatusOr<Figures> figures;
+  // Zero if it could not be loaded.
+  int ranks = 0;
+  int stages = 0;
+  int microbatches = 0;
 };
 
-// Writes a table as text, or {"results": [...]} as JSON, where a source without
-// figures has an "error". Returns InvalidArgument for another format.
+// Writes a table as text or CSV, {"results": [...]} as JSON, or step against
+// memory as SVG. In CSV and JSON a source without figures has an "error".
+// Returns InvalidArgument for another format.
 absl::StatusOr<std::string> PrintFigures(
     const std::vector<SourceFigures>& results,
     OutputFormat format = OutputFormat::kText);

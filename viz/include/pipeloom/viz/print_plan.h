@@ -3,7 +3,6 @@
 #ifndef PIPELOOM_VIZ_PRINT_PLAN_H_
 #define PIPELOOM_VIZ_PRINT_PLAN_H_
 
-#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -16,8 +15,8 @@ namespace pipeloom {
 struct PrintPlanOptions {
   // Text, JSON, proto or DOT.
   OutputFormat format = OutputFormat::kText;
-  // Show this rank alone. In JSON and proto the others stay, without steps.
-  std::optional<int> rank;
+  // Show these ranks alone. In JSON and proto the others stay, without steps.
+  Selection ranks;
   bool color = false;
 };
 

@@ -1,4 +1,4 @@
-#include "pipeloom/viz/changes.h"
+#include "pipeloom/ir/changes.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

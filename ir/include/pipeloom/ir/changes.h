@@ -1,12 +1,14 @@
 // What changed between two schedules, in terms of their actions.
 
-#ifndef PIPELOOM_VIZ_CHANGES_H_
-#define PIPELOOM_VIZ_CHANGES_H_
+#ifndef PIPELOOM_IR_CHANGES_H_
+#define PIPELOOM_IR_CHANGES_H_
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "pipeloom/ir/action.h"
+#include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/schedule.h"
 
 namespace pipeloom {
@@ -24,6 +26,22 @@ enum class ChangeKind : uint8_t {
 // "moved", "split", ...
 const char* ToString(ChangeKind kind);
 
+// What one change adds to a schedule that has all the others.
+struct ChangeCost {
+  enum class State : uint8_t {
+    kUntried,
+    kTied,  // without it alone, the schedule cannot run
+    kKnown,
+  };
+  State state = State::kUntried;
+  double step = 0;
+  // Of the rank that holds most.
+  double memory = 0;
+};
+
+// Such as "step +3, memory -1". Empty if it costs nothing that is known.
+std::string ToString(const ChangeCost& cost);
+
 struct Change {
   ChangeKind kind = ChangeKind::kMoved;
   // The B that was split or fused, the pair that was made or undone, or the
@@ -35,6 +53,12 @@ struct Change {
   ActionRef after;
   // The place of the W: after a split, or before a fusion.
   ActionRef weight;
+  // The index in the second schedule's row that a moved or removed action, or
+  // a fusion's W, would go back to.
+  int home = kNone;
+  // For a pair that was made: its backward stood before its forward.
+  bool backward_leads = false;
+  ChangeCost cost;
 
   // Its place before, if it tells of something that is gone; else after.
   ActionRef place() const {
@@ -52,6 +76,16 @@ struct Change {
 // is empty only if their rows hold the same actions in the same order.
 std::vector<Change> FindChanges(const Schedule& before, const Schedule& after);
 
+// Undoes each change alone in `after`, and sorts them by what they cost, worst
+// first. The work is bounded: of many changes to a large schedule, those on the
+// critical path are tried first, and some stay untried.
+void CostChanges(const Schedule& after, const Costs& costs,
+                 std::vector<Change>& changes);
+
+// What follows the kind, such as "0F2 from after 0F1 to after 0B1".
+std::string Describe(const Change& change, const Schedule& before,
+                     const Schedule& after);
+
 }  // namespace pipeloom
 
-#endif  // PIPELOOM_VIZ_CHANGES_H_
+#endif  // PIPELOOM_IR_CHANGES_H_

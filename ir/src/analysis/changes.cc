@@ -1,4 +1,4 @@
-#include "pipeloom/viz/changes.h"
+#include "pipeloom/ir/changes.h"
 
 #include <algorithm>
 #include <array>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "support/subsequence.h"
 
 namespace pipeloom {
 namespace {
@@ -16,12 +17,6 @@ namespace {
 // An action that occurs several times, such as an UNSHARD, may be matched with
 // an occurrence this many before or after its own.
 constexpr int kReach = 4;
-
-size_t CountActions(const Schedule& schedule) {
-  size_t count = 0;
-  for (const auto& row : schedule.rows) count += row.size();
-  return count;
-}
 
 // Numbers the actions of two schedules densely. A B and its I get the same
 // number, as do pairs that differ only in that way.
@@ -88,6 +83,8 @@ struct Token {
   int identity = kNone;
   // Its token on the other side.
   int match = kNone;
+  // For a token of the first side; see Change::home.
+  int home = kNone;
   bool moved = false;
   // A W that a split or a fusion accounts for.
   bool explained = false;
@@ -172,58 +169,39 @@ class Side {
   std::vector<int> sorted_;
 };
 
-// Two tokens that may be matched, and the match before them in a subsequence.
-struct Candidate {
-  int before;
-  int after;
-  int previous = kNone;
-};
-
-// Matches a longest common subsequence, by the method of Hunt and Szymanski.
-// `candidates` ascend by `after`, and among those descend by `before`.
-void MatchLongest(std::vector<Candidate>& candidates, Side& before,
-                  Side& after) {
-  // For each length, the subsequence that ends earliest in `before`.
-  std::vector<int> ends, lasts;
-  for (int i = 0; i < candidates.size(); ++i) {
-    Candidate& candidate = candidates[i];
-    const size_t length =
-        std::ranges::lower_bound(ends, candidate.before) - ends.begin();
-    if (length == ends.size()) {
-      ends.emplace_back();
-      lasts.emplace_back();
-    }
-    ends[length] = candidate.before;
-    lasts[length] = i;
-    if (length > 0) candidate.previous = lasts[length - 1];
-  }
-  for (int i = lasts.empty() ? kNone : lasts.back(); i != kNone;
-       i = candidates[i].previous) {
-    before.tokens[candidates[i].before].match = candidates[i].after;
-    after.tokens[candidates[i].after].match = candidates[i].before;
-  }
-}
-
-// Matches the tokens of each rank that kept their order.
+// Matches the tokens of each rank that kept their order, by the method of Hunt
+// and Szymanski: each token offers its possible matches in descending order.
 void MatchInOrder(Side& before, Side& after, int num_identities) {
   std::vector<int> seen(num_identities);
-  std::vector<Candidate> candidates;
+  std::vector<int> olds, news;
   for (int rank = 0; rank < std::min(before.num_ranks(), after.num_ranks());
        ++rank) {
     const int first = before.row_starts[rank];
     const int last = before.row_starts[rank + 1];
-    candidates.clear();
+    olds.clear();
+    news.clear();
     for (int i = after.row_starts[rank]; i < after.row_starts[rank + 1]; ++i) {
       const int identity = after.tokens[i].identity;
       const auto same = before.Occurrences(identity);
       const int own = seen[identity]++;
       for (int k = std::min<int>(own + kReach + 1, same.size());
            k-- > std::max(own - kReach, 0);) {
-        if (first <= same[k] && same[k] < last)
-          candidates.push_back({same[k], i});
+        if (same[k] < first || same[k] >= last) continue;
+        olds.push_back(same[k]);
+        news.push_back(i);
       }
     }
-    MatchLongest(candidates, before, after);
+    for (const int i : LongestRise(olds)) {
+      before.tokens[olds[i]].match = news[i];
+      after.tokens[news[i]].match = olds[i];
+    }
+    int home = 0;
+    for (int i = first; i < last; ++i) {
+      Token& token = before.tokens[i];
+      token.home = home;
+      if (token.match != kNone)
+        home = after.tokens[token.match].place.index + 1;
+    }
   }
 }
 
@@ -248,15 +226,14 @@ Action BackwardOf(const Action& action) {
   return action.kind == ActionKind::kOverlap ? action.backward_half() : action;
 }
 
-// The place on `side` of the W that belongs to `backward`.
-ActionRef ClaimWeight(Side& side, const Action& backward,
-                      Identities& identities) {
+// The W on `side` that belongs to `backward`.
+Token ClaimWeight(Side& side, const Action& backward, Identities& identities) {
   const auto found = side.Occurrences(
       identities.Find(Action::W(backward.stage, backward.microbatch)));
   if (found.empty()) return {};
   Token& token = side.tokens[found.back()];
   token.explained = true;
-  return token.place;
+  return token;
 }
 
 bool Relocated(const Schedule& before, const Schedule& after, int stage) {
@@ -266,12 +243,6 @@ bool Relocated(const Schedule& before, const Schedule& after, int stage) {
 }
 
 }  // namespace
-
-const char* ToString(ChangeKind kind) {
-  constexpr const char* kNames[] = {"moved",    "split", "fused",  "paired",
-                                    "unpaired", "added", "removed"};
-  return kNames[static_cast<int>(kind)];
-}
 
 std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
   Identities identities(before, after);
@@ -297,25 +268,35 @@ std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
   const auto match_of = [](const Token& token, const Side& other) {
     return token.match == kNone ? ActionRef{} : other.tokens[token.match].place;
   };
-  for (const Token& now : new_side.tokens) {
+  for (int i = 0; i < new_side.tokens.size(); ++i) {
+    const Token& now = new_side.tokens[i];
     const ActionRef was = match_of(now, old_side);
     if (now.starts_broken_pair) {
       changes.push_back(
           {ChangeKind::kPaired, after.at(now.place), was, now.place});
+      // AlignPairs() has put the backward first if it was.
+      const Token& other_half = new_side.tokens[std::max(i - 1, 0)];
+      changes.back().backward_leads = i > 0 && other_half.place == now.place;
     }
     if (now.match == kNone) continue;
     if (now.moved && (was.rank == now.place.rank ||
                       !Relocated(before, after, now.action.stage))) {
-      changes.push_back({ChangeKind::kMoved, now.action, was, now.place});
+      changes.push_back({ChangeKind::kMoved,
+                         now.action,
+                         was,
+                         now.place,
+                         {},
+                         old_side.tokens[now.match].home});
     }
     const Action from = BackwardOf(old_side.tokens[now.match].action);
     const Action to = BackwardOf(now.action);
     if (from.kind == to.kind) continue;
     const bool split = from.kind == ActionKind::kBackward;
-    changes.push_back(
-        {split ? ChangeKind::kSplit : ChangeKind::kFused, split ? from : to,
-         was, now.place,
-         ClaimWeight(split ? new_side : old_side, to, identities)});
+    const Token weight =
+        ClaimWeight(split ? new_side : old_side, to, identities);
+    changes.push_back({split ? ChangeKind::kSplit : ChangeKind::kFused,
+                       split ? from : to, was, now.place, weight.place,
+                       weight.home});
   }
   merge_pass();
   for (const Token& token : old_side.tokens) {
@@ -323,8 +304,14 @@ std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
       changes.push_back({ChangeKind::kUnpaired, before.at(token.place),
                          token.place, match_of(token, new_side)});
     }
-    if (token.match == kNone && !token.explained)
-      changes.push_back({ChangeKind::kRemoved, token.action, token.place, {}});
+    if (token.match == kNone && !token.explained) {
+      changes.push_back({ChangeKind::kRemoved,
+                         token.action,
+                         token.place,
+                         {},
+                         {},
+                         token.home});
+    }
   }
   merge_pass();
   for (const Token& token : new_side.tokens) {
