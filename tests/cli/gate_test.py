@@ -74,6 +74,22 @@ def test_a_regression_fails_at_the_edit_that_made_it(cli, tmp_path, baseline):
     assert "step 12 -> 15 (+25.0%)" in cli(*tolerant, "--max-slowdown=25%").stdout
 
 
+def test_edits_that_hide_each_others_cost_are_both_named(cli, tmp_path):
+    text = cli("print", "zb-h1:p=8,m=16", "--format=csv").stdout
+    put(
+        tmp_path,
+        {
+            "old/s.csv": text,
+            "s.csv": text.replace("3I2,3F7", "3F7,3I2").replace("5I3,5F6", "5F6,5I3"),
+        },
+    )
+    (result,) = results(cli, "s.csv", "--baseline=old", status=1)
+    assert [(each["cost"], each["cost_by_itself"]) for each in result["baseline"]["edits"]] == [
+        (0, 2)
+    ] * 2
+    assert [note["rank"] for note in result["diagnostics"][0]["notes"]] == [3, 5]
+
+
 def test_other_stages_patterns_plans_and_links_are_compared(cli, tmp_path, root):
     pattern = next((root / "examples").rglob("*.loom")).read_text()
     for name in "model.csv", "a.csv", "b.csv":

@@ -138,7 +138,7 @@ TEST(AnalysisTest, AnEditCostsWhatUndoingItGains) {
       after = test::MoveOne(before, random);
     if (after == before || !IsValid(after)) continue;
     std::vector<Change> changes = FindChanges(before, after);
-    CostChanges(after, costs, changes);
+    CostChanges(before, after, costs, changes);
     ASSERT_EQ(changes.size(), 1);
     const Timeline was = Must(Simulate(before, costs)),
                    now = Must(Simulate(after, costs));
@@ -163,7 +163,7 @@ TEST(AnalysisTest, EveryKindOfEditIsUndoneExactly) {
       const Schedule before = Must(ParseSchedule((reverse ? b : a) + second));
       const Schedule after = Must(ParseSchedule((reverse ? a : b) + second));
       std::vector<Change> changes = FindChanges(before, after);
-      CostChanges(after, costs, changes);
+      CostChanges(before, after, costs, changes);
       ASSERT_EQ(changes.size(), 1);
       const Timeline was = Must(Simulate(before, costs)),
                      now = Must(Simulate(after, costs));

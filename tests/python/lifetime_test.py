@@ -133,7 +133,8 @@ import os, time, pipeloom, torch, torch.distributed as dist
 attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
 store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 # Gloo's own addresses must be new, and the executor's keys stay the same in every attempt.
-dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=2)
+own = dist.PrefixStore(str(attempt), store)
+dist.init_process_group("gloo", store=own, rank=rank, world_size=2)
 dist.ProcessGroup.get_group_store = lambda _: store
 if attempt == 0 and rank == 1:
     while not store.check(["pipeloom/abort/1"]):

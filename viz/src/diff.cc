@@ -68,7 +68,7 @@ absl::StatusOr<ScheduleDiff> DiffSchedules(Schedule before, Schedule after,
   });
   if (diff.before.figures && a.placement == b.placement &&
       a.num_microbatches == b.num_microbatches)
-    CostChanges(b, diff.after.costs, diff.changes);
+    CostChanges(a, b, diff.after.costs, diff.changes);
   return diff;
 }
 

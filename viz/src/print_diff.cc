@@ -230,6 +230,9 @@ std::string ToJson(const ScheduleDiff& diff) {
       absl::StrAppend(&out, ", \"cost\": ", ExactNumber(change.cost.step),
                       ", \"memory_cost\": ", ExactNumber(change.cost.memory));
     }
+    if (change.cost.step_by_itself != 0)
+      absl::StrAppend(&out, ", \"cost_by_itself\": ",
+                      ExactNumber(change.cost.step_by_itself));
     out += '}';
   }
   out += "]," + DumpJson(summary).substr(1);

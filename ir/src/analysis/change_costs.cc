@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -121,8 +122,8 @@ class Coster {
 
 }  // namespace
 
-void CostChanges(const Schedule& after, const Costs& costs,
-                 std::vector<Change>& changes) {
+void CostChanges(const Schedule& before, const Schedule& after,
+                 const Costs& costs, std::vector<Change>& changes) {
   if (changes.empty()) return;
   const int64_t affordable =
       std::max<int64_t>(kUndoEffort / (CountActions(after) + 100), 1);
@@ -141,8 +142,27 @@ void CostChanges(const Schedule& after, const Costs& costs,
   turns.resize(std::min<int64_t>(turns.size(), affordable));
   Coster coster(after, costs, analysis->timeline);
   for (const int i : turns) changes[i].cost = coster.CostOf(changes[i]);
+  turns.resize(std::min<int64_t>(turns.size(), affordable - std::ssize(turns)));
+  const absl::StatusOr<Timeline> was = changes.size() > 1 && !turns.empty()
+                                           ? Simulate(before, costs)
+                                           : absl::CancelledError();
+  if (was.ok() && Difference(analysis->timeline.step, was->step) > 0) {
+    Coster reverse(before, costs, *was);
+    for (const int i : turns) {
+      Change& change = changes[i];
+      if (change.kind != ChangeKind::kMoved || change.cost.step != 0) continue;
+      const ChangeCost back = reverse.CostOf({ChangeKind::kMoved,
+                                              change.action,
+                                              change.after,
+                                              change.before,
+                                              {},
+                                              change.goal});
+      change.cost.step_by_itself = std::max(0.0, -back.step);
+    }
+  }
   std::ranges::stable_sort(changes, std::greater(), [](const Change& change) {
-    return std::pair(change.cost.step, change.cost.memory);
+    return std::tuple(change.cost.step, change.cost.step_by_itself,
+                      change.cost.memory);
   });
 }
 

@@ -71,6 +71,8 @@ std::string ToString(const ChangeCost& cost) {
                     amount > 0 ? " +" : " ", Number(amount));
   };
   add("step", cost.step);
+  add("step", cost.step_by_itself);
+  if (cost.step_by_itself != 0) text += " by itself";
   add("memory", cost.memory);
   return text;
 }

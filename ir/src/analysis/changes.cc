@@ -83,7 +83,7 @@ struct Token {
   int identity = kNone;
   // Its token on the other side.
   int match = kNone;
-  // For a token of the first side; see Change::home.
+  // The index in the other side's row after the last match before it.
   int home = kNone;
   bool moved = false;
   // A W that a split or a fusion accounts for.
@@ -169,6 +169,15 @@ class Side {
   std::vector<int> sorted_;
 };
 
+void FindHomes(Side& side, const Side& other, int rank) {
+  int home = 0;
+  for (int i = side.row_starts[rank]; i < side.row_starts[rank + 1]; ++i) {
+    Token& token = side.tokens[i];
+    token.home = home;
+    if (token.match != kNone) home = other.tokens[token.match].place.index + 1;
+  }
+}
+
 // Matches the tokens of each rank that kept their order, by the method of Hunt
 // and Szymanski: each token offers its possible matches in descending order.
 void MatchInOrder(Side& before, Side& after, int num_identities) {
@@ -195,13 +204,8 @@ void MatchInOrder(Side& before, Side& after, int num_identities) {
       before.tokens[olds[i]].match = news[i];
       after.tokens[news[i]].match = olds[i];
     }
-    int home = 0;
-    for (int i = first; i < last; ++i) {
-      Token& token = before.tokens[i];
-      token.home = home;
-      if (token.match != kNone)
-        home = after.tokens[token.match].place.index + 1;
-    }
+    FindHomes(before, after, rank);
+    FindHomes(after, before, rank);
   }
 }
 
@@ -286,7 +290,8 @@ std::vector<Change> FindChanges(const Schedule& before, const Schedule& after) {
                          was,
                          now.place,
                          {},
-                         old_side.tokens[now.match].home});
+                         old_side.tokens[now.match].home,
+                         now.home});
     }
     const Action from = BackwardOf(old_side.tokens[now.match].action);
     const Action to = BackwardOf(now.action);

@@ -46,7 +46,7 @@ class Edits {
       after_ = WithoutMessages(std::move(after_));
     }
     changes = FindChanges(before_, after_);
-    CostChanges(after_, costs, changes);
+    CostChanges(before_, after_, costs, changes);
   }
 
   std::string Text(const Change& change) const {
@@ -95,7 +95,8 @@ Comparison CheckBaseline(const Schedule& schedule, const Figures* figures,
   comparison.changes = std::ssize(edits.changes);
   for (const Change& change : edits.changes) {
     if (comparison.edits.size() == kListedEdits) break;
-    if (!ToString(change.cost).empty())
+    if (std::max({change.cost.step, change.cost.step_by_itself,
+                  change.cost.memory}) > 0)
       comparison.edits.push_back({edits.Text(change), change.cost});
   }
 
@@ -116,6 +117,17 @@ Comparison CheckBaseline(const Schedule& schedule, const Figures* figures,
         fault.remedy =
             absl::StrCat("undo the costliest edit (", edits.Text(*worst),
                          "), which adds ", Number(worst->cost.*cost));
+      }
+      for (const Change& change : edits.changes) {
+        if (code != DiagnosticCode::kSlowdown ||
+            change.cost.step_by_itself == 0 ||
+            fault.notes.size() == kListedEdits)
+          continue;
+        if (fault.at.rank == kNone) fault.at = edits.Place(change);
+        fault.notes.push_back(
+            {absl::StrCat(edits.Text(change), ", which by itself adds ",
+                          Number(change.cost.step_by_itself)),
+             edits.Place(change)});
       }
       if (old->num_microbatches != schedule.num_microbatches) {
         fault.notes.push_back(

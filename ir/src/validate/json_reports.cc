@@ -59,8 +59,10 @@ Json ToJson(const Comparison& comparison) {
   json["changes"] = comparison.changes;
   json["edits"] = Json::array();
   for (const auto& [text, cost] : comparison.edits) {
-    json["edits"].push_back(
-        {{"edit", text}, {"cost", cost.step}, {"memory_cost", cost.memory}});
+    json["edits"].push_back({{"edit", text},
+                             {"cost", cost.step},
+                             {"cost_by_itself", cost.step_by_itself},
+                             {"memory_cost", cost.memory}});
   }
   return json;
 }

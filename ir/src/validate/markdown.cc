@@ -106,6 +106,9 @@ std::string Details(const Validation& result) {
     };
     for (const auto& [edit, cost] : comparison.edits) {
       absl::StrAppend(&text, "| ", MarkdownText(edit), " | ", amount(cost.step),
+                      cost.step_by_itself == 0
+                          ? ""
+                          : " (" + amount(cost.step_by_itself) + " by itself)",
                       " | ", amount(cost.memory), " |\n");
     }
   }

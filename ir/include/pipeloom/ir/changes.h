@@ -37,6 +37,9 @@ struct ChangeCost {
   double step = 0;
   // Of the rank that holds most.
   double memory = 0;
+  // For a move that adds nothing to a step which has grown: what it would add
+  // as the only change. Moves that cause one delay hide each other's cost.
+  double step_by_itself = 0;
 };
 
 // Such as "step +3, memory -1". Empty if it costs nothing that is known.
@@ -56,6 +59,8 @@ struct Change {
   // The index in the second schedule's row that a moved or removed action, or
   // a fusion's W, would go back to.
   int home = kNone;
+  // The index in the first schedule's row that a moved action would go to.
+  int goal = kNone;
   // For a pair that was made: its backward stood before its forward.
   bool backward_leads = false;
   ChangeCost cost;
@@ -79,8 +84,8 @@ std::vector<Change> FindChanges(const Schedule& before, const Schedule& after);
 // Undoes each change alone in `after`, and sorts them by what they cost, worst
 // first. The work is bounded: of many changes to a large schedule, those on the
 // critical path are tried first, and some stay untried.
-void CostChanges(const Schedule& after, const Costs& costs,
-                 std::vector<Change>& changes);
+void CostChanges(const Schedule& before, const Schedule& after,
+                 const Costs& costs, std::vector<Change>& changes);
 
 // What follows the kind, such as "0F2 from after 0F1 to after 0B1".
 std::string Describe(const Change& change, const Schedule& before,
