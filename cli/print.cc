@@ -1,5 +1,6 @@
 #include "pipeloom/viz/print.h"
 
+#include <filesystem>
 #include <iostream>
 #include <memory>
 #include <optional>
@@ -10,7 +11,9 @@
 #include "absl/strings/str_cat.h"
 #include "cli/commands.h"
 #include "cli/common.h"
+#include "cli/split_files.h"
 #include "ir/src/formats/parse_file.h"
+#include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/trace.h"
 #include "pipeloom/lowering/repair.h"
@@ -146,6 +149,14 @@ absl::StatusOr<Exit> Print(const PrintFlags& flags) {
                 {flags.costs.path(), in_place ? "" : flags.source});
   PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
   PIPELOOM_ASSIGN_OR_RETURN(const PrintOptions options, ToPrintOptions(flags));
+  const auto stem = [](const std::string& path) {
+    return std::filesystem::path(path).replace_extension().lexically_normal();
+  };
+  if (ScheduleFormatOfPath(output) && !in_place &&
+      stem(output) != stem(flags.source))
+    PIPELOOM_RETURN_IF_ERROR(
+        FindSplitFiles(output, /*has_split=*/false, flags.costs.path())
+            .status());
   PIPELOOM_ASSIGN_OR_RETURN(Input input, LoadInput(flags.source));
   const Plan* plan = std::get_if<Plan>(&input);
   if (plan == nullptr)

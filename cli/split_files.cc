@@ -38,7 +38,8 @@ absl::StatusOr<std::optional<SplitFiles>> FindSplitFiles(
   }
   if (exists(files.ranges) && !ReadLayerSplit(files.ranges).ok())
     return refuse(files.ranges, " goes with it, and now holds something else");
-  if (exists(files.costs) && !ReadCosts(files.costs).ok())
+  if (exists(files.costs) &&
+      (!exists(files.ranges) || !ReadCosts(files.costs).ok()))
     return refuse(files.costs, " goes with it, and now holds something else");
   for (const char* ending : {".csv", ".json", ".pb", ".binpb", ".proto"}) {
     const std::string other = beside(ending);

@@ -100,8 +100,10 @@ absl::StatusOr<Exit> RunValidate(const ValidateFlags& flags) {
                            FormatVerdict(result, color)));
   }
   if (flags.annotate) {
-    PIPELOOM_RETURN_IF_ERROR(
-        WriteFile("-", FormatReport(results, {ReportFormat::kGitHub})));
+    // A runner reads both streams, and a report needs one to itself.
+    PIPELOOM_RETURN_IF_ERROR(WriteFile(
+        reports && !streaming && !flags.output.to_file() ? "/dev/stderr" : "-",
+        FormatReport(results, {ReportFormat::kGitHub})));
   }
   if (reports && !streaming) {
     PIPELOOM_RETURN_IF_ERROR(

@@ -244,11 +244,23 @@ absl::StatusOr<FlightFolder> ReadFlightFolder(const std::string& folder,
   namespace fs = std::filesystem;
   std::error_code error;
   std::set<std::string> paths;
-  for (fs::recursive_directory_iterator file(folder, error), end;
+  FlightFolder result;
+  // Links are followed, each to a place that is new.
+  std::set<fs::path> seen = {fs::canonical(folder, error)};
+  for (fs::recursive_directory_iterator
+           file(folder, fs::directory_options::follow_directory_symlink, error),
+       end;
        !error && file != end; file.increment(error)) {
-    std::error_code vanished;
-    if (file->path().extension() == flight::kExtension &&
-        file->is_regular_file(vanished)) {
+    std::error_code lost;
+    const fs::path place = fs::canonical(*file, lost);
+    if (lost && file->is_symlink(lost)) {
+      result.problems.push_back(Printable(file->path().string()) +
+                                " is a link that leads nowhere");
+    }
+    if (!seen.insert(place).second || place.empty()) {
+      file.disable_recursion_pending();
+    } else if (file->path().extension() == flight::kExtension &&
+               file->is_regular_file(lost)) {
       paths.insert(file->path().string());
     }
   }
@@ -256,7 +268,6 @@ absl::StatusOr<FlightFolder> ReadFlightFolder(const std::string& folder,
     return absl::NotFoundError(absl::StrCat(
         "cannot read the folder ", Printable(folder), ": ", error.message()));
   }
-  FlightFolder result;
   std::vector<FlightRecord> all;
   std::set<int> attempts;
   for (const std::string& path : paths) {

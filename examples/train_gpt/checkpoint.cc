@@ -120,8 +120,10 @@ std::vector<fs::path> Checkpoints::OwnFiles(int64_t step) const {
 }
 
 absl::Status Checkpoints::Remove(int64_t step) const {
-  const std::vector<fs::path> files = OwnFiles(step);
   std::error_code error;
+  // What a link leads to is another run's.
+  if (fs::is_symlink(StepPath(step), error)) return absl::OkStatus();
+  const std::vector<fs::path> files = OwnFiles(step);
   for (const fs::path& file : files) {
     fs::remove(file, error);
     PIPELOOM_RETURN_IF_ERROR(FileError("remove", file, error));
@@ -169,6 +171,13 @@ absl::StatusOr<int64_t> Checkpoints::Open() const {
     if (is_finished) {
       PIPELOOM_RETURN_IF_ERROR(CheckOrigin(step));
       return step;
+    }
+    if (std::error_code error;
+        !fs::is_directory(fs::symlink_status(StepPath(step), error))) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("%s is a file or a link, where a later checkpoint "
+                          "may go; move it away",
+                          StepPath(step).string()));
     }
     // A kill leaves only one.
     if (!own.empty() && ++unfinished > 1) {

@@ -337,6 +337,9 @@ void BindFiles(py::module_& module) {
                  bytes = Get(RewriteSchedule(Get(ReadFile(path)), bytes));
                Unwrap(WriteFile(path, bytes), "_write_error");
              });
+  module.def("check_output", [](String path, String input) {
+    Get(CheckOutputs({path}, {input}));
+  });
   module.def("write_file", [](String path, String bytes) {
     Unwrap(WriteFile(path, bytes), "_write_error");
   });

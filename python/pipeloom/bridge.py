@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import torch
 import torch.distributed as dist
 from torch._dynamo import OptimizedModule
+from torch.distributed._composable.replicate import DDP as Replicated
 from torch.distributed.pipelining import schedules as theirs
 from torch.nn.parallel import DistributedDataParallel
 
@@ -47,22 +48,35 @@ def from_torch(schedule: Any, *, comms: bool = True) -> Schedule:
     return result if comms else result.without_messages()
 
 
-def _stage_faults(schedule: Schedule, stages: Sequence[Any]) -> list[str]:
-    """What PyTorch's split backward gets wrong on this rank's stages."""
+def _is_compiled(module: torch.nn.Module) -> bool:
+    return (
+        isinstance(module, OptimizedModule)
+        or module._compiled_call_impl is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+def _stage_faults(schedule: Schedule, stages: Sequence[Any]) -> list[tuple[str, str]]:
+    """What PyTorch's backward gets wrong on this rank's stages, each with its remedy."""
     parts = (part for row in schedule.rows for action in row for part in action.parts)
     split = {part.stage for part in parts if part.kind == "I"}
     faults = []
     for stage in stages:
-        modules = list(stage.submod.modules()) if stage.stage_index in split else []
-        if any(isinstance(each, DistributedDataParallel) for each in modules):
+        index, modules = stage.stage_index, list(stage.submod.modules())
+        splits = f"stage {index}'s backward is split into I and W, and with its module"
+        if any(
+            isinstance(each, Replicated)
+            or (isinstance(each, DistributedDataParallel) and each is not stage.submod)
+            for each in modules
+        ):
+            why = f"stage {index} is under replicate(), or holds a DistributedDataParallel inside"
+            remedy = "put DistributedDataParallel around the whole stage, or use fully_shard"
+            faults.append((f"{why}, and PyTorch then gives wrong gradients", remedy))
+        elif index in split and isinstance(stage.submod, DistributedDataParallel):
             why = "under DistributedDataParallel, PyTorch gives wrong gradients"
-        elif any(isinstance(m, OptimizedModule) or m._compiled_call_impl for m in modules):
-            why = "compiled, PyTorch fails"
-        else:
-            continue
-        faults.append(
-            f"stage {stage.stage_index}'s backward is split into I and W, and with its module {why}"
-        )
+            faults.append((f"{splits} {why}", _SPLIT_REMEDY))
+        elif index in split and any(map(_is_compiled, modules)):
+            faults.append((f"{splits} compiled, PyTorch fails", _SPLIT_REMEDY))
     return faults
 
 
@@ -94,7 +108,7 @@ def validate_torch(schedule: Any, **options: Unpack[ValidateOptions]) -> Report:
     per-direction communicators, "rank" if the group is bound to a device, and else "pair".
     """
     converted = from_torch(schedule)
-    faults: list[str] = []
+    faults: list[tuple[str, str]] = []
     if isinstance(schedule, theirs._PipelineSchedule):
         live: Any = schedule
         stages = live._stages if hasattr(live, "_stages") else [live._stage]
@@ -109,7 +123,7 @@ def validate_torch(schedule: Any, **options: Unpack[ValidateOptions]) -> Report:
         faults = _stage_faults(converted, stages) if live._loss_fn is not None else []
     report = validate(converted, **options)
     for fault in faults:
-        report._value.refuse(fault, _SPLIT_REMEDY)
+        report._value.refuse(*fault)
     return report
 
 
@@ -174,7 +188,7 @@ def to_torch(
         schedule = _with_backwards(schedule)
     lowered = schedule.for_pytorch(costs)
     if loss_fn is not None and (faults := _stage_faults(schedule, listed)):
-        raise ScheduleError(f"{faults[0]}; {_SPLIT_REMEDY}")
+        raise ScheduleError("; ".join(faults[0]))
 
     runtime = theirs._PipelineScheduleRuntime(
         listed, n_microbatches=schedule.num_microbatches, loss_fn=loss_fn, **arguments

@@ -3,7 +3,7 @@
 import dataclasses
 import html
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -136,7 +136,10 @@ class Schedule:
             if placement is None:
                 count = min(max(ranks, default=-1) + 1, _MOST_STAGES)
                 placement = [ranks.get(stage, -1) for stage in range(count)]
-        self._value = _core.Schedule(name, num_microbatches, list(placement), list(skips), actions)
+        edges = list(skips)
+        if not all(isinstance(edge, Sized) and len(edge) == 2 for edge in edges):
+            raise TypeError(f"skips takes pairs of stages, such as [(0, 2)], not {edges!r}")
+        self._value = _core.Schedule(name, num_microbatches, list(placement), edges, actions)
 
     @classmethod
     def _wrap(cls, value: _core.Schedule) -> Self:
@@ -187,6 +190,7 @@ class Schedule:
     def has_backward(self) -> bool:
         return self._value.has_backward
 
+    @typed
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, owner in enumerate(self.placement) if owner == rank]
 
@@ -269,6 +273,8 @@ class Schedule:
 
         The file that the schedule was loaded from keeps its comments.
         """
+        if isinstance(costs, str | os.PathLike):
+            _core.check_output(os.fsencode(path), os.fsencode(costs))
         data = self.serialize(
             format or _core.format_of(os.fsencode(path), _FORMATS), comms=comms, costs=costs
         )

@@ -90,7 +90,7 @@ def test_every_option_that_writes_loses_nothing(build, inputs, tmp_path, name):
     assert contents(tmp_path) == before
 
     with (tmp_path / "old.json").open("a") as log:
-        for output in "/dev/stdout", f"/dev/fd/{log.fileno()}", "old.json":
+        for output in "/dev/stdout", f"/proc/thread-self/fd/{log.fileno()}", "old.json":
             earlier = (tmp_path / "old.json").read_text()
             assert run(output, log, pass_fds=[log.fileno()]).returncode == 0
             now = (tmp_path / "old.json").read_text()
@@ -175,3 +175,14 @@ def test_no_program_or_library_looks_in_the_current_folder(cli, build, tmp_path)
         for name in re.findall(r"NEEDED.*\[(.*)\]", listing):
             (tmp_path / name).touch()
     assert cli("--version").stdout.startswith("pipeloom")
+
+
+def test_a_tuned_split_is_safe_from_print_and_a_lone_file_from_tune(cli, inputs, tmp_path):
+    tune = [*TUNE.split()[1:], "--layers", "layers.json", "-o"]
+    cli(*tune, "t.csv")
+    (tmp_path / "u.stage-costs.json").write_text('{"forward": 2}')
+    before = contents(tmp_path)
+    assert "another run" in cli("print", "1f1b:p=4,m=8", "-o", "t.csv", status=2).stderr
+    assert "something else" in cli(*tune, "u.csv", status=2).stderr
+    assert contents(tmp_path) == before
+    cli("print", "t.csv", "-o", "t.json")

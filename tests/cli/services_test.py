@@ -40,6 +40,8 @@ def test_annotations_come_beside_a_report(cli, tmp_path):
         "::error"
     )
     assert (tmp_path / "r.xml").read_text().startswith("<?xml")
+    both = cli("validate", "a.csv", "--annotate", "--format=junit", status=1)
+    assert both.stdout.startswith("<?xml") and both.stderr.startswith("::error")
     alone = cli("validate", "a.csv", "--annotate", status=1).stdout
     assert alone == cli("validate", "a.csv", "--format", "github", status=1).stdout
 

@@ -249,6 +249,15 @@ def test_only_our_own_files_are_removed(train, stored):
     assert set(files_of(stored)) == {stored / name for name in theirs + ours}
 
 
+def test_a_checkpoint_that_is_linked_in_stays_whole(train, tmp_path):
+    train("--schedule 1f1b:p=2,m=2 --steps 2 --checkpoint best")
+    files = sorted((tmp_path / "best").rglob("*.safetensors"))
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/step-00000002").symlink_to("../best/step-00000002")
+    train("--schedule 1f1b:p=2,m=2 --steps 5 --checkpoint new --checkpoint-every 1")
+    assert files and sorted((tmp_path / "best").rglob("*.safetensors")) == files
+
+
 def test_a_layer_of_another_run_is_refused(train, tmp_path):
     for folder in "a", "b":
         train(*STORED, "--checkpoint", folder, "--steps", 1)

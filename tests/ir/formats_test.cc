@@ -124,6 +124,8 @@ TEST(CsvTest, NamesThePlaceAndTheCause) {
       {"0F0,0F1.0", "\".0\" follows"},
       {"0F0,0UNSHARD1", "\"1\" follows"},
       {"0F1 0", "column 5: \"0\" is not an action"},
+      {"0F0\nRank 1,,,\n", "heads no row"},
+      {"Rank 0\n0F0\nRank 1\nRank 2\n1F0", "line 3"},
       {"0F0,None", "empty for an idle slot"},
       {"0F0,#0F1,0F2", "\"#0F1\" is not an action"},
       {"0F0\n#REF!,1F0", "\"#REF!\" is not an action"},

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import zipfile
 
 import pytest
 
@@ -82,6 +83,14 @@ def venv(root, wheel, tmp_path_factory):
 @manual.slow
 def test_the_wheel_is_small(wheel):
     assert wheel.stat().st_size < 40e6
+
+
+@manual.slow
+def test_the_wheel_names_its_pytorch_and_what_it_bundles(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name.rpartition("/")[2]: name for name in archive.namelist()}
+        assert f"Requires-Dist: torch=={TORCH}" in archive.read(files["METADATA"]).decode()
+        assert "======== pybind11" in archive.read(files["NOTICES.txt"]).decode()
 
 
 @manual.slow

@@ -28,6 +28,11 @@ def test_saving_onto_the_source_keeps_its_comments(tmp_path):
     schedule = pipeloom.load(file).with_messages()
     with pytest.raises(pipeloom.ScheduleError, match="a picture would replace"):
         schedule.save(file, format="svg")
+    pipeloom.Costs().save(costs := tmp_path / "c.json")
+    with pytest.raises(pipeloom.ScheduleError, match="uses that file"):
+        schedule.save(costs, costs=costs)
+    with pytest.raises(OSError, match="Invalid argument"):
+        schedule.save(f"{file}\0.csv")
     schedule.save(file)
     assert (
         file.read_text() == "# mine\n0F0,0SEND_F0,0RECV_B0,0B0\n1RECV_F0,1F0,1B0,1SEND_B0 # last\n"
@@ -109,6 +114,8 @@ def step(executor):
         ("step(first := make()); step(second := make())", 0, "healthy"),
         ("step(first := make()); os.kill(os.getpid(), 9)", 1, "unknown: rank 0 stopped between"),
         ("step(make()); open('records/rank1.attempt0.flight', 'w')", 1, "attempt 0: no fault"),
+        ("step(make()); os.symlink('.', 'records/loop')", 0, "healthy"),
+        ("step(make()); os.symlink('gone', 'records/host2')", 1, "attempt 0: no fault"),
         (
             """
             try:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from ranks import assert_same_gradients, block, chain, data, mse, on_ranks, twins
 from torch.distributed import pipelining as theirs
+from torch.distributed._composable.replicate import replicate
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from trainers import Way
@@ -122,6 +123,20 @@ def test_a_split_backward_is_refused_where_pytorch_gets_it_wrong(wrapper):
             assert not report and wrapper in report.diagnostics[0].message
         whole = pipeloom.to_torch("interleaved:p=2,m=4", [stage(rank), stage(2 + rank)], mse)
         assert pipeloom.validate_torch(whole)
+
+
+def test_what_hides_from_pytorch_inside_a_stage_is_refused():
+    @on_ranks(1)
+    def _(rank):
+        compiled = block()
+        compiled.forward = torch.compile(compiled.forward)
+        for name, module, message in (
+            ("1f1b", replicate(block()), "replicate"),
+            ("1f1b", torch.nn.Sequential(DistributedDataParallel(block())), "inside"),
+            ("zb-h1", compiled, "compiled"),
+        ):
+            with pytest.raises(pipeloom.ScheduleError, match=message):
+                pipeloom.to_torch(f"{name}:p=1,m=2", theirs.PipelineStage(module, 0, 1, CPU), mse)
 
 
 def test_ranks_with_different_schedules_are_refused():

@@ -87,7 +87,7 @@ int LaunchedRanks() {
   int most = 0;
   for (const char* name :
        {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
-        "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}) {
+        "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}) {
     if (int ranks = 0; absl::SimpleAtoi(Variable(name), &ranks))
       most = std::max(most, ranks);
   }

@@ -86,6 +86,7 @@ class CsvReader {
     while (!table && !scanner_.done() && !stopped_) {
       if (!SkipIfNoRank()) ReadRank();
     }
+    RefuseLoneLabel();
     if (file_.errors.empty() && actions_ == 0) {
       Fail(
           std::string_view(file_.text).substr(0, 0),
@@ -191,6 +192,10 @@ class CsvReader {
       return true;
     }
     AllowRemark(first, "a title or header row");
+    if (filled == 1 && labels == 1) {
+      RefuseLoneLabel();
+      lone_label_ = first;
+    }
     if (labels > 1 && rows_.empty()) {
       Fail(first, "this header gives each rank a column",
            "transpose the table: a schedule has a row for each rank");
@@ -205,7 +210,16 @@ class CsvReader {
     return true;
   }
 
+  // A label on a line of its own must head a row.
+  void RefuseLoneLabel() {
+    if (!lone_label_) return;
+    Fail(*lone_label_, Quoted(*lone_label_) + " heads no row of actions",
+         "give that rank its actions, or remove the line");
+    lone_label_.reset();
+  }
+
   void ReadRank() {
+    lone_label_.reset();
     row_.clear();
     cells_.clear();
     bool first = true;
@@ -381,6 +395,7 @@ class CsvReader {
   bool stopped_ = false;
   // The number that rank 0's label has, if it has one.
   std::optional<int> first_label_;
+  std::optional<std::string_view> lone_label_;
   std::optional<std::string_view> idle_slot_, old_backward_;
   bool other_than_compute_ = false, has_input_ = false, has_weight_ = false;
 };

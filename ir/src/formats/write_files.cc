@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
@@ -66,6 +67,10 @@ struct Target {
       descriptor = STDOUT_FILENO;
       return;
     }
+    if (given.find('\0') != std::string_view::npos) {
+      error = EINVAL;
+      return;
+    }
     if (struct stat info{}; stat(path.c_str(), &info) == 0) {
       old = info;
     } else if (errno != ENOENT) {
@@ -113,13 +118,15 @@ struct Target {
   void FollowLinks() {
     constexpr int kMostLinks = 40;
     std::error_code failed;
-    const fs::path descriptors = fs::canonical("/proc/self/fd", failed);
+    const std::array descriptors = {
+        fs::canonical("/proc/self/fd", failed),
+        fs::canonical("/proc/thread-self/fd", failed)};
     for (int links = 0; links < kMostLinks; ++links) {
       const fs::path folder =
           fs::canonical(fs::absolute(path, failed).parent_path(), failed);
       if (failed) return;
       path = folder / path.filename();
-      if (int number = 0; folder == descriptors &&
+      if (int number = 0; std::ranges::count(descriptors, folder) > 0 &&
                           absl::SimpleAtoi(path.filename().string(), &number)) {
         descriptor = number;
         return;
@@ -221,8 +228,10 @@ class Draft {
     } while (file_ < 0 && errno == EEXIST);
     if (file_ < 0) return;
     path_ = std::move(path);
-    // Some file systems have no permissions to keep, which is no failure.
-    if (target_.old) fchmod(file_, target_.old->st_mode & 0777);
+    if (!target_.old) return;
+    // Not every user or file system can keep these, which is no failure.
+    std::ignore = fchown(file_, target_.old->st_uid, target_.old->st_gid);
+    fchmod(file_, target_.old->st_mode & 0777);
   }
 
   const Target target_;
