@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -35,24 +36,115 @@ absl::StatusOr<std::string> AskGit(const std::string& folder,
   return std::move(result.output);
 }
 
-// `path` is from `folder`. Follows the links that the tree holds.
-absl::StatusOr<std::string> ReadFromTree(const std::string& folder,
+// A file's place in a repository.
+struct Place {
+  fs::path top;
+  fs::path path;
+};
+
+absl::StatusOr<std::string> AskLine(const fs::path& folder, const char* which) {
+  PIPELOOM_ASSIGN_OR_RETURN(const std::string line,
+                            AskGit(folder, {"rev-parse", which}));
+  return line.substr(0, line.empty() ? 0 : line.size() - 1);
+}
+
+// In the current folder's repository, if the file is in that or in one of its
+// submodules: links and submodules on the way may have led elsewhere before.
+absl::StatusOr<Place> FindPlace(const fs::path& file) {
+  std::error_code error;
+  const fs::path whole = fs::absolute(file, error);
+  PIPELOOM_ASSIGN_OR_RETURN(const fs::path own,
+                            AskLine(whole.parent_path(), "--show-toplevel"));
+  const fs::path here = AskLine(".", "--show-toplevel").value_or("");
+  const fs::path inside = whole.lexically_normal().lexically_relative(here);
+  for (fs::path top = own;
+       !top.empty() && !inside.empty() && *inside.begin() != "..";
+       top = AskLine(top, "--show-superproject-working-tree").value_or("")) {
+    if (top == here && fs::equivalent(here / inside, whole, error))
+      return Place{here, inside};
+  }
+  return Place{own,
+               (fs::canonical(whole.parent_path(), error) / whole.filename())
+                   .lexically_relative(own)};
+}
+
+// Follows the links and the submodules that `tree` holds.
+absl::StatusOr<std::string> ReadFromTree(const Place& place,
                                          const std::string& tree,
-                                         fs::path path) {
-  for (int links = 0; links < kMostLinks; ++links) {
-    PIPELOOM_ASSIGN_OR_RETURN(
-        const std::string entry,
-        AskGit(folder, {"ls-tree", "-z", tree, "--", path.string()}));
+                                         int links = 0) {
+  fs::path repository = place.top, walked;
+  std::string object = tree;
+  for (auto part = place.path.begin(); part != place.path.end(); ++part) {
+    if (part->empty() || *part == ".") continue;
+    if (*part == ".." || part->is_absolute() || links > kMostLinks)
+      return absl::NotFoundError("its link led out of the repository");
+    const absl::StatusOr<std::string> entry = AskGit(
+        repository, {"ls-tree", "--full-tree", "-z", object, "--", *part});
+    if (!entry.ok())
+      return WithPlace("in " + Printable(repository.string()), entry.status());
     // The mode, the type and the object.
     const std::vector<std::string> fields =
-        absl::StrSplit(entry, absl::ByAnyChar(" \t"));
-    if (fields.size() < 3 || fields[1] != "blob") break;
-    PIPELOOM_ASSIGN_OR_RETURN(std::string bytes,
-                              AskGit(folder, {"cat-file", "blob", fields[2]}));
-    if (fields[0] != "120000") return bytes;
-    path = (path.parent_path() / bytes).lexically_normal();
+        absl::StrSplit(*entry, absl::ByAnyChar(" \t"));
+    if (fields.size() < 3) break;
+    object = fields[2];
+    if (fields[1] == "blob") {
+      PIPELOOM_ASSIGN_OR_RETURN(
+          std::string bytes, AskGit(repository, {"cat-file", "blob", object}));
+      if (fields[0] != "120000" && std::next(part) == place.path.end())
+        return bytes;
+      if (fields[0] != "120000") break;
+      walked /= bytes;
+      while (++part != place.path.end()) walked /= *part;
+      return ReadFromTree({place.top, walked.lexically_normal()}, tree,
+                          links + 1);
+    }
+    walked /= *part;
+    if (fields[1] == "commit") repository = place.top / walked;
   }
   return absl::NotFoundError("it is new");
+}
+
+absl::StatusOr<std::string> ReadFromFolder(const std::string& folder,
+                                           const std::string& file) {
+  std::error_code error;
+  const fs::path inside = fs::absolute(file, error)
+                              .lexically_normal()
+                              .lexically_relative(fs::current_path(error));
+  if (inside.empty() || *inside.begin() == "..") {
+    return absl::InvalidArgumentError(absl::StrCat(
+        Quoted(file), " is outside the current folder, so it has no place in ",
+        Quoted(folder)));
+  }
+  return ReadFile((folder / inside).string());
+}
+
+absl::StatusOr<std::string> ReadOld(const std::string& name,
+                                    const std::string& file) {
+  const absl::StatusOr<Place> place = FindPlace(file);
+  // Git would read a leading dash as an option, and what follows a colon as a
+  // path.
+  if (place.ok() && !name.starts_with('-') &&
+      name.find(':') == std::string::npos) {
+    const absl::StatusOr<std::string> tree = AskGit(
+        place->top, {"rev-parse", "--verify", "--quiet", name + "^{tree}"});
+    if (tree.ok()) return ReadFromTree(*place, FirstLine(*tree));
+  }
+  if (std::error_code ignored; fs::is_directory(name, ignored))
+    return ReadFromFolder(name, file);
+  const std::string start =
+      absl::StrCat("there is no folder ", Quoted(name), ", and ");
+  if (!place.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        start, Quoted(file), " is in no git repository that can be read (",
+        place.status().message(), ")"));
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      start,
+      AskLine(place->top, "--is-shallow-repository").value_or("") == "true"
+          ? "this shallow clone lacks such a revision; fetch it, as with `git "
+            "fetch "
+            "--unshallow`, or check out with fetch-depth: 0"
+          : "git knows no such revision"));
 }
 
 absl::StatusOr<Schedule> ParseOld(const std::string& source,
@@ -66,69 +158,20 @@ absl::StatusOr<Schedule> ParseOld(const std::string& source,
 
 }  // namespace
 
-absl::StatusOr<std::string> BaselineReader::Resolve(const std::string& folder) {
-  if (trees_.contains(folder)) return trees_[folder];
-  // Git would read a leading dash as an option, and what follows a colon as a
-  // path.
-  const bool may_be_revision =
-      !name_.starts_with('-') && name_.find(':') == std::string::npos;
-  const absl::StatusOr<GitResult> found =
-      RunGit(folder, {"rev-parse", "--verify", "--quiet",
-                      may_be_revision ? name_ + "^{tree}" : "^{tree}"});
-  if (found.ok() && found->status == 0)
-    return trees_[folder] = FirstLine(found->output);
-  std::error_code ignored;
-  if (fs::is_directory(name_, ignored)) return trees_[folder] = "";
-  const std::string start =
-      absl::StrCat("there is no folder ", Quoted(name_), ", and ");
-  if (!found.ok()) return WithPlace(start + "no revision", found.status());
-  PIPELOOM_ASSIGN_OR_RETURN(
-      const GitResult shallow,
-      RunGit(folder, {"rev-parse", "--is-shallow-repository"}));
-  if (shallow.status != 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        start, Quoted(folder), " is in no git repository that can be read (",
-        shallow.complaint, ")"));
-  }
-  return absl::InvalidArgumentError(
-      absl::StrCat(start, FirstLine(shallow.output) == "true"
-                              ? "this shallow clone lacks such a revision; "
-                                "fetch it, as with `git fetch "
-                                "--unshallow`, or check out with fetch-depth: 0"
-                              : "git knows no such revision"));
-}
-
-absl::StatusOr<std::string> BaselineReader::ReadOld(const std::string& file) {
-  const fs::path path(file);
-  const std::string folder =
-      path.has_parent_path() ? path.parent_path().string() : ".";
-  PIPELOOM_ASSIGN_OR_RETURN(const std::string tree, Resolve(folder));
-  if (!tree.empty()) return ReadFromTree(folder, tree, path.filename());
-  std::error_code error;
-  const fs::path inside = fs::absolute(path, error)
-                              .lexically_normal()
-                              .lexically_relative(fs::current_path(error));
-  if (inside.empty() || *inside.begin() == "..") {
-    return absl::InvalidArgumentError(absl::StrCat(
-        Quoted(file), " is outside the current folder, so it has no place in ",
-        Quoted(name_)));
-  }
-  return ReadFile((name_ / inside).string());
-}
-
-absl::StatusOr<Baseline> BaselineReader::Read(const std::string& source) {
+absl::StatusOr<Baseline> ReadBaseline(const std::string& name,
+                                      const std::string& source) {
   const std::string file = FileOfSource(source);
   if (file == "-") {
     return absl::InvalidArgumentError(
         "--baseline: standard input has no path to look up");
   }
-  absl::StatusOr<std::string> bytes = ReadOld(file);
-  if (absl::IsNotFound(bytes.status())) return Baseline{name_, bytes.status()};
+  absl::StatusOr<std::string> bytes = ReadOld(name, file);
+  if (absl::IsNotFound(bytes.status())) return Baseline{name, bytes.status()};
   if (!bytes.ok()) return WithPlace("--baseline", bytes.status());
   absl::StatusOr<Schedule> schedule = ParseOld(source, *std::move(bytes));
   if (!schedule.ok())
     schedule = absl::InvalidArgumentError(schedule.status().message());
-  return Baseline{name_, std::move(schedule)};
+  return Baseline{name, std::move(schedule)};
 }
 
 }  // namespace pipeloom::cli

@@ -98,11 +98,21 @@ void Expand(const fs::path& folder, fs::path::iterator part,
 
 // The same for every spelling of one source.
 std::string Identity(const std::string& source) {
-  std::error_code error;
-  if (FileOfSource(source).empty() || source == "-") return source;
-  const fs::path path = fs::absolute(source, error);
-  return (fs::weakly_canonical(path.parent_path(), error) / path.filename())
-      .string();
+  std::string identity = FileOfSource(source);
+  if (!identity.empty() && identity != "-") {
+    std::error_code error;
+    const fs::path path = fs::absolute(identity, error);
+    identity =
+        fs::weakly_canonical(path.parent_path(), error) / path.filename();
+  }
+  const size_t colon = source.rfind(':');
+  if (FileOfSource(source) == source || colon == std::string::npos)
+    return identity.empty() ? source : identity;
+  const ScheduleSize size =
+      ParseScheduleSize(source.substr(colon + 1)).value_or(ScheduleSize());
+  return absl::StrCat(identity.empty() ? source.substr(0, colon) : identity,
+                      ":", size.ranks, ",", size.microbatches, ",",
+                      size.stages_per_rank);
 }
 
 absl::StatusOr<std::string> TextOf(const std::string& key,
@@ -150,12 +160,19 @@ absl::StatusOr<Checks::Entry> Checks::ParseEntry(const nlohmann::json& json,
     return absl::InvalidArgumentError("\"files\" is missing or empty");
   for (const nlohmann::json& value : files) {
     PIPELOOM_ASSIGN_OR_RETURN(const std::string text, TextOf("files", value));
-    const fs::path pattern(text);
     std::set<std::string> found;
     if (HasWildcard(text)) {
-      Expand(folder, pattern.begin(), pattern.end(), found);
+      // A pattern's size follows its file.
+      const std::string file =
+          FileOfSource(text).empty() ? text : FileOfSource(text);
+      const fs::path parts(file);
+      std::set<std::string> matches;
+      Expand(folder, parts.begin(), parts.end(), matches);
+      for (const std::string& match : matches)
+        found.insert(match + text.substr(file.size()));
     } else {
-      const std::string path = (folder / pattern).lexically_normal().string();
+      const std::string path =
+          (fs::path(folder) / text).lexically_normal().string();
       std::error_code error;
       const bool is_name =
           FileOfSource(text).empty() && !fs::exists(path, error);

@@ -159,9 +159,14 @@ std::string DriveForGit(const DiffOptions& options, const DiffFlags& flags) {
                     b = "b/" + arguments[arguments.size() > 7 ? 7 : 0];
   const absl::StatusOr<std::string> report =
       CompareForGit(a, b, options, flags);
-  if (report.ok()) return *report;
+  const std::string &was = arguments[3], &now = arguments[6];
+  const std::string mode =
+      was == now || was == "." || now == "."
+          ? ""
+          : absl::StrCat("old mode ", was, "\nnew mode ", now, "\n");
+  if (report.ok()) return *report + mode;
   return absl::StrCat(refusal, " as a schedule: ", report.status().message(),
-                      "\n", CompareAsText(a, b, flags));
+                      "\n", mode, CompareAsText(a, b, flags));
 }
 
 absl::StatusOr<Exit> Diff(const DiffFlags& flags) {

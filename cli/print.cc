@@ -94,14 +94,13 @@ bool PrintsSteps(const PrintFlags& flags, OutputFormat format) {
           format == OutputFormat::kProto || format == OutputFormat::kDot);
 }
 
-void ListMoves(const std::string& source, const Repaired& repaired) {
+void ListMoves(const std::string& subject, const std::vector<Move>& moves) {
   std::string text;
-  for (const Move& move : repaired.moves) text += ToString(move) + "\n";
-  std::cerr << text << Printable(DisplayName(source))
-            << (repaired.moves.empty()
-                    ? " is valid as it is\n"
-                    : " is valid after " +
-                          Count(repaired.moves.size(), "move", "moves") + "\n");
+  for (const Move& move : moves) text += ToString(move) + "\n";
+  std::cerr << text << subject << " is valid "
+            << (moves.empty() ? "as it is"
+                              : "after " + Count(moves.size(), "move", "moves"))
+            << "\n";
 }
 
 absl::StatusOr<Exit> PrintOne(const PrintFlags& flags,
@@ -130,7 +129,11 @@ absl::StatusOr<Exit> PrintOne(const PrintFlags& flags,
     }
   }
   PIPELOOM_RETURN_IF_ERROR(flags.output.Write(in_place ? kept : *bytes));
-  if (repaired) ListMoves(flags.source, *repaired);
+  if (repaired) {
+    ListMoves((flags.no_comms || flags.reorder ? "the compute of " : "") +
+                  DisplayName(flags.source),
+              repaired->moves);
+  }
   // The text timeline names the faults itself.
   if (options.format != OutputFormat::kText) {
     WarnIfInvalid(flags.source,
@@ -163,7 +166,15 @@ absl::StatusOr<Exit> Print(const PrintFlags& flags) {
     return PrintOne(flags, options, std::get<Schedule>(std::move(input)),
                     in_place);
   PIPELOOM_RETURN_IF_ERROR(flags.output.Check({flags.source}));
-  if (!PrintsSteps(flags, options.format)) {
+  size_t steps = 0;
+  for (int rank = 0; rank < plan->num_ranks(); ++rank)
+    steps += options.ranks.Contains(rank) ? plan->ranks[rank].steps.size() : 0;
+  const bool overflows = options.format == OutputFormat::kText &&
+                         options.text.height > 0 && steps > options.text.height;
+  if (overflows && PrintsSteps(flags, options.format))
+    std::cerr << "The Plan's " << steps
+              << " steps do not fit; | less shows them.\n";
+  if (overflows || !PrintsSteps(flags, options.format)) {
     absl::StatusOr<Schedule> schedule = ScheduleOf(*plan);
     if (!schedule.ok()) return Refuse(flags.source, schedule.status());
     return PrintOne(flags, options, *std::move(schedule), /*in_place=*/false);

@@ -97,7 +97,7 @@ absl::StatusOr<Exit> SimulateAll(const SimulateFlags& flags) {
     }
     results.push_back({source, PredictFigures(*schedule, costs, model_stages),
                        schedule->num_ranks(), schedule->num_stages(),
-                       schedule->num_microbatches});
+                       schedule->num_microbatches, HasBackward(*schedule)});
     if (!results.back().figures.ok()) {
       status =
           std::max(status, Refuse(source, results.back().figures.status()));

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "cli/baseline.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/plan_io.h"
 #include "pipeloom/ir/status_macros.h"
@@ -30,7 +31,7 @@ Validation ValidateScheduleOrPlan(std::string bytes, const std::string& name,
 
 absl::StatusOr<Validation> ValidateSource(const std::string& source,
                                           ValidateOptions options,
-                                          BaselineReader* baseline) {
+                                          const std::string& baseline) {
   const std::string file = FileOfSource(source);
   const std::string name = source == "-" ? DisplayName(source) : source;
   absl::StatusOr<std::string> bytes;
@@ -42,8 +43,8 @@ absl::StatusOr<Validation> ValidateSource(const std::string& source,
     schedule = LoadSchedule(source);
   }
   const absl::Status loaded = is_file ? bytes.status() : schedule.status();
-  if (baseline != nullptr && loaded.ok() && !file.empty()) {
-    PIPELOOM_ASSIGN_OR_RETURN(options.baseline, baseline->Read(source));
+  if (!baseline.empty() && loaded.ok() && !file.empty()) {
+    PIPELOOM_ASSIGN_OR_RETURN(options.baseline, ReadBaseline(baseline, source));
   }
   Validation result =
       !loaded.ok() ? Unreadable(name, loaded)
@@ -68,7 +69,7 @@ bool IsAnotherKindOfFile(const std::string& path) {
 
 absl::StatusOr<Validation> ValidateAnyFile(const std::string& path,
                                            const ValidateOptions& options,
-                                           BaselineReader* baseline) {
+                                           const std::string& baseline) {
   if (IsScheduleFile(path) || FileOfSource(path) != path)
     return ValidateSource(path, options, baseline);
   const ExpectedSize& expect = options.expect;

@@ -6,15 +6,14 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "cli/baseline.h"
 #include "pipeloom/ir/validate.h"
 
 namespace pipeloom::cli {
 
-// `baseline` may be null. Only its failure is an error, and not a finding.
+// `baseline` may be empty. Only its failure is an error, and not a finding.
 absl::StatusOr<Validation> ValidateSource(const std::string& source,
                                           ValidateOptions options,
-                                          BaselineReader* baseline);
+                                          const std::string& baseline);
 
 // For files that were picked by their endings. The first tells a whole file
 // that is not meant as a schedule. The second gives a pattern the expected
@@ -22,7 +21,7 @@ absl::StatusOr<Validation> ValidateSource(const std::string& source,
 bool IsAnotherKindOfFile(const std::string& path);
 absl::StatusOr<Validation> ValidateAnyFile(const std::string& path,
                                            const ValidateOptions& options,
-                                           BaselineReader* baseline);
+                                           const std::string& baseline);
 
 }  // namespace pipeloom::cli
 

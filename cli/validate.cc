@@ -35,9 +35,19 @@ struct ValidateFlags {
 
 absl::StatusOr<Checks> FindChecks(const ValidateFlags& flags) {
   if (!flags.config.empty()) return Checks::Read(flags.config);
+  namespace fs = std::filesystem;
   std::error_code ignored;
-  if (std::filesystem::exists(kChecksFile, ignored))
-    return Checks::Read(kChecksFile);
+  // Up to the top of the repository, if there is one.
+  std::string up, nearest;
+  for (fs::path folder = fs::current_path(ignored);;
+       folder = folder.parent_path(), up += "../") {
+    if (nearest.empty() && fs::exists(folder / kChecksFile, ignored))
+      nearest = up + kChecksFile;
+    const bool is_top = fs::exists(folder / ".git", ignored);
+    if (!nearest.empty() && (is_top || up.empty()))
+      return Checks::Read(nearest);
+    if (is_top || folder == folder.parent_path()) break;
+  }
   if (!flags.sources.empty()) return Checks();
   return absl::InvalidArgumentError(absl::StrCat(
       "a SCHEDULE is required, since this folder has no ", kChecksFile));
@@ -68,8 +78,10 @@ absl::StatusOr<Exit> RunValidate(const ValidateFlags& flags) {
       const std::vector<std::string> sources,
       flags.sources.empty() ? checks.Sources() : flags.sources);
   PIPELOOM_RETURN_IF_ERROR(CheckUsage(flags, checks, sources));
-  BaselineReader reader(flags.baseline);
-  BaselineReader* baseline = flags.baseline.empty() ? nullptr : &reader;
+  const std::string& baseline = flags.baseline;
+  if (baseline.empty() && (flags.settings.contains("max_slowdown") ||
+                           flags.settings.contains("max_memory_growth")))
+    Warn("a tolerance is given, but no --baseline, so nothing is compared");
 
   const bool reports = !flags.annotate || flags.output.to_file() ||
                        (flags.output.has_format() && format != "github");

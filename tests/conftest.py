@@ -48,9 +48,14 @@ def cli(build, tmp_path):
         inherited = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "NO_COLOR")}
         result = subprocess.run(
             [build / "bin" / "pipeloom", *map(str, arguments)],
-            **{"stdout": subprocess.PIPE, "encoding": "utf-8", "timeout": 120, **options},
+            **{
+                "stdout": subprocess.PIPE,
+                "encoding": "utf-8",
+                "timeout": 120,
+                "cwd": tmp_path,
+                **options,
+            },
             stderr=subprocess.PIPE,
-            cwd=tmp_path,
             env=inherited | dict(env),
         )
         assert result.returncode == status, result.stderr

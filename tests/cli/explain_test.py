@@ -97,6 +97,11 @@ def test_no_advice_is_given_where_none_helps(cli):
     assert explained(cli, "zb-v:p=4,m=8")[0]["advice"] is None
 
 
+def test_advice_keeps_the_losses_in_order_for_pytorch(cli):
+    (result,) = explained(cli, "-", input="0F1,0F0,0B1,0B0\n1F0,1F1,1B1,1B0\n")
+    assert result["advice"]["move"].endswith("on rank 0")
+
+
 def test_what_cannot_be_explained(cli):
     assert "0W0 is missing" in cli("explain", "-", input="0F0,0I0", status=1).stderr
     assert "no rank 2" in cli("explain", "-", "--ranks=2", input=GOOD, status=2).stderr

@@ -40,8 +40,8 @@ def commit(folder, files):
     git(folder, "commit", "--quiet", "--message=A change")
 
 
-def results(cli, *arguments, status=0):
-    return json.loads(cli("validate", *arguments, "--format=json", status=status).stdout)["results"]
+def results(cli, *arguments, **options):
+    return json.loads(cli("validate", *arguments, "--format=json", **options).stdout)["results"]
 
 
 def codes(result):
@@ -103,9 +103,36 @@ def test_other_stages_patterns_plans_and_links_are_compared(cli, tmp_path, root)
     (tmp_path / "link.csv").symlink_to("b.csv")
     sources = "model.csv", "p.loom:p=4,m=8", "plan.json", "link.csv"
     model, loom, plan, link = results(cli, *sources, "--baseline=HEAD", status=1)
-    assert (model["step"], model["baseline"]["step"], codes(model)) == (51, 66, [])
+    assert (model["step"], model["baseline"]["step"], codes(model)) == (51, 66, ["baseline"])
+    assert "8 stages" in model["diagnostics"][0]["message"]
     assert loom["step"] == loom["baseline"]["step"]
     assert codes(plan) == codes(link) == ["memory-growth"]
+
+
+def test_a_path_is_followed_through_the_old_links_and_submodules(cli, tmp_path):
+    commit(tmp_path / "library", {"s.csv": GOOD})
+    top = tmp_path / "top"
+    commit(top, {"v1/s.csv": GOOD, "v2/s.csv": SLOWER})
+    git(top, "-c", "protocol.file.allow=always", "submodule", "--quiet", "add", "../library", "sub")
+    (top / "now").symlink_to("v1")
+    (top / "link.csv").symlink_to("now/s.csv")
+    commit(top, {})
+    (top / "now").unlink()
+    (top / "now").symlink_to("v2")
+    commit(top / "sub", {"s.csv": SLOWER})
+    sources = "../now/s.csv", "../link.csv", "../sub/s.csv"
+    found = results(cli, *sources, "--baseline=HEAD", status=1, cwd=top / "v1")
+    assert [codes(each) for each in found] == [["slowdown"]] * 3
+
+
+def test_checks_are_found_from_a_subfolder_and_in_any_spelling(cli, root, tmp_path):
+    checks = {"checks": [{"files": ["s/*.loom:p=4,m=8", "s/a.csv"], "max_memory": 1}]}
+    pattern = (root / "examples/1f1b.loom").read_text()
+    commit(tmp_path, {".pipeloom.json": checks, "s/x.loom": pattern, "s/a.csv": GOOD})
+    for source in "a.csv", "x.loom:m=8,p=4":
+        cli("validate", source, status=1, cwd=tmp_path / "s")
+    cli("validate", "s/x.loom:p=2,m=2")
+    assert "no --baseline" in cli("validate", "gpipe:p=1,m=1", "--max-slowdown=1%").stderr
 
 
 def test_mending_a_broken_file_passes_and_a_folder_cannot_hide_a_revision(cli, tmp_path):

@@ -63,12 +63,10 @@ absl::StatusOr<ScheduleDiff> DiffSchedules(Schedule before, Schedule after,
       diff.relocated_stages.push_back(stage);
   }
   diff.changes = FindChanges(a, b);
-  std::erase_if(diff.changes, [&](const Change& change) {
+  diff.on_other_ranks = std::erase_if(diff.changes, [&](const Change& change) {
     return !options.ranks.Contains(change.place().rank);
   });
-  if (diff.before.figures && a.placement == b.placement &&
-      a.num_microbatches == b.num_microbatches)
-    CostChanges(a, b, diff.after.costs, diff.changes);
+  if (diff.before.figures) CostChanges(a, b, diff.after.costs, diff.changes);
   return diff;
 }
 

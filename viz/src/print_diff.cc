@@ -108,6 +108,9 @@ std::vector<std::string> DescribeOutcome(const ScheduleDiff& diff) {
   }
   if (!counts.empty())
     lines.push_back(absl::StrJoin(counts, ", ") + DescribeUncosted(diff));
+  if (diff.on_other_ranks > 0)
+    lines.push_back(Count(diff.on_other_ranks, "change is", "changes are") +
+                    " on other ranks");
   if (diff.equal) lines.emplace_back("the schedules are equal");
   if (!diff.equal && diff.before.figures && diff.after.figures) {
     const Figures& a = *diff.before.figures;

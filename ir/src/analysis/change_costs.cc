@@ -124,7 +124,9 @@ class Coster {
 
 void CostChanges(const Schedule& before, const Schedule& after,
                  const Costs& costs, std::vector<Change>& changes) {
-  if (changes.empty()) return;
+  if (changes.empty() || before.placement != after.placement ||
+      before.num_microbatches != after.num_microbatches)
+    return;
   const int64_t affordable =
       std::max<int64_t>(kUndoEffort / (CountActions(after) + 100), 1);
   // A few trials say nothing of thousands of changes.

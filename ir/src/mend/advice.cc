@@ -55,7 +55,8 @@ std::optional<Advice> TryProposals(const Schedule& compute, const Costs& costs,
     if (timeline.ok() && helps(*timeline) &&
         (!best || score(*timeline) < score(best->figures)) &&
         FindFaults(trial, {.advise = false}).errors.empty() &&
-        (!acceptable || acceptable(trial, *timeline))) {
+        (KeepsLossesInOrder(trial) || !KeepsLossesInOrder(compute)) &&
+        (!acceptable || acceptable(*timeline))) {
       best = {MoveIn(compute, from, to), false, *timeline};
     }
     trial.rows[from.rank] = row;

@@ -53,8 +53,9 @@ struct Solution {
 // Finds better places for the moved actions, by simulating.
 class Polisher {
  public:
-  // The moves, the step, the peak memory, and how far it went.
-  using Score = std::tuple<int, float, float, int>;
+  // The moves, whether the losses are out of order, the step, the peak memory,
+  // and how far the actions went.
+  using Score = std::tuple<int, bool, float, float, int>;
 
   Polisher(const ActionIndex& index, const MendOptions& options)
       : index_(index), options_(options) {}
@@ -108,7 +109,8 @@ class Polisher {
     for (const int node : solution.moved)
       distance +=
           std::abs(solution.graph.position(node) - index_.ref(node).index);
-    return {moves, timeline.step, timeline.most_memory(), distance};
+    return {moves, !KeepsLossesInOrder(schedule), timeline.step,
+            timeline.most_memory(), distance};
   }
 
   const ActionIndex& index_;

@@ -15,6 +15,10 @@ namespace pipeloom {
 // The move of the action at `from` to before what is now at index `to`.
 Move MoveIn(const Schedule& schedule, ActionRef from, int to);
 
+// Whether the last stage takes its microbatches in order. PyTorch's runtime
+// needs that, so no advice gives it up.
+bool KeepsLossesInOrder(const Schedule& schedule);
+
 // Moves sharding actions to where the compute needs them, which changes no
 // wait, and returns how many. Each stage must have as many as it needs.
 // `misplaced` gets the old places of the compute that could move instead.

@@ -8,6 +8,7 @@
 #include "absl/types/span.h"
 #include "ir/src/analysis/simulation.h"
 #include "ir/src/mend/mend.h"
+#include "ir/src/validate/policies.h"
 #include "pipeloom/ir/changes.h"
 #include "support/strings.h"
 
@@ -63,6 +64,12 @@ void AddMoves(std::vector<Action> row, absl::Span<const Change> changes,
 }
 
 }  // namespace
+
+bool KeepsLossesInOrder(const Schedule& schedule) {
+  DiagnosticList errors(1);
+  validation::CheckLossOrder(schedule, errors);
+  return errors.empty();
+}
 
 Move MoveIn(const Schedule& schedule, ActionRef from, int to) {
   const std::vector<Action>& row = schedule.rows[from.rank];

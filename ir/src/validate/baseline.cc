@@ -36,6 +36,13 @@ absl::StatusOr<Figures> FiguresOfBaseline(const Schedule& schedule,
   return figures;
 }
 
+std::string SizeInWords(const Schedule& schedule) {
+  return absl::StrCat(
+      Count(schedule.num_ranks(), "rank", "ranks"), ", ",
+      Count(schedule.num_stages(), "stage", "stages"), " and ",
+      Count(schedule.num_microbatches, "microbatch", "microbatches"));
+}
+
 // The changes between two versions, with their places in the second.
 class Edits {
  public:
@@ -91,6 +98,14 @@ Comparison CheckBaseline(const Schedule& schedule, const Figures* figures,
   }
   comparison.figures = *was;
   if (*old == schedule) return comparison;
+  if (SizeInWords(*old) != SizeInWords(schedule)) {
+    remarks.push_back(
+        {.code = DiagnosticCode::kBaseline,
+         .severity = Severity::kNote,
+         .message = absl::StrCat("the size went from ", SizeInWords(*old),
+                                 " to ", SizeInWords(schedule),
+                                 "; both are timed on the same model")});
+  }
   const Edits edits(*old, schedule, options.costs);
   comparison.changes = std::ssize(edits.changes);
   for (const Change& change : edits.changes) {
@@ -128,11 +143,6 @@ Comparison CheckBaseline(const Schedule& schedule, const Figures* figures,
             {absl::StrCat(edits.Text(change), ", which by itself adds ",
                           Number(change.cost.step_by_itself)),
              edits.Place(change)});
-      }
-      if (old->num_microbatches != schedule.num_microbatches) {
-        fault.notes.push_back(
-            {absl::StrCat("the microbatches went from ", old->num_microbatches,
-                          " to ", schedule.num_microbatches)});
       }
       return fault;
     });

@@ -16,15 +16,12 @@ constexpr int kAdvisedRanks = 4;
 
 // Advice must break nothing that holds now.
 Acceptable KeepsTo(const ValidateOptions& options, const Figures& now) {
-  return [&](const Schedule& schedule, const Figures& figures) {
-    DiagnosticList errors(1);
-    if (options.runtime == Runtime::kPyTorch) CheckLossOrder(schedule, errors);
+  return [&](const Figures& figures) {
     const auto breaks = [](std::optional<double> budget, double was,
                            double is) {
       return budget && Exceeds(is, std::max(*budget, was));
     };
-    return errors.empty() &&
-           !breaks(options.max_memory, now.most_memory(),
+    return !breaks(options.max_memory, now.most_memory(),
                    figures.most_memory()) &&
            !breaks(options.max_bubble, now.bubble, figures.bubble);
   };

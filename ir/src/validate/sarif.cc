@@ -77,7 +77,7 @@ std::pair<const char*, const char*> Explain(DiagnosticCode code) {
       return {"The peak memory is higher than at the baseline.",
               "pipeloom diff says what each edit costs."};
     case kBaseline:
-      return {"The file at the baseline is at fault, so nothing is compared.",
+      return {"The file at the baseline is at fault, or of another size.",
               "Compare the figures with pipeloom simulate."};
     case kPlan:
       return {"A stored Plan is not safe to run.",

@@ -89,7 +89,8 @@ Validation Check(const Schedule& schedule, const ScheduleFile* file,
   // The reader's notes only serve to explain errors.
   if (errors.empty()) {
     std::erase_if(remarks, [](const Diagnostic& remark) {
-      return remark.severity == Severity::kNote;
+      return remark.severity == Severity::kNote &&
+             remark.code != DiagnosticCode::kBaseline;
     });
   }
   if (result.forward_only && result.actions > 0) {

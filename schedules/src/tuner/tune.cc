@@ -157,7 +157,7 @@ absl::StatusOr<TuneResult> Tune(ScheduleSize size, const Costs& costs,
 
 absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,
                                     TuneOptions options) {
-  if (const absl::Status valid = Verify(start); !valid.ok())
+  if (const absl::Status valid = Verify(WithoutMessages(start)); !valid.ok())
     return absl::FailedPreconditionError(valid.message());
   if (!HasBackward(start) || !start.skips.empty()) {
     return absl::InvalidArgumentError(

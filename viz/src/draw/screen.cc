@@ -60,7 +60,17 @@ std::string JoinLines(const TextLines& lines) {
 std::string FindFittingView(Picture picture, const TextStyle& style) {
   const int room = std::max(LinesFree(style) / 2 - 4, 1);
   const std::vector<int> ranks = picture.ranks;
-  const double start = picture.window.start, unit = picture.TypicalDuration();
+  const double unit = picture.TypicalDuration();
+  const double digit = std::pow(10, std::floor(std::log10(unit)));
+  // Where there is a fault, that is what to look at.
+  if (!picture.suspects.empty() &&
+      picture.InWindow(picture.time(picture.suspects.front()))) {
+    const ActionRef fault = picture.suspects.front();
+    picture.window.start = std::max(
+        picture.window.start,
+        std::floor((picture.IssueTime(fault) - 2 * unit) / digit) * digit);
+  }
+  const double start = picture.window.start;
   picture.is_cut = true;
   for (size_t count = std::min<size_t>(ranks.size(), 2 * room + 2); count > 0;
        count = count > room ? room : count / 2) {
@@ -68,7 +78,6 @@ std::string FindFittingView(Picture picture, const TextStyle& style) {
     // Fewer ranks are better than a window in which nothing happens.
     for (const int units : {64, 32, 16, 12, 8, 4}) {
       if (units < 8 && count > 2) break;
-      const double digit = std::pow(10, std::floor(std::log10(unit)));
       picture.window.end =
           std::min(std::floor(start / digit + units * unit / digit) * digit,
                    picture.timeline.step);

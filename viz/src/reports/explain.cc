@@ -101,11 +101,10 @@ absl::StatusOr<Explanation> Explain(Schedule schedule,
   result.bound = BoundOnStep(schedule, costs, timeline.most_memory());
   result.bound_with_any_memory = BoundOnStep(schedule, costs);
   // An edit that needs no more memory is the better advice.
-  result.advice = AdviseOnStep(schedule, result.analysis, costs,
-                               [&](const Schedule&, const Figures& figures) {
-                                 return figures.most_memory() <=
-                                        timeline.most_memory() * (1 + 1e-9);
-                               });
+  result.advice = AdviseOnStep(
+      schedule, result.analysis, costs, [&](const Figures& figures) {
+        return figures.most_memory() <= timeline.most_memory() * (1 + 1e-9);
+      });
   if (!result.advice)
     result.advice = AdviseOnStep(schedule, result.analysis, costs);
   result.schedule = std::move(schedule);

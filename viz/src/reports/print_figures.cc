@@ -48,7 +48,8 @@ std::string FiguresAsCsv(const std::vector<SourceFigures>& results) {
   std::string text =
       "source,ranks,stages,microbatches,step,span,bubble,peak_memory,stage_"
       "share,error\n";
-  for (const auto& [source, figures, ranks, stages, microbatches] : results) {
+  for (const auto& [source, figures, ranks, stages, microbatches, trains] :
+       results) {
     // A spreadsheet would take such a file's name for a formula.
     const bool signed_name =
         source.size() > 1 && source.find_first_of("=+-@") == 0;
@@ -105,6 +106,16 @@ std::string FiguresAsTable(const std::vector<SourceFigures>& results) {
   }
   std::string text =
       Table(rows, microbatches.size() < 2 ? "lrrrrl" : "lrrrrrl");
+  const auto forward_only =
+      std::ranges::count(results, false, &SourceFigures::trains);
+  if (forward_only > 0 && forward_only < results.size()) {
+    shares.push_back(absl::StrCat(
+        Printable(
+            std::ranges::find(results, false, &SourceFigures::trains)->source),
+        forward_only > 1 ? absl::StrCat(" and ", forward_only - 1, " more have")
+                         : " has",
+        " no backward, and cannot train"));
+  }
   for (const std::string& line : shares) absl::StrAppend(&text, line, "\n");
   return text;
 }

@@ -37,7 +37,7 @@ enum class DiagnosticCode {
   kForwardOnly,       // a note: there is no backward at all
   kSlowdown,          // slower than its baseline
   kMemoryGrowth,      // larger than its baseline
-  kBaseline,          // a warning: the baseline has no figures
+  kBaseline,          // no error: the baseline is at fault, or of another size
   kPlan,              // a Plan that its checker refuses
 };
 

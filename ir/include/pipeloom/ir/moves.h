@@ -65,8 +65,8 @@ struct Advice {
 // Such as "move 0F2 before 0B0 on rank 0: step 15 -> 12 (-20.0%)".
 std::string Describe(const Advice& advice, const Figures& now);
 
-// Says whether a schedule, without its messages, may be advised.
-using Acceptable = std::function<bool(const Schedule&, const Figures&)>;
+// Says whether an edit that gives these figures may be advised.
+using Acceptable = std::function<bool(const Figures&)>;
 
 // The best single edit that a bounded search finds to shorten the step, or to
 // lower the peak memory of `rank`. `analysis` is of `schedule` at `costs`.

@@ -109,7 +109,7 @@ absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
 // `max_memory` stands for the most that `start` holds. If `start` fits and is
 // not beaten, the result is its own compute.
 //
-// Fails as Tune() does, and with FailedPrecondition for an invalid `start`.
+// Fails as Tune() does, and with FailedPrecondition if its compute is invalid.
 absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,
                                     TuneOptions options = {});
 

@@ -50,6 +50,8 @@ struct ScheduleDiff {
   std::vector<int> relocated_stages;
   // With their costs, worst first.
   std::vector<Change> changes;
+  // The changes that DiffOptions::ranks left out.
+  size_t on_other_ranks = 0;
 };
 
 // The schedules need not be valid, and run one model, as StagesOfModel() says.

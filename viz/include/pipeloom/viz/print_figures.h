@@ -37,6 +37,7 @@ struct SourceFigures {
   int ranks = 0;
   int stages = 0;
   int microbatches = 0;
+  bool trains = true;
 };
 
 // Writes a table as text or CSV, {"results": [...]} as JSON, or step against
