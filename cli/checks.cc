@@ -128,7 +128,7 @@ absl::StatusOr<std::string> TextOf(const std::string& key,
 absl::Status Apply(const Settings& settings, bool are_flags,
                    ValidateOptions& options) {
   for (const auto& [key, text] : settings) {
-    const absl::Status status = ApplyOne(key, text, options);
+    absl::Status status = ApplyOne(key, text, options);
     if (status.ok()) continue;
     if (key == "costs") return status;
     return WithPlace(

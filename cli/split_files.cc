@@ -27,8 +27,7 @@ absl::StatusOr<std::optional<SplitFiles>> FindSplitFiles(
         "cannot write ", DisplayName(schedule), ": ", DisplayName(other), why,
         "; choose another name, or move that file away"));
   };
-  const SplitFiles files = {beside(".ranges.json"),
-                            beside(".stage-costs.json")};
+  SplitFiles files = {beside(".ranges.json"), beside(".stage-costs.json")};
   if (!has_split) {
     if (exists(files.ranges) && exists(files.costs) &&
         !Replaces(files.costs, costs_input))

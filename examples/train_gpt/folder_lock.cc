@@ -60,7 +60,7 @@ FolderLock::~FolderLock() {
 
 absl::StatusOr<std::string> FolderLock::AgreeOnRun(
     const std::filesystem::path& folder, pipeloom::Executor& executor) {
-  const std::string run =
+  std::string run =
       pipeloom::ReadFile((folder / kLockName).string()).value_or("");
   PIPELOOM_ASSIGN_OR_RETURN(const std::vector<std::string> runs,
                             executor.Gather(run));

@@ -250,11 +250,13 @@ def test_only_our_own_files_are_removed(train, stored):
 
 
 def test_a_checkpoint_that_is_linked_in_stays_whole(train, tmp_path):
-    train("--steps", 2, "--checkpoint", "best")
+    train("--schedule", "1f1b:p=2,m=2", "--steps", 2, "--checkpoint", "best")
     files = sorted((tmp_path / "best").rglob("*.safetensors"))
     (tmp_path / "new").mkdir()
     (tmp_path / "new/step-00000002").symlink_to("../best/step-00000002")
-    train("--steps", 5, "--checkpoint", "new", "--checkpoint-every", 1)
+    train(
+        "--schedule", "1f1b:p=2,m=2", "--steps", 5, "--checkpoint", "new", "--checkpoint-every", 1
+    )
     assert files and sorted((tmp_path / "best").rglob("*.safetensors")) == files
 
 

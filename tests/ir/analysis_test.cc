@@ -159,7 +159,7 @@ TEST(AnalysisTest, EveryKindOfEditIsUndoneExactly) {
            {"0F0,0F1,0B0,0F2,0B1,0B2",
             "0F0,0F1,(0F2;0B0)OVERLAP_F_B,0B1,0B2"}}) {
     for (const bool reverse : {false, true}) {
-      SCOPED_TRACE(a + " " + b);
+      SCOPED_TRACE(testing::Message() << a << " " << b);
       const Schedule before = Must(ParseSchedule((reverse ? b : a) + second));
       const Schedule after = Must(ParseSchedule((reverse ? a : b) + second));
       std::vector<Change> changes = FindChanges(before, after);

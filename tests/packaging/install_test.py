@@ -127,7 +127,7 @@ def test_the_archive_needs_only_the_system_runtime(build, cache, tmp_path):
         from_system = re.match(r"lib(stdc\+\+|gcc_s)", name) and re.match("(/usr)?/lib", str(path))
         assert from_system or tmp_path in path.parents, (name, path)
     assert "0F0" in run(program, "print", "1f1b:p=2,m=2", "--format", "csv", env={})
-    (notices,) = tmp_path.rglob("NOTICES.txt")
+    (notices,) = program.parent.parent.rglob("NOTICES.txt")
     parts = dict(part.split("\n", 1) for part in notices.read_text().split("\n======== ")[1:])
     for project in "Abseil", "Protocol Buffers", "CLI11", "JSON for Modern C++", "RapidJSON":
         assert any(title.startswith(project) and len(parts[title]) > 500 for title in parts), (

@@ -46,7 +46,7 @@ def test_saving_onto_the_source_keeps_its_comments(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: pipeloom.tune(2, "4"), "microbatches of tune.. takes a whole number, not '4'"),
+        (lambda: pipeloom.tune(2, "4"), "microbatches of tune.. takes a whole number or None"),
         (lambda: pipeloom.tune(2, 4, seconds="1"), "seconds of tune.. takes a number or None"),
         (lambda: pipeloom.tune(2, 4, on_progress=1), "takes a function or None"),
         (lambda: pipeloom.tune(2, 4, seed=-1), "seed of tune.. is out of range"),

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <iterator>
 #include <limits>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -65,8 +66,8 @@ absl::StatusOr<std::vector<int>> Selection::AmongRanks(int count) const {
 
 absl::StatusOr<Interval> ParseInterval(std::string_view text) {
   Interval time{0, std::numeric_limits<double>::infinity()};
-  const char* end = text.data() + text.size();
-  auto read = std::from_chars(text.data(), end, time.start);
+  const char* end = std::to_address(text.end());
+  auto read = std::from_chars(std::to_address(text.begin()), end, time.start);
   bool sound = read.ec == std::errc() && read.ptr != end && *read.ptr == '-';
   if (sound && ++read.ptr != end) {
     read = std::from_chars(read.ptr, end, time.end);

@@ -19,6 +19,7 @@ constexpr int kMostAdditions = 8;
 // Says where each missing action goes, if that makes the schedule valid.
 void PlaceMissing(const Context& context, Queues queues) {
   std::vector<Action> actions;
+  actions.reserve(context.missing.size());
   for (const auto& [fault, action] : context.missing) actions.push_back(action);
   if (actions.size() > kMostAdditions) return;
   const std::optional<Schedule> whole =
