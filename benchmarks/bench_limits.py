@@ -1,5 +1,6 @@
 """Whether the command keeps to its budgets, and grows in step with its input."""
 
+import argparse
 import os
 import resource
 import subprocess
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import harness
 
-PATTERN = "v = {}\nperiod = 3*v\nF = 3*s\nI = 3*(2*p*v - s) + 1\nW = auto\nfill = true\n"
+PATTERN = "v = {}\nperiod = 3*v\nF = 3*s\nI = 3*(2*p*v - s) + 1\nW = I + 1\nfill = true\n"
 
 
 class Run(NamedTuple):
@@ -33,6 +34,7 @@ def run(line: str, cap: int = resource.RLIM_INFINITY) -> Run:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("layers.json").write_text('{"layers": 2000, "memory_checkpoint": 0.1}')
@@ -49,7 +51,7 @@ def main() -> int:
         harness.report_target("text at 10 times the ranks", growth, most=15)
         for stages in 200, 2000:
             Path(f"{stages}.loom").write_text(PATTERN.format(stages))
-        small, large = (run(f"validate {stages}.loom:p=4,m=128") for stages in (200, 2000))
+        small, large = (run(f"validate {stages}.loom:p=3,m=128") for stages in (200, 2000))
         growth = large.seconds / small.seconds
         harness.report_target("a filled pattern at 10 times the stages", growth, most=15)
 

@@ -157,6 +157,8 @@ bool IsStoredPlan(std::string_view bytes) {
     // A file that is cut off still has its start.
     static_cast<void>(
         header.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())));
+  } else if (bytes.find('{') == std::string_view::npos) {
+    return false;
   } else if (const absl::StatusOr<std::string> text =
                  DecodeText(std::string(bytes));
              text.ok() && text->find(kPlanFormat.name) != std::string::npos &&

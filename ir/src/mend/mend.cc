@@ -30,6 +30,9 @@ namespace {
 
 constexpr int kMostMoves = 500;
 constexpr int kMostSolutions = 16;
+// Past this many actions, a search would double a verification's memory for a
+// hint.
+constexpr int kMostForAHint = 4'000'000;
 
 // Puts each loose node at the nearest place that works. Returns false if one
 // has none, which only messages can cause.
@@ -334,13 +337,15 @@ absl::StatusOr<Schedule> MendOrder(const Schedule& schedule,
   PIPELOOM_RETURN_IF_ERROR(CheckPairs(index));
   PIPELOOM_RETURN_IF_ERROR(CheckShardingCounts(schedule));
 
-  std::optional<Schedule> mended = MoveSearch(index, options).Run();
+  std::optional<Schedule> mended;
+  if (!options.quick || index.size() <= kMostForAHint)
+    mended = MoveSearch(index, options).Run();
   if (!mended && !options.quick && !index.has_messages()) {
     OrderGraph graph(index, options.queues);
     graph.PullNeedsForward();
     mended = graph.ToSchedule();
   }
-  if (!mended) return absl::ResourceExhaustedError("it needs too many moves");
+  if (!mended) return absl::ResourceExhaustedError("the search gave up");
   MendSharding(*mended);
   errors = FindFaults(*mended, {options.queues, 1, /*advise=*/false}).errors;
   if (errors.empty()) return *std::move(mended);

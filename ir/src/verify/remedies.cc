@@ -51,7 +51,7 @@ std::string AddMoves(const Context& context, Queues queues) {
   const absl::StatusOr<Schedule> mended =
       MendOrder(schedule, {.queues = queues, .quick = true});
   if (absl::IsResourceExhausted(mended.status()))
-    return absl::StrCat("it takes many moves, which ", kRepair, " makes");
+    return absl::StrCat(kRepair, " mends the order");
   if (!mended.ok()) return "";
   const std::vector<Move> moves = MovesBetween(schedule, *mended);
   for (Diagnostic& fault : faults) {
