@@ -46,7 +46,13 @@ void AddMoves(std::vector<Action> row, absl::Span<const Change> changes,
     while (goal == kNone && is_taken[free]) ++free;
     if (goal == kNone) goal = free++;
   }
+  // Only to number sharding actions must the row be kept up to date.
+  const bool numbers = std::ranges::any_of(row, IsSharding, &Action::kind);
+  std::vector<int> origins(row.size());
+  for (int index = 0; index < row.size(); ++index)
+    origins[goals[index]] = index;
   const auto index_of = [&](int goal) {
+    if (!numbers) return origins[goal];
     return static_cast<int>(std::ranges::find(goals, goal) - goals.begin());
   };
   for (const Change& change : changes) {
@@ -58,6 +64,7 @@ void AddMoves(std::vector<Action> row, absl::Span<const Change> changes,
     const int anchor = index_of(leads ? next : goal - 1);
     moves.push_back({row[from], change.before, leads, row[anchor],
                      NumberIn(row, from), NumberIn(row, anchor)});
+    if (!numbers) continue;
     MoveWithin(row, from, anchor + !leads);
     MoveWithin(goals, from, anchor + !leads);
   }
