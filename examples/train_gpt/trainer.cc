@@ -78,7 +78,11 @@ class Trainer {
     } else {
       PIPELOOM_ASSIGN_OR_RETURN(const double loss, Validate());
       if (rank_ == 0)
-        Print(absl::StrFormat("nothing to train  validation %.4f", loss));
+        Print(absl::StrFormat("nothing to train%s  validation %.4f",
+                              flags_.trace.empty() && flags_.profile.empty()
+                                  ? ""
+                                  : ", so no trace or profile is written",
+                              loss));
     }
     if (!reference_) return true;
     Print(absl::StrFormat("check %s on rank %d: %s",

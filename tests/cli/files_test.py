@@ -98,6 +98,21 @@ def test_every_option_that_writes_loses_nothing(build, inputs, tmp_path, name):
     assert contents(tmp_path).keys() == before.keys()
 
 
+@pytest.mark.parametrize(("option", "status"), [("--checkpoint", 2), ("--flight-record", 1)])
+def test_every_option_that_fills_a_folder_loses_nothing(build, inputs, tmp_path, option, status):
+    if not (build / "bin/train_gpt").exists():
+        pytest.skip("built without the executor")
+    command = [build / "bin/train_gpt", *TRAIN.split()[1:], option]
+    before = contents(tmp_path)
+    no_room = limited(resource.RLIMIT_FSIZE, 8)
+    for folder, limit in ("text", None), ("/dev/stdout", None), ("new", no_room):
+        result = subprocess.run(
+            [*command, folder], cwd=tmp_path, capture_output=True, text=True, preexec_fn=limit
+        )
+        assert result.returncode == status and folder in result.stderr
+        assert "step 1" not in result.stdout and contents(tmp_path) == before
+
+
 HANGS = [
     "0F0,0SEND_F0,0F1,0SEND_F1,0RECV_B0,0B0,0RECV_B1,0B1",
     "1RECV_F0,1F0,1B0,1SEND_B0,1RECV_F1,1F1,1B1,1SEND_B1",

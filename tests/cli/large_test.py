@@ -56,6 +56,7 @@ def test_an_overview_fits_and_so_does_what_it_suggests(screen, source, size):
 
 def test_what_fits_and_what_is_piped_stay_whole(cli, screen):
     assert "1B3" in screen("1f1b:p=2,m=4")
+    assert "overview" in screen(LARGE, size=(12, 40))
     assert "63W255" in cli("print", LARGE, env={"LINES": "50"}).stdout
     assert screen(LARGE, "--microbatches=7") == screen(LARGE, "--follow=7")
     assert re.search(r"^ +1 +1 +4 +5$", cli("print", "1f1b:p=2,m=2", "--follow=1").stdout, re.M)

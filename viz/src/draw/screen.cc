@@ -148,10 +148,6 @@ std::string Strip(const Picture& picture, const int* first, const int* last,
 
 std::string DrawOverview(const Picture& picture, const TextStyle& style) {
   TextLines lines = Heading(picture, style), foot = {""};
-  AddParagraph(
-      "F, I, W, B: mostly that   =: a mixture   lower case, -: partly idle   "
-      ".: idle",
-      kDim.label, style, foot, 2);
   AddParagraph(DescribeFigures(picture), "1", style, foot, 2);
   if (!picture.faults.empty())
     AddParagraph(picture.faults.front(), "31", style, foot, 2);
@@ -160,6 +156,15 @@ std::string DrawOverview(const Picture& picture, const TextStyle& style) {
                    FindFittingView(picture, style),
                    "; for one microbatch, --follow 0; for all, | less -S"),
       "", style, foot);
+  // On a tiny screen the legend goes first, and then the foot's other lines.
+  TextLines legend;
+  AddParagraph(
+      "F, I, W, B: mostly that   =: a mixture   lower case, -: partly idle   "
+      ".: idle",
+      kDim.label, style, legend, 2);
+  foot.insert(foot.begin() + 1, legend.begin(), legend.end());
+  while (lines.size() + foot.size() + 3 > LinesFree(style))
+    foot.erase(foot.begin());
   const std::vector<int>& ranks = picture.ranks;
   const int count = static_cast<int>(ranks.size());
   const int room =
