@@ -147,9 +147,13 @@ def test_wrappers_that_cannot_be_driven_are_refused():
         with pytest.raises(NotImplementedError, match=r"under replicate\(\)"):
             way.start(parts)
         wrapped = DistributedDataParallel(block(), process_group=way.replicas)
+        ran = []
+        wrapped.module.register_forward_hook(lambda *_: ran.append(True))
         x, y = data(8)
         with way.refuses("module that a function calls"):
             way.start([lambda x: wrapped(x)] * way.size).step(x, target=y)
+        # Its backward would wait for a replica, which may have failed by then.
+        assert not ran
 
 
 class Conditioned(nn.Linear):

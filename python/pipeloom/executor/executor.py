@@ -486,6 +486,7 @@ class Executor:
             call.returns_outputs = fields["return_outputs"]
             if backward:
                 self._relist()
+                self._leaves.guard_wrappers(stack)
             self._drive_fsdp()
             stack.enter_context(self._generators.call(training, native.step))
             for runner in self._runners.values():

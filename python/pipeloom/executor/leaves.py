@@ -1,5 +1,6 @@
 """Tells the account of the weights, which C++ keeps, what only Python knows of a tensor."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,13 @@ def _named(module: nn.Module, suffix: str = "") -> Iterator[tuple[int, tuple[str
     for path, owner in module.named_modules():
         for name, weight in owner.named_parameters(path, recurse=False):
             yield id(weight), (f"{name!r}{suffix}", type(owner).__name__)
+
+
+def _undriven(weight: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"weight {weight} belongs to a DDP or FSDP2 module that a function calls, so its reduction "
+        "cannot be put off; make that module part of a stage's module, or the loss itself"
+    )
 
 
 class Leaves:
@@ -97,11 +105,23 @@ class Leaves:
             mesh = tensor.device_mesh
             leaf.sharding = f"part {mesh.get_coordinate()} of {mesh.shape} by {tensor.placements}"
         if not leaf.averaged_by_stage and any(each.holds(tensor) for each in self._undriven):
-            raise NotImplementedError(
-                f"weight {leaf.name or tuple(tensor.shape)} belongs to a DDP or FSDP2 module that "
-                "a function calls, so its reduction cannot be put off; make that module part of a "
-                "stage's module, or the loss itself"
-            )
+            raise _undriven(leaf.name or str(tuple(tensor.shape)))
+
+    def guard_wrappers(self, stack: contextlib.ExitStack) -> None:
+        """Refuses a wrapper that nothing drives at its forward, until `stack` closes.
+
+        Its backward would wait in a collective for replicas that may have failed already.
+        """
+
+        def refuse(module: nn.Module, _: object) -> None:
+            for name, weight in module.named_parameters() if torch.is_grad_enabled() else ():
+                if weight.requires_grad and id(weight) not in self._averaged:
+                    raise _undriven(self._names.get(id(weight), (repr(name),))[0])
+
+        for wrappers in self._undriven:
+            for module in wrappers.modules():
+                if not any(module in each.wrappers.modules() for each in self._runners.values()):
+                    stack.enter_context(module.register_forward_pre_hook(refuse, prepend=True))
 
     def gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """Where its gradient lives, if not in `grad`."""

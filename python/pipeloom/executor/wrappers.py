@@ -133,6 +133,9 @@ class Wrappers:
     def __bool__(self) -> bool:
         return bool(self._replicated or self.sharded)
 
+    def modules(self) -> list[torch.nn.Module]:
+        return [*self._replicated, *self.sharded]
+
     def process_groups(self) -> Iterator[GroupUse]:
         for ddp in self._replicated:
             broadcasts = ddp.broadcast_buffers and bool(ddp.modules_buffers)
