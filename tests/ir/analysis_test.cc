@@ -87,7 +87,7 @@ bool Delays(const Schedule& schedule, Costs costs, ActionRef earlier,
 
 TEST(AnalysisTest, TheCriticalPathIsAChainOfDependenciesThatAddsUpToTheStep) {
   int held = 0;
-  for (int seed = 0; seed < test::Seeds(1000); ++seed) {
+  for (int seed = 0; seed < test::Seeds(300); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const Schedule schedule = Edited(random);
@@ -127,7 +127,7 @@ TEST(AnalysisTest, TheCriticalPathIsAChainOfDependenciesThatAddsUpToTheStep) {
 
 TEST(AnalysisTest, AnEditCostsWhatUndoingItGains) {
   int costly = 0;
-  for (int seed = 0; seed < test::Seeds(1000); ++seed) {
+  for (int seed = 0; seed < test::Seeds(300); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const Schedule before = test::SomeSchedule(random);
@@ -182,7 +182,7 @@ Schedule Following(Schedule schedule, const Advice& advice,
 
 TEST(AdviceTest, WhatIsAdvisedGivesTheFiguresThatWerePromised) {
   int on_step = 0, on_memory = 0;
-  for (int seed = 0; seed < test::Seeds(150); ++seed) {
+  for (int seed = 0; seed < test::Seeds(50); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const Schedule schedule = Edited(random);

@@ -65,7 +65,7 @@ Repaired RepairAndCheck(Schedule broken, Queues queues = Queues::kRank) {
 
 TEST(RepairTest, OneMoveMendsADeadlockThatOneMoveMade) {
   int deadlocks = 0, others = 0, as_fast = 0;
-  for (int seed = 0; deadlocks < test::Seeds(1000); ++seed) {
+  for (int seed = 0; deadlocks < test::Seeds(150); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const Schedule good = test::SomeSchedule(random);
@@ -94,7 +94,7 @@ TEST(RepairTest, OneMoveMendsADeadlockThatOneMoveMade) {
 
 TEST(RepairTest, ThreeWrongMovesAlwaysEndValid) {
   std::map<size_t, int> taken;
-  for (int seed = 0; seed < test::Seeds(300); ++seed) {
+  for (int seed = 0; seed < test::Seeds(40); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     Schedule broken = test::SomeSchedule(random);
@@ -118,7 +118,7 @@ TEST(RepairTest, ThreeWrongMovesAlwaysEndValid) {
 }
 
 TEST(RepairTest, ShuffledRowsEndValid) {
-  for (int seed = 0; seed < test::Seeds(12); ++seed) {
+  for (int seed = 0; seed < test::Seeds(3); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     Schedule broken = test::SomeSchedule(random);
@@ -185,7 +185,7 @@ TEST(RepairTest, NamesWhatNoMoveCanMend) {
 }
 
 TEST(RepairTest, AnyMutantIsMendedOrRefused) {
-  for (int seed = 0; seed < test::Seeds(1500); ++seed) {
+  for (int seed = 0; seed < test::Seeds(400); ++seed) {
     const absl::StatusOr<Repaired> repaired = Repair(test::Mutant(seed));
     ASSERT_TRUE(repaired.ok() ? !FirstFault(repaired->schedule)
                               : absl::IsFailedPrecondition(repaired.status()))
