@@ -1,10 +1,13 @@
 """No option that writes a file loses anything."""
 
+import contextlib
 import json
+import os
 import re
 import resource
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +44,17 @@ def contents(folder):
 
 def limited(kind, limit):
     return lambda: resource.setrlimit(kind, (limit, limit))
+
+
+@pytest.fixture(autouse=True)
+def no_empty_openmp_records():
+    """LLVM's OpenMP keeps a file for each process, which stays empty under a limit on file sizes.
+    A later process with the same number would map it, and die of a bus error."""
+    yield
+    for path in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_*_{os.getuid()}"):
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_size == 0:
+                path.unlink()
 
 
 @pytest.fixture
