@@ -1,6 +1,9 @@
 """Losses, their scale and random numbers as real trainers have them, against the unsplit model."""
 
 import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pipeloom
@@ -291,13 +294,73 @@ def test_shifted_labels_are_told_where_the_first_rows_start_with_padding(size):
         assert_same_gradients(parts, reference, way.mine)
 
 
-def test_a_hidden_mask_that_comes_later_is_noticed():
+@pytest.mark.parametrize("steps", [1, 2, 5])
+def test_a_hidden_mask_that_comes_later_is_noticed(steps):
     @each_way()
     def _(way):
         with way.refuses("for both. Set `reduction`"):
             trainer = way.start_on_whole_batch(twins(way.size)[0], UNCLEAR["a hidden mask"])
-            for x, labels in padded([6] * 8), padded(pad=0):
+            for x, labels in [padded([6] * 8)] * steps + [padded(pad=0)]:
                 trainer.step(x, target=labels)
+
+
+def contrastive(first, second):
+    return functional.cross_entropy(first @ second.T / 0.1, torch.arange(len(first)))
+
+
+COUPLED = {
+    "contrastive": lambda o, t: contrastive(o, t),
+    "two views": lambda o, t: contrastive(o[:, :3], o[:, 3:]),
+    "pairwise": lambda o, t: (o[:, None] - o).square().mean(),
+    "distances": lambda o, t: torch.cdist(o, t).mean(),
+    "softmax over rows": lambda o, t: mse(o.softmax(0), t),
+    "neighbours": lambda o, t: mse(o, o.roll(1, 0) + t),
+    "standardised": lambda o, t: mse(o / o.std(0), t),
+}
+
+
+@pytest.mark.parametrize("name", [*COUPLED, "in the stage"])
+def test_a_loss_that_couples_rows_asks_for_its_reduction(name):
+    @each_way()
+    def _(way):
+        *parts, last = twins(way.size)[0]
+        loss = COUPLED.get(name, lambda output, _: output)
+        parts.append(last if name in COUPLED else lambda x: contrastive(last(x), x.tanh()))
+        x, y = data(12)
+        way.start(parts, loss, reduction="microbatch_mean").step(x, target=y)
+        with way.refuses("Set `reduction`"):
+            way.start_on_whole_batch(parts, loss).step(x, target=y)
+
+
+@pytest.mark.parametrize("name", ["function", "shifted", "ignores 0", "by rows", "a sum"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_first_evaluation_weighs_a_loss_that_the_stage_computes(name, frozen):
+    loss = OVER_LABELS.get(name, lambda o, t: entropy(o, t, reduction="sum"))
+
+    @each_way()
+    def _(way):
+        (*parts, last), reference = twins(way.size)
+        last.requires_grad_(not frozen)
+        stages = [lambda x, labels, part=part: part(x) for part in parts]
+        stages.append(lambda x, labels: loss(last(x), labels))
+        trainer = way.start_on_whole_batch(stages, lambda loss, _: loss, share_loss=True)
+        x, labels = padded()
+        for inference in True, False:
+            with torch.inference_mode(inference):
+                trainer.evaluate(x, labels=labels)
+            assert_close(trainer.loss, loss(chain(reference, x), labels))
+            assert not trainer.loss.requires_grad
+
+
+def test_a_first_evaluation_that_can_show_no_graph_asks_for_the_reduction():
+    @each_way()
+    def _(way):
+        stages = [lambda x, labels: x] * (way.size - 1) + [entropy]
+        with way.refuses("shows no graph of it. Set `reduction`"):
+            trainer = way.start_on_whole_batch(stages, lambda loss, _: loss)
+            with torch.inference_mode():
+                x, labels = padded()
+                trainer.evaluate(x, labels=labels)
 
 
 def test_count_says_what_a_mean_is_over():
@@ -638,6 +701,60 @@ def test_pythons_and_numpys_generators_stay_in_step_too(source):
         first, second = gathered(source.random())
         assert first == second
         assert len(set(draws)) == (20 if way.rank == 0 else 0)
+
+
+def draws_in(source, steps):
+    def hook(*_):
+        context = pipeloom.stage_context()
+        if context.step in steps and context.microbatch == 1:
+            source.random()
+
+    return hook
+
+
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("source", [random, np.random], ids=["python", "numpy"])
+def test_they_stay_in_step_if_a_stage_draws_now_and_then(source, first):
+    @each_way()
+    def _(way):
+        parts = twins(way.size)[0]
+        parts[0].register_forward_hook(draws_in(source, [first, 3]))
+        source.seed(0)
+        trainer = way.start(parts)
+        x, y = data(8)
+        # A thread that only waits, as a progress bar's does, hides nothing.
+        waiting = threading.Timer(600, print)
+        waiting.start()
+        time.sleep(0.05)
+        for _ in range(5):
+            trainer.step(x, target=y)
+            assert len(set(gathered(source.random()))) == 1
+        waiting.cancel()
+        waiting.join()
+
+
+def test_a_loaders_thread_keeps_its_draws_and_a_stage_that_joins_in_is_refused():
+    @each_way()
+    def _(way):
+        parts, draws = twins(way.size)[0], []
+        with ThreadPoolExecutor(1) as loader:
+
+            def load(*_):
+                context = pipeloom.stage_context()
+                if context.microbatch == 0 and context.step < 2:
+                    draws.append(loader.submit(random.random).result())
+
+            parts[0].register_forward_hook(load)
+            parts[0].register_forward_hook(draws_in(random, [2]))
+            random.seed(0)
+            x, y = data(8)
+            with way.refuses("draws now and then"):
+                trainer = way.start(parts)
+                for _ in range(3):
+                    trainer.step(x, target=y)
+                    time.sleep(0.05)
+        alone = random.Random(0)
+        assert way.rank != 0 or draws == [alone.random(), alone.random()]
 
 
 @pytest.mark.parametrize("how", ["data_parallel", "ddp", "fsdp"])

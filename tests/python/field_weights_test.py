@@ -199,6 +199,21 @@ def test_a_forgotten_block_or_vector_among_other_layers_is_refused(shared):
             way.start(parts).step(x, target=y)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_one_layer_that_all_stages_repeat_is_no_clone(autocast):
+    @each_way()
+    def _(way):
+        layer = block().float()
+        parts = [nn.Sequential(*[copy.deepcopy(layer)] * 2) for _ in range(way.size)]
+        x, y = data(8)
+        with way.refuses("hold the same values"), torch.autocast("cpu", enabled=autocast):
+            way.start(parts).step(x.float(), target=y)
+        if way.size > 2:
+            way = way.again()
+            with way.refuses("hold the same values"):
+                way.start([layer] * way.size).step(x.float(), target=y)
+
+
 def test_a_forgotten_tie_is_found_when_it_thaws():
     @each_way()
     def _(way):

@@ -31,6 +31,7 @@ enum Field {
   kKind,
   kObject,
   kMayBeTied,
+  kIsReused,
   kName,
   kNumFields
 };
@@ -72,7 +73,9 @@ std::string Fingerprints(const Account& account) {
          {absl::StrCat(account.StageOf(weight)), shape,
           absl::StrCat(shape, "/", hash), account.LeafOf(weight).kind,
           absl::StrFormat("%d/%p", getpid(), weight.unsafeGetTensorImpl()),
-          std::string(may_be_tied ? "yes" : ""), account.NameOf(weight)}) {
+          std::string(may_be_tied ? "yes" : ""),
+          std::string(account.IsReused(weight) ? "yes" : ""),
+          account.NameOf(weight)}) {
       text.append(field).push_back('\0');
     }
   }
@@ -110,10 +113,24 @@ struct Surroundings {
   bool differ = false;
 };
 
+// Whether all that `a`'s stage has in common with `b`'s is applied again and
+// again, as the one layer of ALBERT is.
+bool RepeatsAllInCommon(const Place& a, const Place& b) {
+  return std::ranges::all_of(*a.stage, [&](const Print& mine) {
+    return !mine[kIsReused].empty() ||
+           std::ranges::none_of(*b.stage, [&](const Print& theirs) {
+             return mine[kValues] == theirs[kValues];
+           });
+  });
+}
+
 // Layers that were copied, or drawn from one seed, are equal all along. So is a
 // weight that every layer sets by one formula, which many `places` then have.
 bool AreClones(const Place& a, const Place& b, size_t places) {
-  if (a.print()[kKind] != b.print()[kKind]) return false;
+  if (a.print()[kKind] != b.print()[kKind] || RepeatsAllInCommon(a, b) ||
+      RepeatsAllInCommon(b, a)) {
+    return false;
+  }
   const Surroundings around(a, b);
   if (around.has_equal_neighbour) return !around.differ;
   return places > 2 || (a.stage->size() == 1 && b.stage->size() == 1);

@@ -91,6 +91,29 @@ GraphSurvey SurveyGraph(const autograd::edge_list& edges,
   return survey;
 }
 
+void ForEachUseOfALeaf(const Tensors& outputs,
+                       const std::function<void(const at::Tensor&)>& visit) {
+  using torch::autograd::Node;
+  const auto is_cast = [](const Node& node) {
+    return node.name() == "ToCopyBackward0";
+  };
+  torch::autograd::edge_list edges;
+  for (const at::Tensor& output : outputs) {
+    if (output.defined() && output.grad_fn())
+      edges.push_back(torch::autograd::impl::gradient_edge(output));
+  }
+  SurveyGraph(edges, [&](Node& node) {
+    if (is_cast(node)) return;
+    for (const torch::autograd::Edge& edge : node.next_edges()) {
+      Node* operand = edge.function.get();
+      if (operand != nullptr && is_cast(*operand))
+        operand = operand->next_edge(0).function.get();
+      if (auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(operand))
+        visit(leaf->variable);
+    }
+  });
+}
+
 void Announce(autograd::AccumulateGrad& leaf) {
   const Running* running = Running::Current();
   if (running == nullptr || running->leaves == nullptr) return;

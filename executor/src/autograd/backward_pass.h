@@ -59,6 +59,11 @@ GraphSurvey SurveyGraph(
     const torch::autograd::edge_list& edges,
     const std::function<void(torch::autograd::Node&)>& visit = nullptr);
 
+// Calls `visit` once for each operation behind `outputs` that takes a leaf, or
+// a cast of one, which autocast makes only once.
+void ForEachUseOfALeaf(const Tensors& outputs,
+                       const std::function<void(const at::Tensor&)>& visit);
+
 // Tells the running call's observer, if there is one.
 void Announce(torch::autograd::AccumulateGrad& leaf);
 

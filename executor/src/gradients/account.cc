@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "executor/src/autograd/backward_pass.h"
 #include "executor/src/run/layout.h"
 #include "executor/src/run/random_numbers.h"
 #include "pipeloom/executor/catch.h"
@@ -114,6 +115,15 @@ int Account::StageOf(const at::Tensor& weight) const {
 }
 bool Account::WasReached(const at::Tensor& weight) const {
   return At(weight).action != 0;
+}
+bool Account::IsReused(const at::Tensor& weight) const {
+  const auto found = uses_.find(weight.unsafeGetTensorImpl());
+  return found != uses_.end() && found->second > 1;
+}
+void Account::CountUses(const Tensors& outputs) {
+  ForEachUseOfALeaf(outputs, [&](const at::Tensor& leaf) {
+    ++uses_[leaf.unsafeGetTensorImpl()];
+  });
 }
 bool Account::IsListed(const at::Tensor& tensor) const {
   const auto found = by_tensor_.find(tensor.unsafeGetTensorImpl());

@@ -46,6 +46,8 @@ class Account final : public LeafObserver {
   // The first stage that lists it or has reached it.
   int StageOf(const at::Tensor& weight) const;
   bool WasReached(const at::Tensor& weight) const;
+  // Whether the first forwards on this rank applied it more than once.
+  bool IsReused(const at::Tensor& weight) const;
   bool IsListed(const at::Tensor& tensor) const;
   // "weight 'head.bias' of stage 3".
   std::string NameOf(const at::Tensor& weight) const;
@@ -71,6 +73,9 @@ class Account final : public LeafObserver {
   // Refuses a weight whose gradient was taken where we cannot find it, if it is
   // tied or `for_all` says why every gradient is needed.
   absl::Status CheckGradientsAreKnown(const char* for_all) const;
+
+  // For IsReused(), from a stage's first outputs.
+  void CountUses(const Tensors& outputs);
 
   void Reach(const at::Tensor& leaf, bool hooked) noexcept override;
   // How often that has been called.
@@ -148,6 +153,7 @@ class Account final : public LeafObserver {
   Tensors others_;
   std::deque<Entry> entries_;
   absl::flat_hash_map<const void*, Entry*> by_tensor_;
+  absl::flat_hash_map<const void*, int> uses_;
 
   std::mutex mutex_;
   Reaches reaches_;

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/types/span.h"
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/run/layout.h"
 
@@ -118,6 +119,77 @@ bool JoinsRows(Node& node) {
          std::ranges::any_of(*dims, [&](int64_t d) { return d % rank == 0; });
 }
 
+template <typename... Types>
+std::optional<int64_t> DimensionOf(Node& node) {
+  std::optional<int64_t> found;
+  ((As<Types>(node) != nullptr ? found = As<Types>(node)->dim : found), ...);
+  return found;
+}
+
+// Whether each row of its result is known to come from one row of each operand,
+// or it is a reduction.
+bool KeepsRowsApart(Node& node) {
+  const Edge* operand = OperandOf(node);
+  if (operand == nullptr || ReductionOf(node) != at::Reduction::None)
+    return true;
+  if (const std::optional<int64_t> dimension =
+          DimensionOf<nodes::LogSoftmaxBackward0, nodes::SoftmaxBackward0,
+                      nodes::SliceBackward0, nodes::SelectBackward0,
+                      nodes::GatherBackward0>(node)) {
+    const auto* slice = As<nodes::SliceBackward0>(node);
+    return *dimension % static_cast<int64_t>(RankAt(*operand)) != 0 ||
+           (slice != nullptr && SizeAt({node.getptr(), 0}) == SizeAt(*operand));
+  }
+  // Broadcasting makes pairs.
+  const bool grows =
+      std::ranges::all_of(node.next_edges(), [&](const Edge& edge) {
+        return !edge.is_valid() || SizeAt(edge) < SizeAt({node.getptr(), 0});
+      });
+  return !grows && IsOneOf(node, {"Abs",
+                                  "Add",
+                                  "Alias",
+                                  "BinaryCrossEntropy",
+                                  "BinaryCrossEntropyWithLogits",
+                                  "Clamp",
+                                  "ClampMin",
+                                  "Clone",
+                                  "Div",
+                                  "Exp",
+                                  "HuberLoss",
+                                  "Index",
+                                  "Log",
+                                  "LogSigmoid",
+                                  "MaskedFill",
+                                  "MaskedSelect",
+                                  "Mean",
+                                  "MseLoss",
+                                  "Mul",
+                                  "NanToNum",
+                                  "Neg",
+                                  "NllLoss",
+                                  "NllLoss2D",
+                                  "Permute",
+                                  "Pow",
+                                  "Relu",
+                                  "ReshapeAlias",
+                                  "Rsub",
+                                  "Sigmoid",
+                                  "SmoothL1Loss",
+                                  "Softplus",
+                                  "Sqrt",
+                                  "Squeeze",
+                                  "Sub",
+                                  "Sum",
+                                  "Tanh",
+                                  "ToCopy",
+                                  "Transpose",
+                                  "T",
+                                  "UnsafeView",
+                                  "Unsqueeze",
+                                  "View",
+                                  "Where"});
+}
+
 // Whether it may be a layer that is applied to something with no gradient.
 bool TakesData(const Node& node) {
   if (IsOneOf(node, {"Redistribute", "_ToTorchTensor"})) return false;
@@ -208,6 +280,34 @@ class Reader {
     } else if (!ReadReduction(node, path) && !ReadScaling(node, path)) {
       ReadOperands(node, std::move(path));
     }
+  }
+
+  // Looks through the loss function, and through a stage that has computed the
+  // loss as far as its last layer.
+  void LookForCoupling(Node& root) {
+    const auto never = [](Node&) { return false; };
+    const auto ends = [&](Node& node) {
+      const bool is_outside = node.sequence_nr() < first_node_;
+      if (is_outside && !shape_.in_stage) return true;
+      if (KeepsRowsApart(node)) return false;
+      const bool multiplies = IsOneOf(node, {"Mm", "Addmm"});
+      const auto factors =
+          absl::MakeSpan(node.next_edges()).last(multiplies ? 2 : 0);
+      const auto is_batch = [&](const Edge& edge) {
+        return edge.is_valid() && TakesBatch(*edge.function, never);
+      };
+      const auto is_weight = [&](const Edge& edge) {
+        return edge.is_valid() && !is_batch(edge);
+      };
+      if (std::ranges::any_of(factors, is_weight)) return is_outside;
+      if (multiplies && std::ranges::all_of(factors, is_batch)) {
+        const auto sizes = node.input_metadata(0).shape_as_dim_vector();
+        shape_.pairs_rows |= is_outside && sizes[0] == sizes[1];
+      }
+      if (!is_outside) Suspect(Doubt::kSlight);
+      return true;
+    };
+    Leads(root, ends, never);
   }
 
   LossShape Finish() {
@@ -445,10 +545,11 @@ class Reader {
 }  // namespace
 
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
-                   const Tensors& targets) {
+                   const Tensors& targets, bool looks_for_coupling) {
   const c10::NoGradGuard no_grad;
   Reader reader(first, targets);
   reader.Read(*loss.grad_fn(), {});
+  if (looks_for_coupling) reader.LookForCoupling(*loss.grad_fn());
   return reader.Finish();
 }
 

@@ -52,6 +52,8 @@ struct LossShape {
   Doubt doubt = Doubt::kNone;
   // The stage has computed part of it.
   bool in_stage = false;
+  // It holds the product of each row with each other one.
+  bool pairs_rows = false;
   // Those that depend on the batch. There are none if no divisor can be seen.
   std::vector<MeanTerm> means;
   // The numbers by which they, or else the sums, are multiplied.
@@ -64,9 +66,10 @@ struct FirstNodes {
   uint64_t of_loss;
 };
 
-// `targets` are what the loss function was given.
+// `targets` are what the loss function was given. With `looks_for_coupling`,
+// an operation that may carry anything between rows is a doubt.
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
-                   const Tensors& targets);
+                   const Tensors& targets, bool looks_for_coupling);
 
 // Whether a term that a stage has computed takes the batch only through means
 // over all of its rows. One of weights alone does so too.

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -42,6 +41,13 @@ std::string Describe(const TrialResult& result, int microbatch,
   return absl::StrFormat(
       "it gives %g and %g for microbatches %d and %d, and %g for both",
       losses[0], losses[1], result.first, microbatch, losses[2]);
+}
+
+// The rows stand in for a divisor that cannot be seen.
+std::vector<MeanTerm> TermsOf(LossShape& shape, double rows) {
+  if (shape.kind == LossShape::Kind::kSum || !shape.means.empty())
+    return std::move(shape.means);
+  return {{.count = rows, .is_assumed = true}};
 }
 
 // An empty microbatch shows nothing, and nor does an overflow.
@@ -149,11 +155,12 @@ Doubt LossStudy::DoubtOfNumbers(const LossShape& shape, int microbatch,
   return doubt;
 }
 
-void LossStudy::Learn(const LossShape& shape, int microbatch,
-                      const Call& call) {
+std::pair<Basis, bool> LossStudy::BasisOf(const LossShape& shape,
+                                          int microbatch,
+                                          const Call& call) const {
   using enum Basis;
-  if (shape.kind == LossShape::Kind::kSum) return weigher_.Settle(kSum, false);
-  if (shape.means.empty()) return weigher_.Settle(kLabels, false);
+  if (shape.kind == LossShape::Kind::kSum) return {kSum, false};
+  if (shape.means.empty()) return {kLabels, false};
   const MeanTerm& term = shape.means[0];
   auto order = term.factor.defined() || term.over_selection
                    ? std::array{kLabels, kShiftedLabels, kElements, kRows}
@@ -168,7 +175,7 @@ void LossStudy::Learn(const LossShape& shape, int microbatch,
   const auto* found = find(DivisorOf(term));
   const bool is_exact = found != order.end();
   if (!is_exact && term.first_divisor > 0) found = find(*term.first_divisor);
-  weigher_.Settle(found != order.end() ? *found : order[0], is_exact);
+  return {found != order.end() ? *found : order[0], is_exact};
 }
 
 absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen) {
@@ -195,7 +202,7 @@ absl::Status LossStudy::TryAlone(const LossCall& seen) {
   if (!sums && !result.Fits(losses, 1, 0))
     return AskForReduction(Describe(result, seen.microbatch, losses));
   tried_kind_ = sums ? LossShape::Kind::kSum : LossShape::Kind::kMean;
-  steps_on_trial_ = 1;
+  was_tried_in_this_step_ = true;
   return absl::OkStatus();
 }
 
@@ -232,59 +239,74 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   return seen.loss.grad_fn() ? ObserveTraining(seen, call) : absl::OkStatus();
 }
 
-absl::Status LossStudy::ObserveTraining(const LossCall& seen,
-                                        const Call& call) {
+absl::StatusOr<std::optional<LossShape>> LossStudy::Read(const LossCall& seen,
+                                                         const Call& call,
+                                                         bool can_try) {
   const int microbatch = seen.microbatch;
-  const bool is_guess = weigher_.is_guess();
-  LossShape shape = ReadLoss(seen.loss, seen.first_nodes,
-                             call.microbatch(microbatch).targets);
+  LossShape shape =
+      ReadLoss(seen.loss, seen.first_nodes, call.microbatch(microbatch).targets,
+               weigher_.is_guess() || microbatch == 0);
   if (shape.kind == LossShape::Kind::kUnsure) {
     return AskForReduction(
         "it is neither a mean nor plainly a sum over its microbatch");
   }
-  if (is_guess && !shape.means.empty()) {
+  if (shape.pairs_rows) {
+    return AskForReduction(
+        "it compares rows with each other, as a contrastive loss does, and "
+        "sees only those of one microbatch");
+  }
+  if (weigher_.is_guess() && !shape.means.empty()) {
     const MeanTerm& term = shape.means[0];
     if (term.over_labels)
       weigher_.Recount(term.ignore_index, term.class_weights, call);
-    // An empty microbatch shows nothing.
     if (DivisorOf(term) == 0 ||
         (term.factor.defined() && count(Basis::kLabels, microbatch) == 0)) {
-      return absl::OkStatus();
+      return std::nullopt;
     }
   }
-  const Doubt doubt =
-      is_guess ? std::max(shape.doubt,
-                          DoubtOfNumbers(shape, microbatch, seen.outputs))
-               : shape.doubt;
-  const bool can_try = !shape.in_stage && seen.reaches.with_effects == 0 &&
-                       LossTrial::IsPossible(seen.loss, seen.outputs);
-  if (doubt == Doubt::kGrave && !can_try) {
+  if (weigher_.is_guess()) {
+    shape.doubt =
+        std::max(shape.doubt, DoubtOfNumbers(shape, microbatch, seen.outputs));
+  }
+  if (shape.doubt == Doubt::kGrave && (shape.in_stage || !can_try)) {
     return AskForReduction(
         "its graph leaves that open, and a loss that the stage computes, that "
         "is of DTensors or whose own backward runs hooks cannot be tried on "
         "more rows");
   }
+  return shape;
+}
+
+absl::Status LossStudy::ObserveTraining(const LossCall& seen,
+                                        const Call& call) {
+  const int microbatch = seen.microbatch;
+  bool can_try = seen.reaches.with_effects == 0 &&
+                 LossTrial::IsPossible(seen.loss, seen.outputs);
+  PIPELOOM_ASSIGN_OR_RETURN(std::optional<LossShape> read,
+                            Read(seen, call, can_try));
+  if (!read) return absl::OkStatus();
+  LossShape& shape = *read;
+  can_try &= !shape.in_stage;
   const bool was_tried = tried_kind_.has_value();
-  if (doubt != Doubt::kNone && can_try && !was_tried) {
+  if (shape.doubt != Doubt::kNone && can_try && !was_tried) {
     PIPELOOM_RETURN_IF_ERROR(TryAlone(seen));
     if (!tried_kind_) return absl::OkStatus();
   }
   shape.kind = tried_kind_.value_or(shape.kind);
   const bool sums = shape.kind == LossShape::Kind::kSum;
-  if (is_guess) Learn(shape, microbatch, call);
+  if (weigher_.is_guess()) {
+    const auto [basis, is_exact] = BasisOf(shape, microbatch, call);
+    weigher_.Settle(basis, is_exact);
+  }
   if (sums != weigher_.is_total()) {
     return AskForReduction(
         "it is a sum in some microbatches and not in others");
   }
   // A divisor that cannot be seen may come to matter, as when padding starts.
   const bool is_blind = !sums && shape.means.empty();
-  if (was_tried && can_try &&
-      (is_blind ? std::has_single_bit(steps_on_trial_) : steps_on_trial_ == 1))
+  if (was_tried && can_try && (is_blind || was_tried_in_this_step_))
     PIPELOOM_RETURN_IF_ERROR(TryWithPrevious(seen));
-  if (is_blind)
-    shape.means = {
-        {.count = count(Basis::kRows, microbatch), .is_assumed = true}};
-  observed_[microbatch] = std::move(shape.means);
+  observed_[microbatch] = TermsOf(shape, count(Basis::kRows, microbatch));
   return absl::OkStatus();
 }
 
@@ -319,6 +341,30 @@ absl::Status LossStudy::RuleOut(Bases bases, const std::string& why) {
   return AskForReduction(why);
 }
 
+bool LossStudy::NeedsGraph(int microbatch, const Call& call) const {
+  if (call.training || !needs_graph_ || !weigher_.is_guess()) return false;
+  bool can_be_saved = true;
+  ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
+    can_be_saved &= !tensor.defined() || !tensor.is_inference();
+  });
+  return can_be_saved;
+}
+
+absl::Status LossStudy::ReadEvaluation(const LossCall& seen, const Call& call) {
+  PIPELOOM_ASSIGN_OR_RETURN(std::optional<LossShape> shape,
+                            Read(seen, call, /*can_try=*/false));
+  if (!shape) return absl::OkStatus();
+  if (!std::exchange(has_read_an_evaluation_, true)) {
+    const Basis basis = BasisOf(*shape, seen.microbatch, call).first;
+    PIPELOOM_RETURN_IF_ERROR(
+        RuleOut(Bases().set().reset(static_cast<int>(basis)),
+                "earlier evaluations fit other weights"));
+  }
+  observed_[seen.microbatch] =
+      TermsOf(*shape, count(Basis::kRows, seen.microbatch));
+  return absl::OkStatus();
+}
+
 absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
                                           const Call& call) {
   if (!weigher_.is_guess() || seen.microbatch >= call.active)
@@ -328,10 +374,11 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
       std::ranges::any_of(seen.outputs, [&](const at::Tensor& output) {
         return output.defined() && output.dim() == 0;
       });
-  if (has_number || !LossTrial::IsPossible(seen.loss, seen.outputs) ||
-      ((has_evaluated_a_pair_ || call.active == 1) && BasesAgree(call))) {
+  needs_graph_ |= has_number || !LossTrial::IsPossible(seen.loss, seen.outputs);
+  if (needs_graph_)
+    return seen.loss.grad_fn() ? ReadEvaluation(seen, call) : absl::OkStatus();
+  if ((has_evaluated_a_pair_ || call.active == 1) && BasesAgree(call))
     return absl::OkStatus();
-  }
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen));
   const std::array<double, 3> losses = result.Fetch();
   if (!AreFinite(losses)) return absl::OkStatus();
@@ -351,8 +398,15 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
 
 absl::Status LossStudy::Verify(const Call& call) {
   trial_.Clear();
-  if (!call.training) return absl::OkStatus();
-  if (tried_kind_) ++steps_on_trial_;
+  was_tried_in_this_step_ = false;
+  const bool weights_matter =
+      call.active > 1 || (options_.share_loss && options_.data_parallel);
+  if (!call.training && needs_graph_ && weigher_.is_guess() &&
+      !has_read_an_evaluation_ && weights_matter) {
+    return AskForReduction(
+        "the stage computes it, and this evaluation, which comes before any "
+        "training, shows no graph of it");
+  }
   return CompareDivisors();
 }
 

@@ -4,9 +4,9 @@
 #define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_STUDY_H_
 
 #include <bitset>
-#include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -35,13 +35,16 @@ using Bases = std::bitset<kCounted + 1>;
 
 // The first training loss shows the weigher what to count, and every later one
 // is held against that. Where its graph leaves a doubt, or an evaluation comes
-// first and has none, the function is tried on pairs of microbatches. Methods
-// may throw what libtorch throws.
+// first and has none, the function is tried on pairs of microbatches. An
+// evaluation whose loss cannot be tried records a graph after all. Methods may
+// throw what libtorch throws.
 class LossStudy {
  public:
   LossStudy(const ExecutorOptions& options, int num_microbatches,
             int num_replicas, Weigher& weigher, Account& account, Audit& audit);
 
+  // Whether the last stage's forward of an evaluation is to record its graph.
+  bool NeedsGraph(int microbatch, const Call& call) const;
   absl::Status Observe(const LossCall& seen, const Call& call);
   // After a call's last loss.
   absl::Status Verify(const Call& call);
@@ -58,12 +61,18 @@ class LossStudy {
   }
   absl::Status ObserveTraining(const LossCall& seen, const Call& call);
   absl::Status ObserveEvaluation(const LossCall& seen, const Call& call);
+  absl::Status ReadEvaluation(const LossCall& seen, const Call& call);
+  // Empty if the microbatch shows nothing.
+  absl::StatusOr<std::optional<LossShape>> Read(const LossCall& seen,
+                                                const Call& call, bool can_try);
   // Whether the bases that are left would weigh this evaluation alike.
   bool BasesAgree(const Call& call) const;
   // Whether the shape's numbers could mean something else than it says.
   Doubt DoubtOfNumbers(const LossShape& shape, int microbatch,
                        const Tensors& outputs) const;
-  void Learn(const LossShape& shape, int microbatch, const Call& call);
+  // What the shape counts, and whether it divides by that very count.
+  std::pair<Basis, bool> BasisOf(const LossShape& shape, int microbatch,
+                                 const Call& call) const;
   absl::StatusOr<TrialResult> Try(const LossCall& seen);
   // Sets `tried_kind_`, unless the loss shows nothing.
   absl::Status TryAlone(const LossCall& seen);
@@ -77,11 +86,14 @@ class LossStudy {
   Audit& audit_;
 
   LossTrial trial_;
-  // What a trial has shown, and in how many steps the loss has been on trial.
+  // What a trial has shown, and whether it did so in this step.
   std::optional<LossShape::Kind> tried_kind_;
-  uint64_t steps_on_trial_ = 0;
+  bool was_tried_in_this_step_ = false;
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
+  // An evaluation's loss could not be tried, and one's graph has been read.
+  bool needs_graph_ = false;
+  bool has_read_an_evaluation_ = false;
   // By microbatch, in this step.
   std::vector<std::vector<MeanTerm>> observed_;
   std::optional<double> ratio_;

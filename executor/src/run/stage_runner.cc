@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
@@ -48,6 +49,13 @@ Tensors Spread(Tensors gradients, const c10::SmallVectorImpl<bool>& watched) {
 at::Tensor Cut(const at::Tensor& tensor) {
   return NeedsGradient(tensor) ? tensor.detach().set_requires_grad(true)
                                : tensor;
+}
+
+// A copy from which a graph starts, even in a stage that is frozen.
+at::Tensor WithGraph(const at::Tensor& tensor) {
+  if (!tensor.defined()) return tensor;
+  at::Tensor copy = tensor.detach().clone();
+  return copy.is_floating_point() ? copy.requires_grad_().clone() : copy;
 }
 
 // Under the caller's autocast, the backward's own products would be cast too.
@@ -234,8 +242,12 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
                                            microbatch, recompute);
   std::optional<LeafWatch> watch;
   if (call.training) watch.emplace();
-  const c10::AutoGradMode grad_mode(call.training);
+  const bool shows_graph = is_last() && env_.study.NeedsGraph(microbatch, call);
+  std::optional<c10::InferenceMode> no_inference;
+  if (shows_graph) no_inference.emplace(false);
+  const c10::AutoGradMode grad_mode(call.training || shows_graph);
   if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
+  if (shows_graph) std::ranges::transform(tensors, tensors.begin(), WithGraph);
   if (recompute) {
     activation.inputs = tensors;
     activation.replay.Before(stage_.buffers);
@@ -243,6 +255,8 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   // A forward that will be repeated still records its graph, and drops it: only
   // so does it run the same kernels, and show which outputs need a gradient.
   tensors = CallStage(activation, std::move(tensors), context);
+  if (call.training && !std::exchange(has_counted_uses_, true))
+    env_.account.CountUses(tensors);
   Tensors uncut;
   if (recompute) {
     uncut = tensors;

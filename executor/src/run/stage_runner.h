@@ -122,6 +122,7 @@ class StageRunner {
   Replay::Memory replay_memory_;
   // The B and W actions of this step so far.
   int weight_passes_ = 0;
+  bool has_counted_uses_ = false;
   // What the loss function had in the latest training step.
   bool needs_targets_ = false;
   bool needs_a_number_ = true;

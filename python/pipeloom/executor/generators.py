@@ -10,6 +10,7 @@ import dataclasses
 import random
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -48,44 +49,82 @@ def moved_since(earlier: dict[Generator, Any]) -> dict[Generator, Any]:
     return {each: state for each, state in earlier.items() if each.get() != state}
 
 
+def _work_of_other_threads() -> dict[int, int | None]:
+    """The processor time of each, which stands still while it waits."""
+    times: dict[int, int | None] = {}
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and (number := thread.native_id):
+            try:
+                # Linux's clock of a thread. Unlike pthread_getcpuclockid, safe if that has ended.
+                times[number] = time.clock_gettime_ns(~number << 3 | 6)
+            except OSError:
+                times[number] = None
+    return times
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self._others = _work_of_other_threads()
+        self.earlier = states()
+
+    def end(self) -> tuple[set[Generator], bool]:
+        """The generators that have moved, and whether only this thread can have moved them."""
+        moved = set(moved_since(self.earlier))
+        return moved, bool(moved) and self._others == _work_of_other_threads()
+
+
 class Generators:
-    """A stage draws from one if it moves in all the stage's forwards of a first call."""
+    """A stage draws from one if that moves while no other thread runs, or in all the stage's
+    forwards of a first call."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._drawn: set[Generator] = set()
+        # Those that have moved in an earlier call, perhaps on another thread.
+        self._suspected: set[Generator] = set()
         self._calls = collections.Counter[bool]()
+        self._watches_forwards = False
         # By stage, in the first training step and the first evaluation.
         self._always_moved: dict[int, set[Generator]] | None = None
 
     def watching(self, stage: int | None) -> contextlib.AbstractContextManager[None]:
-        if self._always_moved is None or stage is None:
-            return _NOTHING
-        return self._watching(self._always_moved, stage)
+        return self._watching(stage) if self._watches_forwards and stage is not None else _NOTHING
 
-    @staticmethod
     @contextlib.contextmanager
-    def _watching(always_moved: dict[int, set[Generator]], stage: int) -> Iterator[None]:
-        earlier = states()
+    def _watching(self, stage: int) -> Iterator[None]:
+        watch = _Watch()
         yield
-        always_moved.setdefault(stage, set(earlier)).intersection_update(moved_since(earlier))
+        moved, alone = watch.end()
+        if self._always_moved is not None:
+            self._always_moved.setdefault(stage, moved).intersection_update(moved)
+        if alone and moved & self._suspected:
+            raise RuntimeError(
+                "this stage draws now and then from the generator of Python or NumPy, which moved "
+                "in an earlier call while another thread ran, so the ranks' may be out of step; "
+                "draw from PyTorch's, or from a random.Random of your own"
+            )
+        if alone:
+            self._drawn |= moved
 
     @contextlib.contextmanager
     def call(self, training: bool, step: int) -> Iterator[None]:
-        self._calls[training] += 1
         # Ranks that are threads share the generators.
-        if self._calls[training] == 1 and threading.current_thread() is threading.main_thread():
-            self._always_moved = {}
-            earlier = states()
-        else:
-            earlier = {each: each.get() for each in self._drawn}
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self._calls[training] += 1
+        self._always_moved = {} if self._calls[training] == 1 else None
+        self._watches_forwards = self._always_moved is not None or bool(self._suspected)
+        watch = _Watch()
         place = self._rank, step, 0 if training else self._calls[False]
         for each in self._drawn:
-            each.seed(zlib.crc32(repr((earlier[each], place)).encode()))
+            each.seed(zlib.crc32(repr((watch.earlier[each], place)).encode()))
         try:
             yield
         finally:
-            self._drawn.update(*(self._always_moved or {}).values())
-            self._always_moved = None
-            for each in self._drawn:
-                each.set(earlier[each])
+            moved, alone = watch.end()
+            self._drawn.update(moved if alone else (), *(self._always_moved or {}).values())
+            self._suspected = (self._suspected | moved) - self._drawn
+            self._watches_forwards = False
+            for each in self._drawn & watch.earlier.keys():
+                each.set(watch.earlier[each])
