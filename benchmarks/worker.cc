@@ -26,6 +26,7 @@
 #include "executor/src/startup/devices.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/executor.h"
+#include "pipeloom/executor/memory_meter.h"
 #include "pipeloom/executor/tape.h"
 #include "pipeloom/executor/transport_registry.h"
 #include "pipeloom/ir/layers_io.h"
@@ -146,7 +147,7 @@ class Worker {
         tape->Backward(batch.targets);
       }
     };
-    const gpt::MemoryMeter meter;
+    const pipeloom::MemoryMeter meter(device_);
     work.prepare();
     work.forward_bytes = meter.bytes();
     tape->BackwardInput({batch.targets[0].clone()});

@@ -11,8 +11,6 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
-#include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/generate.h"
@@ -29,8 +27,8 @@ namespace fs = std::filesystem;
 constexpr int kChecksVersion = 1;
 
 // An empty value is an error: an unset shell variable must not lift a budget.
-absl::StatusOr<double> ParseAmount(const std::string& text, bool is_share) {
-  const bool percent = is_share && text.ends_with('%');
+absl::StatusOr<double> ParseShare(const std::string& text) {
+  const bool percent = text.ends_with('%');
   double value = 0;
   if (!absl::SimpleAtod(text.substr(0, text.size() - percent), &value))
     return absl::InvalidArgumentError(Quoted(text) + " is not a number");
@@ -39,8 +37,9 @@ absl::StatusOr<double> ParseAmount(const std::string& text, bool is_share) {
 
 absl::Status ApplyOne(const std::string& key, const std::string& text,
                       ValidateOptions& options) {
-  if (key == "costs") {
-    PIPELOOM_ASSIGN_OR_RETURN(options.costs, ReadCosts(text));
+  if (key == "max_memory") {
+    PIPELOOM_ASSIGN_OR_RETURN(const MemoryLimit limit, ParseMemoryLimit(text));
+    options.max_memory = limit.value;
   } else if (key == "queues") {
     PIPELOOM_ASSIGN_OR_RETURN(options.queues, ParseQueues(text));
   } else if (key == "runtime") {
@@ -51,13 +50,11 @@ absl::Status ApplyOne(const std::string& key, const std::string& text,
         text == "pytorch" ? Runtime::kPyTorch : Runtime::kPipeloom;
   } else if (key == "expect") {
     PIPELOOM_ASSIGN_OR_RETURN(const ScheduleSize size, ParseScheduleSize(text));
-    if (size == ScheduleSize{})
+    if (size == ScheduleSize{} || size.group != 0)
       return absl::InvalidArgumentError("it needs p, m or v, as in p=4");
     options.expect = {size.ranks, size.microbatches, size.stages_per_rank};
   } else {
-    PIPELOOM_ASSIGN_OR_RETURN(const double value,
-                              ParseAmount(text, key != "max_memory"));
-    if (key == "max_memory") options.max_memory = value;
+    PIPELOOM_ASSIGN_OR_RETURN(const double value, ParseShare(text));
     if (key == "max_bubble") options.max_bubble = value;
     if (key == "max_slowdown") options.max_slowdown = value;
     if (key == "max_memory_growth") options.max_memory_growth = value;
@@ -112,13 +109,14 @@ std::string Identity(const std::string& source) {
       ParseScheduleSize(source.substr(colon + 1)).value_or(ScheduleSize());
   return absl::StrCat(identity.empty() ? source.substr(0, colon) : identity,
                       ":", size.ranks, ",", size.microbatches, ",",
-                      size.stages_per_rank);
+                      size.stages_per_rank, ",", size.group);
 }
 
 absl::StatusOr<std::string> TextOf(const std::string& key,
                                    const nlohmann::json& value) {
   if (value.is_string()) return value.get<std::string>();
-  if (value.is_number()) return value.dump();
+  if (value.is_number() || (key == "recompute" && value.is_boolean()))
+    return value.dump();
   return absl::InvalidArgumentError(Quoted(key) +
                                     " must be a string or a number");
 }
@@ -128,30 +126,58 @@ absl::StatusOr<std::string> TextOf(const std::string& key,
 absl::Status Apply(const Settings& settings, bool are_flags,
                    ValidateOptions& options) {
   for (const auto& [key, text] : settings) {
-    absl::Status status = ApplyOne(key, text, options);
-    if (status.ok()) continue;
-    if (key == "costs") return status;
-    return WithPlace(
-        are_flags ? "--" + absl::StrReplaceAll(key, {{"_", "-"}}) : Quoted(key),
-        status);
+    if (std::ranges::count(kModelKeys, key) > 0) continue;
+    const absl::Status status = ApplyOne(key, text, options);
+    if (!status.ok()) return WithPlace(NameOfSetting(key, are_flags), status);
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckUnitOfBudget(const Settings& settings,
+                               const ValidateOptions& options) {
+  if (!settings.contains("max_memory")) return absl::OkStatus();
+  PIPELOOM_ASSIGN_OR_RETURN(const MemoryLimit limit,
+                            ParseMemoryLimit(settings.at("max_memory")));
+  return CheckUnits(
+      limit, options.model ? options.model->layers.costs : options.costs);
+}
+
+Settings Overridden(Settings checks, const Settings& flags) {
+  const bool has_split = flags.contains("split") || flags.contains("layout");
+  if (flags.contains("costs") || flags.contains("layers")) {
+    checks.erase("costs");
+    checks.erase("layers");
+  }
+  if (flags.contains("costs")) checks.erase("recompute");
+  if (flags.contains("costs") || has_split) {
+    checks.erase("split");
+    checks.erase("layout");
+  }
+  for (const auto& [key, text] : flags) checks[key] = text;
+  return checks;
 }
 
 absl::StatusOr<Checks::Entry> Checks::ParseEntry(const nlohmann::json& json,
                                                  const std::string& folder) {
   PIPELOOM_RETURN_IF_ERROR(CheckIsObject(json));
-  PIPELOOM_RETURN_IF_ERROR(CheckKeys(
-      json, {"files", "costs", "expect", "queues", "runtime", "max_memory",
-             "max_bubble", "max_slowdown", "max_memory_growth"}));
+  PIPELOOM_RETURN_IF_ERROR(
+      CheckKeys(json, {"files", "costs", "layers", "split", "layout",
+                       "recompute", "expect", "queues", "runtime", "max_memory",
+                       "max_bubble", "max_slowdown", "max_memory_growth"}));
   Entry entry;
   for (const auto& [key, value] : json.items()) {
     if (key == "files") continue;
     PIPELOOM_ASSIGN_OR_RETURN(entry.settings[key], TextOf(key, value));
   }
-  if (const auto costs = entry.settings.find("costs");
-      costs != entry.settings.end())
-    costs->second = (fs::path(folder) / costs->second).string();
+  for (const char* key : kModelFiles) {
+    if (const auto file = entry.settings.find(key);
+        file != entry.settings.end())
+      file->second = (fs::path(folder) / file->second).string();
+  }
+  // An entry may leave its layers to an earlier one.
+  if (entry.settings.contains("costs") || entry.settings.contains("layers"))
+    PIPELOOM_RETURN_IF_ERROR(
+        Model::Load(entry.settings, /*are_flags=*/false).status());
   ValidateOptions trial;
   PIPELOOM_RETURN_IF_ERROR(Apply(entry.settings, /*are_flags=*/false, trial));
   nlohmann::json files = json.value("files", nlohmann::json::array());
@@ -242,7 +268,7 @@ Settings Checks::SettingsOf(const std::string& source) const {
     if (!entry.identities.contains(identity) &&
         !entry.identities.contains(file))
       continue;
-    for (const auto& [key, text] : entry.settings) settings[key] = text;
+    settings = Overridden(std::move(settings), entry.settings);
   }
   return settings;
 }
@@ -250,8 +276,8 @@ Settings Checks::SettingsOf(const std::string& source) const {
 std::vector<std::string> Checks::Inputs() const {
   std::vector<std::string> inputs = {path_};
   for (const Entry& entry : entries_) {
-    if (entry.settings.contains("costs"))
-      inputs.push_back(entry.settings.at("costs"));
+    for (const std::string& file : FilesOf(entry.settings))
+      inputs.push_back(file);
   }
   return inputs;
 }

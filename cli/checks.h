@@ -3,25 +3,31 @@
 #ifndef PIPELOOM_CLI_CHECKS_H_
 #define PIPELOOM_CLI_CHECKS_H_
 
-#include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "cli/model.h"
 #include "pipeloom/ir/validate.h"
 
 namespace pipeloom::cli {
 
 inline constexpr char kChecksFile[] = ".pipeloom.json";
 
-// Values as text, by their keys in a file of checks, such as "max_memory".
-using Settings = std::map<std::string, std::string>;
-
 // Errors call each setting by its flag if `are_flags`.
 absl::Status Apply(const Settings& settings, bool are_flags,
                    ValidateOptions& options);
+
+// Whether the memory budget among `settings`, which have been applied, has a
+// unit exactly if the costs have.
+absl::Status CheckUnitOfBudget(const Settings& settings,
+                               const ValidateOptions& options);
+
+// `flags` over `checks`. Costs or layers among the flags take the place of the
+// checks' model, and a split that of their split.
+Settings Overridden(Settings checks, const Settings& flags);
 
 class Checks {
  public:
@@ -32,7 +38,7 @@ class Checks {
   absl::StatusOr<std::vector<std::string>> Sources() const;
   // Of each entry that names `source`, the later overriding the earlier.
   Settings SettingsOf(const std::string& source) const;
-  // This file, and the costs that it names.
+  // This file, and those that it names for costs.
   std::vector<std::string> Inputs() const;
 
  private:

@@ -32,6 +32,7 @@ Command AddSimulate(CLI::App& parent);
 Command AddDiagnose(CLI::App& parent);
 Command AddCompletion(CLI::App& parent);
 Command AddList(CLI::App& parent);
+Command AddEstimate(CLI::App& parent);
 Command AddTune(CLI::App& parent);
 
 }  // namespace pipeloom::cli

@@ -23,7 +23,7 @@ namespace pipeloom::cli {
 
 inline constexpr char kScheduleHelp[] =
     "A file, - for standard input, or "
-    "NAME:p=RANKS,m=MICROBATCHES[,v=STAGES_PER_RANK]";
+    "NAME:p=RANKS,m=MICROBATCHES[,v=STAGES_PER_RANK][,g=GROUP]";
 
 inline constexpr char kCostsHelp[] =
     "A JSON file of times and memory per action";

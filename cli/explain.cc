@@ -7,6 +7,7 @@
 
 #include "cli/commands.h"
 #include "cli/common.h"
+#include "cli/model.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -16,18 +17,18 @@ namespace {
 struct ExplainFlags {
   std::vector<std::string> sources;
   RanksFlag ranks;
-  CostsFlag costs;
+  Settings model;
   Output output;
 };
 
 absl::StatusOr<Exit> ExplainAll(const ExplainFlags& flags) {
   const Output& output = flags.output;
-  std::vector<std::string> inputs = flags.sources;
-  inputs.push_back(flags.costs.path());
+  std::vector<std::string> inputs = FilesOf(flags.model);
+  inputs.insert(inputs.end(), flags.sources.begin(), flags.sources.end());
   PIPELOOM_RETURN_IF_ERROR(output.Check(inputs));
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, output.Format());
   ExplainOptions options;
-  PIPELOOM_ASSIGN_OR_RETURN(options.costs, flags.costs.Load());
+  PIPELOOM_ASSIGN_OR_RETURN(const Model model, Model::Load(flags.model));
   PIPELOOM_ASSIGN_OR_RETURN(options.ranks, flags.ranks.Parse());
   std::vector<Explanation> explanations;
   std::string text;
@@ -37,6 +38,7 @@ absl::StatusOr<Exit> ExplainAll(const ExplainFlags& flags) {
       return Refuse(source, schedule.status());
     PIPELOOM_RETURN_IF_ERROR(schedule.status());
     schedule->name = DisplayName(source);
+    PIPELOOM_ASSIGN_OR_RETURN(options.costs, model.CostsOf(*schedule));
     absl::StatusOr<Explanation> explanation =
         Explain(*std::move(schedule), options);
     if (!explanation.ok()) return Refuse(source, explanation.status());
@@ -63,7 +65,7 @@ Command AddExplain(CLI::App& parent) {
       "explain",
       "Say what bounds the step, where ranks idle and where memory peaks");
   app.add_option("SCHEDULE", flags->sources, kScheduleHelp)->required();
-  flags->costs.AddTo(app);
+  AddModelFlags(app, flags->model);
   flags->ranks.AddTo(app);
   flags->output.AddFormatTo(app, {"text", "json"});
   flags->output.AddFileTo(app);

@@ -2,9 +2,11 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "cli/commands.h"
 #include "cli/common.h"
+#include "cli/model.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/viz/print_plan.h"
 
@@ -15,19 +17,21 @@ struct LowerFlags {
   std::string source;
   RanksFlag ranks;
   std::string streams = "one";
-  CostsFlag costs;
+  Settings model;
   Output output;
 };
 
 absl::StatusOr<Exit> PrintLowered(const LowerFlags& flags) {
-  PIPELOOM_RETURN_IF_ERROR(
-      flags.output.Check({flags.source, flags.costs.path()}));
+  std::vector<std::string> inputs = FilesOf(flags.model);
+  inputs.push_back(flags.source);
+  PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
   PrintPlanOptions options{.color = flags.output.color()};
   PIPELOOM_ASSIGN_OR_RETURN(options.ranks, flags.ranks.Parse());
   PIPELOOM_ASSIGN_OR_RETURN(const std::string format, flags.output.Format());
   PIPELOOM_ASSIGN_OR_RETURN(options.format, ParseOutputFormat(format));
-  PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
+  PIPELOOM_ASSIGN_OR_RETURN(const Model model, Model::Load(flags.model));
   PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule, LoadAndWarn(flags.source));
+  PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, model.CostsOf(schedule));
   // With the costs known to fit, any refusal is about the schedule.
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
   PIPELOOM_ASSIGN_OR_RETURN(const StreamMode streams,
@@ -57,7 +61,7 @@ Command AddLower(CLI::App& parent) {
                  "One queue for a rank's messages, or one for each link")
       ->check(CLI::IsMember({"one", "link"}))
       ->capture_default_str();
-  flags->costs.AddTo(app);
+  AddModelFlags(app, flags->model);
   flags->output.AddFormatTo(app, {"text", "json", "proto", "dot"});
   flags->output.AddFileTo(app);
   return {&app, [flags] { return PrintLowered(*flags); }};

@@ -45,6 +45,7 @@ Exit Run(int argc, char** argv) {
   commands.push_back(AddSimulate(app));
   commands.push_back(AddDiagnose(app));
   commands.push_back(AddCompletion(app));
+  commands.push_back(AddEstimate(app));
   commands.push_back(AddTune(app));
   if (const absl::Status known =
           CheckSubcommand(argc > 1 ? argv[1] : "-", commands);

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "cli/commands.h"
 #include "cli/common.h"
+#include "cli/model.h"
 #include "cli/split_files.h"
 #include "ir/src/formats/parse_file.h"
 #include "pipeloom/ir/schedule_io.h"
@@ -38,7 +39,7 @@ struct PrintFlags {
   std::optional<std::string> microbatches, time;
   std::optional<int> follow;
   std::vector<std::string> traces;
-  CostsFlag costs;
+  Settings model;
   Output output;
 };
 
@@ -57,7 +58,7 @@ absl::StatusOr<PrintOptions> ToPrintOptions(const PrintFlags& flags) {
       .comms = flags.comms,
       .reorder = flags.reorder,
       .text = {output.width(), output.color(), output.height()},
-      .costs_are_given = !flags.costs.path().empty(),
+      .costs_are_given = !flags.model.empty(),
       .runtime =
           flags.runtime == "pytorch" ? Runtime::kPyTorch : Runtime::kPipeloom,
       .follow = flags.follow};
@@ -76,7 +77,6 @@ absl::StatusOr<PrintOptions> ToPrintOptions(const PrintFlags& flags) {
     if (!time.ok()) return WithPlace("--time", time.status());
     options.time = *time;
   }
-  PIPELOOM_ASSIGN_OR_RETURN(options.costs, flags.costs.Load());
   if (!flags.traces.empty()) {
     PIPELOOM_ASSIGN_OR_RETURN(options.measured, ReadTraces(flags.traces));
   }
@@ -103,9 +103,10 @@ void ListMoves(const std::string& subject, const std::vector<Move>& moves) {
             << "\n";
 }
 
-absl::StatusOr<Exit> PrintOne(const PrintFlags& flags,
-                              const PrintOptions& options, Schedule schedule,
+absl::StatusOr<Exit> PrintOne(const PrintFlags& flags, PrintOptions options,
+                              const Model& model, Schedule schedule,
                               bool in_place) {
+  PIPELOOM_ASSIGN_OR_RETURN(options.costs, model.CostsOf(schedule));
   if (flags.no_comms || (flags.repair && flags.reorder))
     schedule = WithoutMessages(std::move(schedule));
   std::optional<Repaired> repaired;
@@ -147,23 +148,26 @@ absl::StatusOr<Exit> Print(const PrintFlags& flags) {
   const std::string output = flags.output.path();
   const bool in_place =
       IsScheduleFile(flags.source) && Replaces(output, flags.source);
-  std::vector<std::string> inputs = flags.traces;
-  inputs.insert(inputs.end(),
-                {flags.costs.path(), in_place ? "" : flags.source});
+  std::vector<std::string> inputs = FilesOf(flags.model);
+  inputs.insert(inputs.end(), flags.traces.begin(), flags.traces.end());
+  inputs.push_back(in_place ? "" : flags.source);
   PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
   PIPELOOM_ASSIGN_OR_RETURN(const PrintOptions options, ToPrintOptions(flags));
+  PIPELOOM_ASSIGN_OR_RETURN(const Model model, Model::Load(flags.model));
   const auto stem = [](const std::string& path) {
     return std::filesystem::path(path).replace_extension().lexically_normal();
   };
   if (ScheduleFormatOfPath(output) && !in_place &&
       stem(output) != stem(flags.source))
-    PIPELOOM_RETURN_IF_ERROR(
-        FindSplitFiles(output, /*has_split=*/false, flags.costs.path())
-            .status());
+    PIPELOOM_RETURN_IF_ERROR(FindSplitFiles(output, /*has_split=*/false,
+                                            flags.model.contains("costs")
+                                                ? flags.model.at("costs")
+                                                : "")
+                                 .status());
   PIPELOOM_ASSIGN_OR_RETURN(Input input, LoadInput(flags.source));
   const Plan* plan = std::get_if<Plan>(&input);
   if (plan == nullptr)
-    return PrintOne(flags, options, std::get<Schedule>(std::move(input)),
+    return PrintOne(flags, options, model, std::get<Schedule>(std::move(input)),
                     in_place);
   PIPELOOM_RETURN_IF_ERROR(flags.output.Check({flags.source}));
   size_t steps = 0;
@@ -177,7 +181,8 @@ absl::StatusOr<Exit> Print(const PrintFlags& flags) {
   if (overflows || !PrintsSteps(flags, options.format)) {
     absl::StatusOr<Schedule> schedule = ScheduleOf(*plan);
     if (!schedule.ok()) return Refuse(flags.source, schedule.status());
-    return PrintOne(flags, options, *std::move(schedule), /*in_place=*/false);
+    return PrintOne(flags, options, model, *std::move(schedule),
+                    /*in_place=*/false);
   }
   const absl::Status written = WriteFiles(
       {{output, [&](const ByteSink& sink) {
@@ -211,7 +216,7 @@ Command AddPrint(CLI::App& parent) {
       ->check(CLI::IsMember({"pipeloom", "pytorch"}));
   flags->output.AddFormatTo(
       app, {"text", "csv", "json", "proto", "dot", "svg", "html", "perfetto"});
-  flags->costs.AddTo(app);
+  AddModelFlags(app, flags->model);
   flags->output.AddFileTo(app);
   flags->ranks.AddTo(app);
   app.add_option("--microbatches", flags->microbatches,

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "cli/commands.h"
 #include "cli/common.h"
+#include "cli/model.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/generate.h"
 #include "pipeloom/viz/print_figures.h"
@@ -22,7 +23,7 @@ namespace {
 struct SimulateFlags {
   std::vector<std::string> sources;
   bool sort = false;
-  CostsFlag costs;
+  Settings model;
   Output output;
 };
 
@@ -61,12 +62,12 @@ absl::Status AddRange(const std::string& given,
 
 // One source that fails hides no other; the worst decides the exit status.
 absl::StatusOr<Exit> SimulateAll(const SimulateFlags& flags) {
-  std::vector<std::string> inputs = flags.sources;
-  inputs.push_back(flags.costs.path());
+  std::vector<std::string> inputs = FilesOf(flags.model);
+  inputs.insert(inputs.end(), flags.sources.begin(), flags.sources.end());
   PIPELOOM_RETURN_IF_ERROR(flags.output.Check(inputs));
   PIPELOOM_ASSIGN_OR_RETURN(const std::string name, flags.output.Format());
   PIPELOOM_ASSIGN_OR_RETURN(const OutputFormat format, ParseOutputFormat(name));
-  PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, flags.costs.Load());
+  PIPELOOM_ASSIGN_OR_RETURN(const Model model, Model::Load(flags.model));
   std::vector<Entry> entries;
   std::vector<int> stage_counts;
   bool sorts = flags.sort;
@@ -83,9 +84,11 @@ absl::StatusOr<Exit> SimulateAll(const SimulateFlags& flags) {
     const absl::Status added = AddRange(given, sources, entries, stage_counts);
     if (!added.ok()) entries.push_back({given, added});
   }
-  const int model_stages = StagesOfModel(costs, stage_counts);
+  const int model_stages =
+      model.layered ? 0 : StagesOfModel(model.costs, stage_counts);
   Exit status = Exit::kSuccess;
   std::vector<SourceFigures> results;
+  absl::Status misfit;
   for (auto& [source, kept] : entries) {
     const absl::StatusOr<Schedule> schedule =
         kept ? *std::move(kept) : LoadSchedule(source);
@@ -95,7 +98,16 @@ absl::StatusOr<Exit> SimulateAll(const SimulateFlags& flags) {
       results.push_back({source, schedule.status()});
       continue;
     }
-    results.push_back({source, PredictFigures(*schedule, costs, model_stages),
+    const absl::StatusOr<Costs> costs = model.CostsOf(*schedule);
+    // A range or `all` stands for those of its schedules that the split fits.
+    if (!costs.ok() && !kept) {
+      misfit.Update(WithPlace(source, costs.status()));
+      continue;
+    }
+    results.push_back({source,
+                       costs.ok()
+                           ? PredictFigures(*schedule, *costs, model_stages)
+                           : costs.status(),
                        schedule->num_ranks(), schedule->num_stages(),
                        schedule->num_microbatches, HasBackward(*schedule)});
     if (!results.back().figures.ok()) {
@@ -105,6 +117,7 @@ absl::StatusOr<Exit> SimulateAll(const SimulateFlags& flags) {
       WarnIfInvalid(source, *schedule);
     }
   }
+  if (results.empty()) return misfit;
   if (sorts) {
     std::ranges::stable_sort(results, {}, [](const SourceFigures& result) {
       const Figures figures = result.figures.value_or(Figures());
@@ -125,7 +138,7 @@ Command AddSimulate(CLI::App& parent) {
   CLI::App& app = *parent.add_subcommand(
       "simulate", "Predict the step time, bubble and peak memory of schedules");
   app.add_option("SCHEDULE", flags->sources, kScheduleHelp)->required();
-  flags->costs.AddTo(app);
+  AddModelFlags(app, flags->model);
   app.add_flag("--sort", flags->sort, "Sort by step, as a range or all does");
   flags->output.AddFormatTo(app, {"text", "json", "csv", "svg"});
   flags->output.AddFileTo(app);

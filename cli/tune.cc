@@ -23,6 +23,7 @@
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/generate.h"
 #include "pipeloom/viz/print.h"
+#include "support/strings.h"
 #include "support/text.h"
 
 namespace pipeloom::cli {
@@ -36,6 +37,7 @@ struct TuneFlags {
   std::string layers;
   std::string start;
   std::string report;
+  std::string max_memory;
   CostsFlag costs;
   Output output;
 
@@ -190,6 +192,14 @@ absl::StatusOr<Exit> RunTune(const TuneFlags& flags) {
   TuneOptions options = flags.options;
   options.objective =
       flags.objective == "span" ? Objective::kSpan : Objective::kStep;
+  if (flags.Has("--max-memory")) {
+    const absl::StatusOr<MemoryLimit> limit =
+        ParseMemoryLimit(flags.max_memory);
+    if (!limit.ok()) return WithPlace("--max-memory", limit.status());
+    PIPELOOM_RETURN_IF_ERROR(
+        CheckUnits(*limit, flags.Has("--layers") ? layers.costs : costs));
+    options.max_memory = limit->value;
+  }
   options.interrupt = &interrupted;
   options.on_progress = [&](const TuneProgress& progress) {
     line.Show(progress, flags.objective);
@@ -242,8 +252,8 @@ Command AddTune(CLI::App& parent) {
       ->check(RefuseEmpty)
       ->excludes("--layers");
   TuneOptions& options = flags->options;
-  add("--max-memory", options.max_memory, "X",
-      "The most that a rank may hold, in the costs' unit");
+  add("--max-memory", flags->max_memory, "X",
+      "The most that a rank may hold, such as 80GB, or in the costs' own unit");
   app.add_option("--objective", flags->objective, "The default is step")
       ->check(CLI::IsMember({"step", "span"}));
   add("--seconds", options.seconds, "S",

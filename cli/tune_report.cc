@@ -1,11 +1,13 @@
 #include "cli/tune_report.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "pipeloom/viz/print_figures.h"
 #include "support/json.h"
 #include "support/strings.h"
 #include "support/text.h"
@@ -16,6 +18,28 @@ namespace {
 using Row = std::vector<std::string>;
 
 std::string Rounded(double value) { return absl::StrFormat("%.8g", value); }
+
+std::string Time(const TuneResult& result, double time) {
+  return result.costs.has_units ? Number(time) + " ms" : Rounded(time);
+}
+
+std::string Memory(const TuneResult& result, double memory) {
+  return result.costs.has_units ? MemoryText(memory, true) : Rounded(memory);
+}
+
+std::string Title(const TuneResult::Named& named) {
+  return Printable(named.name) +
+         (named.recomputes ? " with recomputation" : "");
+}
+
+// A long list is cut to the fastest that fit, and a few that do not.
+std::vector<TuneResult::Named> Shown(std::vector<TuneResult::Named> named) {
+  if (named.size() <= 16) return named;
+  std::array<int, 2> left = {3, 6};
+  std::erase_if(named,
+                [&](const auto& each) { return left[each.fits]-- <= 0; });
+  return named;
+}
 
 const char* NameOf(Objective objective) {
   return objective == Objective::kStep ? "step" : "span";
@@ -51,7 +75,7 @@ std::string LayerTable(const TuneResult& result) {
                     range.end == range.begin + 1
                         ? absl::StrCat(range.begin)
                         : absl::StrCat(range.begin, "-", range.end - 1),
-                    Rounded(work), range.recompute ? "recomputes" : ""});
+                    Time(result, work), range.recompute ? "recomputes" : ""});
   }
   return Table(rows, "rrlrl");
 }
@@ -66,27 +90,38 @@ std::string TuneReportAsText(const TuneResult& result) {
   };
   std::vector<Row> rows = {
       {"schedule", NameOf(result.objective), "over bound", "peak memory", ""},
-      {"lower bound", Rounded(result.lower_bound)},
-      {"tuned", Rounded(result.value), gap(result.value),
-       Rounded(result.peak_memory)}};
-  for (const TuneResult::Named& named : result.named) {
-    rows.push_back({Printable(named.name), Rounded(named.value),
-                    gap(named.value), Rounded(named.peak_memory),
+      {"lower bound", Time(result, result.lower_bound)},
+      {"tuned", Time(result, result.value), gap(result.value),
+       Memory(result, result.peak_memory)}};
+  const std::vector<TuneResult::Named> shown = Shown(result.named);
+  for (const TuneResult::Named& named : shown) {
+    rows.push_back({Title(named), Time(result, named.value), gap(named.value),
+                    Memory(result, named.peak_memory),
                     named.fits ? "" : "does not fit"});
     // The bound holds only for schedules that fit.
     if (!named.fits) rows.back()[2] = "-";
   }
   const bool has_layers = !result.split.stages.empty();
   std::string text = has_layers ? LayerTable(result) + "\n" : "";
-  absl::StrAppend(&text, Table(rows, "lrrrl"), "\n");
+  if (result.costs.has_units)
+    absl::StrAppend(&text, PrintMemoryParts(result.figures), "\n");
+  absl::StrAppend(&text, Table(rows, "lrrrl"));
+  if (const size_t rest = result.named.size() - shown.size(); rest > 0)
+    absl::StrAppend(&text, "and ", rest, " more, which --report lists\n");
+  text += '\n';
   const auto rival =
       std::ranges::find_if(result.named, &TuneResult::Named::fits);
   if (rival != result.named.end() && result.value > 0) {
     absl::StrAppendFormat(
         &text, "%.3f times as fast as %s, %s%s.\n", rival->value / result.value,
-        Printable(rival->name),
+        Title(*rival),
         result.has_start ? "the start" : "the best named schedule that fits",
         has_layers ? ", on an even split" : "");
+  }
+  if (result.layout) {
+    absl::StrAppend(
+        &text, "The split for Megatron: --pipeline-model-parallel-layout '",
+        *result.layout, "'\n");
   }
   absl::StrAppendFormat(&text, "Stopped after %d iterations: %s.\n",
                         result.iterations, TextOf(result.stop).reason);
@@ -99,7 +134,8 @@ std::string TuneReportAsJson(const TuneResult& result) {
     named.push_back({{"name", one.name},
                      {"value", one.value},
                      {"peak_memory", one.peak_memory},
-                     {"fits", one.fits}});
+                     {"fits", one.fits},
+                     {"recompute", one.recomputes}});
   }
   const Schedule& schedule = result.schedule;
   return DumpJson({{"objective", NameOf(result.objective)},
@@ -110,6 +146,8 @@ std::string TuneReportAsJson(const TuneResult& result) {
                     schedule.num_stages() / std::max(1, schedule.num_ranks())},
                    {"stop", TextOf(result.stop).key},
                    {"iterations", result.iterations},
+                   {"layout", result.layout ? nlohmann::json(*result.layout)
+                                            : nlohmann::json()},
                    {"named", named}});
 }
 

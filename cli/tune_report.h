@@ -13,7 +13,8 @@ namespace pipeloom {
 // and the layers of each stage.
 std::string TuneReportAsText(const TuneResult& result);
 // {"objective", "value", "lower_bound", "peak_memory", "stages_per_rank",
-// "stop", "iterations", "named": [{"name", "value", "peak_memory", "fits"}]}.
+// "stop", "iterations", "layout", "named": [{"name", "value", "peak_memory",
+// "fits", "recompute"}]}.
 std::string TuneReportAsJson(const TuneResult& result);
 
 }  // namespace pipeloom

@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "cli/checks.h"
 #include "cli/commands.h"
 #include "cli/common.h"
@@ -58,9 +57,31 @@ absl::Status CheckUsage(const ValidateFlags& flags, const Checks& checks,
   if (std::ranges::count(inputs, "-") > 1)
     return absl::InvalidArgumentError("standard input can be read only once");
   for (const std::string& input : checks.Inputs()) inputs.push_back(input);
-  if (flags.settings.contains("costs"))
-    inputs.push_back(flags.settings.at("costs"));
+  for (const std::string& file : FilesOf(flags.settings))
+    inputs.push_back(file);
   return flags.output.Check(inputs, flags.summary);
+}
+
+// `models` has those that were loaded, since standard input can be read once.
+absl::StatusOr<ValidateOptions> OptionsOf(const Settings& settings,
+                                          const Settings& flags,
+                                          ValidateOptions options,
+                                          std::map<Settings, Model>& models) {
+  PIPELOOM_RETURN_IF_ERROR(Apply(settings, /*are_flags=*/false, options));
+  Settings of_model = settings;
+  std::erase_if(of_model, [](const auto& setting) {
+    return std::ranges::count(kModelKeys, setting.first) == 0;
+  });
+  if (!models.contains(of_model)) {
+    const bool are_flags = std::ranges::any_of(
+        kModelKeys, [&](const char* key) { return flags.contains(key); });
+    PIPELOOM_ASSIGN_OR_RETURN(models[of_model],
+                              Model::Load(of_model, are_flags));
+  }
+  options.costs = models[of_model].costs;
+  options.model = models[of_model].layered;
+  PIPELOOM_RETURN_IF_ERROR(CheckUnitOfBudget(settings, options));
+  return options;
 }
 
 absl::StatusOr<Exit> RunValidate(const ValidateFlags& flags) {
@@ -88,14 +109,14 @@ absl::StatusOr<Exit> RunValidate(const ValidateFlags& flags) {
   const bool streaming = reports && format == "text" && !flags.output.to_file();
   const bool color = flags.output.color();
   std::vector<Validation> results;
+  std::map<Settings, Model> models;
   Exit exit = Exit::kSuccess;
   for (const std::string& source : sources) {
     if (flags.any_file && IsAnotherKindOfFile(source)) continue;
-    // A flag wins over the file of checks.
-    Settings own = checks.SettingsOf(source);
-    for (const auto& [key, text] : flags.settings) own.erase(key);
-    ValidateOptions options = common;
-    PIPELOOM_RETURN_IF_ERROR(Apply(own, /*are_flags=*/false, options));
+    PIPELOOM_ASSIGN_OR_RETURN(
+        const ValidateOptions options,
+        OptionsOf(Overridden(checks.SettingsOf(source), flags.settings),
+                  flags.settings, common, models));
     PIPELOOM_ASSIGN_OR_RETURN(results.emplace_back(),
                               flags.any_file || flags.sources.empty()
                                   ? ValidateAnyFile(source, options, baseline)
@@ -139,7 +160,7 @@ Command AddValidate(CLI::App& parent) {
                        const char* help) {
     return app
         ->add_option_function<std::string>(
-            "--" + absl::StrReplaceAll(key, {{"_", "-"}}),
+            NameOfSetting(key, /*is_flag=*/true),
             [flags, key](const std::string& text) {
               flags->settings[key] = text;
             },
@@ -155,8 +176,10 @@ Command AddValidate(CLI::App& parent) {
       ->check(CLI::IsMember({"pipeloom", "pytorch"}));
   add("expect", "p=P,m=M,v=V",
       "The ranks, microbatches and stages per rank, or some of them");
-  add("costs", "FILE", kCostsHelp)->check(RefuseEmpty);
-  add("max_memory", "X", "The most that any rank may hold, in the costs' unit");
+  AddModelFlags(*app, flags->settings);
+  add("max_memory", "X",
+      "The most that any rank may hold, such as 80GB, or in the costs' own "
+      "unit");
   add("max_bubble", "X",
       "The busiest rank's largest idle share, such as 0.25 or 25%");
   app->add_option("--baseline", flags->baseline,

@@ -3,7 +3,7 @@ pipeloom_add_library(
   PUBLIC absl::status absl::statusor absl::strings absl::str_format absl::span
          absl::flat_hash_map absl::flat_hash_set absl::time
   PRIVATE pipeloom::support nlohmann_json::nlohmann_json protobuf::libprotobuf
-  COLD validate)
+  COLD estimate validate)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 set(schema_folder ${CMAKE_CURRENT_SOURCE_DIR}/src/formats)

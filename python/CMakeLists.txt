@@ -43,7 +43,8 @@ function(pipeloom_add_extension name)
   add_dependencies(pipeloom_python ${target})
 endfunction()
 
-pipeloom_add_extension(core bindings/core.cc)
+pipeloom_add_extension(core bindings/core.cc bindings/costs.cc)
+pipeloom_join_sources(pipeloom_python_core)
 target_link_libraries(pipeloom_python_core PRIVATE pipeloom::schedules pipeloom::lowering
                                                    pipeloom::support pipeloom::viz)
 

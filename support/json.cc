@@ -126,7 +126,9 @@ absl::Status CheckVersion(const Json& file, int version) {
   if (!file.contains("version")) return absl::OkStatus();
   const absl::StatusOr<double> stated =
       JsonNumber(file["version"], "\"version\"");
-  if (!stated.ok() || *stated == version) return stated.status();
+  if (!stated.ok() ||
+      (*stated >= 1 && *stated <= version && *stated == std::floor(*stated)))
+    return stated.status();
   return absl::InvalidArgumentError(absl::StrFormat(
       "the file has format version %g, and this pipeloom reads version %d%s",
       *stated, version, *stated > version ? "; install a newer one" : ""));

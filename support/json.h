@@ -37,7 +37,7 @@ absl::Status CheckKey(std::string_view key,
 absl::Status CheckKeys(const nlohmann::json& object,
                        const std::vector<std::string_view>& known);
 
-// Refuses a file that states a "version" other than `version`.
+// Refuses a file that states a "version" other than 1 to `version`.
 absl::Status CheckVersion(const nlohmann::json& file, int version);
 
 // A finite number, bare or in quotes. `what` names it in the error.

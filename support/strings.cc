@@ -47,11 +47,12 @@ std::string Percent(double share) {
   return absl::StrFormat("%.1f%%", 100 * share);
 }
 
-std::string Trend(double was, double now) {
-  if (Number(was) == Number(now)) return Number(was) + " (same)";
-  std::string text = absl::StrCat(Number(was), " -> ", Number(now));
-  if (was == 0) return text;
-  return absl::StrFormat("%s (%+.1f%%)", text, 100 * (now - was) / was);
+std::string Trend(double was, double now,
+                  const std::function<std::string(double)>& text) {
+  if (Number(was) == Number(now)) return text(was) + " (same)";
+  std::string both = absl::StrCat(text(was), " -> ", text(now));
+  if (was == 0) return both;
+  return absl::StrFormat("%s (%+.1f%%)", both, 100 * (now - was) / was);
 }
 
 int Length(std::string_view text) {

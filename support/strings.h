@@ -4,6 +4,7 @@
 #define PIPELOOM_SUPPORT_STRINGS_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -24,7 +25,8 @@ std::string Number(double value);
 // "27.3%" for 0.2727.
 std::string Percent(double share);
 // "27 -> 30 (+11.1%)", or "27 (same)".
-std::string Trend(double was, double now);
+std::string Trend(double was, double now,
+                  const std::function<std::string(double)>& text = Number);
 
 // The number of characters in UTF-8 `text`.
 int Length(std::string_view text);

@@ -5,15 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
-#include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "examples/train_gpt/meters.h"
 #include "examples/train_gpt/model.h"
 #include "examples/train_gpt/progress.h"
-#include "pipeloom/executor/tape.h"
+#include "pipeloom/executor/profile_layers.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/layers_io.h"
@@ -23,53 +22,9 @@ namespace gpt {
 namespace {
 
 constexpr int kRepeats = 9;
-constexpr double kMebibyte = 1 << 20;
 
 // A figure for each of F, I and W.
 using Phases = std::array<double, 3>;
-
-// Runs one layer on one microbatch.
-class Probe {
- public:
-  Probe(const Job& job, int layer, const pipeloom::Batch& batch,
-        c10::Device device)
-      : segment_(job.flags.model, {.begin = layer, .end = layer + 1}, device),
-        input_(batch.inputs[0]) {
-    const at::Tensor activation =
-        at::randn({input_.size(0), input_.size(1), job.flags.model.width},
-                  segment_.parameters()[0].value.options());
-    if (layer > 0) input_ = activation;
-    gradient_ = activation;
-    if (layer == job.flags.model.num_layers() - 1) {
-      targets_ = batch.targets[0];
-      gradient_ = at::ones({}, activation.options());
-    }
-  }
-
-  // Returns by how much each phase changes what `read` gives.
-  Phases Run(const std::function<double()>& read) const {
-    const double start = read();
-    pipeloom::Tape tape;
-    {
-      const at::Tensor output = segment_.Forward(tape.Watch(input_.clone()));
-      tape.SetOutputs(
-          {targets_.defined() ? SummedLoss(output, targets_) : output});
-    }
-    const double forward = read();
-    tape.BackwardInput({gradient_.clone()});
-    const double input = read();
-    tape.BackwardWeight();
-    return {forward - start, input - forward, read() - input};
-  }
-
-  double input_mebibytes() const { return input_.nbytes() / kMebibyte; }
-
- private:
-  Segment segment_;
-  at::Tensor input_;
-  at::Tensor targets_;
-  at::Tensor gradient_;
-};
 
 double Sum(const Phases& phases) { return phases[0] + phases[1] + phases[2]; }
 
@@ -120,66 +75,54 @@ void FitToStages(const pipeloom::LayerSplit& split,
   own[2] *= backward;
 }
 
-pipeloom::LayerCosts MeasureLayers(const Job& job,
-                                   const pipeloom::Costs& measured,
-                                   c10::Device device) {
-  const int layers = job.flags.model.num_layers();
-  const pipeloom::Batch batch = job.corpus.Validation(
-      job.rows / job.flags.data_parallel / job.schedule.num_microbatches,
-      device);
-  const Probe probes[] = {Probe(job, 0, batch, device),
-                          Probe(job, 1, batch, device),
-                          Probe(job, layers - 1, batch, device)};
-  // The kinds take turns, as they do in a step, so none has the caches to
-  // itself.
-  std::vector<Phases> times[3];
-  for (int repeat = 0; repeat < kRepeats; ++repeat) {
-    for (int kind = 0; kind < 3; ++kind) {
-      times[kind].push_back(
-          probes[kind].Run([&] { return SynchronizedTime(device); }));
-    }
-  }
-  Phases memory[3];
-  for (int kind = 0; kind < 3; ++kind) {
-    const MemoryMeter meter;
-    memory[kind] = probes[kind].Run([&] { return meter.bytes() / kMebibyte; });
-  }
+// Repeats the second of three entries, to give one for each layer.
+void Stretch(pipeloom::PerStage& cost, int layers) {
+  if (cost.uniform()) return;
+  std::vector<double> values(layers, cost[1]);
+  values.front() = cost[0];
+  values.back() = cost[2];
+  cost = std::move(values);
+}
 
-  const auto kind_of = [&](int layer) {
-    return layer == 0 ? 0 : layer < layers - 1 ? 1 : 2;
-  };
-  std::vector<Phases> medians(layers);
-  for (int layer = 0; layer < layers; ++layer) {
-    std::vector<Phases>& samples = times[kind_of(layer)];
-    for (int phase = 0; phase < 3; ++phase) {
-      std::ranges::sort(samples, {}, [&](const Phases& t) { return t[phase]; });
-      medians[layer][phase] = samples[kRepeats / 2][phase];
-    }
-  }
-  FitToStages(job.split, measured, medians);
+absl::StatusOr<pipeloom::LayerCosts> MeasureLayers(
+    const Job& job, const pipeloom::Costs& measured, c10::Device device) {
+  using pipeloom::Costs;
+  const int count = job.flags.model.num_layers();
+  const Segment kinds[] = {{job.flags.model, {0, 1}, device},
+                           {job.flags.model, {1, 2}, device},
+                           {job.flags.model, {count - 1, count}, device}};
+  PIPELOOM_ASSIGN_OR_RETURN(
+      pipeloom::LayerCosts layers,
+      pipeloom::ProfileLayers(
+          {kinds[0].AsStage(0), kinds[1].AsStage(1), kinds[2].AsStage(2)},
+          job.corpus.Validation(job.rows / job.flags.data_parallel /
+                                    job.schedule.num_microbatches,
+                                device),
+          SummedLoss, {.device = device, .repeats = kRepeats}));
+  layers.num_layers = count;
+  layers.kinds = "E" + std::string(count - 2, 't') + "L";
+  Stretch(layers.memory_checkpoint, count);
+  Stretch(layers.memory_shared, count);
+  Costs& costs = layers.costs;
+  for (const pipeloom::CostField& field : pipeloom::kCostFields)
+    Stretch(costs.*field.member, count);
 
-  const auto per_layer = [&](const std::function<double(int layer)>& figure) {
-    std::vector<double> values(layers);
-    for (int layer = 0; layer < layers; ++layer) values[layer] = figure(layer);
-    return values;
-  };
-  const auto time = [&](int phase) {
-    return per_layer([&](int layer) { return medians[layer][phase]; });
-  };
-  const auto held = [&](int phase) {
-    return per_layer([&](int layer) { return memory[kind_of(layer)][phase]; });
-  };
-  return {.num_layers = layers,
-          .costs = {.forward = time(0),
-                    .backward_input = time(1),
-                    .backward_weight = time(2),
-                    .comm = measured.comm,
-                    .memory_forward = held(0),
-                    .memory_input = held(1),
-                    .memory_weight = held(2)},
-          .memory_checkpoint = per_layer([&](int layer) {
-            return probes[kind_of(layer)].input_mebibytes();
-          })};
+  std::vector<Phases> times(count);
+  for (int i = 0; i < count; ++i)
+    times[i] = {costs.forward[i], costs.backward_input[i],
+                costs.backward_weight[i]};
+  FitToStages(job.split, measured, times);
+  costs.forward = costs.backward_input = costs.backward_weight = 0.0;
+  costs.optimizer_state = 0.0;
+  for (int i = 0; i < count; ++i) {
+    costs.forward.Append(times[i][0]);
+    costs.backward_input.Append(times[i][1]);
+    costs.backward_weight.Append(times[i][2]);
+    // AdamW's two running means.
+    costs.optimizer_state.Append(2 * costs.weights[i]);
+  }
+  costs.comm = measured.comm;
+  return layers;
 }
 
 }  // namespace
@@ -197,11 +140,12 @@ absl::Status WriteProfile(const Job& job, const pipeloom::Costs& measured,
   const std::string layers = PerLayerPath(stages);
   const std::string costs = pipeloom::SerializeCosts(measured);
   if (layers.empty()) return pipeloom::WriteFile(stages, costs);
+  PIPELOOM_ASSIGN_OR_RETURN(const pipeloom::LayerCosts of_layers,
+                            MeasureLayers(job, measured, device));
   PIPELOOM_RETURN_IF_ERROR(pipeloom::WriteFiles(
       {pipeloom::FileOfBytes(stages, costs),
        pipeloom::FileOfBytes(layers,
-                             pipeloom::SerializeLayerCosts(
-                                 MeasureLayers(job, measured, device)))}));
+                             pipeloom::SerializeLayerCosts(of_layers))}));
   Print(absl::StrCat("wrote ", stages, ", for pipeloom simulate --costs\n",
                      "wrote ", layers, ", for pipeloom tune --layers"));
   return absl::OkStatus();

@@ -208,9 +208,12 @@ absl::Status Executor::State::SwitchPlans() {
         const Costs costs,
         meter->Pool(schedule.num_stages(), options, streams));
     meter.reset();
+    // The sizes keep the new Plan within the buffers that were counted on.
+    Costs sized = costs;
+    sized.boundary = options.costs.boundary;
     absl::StatusOr<Plan> plan =
         internal::MakePlan(schedule, options, agreement,
-                           {.costs = costs,
+                           {.costs = sized,
                             .send_shapes = main.steady.sends_shapes,
                             .max_buffers = max_buffers});
     // Only the trainer's own costs may have found an order within the cap.

@@ -9,6 +9,7 @@
 #include "ir/src/verify/dependency_graph.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
+#include "support/strings.h"
 
 namespace pipeloom {
 namespace {
@@ -90,7 +91,9 @@ class Clockwork {
     double start = clocks_[rank];
     index_.stages().ForEachInput(action, [&](const Message& input) {
       if (index_.schedule().placement[input.source] != rank)
-        start = std::max(start, Departure(input).value_or(0) + costs_.comm);
+        start = std::max(start,
+                         Departure(input).value_or(0) +
+                             costs_.Delay(input, index_.schedule().placement));
     });
     clocks_[rank] = start + costs_.Duration(action);
     times_[node] = {start, clocks_[rank]};
@@ -115,23 +118,114 @@ class Clockwork {
   std::vector<double> clocks_;
 };
 
+// What a row holds at its peak. `rest` is what MemoryAtRest() gives.
+std::pair<double, MemoryParts> PeakOfRow(const std::vector<Action>& row,
+                                         const Costs& costs,
+                                         const MemoryParts& rest) {
+  const double resident = rest.resident();
+  double level = resident, for_weight = 0, peak = resident;
+  MemoryParts parts = rest;
+  parts.transient = 0;
+  const auto reach = [&](double top, double held, double waiting) {
+    if (top <= peak) return;
+    peak = top;
+    parts.for_weight = waiting;
+    parts.activations = std::max(0.0, held - resident - waiting);
+    parts.transient = top - held;
+  };
+  for (const Action& action : row) {
+    if (!IsCompute(action.kind)) continue;
+    ForEachPart(action, [&](const Action& part) {
+      const double before = level, waited = for_weight;
+      const double top = ApplyMemory(part, costs, level);
+      const double kept =
+          costs.memory_forward[part.stage] + costs.memory_input[part.stage];
+      if (part.kind == ActionKind::kBackwardInput) for_weight += kept;
+      if (part.kind == ActionKind::kBackwardWeight) for_weight -= kept;
+      reach(top, std::max(before, level), level > before ? for_weight : waited);
+    });
+  }
+  reach(level + rest.transient, level, 0);
+  return {peak, parts};
+}
+
+// The messages that a rank must hold at once, when each is received as soon as
+// it is made.
+int BuffersOfRank(const Schedule& schedule, const ActionIndex& index,
+                  const Clockwork& clockwork, int rank) {
+  const std::vector<Action>& row = schedule.rows[rank];
+  const auto is_remote = [&](const Message& message) {
+    return schedule.placement[message.source] !=
+           schedule.placement[message.destination];
+  };
+  std::vector<double> arrivals;
+  for (const Action& action : row) {
+    index.stages().ForEachInput(action, [&](const Message& input) {
+      if (is_remote(input))
+        arrivals.push_back(clockwork.Departure(input).value_or(0));
+    });
+  }
+  std::ranges::sort(arrivals);
+  int most = 0, used = 0, by_own_order = 0;
+  const auto waiting = [&](double time) {
+    return static_cast<int>(std::ranges::upper_bound(arrivals, time) -
+                            arrivals.begin()) -
+           used;
+  };
+  for (int i = 0; i < row.size(); ++i) {
+    by_own_order += IsRecv(row[i].kind) - IsSend(row[i].kind);
+    if (IsCompute(row[i].kind)) {
+      const Interval& time = clockwork.time(index.node({rank, i}));
+      int inputs = 0, outputs = 0;
+      index.stages().ForEachInput(
+          row[i], [&](const Message& each) { inputs += is_remote(each); });
+      index.stages().ForEachOutput(
+          row[i], [&](const Message& each) { outputs += is_remote(each); });
+      most = std::max(most, waiting(time.start));
+      used += inputs;
+      most = std::max(most, waiting(time.end) + outputs);
+      by_own_order += outputs - inputs;
+    }
+    if (IsMessage(row[i].kind))
+      most = std::max(most, by_own_order + IsSend(row[i].kind));
+  }
+  return most;
+}
+
+std::vector<int> CapsOf(const OrderedCompute& compute) {
+  const Schedule& schedule = compute.index.schedule();
+  const Costs usual;
+  Clockwork clockwork(compute.index, usual, nullptr);
+  clockwork.Run(compute.order);
+  std::vector<int> caps(schedule.num_ranks());
+  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
+    const int needed = BuffersOfRank(schedule, compute.index, clockwork, rank);
+    caps[rank] = kLeastBuffers + std::max(0, needed - 2);
+  }
+  return caps;
+}
+
 }  // namespace
 
-double ApplyMemory(const Action& action, const Costs& costs, double& level) {
-  double peak = level;
-  ForEachPart(action, [&](const Action& part) {
-    const auto change = [&](const PerStage& amount) {
-      level += amount[part.stage];
-      peak = std::max(peak, level);
-    };
-    const bool both = part.kind == ActionKind::kBackward;
-    if (part.kind == ActionKind::kForward) change(costs.memory_forward);
-    if (both || part.kind == ActionKind::kBackwardInput)
-      change(costs.memory_input);
-    if (both || part.kind == ActionKind::kBackwardWeight)
-      change(costs.memory_weight);
+absl::StatusOr<std::vector<int>> BufferCaps(const Schedule& schedule) {
+  PIPELOOM_ASSIGN_OR_RETURN(const OrderedCompute compute,
+                            OrderCompute(schedule));
+  return CapsOf(compute);
+}
+
+std::string TimeText(const Figures& figures, double time) {
+  return Number(time) + (figures.has_units ? " ms" : "");
+}
+
+std::string StepTrend(const Figures& was, const Figures& now) {
+  return Trend(was.step, now.step,
+               [&](double time) { return TimeText(now, time); });
+}
+
+std::string MemoryTrend(const Figures& was, const Figures& now) {
+  return Trend(was.most_memory(), now.most_memory(), [&](double memory) {
+    return MemoryText(memory, now.has_units);
   });
-  return peak;
 }
 
 absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs,
@@ -142,11 +236,23 @@ absl::StatusOr<Timeline> Simulate(const Schedule& schedule, const Costs& costs,
 }
 
 absl::StatusOr<Simulation> RunSimulation(const Schedule& schedule,
-                                         const Costs& costs, Queues queues,
+                                         const Costs& given, Queues queues,
                                          bool trace) {
   PIPELOOM_ASSIGN_OR_RETURN(OrderedCompute compute, OrderCompute(schedule));
-  PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
+  PIPELOOM_RETURN_IF_ERROR(CheckCosts(given, schedule.num_stages()));
+  const std::vector<int>& placement = schedule.placement;
+  const Costs costs =
+      WithMessageOverhead(given, placement, compute.index.stages());
+  const bool trains = HasBackward(schedule);
+  const std::vector<MemoryParts> at_rest = MemoryAtRest(
+      costs, placement, compute.index.stages(),
+      costs.boundary.is_zero() ? std::vector<int>(schedule.num_ranks())
+                               : CapsOf(compute),
+      trains);
+  const std::vector<double> updates =
+      OptimizerSteps(trains ? costs : Costs(), placement, schedule.num_ranks());
   Timeline timeline;
+  timeline.has_units = costs.has_units;
   for (const std::vector<Action>& row : schedule.rows)
     timeline.rows.emplace_back(row.size());
   std::optional<DependencyGraph> graph;
@@ -160,14 +266,19 @@ absl::StatusOr<Simulation> RunSimulation(const Schedule& schedule,
 
   double busiest = 0;
   for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
-    double first = -1, last = 0, busy = 0, level = 0, peak = 0;
+    double first = -1, last = 0, busy = 0;
     for (int i = 0; i < schedule.rows[rank].size(); ++i) {
       const Action& action = schedule.rows[rank][i];
       Interval& interval = timeline.rows[rank][i];
       if (IsMessage(action.kind)) {
         const double ready =
             clockwork.Departure(action.message()).value_or(last);
-        interval = {ready, ready + costs.comm};
+        const Message message = action.message();
+        const bool is_known =
+            std::min(message.source, message.destination) >= 0 &&
+            std::max(message.source, message.destination) < placement.size();
+        interval = {ready,
+                    ready + (is_known ? costs.Delay(message, placement) : 0)};
       } else if (!IsCompute(action.kind)) {
         interval = {last, last};
       } else {
@@ -175,14 +286,18 @@ absl::StatusOr<Simulation> RunSimulation(const Schedule& schedule,
         if (first < 0) first = interval.start;
         last = interval.end;
         busy += costs.Duration(action);
-        peak = std::max(peak, ApplyMemory(action, costs, level));
       }
     }
     timeline.step = std::max(timeline.step, last);
-    timeline.span = std::max(timeline.span, last - first);
+    timeline.span = std::max(timeline.span, last - first + updates[rank]);
+    timeline.optimizer_step = std::max(timeline.optimizer_step, updates[rank]);
+    const auto [peak, parts] =
+        PeakOfRow(schedule.rows[rank], costs, at_rest[rank]);
     timeline.peak_memory.push_back(peak);
-    busiest = std::max(busiest, busy);
+    timeline.parts.push_back(parts);
+    busiest = std::max(busiest, busy + updates[rank]);
   }
+  timeline.step += timeline.optimizer_step;
   if (timeline.step > 0)
     timeline.bubble = std::max(0.0, 1 - busiest / timeline.step);
   return Simulation{std::move(compute.index), std::move(timeline),

@@ -1,6 +1,7 @@
 #include "pipeloom/lowering/lower.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <optional>
 #include <set>
@@ -102,7 +103,8 @@ absl::StatusOr<std::vector<Collective>> ListCollectives(
 // Gives a valid schedule all its messages, within the cap on buffers.
 absl::StatusOr<internal::Placement> Place(const Schedule& schedule,
                                           bool has_messages,
-                                          const LowerOptions& options) {
+                                          const LowerOptions& options,
+                                          const std::vector<int>& caps) {
   PIPELOOM_ASSIGN_OR_RETURN(
       internal::Timing timing,
       has_messages
@@ -111,17 +113,26 @@ absl::StatusOr<internal::Placement> Place(const Schedule& schedule,
   internal::Placement placement = {
       has_messages ? schedule : internal::PlaceMessagesAt(schedule, timing),
       std::move(timing)};
-  if (!options.max_buffers) return placement;
-  const int cap = *options.max_buffers;
-  if (!has_messages && internal::LeastBuffers(placement.schedule) > cap) {
+  if (caps.empty()) return placement;
+  if (!has_messages && !internal::CheckBuffers(placement.schedule, caps).ok()) {
     PIPELOOM_ASSIGN_OR_RETURN(
-        placement, internal::PlaceWithin(schedule, options.costs, cap));
+        placement, internal::PlaceWithin(schedule, options.costs, caps));
   }
-  const int least = internal::LeastBuffers(placement.schedule);
-  if (least <= cap) return placement;
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "a rank may hold %d message buffers, and the schedule needs %d", cap,
-      least));
+  PIPELOOM_RETURN_IF_ERROR(internal::CheckBuffers(placement.schedule, caps));
+  return placement;
+}
+
+// For each rank, or empty if there is none.
+absl::StatusOr<std::vector<int>> CapsToKeep(const Schedule& schedule,
+                                            const LowerOptions& options) {
+  const int most =
+      options.max_buffers.value_or(std::numeric_limits<int>::max());
+  if (options.costs.boundary.is_zero())
+    return std::vector<int>(options.max_buffers ? schedule.num_ranks() : 0,
+                            most);
+  PIPELOOM_ASSIGN_OR_RETURN(std::vector<int> caps, BufferCaps(schedule));
+  for (int& cap : caps) cap = std::min(cap, most);
+  return caps;
 }
 
 void MoveReductionsLast(Schedule& schedule) {
@@ -151,9 +162,11 @@ absl::StatusOr<Plan> Lower(const Schedule& schedule,
   // Predicting the times verifies the compute, which may be all there is.
   const bool compute_only = HoldsOnlyCompute(schedule);
   if (!compute_only) PIPELOOM_RETURN_IF_ERROR(VerifyInput(schedule));
+  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<int> caps,
+                            CapsToKeep(schedule, options));
   PIPELOOM_ASSIGN_OR_RETURN(
       internal::Placement placed,
-      Place(schedule, !compute_only && HasMessages(schedule), options));
+      Place(schedule, !compute_only && HasMessages(schedule), options, caps));
   PIPELOOM_ASSIGN_OR_RETURN(std::vector<Collective> collectives,
                             ListCollectives(schedule, options.collectives));
   if (options.collectives.data_parallel) {
@@ -163,9 +176,9 @@ absl::StatusOr<Plan> Lower(const Schedule& schedule,
   if (options.fence == Fence::kReductions) MoveReductionsLast(placed.schedule);
 
   Plan plan = internal::AssignStreams(placed.schedule, placed.timing,
-                                      std::move(collectives), options);
+                                      std::move(collectives), options, caps);
   if (const absl::Status status =
-          CheckPlan(plan, {options.max_buffers, options.paired_groups});
+          CheckPlan(plan, {options.max_buffers, options.paired_groups, caps});
       !status.ok()) {
     return absl::InternalError(
         absl::StrCat("lowering made a Plan that fails its check, which is a "

@@ -16,11 +16,9 @@
 #include <vector>
 
 #include "common.h"
+#include "costs.h"
 #include "ir/src/formats/action_text.h"
-#include "ir/src/formats/stated_costs.h"
-#include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/files.h"
-#include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/plan_io.h"
 #include "pipeloom/ir/report.h"
 #include "pipeloom/ir/schedule_io.h"
@@ -50,11 +48,6 @@ using Pair = std::pair<int, int>;
 // Ranks, microbatches and stages per rank.
 using Size = std::tuple<int, int, int>;
 
-template <typename Result>
-auto Get(Result&& result) {
-  return Unwrap(std::forward<Result>(result), "_schedule_error");
-}
-
 // For calls that may take long, or that call a generator written in Python.
 template <typename Body>
 auto Run(const Body& body) {
@@ -79,50 +72,6 @@ std::optional<T> If(bool known, T value) {
   return known ? std::optional(value) : std::nullopt;
 }
 std::optional<int> Index(int value) { return If(value != kNone, value); }
-
-formats::StatedCosts Stated(const py::dict& values) {
-  formats::StatedCosts stated;
-  for (const auto& [key, value] : values) {
-    stated.emplace(py::str(key),
-                   py::isinstance<py::list>(value)
-                       ? PerStage(value.cast<std::vector<double>>())
-                       : PerStage(value.cast<double>()));
-  }
-  return stated;
-}
-
-py::object ToPython(const PerStage& cost) {
-  return cost.uniform() ? py::cast(cost[0]) : py::cast(cost.values());
-}
-
-py::dict CostValues(const Costs& costs) {
-  py::dict values;
-  for (const auto& [key, field] : formats::kCostFields)
-    values[key] = ToPython(costs.*field);
-  values["comm"] = costs.comm;
-  return values;
-}
-
-void BindCosts(py::module_& module) {
-  py::class_<Costs>(module, "Costs")
-      .def(py::init([](const py::dict& values) {
-        return Get(formats::SettleCosts(Stated(values)));
-      }))
-      .def_static("read", [](String path) { return Get(ReadCosts(path)); })
-      .def("values", &CostValues);
-  py::class_<LayerCosts>(module, "LayerCosts")
-      .def(py::init([](const py::dict& values) {
-        return Get(formats::SettleLayerCosts(Stated(values)));
-      }))
-      .def_static("read", [](String path) { return Get(ReadLayerCosts(path)); })
-      .def("values", [](const LayerCosts& layers) {
-        py::dict values = CostValues(layers.costs);
-        if (layers.knows_checkpoints())
-          values["memory_checkpoint"] = ToPython(layers.memory_checkpoint);
-        values["layers"] = layers.num_layers;
-        return values;
-      });
-}
 
 void BindAction(py::module_& module) {
   const auto text = [](const Action& action) { return ToString(action); };
@@ -236,8 +185,16 @@ void BindSchedule(py::module_& module) {
                  row.append(py::make_tuple(interval.start, interval.end));
                rows.append(row);
              }
+             py::list parts;
+             for (const MemoryParts& rank : timeline.parts) {
+               py::dict named;
+               for (const MemoryPart& part : kMemoryParts)
+                 named[part.key] = rank.*part.member;
+               parts.append(named);
+             }
              return py::make_tuple(timeline.step, timeline.span,
-                                   timeline.bubble, timeline.peak_memory, rows);
+                                   timeline.bubble, timeline.peak_memory, rows,
+                                   parts);
            })
       .def("lower",
            [](const Schedule& s, const Costs& costs, String streams) {
@@ -351,7 +308,7 @@ void BindValidation(py::module_& module) {
                        const Costs& costs, std::optional<double> max_memory,
                        std::optional<double> max_bubble, int max_diagnostics,
                        const Schedule* baseline, double max_slowdown,
-                       double max_memory_growth) {
+                       double max_memory_growth, const LayeredModel* model) {
         ValidateOptions options = {
             Get(ParseQueues(queues)),
             pytorch ? Runtime::kPyTorch : Runtime::kPipeloom,
@@ -363,6 +320,7 @@ void BindValidation(py::module_& module) {
             std::nullopt,
             max_slowdown,
             max_memory_growth};
+        if (model != nullptr) options.model = *model;
         if (baseline != nullptr) {
           options.baseline = {
               baseline->name.empty() ? "the baseline" : baseline->name,
@@ -407,10 +365,10 @@ void BindValidation(py::module_& module) {
 }
 
 void BindRegistry(py::module_& module) {
-  module.def("generate", [](String name, const Size& size) {
-    return Run([&] {
-      return Registry::Global().Generate(name, Convert<ScheduleSize>(size));
-    });
+  module.def("generate", [](String name, const Size& size, int group) {
+    auto wanted = Convert<ScheduleSize>(size);
+    wanted.group = group;
+    return Run([&] { return Registry::Global().Generate(name, wanted); });
   });
   module.def("list_generators", [] {
     py::list list;
@@ -491,10 +449,12 @@ py::tuple TuneFromPython(const Size& size, const py::object& costs, bool span,
     split.append(py::make_tuple(range.begin, range.end, range.recompute));
   py::list named;
   for (const TuneResult::Named& n : result.named)
-    named.append(py::make_tuple(n.name, n.value, n.peak_memory, n.fits));
+    named.append(
+        py::make_tuple(n.name + (n.recomputes ? " with recomputation" : ""),
+                       n.value, n.peak_memory, n.fits));
   return py::make_tuple(std::move(result.schedule), result.value,
                         result.peak_memory, result.lower_bound, result.costs,
-                        split, named, result.iterations);
+                        split, named, result.iterations, result.layout);
 }
 
 }  // namespace

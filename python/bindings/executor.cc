@@ -23,9 +23,11 @@
 #include "common.h"
 #include "interrupt.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/executor/memory_meter.h"
 #include "pipeloom/executor/observers/finite_check.h"
 #include "pipeloom/executor/observers/profiler.h"
 #include "pipeloom/executor/observers/tracer.h"
+#include "pipeloom/executor/profile_layers.h"
 #include "pipeloom/executor/transport_registry.h"
 #include "pipeloom/executor/transports/c10d.h"
 #include "pipeloom/executor/transports/gloo.h"
@@ -497,6 +499,31 @@ void BindObserver(py::module_& module, const char* name, Convert convert) {
            });
 }
 
+// `make_optimizer` takes weights and returns a step. The loss takes the
+// outputs.
+LayerCosts ProfileFromPython(const py::list& layers, const py::list& inputs,
+                             py::object loss, c10::Device device,
+                             py::object make_optimizer, bool sum_in_float32,
+                             int repeats) {
+  std::vector<Stage> stages;
+  for (const py::handle layer : layers)
+    stages.push_back(MakeStage(layer.cast<py::dict>()));
+  LayerProfileOptions options = {device, nullptr, sum_in_float32, repeats};
+  if (!make_optimizer.is_none()) {
+    options.make_optimizer =
+        [make = Share(std::move(make_optimizer))](const Tensors& weights) {
+          return InPython([&] { return Procedure((*make)(ToList(weights))); });
+        };
+  }
+  const auto call_loss = [loss = Share(std::move(loss))](const Tensors& outputs,
+                                                         const Tensors&) {
+    return InPython([&] { return ToTensor((*loss)(ToList(outputs))); });
+  };
+  const Batch example = {ToTensors(inputs)};
+  return Get(WithoutGil(
+      [&] { return ProfileLayers(stages, example, call_loss, options); }));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_executor, module) {
@@ -504,6 +531,11 @@ PYBIND11_MODULE(_executor, module) {
   py::module_::import("pipeloom._core");
 
   module.def("stop_gloo_preempting", &StopGlooPreempting);
+  module.def("profile_layers", &ProfileFromPython);
+  py::class_<MemoryMeter>(module, "MemoryMeter")
+      .def(py::init<c10::Device>())
+      .def("peak", &MemoryMeter::peak)
+      .def("reset_peak", &MemoryMeter::ResetPeak);
   BindContext(module);
   BindLeaf(module);
   module.attr("COUNT") = kCount;

@@ -17,10 +17,12 @@ from pipeloom.analysis import (
     explain,
     repair,
     simulate,
+    stage_costs,
     validate,
 )
 from pipeloom.costs import Costs, LayerCosts
 from pipeloom.errors import Error, ExecutorError, ScheduleError
+from pipeloom.layers import Estimate, estimate
 from pipeloom.registry import Generator, generate, generators, load, register
 from pipeloom.schedule import Plan, Schedule, Timeline
 from pipeloom.tuning import LayerRange, TuneResult, tune
@@ -33,6 +35,7 @@ __all__ = [
     "Diagnostic",
     "Diff",
     "Error",
+    "Estimate",
     "ExecutorError",
     "Explanation",
     "Generator",
@@ -46,6 +49,7 @@ __all__ = [
     "Timeline",
     "TuneResult",
     "diff",
+    "estimate",
     "explain",
     "generate",
     "generators",
@@ -53,6 +57,7 @@ __all__ = [
     "register",
     "repair",
     "simulate",
+    "stage_costs",
     "tune",
     "validate",
 ]
@@ -61,6 +66,7 @@ _MODULE_OF = {
     "Batch": "executor",
     "Executor": "executor",
     "HookEvent": "executor",
+    "MemoryMeter": "executor",
     "Profiler": "executor",
     "ShardGroup": "executor",
     "Stage": "executor",
@@ -68,6 +74,7 @@ _MODULE_OF = {
     "Tracer": "executor",
     "Whole": "executor",
     "add_loss": "executor",
+    "profile_layers": "executor",
     "report": "executor",
     "stage_context": "executor",
     "stop_gloo_preempting": "executor",
@@ -83,6 +90,7 @@ if TYPE_CHECKING:
     from pipeloom.executor import Batch as Batch
     from pipeloom.executor import Executor as Executor
     from pipeloom.executor import HookEvent as HookEvent
+    from pipeloom.executor import MemoryMeter as MemoryMeter
     from pipeloom.executor import Profiler as Profiler
     from pipeloom.executor import ShardGroup as ShardGroup
     from pipeloom.executor import Stage as Stage
@@ -90,6 +98,7 @@ if TYPE_CHECKING:
     from pipeloom.executor import Tracer as Tracer
     from pipeloom.executor import Whole as Whole
     from pipeloom.executor import add_loss as add_loss
+    from pipeloom.executor import profile_layers as profile_layers
     from pipeloom.executor import report as report
     from pipeloom.executor import stage_context as stage_context
     from pipeloom.executor import stop_gloo_preempting as stop_gloo_preempting

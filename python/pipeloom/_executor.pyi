@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import torch
 
-from pipeloom._core import Costs, Plan, Schedule
+from pipeloom._core import Costs, LayerCosts, Plan, Schedule
 
 _Tensors = list[torch.Tensor | None]
 
@@ -18,6 +18,21 @@ def loss_weight() -> float: ...
 def batch() -> tuple[_Tensors, dict[str, torch.Tensor]]: ...
 def add_loss(loss: torch.Tensor, reduction: int, /) -> None: ...
 def report(name: str, value: torch.Tensor, is_mean: bool, /) -> None: ...
+def profile_layers(
+    layers: list[dict[str, Any]],
+    inputs: _Tensors,
+    loss: Callable[[_Tensors], torch.Tensor],
+    device: torch.device,
+    make_optimizer: Callable[[list[torch.Tensor]], Callable[[], object]] | None,
+    sum_in_float32: bool,
+    repeats: int,
+    /,
+) -> LayerCosts: ...
+
+class MemoryMeter:
+    def __init__(self, device: torch.device, /) -> None: ...
+    def peak(self) -> int: ...
+    def reset_peak(self) -> None: ...
 
 class Role(enum.Enum):
     WEIGHT = ...

@@ -6,13 +6,14 @@ import json
 import os
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack, get_args
+from typing import Any, Literal, NamedTuple, Unpack, get_args
 
 from pipeloom import _core
 from pipeloom._core import Action
 from pipeloom.arguments import check_types, typed
-from pipeloom.costs import CostsLike, native_costs
+from pipeloom.costs import Costs, CostsLike, memory_limit, native_costs, native_layers
 from pipeloom.errors import ScheduleError
+from pipeloom.layers import ModelOptions, native_model
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan, Queues, Schedule, Timeline, html_frame, selection
 
@@ -68,7 +69,7 @@ class Report:
         return self.format().rstrip()
 
 
-class ValidateOptions(TypedDict, total=False):
+class ValidateOptions(ModelOptions, total=False):
     queues: Queues
     runtime: Literal["pipeloom", "pytorch"]
     # The size to expect.
@@ -76,7 +77,7 @@ class ValidateOptions(TypedDict, total=False):
     microbatches: int
     stages_per_rank: int
     # Budgets, and the costs under which they hold.
-    max_memory: float | None
+    max_memory: float | str | None
     max_bubble: float | None
     costs: CostsLike
     max_diagnostics: int
@@ -97,6 +98,8 @@ def validate(schedule: ScheduleLike | Plan, **options: Unpack[ValidateOptions]) 
     runtime = options.get("runtime", "pipeloom")
     if runtime not in ("pipeloom", "pytorch"):
         raise ScheduleError(f"unknown runtime {runtime!r}; choose from pipeloom, pytorch")
+    model, costs = native_model(options, options.get("costs")), native_costs(options.get("costs"))
+    units = costs if model is None else native_layers(options.get("layers"))
     parsed = _core.ValidateOptions(
         options.get("queues", "rank"),
         runtime == "pytorch",
@@ -105,13 +108,14 @@ def validate(schedule: ScheduleLike | Plan, **options: Unpack[ValidateOptions]) 
             options.get("microbatches", 0),
             options.get("stages_per_rank", 0),
         ),
-        native_costs(options.get("costs")),
-        options.get("max_memory"),
+        costs,
+        memory_limit(options.get("max_memory"), units),
         options.get("max_bubble"),
         options.get("max_diagnostics", 20),
         None if (baseline := options.get("baseline")) is None else load(baseline)._value,
         options.get("max_slowdown", 0),
         options.get("max_memory_growth", 0),
+        model,
     )
     if isinstance(schedule, Plan):
         return Report(_core.validate_plan(schedule._value, parsed))
@@ -122,8 +126,24 @@ def validate(schedule: ScheduleLike | Plan, **options: Unpack[ValidateOptions]) 
     return Report(_core.validate(load(schedule)._value, parsed))
 
 
-def simulate(schedule: ScheduleLike, costs: CostsLike = None) -> Timeline:
-    return load(schedule).simulate(costs)
+def stage_costs(schedule: ScheduleLike, **model: Unpack[ModelOptions]) -> Costs:
+    """The costs of the schedule's stages, made of `layers`, for wherever costs are taken."""
+    if unknown := model.keys() - ModelOptions.__annotations__:
+        raise TypeError(f"there is no argument named {', '.join(sorted(unknown))}")
+    check_types(model, ModelOptions.__annotations__, "stage_costs")
+    if (native := native_model(model, None)) is None:
+        raise ScheduleError("give the layers")
+    return Costs._from_native(native.stage_costs(load(schedule)._value))
+
+
+def simulate(
+    schedule: ScheduleLike, costs: CostsLike = None, **model: Unpack[ModelOptions]
+) -> Timeline:
+    """Takes the `costs` of stages, or else the arguments of `stage_costs`."""
+    loaded = load(schedule)
+    if model and costs is not None:
+        raise ScheduleError("give costs or layers, not both")
+    return loaded.simulate(stage_costs(loaded, **model) if model else costs)
 
 
 class Explanation:

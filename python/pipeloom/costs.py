@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pipeloom import _core
 from pipeloom.errors import ScheduleError
@@ -15,7 +15,7 @@ PerStage = float | Sequence[float]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Costs:
-    """Each value but `comm` is one number, or a list with one for each stage."""
+    """The keys of a costs file. A PerStage is one number, or a list with one for each stage."""
 
     forward: PerStage = 1.0
     backward_input: PerStage = 1.0
@@ -25,6 +25,26 @@ class Costs:
     # Left out, I frees nothing and W all. Given one, the other frees the rest.
     memory_input: PerStage | None = None
     memory_weight: PerStage | None = None
+    # Of the rest, what is left out is zero.
+    transient_forward: PerStage | None = None
+    transient_input: PerStage | None = None
+    transient_weight: PerStage | None = None
+    transient_backward: PerStage | None = None
+    weights: PerStage | None = None
+    gradients: PerStage | None = None
+    optimizer_state: PerStage | None = None
+    tied_copy: PerStage | None = None
+    optimizer_step: PerStage | None = None
+    transient_optimizer: PerStage | None = None
+    transient_optimizer_summed: PerStage | None = None
+    boundary: PerStage | None = None
+    bandwidth: float | None = None
+    comm_between_nodes: float | None = None
+    bandwidth_between_nodes: float | None = None
+    message_overhead: float | None = None
+    overlap: float | None = None
+    ranks_per_node: int | None = None
+    units: Literal["ms, bytes"] | None = None
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -53,6 +73,10 @@ class LayerCosts(Costs):
     memory_checkpoint: PerStage | None = None
     # The number of layers, needed only if no value is a list.
     layers: int | None = None
+    memory_shared: PerStage | None = None
+    memory_loss: float | None = None
+    # A layout's letter for each layer, such as "EttttL".
+    kinds: str | None = None
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -66,7 +90,9 @@ class LayerCosts(Costs):
 CostsLike = Costs | Mapping[str, Any] | Path | None
 
 
-def _numbers(key: str, value: Any) -> float | list[float]:
+def _numbers(key: str, value: Any) -> float | list[float] | str:
+    if key in ("units", "kinds"):
+        return str(value)
     plain = value.tolist() if hasattr(value, "tolist") else value
     try:
         return list(map(float, plain)) if isinstance(plain, list | tuple) else float(plain)
@@ -74,7 +100,7 @@ def _numbers(key: str, value: Any) -> float | list[float]:
         raise ScheduleError(f'"{key}" must be a number or a list of numbers: {value!r}') from None
 
 
-def stated(costs: Costs | Mapping[str, Any]) -> dict[str, float | list[float]]:
+def stated(costs: Costs | Mapping[str, Any]) -> dict[str, float | list[float] | str]:
     if not isinstance(costs, Costs | Mapping):
         raise TypeError(f"costs and layers take a Costs, a dict or a path, not {costs!r}")
     values = vars(costs) if isinstance(costs, Costs) else costs
@@ -85,3 +111,16 @@ def native_costs(costs: CostsLike) -> _core.Costs:
     if isinstance(costs, str | os.PathLike):
         return _core.Costs.read(os.fsencode(costs))
     return _core.Costs(stated(costs or {}))
+
+
+def native_layers(layers: CostsLike) -> _core.LayerCosts:
+    if isinstance(layers, str | os.PathLike):
+        return _core.LayerCosts.read(os.fsencode(layers))
+    return _core.LayerCosts(stated(layers or {}))
+
+
+def memory_limit(limit: float | str | None, costs: _core.Costs | _core.LayerCosts) -> float | None:
+    """With units it must be a size such as "80GB", and otherwise a number."""
+    if limit is None:
+        return None
+    return costs.limit(limit if isinstance(limit, str) else repr(float(limit)))

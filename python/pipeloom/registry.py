@@ -54,12 +54,19 @@ def _run(make: Callable[[], _core.Schedule]) -> Schedule:
 
 @typed
 def generate(
-    name: str, ranks: int, microbatches: int, stages_per_rank: int | None = None
+    name: str,
+    ranks: int,
+    microbatches: int,
+    stages_per_rank: int | None = None,
+    *,
+    group: int | None = None,
 ) -> Schedule:
-    """The default number of stages per rank is the generator's usual one."""
-    if stages_per_rank == 0:
-        raise ScheduleError("stages_per_rank must be at least 1")
-    return _run(lambda: _core.generate(name, (ranks, microbatches, stages_per_rank or 0)))
+    """By default the stages per rank, and an interleaved schedule's `group`, are the usual ones."""
+    for key, count in ("stages_per_rank", stages_per_rank), ("group", group):
+        if count == 0:
+            raise ScheduleError(f"{key} must be at least 1")
+    size = ranks, microbatches, stages_per_rank or 0
+    return _run(lambda: _core.generate(name, size, group or 0))
 
 
 def load(source: ScheduleLike) -> Schedule:

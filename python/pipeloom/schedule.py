@@ -68,6 +68,8 @@ class Timeline:
     peak_memory: list[float]
     # The start and end of each action of `Schedule.rows`.
     rows: list[list[tuple[float, float]]] = dataclasses.field(repr=False)
+    # What each rank holds at its peak: "weights", "activations", "buffers" and so on.
+    memory_parts: list[dict[str, float]] = dataclasses.field(repr=False)
 
 
 class Plan:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from pipeloom import _core
 from pipeloom.arguments import typed
-from pipeloom.costs import Costs, CostsLike, LayerCosts, native_costs, stated
+from pipeloom.costs import Costs, CostsLike, memory_limit, native_costs, native_layers
 from pipeloom.errors import ScheduleError
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Schedule
@@ -46,6 +45,8 @@ class TuneResult:
     # Fastest first.
     named: list[Candidate]
     iterations: int
+    # The split as Megatron takes it, if it could run it.
+    layout: str | None
 
     def _repr_svg_(self) -> str:
         return self.schedule.draw("svg", costs=self.costs)
@@ -60,7 +61,7 @@ def tune(
     costs: CostsLike = None,
     layers: CostsLike = None,
     start: ScheduleLike | None = None,
-    max_memory: float | None = None,
+    max_memory: float | str | None = None,
     objective: Literal["step", "span"] = "step",
     seconds: float | None = None,
     iterations: int | None = None,
@@ -74,7 +75,8 @@ def tune(
 
     The search ends after `seconds` or `iterations`, or after 10 seconds. With `iterations`
     alone, every process finds the same schedule. `on_progress` gets the seconds and iterations
-    so far, and the best value. Raises ScheduleError if nothing fits in `max_memory`.
+    so far, and the best value. Raises ScheduleError if nothing fits in `max_memory`, which
+    is a size such as "80GB" if the costs have units.
     """
     if costs is not None and layers is not None:
         raise ScheduleError("give costs or layers, not both")
@@ -94,13 +96,13 @@ def tune(
     for name, count in ("stages_per_rank", stages_per_rank), ("threads", threads):
         if count is not None and count < 1:
             raise ScheduleError(f"{name} must be at least 1, not {count}")
-    if isinstance(layers, str | os.PathLike):
-        layers = LayerCosts.load(layers)
-    schedule, value, peak, bound, stage_costs, split, named, done = _core.tune(
+    native = native_costs(costs) if layers is None else native_layers(layers)
+    limit = None if max_memory == math.inf else memory_limit(max_memory, native)
+    schedule, value, peak, bound, stage_costs, split, named, done, layout = _core.tune(
         (ranks or 0, microbatches or 0, stages_per_rank or 0),
-        native_costs(costs) if layers is None else _core.LayerCosts(stated(layers)),
+        native,
         objective == "span",
-        math.inf if max_memory is None else max_memory,
+        math.inf if limit is None else limit,
         seconds,
         iterations,
         seed,
@@ -117,4 +119,5 @@ def tune(
         [LayerRange(*fields) for fields in split],
         [Candidate(*fields) for fields in named],
         done,
+        layout,
     )

@@ -61,8 +61,9 @@ absl::StatusOr<std::vector<std::string>> ExpandSource(std::string_view source) {
       names.push_back(generator->name);
   }
   int64_t count = std::ssize(names);
-  for (const auto key : {&ScheduleSize::ranks, &ScheduleSize::microbatches,
-                         &ScheduleSize::stages_per_rank}) {
+  for (const auto key :
+       {&ScheduleSize::ranks, &ScheduleSize::microbatches,
+        &ScheduleSize::stages_per_rank, &ScheduleSize::group}) {
     if (high.*key < low.*key) return refuse(" has a range that falls");
     count *= int64_t{high.*key} - low.*key + 1;
     if (count > kMostSources)
@@ -74,8 +75,11 @@ absl::StatusOr<std::vector<std::string>> ExpandSource(std::string_view source) {
     for (int64_t p = low.ranks; p <= high.ranks; ++p) {
       for (int64_t m = low.microbatches; m <= high.microbatches; ++m) {
         for (int64_t v = low.stages_per_rank; v <= high.stages_per_rank; ++v) {
-          sources.push_back(absl::StrCat(each, ":p=", p, ",m=", m,
-                                         v == 0 ? "" : absl::StrCat(",v=", v)));
+          for (int64_t g = low.group; g <= high.group; ++g) {
+            sources.push_back(absl::StrCat(
+                each, ":p=", p, ",m=", m, v == 0 ? "" : absl::StrCat(",v=", v),
+                g == 0 ? "" : absl::StrCat(",g=", g)));
+          }
         }
       }
     }

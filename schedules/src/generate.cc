@@ -84,8 +84,10 @@ absl::StatusOr<ScheduleSize> ParseScheduleSize(std::string_view text) {
     if (key == "p") count = &size.ranks;
     if (key == "m") count = &size.microbatches;
     if (key == "v") count = &size.stages_per_rank;
+    if (key == "g") count = &size.group;
     if (count == nullptr) {
-      return error("expected p=RANKS, m=MICROBATCHES or v=STAGES_PER_RANK");
+      return error(
+          "expected p=RANKS, m=MICROBATCHES, v=STAGES_PER_RANK or g=GROUP");
     }
     if (*count != 0) return error("that key is given twice");
     if (!absl::SimpleAtoi(sides.second, count)) {

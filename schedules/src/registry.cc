@@ -103,12 +103,22 @@ absl::StatusOr<Schedule> Generate(const Generator& generator,
         absl::StrFormat("%s takes %s stages per rank, not v=%d", generator.name,
                         DescribeStages(range), size.stages_per_rank));
   }
+  if (size.group != 0 && !generator.takes_group) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        generator.name, " takes no g; the interleaved schedules do"));
+  }
+  if (size.group < 0 || size.group > size.microbatches) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "g, the microbatches in a group, must be from 1 to m=%d, not %d",
+        size.microbatches, size.group));
+  }
   PIPELOOM_ASSIGN_OR_RETURN(Schedule schedule, generator.generate(size));
   schedule.name =
       absl::StrCat(generator.name, ":p=", size.ranks, ",m=", size.microbatches);
   if (range.min != range.max) {
     absl::StrAppend(&schedule.name, ",v=", size.stages_per_rank);
   }
+  if (size.group != 0) absl::StrAppend(&schedule.name, ",g=", size.group);
   return schedule;
 }
 

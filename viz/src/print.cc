@@ -30,8 +30,8 @@ std::optional<ScheduleFormat> StoredForm(OutputFormat format) {
 }
 
 bool HasOwnTimes(const Costs& costs) {
-  return Costs{costs.forward, costs.backward_input, costs.backward_weight,
-               costs.comm} != Costs{};
+  return costs.has_units || Costs{costs.forward, costs.backward_input,
+                                  costs.backward_weight, costs.comm} != Costs{};
 }
 
 absl::StatusOr<std::string> Draw(const Schedule& schedule,

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "ir/src/formats/figures_json.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/viz/diff.h"
 #include "support/json.h"
@@ -19,7 +20,7 @@
 #include "viz/src/draw/html.h"
 #include "viz/src/draw/picture.h"
 #include "viz/src/draw/strings.h"
-#include "viz/src/figures_json.h"
+#include "viz/src/stage_share.h"
 
 namespace pipeloom {
 namespace {
@@ -116,11 +117,11 @@ std::vector<std::string> DescribeOutcome(const ScheduleDiff& diff) {
     const Figures& a = *diff.before.figures;
     const Figures& b = *diff.after.figures;
     const std::string was = Percent(a.bubble), now = Percent(b.bubble);
-    lines.push_back("step         " + Trend(a.step, b.step));
+    lines.push_back("step         " + StepTrend(a, b));
     lines.push_back("span         " + Trend(a.span, b.span));
     lines.push_back("bubble       " + was +
                     (was == now ? " (same)" : " -> " + now));
-    lines.push_back("peak memory  " + Trend(a.most_memory(), b.most_memory()));
+    lines.push_back("peak memory  " + MemoryTrend(a, b));
   }
   const bool both_dropped =
       diff.before.messages_dropped && diff.after.messages_dropped;
@@ -196,7 +197,7 @@ nlohmann::json ToJson(const DiffSide& side) {
                          {"valid", side.verdict.ok()}};
   for (const Skip& skip : schedule.skips)
     json["skips"].push_back({skip.source, skip.destination});
-  if (side.figures) json.update(viz::FiguresToJson(*side.figures));
+  if (side.figures) json.update(FiguresToJson(*side.figures));
   return json;
 }
 

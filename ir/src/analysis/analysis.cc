@@ -24,13 +24,16 @@ const Interval& TimeOf(const Times& times, ActionRef at) {
   return times[at.rank][at.index];
 }
 
-// Of the inputs that an action takes from other ranks, the last to leave.
+// Of the inputs that an action takes from other ranks, the last to arrive.
 struct LastInput {
+  double arrives() const { return leaves + cause.delay; }
+
   double leaves = -1;
   Cause cause;
 };
 
 LastInput FindLastInput(const ActionIndex& index, const Times& times,
+                        const Costs& costs,
                         const std::vector<Moment>& departures, ActionRef at) {
   LastInput last;
   index.stages().ForEachInput(
@@ -50,17 +53,18 @@ LastInput FindLastInput(const ActionIndex& index, const Times& times,
                       index.ref(moment.node), producer}};
           }
         }
+        found.cause.delay = costs.Delay(input, index.schedule().placement);
         // At a tie, a real input explains more than the order of messages.
-        if (found.leaves > last.leaves ||
-            (found.leaves == last.leaves && found.leaves >= 0 &&
-             found.cause.kind == Cause::Kind::kInput))
+        if (found.leaves >= 0 && (found.arrives() > last.arrives() ||
+                                  (found.arrives() == last.arrives() &&
+                                   found.cause.kind == Cause::Kind::kInput)))
           last = found;
       });
   return last;
 }
 
 Causes TraceCauses(const Schedule& schedule, const ActionIndex* index,
-                   const Times& times, double comm,
+                   const Times& times, const Costs& costs,
                    const std::vector<Moment>& departures) {
   Causes causes(schedule.num_ranks());
   for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
@@ -72,10 +76,10 @@ Causes TraceCauses(const Schedule& schedule, const ActionIndex* index,
       const LastInput last =
           index == nullptr
               ? LastInput()
-              : FindLastInput(*index, times, departures, {rank, i});
-      const bool late = last.leaves >= 0 &&
-                        (previous.rank == kNone ||
-                         last.leaves + comm > TimeOf(times, previous).end);
+              : FindLastInput(*index, times, costs, departures, {rank, i});
+      const bool late =
+          last.leaves >= 0 && (previous.rank == kNone ||
+                               last.arrives() > TimeOf(times, previous).end);
       causes[rank][i] =
           late ? last.cause
                : Cause{Cause::Kind::kRank, previous, last.cause.input};
@@ -114,7 +118,7 @@ bool HandsActivation(const Schedule& schedule, ActionRef producer,
 }
 
 void AccountForTime(const ActionIndex& index, const Analysis& analysis,
-                    double comm, int rank, RankAnalysis& account) {
+                    int rank, RankAnalysis& account) {
   const Schedule& schedule = index.schedule();
   const Times& times = analysis.timeline.rows;
   std::optional<double> clock;
@@ -129,7 +133,7 @@ void AccountForTime(const ActionIndex& index, const Analysis& analysis,
           std::clamp(TimeOf(times, cause.input).end, *clock, start);
       const double left = cause.kind == Cause::Kind::kInput
                               ? made
-                              : std::clamp(start - comm, made, start);
+                              : std::clamp(start - cause.delay, made, start);
       (HandsActivation(schedule, cause.input, {rank, i}, index.stages())
            ? account.activations
            : account.gradients) += made - *clock;
@@ -142,13 +146,18 @@ void AccountForTime(const ActionIndex& index, const Analysis& analysis,
   account.drain = analysis.timeline.step - clock.value_or(0);
 }
 
-void AccountForMemory(const ActionIndex& index, const Costs& costs, double peak,
-                      int rank, RankAnalysis& account) {
+void AccountForMemory(const ActionIndex& index, const Costs& costs,
+                      const Figures& figures, int rank, RankAnalysis& account) {
   const std::vector<Action>& row = index.schedule().rows[rank];
+  const double peak = figures.peak_memory[rank];
   if (peak <= 0) return;
-  double level = 0;
+  double level = figures.parts[rank].resident();
   int at = 0;
-  while (ApplyMemory(row[at], costs, level) < peak * (1 - kRounding)) ++at;
+  while (at < row.size() &&
+         (!IsCompute(row[at].kind) ||
+          ApplyMemory(row[at], costs, level) < peak * (1 - kRounding)))
+    ++at;
+  if (at == row.size()) return;
   account.peak = {rank, at};
   const int node = index.node(account.peak);
   for (int i = 0; i <= at; ++i) {
@@ -210,14 +219,13 @@ absl::StatusOr<Analysis> Analyze(const Schedule& schedule, const Costs& costs,
   Analysis analysis{.timeline = std::move(run.timeline)};
   const Times& times = analysis.timeline.rows;
   analysis.causes =
-      TraceCauses(schedule, &run.index, times, costs.comm, run.departures);
+      TraceCauses(schedule, &run.index, times, costs, run.departures);
   analysis.critical_path = FollowCauses(analysis, LastToEnd(schedule, times));
   analysis.ranks.resize(schedule.num_ranks());
   for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
     RankAnalysis& account = analysis.ranks[rank];
-    AccountForTime(run.index, analysis, costs.comm, rank, account);
-    AccountForMemory(run.index, costs, analysis.timeline.peak_memory[rank],
-                     rank, account);
+    AccountForTime(run.index, analysis, rank, account);
+    AccountForMemory(run.index, costs, analysis.timeline, rank, account);
   }
   return analysis;
 }
@@ -251,9 +259,10 @@ std::vector<Gap> LongestGaps(const Schedule& schedule, const Analysis& analysis,
   return gaps;
 }
 
-Causes FindCauses(const Schedule& schedule, const Times& times, double comm) {
+Causes FindCauses(const Schedule& schedule, const Times& times,
+                  const Costs& costs) {
   const std::optional<ActionIndex> index = TryIndex(schedule);
-  return TraceCauses(schedule, index ? &*index : nullptr, times, comm, {});
+  return TraceCauses(schedule, index ? &*index : nullptr, times, costs, {});
 }
 
 ActionRef LastToEnd(const Schedule& schedule, const Times& times) {

@@ -1,6 +1,7 @@
 #include "pipeloom/ir/costs_io.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -21,7 +22,8 @@ namespace {
 using Json = nlohmann::json;
 using formats::StatedCosts;
 
-constexpr int kCostsVersion = 1;
+constexpr int kCostsVersion = 2;
+constexpr char kUnits[] = "ms, bytes";
 
 // Memory must never fall below where it was before a stage's F. It may end
 // higher, if the file says so.
@@ -64,15 +66,24 @@ PerStage Rest(const PerStage& forward, const PerStage& other, int stages) {
 
 absl::Status SettleMemory(const StatedCosts& stated, const char* item,
                           int stages, Costs& costs) {
-  if (!stated.contains("memory_weight")) {
+  if (!stated.numbers.contains("memory_weight")) {
     costs.memory_weight =
         Rest(costs.memory_forward, costs.memory_input, stages);
-  } else if (!stated.contains("memory_input")) {
+  } else if (!stated.numbers.contains("memory_input")) {
     costs.memory_input =
         Rest(costs.memory_forward, costs.memory_weight, stages);
   }
-  for (int stage = 0; stage < stages; ++stage)
+  for (int stage = 0; stage < stages; ++stage) {
     PIPELOOM_RETURN_IF_ERROR(CheckMemory(costs, item, stage));
+    if (costs.tied_copy[stage] >
+        (1 + 1e-5) * (costs.weights[stage] + costs.gradients[stage] +
+                      costs.optimizer_state[stage])) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "\"tied_copy\" of %s %d is more than its weights, gradients and "
+          "optimiser state",
+          item, stage));
+    }
+  }
   return absl::OkStatus();
 }
 
@@ -81,23 +92,37 @@ absl::Status CheckCostKey(const std::string& key, bool by_layer) {
     return absl::InvalidArgumentError(
         "this file holds layer ranges, where costs per layer are needed");
   }
-  std::vector<std::string_view> known;
-  for (const auto& field : formats::kCostFields)
+  constexpr std::array<std::string_view, 5> kOfLayers = {
+      "layers", "memory_checkpoint", "memory_shared", "memory_loss", "kinds"};
+  std::vector<std::string_view> known = {"ranks_per_node", "units", "version"};
+  for (const auto& field : kCostFields) known.emplace_back(field.key);
+  for (const auto& field : formats::kCostNumbers)
     known.emplace_back(field.first);
-  known.insert(known.end(), {"comm", "version"});
-  if (by_layer) known.insert(known.end(), {"layers", "memory_checkpoint"});
-  return CheckKey(key, known);
+  if (by_layer) known.insert(known.end(), kOfLayers.begin(), kOfLayers.end());
+  absl::Status status = CheckKey(key, known);
+  if (status.ok() || std::ranges::count(kOfLayers, key) == 0) return status;
+  return absl::InvalidArgumentError(
+      absl::StrCat("unknown key ", Quoted(key),
+                   ": this file holds costs per layer, which --layers takes"));
 }
 
 absl::StatusOr<StatedCosts> ParseStated(std::string_view bytes, bool by_layer) {
   PIPELOOM_ASSIGN_OR_RETURN(const Json json, ParseJson(bytes));
   PIPELOOM_RETURN_IF_ERROR(CheckIsObject(json));
   PIPELOOM_RETURN_IF_ERROR(CheckVersion(json, kCostsVersion));
-  if (json.contains("stages"))
-    PIPELOOM_RETURN_IF_ERROR(CheckCostKey("stages", by_layer));
+  for (const char* telling : {"stages", "layers"}) {
+    if (json.contains(telling))
+      PIPELOOM_RETURN_IF_ERROR(CheckCostKey(telling, by_layer));
+  }
   StatedCosts stated;
   for (const auto& [key, value] : json.items()) {
     PIPELOOM_RETURN_IF_ERROR(CheckCostKey(key, by_layer));
+    if (formats::IsTextKey(key)) {
+      if (!value.is_string())
+        return absl::InvalidArgumentError(Quoted(key) + " must be a string");
+      stated.texts[key] = value.get<std::string>();
+      continue;
+    }
     std::vector<double> numbers;
     for (const Json& entry : value.is_array() ? value : Json::array({value})) {
       std::string what = Quoted(key);
@@ -107,8 +132,8 @@ absl::StatusOr<StatedCosts> ParseStated(std::string_view bytes, bool by_layer) {
       PIPELOOM_ASSIGN_OR_RETURN(numbers.emplace_back(),
                                 JsonNumber(entry, what));
     }
-    stated.emplace(key,
-                   value.is_array() ? PerStage(numbers) : PerStage(numbers[0]));
+    stated.numbers.emplace(
+        key, value.is_array() ? PerStage(numbers) : PerStage(numbers[0]));
   }
   return stated;
 }
@@ -117,46 +142,116 @@ absl::StatusOr<StatedCosts> ParseStated(std::string_view bytes, bool by_layer) {
 absl::StatusOr<LayerCosts> TakeStated(const StatedCosts& stated,
                                       bool by_layer) {
   LayerCosts layers;
-  for (const auto& [key, value] : stated) {
+  Costs& costs = layers.costs;
+  for (const auto& [key, text] : stated.texts) {
+    PIPELOOM_RETURN_IF_ERROR(CheckCostKey(key, by_layer));
+    if (key == "kinds") layers.kinds = text;
+    if (key == "units" && text != kUnits) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          R"("units" is %s; convert the values to "%s", or leave the key out)",
+          Quoted(text), kUnits));
+    }
+  }
+  // A part that a file with units leaves out is zero.
+  costs.has_units = stated.texts.contains("units");
+  for (const CostField& field : kCostFields) {
+    if (costs.has_units) costs.*field.member = 0.0;
+  }
+  for (const auto& [key, value] : stated.numbers) {
     PIPELOOM_RETURN_IF_ERROR(CheckCostKey(key, by_layer));
     if (value.values().empty())
       return absl::InvalidArgumentError(Quoted(key) + " is an empty list");
-    if (!value.uniform() && (key == "comm" || key == "layers"))
-      return absl::InvalidArgumentError(Quoted(key) +
-                                        " must be a number, but is a list");
-    if (key == "comm") layers.costs.comm = value[0];
-    if (key == "memory_checkpoint") layers.memory_checkpoint = value;
   }
-  const auto count = [&](const PerStage& value) {
+  auto left = stated.numbers;
+  const auto take = [&](const char* key, PerStage& value) {
+    const auto found = left.extract(key);
+    if (found.empty()) return;
+    value = found.mapped();
     if (layers.num_layers == 0 && !value.uniform())
       layers.num_layers = static_cast<int>(value.values().size());
   };
-  for (const auto& [key, field] : formats::kCostFields) {
-    if (stated.contains(key)) count(layers.costs.*field = stated.at(key));
+  for (const CostField& field : kCostFields)
+    take(field.key, costs.*field.member);
+  take("memory_checkpoint", layers.memory_checkpoint);
+  take("memory_shared", layers.memory_shared);
+  if (layers.num_layers == 0)
+    layers.num_layers = static_cast<int>(layers.kinds.size());
+  for (const auto& [key, value] : left) {
+    if (!value.uniform())
+      return absl::InvalidArgumentError(Quoted(key) +
+                                        " must be a number, but is a list");
+    for (const auto& [name, member] : formats::kCostNumbers) {
+      if (key == name) costs.*member = value[0];
+    }
+    if (key == "memory_loss") layers.memory_loss = value[0];
+    if (key == "ranks_per_node" || key == "layers") {
+      PIPELOOM_ASSIGN_OR_RETURN(
+          (key == "layers" ? layers.num_layers : costs.ranks_per_node),
+          WholeNumber(value[0], key, kMaxLayers));
+    }
   }
-  count(layers.memory_checkpoint);
   return layers;
 }
 
-Json CostToJson(const PerStage& cost) {
-  return cost.uniform() ? Json(cost[0]) : Json(cost.values());
-}
-
-Json CostsToJson(const Costs& costs) {
-  Json json = {{"comm", costs.comm}};
-  for (const auto& [key, field] : formats::kCostFields)
-    json[key] = CostToJson(costs.*field);
-  return json;
+// In the oldest version that has all its keys.
+std::string SerializeStated(const StatedCosts& stated) {
+  Json json = stated.texts;
+  bool is_old = stated.texts.empty();
+  for (const auto& [key, cost] : stated.numbers) {
+    json[key] = cost.uniform() ? Json(cost[0]) : Json(cost.values());
+    if (key == "layers" || key == "ranks_per_node")
+      json[key] = static_cast<int>(cost[0]);
+    is_old &= key == "comm" || key == "layers" || key == "memory_checkpoint" ||
+              std::ranges::any_of(kCostFields, [&](const auto& field) {
+                return field.version == 1 && key == field.key;
+              });
+  }
+  if (!is_old || json.contains("layers"))
+    json["version"] = is_old ? 1 : kCostsVersion;
+  return DumpJson(json);
 }
 
 }  // namespace
+
+bool formats::IsTextKey(const std::string& key) {
+  return key == "units" || key == "kinds";
+}
+
+StatedCosts formats::State(const Costs& costs) {
+  StatedCosts stated;
+  for (const CostField& field : kCostFields) {
+    if (field.version == 1 || !(costs.*field.member).is_zero())
+      stated.numbers.emplace(field.key, costs.*field.member);
+  }
+  for (const auto& [key, member] : kCostNumbers) {
+    if (member == &Costs::comm || costs.*member != 0)
+      stated.numbers.emplace(key, costs.*member);
+  }
+  if (costs.ranks_per_node != 0)
+    stated.numbers.emplace("ranks_per_node", costs.ranks_per_node);
+  if (costs.has_units) stated.texts["units"] = kUnits;
+  return stated;
+}
+
+StatedCosts formats::State(const LayerCosts& layers) {
+  StatedCosts stated = State(layers.costs);
+  stated.numbers.emplace("layers", layers.num_layers);
+  if (layers.knows_checkpoints())
+    stated.numbers.emplace("memory_checkpoint", layers.memory_checkpoint);
+  if (!layers.memory_shared.is_zero())
+    stated.numbers.emplace("memory_shared", layers.memory_shared);
+  if (layers.memory_loss != 0)
+    stated.numbers.emplace("memory_loss", layers.memory_loss);
+  if (!layers.kinds.empty()) stated.texts["kinds"] = layers.kinds;
+  return stated;
+}
 
 absl::StatusOr<Costs> formats::SettleCosts(const StatedCosts& stated) {
   PIPELOOM_ASSIGN_OR_RETURN(LayerCosts taken, TakeStated(stated, false));
   const int stages = std::max(taken.num_layers, 1);
   const char* first_list = nullptr;
-  for (const auto& [key, field] : kCostFields) {
-    const PerStage& cost = taken.costs.*field;
+  for (const auto& [key, member, measure, version] : kCostFields) {
+    const PerStage& cost = taken.costs.*member;
     if (cost.uniform()) continue;
     if (cost.values().size() != stages) {
       return absl::InvalidArgumentError(
@@ -173,11 +268,6 @@ absl::StatusOr<Costs> formats::SettleCosts(const StatedCosts& stated) {
 absl::StatusOr<LayerCosts> formats::SettleLayerCosts(
     const StatedCosts& stated) {
   PIPELOOM_ASSIGN_OR_RETURN(LayerCosts layers, TakeStated(stated, true));
-  if (stated.contains("layers")) {
-    PIPELOOM_ASSIGN_OR_RETURN(
-        layers.num_layers,
-        WholeNumber(stated.at("layers")[0], "layers", kMaxLayers));
-  }
   PIPELOOM_RETURN_IF_ERROR(CheckLayerCosts(layers));
   PIPELOOM_RETURN_IF_ERROR(
       SettleMemory(stated, "layer", layers.num_layers, layers.costs));
@@ -205,15 +295,11 @@ absl::StatusOr<LayerCosts> ReadLayerCosts(std::string_view path) {
 }
 
 std::string SerializeCosts(const Costs& costs) {
-  return DumpJson(CostsToJson(costs));
+  return SerializeStated(formats::State(costs));
 }
 
 std::string SerializeLayerCosts(const LayerCosts& layers) {
-  Json json = CostsToJson(layers.costs);
-  json.update({{"version", kCostsVersion}, {"layers", layers.num_layers}});
-  if (layers.knows_checkpoints())
-    json["memory_checkpoint"] = CostToJson(layers.memory_checkpoint);
-  return DumpJson(json);
+  return SerializeStated(formats::State(layers));
 }
 
 }  // namespace pipeloom

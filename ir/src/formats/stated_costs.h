@@ -1,4 +1,5 @@
-// Costs as a user states them, in a file or from Python.
+// The keys of a costs file, and costs as a user states them, there or from
+// Python.
 
 #ifndef PIPELOOM_IR_SRC_FORMATS_STATED_COSTS_H_
 #define PIPELOOM_IR_SRC_FORMATS_STATED_COSTS_H_
@@ -12,21 +13,30 @@
 
 namespace pipeloom::formats {
 
-inline constexpr std::pair<const char*, PerStage Costs::*> kCostFields[] = {
-    {"forward", &Costs::forward},
-    {"backward_input", &Costs::backward_input},
-    {"backward_weight", &Costs::backward_weight},
-    {"memory_forward", &Costs::memory_forward},
-    {"memory_input", &Costs::memory_input},
-    {"memory_weight", &Costs::memory_weight}};
+inline constexpr std::pair<const char*, double Costs::*> kCostNumbers[] = {
+    {"comm", &Costs::comm},
+    {"bandwidth", &Costs::bandwidth},
+    {"comm_between_nodes", &Costs::comm_between_nodes},
+    {"bandwidth_between_nodes", &Costs::bandwidth_between_nodes},
+    {"message_overhead", &Costs::message_overhead},
+    {"overlap", &Costs::overlap}};
 
 // Some keys of a costs file, with their values.
-using StatedCosts = std::map<std::string, PerStage>;
+struct StatedCosts {
+  std::map<std::string, PerStage> numbers;
+  std::map<std::string, std::string> texts;
+};
+
+bool IsTextKey(const std::string& key);
 
 // These fill in the defaults, and refuse what ParseCosts() and
 // ParseLayerCosts() do.
 absl::StatusOr<Costs> SettleCosts(const StatedCosts& stated);
 absl::StatusOr<LayerCosts> SettleLayerCosts(const StatedCosts& stated);
+
+// The reverse. It leaves out the keys of version 2 that are zero.
+StatedCosts State(const Costs& costs);
+StatedCosts State(const LayerCosts& layers);
 
 }  // namespace pipeloom::formats
 

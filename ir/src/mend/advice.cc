@@ -68,8 +68,9 @@ std::optional<Advice> TryProposals(const Schedule& compute, const Costs& costs,
 // to one of its ends, can shorten that path.
 class StepProposer {
  public:
-  StepProposer(const Schedule& compute, const Analysis& analysis, double comm)
-      : index_(compute), times_(analysis.timeline.rows), comm_(comm) {}
+  StepProposer(const Schedule& compute, const Analysis& analysis,
+               const Costs& costs)
+      : index_(compute), times_(analysis.timeline.rows), costs_(costs) {}
 
   void AddStretch(ActionRef first, ActionRef last, std::vector<Proposal>& all) {
     const int rank = first.rank;
@@ -136,18 +137,23 @@ class StepProposer {
     Needs needs;
     ForEachDataDependency(index_, index_.schedule().at(at), [&](int node) {
       const auto [rank, index] = index_.ref(node);
-      if (rank == at.rank) {
-        needs.after = std::max(needs.after, index + 1);
-      } else {
-        needs.ready = std::max(needs.ready, times_[rank][index].end + comm_);
-      }
+      if (rank == at.rank) needs.after = std::max(needs.after, index + 1);
     });
+    index_.stages().ForEachInput(
+        index_.schedule().at(at), [&](const Message& input) {
+          const auto [rank, index] = index_.ref(index_.Producer(input));
+          if (rank == at.rank) return;
+          needs.ready =
+              std::max(needs.ready,
+                       times_[rank][index].end +
+                           costs_.Delay(input, index_.schedule().placement));
+        });
     return needs;
   }
 
   ActionIndex index_;
   const std::vector<std::vector<Interval>>& times_;
-  double comm_;
+  const Costs& costs_;
 };
 
 // Calls `advise(compute, its analysis)`, and fits the result to `schedule`.
@@ -179,7 +185,7 @@ std::optional<Advice> AdviseOnStep(const Schedule& schedule,
   const auto advise = [&](const Schedule& compute, const Analysis& own) {
     if (Below(own.timeline.step, analysis.timeline.step))
       return std::optional(Advice{.figures = own.timeline});
-    StepProposer proposer(compute, own, costs.comm);
+    StepProposer proposer(compute, own, costs);
     std::vector<Proposal> proposals;
     const std::vector<PathStep>& path = own.critical_path;
     for (size_t first = 0, last = 0; first < path.size(); first = ++last) {
@@ -202,13 +208,14 @@ std::optional<Advice> AdviseOnMemory(const Schedule& schedule,
                                      const Costs& costs, int rank,
                                      const Acceptable& acceptable) {
   const double peak = analysis.timeline.peak_memory[rank];
+  if (analysis.ranks[rank].peak.rank == kNone) return std::nullopt;
   const auto advise = [&](const Schedule& compute, const Analysis&) {
     const std::vector<Action>& row = compute.rows[rank];
     const int size = static_cast<int>(row.size());
     // To lower the peak, a move must cross every action that reaches it.
     std::vector<double> changes;
     int first = size, last = 0;
-    double level = 0;
+    double level = analysis.timeline.parts[rank].resident();
     for (int i = 0; i < size; ++i) {
       const double was = level;
       if (!Below(ApplyMemory(row[i], costs, level), peak)) {
@@ -217,6 +224,7 @@ std::optional<Advice> AdviseOnMemory(const Schedule& schedule,
       }
       changes.push_back(level - was);
     }
+    if (first == size) return std::optional<Advice>();
     const ActionIndex index(compute);
     std::vector<Proposal> proposals;
     for (int i = last + 1; i < size; ++i) {

@@ -114,9 +114,8 @@ std::string Describe(const Advice& advice, const Figures& now) {
     absl::StrAppend(&text, advice.move ? ", and " : "",
                     "place the messages anew with `pipeloom print --reorder`");
   }
-  return absl::StrCat(text, ": step ", Trend(now.step, advice.figures.step),
-                      ", peak memory ",
-                      Trend(now.most_memory(), advice.figures.most_memory()));
+  return absl::StrCat(text, ": step ", StepTrend(now, advice.figures),
+                      ", peak memory ", MemoryTrend(now, advice.figures));
 }
 
 }  // namespace pipeloom

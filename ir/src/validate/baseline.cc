@@ -25,6 +25,11 @@ absl::StatusOr<Figures> FiguresOfBaseline(const Schedule& schedule,
   const Faults faults = FindFaults(*old, {options.queues, 1, /*advise=*/false});
   if (!faults.errors.empty())
     return absl::InvalidArgumentError(faults.errors.kept().front().message);
+  if (options.model && old->num_stages() != schedule.num_stages()) {
+    const absl::StatusOr<Costs> own = StageCosts(
+        {options.model->layers, std::nullopt, options.model->recompute}, *old);
+    if (own.ok()) return Simulate(*old, *own, options.queues);
+  }
   PIPELOOM_ASSIGN_OR_RETURN(
       Figures figures,
       Simulate(
@@ -116,7 +121,7 @@ Comparison CheckBaseline(const Schedule& schedule, const Figures* figures,
   }
 
   const auto hold = [&](DiagnosticCode code, const char* what, double before,
-                        double now, double tolerance,
+                        double now, const std::string& trend, double tolerance,
                         double ChangeCost::* cost) {
     if (!Exceeds(now, before * (1 + tolerance))) return;
     errors.Add([&] {
@@ -124,14 +129,16 @@ Comparison CheckBaseline(const Schedule& schedule, const Figures* figures,
           .code = code,
           .message = absl::StrFormat(
               "the %s has grown since %s: %s, where %g%% is allowed", what,
-              Printable(name), Trend(before, now), 100 * tolerance)};
+              Printable(name), trend, 100 * tolerance)};
       const auto worst = std::ranges::max_element(
           edits.changes, {}, [&](const Change& c) { return c.cost.*cost; });
       if (worst != edits.changes.end() && worst->cost.*cost > 0) {
         fault.at = edits.Place(*worst);
-        fault.remedy =
-            absl::StrCat("undo the costliest edit (", edits.Text(*worst),
-                         "), which adds ", Number(worst->cost.*cost));
+        fault.remedy = absl::StrCat(
+            "undo the costliest edit (", edits.Text(*worst), "), which adds ",
+            cost == &ChangeCost::memory
+                ? MemoryText(worst->cost.memory, figures->has_units)
+                : TimeText(*figures, worst->cost.step));
       }
       for (const Change& change : edits.changes) {
         if (code != DiagnosticCode::kSlowdown ||
@@ -148,9 +155,10 @@ Comparison CheckBaseline(const Schedule& schedule, const Figures* figures,
     });
   };
   hold(DiagnosticCode::kSlowdown, "step", was->step, figures->step,
-       options.max_slowdown, &ChangeCost::step);
+       StepTrend(*was, *figures), options.max_slowdown, &ChangeCost::step);
   hold(DiagnosticCode::kMemoryGrowth, "peak memory", was->most_memory(),
-       figures->most_memory(), options.max_memory_growth, &ChangeCost::memory);
+       figures->most_memory(), MemoryTrend(*was, *figures),
+       options.max_memory_growth, &ChangeCost::memory);
   return comparison;
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "ir/src/formats/figures_json.h"
 #include "ir/src/validate/policies.h"
 #include "pipeloom/ir/analysis.h"
 #include "pipeloom/ir/moves.h"
@@ -33,22 +34,43 @@ Diagnostic ExplainMemory(const Schedule& schedule, const Analysis& analysis,
   const std::vector<Action>& row = schedule.rows[rank];
   const RankAnalysis& account = analysis.ranks[rank];
   const double peak = analysis.timeline.peak_memory[rank];
+  const MemoryParts& parts = analysis.timeline.parts[rank];
+  const auto text = [&](double memory) {
+    return options.costs.has_units ? MemoryText(memory, true)
+                                   : absl::StrFormat("%.10g", memory);
+  };
   int first = 0;
-  for (double level = 0; !Exceeds(ApplyMemory(row[first], options.costs, level),
-                                  *options.max_memory);)
+  double level = parts.resident();
+  const bool is_hopeless = Exceeds(level, *options.max_memory);
+  while (first < row.size() &&
+         (!IsCompute(row[first].kind) ||
+          !Exceeds(ApplyMemory(row[first], options.costs, level),
+                   *options.max_memory)))
     ++first;
+  const bool in_row = first < row.size() && !is_hopeless;
   Diagnostic fault{
       .code = DiagnosticCode::kMemory,
-      .message = absl::StrFormat("rank %d's memory peaks at %.10g, and passes "
-                                 "the budget of %.10g at %s",
-                                 rank, peak, *options.max_memory,
-                                 ToString(row[first])),
-      .at = {rank, first},
-      .notes = {{absl::StrFormat("the peak is at %s, and holds %s",
-                                 ToString(schedule.at(account.peak)),
-                                 Describe(account.alive)),
-                 account.peak}}};
-  if (!HasBackward(schedule)) {
+      .message = absl::StrFormat(
+          "rank %d's memory peaks at %s, and passes the budget of %s %s", rank,
+          text(peak), text(*options.max_memory),
+          in_row        ? "at " + ToString(row[first])
+          : is_hopeless ? "before its first action"
+                        : "in the optimiser's step"),
+      .at = {rank, in_row ? first : kNone}};
+  if (HasParts(analysis.timeline))
+    fault.notes.push_back({Describe(parts, options.costs.has_units)});
+  if (account.peak.rank != kNone) {
+    fault.notes.push_back({absl::StrFormat("the peak is at %s, and holds %s",
+                                           ToString(schedule.at(account.peak)),
+                                           Describe(account.alive)),
+                           account.peak});
+  }
+  if (!in_row) {
+    fault.remedy =
+        "no order helps; give the rank fewer layers, or shard its weights";
+    return fault;
+  }
+  if (!HasBackward(schedule) && !options.costs.has_units) {
     fault.remedy =
         "a forward-only schedule frees nothing; if its forwards keep no "
         "activations, set \"memory_forward\" to 0 in the costs";
@@ -61,8 +83,8 @@ Diagnostic ExplainMemory(const Schedule& schedule, const Analysis& analysis,
   if (!advice || !advice->move) return fault;
   const double left = advice->figures.peak_memory[rank];
   fault.remedy = absl::StrFormat(
-      "%s; the rank then holds %.10g%s", Describe(*advice, analysis.timeline),
-      left,
+      "%s; the rank then holds %s%s", Describe(*advice, analysis.timeline),
+      text(left),
       Exceeds(left, *options.max_memory) ? ", which is still too much" : "");
   if (const ActionRef from = advice->move->from; from != fault.at)
     fault.notes.push_back({ToString(schedule.at(from)) + " is here", from});

@@ -3,6 +3,7 @@
 #include <string>
 #include <utility>
 
+#include "ir/src/formats/figures_json.h"
 #include "ir/src/validate/reports.h"
 
 namespace pipeloom::validation {
@@ -47,10 +48,7 @@ Json ToJson(const std::optional<Figures>& figures) {
             {"bubble", nullptr},
             {"peak_memory", nullptr}};
   }
-  return {{"step", figures->step},
-          {"span", figures->span},
-          {"bubble", figures->bubble},
-          {"peak_memory", figures->peak_memory}};
+  return FiguresToJson(*figures);
 }
 
 Json ToJson(const Comparison& comparison) {

@@ -76,16 +76,17 @@ std::string TableRow(const Validation& result) {
                              ? &*result.comparison->figures
                              : nullptr;
     const std::string bubble = Percent(now.bubble);
-    figures = Arrow(
-        was == nullptr
-            ? absl::StrCat(Number(now.step), " | ", Number(now.most_memory()),
-                           " | ", bubble, " |")
-            : absl::StrCat(Trend(was->step, now.step), " | ",
-                           Trend(was->most_memory(), now.most_memory()), " | ",
-                           Percent(was->bubble) == bubble
-                               ? ""
-                               : Percent(was->bubble) + " -> ",
-                           bubble, " |"));
+    figures =
+        Arrow(was == nullptr
+                  ? absl::StrCat(TimeText(now, now.step), " | ",
+                                 MemoryText(now.most_memory(), now.has_units),
+                                 " | ", bubble, " |")
+                  : absl::StrCat(StepTrend(*was, now), " | ",
+                                 MemoryTrend(*was, now), " | ",
+                                 Percent(was->bubble) == bubble
+                                     ? ""
+                                     : Percent(was->bubble) + " -> ",
+                                 bubble, " |"));
   }
   return absl::StrCat("| ", MarkdownText(result.source), " | ",
                       VerdictCell(result), " | ", figures, "\n");
@@ -105,11 +106,14 @@ std::string Details(const Validation& result) {
       return (value > 0 ? "+" : "") + Number(value);
     };
     for (const auto& [edit, cost] : comparison.edits) {
-      absl::StrAppend(&text, "| ", MarkdownText(edit), " | ", amount(cost.step),
-                      cost.step_by_itself == 0
-                          ? ""
-                          : " (" + amount(cost.step_by_itself) + " by itself)",
-                      " | ", amount(cost.memory), " |\n");
+      absl::StrAppend(
+          &text, "| ", MarkdownText(edit), " | ", amount(cost.step),
+          cost.step_by_itself == 0
+              ? ""
+              : " (" + amount(cost.step_by_itself) + " by itself)",
+          " | ", cost.memory > 0 ? "+" : "",
+          MemoryText(cost.memory, result.figures && result.figures->has_units),
+          " |\n");
     }
   }
   if (!result.findings.empty())

@@ -60,8 +60,8 @@ std::string AgainstBaseline(const Validation& result) {
   if (result.comparison->is_new) return "; new since " + name;
   if (!was || !result.figures) return "";
   return absl::StrCat("; since ", name, ", step ",
-                      Trend(was->step, result.figures->step), ", peak memory ",
-                      Trend(was->most_memory(), result.figures->most_memory()));
+                      StepTrend(*was, *result.figures), ", peak memory ",
+                      MemoryTrend(*was, *result.figures));
 }
 
 std::string TextReport(absl::Span<const Validation> results, bool color) {

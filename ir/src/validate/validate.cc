@@ -40,7 +40,7 @@ void Finish(DiagnosticList errors, const std::vector<Diagnostic>& remarks,
 }
 
 Validation Check(const Schedule& schedule, const ScheduleFile* file,
-                 std::string_view source, const ValidateOptions& options) {
+                 std::string_view source, ValidateOptions options) {
   if (const absl::Status status = CheckOptions(options); !status.ok())
     return Refused(source, DiagnosticCode::kExpectation, status);
   Validation result{.source = std::string(source),
@@ -59,9 +59,15 @@ Validation Check(const Schedule& schedule, const ScheduleFile* file,
   if (file != nullptr) remarks = file->warnings;
   const bool sound = errors.empty();
   // In a faulty schedule, the number of stages may be the fault.
-  const absl::Status costs =
-      sound ? CheckCosts(options.costs, schedule.num_stages())
-            : absl::OkStatus();
+  const absl::StatusOr<Costs> of_stages =
+      options.model ? StageCosts(*options.model, schedule) : options.costs;
+  absl::Status costs = of_stages.status();
+  if (costs.ok()) {
+    options.costs = *of_stages;
+    costs = CheckCosts(options.costs, schedule.num_stages());
+  }
+  const bool has_costs = costs.ok();
+  if (!sound) costs = absl::OkStatus();
   if (!costs.ok()) {
     errors.Add([&] {
       return Diagnostic{.code = DiagnosticCode::kCosts,
@@ -69,8 +75,8 @@ Validation Check(const Schedule& schedule, const ScheduleFile* file,
     });
   }
   validation::CheckExpectations(schedule, options.expect, errors);
-  if (options.figures || options.max_memory || options.max_bubble ||
-      options.baseline) {
+  if (has_costs && (options.figures || options.max_memory ||
+                    options.max_bubble || options.baseline)) {
     absl::StatusOr<Timeline> timeline =
         Simulate(schedule, options.costs, options.queues);
     if (timeline.ok()) result.figures = *timeline;

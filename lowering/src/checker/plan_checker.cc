@@ -43,6 +43,13 @@ absl::Status CheckPlan(const Plan& plan, const PlanTerms& terms) {
         absl::StrCat("a rank has ", MostBuffers(plan),
                      " message buffers, and may have ", *terms.max_buffers));
   }
+  const std::vector<int>& caps = terms.buffers_by_rank;
+  for (int rank = 0; rank < std::min(caps.size(), plan.ranks.size()); ++rank) {
+    if (plan.ranks[rank].num_slots <= caps[rank]) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("rank ", rank, " has ", plan.ranks[rank].num_slots,
+                     " message buffers, and may have ", caps[rank]));
+  }
   PIPELOOM_RETURN_IF_ERROR(internal::CheckIndices(plan));
   PIPELOOM_RETURN_IF_ERROR(internal::CheckDataflow(plan));
   return internal::CheckRendezvous(plan, terms.paired_groups);

@@ -50,6 +50,7 @@ struct Inputs {
   const Timing& timing;
   const Plan& plan;
   const LowerOptions& options;
+  const std::vector<int>& caps;
   StageGraph graph;
   MessageTable<Ends> ends;
   // For each stage, the collective that its REDUCE_GRAD starts.
@@ -64,8 +65,8 @@ class RankLowering {
       : in_(inputs),
         rank_(rank),
         row_(inputs.schedule.rows[rank]),
-        cap_(inputs.options.max_buffers.value_or(
-            std::numeric_limits<int>::max())),
+        cap_(inputs.caps.empty() ? std::numeric_limits<int>::max()
+                                 : inputs.caps[rank]),
         buffers_(row_.size()),
         out_(MostSteps()) {
     const bool links = in_.options.streams == StreamMode::kLink;
@@ -123,7 +124,7 @@ class RankLowering {
   // messages of this rank.
   bool HasRoomForGroup(int rank, const Action& first,
                        const Action& last) const {
-    if (!in_.options.max_buffers) return true;
+    if (in_.caps.empty()) return true;
     const auto index_of = [&](const Action& action) {
       const Ends& ends = in_.ends[action.message()];
       return IsSend(action.kind) == (rank == rank_) ? ends.send : ends.recv;
@@ -131,7 +132,11 @@ class RankLowering {
     int held = in_.needed[rank][index_of(last)];
     for (int index = index_of(first); index <= index_of(last); ++index)
       held += IsSend(in_.schedule.rows[rank][index].kind);
-    return held <= cap_;
+    return held <= in_.caps[rank];
+  }
+
+  double Delay(const Action& message) const {
+    return in_.timing.costs.Delay(message.message(), in_.plan.placement);
   }
 
   double Gap(const Action& first, const Action& next) const {
@@ -156,7 +161,7 @@ class RankLowering {
       if (!IsMessage(next.kind) || in_.plan.Peer(next) != peer ||
           far_end(next) != far_end(first) + count ||
           QueueOf(next) != QueueOf(first) ||
-          2 * Gap(first, next) > in_.timing.comm ||
+          2 * Gap(first, next) > Delay(first) ||
           !HasRoomForGroup(rank_, first, next) ||
           !HasRoomForGroup(peer, first, next)) {
         break;
@@ -179,7 +184,7 @@ class RankLowering {
     }
     const Action& next = all[count];
     const bool joins = IsRecv(next.kind) && QueueOf(next) == QueueOf(first) &&
-                       Gap(first, next) < kJoinedGap * in_.timing.comm &&
+                       Gap(first, next) < kJoinedGap * Delay(first) &&
                        PairedSize(index + count) == 1 &&
                        HasRoomForGroup(rank_, first, next);
     return joins ? count + 1 : count;
@@ -200,7 +205,7 @@ class RankLowering {
   // Whether the receives up to `index` can be allocated now, with no wait for a
   // send and with room left for all that comes before them.
   bool HasRoomFor(int index) const {
-    if (!in_.options.max_buffers) return true;
+    if (in_.caps.empty()) return true;
     if (out_.slots_in_use() + std::ssize(scratch_) >= cap_) return false;
     // Going backwards: those that are allocated before their place, and the
     // sends that a group may still hold.
@@ -409,7 +414,7 @@ class RankLowering {
 
 Plan AssignStreams(const Schedule& placed, const Timing& timing,
                    std::vector<Collective> collectives,
-                   const LowerOptions& options) {
+                   const LowerOptions& options, const std::vector<int>& caps) {
   Plan plan{.name = placed.name,
             .num_microbatches = placed.num_microbatches,
             .placement = placed.placement,
@@ -420,6 +425,7 @@ Plan AssignStreams(const Schedule& placed, const Timing& timing,
                 timing,
                 plan,
                 options,
+                caps,
                 StageGraph(placed),
                 MessageTable<Ends>(placed, {}),
                 std::vector<int>(placed.num_stages(), kNone)};
@@ -427,7 +433,7 @@ Plan AssignStreams(const Schedule& placed, const Timing& timing,
   size_t size = 0;
   for (const std::vector<Action>& row : placed.rows) size += row.size();
   ForEachRank(placed.num_ranks(), size, [&](int rank) {
-    if (options.max_buffers)
+    if (!caps.empty())
       inputs.needed[rank] = BuffersNeeded(placed, inputs.graph, rank);
     const std::vector<Action>& row = placed.rows[rank];
     for (int index = 0; index < row.size(); ++index) {

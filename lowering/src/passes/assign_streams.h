@@ -30,10 +30,11 @@ namespace pipeloom::internal {
 
 // `placed` is valid under Queues::kRank and holds all its messages. Those of
 // `collectives` that reduce a stage's gradients start as `options` say; the
-// others end the step, in their order. `placed` fits `options.max_buffers`.
+// others end the step, in their order. `placed` fits `caps`, which has each
+// rank's most buffers or is empty.
 Plan AssignStreams(const Schedule& placed, const Timing& timing,
                    std::vector<Collective> collectives,
-                   const LowerOptions& options);
+                   const LowerOptions& options, const std::vector<int>& caps);
 
 }  // namespace pipeloom::internal
 

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -30,9 +31,10 @@ std::pair<int, int> RemoteMessages(const Schedule& schedule,
 //
 // `reference` itself meets these conditions, so they form no cycle.
 MessageTable<int> FindGates(const Schedule& reference, const StageGraph& graph,
-                            int cap) {
+                            const std::vector<int>& caps) {
   MessageTable<int> gates(reference, kNone);
-  for (const std::vector<Action>& row : reference.rows) {
+  for (int rank = 0; rank < reference.num_ranks(); ++rank) {
+    const std::vector<Action>& row = reference.rows[rank];
     std::vector<Message> arrivals;
     // The action that frees the first buffer, the second, and so on.
     std::vector<int> frees;
@@ -49,7 +51,7 @@ MessageTable<int> FindGates(const Schedule& reference, const StageGraph& graph,
       most_outputs = std::max(most_outputs, outputs);
     }
     // One buffer is left for a receive to be allocated early.
-    const int window = std::max(most_waiting, cap - most_outputs - 1);
+    const int window = std::max(most_waiting, caps[rank] - most_outputs - 1);
     for (int turn = window; turn < arrivals.size(); ++turn)
       gates[arrivals[turn]] = frees[turn - window];
   }
@@ -61,7 +63,7 @@ MessageTable<int> FindGates(const Schedule& reference, const StageGraph& graph,
 Timing PredictWithGates(const Schedule& compute, const StageGraph& graph,
                         const Costs& costs, const MessageTable<int>& gates) {
   constexpr double kUnknown = -1;
-  Timing timing{{}, MessageTable<double>(compute, kUnknown), costs.comm};
+  Timing timing{{}, MessageTable<double>(compute, kUnknown), costs};
   std::vector<std::vector<Interval>>& rows = timing.timeline.rows;
   rows.resize(compute.num_ranks());
 
@@ -76,7 +78,8 @@ Timing PredictWithGates(const Schedule& compute, const StageGraph& graph,
           compute.rows[rank][times.size()], [&](const Message& input) {
             if (compute.placement[input.source] == rank) return;
             known = known && timing.ready[input] != kUnknown;
-            start = std::max(start, timing.ready[input] + costs.comm);
+            start = std::max(start, timing.ready[input] +
+                                        costs.Delay(input, compute.placement));
           });
       if (known) times.push_back({start, kUnknown});
       return known;
@@ -119,26 +122,35 @@ std::vector<int> BuffersNeeded(const Schedule& placed, const StageGraph& graph,
   return needed;
 }
 
-int LeastBuffers(const Schedule& placed) {
+absl::Status CheckBuffers(const Schedule& placed,
+                          const std::vector<int>& caps) {
   const StageGraph graph(placed);
-  int least = 0;
+  int least = 0, cap = 0;
   for (int rank = 0; rank < placed.num_ranks(); ++rank) {
-    for (const int held : BuffersNeeded(placed, graph, rank))
-      least = std::max(least, held);
+    for (const int held : BuffersNeeded(placed, graph, rank)) {
+      if (held <= caps[rank] || held <= least) continue;
+      least = held;
+      cap = caps[rank];
+    }
   }
-  return least;
+  if (least == 0) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "a rank may hold %d message buffers, and the schedule needs %d", cap,
+      least));
 }
 
 absl::StatusOr<Placement> PlaceWithin(const Schedule& compute,
-                                      const Costs& costs, int cap) {
+                                      const Costs& costs,
+                                      const std::vector<int>& caps) {
   PIPELOOM_ASSIGN_OR_RETURN(Timing usual, PredictTiming(compute, {}));
   Placement reference = {PlaceMessagesAt(compute, usual), std::move(usual)};
   const StageGraph graph(compute);
-  Timing timing = PredictWithGates(compute, graph, InWholeNumbers(costs),
-                                   FindGates(reference.schedule, graph, cap));
+  Timing timing =
+      PredictWithGates(compute, graph, InWholeNumbers(costs, compute),
+                       FindGates(reference.schedule, graph, caps));
   Placement held_back = {PlaceMessagesAt(compute, timing), std::move(timing)};
-  return LeastBuffers(held_back.schedule) <= cap ? std::move(held_back)
-                                                 : std::move(reference);
+  return CheckBuffers(held_back.schedule, caps).ok() ? std::move(held_back)
+                                                     : std::move(reference);
 }
 
 }  // namespace pipeloom::internal

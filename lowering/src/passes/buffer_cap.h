@@ -30,14 +30,15 @@ struct Placement {
 std::vector<int> BuffersNeeded(const Schedule& placed, const StageGraph& graph,
                                int rank);
 
-// The most of those on any rank.
-int LeastBuffers(const Schedule& placed);
+// Returns ResourceExhausted if those are ever more than a rank's cap.
+absl::Status CheckBuffers(const Schedule& placed, const std::vector<int>& caps);
 
 // Places the messages of valid `compute` at `costs`, with senders held back. If
-// that does not meet `cap`, it places them at the default costs, which need not
-// meet it either.
+// that does not meet `caps`, it places them at the default costs, which need
+// not meet them either.
 absl::StatusOr<Placement> PlaceWithin(const Schedule& compute,
-                                      const Costs& costs, int cap);
+                                      const Costs& costs,
+                                      const std::vector<int>& caps);
 
 }  // namespace pipeloom::internal
 

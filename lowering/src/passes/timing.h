@@ -39,17 +39,18 @@ class MessageTable {
   std::vector<T> values_;
 };
 
-// All times are whole numbers, and all compute takes at least 1. So they are
-// exact on every machine, and sorting by them respects every dependency.
+// All times are whole numbers, or 256ths in a pair, and all compute takes at
+// least 1. So they are exact on every machine, and sorting by them respects
+// every dependency.
 struct Timing {
   Timeline timeline;
   // When each message's producer ends.
   MessageTable<double> ready;
-  double comm = 0;
+  Costs costs;
 };
 
 // The times of valid `costs`, in proportion, as Timing needs them.
-Costs InWholeNumbers(const Costs& costs);
+Costs InWholeNumbers(const Costs& costs, const Schedule& compute);
 
 // `compute` holds no messages. Fails as Simulate() does.
 absl::StatusOr<Timing> PredictTiming(const Schedule& compute,

@@ -8,6 +8,7 @@ from pipeloom.executor.executor import Executor
 from pipeloom.executor.gloo import stop_gloo_preempting
 from pipeloom.executor.hooks import HookEvent, HookHandle, Profiler, Tracer
 from pipeloom.executor.options import ExecutorOptions, ShardGroup, StepOptions, StepResult
+from pipeloom.executor.profiling import MemoryMeter, profile_layers
 from pipeloom.executor.splitting import Whole
 from pipeloom.executor.stage import Stage
 
@@ -17,6 +18,7 @@ __all__ = [
     "ExecutorOptions",
     "HookEvent",
     "HookHandle",
+    "MemoryMeter",
     "Profiler",
     "ShardGroup",
     "Stage",
@@ -26,6 +28,7 @@ __all__ = [
     "Tracer",
     "Whole",
     "add_loss",
+    "profile_layers",
     "report",
     "stage_context",
     "stop_gloo_preempting",

@@ -1,10 +1,14 @@
 """The command line."""
 
 import argparse
+import os
 import re
 import signal
 import sys
 import time
+
+from pipeloom import _core
+from pipeloom.errors import ScheduleError
 
 
 def _seconds(text: str) -> float:
@@ -33,7 +37,15 @@ def _parse() -> argparse.Namespace:
     add("--only", type=_pattern, default="", metavar="REGEX", help="run the checks that match")
     add("--deadline", type=_seconds, default=25, metavar="S", help="for each check; default: 25")
     add("--time-limit", type=_seconds, default=280, metavar="S", help="for all; default: 280")
-    return parser.parse_args()
+    add(
+        "--measure-device",
+        metavar="FILE",
+        help="in place of the checks, write a file for `pipeloom estimate --device`",
+    )
+    arguments = parser.parse_args()
+    if arguments.measure_device is not None and arguments.device == "sim":
+        parser.error("the simulated accelerator has no speeds to measure")
+    return arguments
 
 
 def main() -> int:
@@ -50,17 +62,24 @@ def main() -> int:
     from pipeloom.selftest import _checks, _job, _leader, _processes
 
     end = began + arguments.time_limit
+    output = arguments.measure_device
     try:
+        if output is not None:
+            _core.check_output(os.fsencode(output), b"")
         job = _job.make(arguments.device, arguments.ranks)
-        checks = _checks.select(job.device, arguments.only)
+        checks = [_checks.DEVICE] if output else _checks.select(job.device, arguments.only)
         store = job.open_store(arguments.time_limit)
-    except (_job.UnusableError, _checks.NoSuchCheckError) as error:
+    except (_job.UnusableError, _checks.NoSuchCheckError, ScheduleError) as error:
         print(f"selftest: FAILED, and nothing ran: {error}")
         return 1
     with _processes.Processes(job, store, arguments.time_limit) as processes:
         if job.first != 0:
             return processes.follow(end)
-        return _leader.Leader(job, store, processes, arguments.deadline, end).run(checks)
+        leader = _leader.Leader(job, store, processes, arguments.deadline, end)
+        status = leader.run(checks)
+    if output and status == 0:
+        _core.write_file(os.fsencode(output), _core.device_file(leader.notes["device"]))
+    return status
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import pipeloom
 from pipeloom.executor import Batch, Executor, ExecutorOptions, stage_context
 from pipeloom.selftest import _model
 from pipeloom.selftest._context import Context
+from pipeloom.selftest._device import measure_device
 from pipeloom.selftest._timing import time_step
 from pipeloom.selftest._training import Training
 
@@ -55,6 +56,7 @@ def _start(context: Context) -> str:
 
 
 START = Check("start", "", _start)
+DEVICE = Check("device", "c10d", measure_device)
 
 
 def _abort(options: ExecutorOptions, context: Context) -> None:

@@ -59,6 +59,8 @@ class Leader:
         # What the ranks said that they run on, and the transports that got through a check.
         self._where = ""
         self._transports: dict[str, None] = {}
+        # What each check that held returned on rank 0.
+        self.notes: dict[str, str] = {}
 
     def run(self, checks: Sequence[Check]) -> int:
         job = self._job
@@ -149,6 +151,7 @@ class Leader:
                 )
             ordered = ", implicit launch order" if self._ordered else ""
             return Verdict("ok", self._where + ordered)
+        self.notes[check.name] = findings[0]["note"]
         return Verdict("ok", findings[0]["note"])
 
     def _explain(self, deadline: float, cut_short: bool) -> Verdict:

@@ -69,7 +69,9 @@ def _serve(settings: dict[str, Any]) -> None:
         )
         context = Context(number, size, device)
 
-    checks = {check.name: check for check in [_checks.START, *_checks.of_device(kind)]}
+    checks = {
+        check.name: check for check in [_checks.START, *_checks.of_device(kind), _checks.DEVICE]
+    }
     for index in itertools.count():
         task = json.loads(store.get(f"task/{index}"))
         if index > 0:

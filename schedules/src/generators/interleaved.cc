@@ -13,7 +13,7 @@ Schedule BuildInterleaved(const ScheduleSize& size) {
   const Rounds rounds(size);
   return BuildSchedule(size, Placement::kLoop, [&](int rank, RowBuilder& row) {
     for (int i = 0, next = 0; i < rounds.count(); ++i) {
-      const int ahead = rounds.lead(i) + (2 * (size.ranks - 1 - rank));
+      const int ahead = rounds.lead(i) + Rounds::Stagger(size, rank, 2);
       for (; next <= i + ahead && next < rounds.count(); ++next) {
         row.Forward(rounds.ForwardChunk(next));
       }
@@ -31,7 +31,8 @@ Generator Interleaved() {
           .bubble = "(p-1)(F+I+W)/v",
           .memory = "p+(p-1)/v",
           .stages_per_rank = StagesPerRank::Any(2),
-          .generate = BuildInterleaved};
+          .generate = BuildInterleaved,
+          .takes_group = true};
 }
 
 }  // namespace pipeloom::generators

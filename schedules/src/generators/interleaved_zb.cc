@@ -11,12 +11,14 @@ namespace {
 Schedule BuildInterleavedZb(const ScheduleSize& size) {
   const Rounds rounds(size);
   return BuildSchedule(size, Placement::kLoop, [&](int rank, RowBuilder& row) {
-    const int warmup = rounds.lead() + size.ranks - 1 - rank;
+    const int warmup = rounds.lead() + Rounds::Stagger(size, rank, 1);
+    const int kept_back =
+        Rounds::Stagger(size, 0, 1) - Rounds::Stagger(size, rank, 1);
     for (int i = -warmup; i < rounds.count(); ++i) {
       if (i + warmup < rounds.count())
         row.Forward(rounds.ForwardChunk(i + warmup));
       if (i >= 0) row.Input(rounds.BackwardChunk(i));
-      if (row.deferred() > rank) row.Weight();
+      if (row.deferred() > kept_back) row.Weight();
     }
   });
 }
@@ -30,7 +32,8 @@ Generator InterleavedZb() {
           .bubble = "(p-1)(F+I-W)/v",
           .memory = "p",
           .stages_per_rank = StagesPerRank::Any(2),
-          .generate = BuildInterleavedZb};
+          .generate = BuildInterleavedZb,
+          .takes_group = true};
 }
 
 }  // namespace pipeloom::generators

@@ -13,19 +13,31 @@ namespace pipeloom::generators {
 // Microbatches go in rounds, each of which visits every chunk before the next
 // begins. A round of fewer than p would leave ranks waiting for it to come
 // round, so when p does not divide m the remainder is spread over the rounds.
+//
+// With g they are Megatron's groups. A last one that it would refuse, of fewer
+// than p, is filled up with microbatches that RowBuilder leaves out.
 class Rounds {
  public:
   explicit Rounds(const ScheduleSize& size)
       : last_chunk_(size.stages_per_rank - 1) {
     const int rounds = std::max(1, size.microbatches / size.ranks);
-    for (int round = 0; round < rounds; ++round) {
+    for (int round = 0; size.group == 0 && round < rounds; ++round) {
       const int length = (size.microbatches + rounds - 1 - round) / rounds;
-
-      for (int chunk = 0; chunk <= last_chunk_; ++chunk) {
-        chunks_.insert(chunks_.end(), length, chunk);
-        leads_.insert(leads_.end(), length, last_chunk_ * length);
-      }
+      Add(length, length);
     }
+    for (int left = size.microbatches; size.group > 0 && left > 0;
+         left -= size.group) {
+      Add(left < size.ranks ? size.group : std::min(left, size.group),
+          size.group);
+    }
+  }
+
+  // How many more forwards `rank` runs ahead than the last rank does: `each`
+  // for every rank after it. Small groups come round too soon for that.
+  static int Stagger(const ScheduleSize& size, int rank, int each) {
+    const int after = size.ranks - 1 - rank;
+    if (size.group == 0 || size.group >= size.ranks) return each * after;
+    return std::min(after, 2 * size.group * after / (size.ranks - 1));
   }
 
   // How many forwards a rank runs in all.
@@ -38,6 +50,13 @@ class Rounds {
   int BackwardChunk(int i) const { return last_chunk_ - chunks_[i]; }
 
  private:
+  void Add(int length, int usual_length) {
+    for (int chunk = 0; chunk <= last_chunk_; ++chunk) {
+      chunks_.insert(chunks_.end(), length, chunk);
+      leads_.insert(leads_.end(), length, last_chunk_ * usual_length);
+    }
+  }
+
   int last_chunk_;
   std::vector<int> leads_;
   std::vector<int> chunks_;

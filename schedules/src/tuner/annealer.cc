@@ -40,11 +40,14 @@ Annealer::Annealer(const Problem& problem, const Order& order, uint64_t seed)
     direction.clock.resize(problem.num_ranks());
     direction.memory.resize(problem.num_ranks());
     for (int j = 0; j < none; ++j) {
-      direction.links.push_back({.time = problem.jobs[j].time,
-                                 .memory = sign * problem.jobs[j].memory,
-                                 .remote = none,
-                                 .remote_rank = problem.jobs[j].rank,
-                                 .remote_offset = (none - j) * m});
+      direction.links.push_back(
+          {.time = problem.jobs[j].time,
+           .memory = sign * problem.jobs[j].memory,
+           .rise = std::max(0.0, sign * problem.jobs[j].memory) +
+                   problem.jobs[j].transient,
+           .remote = none,
+           .remote_rank = problem.jobs[j].rank,
+           .remote_offset = (none - j) * m});
     }
   }
   const auto connect = [&](Direction& direction, int from, int to,
@@ -197,7 +200,7 @@ void Annealer::TryMove(const Cursor& cursor, int rank) {
   };
   unsigned pulled =
       (1U << last) | ((bits >> 8) & (bits >> 16) & ((1U << last) - 2));
-  double level = cursor.memory + near.links[at(last).job].memory;
+  double level = cursor.memory + near.links[at(last).job].rise;
   for (int i = 1; i < last && level > problem_.room[rank]; ++i) {
     const double change = near.links[at(i).job].memory;
     if (change >= 0) continue;
@@ -219,9 +222,10 @@ void Annealer::TryMove(const Cursor& cursor, int rank) {
     }
   }
   level = cursor.memory;
-  for (int i = 0; i < last; ++i) {
-    level += near.links[moved[i].job].memory;
-    if (level > problem_.room[rank]) return;
+  for (int i = 0; i <= last; ++i) {
+    const Link& link = near.links[moved[i].job];
+    if (level + link.rise > problem_.room[rank]) return;
+    level += link.memory;
   }
 
   // The longest path through the window, before and after. For an input that

@@ -46,6 +46,8 @@ class Annealer {
   struct Link {
     double time = 0;
     double memory = 0;
+    // How far it rises above the level before it.
+    double rise = 0;
     // The job on another rank that comes before it: what to add to an id to get
     // that task's, and the delay. With none, it points at a block of zeros.
     int remote = 0;

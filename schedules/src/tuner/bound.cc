@@ -82,7 +82,10 @@ class RankBound {
     double held = 0;
     for (int j = ForwardJob(StageOf(job)); j <= job; ++j)
       held += jobs_[j].memory;
-    return held;
+    // A whole backward may never hold what an I leaves.
+    const bool may_skip = KindOf(job) == ActionKind::kBackwardInput &&
+                          problem_.costs.transient_backward[StageOf(job)] > 0;
+    return may_skip ? std::min(held, Held(ForwardJob(StageOf(job)))) : held;
   }
   double Time(int job) const { return jobs_[job].time; }
   double End(int job) const { return jobs_[job].earliest + jobs_[job].time; }
@@ -199,11 +202,13 @@ std::vector<double> RankBounds(const Problem& problem) {
     if (step) finish = std::max(finish, end(WeightJob(stage)));
     const int rank = problem.placement[stage];
     if (problem.stages[rank].front() != stage) continue;
-    bounds[rank] = RankBound(problem, rank, 0, finish, step).Value();
+    bounds[rank] = RankBound(problem, rank, 0, finish, step).Value() +
+                   problem.updates[problem.placement[0]];
     if (step) continue;
     const RankBound own_span(problem, rank, jobs[ForwardJob(stage)].earliest,
                              end(WeightJob(stage)), /*own_weights=*/true);
-    bounds[rank] = std::max(bounds[rank], own_span.Value());
+    bounds[rank] =
+        std::max(bounds[rank], own_span.Value() + problem.updates[rank]);
   }
   return bounds;
 }

@@ -30,8 +30,12 @@ class ListScheduler {
       double work = 0;
       double memory_time = 0;
       for (int s : problem.stages[rank]) {
-        for (int j = ForwardJob(s); j <= WeightJob(s); ++j)
+        for (int j = ForwardJob(s); j <= WeightJob(s); ++j) {
           work += jobs_[j].time;
+          if (jobs_[j].memory <= 0)
+            ranks_[rank].to_free =
+                std::max(ranks_[rank].to_free, jobs_[j].transient);
+        }
         memory_time += jobs_[ForwardJob(s)].memory * Trip(s);
       }
       period_ = std::max(period_, work);
@@ -69,6 +73,8 @@ class ListScheduler {
     double clock = 0;
     double memory = 0;
     double wakes = kNever;
+    // The room that any job needs which frees memory.
+    double to_free = 0;
   };
 
   double Trip(int stage) const {
@@ -97,11 +103,14 @@ class ListScheduler {
     const int rank = jobs_[job].rank;
     double level = ranks_[rank].memory + jobs_[job].memory;
     const int oldest = done_[InputJob(problem_.stages[rank].front())];
+    const auto above = [&](int other) {
+      return std::max(jobs_[other].transient, ranks_[rank].to_free);
+    };
     if (KindOf(job) != ActionKind::kForward || done_[job] == oldest) {
-      return level <= problem_.room[rank];
+      return level + above(job) <= problem_.room[rank];
     }
     // The most that an I takes, until its W frees it.
-    double growth = 0;
+    double growth = above(job);
     for (int stage : problem_.stages[rank]) {
       const int f = ForwardJob(stage);
       const int i = InputJob(stage);
@@ -110,8 +119,10 @@ class ListScheduler {
       const double freed = done_[i] > done_[w] ? -jobs_[w].memory : 0;
       if (done_[f] == done_[i] && f > job) {
         level += std::max(0.0, jobs_[f].memory - freed);
+        growth = std::max(growth, above(f));
       }
-      growth = std::max(growth, jobs_[i].memory - freed);
+      if (jobs_[i].memory > 0)
+        growth = std::max(growth, jobs_[i].memory + above(i) - freed);
     }
     return level + growth <= problem_.room[rank];
   }

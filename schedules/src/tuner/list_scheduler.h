@@ -34,7 +34,7 @@ struct Rule {
 };
 
 // The order fits in memory. There always is one if SerialOrder() fits and each
-// stage's W frees what its F and I took.
+// stage's W frees what its F and I took, unless transient memory is in the way.
 std::optional<Candidate> ListSchedule(const Problem& problem, const Rule& rule);
 
 }  // namespace pipeloom::tuner

@@ -62,8 +62,8 @@ bool MayRecompute(const LayerCosts& layers, const PartitionRequest& request) {
 
 Problem ProblemOf(const LayerCosts& layers, const LayerSplit& split,
                   const PartitionRequest& request) {
-  return {request.placement, request.microbatches, StageCosts(layers, split),
-          request.max_memory, request.objective};
+  return {request.placement,  request.microbatches, StageCosts(layers, split),
+          request.max_memory, request.objective,    request.buffers};
 }
 
 // Cuts where the running total of work is nearest each stage's share.
@@ -225,10 +225,16 @@ Refined RefineSplit(const LayerCosts& layers, const PartitionRequest& request,
 double LayersLowerBound(const LayerCosts& layers, int ranks, int microbatches) {
   std::vector<double> work(layers.num_layers);
   // One microbatch visits every rank, there and back.
-  double round_trip = 2 * (ranks - 1) * layers.costs.comm;
+  const Costs& costs = layers.costs;
+  const double latency =
+      costs.ranks_per_node > 0 && costs.comm_between_nodes > 0
+          ? std::min(costs.comm, costs.comm_between_nodes)
+          : costs.comm;
+  double round_trip = 2 * (ranks - 1) * latency;
   for (int i = 0; i < layers.num_layers; ++i) {
-    work[i] = Work(layers.costs, i);
-    round_trip += layers.costs.forward[i] + layers.costs.backward_input[i];
+    work[i] = Work(costs, i) - costs.overlap * costs.forward[i] +
+              costs.optimizer_step[i] / microbatches;
+    round_trip += costs.forward[i] + costs.backward_input[i];
   }
   std::ranges::sort(work, std::greater());
   std::vector<double> sums(work.size() + 1);

@@ -20,6 +20,8 @@ struct PartitionRequest {
   double max_memory = 0;
   Objective objective = Objective::kStep;
   uint64_t seed = 0;
+  // As for Problem.
+  int buffers = kLeastBuffers;
   // Ends the search early by returning true.
   std::function<bool()> should_stop;
 };

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "pipeloom/ir/simulator.h"
-
 namespace pipeloom::tuner {
 namespace {
 
@@ -17,53 +15,82 @@ std::vector<int> SerialJobs(const std::vector<int>& stages) {
   return jobs;
 }
 
-// The most that `jobs` hold, by the simulator's rule, and what they leave.
-std::pair<double, double> PeakAndRest(const Problem& problem,
+// The most that a rank holds during `jobs`, and what they leave behind.
+std::pair<double, double> PeakAndRest(const Problem& problem, int rank,
                                       const std::vector<int>& jobs) {
+  const MemoryParts& rest = problem.at_rest[rank];
   double level = 0, peak = 0;
   for (int job : jobs) {
     const Action action = Action::Compute(KindOf(job), StageOf(job), 0);
     peak = std::max(peak, ApplyMemory(action, problem.costs, level));
   }
-  return {peak, level};
+  return {rest.resident() + std::max(peak, level + rest.transient), level};
 }
 
 }  // namespace
 
 Problem::Problem(std::vector<int> stage_ranks, int microbatches,
-                 const Costs& costs, double max_memory, Objective objective)
-    : costs(costs),
-      placement(std::move(stage_ranks)),
+                 const Costs& given, double max_memory, Objective objective,
+                 int buffers)
+    : placement(std::move(stage_ranks)),
       stages(std::ranges::max(placement) + 1),
       jobs(3 * placement.size()),
       microbatches(microbatches),
-      room(stages.size(), max_memory * (1 + 1e-12)),
       objective(objective) {
-  const auto add = [&](int index, double time, double memory, int needs) {
+  const StageGraph chain(num_stages(), {});
+  costs = WithMessageOverhead(given, placement, chain);
+  at_rest = MemoryAtRest(costs, placement, chain,
+                         std::vector<int>(num_ranks(), buffers));
+  for (const MemoryParts& parts : at_rest)
+    room.push_back(max_memory * (1 + 1e-12) - parts.resident());
+  updates = OptimizerSteps(costs, placement, num_ranks());
+  if (objective == Objective::kStep)
+    updates.assign(num_ranks(), std::ranges::max(updates));
+
+  const auto add = [&](int index, const PerStage& time, const PerStage& memory,
+                       const PerStage& transient, int needs) {
+    const int stage = StageOf(index);
     Job& job = jobs[index];
-    job = {placement[StageOf(index)], time, memory, needs};
-    mean_time += time / num_jobs();
+    job = {.rank = placement[stage],
+           .time = time[stage],
+           .memory = memory[stage],
+           .needs = needs,
+           .transient = transient[stage]};
+    mean_time += job.time / num_jobs();
     if (needs == kNone) return;
-    if (jobs[needs].rank != job.rank) job.delay = costs.comm;
+    if (jobs[needs].rank != job.rank)
+      job.delay = costs.Delay({StageOf(needs), stage}, placement);
     job.earliest = jobs[needs].earliest + jobs[needs].time + job.delay;
   };
   const int last = num_stages() - 1;
   for (int s = 0; s <= last; ++s) {
     stages[placement[s]].push_back(s);
-    add(ForwardJob(s), costs.forward[s], costs.memory_forward[s],
-        s == 0 ? kNone : ForwardJob(s - 1));
+    add(ForwardJob(s), costs.forward, costs.memory_forward,
+        costs.transient_forward, s == 0 ? kNone : ForwardJob(s - 1));
   }
   for (int s = last; s >= 0; --s) {
-    add(InputJob(s), costs.backward_input[s], costs.memory_input[s],
-        s == last ? ForwardJob(s) : InputJob(s + 1));
-    add(WeightJob(s), costs.backward_weight[s], costs.memory_weight[s],
-        InputJob(s));
+    add(InputJob(s), costs.backward_input, costs.memory_input,
+        costs.transient_input, s == last ? ForwardJob(s) : InputJob(s + 1));
+    add(WeightJob(s), costs.backward_weight, costs.memory_weight,
+        costs.transient_weight, InputJob(s));
   }
 }
 
 double Problem::Origin(int rank) const {
-  if (objective == Objective::kStep) return 0;
-  return jobs[ForwardJob(stages[rank].front())].earliest;
+  const double start = objective == Objective::kStep
+                           ? 0
+                           : jobs[ForwardJob(stages[rank].front())].earliest;
+  return start - updates[rank];
+}
+
+Problem WithPairsHidden(const Problem& problem, double max_memory) {
+  Costs costs = problem.costs;
+  std::vector<double> forward(problem.num_stages());
+  for (int stage = 0; stage < problem.num_stages(); ++stage)
+    forward[stage] = costs.forward[stage] * (1 - costs.overlap);
+  costs.forward = std::move(forward);
+  return {problem.placement, problem.microbatches, costs, max_memory,
+          problem.objective};
 }
 
 Order SerialOrder(const Problem& problem) {
@@ -78,8 +105,9 @@ Order SerialOrder(const Problem& problem) {
 
 std::vector<double> SerialPeaks(const Problem& problem) {
   std::vector<double> peaks;
-  for (const std::vector<int>& stages : problem.stages) {
-    const auto [peak, level] = PeakAndRest(problem, SerialJobs(stages));
+  for (int rank = 0; rank < problem.num_ranks(); ++rank) {
+    const auto [peak, level] =
+        PeakAndRest(problem, rank, SerialJobs(problem.stages[rank]));
     // Whatever a microbatch leaves behind adds up.
     peaks.push_back(peak + ((problem.microbatches - 1) * std::max(0.0, level)));
   }
@@ -88,15 +116,16 @@ std::vector<double> SerialPeaks(const Problem& problem) {
 
 std::vector<double> Peaks(const Problem& problem, const Order& order) {
   std::vector<double> peaks;
-  for (const std::vector<int>& row : order)
-    peaks.push_back(PeakAndRest(problem, row).first);
+  for (int rank = 0; rank < problem.num_ranks(); ++rank)
+    peaks.push_back(PeakAndRest(problem, rank, order[rank]).first);
   return peaks;
 }
 
 double Excess(const Problem& problem, const std::vector<double>& peaks) {
   double excess = 0;
   for (int rank = 0; rank < peaks.size(); ++rank) {
-    excess += std::max(0.0, peaks[rank] - problem.room[rank]);
+    excess += std::max(0.0, peaks[rank] - problem.at_rest[rank].resident() -
+                                problem.room[rank]);
   }
   return excess;
 }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "pipeloom/ir/costs.h"
+#include "pipeloom/ir/memory.h"
 #include "pipeloom/ir/schedule.h"
 #include "pipeloom/schedules/objective.h"
 
@@ -34,6 +35,8 @@ struct Job {
   double delay = 0;
   // The earliest that it can start, for the first microbatch.
   double earliest = 0;
+  // What it takes while it runs, above the higher of the levels around it.
+  double transient = 0;
 };
 
 // For each rank, its jobs in order. A job's k-th mention is microbatch k.
@@ -47,8 +50,9 @@ struct Candidate {
 
 struct Problem {
   // Every rank must hold a stage, and `costs` must have passed CheckCosts().
+  // Each rank keeps room for `buffers` messages.
   Problem(std::vector<int> placement, int microbatches, const Costs& costs,
-          double max_memory, Objective objective);
+          double max_memory, Objective objective, int buffers = kLeastBuffers);
 
   int num_ranks() const { return static_cast<int>(stages.size()); }
   int num_stages() const { return static_cast<int>(placement.size()); }
@@ -63,8 +67,11 @@ struct Problem {
   std::vector<std::vector<int>> stages;
   std::vector<Job> jobs;
   int microbatches;
-  // Each rank's memory limit, plus a hair to allow for rounding.
+  std::vector<MemoryParts> at_rest;
+  // What the limit leaves each rank for its jobs, plus a hair for rounding.
   std::vector<double> room;
+  // The time from each rank's last job to the end of its objective.
+  std::vector<double> updates;
   Objective objective;
   double mean_time = 0;
 };
@@ -80,6 +87,10 @@ std::vector<double> Peaks(const Problem& problem, const Order& order);
 
 // How far `peaks` are over the limits, in all. Zero if they fit.
 double Excess(const Problem& problem, const std::vector<double>& peaks);
+
+// The same problem, with its forwards as much shorter as pairs could hide. Its
+// bound holds for schedules that have pairs.
+Problem WithPairsHidden(const Problem& problem, double max_memory);
 
 // `schedule` must be a valid chain.
 Order ToOrder(const Schedule& schedule);

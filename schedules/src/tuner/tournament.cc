@@ -2,21 +2,25 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/row_builder.h"
 #include "schedules/src/tuner/annealer.h"
+#include "schedules/src/tuner/bound.h"
 #include "schedules/src/tuner/list_scheduler.h"
 
 namespace pipeloom::tuner {
 namespace {
 
 constexpr int kMostThreads = 1024;
+// How often to search again with room for more buffers, and in less memory.
+constexpr int kRetries = 4;
+constexpr int kSqueezes = 4;
 
 // Calls `visit` on each registered schedule of this size that the tuner can
 // start from, and on its timeline, until it returns false.
@@ -42,37 +46,13 @@ void ForEachNamed(const TuneOptions& options, const ScheduleSize& size,
   }
 }
 
-// Joins an I and the W after it into a B, which is cheaper to run, wherever the
-// gradient would have waited that long for its consumer anyway.
-absl::Status JoinBackwards(Schedule& schedule, const Costs& costs) {
-  PIPELOOM_ASSIGN_OR_RETURN(const Timeline timeline, Simulate(schedule, costs));
-  std::vector<std::vector<double>> input_starts(schedule.num_stages());
-  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
-    for (int i = 0; i < schedule.rows[rank].size(); ++i) {
-      const Action& action = schedule.rows[rank][i];
-      if (action.kind != ActionKind::kBackwardInput) continue;
-      input_starts[action.stage].push_back(timeline.rows[rank][i].start);
-    }
-  }
-  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
-    std::vector<Action> row;
-    for (int i = 0; i < schedule.rows[rank].size(); ++i) {
-      const Action& action = schedule.rows[rank][i];
-      const int stage = action.stage;
-      const bool joins = action.kind == ActionKind::kBackwardWeight &&
-                         row.back() == Action::I(stage, action.microbatch) &&
-                         (stage == 0 || schedule.placement[stage - 1] == rank ||
-                          timeline.rows[rank][i].end + costs.comm <=
-                              input_starts[stage - 1][action.microbatch]);
-      if (joins) {
-        row.back().kind = ActionKind::kBackward;
-      } else {
-        row.push_back(action);
-      }
-    }
-    schedule.rows[rank] = std::move(row);
-  }
-  return absl::OkStatus();
+// A start for the search, where no order is known.
+Candidate FirstOrder(const Problem& problem) {
+  if (std::optional<Candidate> listed = ListSchedule(problem, Rule()))
+    return *std::move(listed);
+  Order order = SerialOrder(problem);
+  const double value = Annealer(problem, order, 0).value();
+  return {std::move(order), value};
 }
 
 }  // namespace
@@ -119,15 +99,21 @@ void Tournament::EnterBaseline(const ScheduleSize& size, const Stages& stages) {
   ForEachNamed(
       options, size, stages.costs,
       [&](const Schedule& schedule, const Timeline& timeline) {
-        const bool fits =
+        const bool offered =
             Offer(size, stages, schedule.placement, ToOrder(schedule));
-        named_.push_back({schedule.name, ValueOf(timeline, options.objective),
-                          std::ranges::max(timeline.peak_memory), fits});
+        // Otherwise the search starts from all that it has to offer.
+        if (!offered || stages.costs.overlap > 0 || stages.costs.has_units ||
+            !stages.costs.boundary.is_zero())
+          Admit(schedule, stages, timeline);
+        named_.push_back(
+            {schedule.name, ValueOf(timeline, options.objective),
+             timeline.most_memory(), Fits(timeline, options.max_memory),
+             std::ranges::any_of(stages.split.stages, &LayerRange::recompute)});
         return is_whole = !budget_.overdue();
       });
   if (is_whole) return;
-  const Problem problem(placements[0], size.microbatches, stages.costs,
-                        options.max_memory, options.objective);
+  const Problem problem = ProblemOf(placements[0], size.microbatches,
+                                    stages.costs, options.max_memory);
   if (std::optional<Candidate> listed = ListSchedule(problem, Rule()))
     Offer(size, stages, placements[0], std::move(listed->order));
 }
@@ -137,9 +123,11 @@ void Tournament::Enter(const ScheduleSize& size, const Stages& stages,
   Offer(size, stages, placement, std::move(order));
   if (budget_.expired()) return;
   ForEachNamed(budget_.options(), size, stages.costs,
-               [&](const Schedule& schedule, const Timeline&) {
+               [&](const Schedule& schedule, const Timeline& timeline) {
                  if (schedule.placement == placement) {
                    Offer(size, stages, placement, ToOrder(schedule));
+                   if (stages.costs.overlap > 0 || stages.costs.has_units)
+                     Admit(schedule, stages, timeline);
                  }
                  return !budget_.expired();
                });
@@ -148,12 +136,15 @@ void Tournament::Enter(const ScheduleSize& size, const Stages& stages,
 bool Tournament::Offer(const ScheduleSize& size, const Stages& stages,
                        const std::vector<int>& placement, Order order) {
   const TuneOptions& options = budget_.options();
-  const Problem problem(placement, size.microbatches, stages.costs,
-                        options.max_memory, options.objective);
-  if (order.empty()) order = SerialOrder(problem);
+  const Problem problem =
+      ProblemOf(placement, size.microbatches, stages.costs, options.max_memory);
+  const bool is_serial = order.empty();
+  if (is_serial) order = SerialOrder(problem);
   const std::vector<double> peaks = Peaks(problem, order);
-  least_memory_ = std::min(least_memory_, std::ranges::max(peaks));
+  if (is_serial && std::ranges::max(peaks) < smallest_.memory)
+    smallest_ = {std::ranges::max(peaks), placement, stages, size.microbatches};
   if (Excess(problem, peaks) > 0) return false;
+  buffers_.try_emplace(placement, kLeastBuffers);
 
   int index = 0;
   while (index < entrants_.size() &&
@@ -172,32 +163,163 @@ bool Tournament::Offer(const ScheduleSize& size, const Stages& stages,
   return true;
 }
 
-absl::Status Tournament::CheckEntrants() const {
-  if (!entrants_.empty()) return absl::OkStatus();
-  // With digits enough that the figure, given back as the limit, fits.
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "no schedule fits in a memory of %.14g; the least that would do is %.14g",
-      budget_.options().max_memory, least_memory_));
+void Tournament::Admit(const Schedule& schedule, const Stages& stages,
+                       const Figures& figures) {
+  if (!Fits(figures, budget_.options().max_memory)) return;
+  buffers_.try_emplace(schedule.placement, kLeastBuffers);
+  finalists_.Consider(schedule, stages, figures);
 }
 
-absl::StatusOr<TuneResult> Tournament::Result() const {
-  const auto winner = std::ranges::min_element(
-      entrants_, {}, [](const Entrant& entrant) { return entrant.best.value; });
-  const Stages& stages = stages_[winner - entrants_.begin()];
-  TuneResult result = {
-      .schedule = ToSchedule(winner->problem, winner->best.order),
-      .costs = stages.costs,
-      .split = stages.split,
-      .named = named_,
-      .objective = budget_.options().objective,
-      .stop = stop_,
-      .iterations = budget_.iterations_used()};
+int Tournament::buffers(const std::vector<int>& placement) const {
+  const auto found = buffers_.find(placement);
+  return found == buffers_.end() ? kLeastBuffers : found->second;
+}
+
+Problem Tournament::ProblemOf(const std::vector<int>& placement,
+                              int microbatches, const Costs& costs,
+                              double max_memory) const {
+  return {placement,
+          microbatches,
+          costs,
+          max_memory,
+          budget_.options().objective,
+          buffers(placement)};
+}
+
+absl::Status Tournament::CheckEntrants() const {
+  if (!entrants_.empty() || !finalists_.empty()) return absl::OkStatus();
+  const auto& [memory, placement, stages, microbatches] = smallest_;
+  const Problem problem =
+      ProblemOf(placement, microbatches, stages.costs, memory);
+  Finalist serial = {ToSchedule(problem, SerialOrder(problem)), stages};
+  PIPELOOM_ASSIGN_OR_RETURN(serial.figures,
+                            Simulate(serial.schedule, stages.costs));
+  return finalists_.WhyNone(serial);
+}
+
+absl::Status Tournament::Collect() {
+  std::vector<int> ranking(entrants_.size());
+  std::iota(ranking.begin(), ranking.end(), 0);
+  std::ranges::stable_sort(ranking, {},
+                           [&](int i) { return entrants_[i].best.value; });
+  std::vector<Schedule> too_large;
+  for (const int index : ranking) {
+    const auto& [problem, best] = entrants_[index];
+    if (best.value >= finalists_.slowest_winner()) break;
+    PIPELOOM_ASSIGN_OR_RETURN(
+        Finalist made, MakeFinalist(problem, best.order, stages_[index]));
+    finalists_.Consider(made.schedule, made.stages, made.figures);
+    if (!Fits(made.figures, budget_.options().max_memory) && too_large.empty())
+      too_large.push_back(std::move(made.schedule));
+  }
+  has_lost_its_best_ = !too_large.empty();
+  return has_lost_its_best_ ? MakeRoomFor(too_large[0]) : absl::OkStatus();
+}
+
+absl::Status Tournament::MakeRoomFor(const Schedule& schedule) {
+  PIPELOOM_ASSIGN_OR_RETURN(const std::vector<int> caps, BufferCaps(schedule));
+  int& buffers = buffers_[schedule.placement];
+  // Another order will need another number, so this goes only part of the way.
+  buffers = std::max(buffers + 1, (buffers + std::ranges::max(caps) + 1) / 2);
+  for (Entrant& entrant : entrants_) {
+    const Problem& old = entrant.problem;
+    if (old.placement != schedule.placement) continue;
+    Problem tighter = ProblemOf(old.placement, old.microbatches, old.costs,
+                                budget_.options().max_memory);
+    if (Excess(tighter, SerialPeaks(tighter)) > 0) continue;
+    if (Excess(tighter, Peaks(tighter, entrant.best.order)) > 0)
+      entrant.best = FirstOrder(tighter);
+    entrant.problem = std::move(tighter);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Tournament::Play() {
+  if (!entrants_.empty()) stop_ = Search(entrants_, budget_);
+  return Collect();
+}
+
+absl::Status Tournament::Squeeze() {
+  const Finalist winner = finalists_.winner();
+  const Schedule& schedule = winner.schedule;
+  const auto within = [&](double memory) {
+    return ProblemOf(schedule.placement, schedule.num_microbatches,
+                     winner.stages.costs, memory);
+  };
+  double high = winner.figures.most_memory();
+  double low = std::ranges::max(SerialPeaks(within(high)));
+  for (int left = kSqueezes;
+       left > 0 && high > low * 1.002 && !budget_.interrupted();) {
+    const double middle = (low + high) / 2;
+    std::vector<Entrant> one = {{within(middle)}};
+    auto& [problem, best] = one[0];
+    if (LowerBound(problem) < finalists_.slowest_winner()) {
+      budget_.BeginPhase(1.0 / left--);
+      if (budget_.expired()) break;
+      best = FirstOrder(problem);
+      Search(one, budget_);
+    }
+    if (best.value > finalists_.slowest_winner()) {
+      low = middle;
+      continue;
+    }
+    PIPELOOM_ASSIGN_OR_RETURN(const Finalist made,
+                              MakeFinalist(problem, best.order, winner.stages));
+    finalists_.Consider(made.schedule, made.stages, made.figures);
+    high = std::min(middle, made.figures.most_memory());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TuneResult> Tournament::Finish() {
+  const TuneOptions& options = budget_.options();
+  const Costs first = stages_.empty() ? Costs() : stages_[0].costs;
+  budget_.BeginPhase(first.has_units || !first.boundary.is_zero() ? 0.5 : 1);
+  PIPELOOM_RETURN_IF_ERROR(Play());
+  for (int retry = 0; retry < kRetries && has_lost_its_best_; ++retry) {
+    budget_.BeginPhase(0.4);
+    PIPELOOM_RETURN_IF_ERROR(Play());
+  }
+  for (int index = 0; finalists_.empty() && index < entrants_.size(); ++index) {
+    Entrant& entrant = entrants_[index];
+    PIPELOOM_ASSIGN_OR_RETURN(
+        const Finalist serial,
+        MakeFinalist(entrant.problem, SerialOrder(entrant.problem),
+                     stages_[index]));
+    finalists_.Consider(serial.schedule, serial.stages, serial.figures);
+  }
+  if (finalists_.empty()) {
+    entrants_.clear();
+    return CheckEntrants();
+  }
+  if (first.has_units) PIPELOOM_RETURN_IF_ERROR(Squeeze());
+
+  const auto& [schedule, stages, figures] = finalists_.winner();
+  // The search's own bound knows nothing of pairs, and counts on its reserve.
+  const bool is_proved =
+      stages.costs.overlap == 0 && buffers(schedule.placement) == kLeastBuffers;
+  TuneResult result = {.schedule = schedule,
+                       .value = ValueOf(figures, options.objective),
+                       .peak_memory = figures.most_memory(),
+                       .lower_bound = std::numeric_limits<double>::infinity(),
+                       .costs = stages.costs,
+                       .split = stages.split,
+                       .named = named_,
+                       .objective = options.objective,
+                       .stop = stop_ == TuneResult::Stop::kBound && !is_proved
+                                   ? TuneResult::Stop::kConverged
+                                   : stop_,
+                       .iterations = budget_.iterations_used(),
+                       .figures = figures};
   result.schedule.name = "tuned";
-  PIPELOOM_RETURN_IF_ERROR(JoinBackwards(result.schedule, stages.costs));
-  PIPELOOM_ASSIGN_OR_RETURN(const Timeline timeline,
-                            Simulate(result.schedule, stages.costs));
-  result.value = ValueOf(timeline, result.objective);
-  result.peak_memory = std::ranges::max(timeline.peak_memory);
+  for (const auto& [placement, buffers] : buffers_) {
+    if (placement.size() != schedule.placement.size()) continue;
+    const Problem problem = ProblemOf(placement, schedule.num_microbatches,
+                                      stages.costs, options.max_memory);
+    result.lower_bound =
+        std::min(result.lower_bound,
+                 LowerBound(WithPairsHidden(problem, options.max_memory)));
+  }
   std::ranges::stable_sort(result.named, {}, &TuneResult::Named::value);
   return result;
 }

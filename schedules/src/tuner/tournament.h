@@ -5,22 +5,19 @@
 #define PIPELOOM_SCHEDULES_SRC_TUNER_TOURNAMENT_H_
 
 #include <limits>
+#include <map>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "pipeloom/ir/simulator.h"
 #include "pipeloom/schedules/tune.h"
 #include "schedules/src/tuner/budget.h"
+#include "schedules/src/tuner/finalists.h"
 #include "schedules/src/tuner/search.h"
 
 namespace pipeloom::tuner {
 
 inline constexpr int kMostStagesPerRank = 64;
-
-inline double ValueOf(const Figures& figures, Objective objective) {
-  return objective == Objective::kStep ? figures.step : figures.span;
-}
 
 // Returns InvalidArgument for a size or an option that the tuner does not take.
 absl::Status CheckRequest(const ScheduleSize& size, const TuneOptions& options);
@@ -28,16 +25,11 @@ absl::Status CheckRequest(const ScheduleSize& size, const TuneOptions& options);
 // The V and the loop, or one of them where they are the same.
 std::vector<std::vector<int>> UsualPlacements(const ScheduleSize& size);
 
-// What an entrant's stages are made of.
-struct Stages {
-  Costs costs;
-  LayerSplit split;
-};
-
 class Tournament {
  public:
   // `options` must outlive this.
-  explicit Tournament(const TuneOptions& options) : budget_(options) {}
+  explicit Tournament(const TuneOptions& options)
+      : budget_(options), finalists_(options) {}
 
   Budget& budget() { return budget_; }
   const std::vector<Entrant>& entrants() const { return entrants_; }
@@ -51,24 +43,51 @@ class Tournament {
   void Enter(const ScheduleSize& size, const Stages& stages,
              const std::vector<int>& placement, Order order = {});
 
-  // Returns ResourceExhausted, with the least memory that would have let one
-  // in, if there is no entrant.
-  absl::Status CheckEntrants() const;
+  // Has a schedule compete as it is.
+  void Admit(const Schedule& schedule, const Stages& stages,
+             const Figures& figures);
 
-  // These need an entrant. The result's lower bound is left for the caller.
-  void Play() { stop_ = Search(entrants_, budget_); }
-  absl::StatusOr<TuneResult> Result() const;
+  // Returns ResourceExhausted, with the least memory that would have let one
+  // in, if nothing fits.
+  absl::Status CheckEntrants() const;
+  // The messages for which the ranks of `placement` keep room.
+  int buffers(const std::vector<int>& placement) const;
+
+  // Searches for as long as the budget's phase lasts.
+  absl::Status Play();
+  // Searches with all that is left. The result's lower bound is that of its
+  // costs, on the placements that were entered.
+  absl::StatusOr<TuneResult> Finish();
 
  private:
+  Problem ProblemOf(const std::vector<int>& placement, int microbatches,
+                    const Costs& costs, double max_memory) const;
   // Returns whether `order`, or the serial one if it is empty, fits.
   bool Offer(const ScheduleSize& size, const Stages& stages,
              const std::vector<int>& placement, Order order);
+  // Makes finalists of the entrants that could win.
+  absl::Status Collect();
+  // Has the entrants on the placement of `schedule` keep room for its buffers.
+  absl::Status MakeRoomFor(const Schedule& schedule);
+  // Looks for an order of the winner's stages that is as fast in less memory.
+  absl::Status Squeeze();
 
   Budget budget_;
   std::vector<Entrant> entrants_;
   std::vector<Stages> stages_;
   std::vector<TuneResult::Named> named_;
-  double least_memory_ = std::numeric_limits<double>::infinity();
+  Finalists finalists_;
+  // Each placement on which something fits, with its buffers().
+  std::map<std::vector<int>, int> buffers_;
+  // The latest search's best order needed more buffers than it had room for.
+  bool has_lost_its_best_ = false;
+  // What needs the least memory, for a search in which nothing fits.
+  struct Smallest {
+    double memory = std::numeric_limits<double>::infinity();
+    std::vector<int> placement;
+    Stages stages;
+    int microbatches = 0;
+  } smallest_;
   TuneResult::Stop stop_ = TuneResult::Stop::kBudget;
 };
 

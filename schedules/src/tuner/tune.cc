@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/layout.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 #include "schedules/src/tuner/bound.h"
@@ -100,6 +101,7 @@ void ProposeSplits(Tournament& tournament, const LayerCosts& layers,
 // Enters better splits for the two placements that lead.
 void RefineSplits(Tournament& tournament, const LayerCosts& layers) {
   const std::vector<Entrant>& entrants = tournament.entrants();
+  if (entrants.empty()) return;
   std::vector<int> ranking(entrants.size());
   std::iota(ranking.begin(), ranking.end(), 0);
   std::ranges::stable_sort(ranking, {},
@@ -120,7 +122,8 @@ void RefineSplits(Tournament& tournament, const LayerCosts& layers) {
     // Some start afresh, since a polished order favours the split that it has.
     proposals.push_back(
         {{entrant.problem.placement, entrant.problem.microbatches,
-          options.max_memory, options.objective, options.seed + lane},
+          options.max_memory, options.objective, options.seed + lane,
+          tournament.buffers(entrant.problem.placement)},
          {tournament.stages(index).split,
           lane % 4 == 1 ? Candidate() : entrant.best}});
   }
@@ -145,14 +148,7 @@ absl::StatusOr<TuneResult> Tune(ScheduleSize size, const Costs& costs,
   tuner::Tournament tournament(options);
   tournament.EnterBaseline(size, {costs});
   PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
-  tournament.Play();
-  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Result());
-  result.lower_bound = std::numeric_limits<double>::infinity();
-  for (const tuner::Entrant& entrant : tournament.entrants()) {
-    result.lower_bound =
-        std::min(result.lower_bound, LowerBound(entrant.problem));
-  }
-  return result;
+  return tournament.Finish();
 }
 
 absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,
@@ -173,23 +169,16 @@ absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,
   PIPELOOM_ASSIGN_OR_RETURN(const Timeline compute, Simulate(own, costs));
 
   tuner::Tournament tournament(options);
+  tournament.Admit(own, {costs}, compute);
   tournament.Enter(size, {costs}, start.placement, tuner::ToOrder(own));
   if (tournament.entrants().empty())
     tournament.Enter(size, {costs}, start.placement);
   PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
-  tournament.Play();
-  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Result());
-  result.lower_bound = LowerBound(tournament.entrants().front().problem);
-  const bool fits = given.most_memory() <= options.max_memory * (1 + 1e-12);
+  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Finish());
   result.has_start = true;
   result.named = {{start.name, tuner::ValueOf(given, options.objective),
-                   given.most_memory(), fits}};
-  if (const double value = tuner::ValueOf(compute, options.objective);
-      fits && value <= result.value * (1 + 1e-10)) {
-    result.schedule.rows = std::move(own.rows);
-    result.value = value;
-    result.peak_memory = compute.most_memory();
-  }
+                   given.most_memory(),
+                   tuner::Fits(given, options.max_memory)}};
   return result;
 }
 
@@ -199,9 +188,10 @@ std::optional<double> BoundOnStep(const Schedule& schedule, const Costs& costs,
       tuner::SizeOf(schedule).stages_per_rank > tuner::kMostStagesPerRank)
     return std::nullopt;
   // Skip connections only add waits.
-  return LowerBound(tuner::Problem(schedule.placement,
-                                   schedule.num_microbatches, costs, max_memory,
-                                   Objective::kStep));
+  return LowerBound(WithPairsHidden(
+      tuner::Problem(schedule.placement, schedule.num_microbatches, costs,
+                     max_memory, Objective::kStep),
+      max_memory));
 }
 
 absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
@@ -222,8 +212,12 @@ absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
   std::vector<ScheduleSize> sizes;
   do {
     sizes.push_back(next);
-    const LayerSplit even = EvenSplit(layers.num_layers, num_stages());
+    LayerSplit even = UsualSplit(layers, num_stages());
     tournament.EnterBaseline(next, {StageCosts(layers, even), even});
+    if (layers.knows_checkpoints() && !tournament.budget().overdue()) {
+      for (LayerRange& range : even.stages) range.recompute = true;
+      tournament.EnterBaseline(next, {StageCosts(layers, even), even});
+    }
     ++next.stages_per_rank;
   } while (choose_v &&
            (tournament.entrants().empty() || !tournament.budget().overdue()) &&
@@ -235,14 +229,13 @@ absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
   tuner::ProposeSplits(tournament, layers, sizes);
   PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
   budget.BeginPhase(0.25);
-  tournament.Play();
-  budget.BeginPhase(0.6);
+  PIPELOOM_RETURN_IF_ERROR(tournament.Play());
+  budget.BeginPhase(layers.costs.has_units ? 0.45 : 0.6);
   tuner::RefineSplits(tournament, layers);
-  budget.BeginPhase(1);
-  tournament.Play();
-  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Result());
+  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Finish());
   result.lower_bound =
       tuner::LayersLowerBound(layers, size.ranks, size.microbatches);
+  result.layout = LayoutOf(result.split, layers, result.schedule);
   return result;
 }
 

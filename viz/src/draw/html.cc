@@ -92,7 +92,7 @@ std::string Waits(const Causes& causes, ActionRef last) {
   std::string waits;
   for (int rank = 0; rank < causes.size(); ++rank) {
     for (int index = 0; index < causes[rank].size(); ++index) {
-      const auto& [kind, after, input] = causes[rank][index];
+      const auto& [kind, after, input, delay] = causes[rank][index];
       if (kind == Cause::Kind::kRank) continue;
       absl::StrAppend(&waits, waits.empty() ? "" : ",", rank, ",", index, ",",
                       static_cast<int>(kind), ",", after.rank, ",", after.index,
@@ -136,8 +136,8 @@ std::string PredictedLayer(const Picture& picture, const std::string& label,
       ",", Stages(picture), ",",
       Waits(picture.causes, LastToEnd(schedule, picture.timeline.rows)),
       R"(,"messages":)", HasMessages(schedule) ? "true" : "false",
-      R"(,"comm":)", Time(picture.costs.comm), R"(,"cells":)",
-      Cells(runs, picture.costs), R"(,"issued":)",
+      R"(,"bytes":)", picture.costs.has_units ? "true" : "false",
+      R"(,"cells":)", Cells(runs, picture.costs), R"(,"issued":)",
       List(issued,
            [](const auto& row) { return JsonString(absl::StrJoin(row, " ")); }),
       R"(,"memory":)",
@@ -244,7 +244,7 @@ std::string MeasuredLayer(const Picture& picture, int64_t step, Runs runs,
       R"({"label":"measured","step":)", step, R"(,"unit":)",
       ExactNumber(unit / 1000), R"(,"figures":)", JsonString(figures), ",",
       Stages(picture), ",",
-      Waits(FindCauses(schedule, times, 0), LastToEnd(schedule, times)),
+      Waits(FindCauses(schedule, times, {}), LastToEnd(schedule, times)),
       R"(,"cells":)", Cells(runs, picture.costs), "}");
 }
 

@@ -36,10 +36,10 @@ std::string DescribeFigures(const Picture& picture) {
 }
 
 std::string DescribeFigures(const Figures& figures) {
-  return absl::StrCat("step ", Number(figures.step), ", span ",
-                      Number(figures.span), ", bubble ",
+  return absl::StrCat("step ", TimeText(figures, figures.step), ", span ",
+                      TimeText(figures, figures.span), ", bubble ",
                       Percent(figures.bubble), ", peak memory ",
-                      Number(figures.most_memory()));
+                      MemoryText(figures.most_memory(), figures.has_units));
 }
 
 std::vector<std::string> DescribeFaults(const Picture& picture) {

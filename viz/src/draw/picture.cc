@@ -86,9 +86,10 @@ Timeline Sketch(const Picture& picture) {
   std::vector<Constraint> constraints;
   constraints.reserve(picture.links.size());
   for (const Link& link : picture.links) {
-    constraints.push_back({link.producer, link.consumer,
-                           lengths[link.producer.rank][link.producer.index] +
-                               picture.costs.comm});
+    constraints.push_back(
+        {link.producer, link.consumer,
+         lengths[link.producer.rank][link.producer.index] +
+             picture.costs.Delay(link.message, picture.schedule->placement)});
   }
   const auto starts = Arrange(lengths, std::move(constraints));
   Timeline timeline;
@@ -105,30 +106,45 @@ Timeline Sketch(const Picture& picture) {
 
 std::vector<MemorySample> TrackMemory(const Picture& picture, int rank) {
   std::vector<MemorySample> samples;
-  double level = 0;
-  const auto apply = [&](const Action& action, double time) {
-    ApplyMemory(action, picture.costs, level);
+  const Costs& costs = picture.costs;
+  const MemoryParts& parts = picture.timeline.parts[rank];
+  double level = parts.resident();
+  const auto add = [&](double time, double value) {
     // A dip that lasts no time is left out.
     if (!samples.empty() && samples.back().time == time &&
-        samples.back().value <= level)
+        samples.back().value <= value)
       samples.pop_back();
-    samples.push_back({rank, time, level});
+    samples.push_back({rank, time, value});
   };
+  // A pass's own peak is drawn over all of its time.
+  const auto apply = [&](const Action& action, const Interval& time) {
+    const double before = level, top = ApplyMemory(action, costs, level);
+    const bool rises = top > std::max(before, level);
+    if (rises) add(time.start, top);
+    add(action.kind == ActionKind::kForward && !rises ? time.start : time.end,
+        level);
+  };
+  if (level > 0) add(0, level);
   for (int index = 0; index < picture.schedule->rows[rank].size(); ++index) {
     const Action& action = picture.action({rank, index});
     if (!IsCompute(action.kind)) continue;
-    const Interval& time = picture.time({rank, index});
     ForEachPart(action, [&](const Action& part) {
-      if (part.kind != ActionKind::kBackward) {
-        apply(part, part.kind == ActionKind::kForward ? time.start : time.end);
-        return;
+      const Interval time =
+          TimeOfPart(action, part, picture.time({rank, index}), costs);
+      if (part.kind != ActionKind::kBackward ||
+          costs.transient_backward[part.stage] > 0) {
+        return apply(part, time);
       }
-      const double weight = picture.costs.backward_weight[part.stage];
-      apply(Action::I(part.stage, part.microbatch),
-            std::max(time.start, time.end - weight));
-      apply(Action::W(part.stage, part.microbatch), time.end);
+      const double middle =
+          std::max(time.start, time.end - costs.backward_weight[part.stage]);
+      apply(Action::I(part.stage, part.microbatch), {time.start, middle});
+      apply(Action::W(part.stage, part.microbatch), {middle, time.end});
     });
   }
+  const Timeline& timeline = picture.timeline;
+  if (parts.activations + parts.for_weight == 0 && parts.transient > 0 &&
+      timeline.optimizer_step > 0)
+    add(timeline.step - timeline.optimizer_step, timeline.peak_memory[rank]);
   return samples;
 }
 
@@ -212,11 +228,15 @@ absl::StatusOr<Picture> MakePicture(const Schedule& schedule,
   absl::StatusOr<Analysis> analysis =
       Analyze(schedule, options.costs, options.queues);
   picture.predicted = analysis.ok();
+  if (analysis.ok()) {
+    picture.costs = WithMessageOverhead(options.costs, schedule.placement,
+                                        StageGraph(schedule));
+  }
   picture.timeline =
       analysis.ok() ? std::move(analysis->timeline) : Sketch(picture);
   picture.causes = analysis.ok() ? std::move(analysis->causes)
                                  : FindCauses(schedule, picture.timeline.rows,
-                                              options.costs.comm);
+                                              options.costs);
   picture.memory.resize(schedule.num_ranks());
   for (const int rank : picture.ranks) {
     if (picture.predicted) picture.memory[rank] = TrackMemory(picture, rank);
@@ -237,7 +257,8 @@ absl::StatusOr<Picture> MakePicture(const Schedule& schedule,
 Interval TimeOfPart(const Action& action, const Action& part,
                     const Interval& whole, const Costs& costs) {
   if (action.kind != ActionKind::kOverlap) return whole;
-  const double total = costs.Duration(action);
+  const double total = costs.Duration(action.forward_half()) +
+                       costs.Duration(action.backward_half());
   const double share =
       total > 0 ? costs.Duration(action.forward_half()) / total : 0.5;
   const double middle = whole.start + share * (whole.end - whole.start);

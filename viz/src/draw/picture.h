@@ -70,6 +70,9 @@ struct Picture {
   // When its rank gets to the action: its start, or for a message or a
   // sharding action, the end of the compute before it.
   double IssueTime(ActionRef ref) const;
+  std::string PeakText(int rank) const {
+    return MemoryText(timeline.peak_memory[rank], timeline.has_units);
+  }
   // The duration of a short compute action, which sets a picture's scale.
   double TypicalDuration() const;
 };

@@ -59,11 +59,13 @@ std::string Mark(size_t series, double x, double y, const std::string& title) {
 std::string DrawScatter(const std::vector<SourceFigures>& results) {
   std::vector<const SourceFigures*> points;
   std::vector<double> steps, memories;
+  bool has_units = false;
   for (const SourceFigures& result : results) {
     if (!result.figures.ok()) continue;
     points.push_back(&result);
     steps.push_back(result.figures->step);
-    memories.push_back(result.figures->most_memory());
+    has_units = result.figures->has_units;
+    memories.push_back(result.figures->most_memory() / (has_units ? 1e9 : 1));
   }
   const Axis across(0, points.empty() ? 1 : std::ranges::max(memories));
   const Axis up(points.empty() ? 0 : std::ranges::min(steps),
@@ -77,9 +79,10 @@ std::string DrawScatter(const std::vector<SourceFigures>& results) {
   const double bottom = kPlotTop + kPlotHeight, right = kPlotLeft + kPlotWidth;
 
   std::string body =
-      SvgText(kPlotLeft, kPlotTop - 16, "step",
+      SvgText(kPlotLeft, kPlotTop - 16, has_units ? "step, ms" : "step",
               R"(class="ink" text-anchor="end")") +
-      SvgText(kPlotLeft + kPlotWidth / 2, bottom + 38, "peak memory",
+      SvgText(kPlotLeft + kPlotWidth / 2, bottom + 38,
+              has_units ? "peak memory, GB" : "peak memory",
               R"(class="ink" text-anchor="middle")");
   for (int i = 0; i <= across.ticks; ++i) {
     const double value = across.low + i * across.tick;

@@ -46,7 +46,9 @@ class Drawing {
         std::ceil(kMargin + 10 + TextWidth(RankName(picture.ranks.back()), 12));
     double peak_width = 12;
     for (const double peak : picture.timeline.peak_memory)
-      peak_width = std::max(peak_width, 6 + TextWidth(Number(peak), 11));
+      peak_width = std::max(
+          peak_width,
+          6 + TextWidth(MemoryText(peak, picture.timeline.has_units), 11));
     width_ = std::ceil(left_ + plot_ + peak_width + kMargin);
   }
 
@@ -342,8 +344,7 @@ class Drawing {
       absl::StrAppend(&out_, R"(<path class="memory" stroke-width=".7" d=")",
                       path, "H", Px(left_ + plot_), "V", Px(y_), "z\"/>\n");
       Text(kMargin, y_ - 5, RankName(rank), R"(class="soft")");
-      Text(width_ - kMargin, y_ - 5,
-           Number(picture_.timeline.peak_memory[rank]),
+      Text(width_ - kMargin, y_ - 5, picture_.PeakText(rank),
            R"(class="ink" font-size="11" text-anchor="end")");
     }
   }

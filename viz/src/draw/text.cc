@@ -377,8 +377,10 @@ std::string DrawText(const Picture& picture, const TextStyle& style) {
   if (picture.predicted && picture.ranks.size() > 1) {
     const char* separator = " (by rank: ";
     for (const int rank : picture.ranks) {
-      absl::StrAppend(&figures, std::exchange(separator, " "),
-                      Number(picture.timeline.peak_memory[rank]));
+      absl::StrAppend(
+          &figures,
+          std::exchange(separator, picture.timeline.has_units ? ", " : " "),
+          picture.PeakText(rank));
     }
     figures += ")";
   }

@@ -30,7 +30,7 @@ function search(low, high, reached) {
 // Cells are numbered rank by rank, in order of time; -1 stands for none.
 class Layer {
   constructor(data) {
-    Object.assign(this, { comm: 0, issued: [], memory: [], suspects: [], changed: [] }, data);
+    Object.assign(this, { bytes: false, issued: [], memory: [], suspects: [], changed: [] }, data);
     this.first = [0];
     for (const row of data.cells) this.first.push(this.first.at(-1) + row.length / 7);
     this.size = this.first.at(-1);

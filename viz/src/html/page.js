@@ -128,7 +128,8 @@ function describe({ layer, rank, time, cell }) {
     const issued = layer.issuedAfter(cell);
     if (issued.length) lines.push(`then issues ${issued.slice(0, 12).join(" ")}${issued.length > 12 ? " ..." : ""}`);
   }
-  if (layer.peak > 0) lines.push(`memory ${number(layer.memoryAt(rank, time))}`);
+  const held = layer.memoryAt(rank, time);
+  if (layer.peak > 0) lines.push(`memory ${layer.bytes ? `${number(held / 1e9)} GB` : number(held)}`);
   return lines.join("\n");
 }
 

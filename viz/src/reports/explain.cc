@@ -3,10 +3,10 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "ir/src/formats/figures_json.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/tune.h"
 #include "support/json.h"
-#include "viz/src/figures_json.h"
 
 namespace pipeloom {
 namespace {
@@ -48,7 +48,7 @@ Json ExplanationAsJson(const Explanation& explanation) {
   const auto known = [](const std::optional<double>& value) {
     return value ? Json(*value) : Json();
   };
-  Json json = viz::FiguresToJson(timeline);
+  Json json = FiguresToJson(timeline);
   json["source"] = schedule.name;
   json["lower_bound"] = known(explanation.bound);
   json["lower_bound_with_any_memory"] =
@@ -75,7 +75,7 @@ Json ExplanationAsJson(const Explanation& explanation) {
   }
   json["advice"] = nullptr;
   if (const std::optional<Advice>& advice = explanation.advice) {
-    json["advice"] = viz::FiguresToJson(advice->figures);
+    json["advice"] = FiguresToJson(advice->figures);
     json["advice"]["move"] =
         advice->move ? Json(ToString(*advice->move)) : Json();
     json["advice"]["reorder"] = advice->reorder;
@@ -92,7 +92,9 @@ absl::StatusOr<Explanation> Explain(Schedule schedule,
   absl::StatusOr<Analysis> analysis = Analyze(schedule, costs);
   if (!analysis.ok())
     return absl::FailedPreconditionError(analysis.status().message());
-  Explanation result{.costs = costs, .analysis = *std::move(analysis)};
+  Explanation result{.costs = WithMessageOverhead(costs, schedule.placement,
+                                                  StageGraph(schedule)),
+                     .analysis = *std::move(analysis)};
   const Timeline& timeline = result.analysis.timeline;
   PIPELOOM_ASSIGN_OR_RETURN(result.ranks,
                             options.ranks.AmongRanks(schedule.num_ranks()));

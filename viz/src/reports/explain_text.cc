@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "ir/src/formats/figures_json.h"
 #include "pipeloom/viz/explain.h"
 #include "support/strings.h"
 #include "support/text.h"
@@ -141,12 +142,14 @@ class ExplanationWriter {
   void WritePath() {
     const std::vector<PathStep>& path = analysis_.critical_path;
     std::array<double, 4> kinds = {};
-    double transit = 0;
+    double transit = 0, overlapped = 0;
     int held = 0;
     for (const PathStep& step : path) {
       ForEachPart(schedule_.at(step.at), [&](const Action& part) {
         kinds[static_cast<int>(part.kind)] += explanation_.costs.Duration(part);
+        overlapped += explanation_.costs.Duration(part);
       });
+      overlapped -= explanation_.costs.Duration(schedule_.at(step.at));
       transit += step.delay;
       held += step.via > Cause::Kind::kInput;
     }
@@ -158,6 +161,10 @@ class ExplanationWriter {
                        " ", Number(kinds[kind])));
     }
     if (transit > 0) shares.push_back("transfers " + Number(transit));
+    if (explanation_.costs.overlap > 0 && overlapped > 1e-9 * timeline_.step)
+      shares.push_back("overlap " + Number(-overlapped));
+    if (timeline_.optimizer_step > 0)
+      shares.push_back("optimiser " + Number(timeline_.optimizer_step));
     Section(
         absl::StrCat("critical path: ", Count(path.size(), "action", "actions"),
                      "; ", absl::StrJoin(shares, ", "),
@@ -215,7 +222,8 @@ class ExplanationWriter {
       Cells& row = rows.emplace_back(Cells{absl::StrCat(rank)});
       for (const auto field : columns)
         row.push_back(Number(accounts[rank].*field));
-      row.push_back(Number(timeline_.peak_memory[rank]));
+      row.push_back(
+          MemoryText(timeline_.peak_memory[rank], timeline_.has_units));
       row.push_back(
           accounts[rank].peak.rank == kNone ? "" : Name(accounts[rank].peak));
     }
@@ -239,12 +247,17 @@ class ExplanationWriter {
       return timeline_.peak_memory[each];
     });
     const RankAnalysis& account = analysis_.ranks[rank];
-    if (account.peak.rank == kNone) return;
-    Section(absl::StrFormat("memory peaks at %s on rank %d, in %s at time %s",
-                            Number(timeline_.peak_memory[rank]), rank,
-                            Name(account.peak),
-                            Number(TimeOf(account.peak).start)));
-    Say("alive: " + Describe(account.alive), "", 2);
+    if (timeline_.peak_memory[rank] <= 0) return;
+    const bool in_row = account.peak.rank != kNone;
+    Section(absl::StrFormat(
+        "memory peaks at %s on rank %d, in %s",
+        MemoryText(timeline_.peak_memory[rank], timeline_.has_units), rank,
+        in_row ? Name(account.peak) + " at time " +
+                     Number(TimeOf(account.peak).start)
+               : "the optimiser's step"));
+    if (HasParts(timeline_))
+      Say(Describe(timeline_.parts[rank], timeline_.has_units), "", 2);
+    if (in_row) Say("alive: " + Describe(account.alive), "", 2);
   }
 
   const Explanation& explanation_;

@@ -1,21 +1,24 @@
 #include "pipeloom/viz/print_figures.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "ir/src/formats/figures_json.h"
 #include "pipeloom/ir/simulator.h"
 #include "pipeloom/ir/status_macros.h"
 #include "support/json.h"
 #include "support/strings.h"
 #include "support/text.h"
 #include "viz/src/draw/formats.h"
-#include "viz/src/figures_json.h"
+#include "viz/src/stage_share.h"
 
 namespace pipeloom {
 namespace {
@@ -26,12 +29,15 @@ constexpr int kListedRanks = 16;
 // Past this many, one line stands for all whose costs were spread.
 constexpr int kListedShares = 3;
 
+// Past this many schedules, their parts of memory are left to the JSON.
+constexpr int kMostWithParts = 4;
+
 std::string FiguresAsJson(const std::vector<SourceFigures>& results) {
   nlohmann::json list = nlohmann::json::array();
   for (const SourceFigures& result : results) {
     const absl::StatusOr<Figures>& figures = result.figures;
     list.push_back(
-        figures.ok() ? viz::FiguresToJson(*figures)
+        figures.ok() ? FiguresToJson(*figures)
                      : nlohmann::json{
                            {"error", std::string(figures.status().message())}});
     list.back()["source"] = result.source;
@@ -86,10 +92,17 @@ std::string FiguresAsTable(const std::vector<SourceFigures>& results) {
       if (peaks.size() <= kListedRanks)
         peaks.push_back(peaks.size() < kListedRanks ? Number(peak) : "...");
     }
-    rows.push_back({source, Number(figures->step),
-                    Number(figures->step / std::max(result.microbatches, 1)),
-                    Number(figures->span), Percent(figures->bubble),
-                    Number(figures->most_memory()), absl::StrJoin(peaks, " ")});
+    if (figures->has_units) {
+      rows[0].back() = "on rank";
+      peaks = {absl::StrCat(std::ranges::max_element(figures->peak_memory) -
+                            figures->peak_memory.begin())};
+    }
+    const auto time = [&](double value) { return TimeText(*figures, value); };
+    rows.push_back({source, time(figures->step),
+                    time(figures->step / std::max(result.microbatches, 1)),
+                    time(figures->span), Percent(figures->bubble),
+                    MemoryText(figures->most_memory(), figures->has_units),
+                    absl::StrJoin(peaks, " ")});
     if (figures->stage_share != 1)
       shares.push_back(viz::DescribeShare(source, *figures));
     microbatches.insert(result.microbatches);
@@ -117,10 +130,41 @@ std::string FiguresAsTable(const std::vector<SourceFigures>& results) {
         " no backward, and cannot train"));
   }
   for (const std::string& line : shares) absl::StrAppend(&text, line, "\n");
+  for (const SourceFigures& result : results) {
+    if (results.size() > kMostWithParts || !result.figures.ok() ||
+        !HasParts(*result.figures))
+      continue;
+    absl::StrAppend(&text, "\n", Printable(result.source),
+                    ", at each rank's peak\n",
+                    PrintMemoryParts(*result.figures));
+  }
   return text;
 }
 
 }  // namespace
+
+std::string PrintMemoryParts(const Figures& figures) {
+  std::vector<std::vector<std::string>> rows = {{"rank"}};
+  for (int rank = 0; rank < figures.parts.size(); ++rank)
+    rows.push_back({absl::StrCat(rank)});
+  const double unit = figures.most_memory() < 1e9 ? 1e6 : 1e9;
+  const auto add = [&](const char* title, const auto& value) {
+    rows[0].emplace_back(title);
+    for (int rank = 0; rank < figures.parts.size(); ++rank) {
+      const double memory = value(figures.parts[rank]);
+      rows[rank + 1].push_back(figures.has_units
+                                   ? absl::StrFormat("%.2f", memory / unit)
+                                   : Number(memory));
+    }
+  };
+  for (const MemoryPart& part : kMemoryParts)
+    add(part.name, std::mem_fn(part.member));
+  add(!figures.has_units ? "total"
+      : unit == 1e6      ? "total, MB"
+                         : "total, GB",
+      std::mem_fn(&MemoryParts::total));
+  return Table(rows, std::string(rows[0].size(), 'r'));
+}
 
 absl::StatusOr<Figures> PredictFigures(const Schedule& schedule,
                                        const Costs& costs) {

@@ -27,6 +27,8 @@ struct Cause {
   ActionRef after;
   // Of the compute on other ranks that it needs, that whose result came last.
   ActionRef input;
+  // How long that result travelled.
+  double delay = 0;
 };
 
 // One for each action of Schedule::rows. Only those of compute mean anything.
@@ -72,7 +74,8 @@ struct RankAnalysis {
   double transfers = 0;    // until it arrives
   double drain = 0;        // after its last action
 
-  // The first action at which its memory peaks, if it holds any.
+  // The first action at which its memory peaks, unless it holds none or its
+  // optimiser holds more.
   ActionRef peak;
   // By stage and microbatch.
   std::vector<Activation> alive;
@@ -81,7 +84,8 @@ struct RankAnalysis {
 struct Analysis {
   Timeline timeline;
   Causes causes;
-  // Compute, first to last. The delays and durations add up to the step.
+  // Compute, first to last. The delays and durations add up to the step,
+  // with the optimiser's.
   std::vector<PathStep> critical_path;
   std::vector<RankAnalysis> ranks;
 };
@@ -98,7 +102,8 @@ std::vector<Gap> LongestGaps(const Schedule& schedule, const Analysis& analysis,
 // The causes in times from elsewhere, such as a real run's, of any schedule.
 // An action that ends at -1 did not run.
 Causes FindCauses(const Schedule& schedule,
-                  const std::vector<std::vector<Interval>>& times, double comm);
+                  const std::vector<std::vector<Interval>>& times,
+                  const Costs& costs);
 // The compute that ends last, where the critical path ends.
 ActionRef LastToEnd(const Schedule& schedule,
                     const std::vector<std::vector<Interval>>& times);

@@ -3,9 +3,12 @@
 #ifndef PIPELOOM_IR_LAYERS_H_
 #define PIPELOOM_IR_LAYERS_H_
 
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "pipeloom/ir/costs.h"
 
 namespace pipeloom {
@@ -22,6 +25,13 @@ struct LayerCosts {
   // begins with that layer keeps from its forward. Where it is an empty list,
   // the tuner recomputes nothing.
   PerStage memory_checkpoint = std::vector<double>();
+  // As much of a layer's `memory_forward` as the layer before it keeps too, and
+  // a stage that has both holds once.
+  PerStage memory_shared = 0.0;
+  // As much of the last layer's as the loss keeps, which is not recomputed.
+  double memory_loss = 0;
+  // Empty, or a letter of layout.h for each layer.
+  std::string kinds;
 
   bool knows_checkpoints() const { return !memory_checkpoint.values().empty(); }
 
@@ -37,7 +47,8 @@ struct LayerRange {
   friend bool operator==(const LayerRange&, const LayerRange&) = default;
 };
 
-// The stages in order. They are not empty, and cover the layers from 0 on.
+// The stages in order. They cover the layers from 0 on. Only those of a layout
+// may be empty.
 struct LayerSplit {
   std::vector<LayerRange> stages;
 
@@ -55,10 +66,29 @@ absl::Status CheckLayerSplit(const LayerSplit& split);
 // Needs 1 <= num_stages <= num_layers.
 LayerSplit EvenSplit(int num_layers, int num_stages);
 
-// A stage costs the sum of its layers. One that recomputes holds only its
-// checkpoint until its I, which takes a forward longer, and all from there
-// until its W. `split` must cover exactly the layers.
+// What people run: equal numbers of blocks if `kinds` allows that, with the
+// embedding and the output layer at the ends, and otherwise EvenSplit().
+LayerSplit UsualSplit(const LayerCosts& layers, int num_stages);
+
+// A stage runs its layers in turn. One that recomputes holds only its
+// checkpoint until its I, which takes a forward longer. `split` must cover
+// exactly the layers.
 Costs StageCosts(const LayerCosts& layers, const LayerSplit& split);
+
+// A model, for any schedule to run.
+struct LayeredModel {
+  LayerCosts layers;
+  // By default UsualSplit().
+  std::optional<LayerSplit> split;
+  // Whether every stage recomputes, whatever `split` says.
+  bool recompute = false;
+};
+
+// StageCosts() for the stages of `schedule`. Returns InvalidArgument if the
+// split does not fit it or the layers. With units, a forward-only schedule
+// keeps no activations.
+absl::StatusOr<Costs> StageCosts(const LayeredModel& model,
+                                 const Schedule& schedule);
 
 }  // namespace pipeloom
 

@@ -4,10 +4,12 @@
 #define PIPELOOM_IR_SIMULATOR_H_
 
 #include <algorithm>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "pipeloom/ir/costs.h"
+#include "pipeloom/ir/memory.h"
 #include "pipeloom/ir/queues.h"
 #include "pipeloom/ir/schedule.h"
 
@@ -19,16 +21,23 @@ struct Interval {
 };
 
 struct Figures {
-  // From 0 to the last action's end.
+  // From 0 to the last action's end, and then the longest optimiser step.
   double step = 0;
-  // The longest that any rank takes from its first start to its last end.
+  // The longest that any rank takes from its first start to the end of its
+  // own optimiser step.
   double span = 0;
   // The busiest rank's idle share of `step`.
   double bubble = 0;
-  // For each rank. Message buffers are not counted.
+  // For each rank.
   std::vector<double> peak_memory;
   // What each stage was given of one stage's costs; see SpreadCosts().
   double stage_share = 1;
+  // What each rank holds at its peak.
+  std::vector<MemoryParts> parts;
+  // The part of `step` that follows the last action.
+  double optimizer_step = 0;
+  // Whether these are milliseconds and bytes.
+  bool has_units = false;
 
   double most_memory() const {
     return peak_memory.empty() ? 0 : std::ranges::max(peak_memory);
@@ -37,7 +46,7 @@ struct Figures {
 
 struct Timeline : Figures {
   // One interval for each action of Schedule::rows. Both ends of a message
-  // run from when it leaves until `comm` later. A sharding action is an
+  // run from when it leaves until it arrives. A sharding action is an
   // instant, at the end of the compute before it.
   std::vector<std::vector<Interval>> rows;
 };
@@ -57,9 +66,17 @@ absl::StatusOr<Timeline> Simulate(const Schedule& schedule,
                                   const Costs& costs = {},
                                   Queues queues = Queues::kRank);
 
-// Applies the compute `action` to a rank's memory `level`, and returns the
-// highest level on the way. A B changes it as an I and then a W would.
-double ApplyMemory(const Action& action, const Costs& costs, double& level);
+// The most messages that each rank may hold at once, sent or received. The
+// memory model charges for as many, and Lower() keeps to them. They depend on
+// the order alone, so that lowering anew at other times still fits. Fails as
+// Simulate() does.
+absl::StatusOr<std::vector<int>> BufferCaps(const Schedule& schedule);
+
+// A figure for people, with its unit if it has one.
+std::string TimeText(const Figures& figures, double time);
+// "27 -> 30 (+11.1%)", for the step and for the fullest rank's peak.
+std::string StepTrend(const Figures& was, const Figures& now);
+std::string MemoryTrend(const Figures& was, const Figures& now);
 
 }  // namespace pipeloom
 

@@ -19,6 +19,7 @@
 #include "pipeloom/ir/changes.h"
 #include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/diagnostic.h"
+#include "pipeloom/ir/layers.h"
 #include "pipeloom/ir/queues.h"
 #include "pipeloom/ir/schedule.h"
 #include "pipeloom/ir/simulator.h"
@@ -65,6 +66,8 @@ struct ValidateOptions {
   double max_memory_growth = 0;
   // Simulate even if no budget and no baseline needs it.
   bool figures = true;
+  // If there is one, its stages' costs take the place of `costs`.
+  std::optional<LayeredModel> model;
 };
 
 // Returns InvalidArgument for a budget or an expectation that makes no sense.

@@ -57,7 +57,8 @@ struct CollectiveOptions {
 };
 
 struct LowerOptions {
-  // Decide the order of messages.
+  // Decide the order of messages. If they give a `boundary`, each rank keeps to
+  // the BufferCaps() that the memory model charges it for.
   Costs costs;
   // Announce each message's shapes before its tensors.
   bool send_shapes = false;

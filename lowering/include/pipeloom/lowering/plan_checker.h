@@ -4,6 +4,7 @@
 #define PIPELOOM_LOWERING_PLAN_CHECKER_H_
 
 #include <optional>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "pipeloom/ir/plan.h"
@@ -17,6 +18,8 @@ struct PlanTerms {
   // Each group of transfers meets just one group, of the same messages. Its two
   // hosts can then wait for each other there, as to exchange shapes.
   bool paired_groups = false;
+  // As `max_buffers`, for as many ranks as it has entries.
+  std::vector<int> buffers_by_rank;
 };
 
 // Takes any value at all, and returns OK only if:

@@ -14,9 +14,9 @@ namespace pipeloom {
 
 class Registry;
 
-// `source` is NAME:p=RANKS,m=MICROBATCHES[,v=STAGES_PER_RANK], the path of a
-// schedule file, or "-" for standard input. A file's schedule is parsed, not
-// verified.
+// `source` is NAME:p=RANKS,m=MICROBATCHES[,v=STAGES_PER_RANK][,g=GROUP], the
+// path of a schedule file, or "-" for standard input. A file's schedule is
+// parsed, not verified.
 //
 // NAME is in Registry::Global() (see registry.h), or is the path of a pattern
 // file, which ends in ".loom". `warnings` is as for ReadSchedule().
@@ -44,7 +44,7 @@ absl::StatusOr<Schedule> GenerateFromPattern(std::string_view source,
 // for itself.
 absl::StatusOr<std::vector<std::string>> ExpandSource(std::string_view source);
 
-// Parses "p=4,m=8,v=2", in any order. A key that is left out gives zero.
+// Parses "p=4,m=8,v=2,g=4", in any order. A key that is left out gives zero.
 // ScheduleSize is in registry.h.
 struct ScheduleSize;
 absl::StatusOr<ScheduleSize> ParseScheduleSize(std::string_view text);

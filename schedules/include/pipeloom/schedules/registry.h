@@ -25,6 +25,9 @@ struct ScheduleSize {
   int microbatches = 0;  // m
   // v. Zero asks for the generator's usual number.
   int stages_per_rank = 0;
+  // g, the microbatches that go round together. Zero leaves it to the
+  // generator.
+  int group = 0;
 
   friend bool operator==(const ScheduleSize&, const ScheduleSize&) = default;
 };
@@ -66,6 +69,7 @@ struct Generator {
   // Gets a size that passed CheckSize(), with a v that it takes. It states any
   // further constraint by returning an error. It may be called from any thread.
   std::function<absl::StatusOr<Schedule>(const ScheduleSize&)> generate;
+  bool takes_group = false;
 };
 
 // Runs `generator` after checking `size`, and names the result, for example

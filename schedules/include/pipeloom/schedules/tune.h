@@ -16,6 +16,7 @@
 #include "pipeloom/ir/costs.h"
 #include "pipeloom/ir/layers.h"
 #include "pipeloom/ir/schedule.h"
+#include "pipeloom/ir/simulator.h"
 #include "pipeloom/schedules/objective.h"
 #include "pipeloom/schedules/registry.h"
 
@@ -29,7 +30,7 @@ struct TuneProgress {
 
 struct TuneOptions {
   Objective objective = Objective::kStep;
-  // For each rank, in the costs' unit.
+  // For each rank, with all counted that the costs give, in their unit.
   double max_memory = std::numeric_limits<double>::infinity();
 
   // The search ends at whichever budget runs out first, or after 10 seconds if
@@ -59,15 +60,17 @@ struct TuneResult {
   };
 
   // A registered schedule, at the same size and costs. After TuneLayers(), on
-  // an even split with no recomputation.
+  // UsualSplit(), once with no recomputation and once with all.
   struct Named {
     std::string name;
     double value = 0;
     double peak_memory = 0;
     bool fits = false;
+    bool recomputes = false;
   };
 
-  // Compute only, verified, and no slower than any in `named` that fits.
+  // Compute only, verified, and no slower than any in `named` that fits. With
+  // units it may be 0.5% slower than the fastest found, if it is smaller.
   Schedule schedule;
   // Its objective, and the most that a rank holds.
   double value = 0;
@@ -87,6 +90,10 @@ struct TuneResult {
   int64_t iterations = 0;
   // After TuneFrom(), where `named` holds only the start.
   bool has_start = false;
+  // The split as Megatron takes it, if it could run it; see layout.h.
+  std::optional<std::string> layout;
+  // All that Simulate() predicts for the schedule.
+  Figures figures;
 };
 
 // Chooses each rank's order, and which backwards to split. With several stages

@@ -47,6 +47,9 @@ absl::StatusOr<std::string> PrintFigures(
     const std::vector<SourceFigures>& results,
     OutputFormat format = OutputFormat::kText);
 
+// A table of what each rank holds at its peak.
+std::string PrintMemoryParts(const Figures& figures);
+
 }  // namespace pipeloom
 
 #endif  // PIPELOOM_VIZ_PRINT_FIGURES_H_
