@@ -87,15 +87,16 @@ def zero_bubble_case(
     costs = pipeloom.stage_costs(schedule, layers=layers)
     if not searched:
         return schedule, costs
-    # The authors' limit is on activations, in units of a whole stage's.
+    # The authors' search gives all stages a middle one's times, and room for p or 2p microbatches.
+    middle: dict[str, Any] = {key: getattr(costs, key)[1] for key in PASSES}
     assert isinstance(costs.memory_forward, list)
     parts = schedule.simulate(costs).memory_parts[1]
     limit = sum(parts.values()) - parts["activations"] + searched * ranks * costs.memory_forward[1]
     tuned = pipeloom.tune(
         ranks,
         microbatches,
-        costs=costs,
-        max_memory=f"{1.01 * limit:.0f}B",
+        costs=dataclasses.replace(costs, units=None, **middle),
+        max_memory=1.01 * limit,
         objective="span",
         iterations=iterations,
     )
@@ -139,7 +140,9 @@ def against_runs(runs: dict[str, Any], iterations: int) -> bool:
         if a.setting == b.setting and a.measured < b.measured
     ]
     swapped = [(a, b) for a, b in pairs if a.step >= b.step]
-    print(f"{len(pairs) - len(swapped)} of {len(pairs)} pairs of schedules are in the measured order")
+    print(
+        f"{len(pairs) - len(swapped)} of {len(pairs)} pairs of schedules are in the measured order"
+    )
     for a, b in swapped:
         print(f"  {a.setting}: {a.schedule} over {b.schedule} is {a.step / b.step:.3f}, ", end="")
         print(f"and was {a.measured / b.measured:.3f}")

@@ -147,7 +147,7 @@ class Worker {
         tape->Backward(batch.targets);
       }
     };
-    const pipeloom::MemoryMeter meter(device_);
+    const pipeloom::MemoryMeter meter;
     work.prepare();
     work.forward_bytes = meter.bytes();
     tape->BackwardInput({batch.targets[0].clone()});

@@ -77,7 +77,7 @@ absl::StatusOr<std::string> ReadFromTree(const Place& place,
   for (auto part = place.path.begin(); part != place.path.end(); ++part) {
     if (part->empty() || *part == ".") continue;
     if (*part == ".." || part->is_absolute() || links > kMostLinks)
-      return absl::NotFoundError("its link led out of the repository");
+      return absl::OutOfRangeError("its link led out of the repository");
     const absl::StatusOr<std::string> entry = AskGit(
         repository, {"ls-tree", "--full-tree", "-z", object, "--", *part});
     if (!entry.ok())
@@ -166,7 +166,8 @@ absl::StatusOr<Baseline> ReadBaseline(const std::string& name,
         "--baseline: standard input has no path to look up");
   }
   absl::StatusOr<std::string> bytes = ReadOld(name, file);
-  if (absl::IsNotFound(bytes.status())) return Baseline{name, bytes.status()};
+  if (absl::IsNotFound(bytes.status()) || absl::IsOutOfRange(bytes.status()))
+    return Baseline{name, bytes.status()};
   if (!bytes.ok()) return WithPlace("--baseline", bytes.status());
   absl::StatusOr<Schedule> schedule = ParseOld(source, *std::move(bytes));
   if (!schedule.ok())

@@ -107,16 +107,17 @@ StagePasses PassesOf(const LayerCosts& layers, const LayerRange& range) {
   }
   if (!range.recompute || range.begin == range.end) return passes;
   const double all = passes.forward.change;
-  const double kept =
-      !layers.knows_checkpoints()
-          ? all
-          : layers.memory_checkpoint[range.begin] +
-                (range.end == layers.num_layers ? layers.memory_loss : 0);
-  // The first forward records its graph too, and then drops it.
+  const double loss = range.end == layers.num_layers ? layers.memory_loss : 0;
+  const double kept = layers.knows_checkpoints()
+                          ? layers.memory_checkpoint[range.begin] + loss
+                          : all;
+  // The first forward records its graph too, and then drops it. The loss's
+  // backward comes before the second.
   const double again = passes.forward.top - kept;
   for (Climb* backward : {&passes.input, &passes.whole}) {
     if (backward == &passes.whole && backward->top == 0) continue;
-    backward->top = std::max({0.0, again, all - kept + backward->top});
+    backward->top =
+        std::max({backward->top, again, all - kept + backward->top - loss});
     backward->change += all - kept;
   }
   passes.forward = {kept, std::max(kept, passes.forward.top)};

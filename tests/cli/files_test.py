@@ -29,6 +29,8 @@ WRITERS = {
     "tune --start": (TUNE + " --start v.loom:p=2,m=4 --format csv -o {}", "v.loom"),
     "lower": ("pipeloom lower in.json --costs costs.json -o {}", "in.json costs.json"),
     "diagnose": ("pipeloom diagnose records --dump --format json -o {}", "records/a.flight"),
+    "estimate": ("pipeloom estimate config.json --sequence 8 -o {}", "config.json"),
+    "simulate layers": ("pipeloom simulate in.json --layers layers.json -o {}", "layers.json"),
     "tune": (TUNE + " --costs costs.json -o {}", "costs.json"),
     "tune layers": (TUNE + " --layers layers.json -o {}", "layers.json"),
     "tune --report": (TUNE + " --costs costs.json --report {}", "costs.json"),
@@ -63,6 +65,7 @@ def inputs(cli, root, tmp_path):
     cli("print", "in.json", "--format", "perfetto", "-o", "trace.json")
     (tmp_path / "costs.json").write_text('{"forward": 2}')
     (tmp_path / "layers.json").write_text('{"layers": 8}')
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     (tmp_path / "text").write_text("the quick brown fox " * 20)
     (tmp_path / "records").mkdir()
     shutil.copy(root / "tests/ir/data/v1.flight", tmp_path / "records/a.flight")

@@ -65,8 +65,11 @@ TEST(LayersTest, ARecomputingStageTradesMemoryForAForward) {
   EXPECT_EQ(costs.backward_input, PerStage({2.1 + 3, 5}));
   EXPECT_EQ(costs.backward_weight, PerStage({6, 3}));
   EXPECT_EQ(costs.memory_forward, PerStage({0.5, 2}));
-  EXPECT_EQ(costs.memory_input, PerStage({11.5, -1}));
-  EXPECT_EQ(costs.memory_weight, PerStage({-12, -1}));
+  EXPECT_EQ(costs.memory_input, PerStage({9.5, -1}));
+  EXPECT_EQ(costs.memory_weight, PerStage({-10, -1}));
+  // Both forwards reach 12.
+  EXPECT_EQ(costs.transient_forward, PerStage({11.5, 0}));
+  EXPECT_EQ(costs.transient_input, PerStage({2, 0}));
   EXPECT_EQ(costs.comm, 0.25);
 }
 
@@ -89,7 +92,17 @@ TEST(LayersTest, NamesThePlaceOfABadCost) {
       {R"({"layers": 2, "memory_checkpoint": 1e300})",
        "\"memory_checkpoint\" is 1e+300, which is too large"},
       {R"({"layers": 2, "froward": 1})", "froward"},
-      {R"({"version": 2, "novel": 1})", "has format version 2"},
+      {R"({"version": 3, "novel": 1})", "has format version 3"},
+      {R"({"layers": 2, "units": "s, GB"})", "convert the values to"},
+      {R"({"layers": 2, "units": 1})", "must be a string"},
+      {R"({"layers": 2, "weights": [1, -1]})", "\"weights\" of layer 1 is -1"},
+      {R"({"layers": 2, "tied_copy": 1})", "more than its weights"},
+      {R"({"layers": 2, "overlap": 2})", "a share from 0 to 1"},
+      {R"({"layers": 2, "bandwidth": [1, 2]})", "is a list"},
+      {R"({"layers": 2, "ranks_per_node": 1.5})", "not a whole number"},
+      {R"({"layers": 2, "memory_loss": 2})", "of which it is a part"},
+      {R"({"layers": 3, "kinds": "EtLL"})", "a letter for each of the 3"},
+      {R"({"kinds": "EmtL"})", "a letter for each of the 4"},
       {kSplitVersion1, "holds layer ranges"}};
   for (const auto& [text, error] : kCases) {
     EXPECT_THAT(ParseLayerCosts(text), FailsWith(error)) << text;

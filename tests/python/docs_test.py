@@ -62,6 +62,19 @@ def test_the_readme():
         assert_same_gradients(parts, reference, [rank, 3 - rank])
 
 
+def test_a_profile_is_tuned(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(8)
+        given = {"model": twins(4)[0], "batch": pipeloom.Batch(x, target=y), "loss_fn": mse}
+        names = run(manual.sample("profile"), pipeloom=pipeloom, torch=torch, **given)
+        assert pipeloom.LayerCosts.load("layers.json") == names["layers"]
+        held = sum(weight.nbytes for part in given["model"] for weight in part.parameters())
+        assert sum(parts["weights"] for parts in names["parts"]) == held
+
+
 def test_hooks_and_observers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

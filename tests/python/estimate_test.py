@@ -27,7 +27,8 @@ LATENT = EXPERTS | {
     "kv_lora_rank": 32,
     "qk_nope_head_dim": 32,
     "qk_rope_head_dim": 16,
-    "v_head_dim": 32,
+    # The CPU fuses attention only if values are as large as keys.
+    "v_head_dim": 48,
     "n_routed_experts": 8,
     "n_group": 2,
     "topk_group": 1,
@@ -115,7 +116,9 @@ def test_the_weights_are_counted_exactly(name, tmp_path):
     assert parts["weights"] == pytest.approx(2 * estimate.num_weights, abs=1)
 
 
-@pytest.mark.parametrize("kind", sorted({name.partition(",")[0] for name in MODELS} | {"ministral3"}))
+@pytest.mark.parametrize(
+    "kind", sorted({name.partition(",")[0] for name in MODELS} | {"ministral3"})
+)
 def test_a_key_that_is_left_out_has_the_default_of_transformers(kind):
     given = {"num_hidden_layers": 4, "num_experts_per_tok": 2}
     given |= {"head_dim": 64} if kind == "ministral" else {}

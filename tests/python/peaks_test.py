@@ -98,7 +98,7 @@ def test_each_ranks_peak_is_predicted(model):
             predicted = schedule.simulate(costs).peak_memory[rank]
             peak = peak_of_a_run(schedule, layers, split, costs, batch, optimizer)
             line = f"{model.__name__} {schedule.name} {split[0][2]} {rank} {peak / predicted:.3f}"
-            print(line, flush=True)
+            print(line + "\n", end="", flush=True)
             if not 0.95 <= peak / predicted <= 1.05 or peak > (limit or peak):
                 faults.append(line)
         assert not faults

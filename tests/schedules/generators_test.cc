@@ -7,7 +7,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "pipeloom/ir/schedule_io.h"
 #include "pipeloom/ir/simulator.h"
+#include "pipeloom/ir/verifier.h"
 #include "pipeloom/lowering/lower.h"
 #include "pipeloom/schedules/generate.h"
 #include "pipeloom/schedules/registry.h"
@@ -120,6 +122,39 @@ TEST(ClosedFormTest, InterleavingLosesNothingWhenRanksDoNotDivideMicrobatches) {
 }
 
 // Table 2 of "Zero Bubble Pipeline Parallelism".
+TEST(GeneratorsTest, EveryGroupIsValid) {
+  for (int p = 1; p <= 7; ++p) {
+    for (int m = 1; m <= 2 * p + 2; ++m) {
+      for (int g = 1; g <= m; ++g) {
+        for (const char* name : {"interleaved", "interleaved-zb"}) {
+          const Schedule schedule = Must(
+              Registry::Global().Generate(name, {p, m, 1 + (m + g) % 3, g}));
+          EXPECT_OK(Verify(schedule)) << schedule.name;
+        }
+      }
+    }
+  }
+}
+
+TEST(ClosedFormTest, SmallerGroupsHoldLess) {
+  for (int g = 4; g < 8; ++g) {
+    for (const char* name : {"interleaved", "interleaved-zb"})
+      EXPECT_EQ(Peak(Simulated(name, {8, 4 * g, 4, g})), 3 * g + 8) << name;
+  }
+  EXPECT_EQ(Must(LoadSchedule("interleaved:p=4,m=8,g=4")),
+            Must(LoadSchedule("interleaved:p=4,m=8")));
+  EXPECT_THAT(LoadSchedule("1f1b:p=4,m=8,g=4"), test::FailsWith("takes no g"));
+  EXPECT_THAT(LoadSchedule("interleaved:p=4,m=8,g=9"),
+              test::FailsWith("from 1 to m=8"));
+}
+
+TEST(GeneratorsTest, TheLastOfMegatronsGroupsMayBeSmaller) {
+  EXPECT_EQ(Must(LoadSchedule("interleaved:p=2,m=5,g=3")).rows[1],
+            Must(ParseSchedule("0F0\n1F0,1F1,1F2,3F0,3B0,3F1,3B1,3F2,3B2,1F3,"
+                               "1B0,1F4,1B1,3F3,1B2,3F4,3B3,3B4,1B3,1B4"))
+                .rows[1]);
+}
+
 TEST(ClosedFormTest, HandcraftedZeroBubble) {
   ForFullPipelines([](int p, int m) {
     const Timeline h1 = Simulated("zb-h1", {p, m}, kUnequal);

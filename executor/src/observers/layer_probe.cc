@@ -130,6 +130,8 @@ void LayerProbe::Run(bool split, const Observer& observe) {
   Tensors outputs = layer_.forward(inputs, context);
   if (loss_ != nullptr) {
     observe(Moment::kLoss, outputs);
+    // They stay until the loss has been observed.
+    inputs.insert(inputs.end(), outputs.begin(), outputs.end());
     outputs = {(*loss_)(outputs, batch_.targets, context)};
     TORCH_CHECK(outputs[0].defined() && outputs[0].numel() == 1,
                 "the loss must be one number");

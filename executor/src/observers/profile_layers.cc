@@ -29,15 +29,14 @@ struct OptimizerUse {
   double time = 0;
 };
 
-// Of an optimiser that has `copies` of each weight.
-OptimizerUse TryOptimizer(const Tensors& weights, int copies,
+// Tries it on copies of those `weights` that train.
+OptimizerUse TryOptimizer(const Tensors& weights,
                           const LayerProfileOptions& options) {
   Tensors scratch;
   for (const at::Tensor& weight : weights) {
-    for (int copy = 0; copy < copies && weight.requires_grad(); ++copy) {
-      scratch.push_back(weight.detach().clone().requires_grad_());
-      scratch.back().mutable_grad() = at::full_like(weight, 1e-3);
-    }
+    if (!weight.requires_grad()) continue;
+    scratch.push_back(weight.detach().clone().requires_grad_());
+    scratch.back().mutable_grad() = at::full_like(weight, 1e-3);
   }
   if (scratch.empty() || !options.make_optimizer) return {};
   MemoryMeter meter(options.device);
@@ -133,19 +132,37 @@ class LayerSurvey {
     return bytes;
   }
 
+  // Two small weights and then three show how much the optimiser takes for each
+  // weight at once, and how much for one at a time.
+  void AddOptimizerTransients(Tensors weights) {
+    std::erase_if(weights,
+                  [](const at::Tensor& w) { return !w.requires_grad(); });
+    double summed = 0, largest = 0;
+    if (!weights.empty()) {
+      const at::Tensor& biggest =
+          *std::ranges::max_element(weights, {}, &at::Tensor::nbytes);
+      const at::Tensor small =
+          at::ones({128, 128}, biggest.options()).requires_grad_();
+      const double two = TryOptimizer(Tensors(2, small), options_).transient;
+      const double three = TryOptimizer(Tensors(3, small), options_).transient;
+      const double each = std::max(0.0, three - two), unit = BytesIn({small});
+      summed = std::round(each / unit * BytesIn(weights));
+      largest =
+          std::round(std::max(0.0, two - 2 * each) / unit * BytesIn({biggest}));
+    }
+    Put(&Costs::transient_optimizer, largest);
+    Put(&Costs::transient_optimizer_summed, summed);
+  }
+
   void AddWeights(const Tensors& weights, int index, double cached) {
-    const OptimizerUse once = TryOptimizer(weights, 1, options_);
-    const OptimizerUse twice = TryOptimizer(weights, 2, options_);
-    const double summed =
-        std::clamp(twice.transient - once.transient, 0.0, once.transient);
+    const OptimizerUse once = TryOptimizer(weights, options_);
     const double gradients = GradientBytes(weights);
     Put(&Costs::weights,
         BytesIn(weights) + BytesIn(layers_[index].buffers) + cached);
     Put(&Costs::gradients, gradients);
     Put(&Costs::optimizer_state, once.state);
     Put(&Costs::optimizer_step, once.time);
-    Put(&Costs::transient_optimizer, once.transient - summed);
-    Put(&Costs::transient_optimizer_summed, summed);
+    AddOptimizerTransients(weights);
 
     if (index == 0) first_weights_ = weights;
     // Copies that are tensors of their own take room on any rank.

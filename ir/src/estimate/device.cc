@@ -38,9 +38,9 @@ constexpr std::pair<const char*, double DeviceSpeeds::*> kDeviceFields[] = {
 // data sheet's for memory and links, and lower ones for arithmetic, which their
 // power limit holds back.
 std::vector<DeviceSpeeds> KnownDevices() {
-  return {{"A100", 240, 130, 1700, 8, 200, 0.02, 23, 0.04, 0.4},
-          {"H100", 650, 450, 2800, 8, 300, 0.02, 46, 0.04, 0.4},
-          {"H200", 650, 450, 4000, 8, 300, 0.02, 46, 0.04, 0.4}};
+  return {{"A100", 240, 100, 1700, 8, 200, 0.02, 23, 0.04, 0.3},
+          {"H100", 650, 400, 2800, 8, 300, 0.02, 46, 0.04, 0.3},
+          {"H200", 650, 400, 4000, 8, 300, 0.02, 46, 0.04, 0.3}};
 }
 
 }  // namespace

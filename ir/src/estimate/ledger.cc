@@ -71,7 +71,7 @@ class Bookkeeper {
     // The probabilities, in float32.
     ledger_.saved_by_loss += 4 * words;
     if (fused_) {
-      Elementwise(4 * words, 30 * words, 12 * words);
+      Elementwise(4 * words, 20 * words, 10 * words);
       Pass(2 * words, 2 * words);
     } else {
       Elementwise(4 * words, 18 * words, 22 * words);
@@ -93,7 +93,8 @@ class Bookkeeper {
     ledger_.forward.traffic += forward;
     ledger_.input.traffic += backward;
   }
-  void Dropout(double size) { Elementwise(size, 5 * size, 5 * size); }
+  // Drawing the mask takes longer than moving the numbers.
+  void Dropout(double size) { Elementwise(size, 13 * size, 5 * size); }
 
   // For one or more products that take the same input.
   void KeepInput(double size) {
@@ -104,7 +105,10 @@ class Bookkeeper {
   void Product(double in, double out, bool bias, double copies = 1,
                double uses = 1) {
     AddWeight(copies * in * out);
-    ledger_.weights += bias ? copies * out : 0;
+    if (bias) {
+      ledger_.weights += copies * out;
+      Elementwise(0, 4 * uses * out, 2 * uses * out);
+    }
     for (Work* work : {&ledger_.forward, &ledger_.input, &ledger_.weight})
       work->matmul_flops += 2 * uses * in * out;
     ledger_.left_for_weight += 2 * uses * out;
