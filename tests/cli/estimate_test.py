@@ -143,7 +143,7 @@ def test_what_does_not_go_together_is_refused(cli, estimate, line, cause):
 
 def test_a_file_of_checks_takes_layers(cli, estimate, tmp_path):
     estimate()
-    check = {"files": ONE, "layers": "layers.json", "layout": "Ett|tt|tt|ttL", "max_memory": "11GB"}
+    check = {"files": ONE, "layers": "layers.json", "layout": "Ett|tt|tt|ttL", "max_memory": "10GB"}
     (tmp_path / ".pipeloom.json").write_text(json.dumps({"checks": [check]}))
     cli("validate", status=1)
     cli("validate", "--recompute")

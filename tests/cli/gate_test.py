@@ -109,6 +109,15 @@ def test_other_stages_patterns_plans_and_links_are_compared(cli, tmp_path, root)
     assert codes(plan) == codes(link) == ["memory-growth"]
 
 
+def test_an_old_link_that_led_out_of_the_repository_is_no_new_file(cli, tmp_path):
+    (tmp_path / "s.csv").symlink_to("../elsewhere.csv")
+    commit(tmp_path, {})
+    (tmp_path / "s.csv").unlink()
+    put(tmp_path, {"s.csv": SLOWER})
+    said = cli("validate", "s.csv", "--baseline=HEAD").stdout
+    assert "nothing is compared" in said and "new since" not in said
+
+
 def test_a_path_is_followed_through_the_old_links_and_submodules(cli, tmp_path):
     commit(tmp_path / "library", {"s.csv": GOOD})
     top = tmp_path / "top"

@@ -313,7 +313,7 @@ TEST(CostsTest, NamesTheCause) {
       {R"({"forward": 1e200})", "too large"},
       {R"({"forward": 1e999})", "not valid JSON"},
       {R"({"forward": [1], "memory_input": [1, 2]})", "lists 1 stages"},
-      {R"({"version": 2, "new": 1})", "format version 2"},
+      {R"({"version": 3, "new": 1})", "format version 3"},
       {"{\n\"forward\": 1,\n}", "line 3, column 1"},
       {R"({"\udc00": 1})", "not valid JSON"},
       {"[1]", "expected a JSON object"},

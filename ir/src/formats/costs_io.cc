@@ -94,10 +94,11 @@ absl::Status CheckCostKey(const std::string& key, bool by_layer) {
   }
   constexpr std::array<std::string_view, 5> kOfLayers = {
       "layers", "memory_checkpoint", "memory_shared", "memory_loss", "kinds"};
-  std::vector<std::string_view> known = {"ranks_per_node", "units", "version"};
+  std::vector<std::string_view> known;
   for (const auto& field : kCostFields) known.emplace_back(field.key);
   for (const auto& field : formats::kCostNumbers)
     known.emplace_back(field.first);
+  known.insert(known.end(), {"ranks_per_node", "units", "version"});
   if (by_layer) known.insert(known.end(), kOfLayers.begin(), kOfLayers.end());
   absl::Status status = CheckKey(key, known);
   if (status.ok() || std::ranges::count(kOfLayers, key) == 0) return status;
