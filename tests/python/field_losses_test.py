@@ -316,20 +316,91 @@ COUPLED = {
     "softmax over rows": lambda o, t: mse(o.softmax(0), t),
     "neighbours": lambda o, t: mse(o, o.roll(1, 0) + t),
     "standardised": lambda o, t: mse(o / o.std(0), t),
+    "standardised targets": lambda o, t: mse(o, (t - t.mean()) / t.std()),
+    "rolled targets": lambda o, t: mse(o, t.roll(1, 0)),
+    "balanced": lambda o, t: functional.binary_cross_entropy_with_logits(
+        o, (t > 0).double(), pos_weight=(t <= 0).sum() / (t > 0).sum()
+    ),
+    "clamped by a number": lambda o, t: mse(o.clamp(max=0.2 * o.max().item()), t),
+    "dice": lambda o, t: mse(o, t) - (o.sigmoid() * t).sum() / o.sigmoid().sum(),
+    "hardest": lambda o, t: (o - t).square().flatten().topk(o.numel() // 2).values.mean(),
 }
 
 
-@pytest.mark.parametrize("name", [*COUPLED, "in the stage"])
-def test_a_loss_that_couples_rows_asks_for_its_reduction(name):
+@pytest.mark.parametrize("in_stage", [False, True])
+@pytest.mark.parametrize("name", COUPLED)
+def test_a_loss_that_couples_rows_asks_for_its_reduction(name, in_stage):
+    @each_way(interfaces=["executor"])
+    def _(way):
+        *parts, last = twins(way.size)[0]
+        stages = [lambda x, y, part=part: part(x) for part in parts]
+        stages.append(lambda x, y: COUPLED[name](last(x), y) if in_stage else last(x))
+        loss = (lambda output, _: output) if in_stage else COUPLED[name]
+        x, y = data(12)
+        way.start(stages, loss, reduction="microbatch_mean").step(x, target=y, y=y)
+        with way.refuses("Set `reduction`"):
+            way.start_on_whole_batch(stages, loss).step(x, target=y, y=y)
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("gives", ["pairs", "a scale"])
+def test_a_contrastive_loss_that_the_stage_begins_asks_for_its_reduction(gives, call):
+    def loss(output, _):
+        pairs = output if gives == "pairs" else output[1] * output[0] @ output[0].T
+        return functional.cross_entropy(pairs, torch.arange(len(pairs)))
+
     @each_way()
     def _(way):
         *parts, last = twins(way.size)[0]
-        loss = COUPLED.get(name, lambda output, _: output)
-        parts.append(last if name in COUPLED else lambda x: contrastive(last(x), x.tanh()))
+        scale = torch.ones((), requires_grad=True)
+        parts.append(lambda x: last(x) @ x.T if gives == "pairs" else (last(x), scale.exp()))
         x, y = data(12)
-        way.start(parts, loss, reduction="microbatch_mean").step(x, target=y)
         with way.refuses("Set `reduction`"):
-            way.start_on_whole_batch(parts, loss).step(x, target=y)
+            getattr(way.start_on_whole_batch(parts, loss), call)(x, target=y)
+
+
+@pytest.mark.parametrize("name", ["ignores 0", "weighted"])
+def test_evaluations_alone_weigh_padding_that_comes_late(name):
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size)
+        trainer = way.start_on_whole_batch(parts, OVER_LABELS[name], share_loss=True)
+        for lengths in [6] * 8, [6] * 6 + [2, 1]:
+            x, labels = padded(lengths, pad=0)
+            wanted = OVER_LABELS[name](chain(reference, x), labels)
+            assert_close(trainer.evaluate(x, target=labels).loss, wanted)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_mask_that_starts_in_an_evaluation_is_noticed(fused):
+    def loss(output, labels):
+        mean = (output[..., 0] * (labels > 0)).sum() / (labels > 0).sum()
+        return Opaque.apply(mean) if fused else mean
+
+    @each_way()
+    def _(way):
+        with way.refuses("Set `reduction`"):
+            trainer = way.start_on_whole_batch(twins(way.size)[0], loss)
+            for call, (x, labels) in (
+                (trainer.step, padded([6] * 8)),
+                (trainer.evaluate, padded(pad=0)),
+            ):
+                call(x, target=labels)
+
+
+def test_fsdp_trains_after_a_first_evaluation_in_inference_mode():
+    @each_way(4)
+    def _(way):
+        parts, reference = twins(way.size)
+        for index in way.mine:
+            fully_shard(parts[index], mesh=way.mesh())
+        trainer = way.start(parts)
+        x, y = data(8)
+        with torch.inference_mode():
+            trainer.evaluate(x, target=y)
+        mse(chain(reference, x), y).backward()
+        trainer.step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
 
 
 @pytest.mark.parametrize("name", ["function", "shifted", "ignores 0", "by rows", "a sum"])
@@ -352,15 +423,15 @@ def test_a_first_evaluation_weighs_a_loss_that_the_stage_computes(name, frozen):
             assert not trainer.loss.requires_grad
 
 
-def test_a_first_evaluation_that_can_show_no_graph_asks_for_the_reduction():
+def test_a_first_evaluation_of_a_stages_unclear_loss_asks_for_the_reduction():
     @each_way()
     def _(way):
-        stages = [lambda x, labels: x] * (way.size - 1) + [entropy]
-        with way.refuses("shows no graph of it. Set `reduction`"):
-            trainer = way.start_on_whole_batch(stages, lambda loss, _: loss)
-            with torch.inference_mode():
-                x, labels = padded()
-                trainer.evaluate(x, labels=labels)
+        stages = [lambda x, labels: x] * (way.size - 1) + [
+            lambda x, labels: entropy(x, labels).sqrt()
+        ]
+        with way.refuses("shows no plain mean or sum. Set `reduction`"):
+            x, labels = padded()
+            way.start_on_whole_batch(stages, lambda loss, _: loss).evaluate(x, labels=labels)
 
 
 def test_count_says_what_a_mean_is_over():

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from trainers import clip, each_way
 
 CLIP = {"max_grad_norm": 0.01}
@@ -208,6 +208,13 @@ def test_one_layer_that_all_stages_repeat_is_no_clone(autocast):
         x, y = data(8)
         with way.refuses("hold the same values"), torch.autocast("cpu", enabled=autocast):
             way.start(parts).step(x.float(), target=y)
+        way = way.again()
+        with way.refuses("hold the same values"):
+            stages = [
+                lambda x, part=part: checkpoint_sequential([*part, nn.Identity()], 3, x, True)
+                for part in parts
+            ]
+            way.start(stages).step(x.float().requires_grad_(), target=y)
         if way.size > 2:
             way = way.again()
             with way.refuses("hold the same values"):

@@ -279,6 +279,8 @@ void Account::Admit(const at::Tensor& leaf, bool hooked) {
   Entry& entry = *known;
   if (hooked || entry.leaf.has_own_gradient) ++reaches_.with_effects;
   const int64_t earlier = std::exchange(entry.action, action_);
+  // Backwards within a backward, as of reentrant checkpoints, hide their uses.
+  if (earlier == action_ && step_ == 1) uses_[leaf.unsafeGetTensorImpl()] += 2;
   if (earlier == action_) return;
   if (entry.listed || earlier != 0) ++reaches_.of_weights;
   const int64_t version = std::exchange(entry.version, leaf._version());

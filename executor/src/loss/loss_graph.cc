@@ -1,5 +1,6 @@
 #include "executor/src/loss/loss_graph.h"
 
+#include <ATen/ATen.h>
 #include <ATen/core/Reduction.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/generated/Functions.h>
@@ -52,17 +53,6 @@ at::Tensor Saved(const SavedVariable& saved, Node& owner) {
   return IsSubclass(tensor) ? at::Tensor() : tensor;
 }
 
-bool IsNumber(const at::Tensor& tensor) {
-  return tensor.defined() && !tensor.is_complex() &&
-         tensor.unsafeGetTensorImpl()->is_wrapped_number();
-}
-
-// Whether multiplying by `factor` may well be dividing by a count.
-bool IsReciprocal(double factor) {
-  const double inverse = 1 / std::abs(factor);
-  return inverse > 2.5 && std::abs(inverse - std::round(inverse)) < 1e-6;
-}
-
 // The operand of a product that needs no gradient, if there is one.
 at::Tensor ConstantOf(nodes::MulBackward0& product) {
   if (product.should_compute_output(0) == product.should_compute_output(1))
@@ -108,15 +98,18 @@ int64_t ReductionOf(Node& node) {
                                           : at::Reduction::None;
 }
 
+bool TakesInRows(const std::optional<std::vector<int64_t>>& dims, Node& node) {
+  const auto rank = std::max<int64_t>(1, RankAt(node.next_edge(0)));
+  return !dims || dims->empty() ||
+         std::ranges::any_of(*dims, [&](int64_t d) { return d % rank == 0; });
+}
+
 // Whether a reduction takes in the first dimension.
 bool JoinsRows(Node& node) {
   const auto* sum = As<nodes::SumBackward1>(node);
   const auto* mean = As<nodes::MeanBackward1>(node);
   if (sum == nullptr && mean == nullptr) return true;
-  const auto& dims = sum != nullptr ? sum->dim.list : mean->dim.list;
-  const auto rank = static_cast<int64_t>(RankAt(node.next_edge(0)));
-  return !dims || dims->empty() ||
-         std::ranges::any_of(*dims, [&](int64_t d) { return d % rank == 0; });
+  return TakesInRows(sum != nullptr ? sum->dim.list : mean->dim.list, node);
 }
 
 template <typename... Types>
@@ -135,17 +128,47 @@ bool KeepsRowsApart(Node& node) {
   if (const std::optional<int64_t> dimension =
           DimensionOf<nodes::LogSoftmaxBackward0, nodes::SoftmaxBackward0,
                       nodes::SliceBackward0, nodes::SelectBackward0,
-                      nodes::GatherBackward0>(node)) {
+                      nodes::GatherBackward0, nodes::SplitBackward0,
+                      nodes::SplitWithSizesBackward0, nodes::UnbindBackward0,
+                      nodes::CatBackward0>(node)) {
     const auto* slice = As<nodes::SliceBackward0>(node);
-    return *dimension % static_cast<int64_t>(RankAt(*operand)) != 0 ||
+    return *dimension % std::max<int64_t>(1, RankAt(*operand)) != 0 ||
+           RankAt(*operand) == 0 ||
            (slice != nullptr && SizeAt({node.getptr(), 0}) == SizeAt(*operand));
+  }
+  if (const auto* norm = As<nodes::LinalgVectorNormBackward0>(node))
+    return !TakesInRows(norm->dim.list, node);
+  if (const auto* total = As<nodes::LogsumexpBackward0>(node))
+    return !TakesInRows(total->dim, node);
+  if (node.name().starts_with("Upsample")) return true;
+  // A row is spread over its own elements.
+  if (IsOneOf(node, {"Expand"})) {
+    const auto from = operand->function->input_metadata(operand->input_nr)
+                          .shape_as_dim_vector();
+    const auto to = node.input_metadata(0).shape_as_dim_vector();
+    return from.size() == to.size() && !from.empty() && from[0] == to[0] &&
+           (from.size() < 3 || from[1] == to[1]);
   }
   // Broadcasting makes pairs.
   const bool grows =
       std::ranges::all_of(node.next_edges(), [&](const Edge& edge) {
         return !edge.is_valid() || SizeAt(edge) < SizeAt({node.getptr(), 0});
       });
-  return !grows && IsOneOf(node, {"Abs",
+  return !grows && IsOneOf(node, {"Redistribute",
+                                  "_ToTorchTensor",
+                                  "_FromTorchTensor",
+                                  "Gelu",
+                                  "Silu",
+                                  "Elu",
+                                  "LeakyRelu",
+                                  "Hardtanh",
+                                  "NativeDropout",
+                                  "Log1P",
+                                  "Maximum",
+                                  "Minimum",
+                                  "Xlogy",
+                                  "ClampMax",
+                                  "Abs",
                                   "Add",
                                   "Alias",
                                   "BinaryCrossEntropy",
@@ -232,8 +255,8 @@ struct Path {
   void Divide(const at::Tensor& tensor) {
     term.factor =
         term.factor.defined() ? term.factor * tensor.detach() : tensor.detach();
-    if (tensor.scalar_type() == at::kBFloat16) term.precision = 2e-2;
-    if (tensor.scalar_type() == at::kHalf) term.precision = 2e-3;
+    term.precision =
+        std::max(term.precision, PrecisionOf(tensor.scalar_type()));
   }
   void DivideByHand(double count) {
     term.count *= std::abs(count);
@@ -282,32 +305,28 @@ class Reader {
     }
   }
 
-  // Looks through the loss function, and through a stage that has computed the
-  // loss as far as its last layer.
+  // Looks through the loss function, and into the stage as far as its last
+  // layers.
   void LookForCoupling(Node& root) {
+    uint64_t last_layer = 0;
     const auto never = [](Node&) { return false; };
     const auto ends = [&](Node& node) {
-      const bool is_outside = node.sequence_nr() < first_node_;
-      if (is_outside && !shape_.in_stage) return true;
+      if (node.sequence_nr() < first_of_stage_) return true;
       if (KeepsRowsApart(node)) return false;
-      const bool multiplies = IsOneOf(node, {"Mm", "Addmm"});
-      const auto factors =
-          absl::MakeSpan(node.next_edges()).last(multiplies ? 2 : 0);
-      const auto is_batch = [&](const Edge& edge) {
-        return edge.is_valid() && TakesBatch(*edge.function, never);
-      };
-      const auto is_weight = [&](const Edge& edge) {
-        return edge.is_valid() && !is_batch(edge);
-      };
-      if (std::ranges::any_of(factors, is_weight)) return is_outside;
-      if (multiplies && std::ranges::all_of(factors, is_batch)) {
-        const auto sizes = node.input_metadata(0).shape_as_dim_vector();
-        shape_.pairs_rows |= is_outside && sizes[0] == sizes[1];
+      const bool in_function = node.sequence_nr() >= first_node_;
+      const Product product = ReadProduct(node);
+      if (product == Product::kOfLayer) {
+        if (!in_function) last_layer = std::max(last_layer, node.sequence_nr());
+        return !in_function;
       }
-      if (!is_outside) Suspect(Doubt::kSlight);
+      shape_.pairs_rows |= product == Product::kOfPairs && !in_function;
+      if (in_function || shape_.in_stage)
+        Suspect(IsBuiltIn(node) ? Doubt::kGrave : Doubt::kSlight);
       return true;
     };
     Leads(root, ends, never);
+    shape_.first_node =
+        shape_.in_stage ? std::min(last_layer + 1, first_node_) : first_node_;
   }
 
   LossShape Finish() {
@@ -315,8 +334,8 @@ class Reader {
     const bool others = unread_ || curved_ || scaled_sums_ || hidden_mean_;
     if (!shape_.means.empty()) {
       shape_.kind = sums_ ? kUnsure : kMean;
-      // Most likely a statistic of the microbatch, such as a balance loss.
-      if (others) Suspect(Doubt::kSlight);
+      if (hidden_mean_) Suspect(Doubt::kSlight);
+      if (unread_ || curved_ || scaled_sums_) Suspect(Doubt::kGrave);
     } else if (curved_) {
       shape_.kind = kUnsure;
     } else if (sums_ || scaled_sums_) {
@@ -331,6 +350,43 @@ class Reader {
 
  private:
   static constexpr int kMostNodes = 200;
+
+  enum class Product { kOther, kOfLayer, kOfPairs };
+
+  Product ReadProduct(Node& node) const {
+    if (IsOneOf(node, {"Convolution", "Embedding", "EmbeddingBag", "Linear",
+                       "NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm",
+                       "NativeBatchNorm", "CudnnBatchNorm"}))
+      return Product::kOfLayer;
+    if (!IsOneOf(node, {"Mm", "Addmm", "Bmm", "Mv"})) return Product::kOther;
+    // A weight's cast may be older than the stage, and its quantiser anything.
+    const auto is_batch = [&](const Edge& edge) {
+      return edge.is_valid() &&
+             Leads(
+                 *edge.function, [](Node&) { return false; },
+                 [&](Node& each) {
+                   return each.sequence_nr() < first_of_stage_
+                              ? !IsOneOf(each, {"ToCopy"})
+                              : IsBuiltIn(each) && TakesData(each);
+                 });
+    };
+    const auto factors = absl::MakeSpan(node.next_edges()).last(2);
+    const auto sizes = node.input_metadata(0).shape_as_dim_vector();
+    if (std::ranges::any_of(factors, [&](const Edge& edge) {
+          return edge.is_valid() && !is_batch(edge);
+        }))
+      return Product::kOfLayer;
+    // One product for each row.
+    if (sizes.size() == 3 && sizes[0] > 1) return Product::kOther;
+    if (std::ranges::all_of(factors, is_batch)) return Product::kOfPairs;
+    // The other factor has no gradient. In a stage it is a frozen weight,
+    // unless the result has an entry for each pair.
+    if (node.sequence_nr() >= first_node_) return Product::kOther;
+    return sizes.size() == 2 && sizes[0] == sizes[1] && sizes[0] > 1 &&
+                   shape_.in_stage
+               ? Product::kOther
+               : Product::kOfLayer;
+  }
 
   void Suspect(Doubt doubt) { shape_.doubt = std::max(shape_.doubt, doubt); }
 
@@ -543,6 +599,29 @@ class Reader {
 };
 
 }  // namespace
+
+bool IsNumber(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_complex() &&
+         tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+bool IsReciprocal(double factor) {
+  const double inverse = 1 / std::abs(factor);
+  return inverse > 2.5 && std::abs(inverse - std::round(inverse)) < 1e-6;
+}
+
+double PrecisionOf(c10::ScalarType type) {
+  return type == at::kBFloat16 ? 2e-2 : type == at::kHalf ? 2e-3 : 1e-4;
+}
+
+at::Tensor CountOfLabels(const at::Tensor& labels, const at::Tensor& counted,
+                         const at::Tensor& class_weights) {
+  if (!class_weights.defined()) return counted.sum();
+  return class_weights.to(labels.device(), at::kDouble)
+      .take(labels * counted)
+      .mul_(counted)
+      .sum();
+}
 
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
                    const Tensors& targets, bool looks_for_coupling) {

@@ -54,11 +54,24 @@ struct LossShape {
   bool in_stage = false;
   // It holds the product of each row with each other one.
   bool pairs_rows = false;
+  // The first node of the loss function, or the one after the last layer of a
+  // stage that computes the loss. Set when coupling is looked for.
+  uint64_t first_node = 0;
   // Those that depend on the batch. There are none if no divisor can be seen.
   std::vector<MeanTerm> means;
   // The numbers by which they, or else the sums, are multiplied.
   std::vector<double> multipliers;
 };
+
+// Whether it is a Python number, or a C++ one, in the form of a tensor.
+bool IsNumber(const at::Tensor& tensor);
+// Whether multiplying by `factor` may well be dividing by a count.
+bool IsReciprocal(double factor);
+// The relative error of a count in this type.
+double PrecisionOf(c10::ScalarType type);
+// What a cross entropy divides by. `counted` is a mask of the labels.
+at::Tensor CountOfLabels(const at::Tensor& labels, const at::Tensor& counted,
+                         const at::Tensor& class_weights);
 
 // The numbers from which a forward's nodes start.
 struct FirstNodes {

@@ -94,8 +94,8 @@ absl::StatusOr<std::optional<double>> CommonRatio(
           "elements than others");
     }
     return AskForReduction(absl::StrFormat(
-        "in microbatch %d it divides by %g, which is out of proportion to the "
-        "%g rows, elements or labels there",
+        "in microbatch %d it divides by %g, where it has %g rows, elements or "
+        "labels, and elsewhere the proportion is another",
         each.microbatch, divisor, count));
   }
   return ratios.contains(0) ? std::optional(ratios[0]) : std::nullopt;
@@ -225,6 +225,12 @@ absl::Status LossStudy::TryWithPrevious(const LossCall& seen) {
       });
 }
 
+bool LossStudy::Watches(const Call& call) const {
+  return options_.reduction == Reduction::kAuto && options_.loss &&
+         (observed_.size() > 1 || num_replicas_ > 1) &&
+         (!call.training || weigher_.is_guess());
+}
+
 absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   if (options_.reduction != Reduction::kAuto) return absl::OkStatus();
   if (seen.reaches.of_weights > 0 && !weigher_.was_read() &&
@@ -235,17 +241,31 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   }
   if (observed_.size() == 1 && num_replicas_ == 1) return absl::OkStatus();
   const c10::NoGradGuard no_grad;
+  stage_gives_a_number_ =
+      std::ranges::any_of(seen.outputs, [&](const at::Tensor& output) {
+        return output.defined() && output.dim() == 0;
+      });
   if (!call.training) return ObserveEvaluation(seen, call);
   return seen.loss.grad_fn() ? ObserveTraining(seen, call) : absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<LossShape>> LossStudy::Read(const LossCall& seen,
-                                                         const Call& call,
-                                                         bool can_try) {
+bool LossStudy::Recount(const LossShape& shape, int microbatch,
+                        const Call& call) {
+  if (shape.means.empty()) return true;
+  const MeanTerm& term = shape.means[0];
+  if (term.over_labels)
+    weigher_.Recount(term.ignore_index, term.class_weights, call);
+  return DivisorOf(term) != 0 &&
+         !(term.factor.defined() && count(Basis::kLabels, microbatch) == 0);
+}
+
+absl::Status LossStudy::ObserveTraining(const LossCall& seen,
+                                        const Call& call) {
   const int microbatch = seen.microbatch;
+  const bool is_guess = weigher_.is_guess();
   LossShape shape =
       ReadLoss(seen.loss, seen.first_nodes, call.microbatch(microbatch).targets,
-               weigher_.is_guess() || microbatch == 0);
+               is_guess || microbatch == 0);
   if (shape.kind == LossShape::Kind::kUnsure) {
     return AskForReduction(
         "it is neither a mean nor plainly a sum over its microbatch");
@@ -255,38 +275,21 @@ absl::StatusOr<std::optional<LossShape>> LossStudy::Read(const LossCall& seen,
         "it compares rows with each other, as a contrastive loss does, and "
         "sees only those of one microbatch");
   }
-  if (weigher_.is_guess() && !shape.means.empty()) {
-    const MeanTerm& term = shape.means[0];
-    if (term.over_labels)
-      weigher_.Recount(term.ignore_index, term.class_weights, call);
-    if (DivisorOf(term) == 0 ||
-        (term.factor.defined() && count(Basis::kLabels, microbatch) == 0)) {
-      return std::nullopt;
-    }
-  }
-  if (weigher_.is_guess()) {
+  if (is_guess) {
+    if (!Recount(shape, microbatch, call)) return absl::OkStatus();
     shape.doubt =
         std::max(shape.doubt, DoubtOfNumbers(shape, microbatch, seen.outputs));
   }
-  if (shape.doubt == Doubt::kGrave && (shape.in_stage || !can_try)) {
+  if (seen.watch != nullptr && seen.watch->last_statistic() >= shape.first_node)
+    shape.doubt = Doubt::kGrave;
+  const bool can_try = !shape.in_stage && seen.reaches.with_effects == 0 &&
+                       LossTrial::IsPossible(seen.loss, seen.outputs);
+  if (shape.doubt == Doubt::kGrave && !can_try) {
     return AskForReduction(
         "its graph leaves that open, and a loss that the stage computes, that "
         "is of DTensors or whose own backward runs hooks cannot be tried on "
         "more rows");
   }
-  return shape;
-}
-
-absl::Status LossStudy::ObserveTraining(const LossCall& seen,
-                                        const Call& call) {
-  const int microbatch = seen.microbatch;
-  bool can_try = seen.reaches.with_effects == 0 &&
-                 LossTrial::IsPossible(seen.loss, seen.outputs);
-  PIPELOOM_ASSIGN_OR_RETURN(std::optional<LossShape> read,
-                            Read(seen, call, can_try));
-  if (!read) return absl::OkStatus();
-  LossShape& shape = *read;
-  can_try &= !shape.in_stage;
   const bool was_tried = tried_kind_.has_value();
   if (shape.doubt != Doubt::kNone && can_try && !was_tried) {
     PIPELOOM_RETURN_IF_ERROR(TryAlone(seen));
@@ -341,44 +344,47 @@ absl::Status LossStudy::RuleOut(Bases bases, const std::string& why) {
   return AskForReduction(why);
 }
 
-bool LossStudy::NeedsGraph(int microbatch, const Call& call) const {
-  if (call.training || !needs_graph_ || !weigher_.is_guess()) return false;
-  bool can_be_saved = true;
-  ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
-    can_be_saved &= !tensor.defined() || !tensor.is_inference();
-  });
-  return can_be_saved;
-}
-
-absl::Status LossStudy::ReadEvaluation(const LossCall& seen, const Call& call) {
-  PIPELOOM_ASSIGN_OR_RETURN(std::optional<LossShape> shape,
-                            Read(seen, call, /*can_try=*/false));
-  if (!shape) return absl::OkStatus();
-  if (!std::exchange(has_read_an_evaluation_, true)) {
-    const Basis basis = BasisOf(*shape, seen.microbatch, call).first;
+absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
+                                               const Call& call) {
+  const int microbatch = seen.microbatch;
+  std::optional<LossShape> shape =
+      seen.watch != nullptr ? seen.watch->ShapeOf(seen.loss) : std::nullopt;
+  if (!shape) return false;
+  if (!weigher_.is_guess()) {
+    if ((shape->kind == LossShape::Kind::kSum) != weigher_.is_total())
+      return false;
+  } else if (!Recount(*shape, microbatch, call)) {
+    return true;
+  } else if (DoubtOfNumbers(*shape, microbatch, seen.outputs) != Doubt::kNone) {
+    return false;
+  } else if (ruled_out_.count() + 1 < ruled_out_.size()) {
+    const Basis basis = BasisOf(*shape, microbatch, call).first;
     PIPELOOM_RETURN_IF_ERROR(
         RuleOut(Bases().set().reset(static_cast<int>(basis)),
                 "earlier evaluations fit other weights"));
   }
-  observed_[seen.microbatch] =
-      TermsOf(*shape, count(Basis::kRows, seen.microbatch));
-  return absl::OkStatus();
+  observed_[microbatch] = std::move(shape->means);
+  return true;
 }
 
 absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
                                           const Call& call) {
-  if (!weigher_.is_guess() || seen.microbatch >= call.active)
-    return absl::OkStatus();
+  if (seen.microbatch >= call.active) return absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(RuleOut({}, "earlier evaluations fit no weights"));
-  const bool has_number =
-      std::ranges::any_of(seen.outputs, [&](const at::Tensor& output) {
-        return output.defined() && output.dim() == 0;
-      });
-  needs_graph_ |= has_number || !LossTrial::IsPossible(seen.loss, seen.outputs);
-  if (needs_graph_)
-    return seen.loss.grad_fn() ? ReadEvaluation(seen, call) : absl::OkStatus();
-  if ((has_evaluated_a_pair_ || call.active == 1) && BasesAgree(call))
+  PIPELOOM_ASSIGN_OR_RETURN(const bool is_read, ReadEvaluation(seen, call));
+  const bool can_try =
+      !stage_gives_a_number_ && LossTrial::IsPossible(seen.loss, seen.outputs);
+  if (!weigher_.is_guess())
+    return !is_read && can_try ? TryWithPrevious(seen) : absl::OkStatus();
+  is_unread_ |= !is_read && !can_try;
+  // The first pair also shows a loss that couples its rows.
+  if (!can_try || (is_read && has_evaluated_a_pair_) ||
+      (call.active == 1 && BasesAgree(call)))
     return absl::OkStatus();
+  return RuleOutByTrial(seen);
+}
+
+absl::Status LossStudy::RuleOutByTrial(const LossCall& seen) {
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen));
   const std::array<double, 3> losses = result.Fetch();
   if (!AreFinite(losses)) return absl::OkStatus();
@@ -401,11 +407,10 @@ absl::Status LossStudy::Verify(const Call& call) {
   was_tried_in_this_step_ = false;
   const bool weights_matter =
       call.active > 1 || (options_.share_loss && options_.data_parallel);
-  if (!call.training && needs_graph_ && weigher_.is_guess() &&
-      !has_read_an_evaluation_ && weights_matter) {
+  if (std::exchange(is_unread_, false) && weights_matter) {
     return AskForReduction(
         "the stage computes it, and this evaluation, which comes before any "
-        "training, shows no graph of it");
+        "training, shows no plain mean or sum");
   }
   return CompareDivisors();
 }

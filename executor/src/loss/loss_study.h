@@ -15,6 +15,7 @@
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/loss_trial.h"
+#include "executor/src/loss/op_watch.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 
@@ -28,23 +29,28 @@ struct LossCall {
   FirstNodes first_nodes;
   // Those of the backwards that it ran by itself.
   Account::Reaches reaches;
+  // Null if the study has not asked for one.
+  const OpWatch* watch;
 };
 
 // A bit for each Basis up to kSum.
 using Bases = std::bitset<kCounted + 1>;
 
 // The first training loss shows the weigher what to count, and every later one
-// is held against that. Where its graph leaves a doubt, or an evaluation comes
-// first and has none, the function is tried on pairs of microbatches. An
-// evaluation whose loss cannot be tried records a graph after all. Methods may
-// throw what libtorch throws.
+// is held against that. An evaluation has no graph, and is read from its
+// operators. Where either leaves a doubt, the function is tried on pairs of
+// microbatches. Methods may throw what libtorch throws.
 class LossStudy {
  public:
   LossStudy(const ExecutorOptions& options, int num_microbatches,
             int num_replicas, Weigher& weigher, Account& account, Audit& audit);
 
-  // Whether the last stage's forward of an evaluation is to record its graph.
-  bool NeedsGraph(int microbatch, const Call& call) const;
+  // Whether to watch the operators of the loss function, and those of the last
+  // stage before it.
+  bool Watches(const Call& call) const;
+  bool WatchesStage(const Call& call) const {
+    return Watches(call) && (weigher_.is_guess() || stage_gives_a_number_);
+  }
   absl::Status Observe(const LossCall& seen, const Call& call);
   // After a call's last loss.
   absl::Status Verify(const Call& call);
@@ -61,10 +67,12 @@ class LossStudy {
   }
   absl::Status ObserveTraining(const LossCall& seen, const Call& call);
   absl::Status ObserveEvaluation(const LossCall& seen, const Call& call);
-  absl::Status ReadEvaluation(const LossCall& seen, const Call& call);
-  // Empty if the microbatch shows nothing.
-  absl::StatusOr<std::optional<LossShape>> Read(const LossCall& seen,
-                                                const Call& call, bool can_try);
+  // Returns whether the operators have shown all that there is to know.
+  absl::StatusOr<bool> ReadEvaluation(const LossCall& seen, const Call& call);
+  absl::Status RuleOutByTrial(const LossCall& seen);
+  // Takes over a cross entropy's way of counting, and returns whether the
+  // microbatch has anything to count.
+  bool Recount(const LossShape& shape, int microbatch, const Call& call);
   // Whether the bases that are left would weigh this evaluation alike.
   bool BasesAgree(const Call& call) const;
   // Whether the shape's numbers could mean something else than it says.
@@ -91,9 +99,9 @@ class LossStudy {
   bool was_tried_in_this_step_ = false;
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
-  // An evaluation's loss could not be tried, and one's graph has been read.
-  bool needs_graph_ = false;
-  bool has_read_an_evaluation_ = false;
+  bool stage_gives_a_number_ = false;
+  // In this call, a loss before any training could be neither read nor tried.
+  bool is_unread_ = false;
   // By microbatch, in this step.
   std::vector<std::vector<MeanTerm>> observed_;
   std::optional<double> ratio_;

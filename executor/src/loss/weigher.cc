@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "executor/src/loss/loss_graph.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -81,11 +82,7 @@ at::Tensor Weigher::LabelCount(const Batch& batch, bool shifted) const {
   if (shifted && labels.dim() > 1) labels = labels.slice(-1, 1);
   const at::Tensor counted = labels.ge(0);
   if (ignore_index_ >= 0) counted.logical_and_(labels.ne(ignore_index_));
-  if (!class_weights_.defined()) return counted.sum();
-  return class_weights_.to(labels.device(), at::kDouble)
-      .take(labels * counted)
-      .mul_(counted)
-      .sum();
+  return CountOfLabels(labels, counted, class_weights_);
 }
 
 // Where there are no labels, the elements stand in.

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
@@ -49,13 +48,6 @@ Tensors Spread(Tensors gradients, const c10::SmallVectorImpl<bool>& watched) {
 at::Tensor Cut(const at::Tensor& tensor) {
   return NeedsGradient(tensor) ? tensor.detach().set_requires_grad(true)
                                : tensor;
-}
-
-// A copy from which a graph starts, even in a stage that is frozen.
-at::Tensor WithGraph(const at::Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
-  at::Tensor copy = tensor.detach().clone();
-  return copy.is_floating_point() ? copy.requires_grad_().clone() : copy;
 }
 
 // Under the caller's autocast, the backward's own products would be cast too.
@@ -242,12 +234,10 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
                                            microbatch, recompute);
   std::optional<LeafWatch> watch;
   if (call.training) watch.emplace();
-  const bool shows_graph = is_last() && env_.study.NeedsGraph(microbatch, call);
-  std::optional<c10::InferenceMode> no_inference;
-  if (shows_graph) no_inference.emplace(false);
-  const c10::AutoGradMode grad_mode(call.training || shows_graph);
+  const c10::AutoGradMode grad_mode(call.training);
   if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
-  if (shows_graph) std::ranges::transform(tensors, tensors.begin(), WithGraph);
+  std::optional<OpWatch> operators;
+  if (is_last() && env_.study.WatchesStage(call)) operators.emplace();
   if (recompute) {
     activation.inputs = tensors;
     activation.replay.Before(stage_.buffers);
@@ -284,7 +274,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   }
   if (HasLoss(tensors, call))
     PIPELOOM_RETURN_IF_ERROR(
-        RunLoss(activation, context, uncut, call, tensors));
+        RunLoss(activation, context, uncut, operators, call, tensors));
   if (microbatch < call.active) env_.metrics.Add(extras, microbatch, count);
   extras = {};
   return absl::OkStatus();
@@ -308,11 +298,14 @@ bool StageRunner::HasLoss(const Tensors& outputs, const Call& call) {
 
 absl::Status StageRunner::RunLoss(Activation& activation,
                                   const StageContext& context,
-                                  const Tensors& uncut, Call& call,
+                                  const Tensors& uncut,
+                                  std::optional<OpWatch>& operators, Call& call,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
   env_.account.TakeReaches();
+  if (!operators && env_.study.Watches(call)) operators.emplace();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
+  if (operators) operators->Stop();
   if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the loss must be one floating-point number, and is %s",
@@ -331,7 +324,8 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                           to_read,
                           tensors,
                           {activation.extras.first_node, first_node},
-                          env_.account.TakeReaches()},
+                          env_.account.TakeReaches(),
+                          operators ? &*operators : nullptr},
                          call));
   if (loss.dim() != 0) loss = loss.reshape({});
   const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);

@@ -110,7 +110,8 @@ class StageRunner {
   bool HasLoss(const Tensors& outputs, const Call& call);
   // `uncut` are a recomputed stage's outputs as it gave them.
   absl::Status RunLoss(Activation& activation, const StageContext& context,
-                       const Tensors& uncut, Call& call, Tensors& tensors);
+                       const Tensors& uncut, std::optional<OpWatch>& operators,
+                       Call& call, Tensors& tensors);
   absl::Status Recompute(int microbatch, const Call& call);
   absl::Status Backward(const Action& action, const Call& call,
                         Tensors& gradients);

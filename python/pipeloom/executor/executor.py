@@ -488,6 +488,9 @@ class Executor:
                 self._relist()
                 self._leaves.guard_wrappers(stack)
             self._drive_fsdp()
+            if self._drives_fsdp and not backward and torch.is_inference_mode_enabled():
+                # FSDP keeps the tensors of its first gather, and a step must write to them.
+                stack.enter_context(torch.inference_mode(False))
             stack.enter_context(self._generators.call(training, native.step))
             for runner in self._runners.values():
                 runner.call = call
