@@ -78,7 +78,7 @@ def with_measured_passes(layers: LayerCosts, run: dict[str, Any]) -> LayerCosts:
 
 
 def zero_bubble_case(
-    name: str, layers: LayerCosts, run: dict[str, Any], iterations: int
+    name: str, layers: LayerCosts, run: dict[str, Any], args: argparse.Namespace
 ) -> tuple[Schedule, Costs]:
     ranks, microbatches = run["ranks"], run["microbatches"]
     searched = {"zb-1p": 1, "zb-2p": 2}.get(name)
@@ -87,6 +87,8 @@ def zero_bubble_case(
     costs = pipeloom.stage_costs(schedule, layers=layers)
     if not searched:
         return schedule, costs
+    if args.orders:
+        return pipeloom.load(args.orders / f"{name}-p{ranks}-m{microbatches}.csv"), costs
     # The authors' search gives all stages a middle one's times, and room for p or 2p microbatches.
     middle: dict[str, Any] = {key: getattr(costs, key)[1] for key in PASSES}
     assert isinstance(costs.memory_forward, list)
@@ -98,19 +100,19 @@ def zero_bubble_case(
         costs=dataclasses.replace(costs, units=None, **middle),
         max_memory=1.01 * limit,
         objective="span",
-        iterations=iterations,
+        iterations=args.iterations,
     )
     return tuned.schedule, costs
 
 
-def zero_bubble_rows(run: dict[str, Any], iterations: int) -> Iterator[Row]:
+def zero_bubble_rows(run: dict[str, Any], args: argparse.Namespace) -> Iterator[Row]:
     config = gpt(run["layers"], run["hidden"], run["heads"], 50304, run["seq"])
     rows = run["microbatch_size"]
     layers = pipeloom.estimate(config, run["seq"], rows=rows, attention="eager").layers
     setting = f"{run['model']} p={run['ranks']} m={run['microbatches']}"
     for name, rate in run["measured_samples_per_gpu_s"].items():
         own, timed = (
-            pipeloom.simulate(*zero_bubble_case(name, each, run, iterations))
+            pipeloom.simulate(*zero_bubble_case(name, each, run, args))
             for each in (layers, with_measured_passes(layers, run))
         )
         # The zero-bubble runs do not meet at the optimiser's step.
@@ -120,10 +122,10 @@ def zero_bubble_rows(run: dict[str, Any], iterations: int) -> Iterator[Row]:
         yield Row(setting, name, measured, steps[0], steps[1], peak)
 
 
-def against_runs(runs: dict[str, Any], iterations: int) -> bool:
+def against_runs(runs: dict[str, Any], args: argparse.Namespace) -> bool:
     rows = [row for run in runs["vocabulary"]["runs"] for row in vocabulary_rows(run)]
     for run in runs["zero_bubble"]["runs"]:
-        rows += zero_bubble_rows(run, iterations)
+        rows += zero_bubble_rows(run, args)
     print(f"{'setting':<34}{'schedule':<13}{'measured ms':>12}{'step':>8}{'timed':>8}{'peak':>8}")
     ratios = [(row.step / row.measured, row.timed_step / row.measured, row.peak) for row in rows]
     for row, own in zip(rows, ratios, strict=True):
@@ -167,10 +169,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench estimate", description=__doc__)
     parser.add_argument("--runs", type=Path, default=RUNS, help="the file of measured runs")
     parser.add_argument("--iterations", type=int, default=1000, help="for each searched order")
+    parser.add_argument(
+        "--orders",
+        type=Path,
+        help="a folder with the searched orders that ran, such as zb-1p-p8-m24.csv; "
+        "by default the tuner's stand in",
+    )
     args = parser.parse_args()
     met = time_the_question()
     if args.runs.exists():
-        met &= against_runs(json.loads(args.runs.read_text()), args.iterations)
+        met &= against_runs(json.loads(args.runs.read_text()), args)
     else:
         print("skipped the measured runs, since there is no such file")
     return int(not met)

@@ -118,6 +118,17 @@ absl::StatusOr<std::string> ReadFromFolder(const std::string& folder,
   return ReadFile((folder / inside).string());
 }
 
+absl::StatusOr<Schedule> ParseOld(const std::string& source,
+                                  std::string bytes) {
+  if (!IsScheduleFile(source))
+    return GenerateFromPattern(source, std::move(bytes));
+  if (!IsStoredPlan(bytes)) return ParseSchedule(bytes);
+  PIPELOOM_ASSIGN_OR_RETURN(const Plan plan, ParsePlan(bytes));
+  return ScheduleOf(plan);
+}
+
+}  // namespace
+
 absl::StatusOr<std::string> ReadOld(const std::string& name,
                                     const std::string& file) {
   const absl::StatusOr<Place> place = FindPlace(file);
@@ -146,17 +157,6 @@ absl::StatusOr<std::string> ReadOld(const std::string& name,
             "--unshallow`, or check out with fetch-depth: 0"
           : "git knows no such revision"));
 }
-
-absl::StatusOr<Schedule> ParseOld(const std::string& source,
-                                  std::string bytes) {
-  if (!IsScheduleFile(source))
-    return GenerateFromPattern(source, std::move(bytes));
-  if (!IsStoredPlan(bytes)) return ParseSchedule(bytes);
-  PIPELOOM_ASSIGN_OR_RETURN(const Plan plan, ParsePlan(bytes));
-  return ScheduleOf(plan);
-}
-
-}  // namespace
 
 absl::StatusOr<Baseline> ReadBaseline(const std::string& name,
                                       const std::string& source) {

@@ -16,6 +16,10 @@ namespace pipeloom::cli {
 absl::StatusOr<Baseline> ReadBaseline(const std::string& name,
                                       const std::string& source);
 
+// What any `file` held there. NotFound if it is new.
+absl::StatusOr<std::string> ReadOld(const std::string& name,
+                                    const std::string& file);
+
 }  // namespace pipeloom::cli
 
 #endif  // PIPELOOM_CLI_BASELINE_H_

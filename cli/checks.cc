@@ -11,6 +11,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "cli/baseline.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/generate.h"
@@ -112,6 +113,11 @@ std::string Identity(const std::string& source) {
                       size.stages_per_rank, ",", size.group);
 }
 
+std::string FolderOf(const std::string& path) {
+  const fs::path folder = fs::path(path).parent_path();
+  return folder.empty() ? "." : folder.string();
+}
+
 absl::StatusOr<std::string> TextOf(const std::string& key,
                                    const nlohmann::json& value) {
   if (value.is_string()) return value.get<std::string>();
@@ -174,10 +180,6 @@ absl::StatusOr<Checks::Entry> Checks::ParseEntry(const nlohmann::json& json,
         file != entry.settings.end())
       file->second = (fs::path(folder) / file->second).string();
   }
-  // An entry may leave its layers to an earlier one.
-  if (entry.settings.contains("costs") || entry.settings.contains("layers"))
-    PIPELOOM_RETURN_IF_ERROR(
-        Model::Load(entry.settings, /*are_flags=*/false).status());
   ValidateOptions trial;
   PIPELOOM_RETURN_IF_ERROR(Apply(entry.settings, /*are_flags=*/false, trial));
   nlohmann::json files = json.value("files", nlohmann::json::array());
@@ -235,12 +237,26 @@ absl::StatusOr<Checks> Checks::Parse(const std::string& bytes,
 
 absl::StatusOr<Checks> Checks::Read(const std::string& path) {
   PIPELOOM_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  const fs::path folder = fs::path(path).parent_path();
-  absl::StatusOr<Checks> checks =
-      Parse(bytes, folder.empty() ? "." : folder.string());
+  absl::StatusOr<Checks> checks = Parse(bytes, FolderOf(path));
   if (!checks.ok()) return WithPlace(DisplayName(path), checks.status());
   checks->path_ = path;
+  for (int index = 0; index < checks->entries_.size(); ++index) {
+    const Settings& settings = checks->entries_[index].settings;
+    // An entry may leave its layers to an earlier one.
+    if (!settings.contains("costs") && !settings.contains("layers")) continue;
+    const absl::Status model =
+        Model::Load(settings, /*are_flags=*/false).status();
+    if (!model.ok())
+      return WithPlace(absl::StrCat(DisplayName(path), ": entry ", index + 1),
+                       model);
+  }
   return checks;
+}
+
+Checks Checks::In(const std::string& baseline) const {
+  if (path_.empty()) return *this;
+  const absl::StatusOr<std::string> bytes = ReadOld(baseline, path_);
+  return bytes.ok() ? Parse(*bytes, FolderOf(path_)).value_or(*this) : *this;
 }
 
 absl::StatusOr<std::vector<std::string>> Checks::Sources() const {

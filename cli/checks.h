@@ -34,6 +34,9 @@ class Checks {
   // Paths in the file are from its folder. Errors name the file and the entry.
   static absl::StatusOr<Checks> Read(const std::string& path);
 
+  // These checks as they were in a baseline, or else as they are.
+  Checks In(const std::string& baseline) const;
+
   // All that the entries name. It is an error if one matches nothing.
   absl::StatusOr<std::vector<std::string>> Sources() const;
   // Of each entry that names `source`, the later overriding the earlier.

@@ -38,7 +38,7 @@ absl::StatusOr<Exit> ExplainAll(const ExplainFlags& flags) {
       return Refuse(source, schedule.status());
     PIPELOOM_RETURN_IF_ERROR(schedule.status());
     schedule->name = DisplayName(source);
-    PIPELOOM_ASSIGN_OR_RETURN(options.costs, model.CostsOf(*schedule));
+    PIPELOOM_ASSIGN_OR_RETURN(options.costs, model.CostsOf(*schedule, source));
     absl::StatusOr<Explanation> explanation =
         Explain(*std::move(schedule), options);
     if (!explanation.ok()) return Refuse(source, explanation.status());

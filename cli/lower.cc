@@ -31,7 +31,8 @@ absl::StatusOr<Exit> PrintLowered(const LowerFlags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(options.format, ParseOutputFormat(format));
   PIPELOOM_ASSIGN_OR_RETURN(const Model model, Model::Load(flags.model));
   PIPELOOM_ASSIGN_OR_RETURN(const Schedule schedule, LoadAndWarn(flags.source));
-  PIPELOOM_ASSIGN_OR_RETURN(const Costs costs, model.CostsOf(schedule));
+  PIPELOOM_ASSIGN_OR_RETURN(const Costs costs,
+                            model.CostsOf(schedule, flags.source));
   // With the costs known to fit, any refusal is about the schedule.
   PIPELOOM_RETURN_IF_ERROR(CheckCosts(costs, schedule.num_stages()));
   PIPELOOM_ASSIGN_OR_RETURN(const StreamMode streams,

@@ -1,11 +1,14 @@
 #include "cli/model.h"
 
+#include <filesystem>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "cli/common.h"
+#include "cli/split_files.h"
 #include "pipeloom/ir/costs_io.h"
 #include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/layout.h"
@@ -46,6 +49,21 @@ std::vector<std::string> FilesOf(const Settings& settings) {
 
 std::string NameOfSetting(const std::string& key, bool is_flag) {
   return is_flag ? "--" + absl::StrReplaceAll(key, {{"_", "-"}}) : Quoted(key);
+}
+
+void WarnOfUnusedSplit(const LayeredModel& model, const std::string& source) {
+  const std::string ranges = RangesBeside(source);
+  std::error_code ignored;
+  if (model.split || !std::filesystem::is_regular_file(ranges, ignored)) return;
+  Warn(absl::StrCat("the layers are split evenly; for the split of ",
+                    Printable(source), ", add --split ", Printable(ranges)));
+}
+
+absl::StatusOr<Costs> Model::CostsOf(const Schedule& schedule,
+                                     const std::string& source) const {
+  if (!layered) return costs;
+  WarnOfUnusedSplit(*layered, source);
+  return StageCosts(*layered, schedule);
 }
 
 absl::StatusOr<Model> Model::Load(const Settings& settings, bool are_flags) {

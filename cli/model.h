@@ -34,13 +34,16 @@ struct Model {
   static absl::StatusOr<Model> Load(const Settings& settings,
                                     bool are_flags = true);
 
-  absl::StatusOr<Costs> CostsOf(const Schedule& schedule) const {
-    return layered ? StageCosts(*layered, schedule) : costs;
-  }
+  // `schedule` is from `source`. It warns if that has a split of its own.
+  absl::StatusOr<Costs> CostsOf(const Schedule& schedule,
+                                const std::string& source) const;
 
   Costs costs;
   std::optional<LayeredModel> layered;
 };
+
+// If `tune` has left layer ranges beside `source`, and `model` takes none.
+void WarnOfUnusedSplit(const LayeredModel& model, const std::string& source);
 
 // "--max-memory", or else the key in quotes.
 std::string NameOfSetting(const std::string& key, bool is_flag);

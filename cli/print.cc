@@ -106,7 +106,8 @@ void ListMoves(const std::string& subject, const std::vector<Move>& moves) {
 absl::StatusOr<Exit> PrintOne(const PrintFlags& flags, PrintOptions options,
                               const Model& model, Schedule schedule,
                               bool in_place) {
-  PIPELOOM_ASSIGN_OR_RETURN(options.costs, model.CostsOf(schedule));
+  PIPELOOM_ASSIGN_OR_RETURN(options.costs,
+                            model.CostsOf(schedule, flags.source));
   if (flags.no_comms || (flags.repair && flags.reorder))
     schedule = WithoutMessages(std::move(schedule));
   std::optional<Repaired> repaired;

@@ -98,7 +98,7 @@ absl::StatusOr<Exit> SimulateAll(const SimulateFlags& flags) {
       results.push_back({source, schedule.status()});
       continue;
     }
-    const absl::StatusOr<Costs> costs = model.CostsOf(*schedule);
+    const absl::StatusOr<Costs> costs = model.CostsOf(*schedule, source);
     // A range or `all` stands for those of its schedules that the split fits.
     if (!costs.ok() && !kept) {
       misfit.Update(WithPlace(source, costs.status()));

@@ -46,6 +46,9 @@ absl::StatusOr<Validation> ValidateSource(const std::string& source,
   if (!baseline.empty() && loaded.ok() && !file.empty()) {
     PIPELOOM_ASSIGN_OR_RETURN(options.baseline, ReadBaseline(baseline, source));
   }
+  // A named schedule has no history, but its split has.
+  if (options.baseline_model && schedule.ok() && file.empty())
+    options.baseline = {baseline, *schedule};
   Validation result =
       !loaded.ok() ? Unreadable(name, loaded)
       : is_file    ? ValidateScheduleOrPlan(*std::move(bytes), name, options)

@@ -11,6 +11,10 @@
 
 namespace pipeloom::cli {
 
+std::string RangesBeside(const std::string& schedule) {
+  return std::filesystem::path(schedule).replace_extension(".ranges.json");
+}
+
 absl::StatusOr<std::optional<SplitFiles>> FindSplitFiles(
     const std::string& schedule, bool has_split,
     const std::string& costs_input) {
@@ -27,7 +31,7 @@ absl::StatusOr<std::optional<SplitFiles>> FindSplitFiles(
         "cannot write ", DisplayName(schedule), ": ", DisplayName(other), why,
         "; choose another name, or move that file away"));
   };
-  SplitFiles files = {beside(".ranges.json"), beside(".stage-costs.json")};
+  SplitFiles files = {RangesBeside(schedule), beside(".stage-costs.json")};
   if (!has_split) {
     if (exists(files.ranges) && exists(files.costs) &&
         !Replaces(files.costs, costs_input))

@@ -15,6 +15,8 @@ struct SplitFiles {
   std::string costs;
 };
 
+std::string RangesBeside(const std::string& schedule);
+
 // Those to write with `schedule`, if it `has_split` and is no stream. Returns
 // InvalidArgument if that would replace a file of another kind, or leave a
 // schedule beside another run's. `costs_input` is the file of --costs.

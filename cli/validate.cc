@@ -11,11 +11,14 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "cli/baseline.h"
 #include "cli/checks.h"
 #include "cli/commands.h"
 #include "cli/common.h"
 #include "cli/sources.h"
 #include "pipeloom/ir/files.h"
+#include "pipeloom/ir/layers_io.h"
+#include "pipeloom/ir/layout.h"
 #include "pipeloom/ir/report.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -84,6 +87,28 @@ absl::StatusOr<ValidateOptions> OptionsOf(const Settings& settings,
   return options;
 }
 
+// Today's layers, split as the baseline's `settings` and its files say. Nothing
+// if that is today's split, or is not there to be read.
+std::optional<LayeredModel> OldModel(const LayeredModel& now,
+                                     const Settings& settings,
+                                     const std::string& baseline) {
+  LayeredModel old = {
+      now.layers, std::nullopt,
+      settings.contains("recompute") && settings.at("recompute") == "true"};
+  if (settings.contains("layout") || settings.contains("split")) {
+    const absl::StatusOr<LayerSplit> split =
+        settings.contains("layout")
+            ? ParseLayout(settings.at("layout"), now.layers)
+            : ParseLayerSplit(
+                  ReadOld(baseline, settings.at("split")).value_or(""));
+    if (!split.ok()) return std::nullopt;
+    old.split = *split;
+  }
+  const bool is_same = old.split == now.split && old.recompute == now.recompute;
+  return is_same || !settings.contains("layers") ? std::nullopt
+                                                 : std::optional(old);
+}
+
 absl::StatusOr<Exit> RunValidate(const ValidateFlags& flags) {
   static const std::map<std::string, ReportFormat> kFormats = {
       {"text", ReportFormat::kText},     {"json", ReportFormat::kJson},
@@ -114,9 +139,16 @@ absl::StatusOr<Exit> RunValidate(const ValidateFlags& flags) {
   for (const std::string& source : sources) {
     if (flags.any_file && IsAnotherKindOfFile(source)) continue;
     PIPELOOM_ASSIGN_OR_RETURN(
-        const ValidateOptions options,
+        ValidateOptions options,
         OptionsOf(Overridden(checks.SettingsOf(source), flags.settings),
                   flags.settings, common, models));
+    if (options.model) WarnOfUnusedSplit(*options.model, source);
+    if (options.model && !baseline.empty()) {
+      options.baseline_model = OldModel(
+          *options.model,
+          Overridden(checks.In(baseline).SettingsOf(source), flags.settings),
+          baseline);
+    }
     PIPELOOM_ASSIGN_OR_RETURN(results.emplace_back(),
                               flags.any_file || flags.sources.empty()
                                   ? ValidateAnyFile(source, options, baseline)

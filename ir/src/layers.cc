@@ -61,7 +61,9 @@ struct Climb {
     top = std::max(top, change + std::max(step, 0.0) + transient);
     change += step;
   }
-  double transient() const { return top - std::max(change, 0.0); }
+  double transient() const {
+    return std::max(0.0, top - std::max(change, 0.0));
+  }
 
   double change = 0;
   double top = 0;
@@ -119,6 +121,7 @@ StagePasses PassesOf(const LayerCosts& layers, const LayerRange& range) {
     backward->top =
         std::max({backward->top, again, all - kept + backward->top - loss});
     backward->change += all - kept;
+    backward->top = std::max(backward->top, backward->change);
   }
   passes.forward = {kept, std::max(kept, passes.forward.top)};
   return passes;

@@ -41,6 +41,7 @@ def test_without_a_file_the_assumptions_go_to_standard_error(cli):
     [
         ({"model_type": "bert"}, "", 'unknown "model_type" "bert"; the known ones are'),
         ({"model_type": None}, "", '"model_type" is missing'),
+        ({"hidden_size": None}, "", '"hidden_size" is null'),
         ({"hidden_size": -1}, "", '"hidden_size" is -1'),
         ({"hidden_size": "wide"}, "", '"hidden_size"'),
         ({"hidden_size": 100}, "", 'does not divide "hidden_size"'),
@@ -53,7 +54,7 @@ def test_without_a_file_the_assumptions_go_to_standard_error(cli):
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "", "has 1 entries"),
         ({}, "--rows 0", "rows is 0"),
         ({}, "--shards -2", "shards is -2"),
-        ({}, "--tensor-parallel 3", "does not divide the 32 attention heads"),
+        ({}, "--tensor-parallel 3", "does not divide the 8 heads of keys and values"),
         ({}, "--bytes-per-weight nan", "bytes per weight"),
         ({}, "--device b200", "none of a100, h100 and h200"),
         ({}, "--device config.json", "not a device file"),
@@ -112,6 +113,7 @@ def test_the_commands_agree_on_what_tune_found(cli, estimate, tmp_path):
     for command in ["print"], ["explain"], ["print", "--format", "svg"]:
         assert peak in cli(*command, "t.csv", *model, *split).stdout
     assert peak in cli("simulate", "t.csv", "--costs", "t.stage-costs.json").stdout
+    assert "add --split t.ranges.json" in cli("simulate", "t.csv", *model).stderr
     cli("lower", "t.csv", *model, *split)
     cli("validate", "t.csv", *model, *split, "--max-memory", f"{report['peak_memory']}B")
     limit = f"{report['peak_memory'] - 1000}B"
@@ -133,6 +135,7 @@ def test_the_commands_agree_on_what_tune_found(cli, estimate, tmp_path):
         ("simulate 1f1b:p=11,m=1 --layers layers.json", "10 layers cannot be split"),
         (f"simulate {ONE} --layout Et*8|||L", "--layout needs --layers"),
         (f"simulate {ONE} --costs layers.json", "which --layers takes"),
+        (f"simulate {ONE} --layers config.json", "which `pipeloom estimate` turns into"),
         (f"simulate {ONE} --costs a --layers b", "--costs excludes --layers"),
     ],
 )

@@ -109,6 +109,26 @@ def test_other_stages_patterns_plans_and_links_are_compared(cli, tmp_path, root)
     assert codes(plan) == codes(link) == ["memory-growth"]
 
 
+@pytest.mark.parametrize("key", ["layout", "split"])
+@pytest.mark.parametrize("source", ["s.csv", "1f1b:p=2,m=3"])
+def test_a_split_that_got_worse_fails(cli, tmp_path, key, source):
+    def files(edge):
+        stages = [{"begin": 0, "end": edge}, {"begin": edge, "end": 6}]
+        split = "ranges.json" if key == "split" else f"Et*{edge - 1}|t*{5 - edge}L"
+        return {
+            "s.csv": GOOD,
+            "layers.json": {"layers": 6},
+            "ranges.json": {"format": "pipeloom.layers", "stages": stages},
+            ".pipeloom.json": {"checks": [{"files": source, "layers": "layers.json", key: split}]},
+        }
+
+    commit(tmp_path, files(3))
+    cli("validate", "--baseline=HEAD")
+    put(tmp_path, files(5))
+    (result,) = results(cli, "--baseline=HEAD", status=1)
+    assert codes(result) == ["slowdown", "memory-growth"]
+
+
 def test_an_old_link_that_led_out_of_the_repository_is_no_new_file(cli, tmp_path):
     (tmp_path / "s.csv").symlink_to("../elsewhere.csv")
     commit(tmp_path, {})

@@ -73,6 +73,17 @@ TEST(LayersTest, ARecomputingStageTradesMemoryForAForward) {
   EXPECT_EQ(costs.comm, 0.25);
 }
 
+TEST(LayersTest, ALossIsKeptFromARecomputingStagesForward) {
+  const Costs costs =
+      StageCosts(Must(ParseLayerCosts(
+                     R"({"layers": 2, "memory_forward": 10, "memory_input": 5,
+                               "memory_checkpoint": 1, "memory_loss": 4})")),
+                 {{{0, 2, true}}});
+  EXPECT_EQ(costs.memory_forward, PerStage(std::vector{5.0}));
+  EXPECT_EQ(costs.memory_input, PerStage(std::vector{25.0}));
+  EXPECT_OK(CheckCosts(costs, 1));
+}
+
 TEST(LayersTest, AnEvenSplitGivesTheRemainderToEarlyStages) {
   EXPECT_EQ(EvenSplit(8, 3), (LayerSplit{{{0, 3}, {3, 6}, {6, 8}}}));
 }

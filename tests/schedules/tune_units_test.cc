@@ -122,6 +122,18 @@ TEST(TuneUnitsTest, ComparesWithRecomputationAndGivesALayout) {
   EXPECT_EQ(Must(ParseLayout(result.layout.value_or(""), layers)), split);
 }
 
+TEST(TuneUnitsTest, TakesWholeBackwardsWhereOnlyTheyFit) {
+  const Costs costs = {.memory_forward = 10,
+                       .memory_input = 6,
+                       .memory_weight = -16,
+                       .transient_backward = 2};
+  EXPECT_EQ(Must(Tune({2, 4}, costs, {.max_memory = 12, .iterations = 10}))
+                .peak_memory,
+            12);
+  EXPECT_THAT(Tune({2, 4}, costs, {.max_memory = 11}),
+              FailsWith("would do is 12"));
+}
+
 TEST(TuneUnitsTest, SaysWhatIsTooLargeAndWhatWouldDo) {
   const LayerCosts layers = SmallLlama();
   const auto tune = [&](double limit) {

@@ -42,6 +42,14 @@ class StorageWatch {
           std::pair(tensor.storage().getWeakStorageImpl(), tensor.nbytes()));
     }
   }
+  double SharedWith(const StorageWatch& other) const {
+    double bytes = 0;
+    for (const auto& [address, watched] : storages_)
+      bytes += other.storages_.contains(address)
+                   ? static_cast<double>(watched.second)
+                   : 0;
+    return bytes;
+  }
   double Alive() const {
     double bytes = 0;
     for (const auto& [address, watched] : storages_)
@@ -212,6 +220,7 @@ LayerMemory LayerProbe::Measure() {
           memory.forward = end_pass();
           memory.kept_inputs = inputs.Alive();
           memory.kept_outputs = outputs.Alive();
+          memory.passed_on = outputs.SharedWith(inputs);
           return;
         case Moment::kInput:
           (split ? memory.input : memory.whole) = end_pass();

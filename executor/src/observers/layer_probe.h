@@ -33,6 +33,8 @@ struct LayerMemory {
   double kept_inputs = 0;
   double kept_outputs = 0;
   double kept_by_loss = 0;
+  // How much of its outputs is its inputs' own memory.
+  double passed_on = 0;
 };
 
 // Methods throw what the layer throws. It gives the weights new gradients, and

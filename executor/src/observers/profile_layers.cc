@@ -65,7 +65,7 @@ class LayerSurvey {
                      is_last ? &loss_ : nullptr, options_.device);
     const double cached = probe.WarmUp();
     AddTimes(probe, index);
-    AddPasses(probe.Measure());
+    AddPasses(probe.Measure(), WideningOf(probe.weights()));
     AddWeights(probe.weights(), index, cached);
     result_.memory_checkpoint.Append(index == 0 ? 0 : BytesIn(inputs_));
     inputs_ = probe.outputs();
@@ -99,7 +99,31 @@ class LayerSurvey {
     Put(&Costs::backward_weight, median(2) + (index == 0 ? median(1) : 0));
   }
 
-  void AddPasses(const LayerMemory& memory) {
+  // On the CPU, adding a short gradient to its sum first makes a wide copy.
+  double WideningOf(const Tensors& weights) const {
+    double most = 0;
+    for (const at::Tensor& weight : weights) {
+      if (IsSummed(weight) && weight.is_cpu())
+        most = std::max(most, 4 * static_cast<double>(weight.numel()));
+    }
+    return most;
+  }
+
+  bool IsSummed(const at::Tensor& weight) const {
+    return weight.requires_grad() && options_.sum_in_float32 &&
+           IsShort(weight.scalar_type());
+  }
+
+  void AddPasses(LayerMemory memory, double widening) {
+    // A view of what the layer before keeps counts as kept, and as shared, so
+    // that the next layer can share it too.
+    if (memory.kept_inputs == 0) {
+      const double carried = std::min(memory.passed_on, kept_before_);
+      memory.kept_outputs = std::max(memory.kept_outputs, carried);
+      memory.kept_inputs = carried;
+      memory.forward.change += carried;
+      memory.input.change -= carried;
+    }
     const auto above = [](const PassMemory& pass) {
       return pass.top - std::max(pass.change, 0.0);
     };
@@ -110,9 +134,9 @@ class LayerSurvey {
     Put(&Costs::memory_weight, 0 - kept - input);
     Put(&Costs::transient_forward, above(memory.forward));
     Put(&Costs::transient_input, above(memory.input));
-    Put(&Costs::transient_weight, above(memory.weight));
+    Put(&Costs::transient_weight, above(memory.weight) + widening);
     // Zero would stand for not known.
-    Put(&Costs::transient_backward, std::max(1.0, memory.whole.top));
+    Put(&Costs::transient_backward, std::max(1.0, memory.whole.top + widening));
     result_.memory_shared.Append(
         std::min({kept, memory.kept_inputs, kept_before_}));
     kept_before_ = memory.kept_outputs;
@@ -124,34 +148,25 @@ class LayerSurvey {
     double bytes = 0;
     for (const at::Tensor& weight : weights) {
       if (!weight.requires_grad()) continue;
-      const bool is_summed =
-          options_.sum_in_float32 && IsShort(weight.scalar_type());
-      bytes += static_cast<double>(
-          weight.numel() * (weight.element_size() + (is_summed ? 4 : 0)));
+      bytes +=
+          static_cast<double>(weight.numel() * (weight.element_size() +
+                                                (IsSummed(weight) ? 4 : 0)));
     }
     return bytes;
   }
 
-  // Two small weights and then three show how much the optimiser takes for each
-  // weight at once, and how much for one at a time.
-  void AddOptimizerTransients(Tensors weights) {
+  // Two small weights and then three show how much of what the optimiser takes
+  // grows with all its weights, and not with the largest.
+  double SummedTransient(Tensors weights) const {
     std::erase_if(weights,
                   [](const at::Tensor& w) { return !w.requires_grad(); });
-    double summed = 0, largest = 0;
-    if (!weights.empty()) {
-      const at::Tensor& biggest =
-          *std::ranges::max_element(weights, {}, &at::Tensor::nbytes);
-      const at::Tensor small =
-          at::ones({128, 128}, biggest.options()).requires_grad_();
-      const double two = TryOptimizer(Tensors(2, small), options_).transient;
-      const double three = TryOptimizer(Tensors(3, small), options_).transient;
-      const double each = std::max(0.0, three - two), unit = BytesIn({small});
-      summed = std::round(each / unit * BytesIn(weights));
-      largest =
-          std::round(std::max(0.0, two - 2 * each) / unit * BytesIn({biggest}));
-    }
-    Put(&Costs::transient_optimizer, largest);
-    Put(&Costs::transient_optimizer_summed, summed);
+    if (weights.empty()) return 0;
+    const at::Tensor small =
+        at::ones({128, 128}, weights[0].options()).requires_grad_();
+    const double each = TryOptimizer(Tensors(3, small), options_).transient -
+                        TryOptimizer(Tensors(2, small), options_).transient;
+    return std::round(std::max(0.0, each) / BytesIn({small}) *
+                      BytesIn(weights));
   }
 
   void AddWeights(const Tensors& weights, int index, double cached) {
@@ -159,10 +174,14 @@ class LayerSurvey {
     const double gradients = GradientBytes(weights);
     Put(&Costs::weights,
         BytesIn(weights) + BytesIn(layers_[index].buffers) + cached);
-    Put(&Costs::gradients, gradients);
+    // Autograd comes to the casts that autocast has cached last of all, and
+    // holds their gradients until then.
+    Put(&Costs::gradients, gradients + cached);
     Put(&Costs::optimizer_state, once.state);
     Put(&Costs::optimizer_step, once.time);
-    AddOptimizerTransients(weights);
+    const double summed = SummedTransient(weights);
+    Put(&Costs::transient_optimizer, std::max(0.0, once.transient - summed));
+    Put(&Costs::transient_optimizer_summed, summed);
 
     if (index == 0) first_weights_ = weights;
     // Copies that are tensors of their own take room on any rank.

@@ -46,10 +46,11 @@ absl::Status CheckEstimateOptions(const ModelShape& shape,
     return absl::InvalidArgumentError(absl::StrFormat(
         "the overlap is %g, and must be a share from 0 to 1", options.overlap));
   }
-  if (std::fmod(shape.heads, options.tensor_parallel) != 0) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "a tensor parallelism of %d does not divide the %g attention heads",
-        options.tensor_parallel, shape.heads));
+  if (std::fmod(shape.key_heads, options.tensor_parallel) != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a tensor parallelism of %d does not divide the %g "
+                        "heads of keys and values",
+                        options.tensor_parallel, shape.key_heads));
   }
   return absl::OkStatus();
 }

@@ -69,7 +69,7 @@ constexpr char kFamilies[] = R"({
   "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
   "v_head_dim": 128, "n_routed_experts": 64, "n_shared_experts": 2,
   "num_experts_per_tok": null, "moe_intermediate_size": 1407,
-  "num_nextn_predict_layers": 0},
+  "num_nextn_predict_layers": 0, "moe_layer_freq": 1},
 "deepseek_v3": {"like": "deepseek_v2", "vocab_size": 129280, "hidden_size": 7168,
   "intermediate_size": 18432, "num_hidden_layers": 61,
   "num_attention_heads": 128, "first_k_dense_replace": 3,
@@ -130,13 +130,13 @@ class ConfigReader {
     return !Reads(key) ? *null : IsSet(key) ? values_[key] : defaults_[key];
   }
 
-  // A null stands for `otherwise`, or else for the default.
+  // A null stands for `otherwise`, and without that is a fault.
   double Size(const char* key, std::optional<double> otherwise = std::nullopt,
               int least = 1, int most = 1 << 24) {
     if (!IsSet(key) && otherwise) return *otherwise;
     const Json& value = Value(key);
-    if (value.is_null()) {
-      Refuse(Quoted(key) + " is missing");
+    if (!IsSet(key)) {
+      Refuse(Quoted(key) + " is null or missing, and must be a number");
       return 1;
     }
     const absl::StatusOr<double> number = JsonNumber(value, Quoted(key));
@@ -269,7 +269,7 @@ void ReadWindows(ConfigReader& config, ModelShape& shape) {
 void ReadExperts(ConfigReader& config, ModelShape& shape) {
   for (const char* key :
        {"num_local_experts", "num_experts", "n_routed_experts"}) {
-    if (config.Reads(key)) shape.experts = config.Size(key, {}, 0);
+    if (config.Reads(key)) shape.experts = config.Size(key, 0, 0);
   }
   const int first =
       static_cast<int>(config.Size("first_k_dense_replace", 0, 0));
@@ -282,6 +282,10 @@ void ReadExperts(ConfigReader& config, ModelShape& shape) {
   shape.shared_intermediate = config.Size(
       "shared_expert_intermediate_size",
       config.Size("n_shared_experts", 0, 0) * shape.expert_intermediate, 0);
+  if (config.Size("moe_layer_freq", 1) != 1)
+    config.Refuse(
+        "\"moe_layer_freq\" is not 1, which transformers and DeepSeek read "
+        "differently");
   shape.routes_in_float = shape.key_rank > 0;
   const int period = static_cast<int>(config.Size("decoder_sparse_step", 1));
   const Json dense = config.List("mlp_only_layers");

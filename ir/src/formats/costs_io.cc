@@ -92,6 +92,11 @@ absl::Status CheckCostKey(const std::string& key, bool by_layer) {
     return absl::InvalidArgumentError(
         "this file holds layer ranges, where costs per layer are needed");
   }
+  if (key == "model_type") {
+    return absl::InvalidArgumentError(
+        "this file is a model's config, which `pipeloom estimate` turns into "
+        "costs");
+  }
   constexpr std::array<std::string_view, 5> kOfLayers = {
       "layers", "memory_checkpoint", "memory_shared", "memory_loss", "kinds"};
   std::vector<std::string_view> known;
@@ -111,7 +116,7 @@ absl::StatusOr<StatedCosts> ParseStated(std::string_view bytes, bool by_layer) {
   PIPELOOM_ASSIGN_OR_RETURN(const Json json, ParseJson(bytes));
   PIPELOOM_RETURN_IF_ERROR(CheckIsObject(json));
   PIPELOOM_RETURN_IF_ERROR(CheckVersion(json, kCostsVersion));
-  for (const char* telling : {"stages", "layers"}) {
+  for (const char* telling : {"stages", "layers", "model_type"}) {
     if (json.contains(telling))
       PIPELOOM_RETURN_IF_ERROR(CheckCostKey(telling, by_layer));
   }

@@ -25,6 +25,10 @@ absl::StatusOr<Figures> FiguresOfBaseline(const Schedule& schedule,
   const Faults faults = FindFaults(*old, {options.queues, 1, /*advise=*/false});
   if (!faults.errors.empty())
     return absl::InvalidArgumentError(faults.errors.kept().front().message);
+  if (options.baseline_model) {
+    const absl::StatusOr<Costs> own = StageCosts(*options.baseline_model, *old);
+    if (own.ok()) return Simulate(*old, *own, options.queues);
+  }
   if (options.model && old->num_stages() != schedule.num_stages()) {
     const absl::StatusOr<Costs> own = StageCosts(
         {options.model->layers, std::nullopt, options.model->recompute}, *old);
@@ -102,7 +106,7 @@ Comparison CheckBaseline(const Schedule& schedule, const Figures* figures,
     return comparison;
   }
   comparison.figures = *was;
-  if (*old == schedule) return comparison;
+  if (*old == schedule && !options.baseline_model) return comparison;
   if (SizeInWords(*old) != SizeInWords(schedule)) {
     remarks.push_back(
         {.code = DiagnosticCode::kBaseline,

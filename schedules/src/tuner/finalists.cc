@@ -100,8 +100,7 @@ const Finalist& Finalists::winner() const {
   });
 }
 
-absl::Status Finalists::WhyNone(const Finalist& smallest) const {
-  const Figures& figures = smallest.figures;
+absl::Status Finalists::WhyNone(const Figures& figures) const {
   const double least = figures.most_memory();
   // With digits enough that the figure, given back as the limit, fits.
   const double digit = least < 1e4 ? 1 : least < 1e9 ? 1e4 : 1e7;

@@ -55,8 +55,8 @@ class Finalists {
   // There must be one.
   const Finalist& winner() const;
 
-  // ResourceExhausted, with what the smallest of all needs, and for what.
-  absl::Status WhyNone(const Finalist& smallest) const;
+  // ResourceExhausted, from the `figures` of the smallest schedule of all.
+  absl::Status WhyNone(const Figures& figures) const;
 
  private:
   double Value(const Figures& figures) const {

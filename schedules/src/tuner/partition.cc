@@ -164,7 +164,9 @@ LayerSplit FastestSplit(const LayerCosts& layers,
 LayerSplit SmallestSplit(const LayerCosts& layers,
                          const PartitionRequest& request) {
   const auto judge = [&](const LayerSplit& split) -> Score {
-    return {.excess = SoftMax(SerialPeaks(ProblemOf(layers, split, request)))};
+    const Problem problem = ProblemOf(layers, split, request);
+    return {.excess = std::min(SoftMax(SerialPeaks(problem)),
+                               SoftMax(SerialPeaks(problem, /*whole=*/true)))};
   };
   return Anneal(layers, request, MayRecompute(layers, request), judge);
 }

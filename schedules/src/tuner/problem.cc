@@ -17,11 +17,15 @@ std::vector<int> SerialJobs(const std::vector<int>& stages) {
 
 // The most that a rank holds during `jobs`, and what they leave behind.
 std::pair<double, double> PeakAndRest(const Problem& problem, int rank,
-                                      const std::vector<int>& jobs) {
+                                      const std::vector<int>& jobs,
+                                      bool whole = false) {
   const MemoryParts& rest = problem.at_rest[rank];
   double level = 0, peak = 0;
   for (int job : jobs) {
-    const Action action = Action::Compute(KindOf(job), StageOf(job), 0);
+    Action action = Action::Compute(KindOf(job), StageOf(job), 0);
+    if (whole && action.kind == ActionKind::kBackwardWeight) continue;
+    if (whole && action.kind == ActionKind::kBackwardInput)
+      action.kind = ActionKind::kBackward;
     peak = std::max(peak, ApplyMemory(action, problem.costs, level));
   }
   return {rest.resident() + std::max(peak, level + rest.transient), level};
@@ -103,11 +107,11 @@ Order SerialOrder(const Problem& problem) {
   return order;
 }
 
-std::vector<double> SerialPeaks(const Problem& problem) {
+std::vector<double> SerialPeaks(const Problem& problem, bool whole) {
   std::vector<double> peaks;
   for (int rank = 0; rank < problem.num_ranks(); ++rank) {
     const auto [peak, level] =
-        PeakAndRest(problem, rank, SerialJobs(problem.stages[rank]));
+        PeakAndRest(problem, rank, SerialJobs(problem.stages[rank]), whole);
     // Whatever a microbatch leaves behind adds up.
     peaks.push_back(peak + ((problem.microbatches - 1) * std::max(0.0, level)));
   }

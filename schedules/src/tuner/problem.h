@@ -79,8 +79,9 @@ struct Problem {
 // One microbatch at a time: slow, but it needs the least memory.
 Order SerialOrder(const Problem& problem);
 
-// What each rank holds at most in SerialOrder().
-std::vector<double> SerialPeaks(const Problem& problem);
+// What each rank holds at most in SerialOrder(), with its backwards split or
+// whole.
+std::vector<double> SerialPeaks(const Problem& problem, bool whole = false);
 
 // The most memory that each rank holds.
 std::vector<double> Peaks(const Problem& problem, const Order& order);

@@ -32,8 +32,17 @@ void ForEachNamed(const TuneOptions& options, const ScheduleSize& size,
   };
   const Registry& registry =
       options.registry != nullptr ? *options.registry : Registry::Global();
+  std::vector<std::pair<const Generator*, ScheduleSize>> all;
   for (const Generator* generator : registry.List()) {
-    const absl::StatusOr<Schedule> schedule = Generate(*generator, size);
+    all.emplace_back(generator, size);
+    if (!generator->takes_group || !costs.has_units ||
+        size.stages_per_rank == 1 || size.ranks == 1)
+      continue;
+    // The smallest groups that keep the ranks busy.
+    all.emplace_back(generator, size).second.group = (size.ranks + 1) / 2;
+  }
+  for (const auto& [generator, wanted] : all) {
+    const absl::StatusOr<Schedule> schedule = Generate(*generator, wanted);
     if (!schedule.ok() || !HasBackward(*schedule) || !schedule->skips.empty() ||
         schedule->num_ranks() != size.ranks ||
         schedule->num_microbatches != size.microbatches ||
@@ -140,10 +149,10 @@ bool Tournament::Offer(const ScheduleSize& size, const Stages& stages,
       ProblemOf(placement, size.microbatches, stages.costs, options.max_memory);
   const bool is_serial = order.empty();
   if (is_serial) order = SerialOrder(problem);
-  const std::vector<double> peaks = Peaks(problem, order);
-  if (is_serial && std::ranges::max(peaks) < smallest_.memory)
-    smallest_ = {std::ranges::max(peaks), placement, stages, size.microbatches};
-  if (Excess(problem, peaks) > 0) return false;
+  if (Excess(problem, Peaks(problem, order)) > 0) {
+    if (is_serial && entrants_.empty()) AdmitSerial(problem, stages);
+    return false;
+  }
   buffers_.try_emplace(placement, kLeastBuffers);
 
   int index = 0;
@@ -165,9 +174,36 @@ bool Tournament::Offer(const ScheduleSize& size, const Stages& stages,
 
 void Tournament::Admit(const Schedule& schedule, const Stages& stages,
                        const Figures& figures) {
+  if (!smallest_ || figures.most_memory() < smallest_->most_memory())
+    smallest_ = figures;
   if (!Fits(figures, budget_.options().max_memory)) return;
   buffers_.try_emplace(schedule.placement, kLeastBuffers);
   finalists_.Consider(schedule, stages, figures);
+}
+
+void Tournament::AdmitSerial(const Problem& problem, const Stages& stages) {
+  const auto peak = [&](bool whole) {
+    return std::ranges::max(SerialPeaks(problem, whole));
+  };
+  const bool whole = peak(true) < peak(false);
+  if (smallest_ &&
+      peak(whole) >= std::max(smallest_->most_memory(),
+                              budget_.options().max_memory * (1 + 1e-9)))
+    return;
+  Schedule serial = ToSchedule(problem, SerialOrder(problem));
+  for (std::vector<Action>& row : serial.rows) {
+    if (!whole) break;
+    std::erase_if(row, [](const Action& a) {
+      return a.kind == ActionKind::kBackwardWeight;
+    });
+    for (Action& action : row) {
+      if (action.kind == ActionKind::kBackwardInput)
+        action.kind = ActionKind::kBackward;
+    }
+  }
+  if (const absl::StatusOr<Timeline> timeline = Simulate(serial, stages.costs);
+      timeline.ok())
+    Admit(serial, stages, *timeline);
 }
 
 int Tournament::buffers(const std::vector<int>& placement) const {
@@ -188,13 +224,7 @@ Problem Tournament::ProblemOf(const std::vector<int>& placement,
 
 absl::Status Tournament::CheckEntrants() const {
   if (!entrants_.empty() || !finalists_.empty()) return absl::OkStatus();
-  const auto& [memory, placement, stages, microbatches] = smallest_;
-  const Problem problem =
-      ProblemOf(placement, microbatches, stages.costs, memory);
-  Finalist serial = {ToSchedule(problem, SerialOrder(problem)), stages};
-  PIPELOOM_ASSIGN_OR_RETURN(serial.figures,
-                            Simulate(serial.schedule, stages.costs));
-  return finalists_.WhyNone(serial);
+  return finalists_.WhyNone(smallest_.value());
 }
 
 absl::Status Tournament::Collect() {
@@ -281,17 +311,9 @@ absl::StatusOr<TuneResult> Tournament::Finish() {
     PIPELOOM_RETURN_IF_ERROR(Play());
   }
   for (int index = 0; finalists_.empty() && index < entrants_.size(); ++index) {
-    Entrant& entrant = entrants_[index];
-    PIPELOOM_ASSIGN_OR_RETURN(
-        const Finalist serial,
-        MakeFinalist(entrant.problem, SerialOrder(entrant.problem),
-                     stages_[index]));
-    finalists_.Consider(serial.schedule, serial.stages, serial.figures);
+    AdmitSerial(entrants_[index].problem, stages_[index]);
   }
-  if (finalists_.empty()) {
-    entrants_.clear();
-    return CheckEntrants();
-  }
+  if (finalists_.empty()) return finalists_.WhyNone(smallest_.value());
   if (first.has_units) PIPELOOM_RETURN_IF_ERROR(Squeeze());
 
   const auto& [schedule, stages, figures] = finalists_.winner();

@@ -4,8 +4,8 @@
 #ifndef PIPELOOM_SCHEDULES_SRC_TUNER_TOURNAMENT_H_
 #define PIPELOOM_SCHEDULES_SRC_TUNER_TOURNAMENT_H_
 
-#include <limits>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -65,6 +65,8 @@ class Tournament {
   // Returns whether `order`, or the serial one if it is empty, fits.
   bool Offer(const ScheduleSize& size, const Stages& stages,
              const std::vector<int>& placement, Order order);
+  // Has one microbatch at a time compete, with split backwards and whole ones.
+  void AdmitSerial(const Problem& problem, const Stages& stages);
   // Makes finalists of the entrants that could win.
   absl::Status Collect();
   // Has the entrants on the placement of `schedule` keep room for its buffers.
@@ -82,12 +84,7 @@ class Tournament {
   // The latest search's best order needed more buffers than it had room for.
   bool has_lost_its_best_ = false;
   // What needs the least memory, for a search in which nothing fits.
-  struct Smallest {
-    double memory = std::numeric_limits<double>::infinity();
-    std::vector<int> placement;
-    Stages stages;
-    int microbatches = 0;
-  } smallest_;
+  std::optional<Figures> smallest_;
   TuneResult::Stop stop_ = TuneResult::Stop::kBudget;
 };
 

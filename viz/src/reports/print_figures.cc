@@ -147,7 +147,10 @@ std::string PrintMemoryParts(const Figures& figures) {
   std::vector<std::vector<std::string>> rows = {{"rank"}};
   for (int rank = 0; rank < figures.parts.size(); ++rank)
     rows.push_back({absl::StrCat(rank)});
-  const double unit = figures.most_memory() < 1e9 ? 1e6 : 1e9;
+  const double most = figures.most_memory();
+  const auto [unit, name] = most < 1e6   ? std::pair(1e3, "total, kB")
+                            : most < 1e9 ? std::pair(1e6, "total, MB")
+                                         : std::pair(1e9, "total, GB");
   const auto add = [&](const char* title, const auto& value) {
     rows[0].emplace_back(title);
     for (int rank = 0; rank < figures.parts.size(); ++rank) {
@@ -159,10 +162,7 @@ std::string PrintMemoryParts(const Figures& figures) {
   };
   for (const MemoryPart& part : kMemoryParts)
     add(part.name, std::mem_fn(part.member));
-  add(!figures.has_units ? "total"
-      : unit == 1e6      ? "total, MB"
-                         : "total, GB",
-      std::mem_fn(&MemoryParts::total));
+  add(figures.has_units ? name : "total", std::mem_fn(&MemoryParts::total));
   return Table(rows, std::string(rows[0].size(), 'r'));
 }
 

@@ -68,6 +68,8 @@ struct ValidateOptions {
   bool figures = true;
   // If there is one, its stages' costs take the place of `costs`.
   std::optional<LayeredModel> model;
+  // The same layers as the baseline split them, where that was another way.
+  std::optional<LayeredModel> baseline_model;
 };
 
 // Returns InvalidArgument for a budget or an expectation that makes no sense.
