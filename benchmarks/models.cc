@@ -47,12 +47,8 @@ Layer MakeLayer(const std::string& model, int index, c10::Device device) {
   }
   // The transformer is the GPT's blocks, without the embedding before them.
   if (model == "transformer") ++index;
-  const gpt::Segment segment(kGpt, {.begin = index, .end = index + 1}, device);
-  Layer layer = {segment.layers()[0].forward};
-  for (const gpt::Parameter& parameter : segment.parameters()) {
-    layer.weights.push_back(parameter.value);
-  }
-  return layer;
+  const auto layer = gpt::Model(kGpt, device).MakeLayer(index);
+  return {layer->function, layer->parameters()};
 }
 
 }  // namespace

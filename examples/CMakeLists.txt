@@ -19,8 +19,7 @@ add_executable(train_gpt ${sources})
 target_include_directories(train_gpt PRIVATE ${PROJECT_SOURCE_DIR})
 pipeloom_reuse_header(train_gpt pipeloom_executor)
 pipeloom_join_sources(train_gpt)
-target_link_libraries(train_gpt PRIVATE pipeloom::executor pipeloom::schedules CLI11::CLI11
-                                        nlohmann_json::nlohmann_json)
+target_link_libraries(train_gpt PRIVATE pipeloom::pipeline CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(train_gpt PRIVATE PIPELOOM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The trainer spends its time in libtorch.
 target_compile_options(train_gpt PRIVATE ${pipeloom_cold})
@@ -31,3 +30,8 @@ set_source_files_properties(train_gpt/flags.cc PROPERTIES COMPILE_OPTIONS -O0
 add_executable(embed embed.cc)
 target_link_libraries(embed PRIVATE pipeloom::executor pipeloom::schedules)
 pipeloom_reuse_header(embed pipeloom_executor)
+
+add_executable(whole_model whole_model.cc)
+target_link_libraries(whole_model PRIVATE pipeloom::pipeline)
+target_compile_options(whole_model PRIVATE ${pipeloom_cold})
+pipeloom_reuse_header(whole_model pipeloom_executor)

@@ -54,8 +54,9 @@ endif()
 
 find_library(Libtorch_PYTHON_LIBRARY torch_python HINTS ${PIPELOOM_TORCH_FOLDER}/lib REQUIRED)
 
-pipeloom_add_extension(executor bindings/executor.cc bindings/interrupt.cc)
-target_link_libraries(pipeloom_python_executor PRIVATE pipeloom::executor
+pipeloom_add_extension(executor bindings/executor.cc bindings/interrupt.cc bindings/measuring.cc)
+pipeloom_join_sources(pipeloom_python_executor)
+target_link_libraries(pipeloom_python_executor PRIVATE pipeloom::pipeline
                                                        ${Libtorch_PYTHON_LIBRARY})
 pipeloom_add_extension(sim bindings/sim.cc)
 target_link_libraries(pipeloom_python_sim PRIVATE pipeloom::sim ${Libtorch_PYTHON_LIBRARY})

@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ.get("PIPELOOM_BUILD_DIR", ROOT / "build"))
 RELEASES = ["2.10.0", "2.11.0", "2.12.0", "2.13.0"]
-TARGETS = re.compile(r"/pipeloom_(executor|sim|python_(?!core)\w+)\.dir/(?!cmake_pch)")
+TARGETS = re.compile(r"/pipeloom_(executor|pipeline|sim|python_(?!core)\w+)\.dir/(?!cmake_pch)")
 # The source, the object, the build's own precompiled header, and how each target is optimised.
 LEFT_OUT = re.compile(r" (-c|-o|-include) \S+| -O\w| -munroll\S+| -fexpensive\S+")
 PRECOMPILED = ["ATen/ATen.h", "torch/csrc/autograd/engine.h", "absl/status/statusor.h"]

@@ -2,10 +2,10 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
-#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <random>
 #include <string>
 #include <utility>
@@ -20,21 +20,18 @@ using Function = std::function<Tensor(const Tensor&)>;
 constexpr double kInitialDeviation = 0.02;
 constexpr int kWarmUpSteps = 10;
 constexpr double kWeightDecay = 0.01;
-constexpr char kTokens[] = "tokens";
 
 // Makes the parts of one layer, and lists their weights in it.
 class Builder {
  public:
-  Builder(const ModelFlags& flags, c10::Device device, Layer& layer)
-      : flags_(flags), device_(device), layer_(layer) {}
+  Builder(const ModelFlags& flags, c10::Device device, int index, Layer& layer)
+      : flags_(flags), device_(device), index_(index), layer_(layer) {}
 
   // Drawn on the CPU, so that every device starts from the same values.
   Tensor Matrix(const std::string& name, int64_t rows, int64_t columns,
                 double deviation = kInitialDeviation) {
-    // The output layer's copy of a tied embedding must draw what layer 0 does.
-    const int owner = name == kTokens ? 0 : layer_.index;
     std::vector<uint64_t> key = {flags_.seed, flags_.seed >> 32,
-                                 static_cast<uint64_t>(owner)};
+                                 static_cast<uint64_t>(index_)};
     key.insert(key.end(), name.begin(), name.end());
     std::seed_seq sequence(key.begin(), key.end());
     const at::Generator generator =
@@ -57,25 +54,33 @@ class Builder {
     };
   }
 
-  Tensor Share(const Parameter& parameter) {
-    return layer_.parameters.emplace_back(parameter).value;
+  // A dot in the name makes a submodule.
+  Tensor Share(const std::string& name, const Tensor& weight) {
+    const size_t dot = name.find('.');
+    if (dot == std::string::npos)
+      return layer_.register_parameter(name, weight);
+    const std::string part = name.substr(0, dot);
+    if (!layer_.named_children().contains(part))
+      layer_.register_module(part, std::make_shared<torch::nn::Module>());
+    return layer_.named_children()[part]->register_parameter(
+        name.substr(dot + 1), weight);
   }
 
  private:
   Tensor Add(const std::string& name, const Tensor& initial) {
-    const Tensor value =
-        initial.to(device_, flags_.float64 ? at::kDouble : at::kFloat);
-    value.requires_grad_();
-    return Share({name, value, at::zeros_like(value), at::zeros_like(value)});
+    return Share(
+        name, initial.to(device_, flags_.float64 ? at::kDouble : at::kFloat));
   }
 
   const ModelFlags& flags_;
   c10::Device device_;
+  int index_;
   Layer& layer_;
 };
 
-Function Embedding(const ModelFlags& flags, Builder& builder) {
-  const Tensor tokens = builder.Matrix(kTokens, flags.vocabulary, flags.width);
+Function Embedding(const ModelFlags& flags, Builder& builder,
+                   const Tensor& tokens) {
+  builder.Share("tokens", tokens);
   const Tensor positions =
       builder.Matrix("positions", flags.context, flags.width);
   return [=](const Tensor& x) { return at::embedding(tokens, x) + positions; };
@@ -106,89 +111,57 @@ Function Block(const ModelFlags& flags, Builder& builder) {
   };
 }
 
-// `tokens` is the tied embedding, if layer 0 is at hand.
 Function Output(const ModelFlags& flags, Builder& builder,
-                const Parameter* tokens) {
-  const Tensor weight = tokens
-                            ? builder.Share(*tokens)
-                            : builder.Matrix(flags.untied ? "output" : kTokens,
-                                             flags.vocabulary, flags.width);
+                const Tensor& tokens) {
+  const Tensor weight =
+      flags.untied ? builder.Matrix("output", flags.vocabulary, flags.width)
+                   : builder.Share("tokens", tokens);
   const Function norm = builder.Norm("norm");
   return [=](const Tensor& x) { return at::linear(norm(x), weight); };
 }
 
 }  // namespace
 
-Segment::Segment(const ModelFlags& flags, pipeloom::LayerRange range,
-                 c10::Device device)
-    : recompute_(range.recompute) {
-  const int last = flags.num_layers() - 1;
-  const bool whole = range.begin == 0 && range.end > last;
-  for (int index = range.begin; index < range.end; ++index) {
-    Layer layer{.index = index};
-    Builder builder(flags, device, layer);
-    const bool shares = index == last && whole && !flags.untied;
-    if (index == 0) {
-      layer.forward = Embedding(flags, builder);
-    } else if (index < last) {
-      layer.forward = Block(flags, builder);
-    } else {
-      layer.forward =
-          Output(flags, builder, shares ? &parameters_[0] : nullptr);
-    }
-    if (layer.parameters[0].name == kTokens && !whole && !flags.untied) {
-      tied_ = layer.parameters[0].value;
-    }
-    parameters_.insert(parameters_.end(),
-                       layer.parameters.begin() + (shares ? 1 : 0),
-                       layer.parameters.end());
-    layers_.push_back(std::move(layer));
+Model::Model(const ModelFlags& flags, c10::Device device)
+    : flags_(flags), device_(device) {
+  Layer scratch;
+  tokens_ = Builder(flags, device, 0, scratch)
+                .Matrix("tokens", flags.vocabulary, flags.width);
+}
+
+std::shared_ptr<Layer> Model::MakeLayer(int index) const {
+  auto layer = std::make_shared<Layer>();
+  Builder builder(flags_, device_, index, *layer);
+  layer->function = index == 0 ? Embedding(flags_, builder, tokens_)
+                    : index <= flags_.blocks ? Block(flags_, builder)
+                                             : Output(flags_, builder, tokens_);
+  return layer;
+}
+
+std::unique_ptr<torch::optim::AdamW> MakeOptimizer(
+    const pipeloom::Tensors& weights) {
+  using torch::optim::AdamWOptions;
+  std::vector<torch::optim::OptimizerParamGroup> groups;
+  for (const bool decays : {false, true}) {
+    pipeloom::Tensors members = weights;
+    std::erase_if(members, [&](auto& w) { return (w.dim() > 1) != decays; });
+    groups.emplace_back(members,
+                        std::make_unique<AdamWOptions>(
+                            AdamWOptions()
+                                .betas({0.9, 0.99})
+                                .weight_decay(decays ? kWeightDecay : 0)));
   }
+  return std::make_unique<torch::optim::AdamW>(groups);
 }
 
-Tensor Segment::Forward(Tensor x) const {
-  for (const Layer& layer : layers_) x = layer.forward(x);
-  return x;
-}
-
-pipeloom::Stage Segment::AsStage(int index) const {
-  pipeloom::Stage stage{.index = index, .recompute = recompute_};
-  // Whatever a schedule's skip connections bring comes after the first input.
-  stage.forward = [this](const pipeloom::Tensors& in) {
-    return Forward(in[0]);
-  };
-  for (const Parameter& parameter : parameters_) {
-    stage.parameters.push_back(parameter.value);
-  }
-  if (tied_.defined()) stage.tied[kTokens] = tied_;
-  return stage;
-}
-
-void Segment::Update(int64_t step, double learning_rate) const {
-  if (parameters_.empty()) return;
-  const c10::NoGradGuard no_grad;
+void Update(torch::optim::AdamW& optimizer, int64_t step,
+            double learning_rate) {
   const double warm_up =
       std::min(1.0, static_cast<double>(step) / kWarmUpSteps);
-  const Tensor count =
-      at::full({}, static_cast<double>(step),
-               parameters_[0].value.options().dtype(at::kFloat));
-  // Matrices decay; biases and norms do not.
-  for (const bool decays : {false, true}) {
-    std::vector<Tensor> values, gradients, means, squares;
-    for (const Parameter& parameter : parameters_) {
-      if ((parameter.value.dim() > 1) != decays) continue;
-      values.push_back(parameter.value);
-      gradients.push_back(std::exchange(parameter.value.mutable_grad(), {}));
-      means.push_back(parameter.mean);
-      squares.push_back(parameter.square);
-    }
-    if (values.empty()) continue;
-    at::_fused_adamw_(values, gradients, means, squares, /*max_exp_avg_sqs=*/{},
-                      std::vector<Tensor>(values.size(), count),
-                      learning_rate * warm_up, /*beta1=*/0.9, /*beta2=*/0.99,
-                      decays ? kWeightDecay : 0.0, /*eps=*/1e-8,
-                      /*amsgrad=*/false, /*maximize=*/false);
-  }
+  for (auto& group : optimizer.param_groups())
+    group.options().set_lr(learning_rate * warm_up);
+  optimizer.step();
+  optimizer.zero_grad();
 }
 
 pipeloom::LayerSplit SplitEvenly(const ModelFlags& flags, int stages) {

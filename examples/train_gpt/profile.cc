@@ -88,13 +88,13 @@ absl::StatusOr<pipeloom::LayerCosts> MeasureLayers(
     const Job& job, const pipeloom::Costs& measured, c10::Device device) {
   using pipeloom::Costs;
   const int count = job.flags.model.num_layers();
-  const Segment kinds[] = {{job.flags.model, {0, 1}, device},
-                           {job.flags.model, {1, 2}, device},
-                           {job.flags.model, {count - 1, count}, device}};
+  const Model model(job.flags.model, device);
   PIPELOOM_ASSIGN_OR_RETURN(
       pipeloom::LayerCosts layers,
       pipeloom::ProfileLayers(
-          {kinds[0].AsStage(0), kinds[1].AsStage(1), kinds[2].AsStage(2)},
+          {{.forward = model.MakeLayer(0)},
+           {.forward = model.MakeLayer(1)},
+           {.forward = model.MakeLayer(count - 1)}},
           job.corpus.Validation(job.rows / job.flags.data_parallel /
                                     job.schedule.num_microbatches,
                                 device),

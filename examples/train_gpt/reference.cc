@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/status_macros.h"
+#include "pipeloom/schedules/generate.h"
 
 namespace gpt {
 namespace {
@@ -24,15 +26,39 @@ void Raise(double& largest, double difference) {
 }  // namespace
 
 Reference::Reference(const Flags& flags, c10::Device device)
-    : model_(flags.model, {.begin = 0, .end = flags.model.num_layers()},
-             device),
-      clip_(flags.clip),
-      tolerance_(flags.model.float64 ? kFloat64Tolerance : kFloat32Tolerance) {}
+    : clip_(flags.clip),
+      tolerance_(flags.model.float64 ? kFloat64Tolerance : kFloat32Tolerance) {
+  const Model model(flags.model, device);
+  for (int index = 0; index < flags.model.num_layers(); ++index)
+    model_->push_back(model.MakeLayer(index));
+  for (const auto& each : model_->named_parameters()) {
+    if (weights_.empty() || !each.value().is_same(weights_[0]))
+      weights_.push_back(each.value());
+  }
+  optimizer_ = MakeOptimizer(weights_);
+}
+
+// A pipeline of one stage reads the files, and does nothing else.
+absl::Status Reference::Load(const std::string& folder,
+                             const pipeloom::Batch& example,
+                             const pipeloom::CheckpointOptions& options) {
+  pipeloom::Choice whole = {
+      .split = pipeloom::EvenSplit(static_cast<int>(model_->size()), 1)};
+  PIPELOOM_ASSIGN_OR_RETURN(whole.schedule,
+                            pipeloom::LoadSchedule("gpipe:p=1,m=1"));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const auto reader,
+      pipeloom::Pipeline::Create(
+          model_, example, SummedLoss, nullptr,
+          {.choice = whole,
+           .executor = {.flight_recorder = {.enabled = false}}}));
+  return reader->Load(folder, *optimizer_, options).status();
+}
 
 at::Tensor Reference::Loss(const pipeloom::Batch& batch, double pipeline_loss) {
   const at::Tensor& targets = batch.targets[0];
   at::Tensor loss =
-      SummedLoss(model_.Forward(batch.inputs[0]), targets) / targets.numel();
+      SummedLoss(model_->forward(batch.inputs[0]), targets) / targets.numel();
   Raise(loss_difference_, std::abs(loss.item<double>() - pipeline_loss));
   return loss;
 }
@@ -41,13 +67,13 @@ void Reference::Train(const pipeloom::Batch& batch, double pipeline_loss) {
   Loss(batch, pipeline_loss).backward();
   if (clip_ == 0) return;
   double squares = 0;
-  for (const Parameter& parameter : model_.parameters()) {
-    squares += parameter.value.grad().square().sum().item<double>();
+  for (const at::Tensor& weight : weights_) {
+    squares += weight.grad().square().sum().item<double>();
   }
   // As torch.nn.utils.clip_grad_norm_ does.
   const double scale = std::min(1.0, clip_ / (std::sqrt(squares) + 1e-6));
-  for (const Parameter& parameter : model_.parameters()) {
-    parameter.value.grad().mul_(scale);
+  for (const at::Tensor& weight : weights_) {
+    weight.grad().mul_(scale);
   }
 }
 
@@ -56,16 +82,14 @@ void Reference::Evaluate(const pipeloom::Batch& batch, double pipeline_loss) {
   Loss(batch, pipeline_loss);
 }
 
-void Reference::CompareGradients(const Segment& segment) {
-  for (const Layer& layer : segment.layers()) {
-    const std::vector<Parameter>& own = model_.layers()[layer.index].parameters;
-    for (size_t i = 0; i < own.size(); ++i) {
-      const at::Tensor& gradient = layer.parameters[i].value.grad();
-      Raise(gradient_difference_,
-            gradient.defined()
-                ? (gradient - own[i].value.grad()).abs().max().item<double>()
-                : std::numeric_limits<double>::infinity());
-    }
+void Reference::CompareGradients(const pipeloom::Pipeline& pipeline) {
+  const auto own = model_->named_parameters();
+  for (const auto& each : pipeline.named_parameters()) {
+    const at::Tensor& gradient = each.value().grad();
+    Raise(gradient_difference_,
+          gradient.defined()
+              ? (gradient - own[each.key()].grad()).abs().max().item<double>()
+              : std::numeric_limits<double>::infinity());
   }
 }
 

@@ -5,11 +5,12 @@
 
 #include <c10/core/Device.h>
 
+#include <memory>
 #include <string>
 
 #include "examples/train_gpt/flags.h"
 #include "examples/train_gpt/model.h"
-#include "pipeloom/executor/batch.h"
+#include "pipeloom/pipeline/pipeline.h"
 
 namespace gpt {
 
@@ -19,13 +20,16 @@ class Reference {
  public:
   Reference(const Flags& flags, c10::Device device);
 
-  const Segment& model() const { return model_; }
+  // Takes the weights and the optimiser's state from the newest checkpoint.
+  absl::Status Load(const std::string& folder, const pipeloom::Batch& example,
+                    const pipeloom::CheckpointOptions& options);
+  torch::optim::AdamW& optimizer() { return *optimizer_; }
 
   // Computes the loss and the clipped gradients, and compares the loss.
   void Train(const pipeloom::Batch& batch, double pipeline_loss);
   void Evaluate(const pipeloom::Batch& batch, double pipeline_loss);
-  // After Train(), for each of the pipeline's segments that this rank has.
-  void CompareGradients(const Segment& segment);
+  // After Train().
+  void CompareGradients(const pipeloom::Pipeline& pipeline);
 
   bool passed() const;
   std::string Summary() const;
@@ -33,7 +37,10 @@ class Reference {
  private:
   at::Tensor Loss(const pipeloom::Batch& batch, double pipeline_loss);
 
-  Segment model_;
+  torch::nn::Sequential model_;
+  // A tied one counts once.
+  pipeloom::Tensors weights_;
+  std::unique_ptr<torch::optim::AdamW> optimizer_;
   double clip_;
   double tolerance_;
   double loss_difference_ = 0;

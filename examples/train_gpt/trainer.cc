@@ -3,7 +3,6 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <cmath>
-#include <deque>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -11,22 +10,35 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "examples/train_gpt/checkpoint.h"
-#include "examples/train_gpt/folder_lock.h"
 #include "examples/train_gpt/meters.h"
 #include "examples/train_gpt/model.h"
 #include "examples/train_gpt/profile.h"
 #include "examples/train_gpt/progress.h"
 #include "examples/train_gpt/reference.h"
-#include "examples/train_gpt/tensor_file.h"
 #include "pipeloom/executor/catch.h"
-#include "pipeloom/executor/executor.h"
 #include "pipeloom/executor/observers/profiler.h"
 #include "pipeloom/executor/observers/tracer.h"
 #include "pipeloom/ir/status_macros.h"
+#include "pipeloom/pipeline/checksum.h"
+#include "pipeloom/pipeline/pipeline.h"
 
 namespace gpt {
 namespace {
+
+// What a checkpoint must have been made for.
+pipeloom::CheckpointOptions CheckpointOf(const Job& job) {
+  const Flags& flags = job.flags;
+  const ModelFlags& model = flags.model;
+  return {
+      .model = absl::StrFormat(
+          "--blocks %d --width %d --heads %d --context %d --vocabulary %d%s",
+          model.blocks, model.width, model.heads, model.context,
+          model.vocabulary, model.untied ? " --untied" : ""),
+      .note = absl::StrFormat(
+          "--seed %d --batch %d --learning-rate %g --clip %g, text %s",
+          model.seed, job.rows, flags.learning_rate, flags.clip,
+          pipeloom::Checksum(job.corpus.text()))};
+}
 
 class Trainer {
  public:
@@ -39,38 +51,15 @@ class Trainer {
         rank_(replica_ * groups.pipeline->size() + groups.pipeline->rank()) {}
 
   absl::StatusOr<bool> Run() {
-    std::vector<pipeloom::Stage> stages;
-    for (const int stage : pipeloom::StagesOfRank(job_.schedule.placement,
-                                                  groups_.pipeline->rank())) {
-      segments_.emplace_back(flags_.model, job_.split.stages[stage], device_);
-      stages.push_back(segments_.back().AsStage(stage));
-    }
+    PIPELOOM_RETURN_IF_ERROR(MakePipeline());
+    optimizer_ = MakeOptimizer(pipeline_->parameters());
     if (flags_.check) reference_.emplace(flags_, device_);
     PIPELOOM_ASSIGN_OR_RETURN(const int64_t done, Resume());
-
-    PIPELOOM_ASSIGN_OR_RETURN(
-        executor_, pipeloom::Executor::Create(
-                       job_.schedule, std::move(stages),
-                       {.loss = &SummedLoss,
-                        .reduction = pipeloom::Reduction::kPerToken,
-                        .transport = groups_.pipeline,
-                        .costs = job_.costs,
-                        .share_loss = true,
-                        .first_step = done,
-                        .data_parallel = groups_.data_parallel,
-                        .timeout = job_.timeout(),
-                        .first_step_timeout = job_.start_timeout(),
-                        .flight_recorder = {.folder = flags_.flight_record}}));
-
-    if (checkpoints_ && pipeloom::HasBackward(job_.schedule)) {
-      PIPELOOM_ASSIGN_OR_RETURN(
-          run_, FolderLock::AgreeOnRun(flags_.checkpoint, *executor_));
-    }
     int64_t last = flags_.steps;
     // A check needs some steps, which are then nobody's wish to keep.
     if (reference_ && done >= last) {
       last = done + kCheckSteps;
-      checkpoints_.reset();
+      saves_ = false;
     }
     if (rank_ == 0) progress_.emplace(job_, done, last);
     if (pipeloom::HasBackward(job_.schedule) && done < last) {
@@ -92,41 +81,61 @@ class Trainer {
   }
 
  private:
+  pipeloom::Batch Example() const {
+    return ShareOf(job_.corpus.Validation(job_.rows, device_));
+  }
+
+  absl::Status MakePipeline() {
+    const Model model(flags_.model, device_);
+    PIPELOOM_ASSIGN_OR_RETURN(
+        pipeline_,
+        pipeloom::Pipeline::Create(
+            flags_.model.num_layers(),
+            [&](int index) {
+              return torch::nn::AnyModule(model.MakeLayer(index));
+            },
+            Example(), &SummedLoss, groups_.pipeline,
+            {.choice = pipeloom::Choice{job_.schedule, job_.split},
+             .seeded = false,
+             .executor = {.reduction = pipeloom::Reduction::kPerToken,
+                          .costs = job_.costs,
+                          .data_parallel = groups_.data_parallel,
+                          .timeout = job_.timeout(),
+                          .first_step_timeout = job_.start_timeout(),
+                          .flight_recorder = {flags_.flight_record}}}));
+    return absl::OkStatus();
+  }
+
   // Returns the number of steps that earlier runs have done.
   absl::StatusOr<int64_t> Resume() {
-    if (flags_.checkpoint.empty()) return 0;
+    const std::string& folder = flags_.checkpoint;
+    if (folder.empty()) return 0;
     // A run that saves nothing may read a folder that cannot be written.
-    if (rank_ == 0 && pipeloom::HasBackward(job_.schedule)) {
-      PIPELOOM_ASSIGN_OR_RETURN(lock_, FolderLock::Take(flags_.checkpoint));
+    saves_ = pipeloom::HasBackward(job_.schedule);
+    if (saves_) PIPELOOM_RETURN_IF_ERROR(pipeline_->Claim(folder));
+    PIPELOOM_ASSIGN_OR_RETURN(
+        const pipeloom::LoadedCheckpoint loaded,
+        pipeline_->Load(folder, *optimizer_, checkpoint_));
+    if (loaded.step == 0) return 0;
+    if (loaded.note != checkpoint_.note && !flags_.change_recipe) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "step %d in %s was trained with \"%s\", and this run has \"%s\"; "
+          "pass --change-recipe if that is meant",
+          loaded.step, folder, loaded.note, checkpoint_.note));
     }
-    checkpoints_.emplace(
-        flags_,
-        absl::StrFormat(
-            "--seed %d --batch %d --learning-rate %g --clip %g, text %s",
-            flags_.model.seed, job_.rows, flags_.learning_rate, flags_.clip,
-            Checksum(job_.corpus.text())));
-    PIPELOOM_ASSIGN_OR_RETURN(const int64_t done, checkpoints_->Open());
-    if (done > 0) {
-      for (const Segment& segment : segments_) {
-        PIPELOOM_RETURN_IF_ERROR(checkpoints_->Load(done, segment));
-      }
-      if (reference_) {
-        PIPELOOM_RETURN_IF_ERROR(checkpoints_->Load(done, reference_->model()));
-      }
-    }
-    return done;
+    if (reference_)
+      PIPELOOM_RETURN_IF_ERROR(
+          reference_->Load(folder, Example(), checkpoint_));
+    return loaded.step;
   }
 
   absl::Status TrainBetween(int64_t first, int64_t last) {
-    if (checkpoints_ && rank_ == 0) {
-      PIPELOOM_RETURN_IF_ERROR(checkpoints_->DiscardAfter(first - 1));
-    }
     const int skip_steps = first < last ? 1 : 0;
     std::optional<pipeloom::Tracer> tracer;
-    if (!flags_.trace.empty()) tracer.emplace(*executor_);
+    if (!flags_.trace.empty()) tracer.emplace(pipeline_->executor());
     std::optional<pipeloom::Profiler> profiler;
     if (!flags_.profile.empty()) {
-      profiler.emplace(*executor_,
+      profiler.emplace(pipeline_->executor(),
                        pipeloom::ProfilerOptions{.skip_steps = skip_steps});
     }
 
@@ -140,10 +149,9 @@ class Trainer {
       }
       // First, so that a kill leaves no saved step missing from the log.
       if (progress_) PIPELOOM_RETURN_IF_ERROR(progress_->Report(report));
-      if (checkpoints_ && replica_ == 0 && due(flags_.checkpoint_every)) {
-        for (const Segment& segment : segments_) {
-          PIPELOOM_RETURN_IF_ERROR(checkpoints_->Save(step, segment, run_));
-        }
+      if (saves_ && due(flags_.checkpoint_every)) {
+        PIPELOOM_RETURN_IF_ERROR(
+            pipeline_->Save(flags_.checkpoint, *optimizer_, checkpoint_));
       }
     }
 
@@ -164,9 +172,9 @@ class Trainer {
     pipeloom::StepOptions options = {.token_count = TokensPerReplica()};
     if (flags_.clip > 0) options.max_grad_norm = flags_.clip;
     PIPELOOM_ASSIGN_OR_RETURN(const pipeloom::StepResult result,
-                              executor_->Step(ShareOf(batch), options));
+                              pipeline_->Step(ShareOf(batch), options));
     // On a GPU, reading the loss would wait without the watchdog's verdict.
-    PIPELOOM_RETURN_IF_ERROR(executor_->Synchronize());
+    PIPELOOM_RETURN_IF_ERROR(pipeline_->executor().Synchronize());
     StepReport report = {.step = step, .loss = result.loss.item<double>()};
     if (flags_.clip > 0) report.gradient_norm = result.grad_norm.item<double>();
     if (!std::isfinite(report.loss + report.gradient_norm.value_or(0))) {
@@ -177,12 +185,10 @@ class Trainer {
     }
     if (reference_) {
       reference_->Train(batch, report.loss);
-      for (const Segment& segment : segments_)
-        reference_->CompareGradients(segment);
-      reference_->model().Update(step, flags_.learning_rate);
+      reference_->CompareGradients(*pipeline_);
+      Update(reference_->optimizer(), step, flags_.learning_rate);
     }
-    for (const Segment& segment : segments_)
-      segment.Update(step, flags_.learning_rate);
+    Update(*optimizer_, step, flags_.learning_rate);
     report.seconds = SynchronizedTime(device_) - start;
     return report;
   }
@@ -191,9 +197,9 @@ class Trainer {
     const pipeloom::Batch batch = job_.corpus.Validation(job_.rows, device_);
     PIPELOOM_ASSIGN_OR_RETURN(
         const pipeloom::StepResult result,
-        executor_->Evaluate(ShareOf(batch),
+        pipeline_->Evaluate(ShareOf(batch),
                             {.token_count = TokensPerReplica()}));
-    PIPELOOM_RETURN_IF_ERROR(executor_->Synchronize());
+    PIPELOOM_RETURN_IF_ERROR(pipeline_->executor().Synchronize());
     const double loss = result.loss.item<double>();
     if (reference_) reference_->Evaluate(batch, loss);
     return loss;
@@ -221,14 +227,12 @@ class Trainer {
   // In the whole job.
   const int rank_;
 
-  // A deque, since the stages refer to its elements.
-  std::deque<Segment> segments_;
+  const pipeloom::CheckpointOptions checkpoint_ = CheckpointOf(job_);
+  bool saves_ = false;
+  std::unique_ptr<pipeloom::Pipeline> pipeline_;
+  std::unique_ptr<torch::optim::AdamW> optimizer_;
   std::optional<Reference> reference_;
-  std::unique_ptr<FolderLock> lock_;
-  std::string run_;
-  std::optional<Checkpoints> checkpoints_;
   std::optional<Progress> progress_;
-  std::unique_ptr<pipeloom::Executor> executor_;
 };
 
 }  // namespace

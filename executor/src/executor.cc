@@ -408,6 +408,11 @@ absl::StatusOr<std::vector<std::string>> Executor::Gather(
   return all;
 }
 
+void Executor::Resume(int64_t step, uint64_t seed) {
+  state_->step = step;
+  state_->interpreter->random().Reseed(seed);
+}
+
 void Executor::ForgetShapes() {
   state_->main.shapes_known = false;
   if (state_->evaluation) state_->evaluation->shapes_known = false;

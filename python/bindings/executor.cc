@@ -20,14 +20,12 @@
 #include <utility>
 #include <vector>
 
-#include "common.h"
-#include "interrupt.h"
+#include "calls.h"
+#include "measuring.h"
 #include "pipeloom/executor/catch.h"
-#include "pipeloom/executor/memory_meter.h"
 #include "pipeloom/executor/observers/finite_check.h"
 #include "pipeloom/executor/observers/profiler.h"
 #include "pipeloom/executor/observers/tracer.h"
-#include "pipeloom/executor/profile_layers.h"
 #include "pipeloom/executor/transport_registry.h"
 #include "pipeloom/executor/transports/c10d.h"
 #include "pipeloom/executor/transports/gloo.h"
@@ -40,104 +38,6 @@ using Handle = std::shared_ptr<Executor>;
 
 // The side input in which Python passes what its `count` has given.
 constexpr char kCount[] = "pipeloom's count";
-
-// What a callback raised, on its way through the executor to the caller.
-thread_local std::optional<py::error_already_set> raised;
-
-template <typename Result>
-auto Get(Result&& result) {
-  if (raised) std::exchange(raised, std::nullopt)->restore();
-  return Unwrap(std::forward<Result>(result), "_executor_error");
-}
-
-// Runs `body` without the GIL. If `interruptible`, Ctrl-C calls `abort`.
-template <typename Abort, typename Body>
-auto Block(bool interruptible, const Abort& abort, const Body& body) {
-  auto result = WithoutGil([&] {
-    std::optional<InterruptScope> scope;
-    if (interruptible) {
-      scope.emplace(
-          [&] { abort(absl::CancelledError("interrupted by SIGINT")); });
-    }
-    return body();
-  });
-  if (!raised && PyErr_Occurred() == nullptr && PyErr_CheckSignals() != 0)
-    throw py::error_already_set();
-  return Get(std::move(result));
-}
-
-template <typename Body>
-auto Block(bool interruptible, Executor& executor, const Body& body) {
-  return Block(
-      interruptible, [&](const absl::Status& why) { executor.Abort(why); },
-      body);
-}
-
-template <typename T>
-std::shared_ptr<T> DestroyedWithoutGil(std::shared_ptr<T> object) {
-  T* const pointer = object.get();
-  return {pointer, [object = std::move(object)](T*) mutable {
-            std::optional<py::gil_scoped_release> released;
-            if (PyGILState_Check() != 0) released.emplace();
-            object.reset();
-          }};
-}
-
-// Runs `body`, which calls Python. What that raises is kept in `raised`, and
-// thrown on as plain text.
-template <typename Body>
-auto InPython(const Body& body) {
-  const py::gil_scoped_acquire gil;
-  try {
-    return body();
-  } catch (const py::error_already_set& error) {
-    if (!raised) raised = error;
-    std::string text = py::str(error.type().attr("__name__"));
-    const std::string message = py::str(error.value());
-    if (!message.empty()) text += ": " + message;
-    throw std::runtime_error(text);
-  }
-}
-
-// The same for a callback that may run on one of autograd's threads, from which
-// only the text gets to the caller.
-template <typename Body>
-auto InPythonAnywhere(const Body& body) {
-  const py::gil_scoped_acquire gil;
-  try {
-    return body();
-  } catch (const py::error_already_set& error) {
-    throw std::runtime_error(py::str(error.value()));
-  }
-}
-
-at::Tensor ToTensor(py::handle object) {
-  return object.is_none() ? at::Tensor() : object.cast<at::Tensor>();
-}
-
-Tensors ToTensors(py::handle list) {
-  Tensors tensors;
-  for (const py::handle item : list) tensors.push_back(ToTensor(item));
-  return tensors;
-}
-
-py::list ToList(absl::Span<const at::Tensor> tensors) {
-  py::list list(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) list[i] = py::cast(tensors[i]);
-  return list;
-}
-
-std::chrono::milliseconds Milliseconds(double seconds) {
-  return std::chrono::ceil<std::chrono::milliseconds>(
-      std::chrono::duration<double>(seconds));
-}
-
-std::function<void()> Procedure(py::object function) {
-  if (function.is_none()) return nullptr;
-  return [function = Share(std::move(function))] {
-    InPython([&] { (*function)(); });
-  };
-}
 
 template <typename T>
 c10::intrusive_ptr<T> FromTorch(py::handle object) {
@@ -180,36 +80,6 @@ std::shared_ptr<Transport> MakeNccl(py::handle store, int rank, int size,
                                     .timeout = Milliseconds(timeout)};
   return DestroyedWithoutGil(
       Get(WithoutGil([&] { return MakeTransport(options); })));
-}
-
-Stage MakeStage(const py::dict& fields) {
-  Stage stage = {
-      .index = fields["index"].cast<int>(),
-      .parameters = ToTensors(fields["parameters"]),
-      .tied = fields["tied"].cast<std::map<std::string, at::Tensor>>(),
-      .routes = fields["routes"].cast<std::map<int, std::vector<int>>>(),
-      .recompute = fields["recompute"].cast<bool>(),
-      .unshard = Procedure(fields["unshard"]),
-      .reshard = Procedure(fields["reshard"]),
-      .buffers = ToTensors(fields["buffers"])};
-  stage.forward = [forward = Share(fields["forward"])](
-                      const Tensors& inputs, const StageContext& context) {
-    return InPython([&] {
-      const py::tuple result = (*forward)(
-          ToList(inputs),
-          std::vector(context.input_labels.begin(), context.input_labels.end()),
-          context.microbatch, context.recomputing);
-      *context.output_labels = result[1].cast<std::vector<std::string>>();
-      return ToTensors(result[0]);
-    });
-  };
-  if (const auto start = Procedure(fields["reduce_grad"])) {
-    stage.reduce_grad = [start, join = Procedure(fields["join"])] {
-      start();
-      return join;
-    };
-  }
-  return stage;
 }
 
 std::function<at::Tensor(const at::Tensor&)> TensorFunction(
@@ -361,7 +231,7 @@ py::tuple Run(Executor& executor, bool training, const py::list& data,
   py::list outputs;
   for (const Tensors& each : result.outputs) outputs.append(ToList(each));
   return py::make_tuple(result.loss, ToList(result.microbatch_losses), outputs,
-                        result.grad_norm, result.metrics);
+                        result.grad_norm, result.metrics, result.count);
 }
 
 const StageContext& Context() {
@@ -382,6 +252,7 @@ void BindContext(py::module_& module) {
                           now.recomputing,
                           now.loss_weight.Peek().value_or(std::nan("")));
   });
+  module.def("begin_layer", [](int layer) { Context().BeginLayer(layer); });
   module.def("loss_weight", [] {
     return Get(WithoutGil([] {
       return Catching([]() -> absl::StatusOr<double> {
@@ -499,31 +370,6 @@ void BindObserver(py::module_& module, const char* name, Convert convert) {
            });
 }
 
-// `make_optimizer` takes weights and returns a step. The loss takes the
-// outputs.
-LayerCosts ProfileFromPython(const py::list& layers, const py::list& inputs,
-                             py::object loss, c10::Device device,
-                             py::object make_optimizer, bool sum_in_float32,
-                             int repeats) {
-  std::vector<Stage> stages;
-  for (const py::handle layer : layers)
-    stages.push_back(MakeStage(layer.cast<py::dict>()));
-  LayerProfileOptions options = {device, nullptr, sum_in_float32, repeats};
-  if (!make_optimizer.is_none()) {
-    options.make_optimizer =
-        [make = Share(std::move(make_optimizer))](const Tensors& weights) {
-          return InPython([&] { return Procedure((*make)(ToList(weights))); });
-        };
-  }
-  const auto call_loss = [loss = Share(std::move(loss))](const Tensors& outputs,
-                                                         const Tensors&) {
-    return InPython([&] { return ToTensor((*loss)(ToList(outputs))); });
-  };
-  const Batch example = {ToTensors(inputs)};
-  return Get(WithoutGil(
-      [&] { return ProfileLayers(stages, example, call_loss, options); }));
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_executor, module) {
@@ -531,11 +377,7 @@ PYBIND11_MODULE(_executor, module) {
   py::module_::import("pipeloom._core");
 
   module.def("stop_gloo_preempting", &StopGlooPreempting);
-  module.def("profile_layers", &ProfileFromPython);
-  py::class_<MemoryMeter>(module, "MemoryMeter")
-      .def(py::init<c10::Device>())
-      .def("peak", &MemoryMeter::peak)
-      .def("reset_peak", &MemoryMeter::ResetPeak);
+  BindMeasuring(module);
   BindContext(module);
   BindLeaf(module);
   module.attr("COUNT") = kCount;
@@ -567,6 +409,7 @@ PYBIND11_MODULE(_executor, module) {
            })
       .def_property_readonly("gradient_sum_bytes",
                              &Executor::gradient_sum_bytes)
+      .def("resume", &Executor::Resume)
       .def("forget_shapes", &Executor::ForgetShapes)
       .def("measure_costs", &Executor::MeasureCosts)
       .def("measured_costs",

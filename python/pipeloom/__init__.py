@@ -67,6 +67,7 @@ _MODULE_OF = {
     "Executor": "executor",
     "HookEvent": "executor",
     "MemoryMeter": "executor",
+    "Pipeline": "pipeline",
     "Profiler": "executor",
     "ShardGroup": "executor",
     "Stage": "executor",
@@ -102,6 +103,7 @@ if TYPE_CHECKING:
     from pipeloom.executor import report as report
     from pipeloom.executor import stage_context as stage_context
     from pipeloom.executor import stop_gloo_preempting as stop_gloo_preempting
+    from pipeloom.pipeline import Pipeline as Pipeline
 else:
 
     def __getattr__(name: str) -> Any:

@@ -326,7 +326,7 @@ def test_threads_are_refused_under_a_launcher(program, variable):
         (lambda data: data[:-1], "", 1, "checksum does not match"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "", 1, "checksum does not match"),
         (lambda data: data[:20], "", 1, "cut short"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "", 2, 'version "2"'),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"3"'), "", 2, 'version "3"'),
         (lambda data: data.replace(b'"layer":"1"', b'"layer":"2"'), "", 1, "holds layer 2"),
         (lambda data: data, "--heads 1", 2, "is of the model"),
         (lambda data: data, "--blocks 2", 2, "another model"),

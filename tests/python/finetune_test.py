@@ -49,6 +49,7 @@ def save_model(folder, kind, **settings):
     [
         ("gpt2", {}, "1f1b"),
         ("gpt2", {}, "zb-v"),
+        ("granite", {"intermediate_size": 32, "embedding_multiplier": 12.0}, "zb-h1:p=2,m=2"),
         ("llama", {"intermediate_size": 32, "tie_word_embeddings": True}, "1f1b"),
         ("llama", {"intermediate_size": 32, "tie_word_embeddings": False}, "zb-v"),
     ],
@@ -79,16 +80,6 @@ def test_losses_match_the_unpipelined_model(example, tmp_path, kind, settings, s
                 load(tmp_path).parameters(), load(tmp_path / "out").parameters(), strict=True
             )
             assert not any(torch.equal(before, after) for before, after in pairs)
-
-
-def test_a_model_that_does_not_split_is_refused(example, tmp_path):
-    arguments = save_model(tmp_path, "granite", intermediate_size=32, embedding_multiplier=12.0)
-
-    @on_ranks(2)
-    def _(rank):
-        torch.set_default_dtype(torch.float32)
-        with pytest.raises(SystemExit, match="computes something else"):
-            example["main"](arguments)
 
 
 def test_a_model_survives_a_save_onto_itself_that_fails(example, tmp_path):

@@ -164,3 +164,10 @@ def assert_same_gradients(parts, reference, indices, **tolerance):
         pairs = zip(parts[index].parameters(), reference[index].parameters(), strict=True)
         for weight, wanted in pairs:
             torch.testing.assert_close(whole(weight.grad), wanted.grad, **tolerance)
+
+
+def assert_close_gradients(pipeline, reference, **tolerance):
+    for name, weight in pipeline.named_parameters():
+        ours, wanted = whole(weight.grad), reference.get_parameter(name).grad
+        assert (ours is None) == (wanted is None), name
+        torch.testing.assert_close({name: ours}, {name: wanted}, **tolerance)

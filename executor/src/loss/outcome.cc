@@ -53,6 +53,7 @@ void CallOutcome::Finish(Call& call) {
     const at::Tensor means = buffer_ / mass.where(mass > 0, 1);
     call.result.loss =
         buffer_[kLoss].where(buffer_[kIsTotal] > 0, means[kLoss]);
+    call.result.count = mass.where(buffer_[kIsTotal] == 0, std::nan(""));
     int slot = kFirstMetric;
     for (const absl::string_view line :
          absl::StrSplit(names_, '\n', absl::SkipEmpty())) {

@@ -61,6 +61,7 @@ void DescribePayload(absl::Span<const at::Tensor> tensors, Slot& slot) {
 }  // namespace
 
 std::string FlightRecorder::FolderOf(const FlightRecorderOptions& settings) {
+  if (!settings.enabled) return "";
   const char* variable = std::getenv("PIPELOOM_FLIGHT_RECORD");
   return settings.folder.empty() && variable != nullptr ? variable
                                                         : settings.folder;

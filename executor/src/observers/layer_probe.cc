@@ -86,11 +86,12 @@ double MillisecondsOn(c10::Device device) {
 }
 
 LayerProbe::LayerProbe(const Stage& layer, int index, Tensors inputs,
-                       const Batch& batch, const LossFunction* loss,
-                       c10::Device device)
+                       std::vector<std::string> labels, const Batch& batch,
+                       const LossFunction* loss, c10::Device device)
     : layer_(layer),
       index_(index),
       inputs_(std::move(inputs)),
+      input_labels_(std::move(labels)),
       batch_(batch),
       loss_(loss),
       device_(device) {
@@ -122,9 +123,16 @@ Tensors LayerProbe::weights() const {
 }
 
 void LayerProbe::Run(bool split, const Observer& observe) {
-  std::vector<std::string> labels;
-  const StageContext context = {
-      .stage = index_, .batch = &batch_, .output_labels = &labels};
+  output_labels_.clear();
+  const std::function<void(int)> on_layer = [&](int) {
+    observe(Moment::kLayer, {});
+  };
+  const StageContext context = {.stage = index_,
+                                .batch = &batch_,
+                                .input_labels = input_labels_,
+                                .output_labels = &output_labels_,
+                                .on_layer = &on_layer};
+  const RunningScope running(nullptr);
   const ContextScope scope(context);
   const c10::AutoGradMode grad_mode(true);
   Tape tape;
@@ -183,6 +191,8 @@ double LayerProbe::WarmUp() {
 std::array<double, 3> LayerProbe::Time() {
   std::map<Moment, double> at;
   Run(/*split=*/true, [&](Moment moment, const Tensors&) {
+    // A stage of several layers finds its way to the first only once.
+    if (moment == Moment::kLayer) moment = Moment::kStart;
     if (moment != Moment::kLoss && moment != Moment::kOutputs)
       at[moment] = MillisecondsOn(device_);
   });
@@ -208,6 +218,8 @@ LayerMemory LayerProbe::Measure() {
       switch (moment) {
         case Moment::kStart:
           return inputs.Watch(index_ > 0 ? tensors : Tensors());
+        case Moment::kLayer:
+          return;
         case Moment::kLoss:
           before_loss = meter.bytes();
           return outputs.Watch(tensors);

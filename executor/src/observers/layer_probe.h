@@ -7,6 +7,7 @@
 
 #include <array>
 #include <functional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -42,7 +43,8 @@ struct LayerMemory {
 class LayerProbe {
  public:
   // `loss` is null but for the last layer. All must outlive it.
-  LayerProbe(const Stage& layer, int index, Tensors inputs, const Batch& batch,
+  LayerProbe(const Stage& layer, int index, Tensors inputs,
+             std::vector<std::string> labels, const Batch& batch,
              const LossFunction* loss, c10::Device device);
   ~LayerProbe();
   LayerProbe(const LayerProbe&) = delete;
@@ -52,6 +54,7 @@ class LayerProbe {
   // autocast's copies of the weights.
   double WarmUp();
   const Tensors& outputs() const { return outputs_; }
+  const std::vector<std::string>& labels() const { return output_labels_; }
   Tensors weights() const;
 
   // Of F, I and W, in milliseconds.
@@ -59,7 +62,15 @@ class LayerProbe {
   LayerMemory Measure();
 
  private:
-  enum class Moment { kStart, kLoss, kOutputs, kForward, kInput, kWeight };
+  enum class Moment {
+    kStart,
+    kLayer,
+    kLoss,
+    kOutputs,
+    kForward,
+    kInput,
+    kWeight
+  };
   using Observer = std::function<void(Moment, const Tensors&)>;
 
   void Run(bool split, const Observer& observe);
@@ -68,12 +79,14 @@ class LayerProbe {
   const Stage& layer_;
   const int index_;
   const Tensors inputs_;
+  const std::vector<std::string> input_labels_;
   const Batch& batch_;
   const LossFunction* const loss_;
   const c10::Device device_;
   // Each with the gradient, or the value, that it had.
   std::vector<std::pair<at::Tensor, at::Tensor>> weights_, buffers_;
   Tensors outputs_;
+  std::vector<std::string> output_labels_;
 };
 
 }  // namespace pipeloom::internal

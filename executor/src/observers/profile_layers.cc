@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -30,15 +32,21 @@ struct OptimizerUse {
 };
 
 // Tries it on copies of those `weights` that train.
-OptimizerUse TryOptimizer(const Tensors& weights,
-                          const LayerProfileOptions& options) {
+OptimizerUse TryOptimizer(Tensors weights, const LayerProfileOptions& options) {
+  std::erase_if(weights,
+                [](const at::Tensor& w) { return !w.requires_grad(); });
+  if (BytesIn(weights) == 0 || !options.make_optimizer) return {};
+  int64_t elements = 0;
+  for (const at::Tensor& weight : weights) elements += weight.numel();
+  const int64_t parts =
+      options.most_optimized > 0 ? 1 + elements / options.most_optimized : 1;
   Tensors scratch;
   for (const at::Tensor& weight : weights) {
-    if (!weight.requires_grad()) continue;
-    scratch.push_back(weight.detach().clone().requires_grad_());
-    scratch.back().mutable_grad() = at::full_like(weight, 1e-3);
+    const at::Tensor part = weight.dim() > 0 ? weight.chunk(parts)[0] : weight;
+    scratch.push_back(part.detach().clone().requires_grad_());
+    scratch.back().mutable_grad() = at::full_like(part, 1e-3);
   }
-  if (scratch.empty() || !options.make_optimizer) return {};
+  const double scale = BytesIn(weights) / BytesIn(scratch);
   MemoryMeter meter(options.device);
   const std::function<void()> step = options.make_optimizer(scratch);
   step();
@@ -46,39 +54,44 @@ OptimizerUse TryOptimizer(const Tensors& weights,
   meter.ResetPeak();
   const double start = MillisecondsOn(options.device);
   step();
-  return {state, static_cast<double>(meter.peak()) - state,
-          MillisecondsOn(options.device) - start};
+  return {std::ceil(scale * state),
+          std::ceil(scale * (static_cast<double>(meter.peak()) - state)),
+          scale * (MillisecondsOn(options.device) - start)};
 }
 
 class LayerSurvey {
  public:
-  LayerSurvey(const std::vector<Stage>& layers, const Batch& example,
-              const LossFunction& loss, const LayerProfileOptions& options)
-      : layers_(layers), example_(example), loss_(loss), options_(options) {
+  LayerSurvey(int count, const Batch& example, const LossFunction& loss,
+              const LayerProfileOptions& options)
+      : count_(count), example_(example), loss_(loss), options_(options) {
     for (const at::Tensor& input : example.inputs)
       inputs_.push_back(input.defined() ? input.detach().clone() : input);
   }
 
-  void Add(int index) {
-    const bool is_last = index + 1 == layers_.size();
-    LayerProbe probe(layers_[index], index, inputs_, example_,
+  void Add(Stage layer, int index) {
+    TORCH_CHECK(layer.forward, "it has no forward");
+    ListModuleState(layer);
+    const bool is_last = index + 1 == count_;
+    LayerProbe probe(layer, index, inputs_, labels_, example_,
                      is_last ? &loss_ : nullptr, options_.device);
     const double cached = probe.WarmUp();
     AddTimes(probe, index);
     AddPasses(probe.Measure(), WideningOf(probe.weights()));
-    AddWeights(probe.weights(), index, cached);
+    AddWeights(layer, probe.weights(), index, cached);
     result_.memory_checkpoint.Append(index == 0 ? 0 : BytesIn(inputs_));
     inputs_ = probe.outputs();
+    labels_ = probe.labels();
+    if (!labels_.empty()) labels_.resize(inputs_.size());
     Put(&Costs::boundary, is_last ? 0 : BytesIn(inputs_));
   }
 
   LayerCosts Finish() && {
-    result_.num_layers = static_cast<int>(layers_.size());
+    result_.num_layers = count_;
     result_.costs.has_units = true;
     const Tensors& first = example_.inputs;
-    if (layers_.size() > 2 && !first.empty() && first[0].defined() &&
+    if (count_ > 2 && !first.empty() && first[0].defined() &&
         !first[0].is_floating_point())
-      result_.kinds = "E" + std::string(layers_.size() - 2, 't') + "L";
+      result_.kinds = "E" + std::string(count_ - 2, 't') + "L";
     return std::move(result_);
   }
 
@@ -169,11 +182,11 @@ class LayerSurvey {
                       BytesIn(weights));
   }
 
-  void AddWeights(const Tensors& weights, int index, double cached) {
+  void AddWeights(const Stage& layer, const Tensors& weights, int index,
+                  double cached) {
     const OptimizerUse once = TryOptimizer(weights, options_);
     const double gradients = GradientBytes(weights);
-    Put(&Costs::weights,
-        BytesIn(weights) + BytesIn(layers_[index].buffers) + cached);
+    Put(&Costs::weights, BytesIn(weights) + BytesIn(layer.buffers) + cached);
     // Autograd comes to the casts that autocast has cached last of all, and
     // holds their gradients until then.
     Put(&Costs::gradients, gradients + cached);
@@ -183,26 +196,39 @@ class LayerSurvey {
     Put(&Costs::transient_optimizer, std::max(0.0, once.transient - summed));
     Put(&Costs::transient_optimizer_summed, summed);
 
-    if (index == 0) first_weights_ = weights;
-    // Copies that are tensors of their own take room on any rank.
-    Tensors same = index == 0 ? Tensors() : weights;
-    std::erase_if(same, [&](const at::Tensor& weight) {
-      return std::ranges::none_of(first_weights_, [&](const at::Tensor& first) {
-        return first.is_same(weight);
-      });
-    });
+    const Tensors same = SharedWithFirst(layer, weights, index);
     const double tied = GradientBytes(same);
     Put(&Costs::tied_copy,
         BytesIn(same) + (tied > 0 ? tied * (1 + once.state / gradients) : 0));
   }
 
-  const std::vector<Stage>& layers_;
+  // Copies that are tensors of their own take room on any rank.
+  Tensors SharedWithFirst(const Stage& layer, const Tensors& weights,
+                          int index) {
+    Tensors same;
+    for (const auto& [name, weight] : layer.tied) {
+      if (index == 0) first_names_.insert(name);
+      if (options_.shares_tied && first_names_.contains(name))
+        same.push_back(weight);
+    }
+    for (const at::Tensor& weight :
+         options_.shares_tied ? Tensors() : weights) {
+      if (index == 0) first_weights_.push_back(weight);
+      const auto is_it = [&](const at::Tensor& w) { return w.is_same(weight); };
+      if (std::ranges::any_of(first_weights_, is_it)) same.push_back(weight);
+    }
+    return index == 0 ? Tensors() : same;
+  }
+
+  const int count_;
   const Batch& example_;
   const LossFunction& loss_;
   const LayerProfileOptions& options_;
   // The next layer's.
   Tensors inputs_;
+  std::vector<std::string> labels_;
   Tensors first_weights_;
+  std::set<std::string> first_names_;
   // What the latest layer keeps of its outputs.
   double kept_before_ = 0;
   LayerCosts result_;
@@ -215,12 +241,19 @@ absl::StatusOr<LayerCosts> ProfileLayers(const std::vector<Stage>& layers,
                                          const Batch& example,
                                          const LossFunction& loss,
                                          const LayerProfileOptions& options) {
-  const auto is_empty = [](const Stage& layer) { return !layer.forward; };
-  if (layers.empty() || std::ranges::any_of(layers, is_empty) || !loss ||
-      options.repeats < 1) {
+  return ProfileLayers(
+      static_cast<int>(layers.size()), [&](int index) { return layers[index]; },
+      example, loss, options);
+}
+
+absl::StatusOr<LayerCosts> ProfileLayers(int count,
+                                         const std::function<Stage(int)>& make,
+                                         const Batch& example,
+                                         const LossFunction& loss,
+                                         const LayerProfileOptions& options) {
+  if (count < 1 || !loss || options.repeats < 1) {
     return absl::InvalidArgumentError(
-        "a profile needs layers that each have a forward, a loss, and at least "
-        "one repeat");
+        "a profile needs layers, a loss, and at least one repeat");
   }
   return Catching([&]() -> absl::StatusOr<LayerCosts> {
     const c10::DeviceGuard on_device(options.device);
@@ -234,10 +267,10 @@ absl::StatusOr<LayerCosts> ProfileLayers(const std::vector<Stage>& layers,
       for (auto& each : generators)
         IgnoringErrors([&] { each.first.set_state(each.second); });
     });
-    internal::LayerSurvey survey(layers, example, loss, options);
-    for (int index = 0; index < layers.size(); ++index) {
+    internal::LayerSurvey survey(count, example, loss, options);
+    for (int index = 0; index < count; ++index) {
       const absl::Status status = Catching([&] {
-        survey.Add(index);
+        survey.Add(make(index), index);
         return absl::OkStatus();
       });
       if (!status.ok()) return WithPlace(absl::StrCat("layer ", index), status);

@@ -39,6 +39,7 @@ class Interpreter {
 
   Account& account() { return account_; }
   Audit& audit() { return audit_; }
+  RandomNumbers& random() { return random_; }
   PipelineMeetings& meetings() { return meetings_; }
   ReplicaMeetings& replicas() { return replicas_; }
   // Those of all this rank's stages.

@@ -139,24 +139,26 @@ RandomNumbers::CallScope::~CallScope() {
 
 RandomNumbers::ForwardScope::ForwardScope(RandomNumbers& numbers, int stage,
                                           int microbatch, bool is_repeated)
-    : numbers_(numbers) {
-  const auto seed = [&](Source& source) {
-    source.Seed(MixSeed({source.draw, source.replica, numbers.step_,
-                         static_cast<uint64_t>(stage),
-                         static_cast<uint64_t>(microbatch)}));
-  };
-  if (numbers.device_) seed(*numbers.device_);
+    : numbers_(numbers), microbatch_(microbatch) {
   if (numbers.cpu_is_shared_) {
+    seeds_cpu_ = is_repeated || numbers.seed_;
     // A forward on a device may wait for another rank's, in a collective.
-    const bool locks = !numbers.device_;
-    if (!is_repeated && !numbers.seed_) {
-      if (locks) Acquire(shared_, numbers.watchdog_);
-      return;
+    if (!numbers.device_) {
+      seeds_cpu_ ? Acquire(exclusive_, numbers.watchdog_)
+                 : Acquire(shared_, numbers.watchdog_);
     }
-    if (locks) Acquire(exclusive_, numbers.watchdog_);
-    numbers.cpu_.Save();
+    if (seeds_cpu_) numbers.cpu_.Save();
   }
-  seed(numbers.cpu_);
+  Seed(stage);
+}
+
+void RandomNumbers::ForwardScope::Seed(uint64_t place) const {
+  const auto seed = [&](Source& source) {
+    source.Seed(MixSeed({source.draw, source.replica, numbers_.step_, place,
+                         static_cast<uint64_t>(microbatch_)}));
+  };
+  if (numbers_.device_) seed(*numbers_.device_);
+  if (seeds_cpu_) seed(numbers_.cpu_);
 }
 
 RandomNumbers::ForwardScope::~ForwardScope() {

@@ -8,6 +8,7 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <mutex>
 #include <optional>
@@ -32,6 +33,10 @@ class RandomNumbers {
                 const Watchdog& watchdog);
   ~RandomNumbers();
 
+  void Reseed(uint64_t seed) {
+    if (seed_) seed_ = seed;
+  }
+
   // Draws from the generators, and at its end puts them back to just after
   // that.
   class CallScope {
@@ -50,8 +55,18 @@ class RandomNumbers {
                  bool is_repeated);
     ~ForwardScope();
 
+    // For StageContext::on_layer.
+    const std::function<void(int)>& on_layer() const { return on_layer_; }
+
    private:
+    void Seed(uint64_t place) const;
+
     RandomNumbers& numbers_;
+    const int microbatch_;
+    bool seeds_cpu_ = true;
+    const std::function<void(int)> on_layer_ = [this](int layer) {
+      Seed(~static_cast<uint64_t>(layer));
+    };
     std::shared_lock<std::shared_timed_mutex> shared_;
     std::unique_lock<std::shared_timed_mutex> exclusive_;
   };
@@ -69,7 +84,7 @@ class RandomNumbers {
     at::Tensor state;
   };
 
-  const std::optional<uint64_t> seed_;
+  std::optional<uint64_t> seed_;
   const Watchdog& watchdog_;
   Source cpu_;
   std::optional<Source> device_;

@@ -232,6 +232,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   const bool recompute = call.training && stage_.recompute;
   const RandomNumbers::ForwardScope random(env_.random, stage_.index,
                                            microbatch, recompute);
+  context.on_layer = &random.on_layer();
   std::optional<LeafWatch> watch;
   if (call.training) watch.emplace();
   const c10::AutoGradMode grad_mode(call.training);
@@ -352,6 +353,7 @@ absl::Status StageRunner::Recompute(int microbatch, const Call& call) {
   const ContextScope scope(context);
   const RandomNumbers::ForwardScope random(env_.random, stage_.index,
                                            microbatch, /*is_repeated=*/true);
+  context.on_layer = &random.on_layer();
   const c10::AutoGradMode grad_mode(true);
   const Tensors outputs =
       CallStage(activation, std::exchange(activation.inputs, {}), context);

@@ -193,6 +193,7 @@ std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options) {
 
 absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
                            ExecutorOptions& options) {
+  for (Stage& stage : stages) ListModuleState(stage);
   if (options.transport == nullptr) {
     if (schedule.num_ranks() > 1) {
       return Invalid(

@@ -26,6 +26,13 @@ _PLACEMENTS = {
     "_StridedShard": ("dim", "split_factor"),
     "Partial": ("reduce_op",),
 }
+_NOTE = "note "
+
+
+class Note(str):
+    """A text for the next stage, which goes from host to host with the shapes."""
+
+    __slots__ = ()
 
 
 def is_dtensor(value: object) -> TypeGuard["DTensor"]:
@@ -86,6 +93,9 @@ class Boundary:
                 labels += [""] * (position - len(labels))
                 labels.append(_write_label(item.device_mesh, tuple(item.placements), item.shape))
                 tensors.append(item.to_local())
+            elif isinstance(item, Note):
+                labels += [*[""] * (position - len(labels)), _NOTE + item]
+                tensors.append(None)
             elif item is None or isinstance(item, torch.Tensor):
                 tensors.append(item)
             else:
@@ -95,13 +105,15 @@ class Boundary:
                 )
         return tensors, labels
 
-    def unpack(self, tensors: Tensors, labels: Labels) -> Tensors:
+    def unpack(self, tensors: Tensors, labels: Labels) -> list[Any]:
         if not labels:
             return tensors
         pairs = zip(tensors, labels, strict=True)
         return [self._rebuild(tensor, label) if label else tensor for tensor, label in pairs]
 
-    def _rebuild(self, shard: torch.Tensor | None, label: str) -> torch.Tensor:
+    def _rebuild(self, shard: torch.Tensor | None, label: str) -> torch.Tensor | Note:
+        if label.startswith(_NOTE):
+            return Note(label.removeprefix(_NOTE))
         from torch._prims_common import make_contiguous_strides_for
         from torch.distributed.tensor import DTensor
 

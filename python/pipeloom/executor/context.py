@@ -1,5 +1,8 @@
 """What a stage or a loss can ask of the executor that runs it, and tell it."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
@@ -7,6 +10,22 @@ import torch
 from pipeloom.executor._native import extension
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.options import check_choice
+
+_local = threading.local()
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For a model's code that is only being tried, or that another stage has run for real."""
+    before, _local.muted = _is_muted(), True
+    try:
+        yield
+    finally:
+        _local.muted = before
+
+
+def _is_muted() -> bool:
+    return getattr(_local, "muted", False)
 
 
 class _Fields(NamedTuple):
@@ -33,6 +52,8 @@ class StageContext(_Fields):
 
 def stage_context() -> StageContext:
     """Tells the stage or the loss that calls it what it is being run for."""
+    if _is_muted() and not extension.in_stage():
+        return StageContext(0, 0, 0, True, True, 1.0)
     return StageContext(*extension.context())
 
 
@@ -44,7 +65,8 @@ def add_loss(loss: torch.Tensor, reduction: Literal["loss", "mean", "sum"] | Non
     # In the order of the C++ enumeration.
     choices = ("loss", "mean", "sum")
     place = 3 if reduction is None else choices.index(check_choice("reduction", reduction, choices))
-    extension.add_loss(loss.full_tensor() if is_dtensor(loss) else loss, place)
+    if not _is_muted():
+        extension.add_loss(loss.full_tensor() if is_dtensor(loss) else loss, place)
 
 
 def report(
@@ -55,6 +77,8 @@ def report(
     A mean weighs the microbatches as the loss does.
     """
     check_choice("reduction", reduction, ("mean", "sum"))
+    if _is_muted():
+        return
     if not isinstance(value, torch.Tensor):
         value = torch.tensor(value, dtype=torch.float64, device="cpu")
     extension.report(name, value.full_tensor() if is_dtensor(value) else value, reduction == "mean")

@@ -499,6 +499,7 @@ class Executor:
                     stack.enter_context(runner.wrappers.step())
             if self.device.type != "cpu":
                 stack.enter_context(context_for_autograd())
-            loss, losses, outputs, norm, metrics = blocking(native.run, training, flat, fields)
+            result = blocking(native.run, training, flat, fields)
+        loss, losses, outputs, norm, metrics, count = result
         rebuilt = [call.rebuild_outputs[index](each) for index, each in enumerate(outputs)]
-        return StepResult(loss, losses, rebuilt, norm, metrics)
+        return StepResult(loss, losses, rebuilt, norm, metrics, count)

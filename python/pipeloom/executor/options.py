@@ -78,6 +78,8 @@ class StepResult:
     grad_norm: torch.Tensor | None
     # What the stages and the loss have reported. With `share_loss`, on every rank.
     metrics: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    # With `share_loss`: the rows or labels that the loss is a mean over, or NaN for a total.
+    count: torch.Tensor | None = None
 
 
 def check_names(given: Mapping[str, object], options: type, owner: str) -> None:

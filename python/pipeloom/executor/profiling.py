@@ -1,6 +1,5 @@
 """Measures a model's layers one at a time, and the memory of a real run."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from pipeloom.executor.losses import LossFunction
 from pipeloom.executor.stage import Call, Runner, Stage
 
 
-def _describe(runner: Runner) -> dict[str, Any]:
+def describe_layer(runner: Runner) -> dict[str, Any]:
     if runner.wrappers:
         raise ExecutorError(
             f"layer {runner.index} is under DDP or FSDP; profile it before it is wrapped",
@@ -31,6 +30,13 @@ def _describe(runner: Runner) -> dict[str, Any]:
         "routes": {},
         "recompute": False,
     } | dict.fromkeys(["unshard", "reshard", "reduce_grad", "join"])
+
+
+def stepping(
+    optimizer: Callable[[list[torch.Tensor]], torch.optim.Optimizer],
+) -> Callable[[list[torch.Tensor]], Callable[[], object]]:
+    """What C++ takes for an optimiser: a function from weights to their step."""
+    return lambda weights: optimizer(weights).step
 
 
 def profile_layers(
@@ -63,16 +69,12 @@ def profile_layers(
     def loss(outputs: Tensors) -> torch.Tensor:
         return runners[-1].loss(True, outputs, 0, False)
 
-    def make_step(make: Callable[..., Any], weights: list[torch.Tensor]) -> Callable[[], object]:
-        step: Callable[[], object] = make(weights).step
-        return step
-
     native = extension.profile_layers(
-        [_describe(runner) for runner in runners],
+        [describe_layer(runner) for runner in runners],
         inputs,
         loss,
         groups.resolve_device(device, modules),
-        optimizer and functools.partial(make_step, optimizer),
+        optimizer and stepping(optimizer),
         sum_in_float32,
         repeats,
     )

@@ -64,6 +64,10 @@ class Executor {
   // it, as after loading a checkpoint that stores a tied weight once.
   absl::Status AlignWeights();
 
+  // Replaces the options `first_step` and, if there is one, `seed`. Every rank
+  // calls it between the same two steps, as after loading a checkpoint.
+  void Resume(int64_t step, uint64_t seed);
+
   // Waits until the device has done all earlier steps, or they have failed.
   absl::Status Synchronize();
 

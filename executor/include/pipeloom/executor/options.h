@@ -131,6 +131,8 @@ struct FlightRecorderOptions {
   // Note a SIGTERM or SIGINT that ends the process, so that ranks which the
   // launcher stops are not taken for dead. A program's own handler is left be.
   bool note_signals = true;
+  // Turn off for an executor that is only a helper beside the job's own.
+  bool enabled = true;
 };
 
 inline constexpr int kSpareBuffers = 4;
@@ -252,6 +254,9 @@ struct StepResult {
   at::Tensor grad_norm;
   // Where the loss is: what StageContext::Report() was given, in float64.
   std::map<std::string, at::Tensor> metrics;
+  // With `share_loss`: the rows or labels that the loss is a mean over, or NaN
+  // for a total.
+  at::Tensor count;
 };
 
 }  // namespace pipeloom

@@ -6,6 +6,7 @@
 
 #include <c10/core/Device.h>
 
+#include <cstdint>
 #include <functional>
 #include <vector>
 
@@ -26,6 +27,11 @@ struct LayerProfileOptions {
   bool sum_in_float32 = true;
   // Each time is the median of this many.
   int repeats = 5;
+  // If positive, the optimiser is tried on about this many of a larger layer's
+  // elements, and what it takes is scaled up.
+  int64_t most_optimized = 0;
+  // Whether two layers on one rank share the tensor that they tie by name.
+  bool shares_tied = false;
 };
 
 // Runs each layer alone, on what the one before it gives for the microbatch
@@ -37,6 +43,12 @@ struct LayerProfileOptions {
 // result. An error names the layer.
 absl::StatusOr<LayerCosts> ProfileLayers(
     const std::vector<Stage>& layers, const Batch& example,
+    const LossFunction& loss, const LayerProfileOptions& options = {});
+
+// The same for a model that need not fit. Each layer is dropped before the next
+// is made. `make` may throw.
+absl::StatusOr<LayerCosts> ProfileLayers(
+    int count, const std::function<Stage(int)>& make, const Batch& example,
     const LossFunction& loss, const LayerProfileOptions& options = {});
 
 }  // namespace pipeloom

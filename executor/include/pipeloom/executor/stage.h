@@ -60,8 +60,7 @@ enum class AddedReduction {
   kMean,
   kSum,
   // kLoss if the executor has been given its Reduction. Otherwise kMean, and
-  // the
-  // step fails unless the term's graph bears that out.
+  // the step fails unless the term's graph bears that out.
   kAuto,
 };
 
@@ -85,6 +84,13 @@ struct StageContext {
   absl::Span<const std::string> input_labels;
   std::vector<std::string>* output_labels = nullptr;
   internal::Extras* extras = nullptr;
+  const std::function<void(int)>* on_layer = nullptr;
+
+  // Says that the model's layer of that number begins here. The random numbers
+  // from now on depend on it in place of the stage, and so not on the split.
+  void BeginLayer(int layer) const {
+    if (on_layer != nullptr) (*on_layer)(layer);
+  }
 
   // This microbatch's side input of that name. Throws if there is none, which
   // fails the step.
@@ -109,10 +115,18 @@ namespace internal {
 const at::Tensor& Only(const Tensors& tensors, const char* what);
 inline Tensors AsTensors(Tensors tensors) { return tensors; }
 inline Tensors AsTensors(at::Tensor tensor) { return {std::move(tensor)}; }
+
+// A torch::nn module's holder, or a shared pointer to one.
+template <typename T>
+concept ModulePointer = requires(T& module) {
+  module->parameters();
+  module->buffers();
+};
 }  // namespace internal
 
 // Any callable that takes a Tensor or Tensors, optionally followed by a
-// StageContext, and returns a Tensor or Tensors. It may throw.
+// StageContext, and returns a Tensor or Tensors. It may throw. Or a torch::nn
+// module whose forward() does, and whose weights and buffers are then known.
 //
 // The inputs are the previous stage's outputs, then those of each skip
 // connection in the order of their sources.
@@ -120,7 +134,7 @@ class StageFunction {
  public:
   StageFunction() = default;
   template <typename F>
-    requires(!std::same_as<F, StageFunction>)
+    requires(!std::same_as<F, StageFunction> && !internal::ModulePointer<F>)
   StageFunction(F f)  // NOLINT(google-explicit-constructor)
       : call_([f = std::move(f)](const Tensors& in,
                                  const StageContext& context) mutable {
@@ -138,13 +152,37 @@ class StageFunction {
           }
         }) {}
 
+  template <internal::ModulePointer Module>
+  StageFunction(Module module)  // NOLINT(google-explicit-constructor)
+      : call_([module](const Tensors& in, const StageContext& context) mutable {
+          using internal::AsTensors;
+          if constexpr (requires { module->forward(in[0]); }) {
+            return AsTensors(module->forward(internal::Only(in, "input")));
+          } else if constexpr (requires { module->forward(in[0], context); }) {
+            return AsTensors(
+                module->forward(internal::Only(in, "input"), context));
+          } else if constexpr (requires { module->forward(in); }) {
+            return AsTensors(module->forward(in));
+          } else {
+            return AsTensors(module->forward(in, context));
+          }
+        }),
+        state_([module] {
+          return std::pair(module->parameters(), module->buffers());
+        }) {}
+
   explicit operator bool() const { return call_ != nullptr; }
   Tensors operator()(const Tensors& inputs, const StageContext& context) const {
     return call_(inputs, context);
   }
+  // A module's parameters and buffers.
+  std::pair<Tensors, Tensors> State() const {
+    return state_ ? state_() : std::pair<Tensors, Tensors>();
+  }
 
  private:
   std::function<Tensors(const Tensors&, const StageContext&)> call_;
+  std::function<std::pair<Tensors, Tensors>()> state_;
 };
 
 // Any callable that returns one microbatch's loss, as one number, from
@@ -188,7 +226,8 @@ struct Stage {
   StageFunction forward;
   // The weights that start from replica 0's, and are averaged as soon as the
   // stage has finished. Frozen ones may be listed. Any other weight that a
-  // backward reaches is found, and is clipped and averaged too.
+  // backward reaches is found, and is clipped and averaged too. If `forward` is
+  // a module, its own are the default here and in `buffers`.
   Tensors parameters;
   // Copies of weights that other stages hold too, under a name that they all
   // use. Each copy starts from the earliest stage's value and gets the sum of
@@ -213,6 +252,15 @@ struct Stage {
   // from replica 0's, and a recomputation leaves it as it is.
   Tensors buffers;
 };
+
+namespace internal {
+// Fills in the lists that a module knows.
+inline void ListModuleState(Stage& stage) {
+  auto [parameters, buffers] = stage.forward.State();
+  if (stage.parameters.empty()) stage.parameters = std::move(parameters);
+  if (stage.buffers.empty()) stage.buffers = std::move(buffers);
+}
+}  // namespace internal
 
 }  // namespace pipeloom
 

@@ -120,6 +120,13 @@ absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
 absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,
                                     TuneOptions options = {});
 
+// Chooses the layers of each stage of `schedule`, and which recompute. Of the
+// options it takes the limit, the seconds and the seed. If nothing that it
+// finds fits, it returns the split that comes nearest.
+absl::StatusOr<LayerSplit> TuneSplit(const Schedule& schedule,
+                                     const LayerCosts& layers,
+                                     const TuneOptions& options = {});
+
 // No order of the stages of `schedule`, which must be valid, has a shorter step
 // within `max_memory`. Nothing for a schedule that the tuner does not take.
 std::optional<double> BoundOnStep(

@@ -1,4 +1,4 @@
-#include "examples/train_gpt/folder_lock.h"
+#include "pipeline/src/folder_lock.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -14,10 +14,10 @@
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/status_macros.h"
 
-namespace gpt {
+namespace pipeloom::internal {
 namespace {
 
-constexpr char kLockName[] = ".train_gpt.lock";
+constexpr char kLockName[] = ".pipeloom.lock";
 
 absl::Status CannotUse(const std::filesystem::path& folder,
                        const std::string& why) {
@@ -33,7 +33,7 @@ absl::StatusOr<std::unique_ptr<FolderLock>> FolderLock::Take(
   std::filesystem::create_directories(folder, error);
   if (error) return CannotUse(folder, error.message());
   const std::string path = (folder / kLockName).string();
-  PIPELOOM_RETURN_IF_ERROR(pipeloom::CheckOutputs({path}));
+  PIPELOOM_RETURN_IF_ERROR(CheckOutputs({path}));
   const int file = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   if (file < 0)
     return CannotUse(folder, std::generic_category().message(errno));
@@ -59,11 +59,10 @@ FolderLock::~FolderLock() {
 }
 
 absl::StatusOr<std::string> FolderLock::AgreeOnRun(
-    const std::filesystem::path& folder, pipeloom::Executor& executor) {
-  std::string run =
-      pipeloom::ReadFile((folder / kLockName).string()).value_or("");
+    const std::filesystem::path& folder, Company& company) {
+  std::string run = ReadFile((folder / kLockName).string()).value_or("");
   PIPELOOM_ASSIGN_OR_RETURN(const std::vector<std::string> runs,
-                            executor.Gather(run));
+                            company.Gather(run));
   for (const std::string& each : runs) {
     if (each.empty() || each != runs[0])
       return CannotUse(folder,
@@ -73,4 +72,4 @@ absl::StatusOr<std::string> FolderLock::AgreeOnRun(
   return run;
 }
 
-}  // namespace gpt
+}  // namespace pipeloom::internal

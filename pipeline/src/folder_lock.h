@@ -1,8 +1,7 @@
-// Keeps a second job out of a checkpoint folder, and shows that all ranks see
-// it.
+// Keeps other jobs out of a checkpoint folder, and shows that all ranks see it.
 
-#ifndef PIPELOOM_EXAMPLES_TRAIN_GPT_FOLDER_LOCK_H_
-#define PIPELOOM_EXAMPLES_TRAIN_GPT_FOLDER_LOCK_H_
+#ifndef PIPELOOM_PIPELINE_SRC_FOLDER_LOCK_H_
+#define PIPELOOM_PIPELINE_SRC_FOLDER_LOCK_H_
 
 #include <filesystem>
 #include <memory>
@@ -10,13 +9,13 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "pipeloom/executor/executor.h"
+#include "pipeloom/pipeline/company.h"
 
-namespace gpt {
+namespace pipeloom::internal {
 
 class FolderLock {
  public:
-  // One rank calls this before it starts its executor. It creates the folder,
+  // One rank calls this. It creates the folder,
   // and leaves a new name for the run there. The lock ends with the process.
   static absl::StatusOr<std::unique_ptr<FolderLock>> Take(
       const std::filesystem::path& folder);
@@ -26,7 +25,7 @@ class FolderLock {
 
   // Every rank calls this. Returns that name, if they all find it.
   static absl::StatusOr<std::string> AgreeOnRun(
-      const std::filesystem::path& folder, pipeloom::Executor& executor);
+      const std::filesystem::path& folder, Company& company);
 
  private:
   FolderLock(std::string path, int file)
@@ -36,6 +35,6 @@ class FolderLock {
   int file_;
 };
 
-}  // namespace gpt
+}  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_EXAMPLES_TRAIN_GPT_FOLDER_LOCK_H_
+#endif  // PIPELOOM_PIPELINE_SRC_FOLDER_LOCK_H_

@@ -1,6 +1,6 @@
 // A file is the length of a JSON header, the header, and the tensors' bytes.
 
-#include "examples/train_gpt/tensor_file.h"
+#include "pipeline/src/tensor_file.h"
 
 #include <ATen/ATen.h>
 
@@ -10,17 +10,24 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/pipeline/checksum.h"
 
-namespace gpt {
+namespace pipeloom::internal {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
 constexpr char kMetadata[] = "__metadata__";
+using TypeName = std::pair<c10::ScalarType, std::string_view>;
+constexpr TypeName kTypeNames[] = {
+    {at::kDouble, "F64"},    {at::kFloat, "F32"},       {at::kHalf, "F16"},
+    {at::kBFloat16, "BF16"}, {at::kLong, "I64"},        {at::kInt, "I32"},
+    {at::kShort, "I16"},     {at::kChar, "I8"},         {at::kByte, "U8"},
+    {at::kBool, "BOOL"},     {at::kComplexFloat, "C64"}};
 
 absl::StatusOr<TensorFile> Parse(std::string_view bytes) {
   uint64_t length = 0;
@@ -38,8 +45,9 @@ absl::StatusOr<TensorFile> Parse(std::string_view bytes) {
               "its checksum does not match");
   for (const auto& [name, entry] : header.items()) {
     const auto dtype = entry.at("dtype").get<std::string>();
-    TORCH_CHECK(dtype == "F32" || dtype == "F64", name, " has the type ",
-                dtype);
+    const TypeName* type =
+        std::ranges::find(kTypeNames, dtype, &TypeName::second);
+    TORCH_CHECK(type != std::end(kTypeNames), name, " has the type ", dtype);
     const auto begin = entry.at("data_offsets").at(0).get<uint64_t>();
     const auto end = entry.at("data_offsets").at(1).get<uint64_t>();
     TORCH_CHECK(begin <= end && end <= bytes.size(), name, " is out of bounds");
@@ -47,7 +55,7 @@ absl::StatusOr<TensorFile> Parse(std::string_view bytes) {
         at::empty({static_cast<int64_t>(end - begin)}, at::kByte);
     bytes.copy(static_cast<char*>(raw.data_ptr()), end - begin, begin);
     file.tensors[name] =
-        raw.view(dtype == "F32" ? at::kFloat : at::kDouble)
+        raw.view(type->first)
             .view(entry.at("shape").get<std::vector<int64_t>>());
   }
   return file;
@@ -60,8 +68,12 @@ std::string Serialize(const TensorFile& file) {
   std::string data;
   for (const auto& [name, tensor] : file.tensors) {
     const at::Tensor dense = tensor.detach().cpu().contiguous();
+    const TypeName* type =
+        std::ranges::find(kTypeNames, dense.scalar_type(), &TypeName::first);
+    TORCH_CHECK(type != std::end(kTypeNames), "a checkpoint cannot hold ", name,
+                ", which is of the type ", dense.scalar_type());
     header[name] = {
-        {"dtype", dense.scalar_type() == at::kFloat ? "F32" : "F64"},
+        {"dtype", type->second},
         {"shape", dense.sizes().vec()},
         {"data_offsets", {data.size(), data.size() + dense.nbytes()}}};
     data.append(static_cast<const char*>(dense.const_data_ptr()),
@@ -76,8 +88,7 @@ std::string Serialize(const TensorFile& file) {
 }
 
 absl::StatusOr<TensorFile> ParseTensorFile(std::string_view bytes) {
-  absl::StatusOr<TensorFile> file =
-      pipeloom::Catching([&] { return Parse(bytes); });
+  absl::StatusOr<TensorFile> file = Catching([&] { return Parse(bytes); });
   if (!file.ok()) return absl::DataLossError(file.status().message());
   return file;
 }
@@ -90,17 +101,11 @@ std::map<std::string, std::string> ReadMetadata(const std::string& path) {
   std::string header(std::min(length, kLongestHeader), ' ');
   file.read(header.data(), std::ssize(header));
   std::map<std::string, std::string> metadata;
-  pipeloom::Catching([&] {
+  Catching([&] {
     nlohmann::json::parse(header).at(kMetadata).get_to(metadata);
     return absl::OkStatus();
   }).IgnoreError();
   return metadata;
 }
 
-std::string Checksum(std::string_view bytes) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
-  return absl::StrFormat("%016x", hash);
-}
-
-}  // namespace gpt
+}  // namespace pipeloom::internal

@@ -1,9 +1,6 @@
-#include "examples/train_gpt/checkpoint.h"
-
-#include <c10/core/GradMode.h>
+#include "pipeline/src/checkpoint_folder.h"
 
 #include <algorithm>
-#include <iostream>
 #include <limits>
 #include <map>
 #include <string>
@@ -15,17 +12,16 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
-#include "examples/train_gpt/tensor_file.h"
 #include "pipeloom/ir/files.h"
 #include "pipeloom/ir/status_macros.h"
 
-namespace gpt {
+namespace pipeloom::internal {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kVersion[] = "1";
-constexpr int kCheckpointsKept = 2;
+// Version 1 has only the weights and the two running means of AdamW.
+constexpr char kVersion[] = "2";
 
 absl::Status FileError(const char* verb, const fs::path& path,
                        const std::error_code& error) {
@@ -34,7 +30,7 @@ absl::Status FileError(const char* verb, const fs::path& path,
       "cannot %s %s: %s", verb, path.string(), error.message()));
 }
 
-// Other ranks may be removing things meanwhile, so errors only end the list.
+// An error only ends the list.
 std::vector<std::string> List(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code error;
@@ -45,52 +41,34 @@ std::vector<std::string> List(const fs::path& folder) {
   return names;
 }
 
-std::string Describe(const ModelFlags& model) {
-  return absl::StrFormat(
-      "--blocks %d --width %d --heads %d --context %d --vocabulary %d%s",
-      model.blocks, model.width, model.heads, model.context, model.vocabulary,
-      model.untied ? " --untied" : "");
-}
-
 bool IsLayerName(const std::string& name) {
   return name.starts_with("layer-") && name.find("-of-") != std::string::npos &&
          name.ends_with(".safetensors");
 }
 
-std::map<std::string, at::Tensor> StateOf(const Layer& layer) {
-  std::map<std::string, at::Tensor> state;
-  for (const Parameter& parameter : layer.parameters) {
-    state[parameter.name] = parameter.value;
-    state[parameter.name + ".mean"] = parameter.mean;
-    state[parameter.name + ".square"] = parameter.square;
-  }
-  return state;
-}
-
 }  // namespace
 
-Checkpoints::Checkpoints(const Flags& flags, std::string recipe)
-    : folder_(flags.checkpoint),
-      num_layers_(flags.model.num_layers()),
-      model_(Describe(flags.model)),
-      recipe_(std::move(recipe)),
-      may_change_recipe_(flags.change_recipe) {}
+CheckpointFolder::CheckpointFolder(fs::path folder, int num_layers,
+                                   std::string model)
+    : folder_(std::move(folder)),
+      num_layers_(num_layers),
+      model_(std::move(model)) {}
 
-fs::path Checkpoints::StepPath(int64_t step) const {
+fs::path CheckpointFolder::StepPath(int64_t step) const {
   return folder_ / absl::StrFormat("step-%08d", step);
 }
 
-fs::path Checkpoints::LayerPath(int64_t step, int layer) const {
+fs::path CheckpointFolder::LayerPath(int64_t step, int layer) const {
   return StepPath(step) /
          absl::StrFormat("layer-%d-of-%d.safetensors", layer, num_layers_);
 }
 
-std::vector<int64_t> Checkpoints::Steps() const {
+std::vector<int64_t> CheckpointFolder::Steps() const {
   std::vector<int64_t> steps;
   for (const std::string& name : List(folder_)) {
     int64_t step = 0;
-    if (absl::SimpleAtoi(absl::StripPrefix(name, "step-"), &step) && step > 0 &&
-        folder_ / name == StepPath(step)) {
+    if (absl::SimpleAtoi(absl::StripPrefix(name, "step-"), &step) &&
+        step >= 0 && folder_ / name == StepPath(step)) {
       steps.push_back(step);
     }
   }
@@ -98,7 +76,7 @@ std::vector<int64_t> Checkpoints::Steps() const {
   return steps;
 }
 
-bool Checkpoints::IsFinished(int64_t step) const {
+bool CheckpointFolder::IsFinished(int64_t step) const {
   std::error_code error;
   for (int layer = 0; layer < num_layers_; ++layer) {
     if (!fs::exists(LayerPath(step, layer), error)) return false;
@@ -106,7 +84,7 @@ bool Checkpoints::IsFinished(int64_t step) const {
   return true;
 }
 
-std::vector<fs::path> Checkpoints::OwnFiles(int64_t step) const {
+std::vector<fs::path> CheckpointFolder::OwnFiles(int64_t step) const {
   std::vector<fs::path> files;
   for (const std::string& name : List(StepPath(step))) {
     const fs::path path = StepPath(step) / name;
@@ -119,7 +97,7 @@ std::vector<fs::path> Checkpoints::OwnFiles(int64_t step) const {
   return files;
 }
 
-absl::Status Checkpoints::Remove(int64_t step) const {
+absl::Status CheckpointFolder::Remove(int64_t step) const {
   std::error_code error;
   // What a link leads to is another run's.
   if (fs::is_symlink(StepPath(step), error)) return absl::OkStatus();
@@ -133,8 +111,8 @@ absl::Status Checkpoints::Remove(int64_t step) const {
   return absl::OkStatus();
 }
 
-// Damage is left for Load() to name. The earliest files name no run.
-absl::Status Checkpoints::CheckOrigin(int64_t step) const {
+// Damage is left for Read() to name. The earliest files name no run.
+absl::Status CheckpointFolder::CheckOrigin(int64_t step) const {
   auto first = ReadMetadata(LayerPath(step, 0).string());
   if (first["model"] != model_) return absl::OkStatus();
   for (int layer = 1; layer < num_layers_; ++layer) {
@@ -146,14 +124,10 @@ absl::Status Checkpoints::CheckOrigin(int64_t step) const {
           LayerPath(step, 0).string()));
     }
   }
-  if (may_change_recipe_ || first["recipe"] == recipe_) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("%s was trained with \"%s\", and this run has \"%s\"; "
-                      "pass --change-recipe if that is meant",
-                      StepPath(step).string(), first["recipe"], recipe_));
+  return absl::OkStatus();
 }
 
-absl::StatusOr<int64_t> Checkpoints::Open() const {
+absl::StatusOr<std::optional<int64_t>> CheckpointFolder::Newest() const {
   const std::string depth = absl::StrCat("-of-", num_layers_, ".safetensors");
   int unfinished = 0;
   for (const int64_t step : Steps()) {
@@ -187,11 +161,12 @@ absl::StatusOr<int64_t> Checkpoints::Open() const {
           StepPath(step).string()));
     }
   }
-  return 0;
+  return std::nullopt;
 }
 
-absl::Status Checkpoints::LoadLayer(int64_t step, const Layer& layer) const {
-  const std::string path = LayerPath(step, layer.index).string();
+absl::StatusOr<TensorFile> CheckpointFolder::Read(int64_t step,
+                                                  int layer) const {
+  const std::string path = LayerPath(step, layer).string();
   const auto damaged = [&](absl::string_view why) {
     return absl::DataLossError(absl::StrCat(
         path, " is damaged: ", why,
@@ -199,14 +174,14 @@ absl::Status Checkpoints::LoadLayer(int64_t step, const Layer& layer) const {
   };
   PIPELOOM_ASSIGN_OR_RETURN(
       const std::string bytes,
-      pipeloom::ReadFile(path, std::numeric_limits<int64_t>::max() / 2));
+      ReadFile(path, std::numeric_limits<int64_t>::max() / 2));
   absl::StatusOr<TensorFile> file = ParseTensorFile(bytes);
   if (!file.ok()) return damaged(file.status().message());
   std::map<std::string, std::string>& metadata = file->metadata;
-  if (metadata["version"] != kVersion) {
+  if (metadata["version"] != "1" && metadata["version"] != kVersion) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "%s is of version \"%s\", but this program reads only version %s", path,
-        metadata["version"], kVersion));
+        "%s is of version \"%s\", and this release reads up to version %s",
+        path, metadata["version"], kVersion));
   }
   if (metadata["model"] != model_) {
     return absl::InvalidArgumentError(
@@ -214,65 +189,46 @@ absl::Status Checkpoints::LoadLayer(int64_t step, const Layer& layer) const {
                         metadata["model"], model_));
   }
   if (metadata["step"] != absl::StrCat(step) ||
-      metadata["layer"] != absl::StrCat(layer.index)) {
+      metadata["layer"] != absl::StrCat(layer)) {
     return damaged(absl::StrCat("it holds layer ", metadata["layer"],
                                 " of step ", metadata["step"]));
   }
-  const c10::NoGradGuard no_grad;
-  for (const auto& [name, tensor] : StateOf(layer)) {
-    const at::Tensor& stored = file->tensors[name];
-    if (!stored.defined() || stored.sizes() != tensor.sizes()) {
-      return damaged(absl::StrCat(name, " is missing or of another shape"));
-    }
-    tensor.copy_(stored);
-  }
-  return absl::OkStatus();
+  return file;
 }
 
-absl::Status Checkpoints::Load(int64_t step, const Segment& segment) const {
-  for (const Layer& layer : segment.layers()) {
-    PIPELOOM_RETURN_IF_ERROR(LoadLayer(step, layer));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Checkpoints::DiscardAfter(int64_t step) const {
-  for (const int64_t later : Steps()) {
-    if (later <= step) break;
-    if (OwnFiles(later).empty()) continue;
-    std::cerr << absl::StrCat("train_gpt: removing ", StepPath(later).string(),
-                              ", which was never finished\n");
-    PIPELOOM_RETURN_IF_ERROR(Remove(later));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Checkpoints::Save(int64_t step, const Segment& segment,
-                               const std::string& run) const {
+absl::Status CheckpointFolder::Write(int64_t step, int layer,
+                                     TensorFile file) const {
   std::error_code error;
   fs::create_directories(StepPath(step), error);
   PIPELOOM_RETURN_IF_ERROR(FileError("create", StepPath(step), error));
-  for (const Layer& layer : segment.layers()) {
-    const TensorFile file{.metadata = {{"version", kVersion},
-                                       {"model", model_},
-                                       {"recipe", recipe_},
-                                       {"run", run},
-                                       {"step", absl::StrCat(step)},
-                                       {"layer", absl::StrCat(layer.index)}},
-                          .tensors = StateOf(layer)};
-    PIPELOOM_RETURN_IF_ERROR(pipeloom::WriteFile(
-        LayerPath(step, layer.index).string(), Serialize(file)));
-  }
-  int finished = 0;
-  for (const int64_t other : Steps()) {
-    if (finished < kCheckpointsKept) {
-      finished += IsFinished(other);
-    } else {
-      // Another rank may be doing the same, and what stays does no harm.
-      Remove(other).IgnoreError();
-    }
-  }
-  return absl::OkStatus();
+  file.metadata.insert({{"version", kVersion},
+                        {"model", model_},
+                        {"step", absl::StrCat(step)},
+                        {"layer", absl::StrCat(layer)}});
+  return WriteFile(LayerPath(step, layer).string(), Serialize(file));
 }
 
-}  // namespace gpt
+absl::StatusOr<std::vector<std::string>> CheckpointFolder::DiscardAfter(
+    int64_t step) const {
+  std::vector<std::string> removed;
+  for (const int64_t later : Steps()) {
+    if (later <= step) break;
+    if (OwnFiles(later).empty()) continue;
+    removed.push_back(StepPath(later).string());
+    PIPELOOM_RETURN_IF_ERROR(Remove(later));
+  }
+  return removed;
+}
+
+void CheckpointFolder::KeepNewest(int count) const {
+  for (const int64_t step : Steps()) {
+    if (count > 0) {
+      count -= IsFinished(step) ? 1 : 0;
+    } else {
+      // What stays does no harm.
+      Remove(step).IgnoreError();
+    }
+  }
+}
+
+}  // namespace pipeloom::internal

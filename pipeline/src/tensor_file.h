@@ -1,7 +1,7 @@
 // Named tensors in the safetensors format, with a checksum.
 
-#ifndef PIPELOOM_EXAMPLES_TRAIN_GPT_TENSOR_FILE_H_
-#define PIPELOOM_EXAMPLES_TRAIN_GPT_TENSOR_FILE_H_
+#ifndef PIPELOOM_PIPELINE_SRC_TENSOR_FILE_H_
+#define PIPELOOM_PIPELINE_SRC_TENSOR_FILE_H_
 
 #include <ATen/core/Tensor.h>
 
@@ -12,14 +12,14 @@
 
 #include "absl/status/statusor.h"
 
-namespace gpt {
+namespace pipeloom::internal {
 
 struct TensorFile {
   std::map<std::string, std::string> metadata;
-  // Of float32 or float64.
   std::map<std::string, at::Tensor> tensors;
 };
 
+// Throws for a type that the format lacks.
 std::string Serialize(const TensorFile& file);
 
 // Returns DataLoss for bytes that are damaged or that Serialize() did not
@@ -30,9 +30,6 @@ absl::StatusOr<TensorFile> ParseTensorFile(std::string_view bytes);
 // it.
 std::map<std::string, std::string> ReadMetadata(const std::string& path);
 
-// 64-bit FNV-1a, in hexadecimal.
-std::string Checksum(std::string_view bytes);
+}  // namespace pipeloom::internal
 
-}  // namespace gpt
-
-#endif  // PIPELOOM_EXAMPLES_TRAIN_GPT_TENSOR_FILE_H_
+#endif  // PIPELOOM_PIPELINE_SRC_TENSOR_FILE_H_

@@ -1,0 +1,230 @@
+"""Checkpoints in the format of torch.distributed.checkpoint, which know nothing of stages.
+
+The data goes to a new subfolder. One rename then puts its index in place of the old one, so the
+folder is a whole checkpoint at every moment.
+"""
+
+import contextlib
+import dataclasses
+import io
+import os
+import pickle
+import re
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from pipeloom.errors import ExecutorError
+from pipeloom.pipeline.company import Company
+
+VERSION = 1
+_INDEX = ".metadata"
+_HEADER = "pipeloom"
+_DATA = re.compile(r"data-[0-9a-f]{32}")
+
+
+def _refusal(folder: Path, why: str) -> ExecutorError:
+    return ExecutorError(f"{folder}: {why}", "INVALID_ARGUMENT")
+
+
+@contextlib.contextmanager
+def _reporting(folder: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    # It is no Exception.
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise ExecutorError(f"{folder}: rank {rank}: {cause}", "DATA_LOSS") from error
+
+
+def _pack(value: object) -> bytes:
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _unpack(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _groups_by_name(
+    optimizer: torch.optim.Optimizer, tensors: Mapping[str, torch.Tensor]
+) -> dict[str, dict[str, Any]]:
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    groups = {}
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if id(weight) not in names:
+                raise ValueError(
+                    f"the optimiser has a weight of the shape {tuple(weight.shape)} that is not in "
+                    "pipeline.parameters(); a checkpoint has no name for it"
+                )
+            groups[names[id(weight)]] = group
+    return groups
+
+
+def _commit(folder: Path, data: Path) -> None:
+    index = dcp.FileSystemReader(data).read_metadata()
+    for key, place in index.storage_data.items():
+        path = f"{data.name}/{place.relative_path}"
+        index.storage_data[key] = dataclasses.replace(place, relative_path=path)
+    with (data / _INDEX).open("wb") as file:
+        pickle.dump(index, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(data / _INDEX, folder / _INDEX)
+    for old in folder.iterdir():
+        if old != data and _DATA.fullmatch(old.name):
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def save(
+    folder: Path,
+    company: Company,
+    tensors: Mapping[str, torch.Tensor],
+    optimizer: torch.optim.Optimizer | None,
+    facts: Mapping[str, Any],
+) -> None:
+    """`facts` are the leader's, and `load` returns them."""
+    state = {f"model.{name}": tensor.detach() for name, tensor in tensors.items()}
+
+    def prepare() -> tuple[str, dict[str, Any]]:
+        weights = {}
+        for name, group in _groups_by_name(optimizer, tensors).items() if optimizer else ():
+            assert optimizer is not None
+            own = optimizer.state.get(tensors[name], {})
+            large = [k for k, v in own.items() if isinstance(v, torch.Tensor) and v.dim() > 0]
+            state.update((f"optimizer.{name}.{key}", own[key]) for key in large)
+            weights[name] = {
+                "options": {k: v for k, v in group.items() if k not in ("params", "param_names")},
+                "small": {k: v for k, v in own.items() if k not in large},
+                "large": large,
+            }
+        try:
+            plain = _unpack(_pack((weights, facts)))
+        except Exception as error:
+            raise TypeError(
+                "extra and the optimiser's state may hold only tensors, numbers, texts, lists and "
+                "dicts; give an object's state_dict()"
+            ) from error
+        name = f"data-{uuid.uuid4().hex}"
+        if company.leads:
+            (folder / name).mkdir(parents=True)
+        return name, plain[0]
+
+    def check_shared() -> None:
+        if not data.is_dir():
+            raise _refusal(folder, "not every rank sees this folder; use a shared file system")
+
+    prepared = company.together(prepare)
+    data = folder / prepared[0][0]
+    try:
+        company.together(check_shared)
+        if company.leads:
+            weights = {name: each for _, own in prepared for name, each in own.items()}
+            kind = optimizer and type(optimizer).__name__
+            header = {"version": VERSION, "optimizer": kind, "weights": weights, **facts}
+            state[_HEADER] = torch.frombuffer(bytearray(_pack(header)), dtype=torch.uint8)
+        with _reporting(folder):
+            dcp.save(state, checkpoint_id=data, process_group=company.everyone)
+    except BaseException:
+        shutil.rmtree(data, ignore_errors=True)
+        raise
+    company.together(lambda: _commit(folder, data) if company.leads else None)
+
+
+def exists(folder: Path, company: Company) -> bool:
+    found = company.together((folder / _INDEX).exists)
+    if any(found) and not all(found):
+        raise _refusal(folder, "only some ranks see a checkpoint there; use a shared file system")
+    return found[0]
+
+
+def _read_header(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    except Exception as error:
+        raise ExecutorError(f"{folder / _INDEX} is damaged: {error!r}", "DATA_LOSS") from error
+    if _HEADER not in stored:
+        raise _refusal(folder, "this checkpoint was not written by Pipeline.save()")
+    state = {_HEADER: torch.empty(stored[_HEADER].size, dtype=torch.uint8)}
+    with _reporting(folder):
+        dcp.load(state, checkpoint_id=folder, no_dist=True)
+    header = _unpack(bytes(state[_HEADER].tolist()))
+    if header["version"] > VERSION:
+        raise _refusal(
+            folder, f"it has version {header['version']}, and this release reads up to {VERSION}"
+        )
+    return header, stored
+
+
+def _check_model(folder: Path, stored: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> None:
+    sizes = {key[6:]: each.size for key, each in stored.items() if key.startswith("model.")}
+    for name in sorted(sizes.keys() | shapes.keys()):
+        if sizes.get(name) != shapes.get(name):
+            there, here = (tuple(each[name]) if name in each else "missing" for each in (sizes, shapes))
+            raise _refusal(folder, f"it is of another model: {name} is {there} there, {here} here")
+
+
+def load(
+    folder: Path,
+    company: Company,
+    tensors: Mapping[str, torch.Tensor],
+    shapes: Mapping[str, torch.Size],
+    optimizer: torch.optim.Optimizer | None,
+) -> dict[str, Any]:
+    """`shapes` are those of the whole model's tensors."""
+    state = {f"model.{name}": tensor.detach() for name, tensor in tensors.items()}
+    header: dict[str, Any] = {}
+    groups: dict[str, dict[str, Any]] = {}
+
+    def prepare() -> None:
+        read, stored = _read_header(folder)
+        header.update(read)
+        _check_model(folder, stored, shapes)
+        if optimizer is None:
+            return
+        if header["optimizer"] != type(optimizer).__name__:
+            raise _refusal(
+                folder,
+                f"it holds the state of {header['optimizer'] or 'no optimiser'}, and the optimiser "
+                f"is {type(optimizer).__name__}; leave it out to load the weights alone",
+            )
+        groups.update(_groups_by_name(optimizer, tensors))
+        for name in groups:
+            weight = tensors[name]
+            for key in header["weights"].get(name, {}).get("large", ()):
+                entry = stored[full := f"optimizer.{name}.{key}"]
+                state[full] = (
+                    torch.empty_like(weight, dtype=entry.properties.dtype)
+                    if entry.size == weight.shape
+                    else torch.empty(entry.size, dtype=entry.properties.dtype)
+                )
+
+    company.together(prepare)
+    if optimizer is not None:
+        # It would be held twice.
+        optimizer.state.clear()
+    with _reporting(folder):
+        dcp.load(state, checkpoint_id=folder, process_group=company.everyone)
+    if optimizer is not None:
+        names = {id(tensors[name]): name for name in groups}
+        restored = optimizer.state_dict()
+        for group, listed in zip(optimizer.param_groups, restored["param_groups"], strict=True):
+            for weight, number in zip(group["params"], listed["params"], strict=True):
+                name = names[id(weight)]
+                if (own := header["weights"].get(name)) is None:
+                    continue
+                listed.update(own["options"])
+                large = {key: state[f"optimizer.{name}.{key}"] for key in own["large"]}
+                if large or own["small"]:
+                    restored["state"][number] = own["small"] | large
+        optimizer.load_state_dict(restored)
+    return header

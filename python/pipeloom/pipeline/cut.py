@@ -1,0 +1,81 @@
+"""What is known of a model once it has been cut into layers."""
+
+import dataclasses
+from typing import NamedTuple
+
+from torch import nn
+
+from pipeloom.errors import ExecutorError
+from pipeloom.pipeline.store import Held, Store
+from pipeloom.pipeline.units import Unit
+
+# A unit's name, and how often a forward has called it before.
+Call = tuple[str, int]
+# A tensor's name, which is the same for every batch: the latest call, what has made it since, how
+# often that has run since, and the tensor's place among the results.
+Name = tuple[Call, str, int, int]
+
+BY_HAND = (
+    "Cut it by hand: make each stage a module that returns all that the next one needs, and give "
+    "those to pipeloom.Executor"
+)
+
+
+def cannot_cut(why: str) -> ExecutorError:
+    return ExecutorError(f"the model cannot be cut: {why}. {BY_HAND}", "INVALID_ARGUMENT")
+
+
+class Tap(NamedTuple):
+    """A way by which a tensor leaves a unit, other than its result."""
+
+    path: str
+    module: nn.Module
+    # An attribute that it sets, or else the numbers of the forward hooks that see its output.
+    attribute: str | None
+    hooks: tuple[int, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.path} {self.attribute or 'hook'}"
+
+
+@dataclasses.dataclass
+class Layer:
+    """From a call of a unit up to the next layer's first call."""
+
+    name: str
+    units: dict[nn.Module, None] = dataclasses.field(default_factory=dict)
+    # What its units and its glue use.
+    held: dict[Held, None] = dataclasses.field(default_factory=dict)
+    # The tensors of earlier layers that it or a later one needs, beside its first call's arguments.
+    skips: set[Name] = dataclasses.field(default_factory=set)
+
+
+class Labels(NamedTuple):
+    """How the model's own cross entropy counts."""
+
+    # Which of the batch's tensors they are: a position, or a keyword.
+    key: int | str
+    shift: int
+    ignored: int
+
+
+@dataclasses.dataclass
+class Cut:
+    model: nn.Module
+    store: Store
+    units: dict[nn.Module, Unit]
+    layers: list[Layer] = dataclasses.field(default_factory=list)
+    layer_of: dict[Call, int] = dataclasses.field(default_factory=dict)
+    taps: dict[nn.Module, list[Tap]] = dataclasses.field(default_factory=dict)
+    # The glue's functions that draw random numbers.
+    random: set[object] = dataclasses.field(default_factory=set)
+    # The classes of containers that units return, by name.
+    classes: dict[str, type] = dataclasses.field(default_factory=dict)
+    # What glue uses directly.
+    loose: set[Held] = dataclasses.field(default_factory=set)
+    edits_inputs: bool = False
+    labels: Labels | None = None
+
+    def held_by(self, begin: int, end: int) -> dict[Held, None]:
+        return {held: None for layer in self.layers[begin:end] for held in layer.held}

@@ -1,0 +1,274 @@
+"""One stage's run of the model's own forward.
+
+It starts from the top. Work that depends on weights and belongs to earlier stages is not done: its
+results come from the journal that they have sent, as placeholders but for the tensors that are
+still needed. Masks, position tables and the like are computed as ever. The run ends at the first
+call of a later stage's unit.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeloom.executor.boundary import Note
+from pipeloom.executor.context import muted
+from pipeloom.pipeline.cut import Call, Cut, Name, Tap, cannot_cut
+from pipeloom.pipeline.journal import Journal, leaves_of, map_tensors, tensors_in
+from pipeloom.pipeline.store import Held
+from pipeloom.pipeline.watch import (
+    ByIdentity,
+    Function,
+    Watch,
+    describes,
+    edited_by,
+    name_of,
+    version_of,
+)
+
+_Source = tuple[Call, str, int]
+
+
+class _Stop(BaseException):
+    """No `except Exception` of the model's catches it."""
+
+
+def run_with_taps(
+    taps: Sequence[Tap], forward: Function, args: Any, kwargs: Any
+) -> tuple[Any, list[tuple[int, Any]]]:
+    """Returns the result, and what has passed each tap with that tap's place."""
+    passed: list[tuple[int, Any]] = []
+    with contextlib.ExitStack() as stack:
+        for place, tap in enumerate(taps):
+            if tap.attribute is None:
+
+                def note(_: object, __: object, output: Any, place: int = place) -> None:
+                    passed.append((place, output))
+
+                stack.enter_context(tap.module.register_forward_hook(note, prepend=True))
+        result = forward(*args, **kwargs)
+    for place, tap in enumerate(taps):
+        if tap.attribute is not None:
+            passed.append((place, getattr(tap.module, tap.attribute, None)))
+    return result, passed
+
+
+class Passage(Watch):
+    """Runs the layers from `begin` up to `end`, which may use `held`."""
+
+    def __init__(
+        self,
+        cut: Cut,
+        layers: range,
+        held: Collection[Held] | None,
+        on_layer: Callable[[int], object],
+    ) -> None:
+        super().__init__(cut)
+        self._layers, self._held, self._on_layer = layers, held, on_layer
+        self._is_last = layers.stop == len(cut.layers)
+        self._wanted = set() if self._is_last else cut.layers[layers.stop].skips
+        self._layer = -1
+        self._journal = Journal(cut.classes, cut.store.device)
+        # The next entry to read, and a digest of what has been called so far.
+        self._cursor = self._digest = 0
+        # Each tensor that depends on weights has a number.
+        self._numbers: ByIdentity[int] = ByIdentity()
+        self._count = 0
+        # By number: what the model has been given for earlier stages' tensors, which of those
+        # have arrived, and what must go on.
+        self._replayed: list[torch.Tensor] = []
+        self._received: dict[int, torch.Tensor] = {}
+        self._kept: dict[int, torch.Tensor] = {}
+        self._muting = contextlib.ExitStack()
+
+    def through(self, received: Sequence[Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Returns the model's result on the last stage, and otherwise the next one's `received`."""
+        if self.cut.edits_inputs:
+            args, kwargs = map_tensors(torch.clone, (args, kwargs))
+        with self._muting:
+            if self._layers.start > 0:
+                *tensors, note = received
+                self._journal = Journal(self.cut.classes, self.cut.store.device, note)
+                self._received = dict(zip(self._journal.carried, tensors, strict=True))
+                self._muting.enter_context(muted())
+            else:
+                self._begin(0)
+            try:
+                result = self.run(args, kwargs)
+            except _Stop:
+                self._journal.carried, self._journal.digest = list(self._kept), self._digest
+                return *self._kept.values(), Note(self._journal.text())
+        if not (self._is_last and self._is_live):
+            missed = self._layers.stop if self._is_live else self._layers.start
+            raise cannot_cut(f"this forward never came to {self.cut.layers[missed].name}")
+        return map_tensors(self._real, result)
+
+    @property
+    def _is_live(self) -> bool:
+        return self._layer >= 0
+
+    def _begin(self, layer: int) -> None:
+        self._layer = layer
+        self._muting.close()
+        self._on_layer(layer)
+
+    def _diverged(self) -> Exception:
+        return cannot_cut(
+            f"on its way to {self.cut.layers[self._layers.start].name} its forward has taken "
+            "another path than on the stage before"
+        )
+
+    def _real(self, tensor: torch.Tensor) -> torch.Tensor:
+        number = self._numbers.get(tensor)
+        if number is None:
+            self._check_held(self.cut.store.find(tensor))
+        elif number < len(self._replayed):
+            if number not in self._received:
+                raise cannot_cut(
+                    f"near {self.call[0]} it uses a tensor of an earlier stage that it did not "
+                    "use for the example; give an example with the same inputs"
+                )
+            return self._received[number]
+        return tensor
+
+    def _check_held(self, held: Held | None) -> None:
+        if held is not None and self._held is not None and held not in self._held:
+            raise cannot_cut(
+                f"near {self.call[0]} it uses {held.name}, which it did not use there for the "
+                "example; give an example with the same inputs"
+            )
+
+    def _write(self, source: _Source, value: Any, given: list[Any], edited: list[Any]) -> None:
+        """Numbers the tensors in `value`. Of those `given`, only the `edited` are new."""
+        if self._is_last:
+            return
+        place = 0
+
+        def encode(tensor: torch.Tensor) -> Any:
+            nonlocal place
+            name: Name = (*source, place)
+            place += 1
+            number = self._numbers.get(tensor)
+            entry: Any = ["n", number]
+            if number is None:
+                at = next((i for i, each in enumerate(given) if each is tensor), None)
+                if at is not None and not any(each is tensor for each in edited):
+                    return ["a", at]
+                number, self._count = self._count, self._count + 1
+                self._numbers.put(tensor, number)
+                entry = self._journal.kind_of(tensor) if at is None else ["e", at]
+            if name in self._wanted:
+                self._kept[number] = tensor
+            return entry
+
+        self._journal.entries.append(self._journal.encode(value, given, encode))
+
+    def _read(self, source: _Source, given: list[Any]) -> Any:
+        if self._cursor == len(self._journal.entries):
+            raise self._diverged()
+        self._cursor += 1
+        place = 0
+
+        def decode(entry: Any) -> torch.Tensor:
+            nonlocal place
+            name: Name = (*source, place)
+            place += 1
+            if isinstance(entry, list) and entry[0] == "a":
+                plain: torch.Tensor = given[entry[1]]
+                return plain
+            if isinstance(entry, list) and entry[0] == "n":
+                number = entry[1]
+            else:
+                number, self._count = self._count, self._count + 1
+                if isinstance(entry, list):
+                    tensor = given[entry[1]]
+                elif (tensor := self._received.get(number)) is None:
+                    tensor = self._journal.placeholder(entry)
+                self._replayed.append(tensor)
+                self._numbers.put(tensor, number)
+                if number in self._received:
+                    self._numbers.put(self._received[number], number)
+            if name in self._wanted and number in self._received:
+                self._kept[number] = self._received[number]
+            return self._replayed[number]
+
+        return self._journal.decode(self._journal.entries[self._cursor - 1], given, decode)
+
+    def _note(self, what: str) -> _Source:
+        self._digest = zlib.crc32(what.encode(), self._digest)
+        return self.source(what)
+
+    def on_unit(self, module: nn.Module, forward: Function, args: Any, kwargs: Any) -> Any:
+        layer = self.cut.layer_of.get(self.call, -1)
+        if not self._is_live and layer >= self._layers.start:
+            if (self._cursor, self._digest) != (len(self._journal.entries), self._journal.digest):
+                raise self._diverged()
+            self._begin(min(layer, self._layers.stop - 1))
+        if layer >= self._layers.stop:
+            for tensor in tensors_in((args, kwargs)):
+                if (number := self._numbers.get(tensor)) is not None:
+                    self._kept[number] = self._real(tensor)
+            raise _Stop
+        source = self._note(self.call[0])
+        taps = self.cut.taps.get(module, ())
+        if not self._is_live:
+            given = list(leaves_of((args, kwargs)))
+            result = self._read(source, given)
+            for place in self._read(source, []) if taps else ():
+                value = self._read(self.source(taps[place].label), given)
+                self._replay(taps[place], value, args if taps[place].module is module else ())
+            return result
+        if layer > self._layer:
+            self._begin(layer)
+        if layer < self._layers.start:
+            for held in self.cut.store.within(module):
+                self._check_held(held)
+        args, kwargs = map_tensors(self._real, (args, kwargs))
+        given = list(leaves_of((args, kwargs)))
+        versions = [(each, version_of(each)) for each in tensors_in(given)]
+        result, passed = run_with_taps(taps, forward, args, kwargs)
+        edited = [each for each, version in versions if version_of(each) != version]
+        self._write(source, result, given, edited)
+        if taps:
+            self._write(source, tuple(place for place, _ in passed), [], [])
+        for place, value in passed:
+            self._write(self.source(taps[place].label), value, given, edited)
+        return result
+
+    def _replay(self, tap: Tap, value: Any, args: Any) -> None:
+        if tap.attribute is not None:
+            vars(tap.module)[tap.attribute] = value
+        for number in tap.hooks:
+            if (hook := tap.module._forward_hooks.get(number)) is not None:
+                keywords: Any = [{}] if number in tap.module._forward_hooks_with_kwargs else []
+                hook(tap.module, args, *keywords, value)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.is_inside:
+            return function(*args, **kwargs)
+        given = list(leaves_of((args, kwargs)))
+        follows = function in self.cut.random or any(
+            isinstance(each, torch.Tensor)
+            and (self._numbers.get(each) is not None or self.cut.store.find(each) is not None)
+            for each in given
+        )
+        if not follows:
+            return function(*args, **kwargs)
+        name = name_of(function)
+        if describes(function, name):
+            place = self.where_is(name) if args[0].is_meta or self.cut.store.find(args[0]) else None
+            return function(*args, **kwargs) if place is None else place
+        source = self._note(name)
+        if not self._is_live:
+            return self._read(source, given)[0]
+        args, kwargs = map_tensors(self._real, (args, kwargs))
+        result = function(*args, **kwargs)
+        given = list(leaves_of((args, kwargs)))
+        self._write(source, (result, edited_by(name, args, kwargs)), given, given)
+        return result

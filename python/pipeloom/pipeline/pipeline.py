@@ -1,0 +1,300 @@
+"""The class that a trainer uses. docs/pipeline.md is its manual."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pathlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from pipeloom.costs import Costs, LayerCosts, Path
+from pipeloom.executor import Batch, Executor, ExecutorOptions, Stage, StepOptions, StepResult
+from pipeloom.executor._native import extension
+from pipeloom.executor.losses import LossFunction
+from pipeloom.executor.options import check_names, to_seconds
+from pipeloom.pipeline import batches, choosing, hub, sharding, sources
+from pipeloom.pipeline.batches import BatchLike
+from pipeloom.pipeline.company import Company
+from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_generators
+from pipeloom.pipeline.piece import Piece, take_own_loss
+from pipeloom.pipeline.store import Store
+from pipeloom.registry import ScheduleLike
+from pipeloom.schedule import Schedule
+from pipeloom.tuning import LayerRange
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+# Options of the executor that a Pipeline sets itself.
+_OURS = {"shapes", "costs", "share_loss", "data_parallel", "check_ties"}
+
+
+def _print(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Pipeline:
+    """Cuts `model`, measures it, and runs it on the fastest pipeline that fits in `memory`.
+
+    Every rank makes one, and then makes the same calls in the same order. `example` is the largest
+    batch. Other options go to the Executor.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Path,
+        example: BatchLike,
+        *,
+        microbatches: int | None = None,
+        memory: str | None = None,
+        optimizer: choosing.MakeOptimizer = torch.optim.AdamW,
+        loss_fn: LossFunction | None = None,
+        seconds: float = 10,
+        schedule: ScheduleLike | None = None,
+        split: choosing.Split | None = None,
+        choice: Path | None = None,
+        group: dist.ProcessGroup | None = None,
+        mesh: "DeviceMesh | None" = None,
+        shard: bool = False,
+        device: torch.device | str | int | None = None,
+        autocast: torch.dtype | None = None,
+        training: bool | None = None,
+        dtype: torch.dtype | None = None,
+        weights: sources.Weights = None,
+        progress: Callable[[str], object] | None = _print,
+        **options: Unpack[ExecutorOptions],
+    ) -> None:
+        check_names(options, ExecutorOptions, "Pipeline")
+        if ours := sorted(_OURS & options.keys()):
+            raise TypeError(f"a Pipeline sets {', '.join(ours)} itself; for replicas, give a mesh")
+        if shard and mesh is None:
+            raise ValueError("shard needs a mesh")
+        patience = to_seconds("first_step_timeout", options.get("first_step_timeout", 900))
+        kind = options.get("transport", "c10d")
+        company = self._company = Company(group, mesh, device, model, kind, patience + seconds)
+        self.device, self._autocast, self._loss_fn = company.device, autocast, loss_fn
+        say = progress if progress and company.leads else lambda text: None
+        seed = options.get("seed")
+        self._seed = company.together(lambda: torch.initial_seed() if seed is None else seed)[0]
+        self._sharded = shard and company.replica_mesh is not None
+        fields: dict[str, Any] = {"say": say, "sum_in_float32": options.get("sum_in_float32", True)}
+        parts: list[Batch] = []
+
+        def prepare() -> None:
+            fields.update(
+                choosing.given_fields(
+                    company, microbatches, memory, seconds, schedule, split, choice
+                )
+            )
+            batch = batches.as_batch(example, self.device, loss_fn is None)
+            fields["other_bytes"] = batches.bytes_of(batch)
+            self._switches = batches.switches_of(batch)
+            parts.extend(batch.split(extension.microbatches_of(fields)))
+            self.model = sources.open_model(model, dtype)
+            if training is not None:
+                self.model.train(training)
+            fetch = sources.source_of(self.model, weights, self._seed, say)
+            say(f"Cutting {type(self.model).__name__}.")
+            cases = [batches.inputs_of(parts[0]), batches.inputs_of(parts[-1])]
+            self._cut = cut_model(self.model, Store(self.model, self.device, fetch), cases)
+
+        with keeping_generators(self.device), self._casting():
+            company.together(prepare)
+            fields["sharded"] = sharding.sharded_layers(self._cut) if self._sharded else []
+            microbatch = batches.for_executor(parts[0], None)
+            self._choice = choosing.choose(
+                self._cut, company, fields, microbatch, loss_fn, optimizer
+            )
+        self.schedule = Schedule._wrap(self._choice.schedule())
+        self.split = [LayerRange(*each) for each in self._choice.split()]
+        self._start(options)
+
+    def _start(self, options: ExecutorOptions) -> None:
+        cut, company, own_loss = self._cut, self._company, self._loss_fn is None
+        mine = {
+            index: range(*self.split[index][:2]) for index in self.schedule.stages_of(company.rank)
+        }
+        held = {each for own in mine.values() for each in cut.held_by(own.start, own.stop)}
+        self._held = [each for each in cut.store.all if each in held]
+        self._others = [each for each in cut.store.all if not (each in held or each.is_derived)]
+        company.together(functools.partial(cut.store.take, held))
+        self._pieces = {index: Piece(cut, own, own_loss) for index, own in mine.items()}
+        if self._sharded:
+            assert company.replica_mesh is not None
+            sharding.shard(cut, list(self._pieces.values()), company.replica_mesh)
+        stages = {
+            index: Stage(
+                piece,
+                tied=piece.tied(),
+                recompute=self.split[index].recompute,
+                routes={to: () for start, to in self.schedule.skips if start == index},
+            )
+            for index, piece in self._pieces.items()
+        }
+        self._labels = cut.labels if own_loss else None
+        # No microbatch can give the whole batch's balance loss, which is weighed like the labels.
+        if self._labels and cut.taps and not options.get("reduction") and not options.get("count"):
+            options["count"] = functools.partial(batches.count_labels, self._labels)
+        options.update(
+            {
+                "shapes": "dynamic",
+                "costs": Costs._from_native(self._choice.costs()),
+                "share_loss": True,
+                "seed": self._seed,
+                "data_parallel": None if self._sharded else company.replicas,
+                "check_ties": False,
+            }
+        )
+        self.executor = Executor(
+            self.schedule,
+            stages,
+            self._loss_fn or take_own_loss,
+            group=company.group,
+            device=self.device,
+            **options,
+        )
+
+    def step(self, batch: BatchLike, /, **options: Unpack[StepOptions]) -> StepResult:
+        """Runs every forward and backward, and adds to the gradients of `parameters()`."""
+        self._release_others()
+        return self._run(self.executor.step, batch, options)
+
+    def evaluate(self, batch: BatchLike, /, *, return_outputs: bool = False) -> StepResult:
+        """Runs the forwards alone, with the model in evaluation mode meanwhile."""
+        with in_mode(self.model, False):
+            return self._run(self.executor.evaluate, batch, {"return_outputs": return_outputs})
+
+    def train(self, mode: bool = True) -> Self:
+        self.model.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's weights, each once, under the model's own names."""
+        return ((held.name, held.tensor) for held in self._held if not held.is_buffer)
+
+    def named_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((held.name, held.tensor) for held in self._held if held.is_buffer)
+
+    def parameters(self) -> Iterator[torch.Tensor]:
+        return (weight for _, weight in self.named_parameters())
+
+    @property
+    def step_count(self) -> int:
+        """The number of calls of `step` so far, those before a checkpoint included."""
+        return self.executor.step_count
+
+    @property
+    def layer_names(self) -> list[str]:
+        """The module with which each layer begins. `split` counts these."""
+        return [layer.name for layer in self._cut.layers]
+
+    @property
+    def layers(self) -> LayerCosts | None:
+        """What was measured, as `tune` and `simulate` take it."""
+        native = self._choice.layers()
+        return None if native is None else LayerCosts._from_native(native)
+
+    def save_choice(self, path: Path) -> None:
+        """Writes the schedule and the split, for the option `choice`."""
+        write = functools.partial(self._choice.write, os.fsencode(path))
+        self._company.together(lambda: write() if self._company.leads else None)
+
+    def save(
+        self, folder: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
+    ) -> None:
+        """Replaces the checkpoint in `folder`. `load` returns the first rank's `extra`."""
+        # Slow to import.
+        from pipeloom.pipeline import checkpoints
+
+        self.executor.synchronize()
+        facts = {"step": self.step_count, "seed": self._seed, "extra": extra}
+        checkpoints.save(pathlib.Path(folder), self._company, self._tensors(), optimizer, facts)
+
+    def load(
+        self,
+        folder: Path,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        missing_ok: bool = False,
+    ) -> Any:
+        """Resumes from a checkpoint of any ranks and schedule, and returns its `extra`."""
+        from pipeloom.pipeline import checkpoints
+
+        path = pathlib.Path(folder)
+        if not checkpoints.exists(path, self._company):
+            if missing_ok:
+                return None
+            raise FileNotFoundError(f"{path} holds no checkpoint")
+        stored = (held for held in self._cut.store.all if not held.is_derived)
+        shapes = {held.name: held.tensor.shape for held in stored}
+        facts = checkpoints.load(path, self._company, self._tensors(), shapes, optimizer)
+        self._release_others()
+        self._seed = facts["seed"]
+        self.executor._open().resume(facts["step"], self._seed)
+        return facts["extra"]
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Writes what the whole model's own `save_pretrained` would."""
+        self.executor.synchronize()
+        cut, rank = self._cut, self._company.rank
+        writer = {
+            held: self.schedule.placement[stage]
+            for stage, each in enumerate(self.split)
+            for held in cut.held_by(each.begin, each.end)
+        }
+        stored = [held for held in cut.store.all if not held.is_derived]
+        own = [held for held in stored if writer[held] == rank]
+        hub.export(pathlib.Path(folder), self._company, self.model, stored, own)
+
+    def close(self) -> None:
+        self.executor.close()
+        self._company.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        return self._choice.describe()
+
+    def _casting(self) -> contextlib.AbstractContextManager[Any]:
+        if self._autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self._autocast)
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {held.name: held.tensor for held in self._held}
+
+    def _release_others(self) -> None:
+        """From now on they would be stale."""
+        if self._others:
+            self._cut.store.release(self._others)
+            self._others = []
+            vars(self.model)["_lacks_other_ranks_weights"] = True
+
+    def _run(self, call: Callable[..., StepResult], given: BatchLike, options: Any) -> StepResult:
+        own_loss = self._loss_fn is None
+        with self.executor._failing_peers():
+            batch = batches.as_batch(given, self.device, own_loss)
+            if more := batches.switches_of(batch).keys() - self._switches.keys():
+                raise ValueError(f"the batch sets {', '.join(more)}, so the example must too")
+        for piece in self._pieces.values():
+            piece.keeps_output = options.get("return_outputs", False)
+        with self._casting():
+            result = call(batches.for_executor(batch, self._labels), **options)
+        if own_loss:
+            result = dataclasses.replace(result, outputs=[each[1] for each in result.outputs])
+        if self._sharded:
+            result = sharding.over_replicas(result, self._company.replicas)
+        return result

@@ -1,0 +1,66 @@
+"""Puts a rank's stages under FSDP2."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pipeloom.executor import StepResult
+from pipeloom.pipeline.cut import Cut
+from pipeloom.pipeline.piece import Piece
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def shardable(cut: Cut) -> set[nn.Module]:
+    """The units that are called once, and whose weights nothing else uses."""
+    users = Counter(held for module in cut.units for held in cut.store.within(module))
+    calls = Counter(name for name, _ in cut.layer_of)
+    return {
+        module
+        for module, unit in cut.units.items()
+        if calls[unit.name] == 1
+        and all(users[held] == 1 and held not in cut.loose for held in cut.store.within(module))
+    }
+
+
+def sharded_layers(cut: Cut) -> list[bool]:
+    units = shardable(cut)
+    covered = {held for module in units for held in cut.store.within(module)}
+    return [covered.issuperset(layer.held) for layer in cut.layers]
+
+
+def shard(cut: Cut, pieces: Sequence[Piece], mesh: "DeviceMesh") -> None:
+    """The other weights stay whole, and a DDP module that is never called averages them."""
+    from torch.distributed.fsdp import fully_shard
+
+    units = shardable(cut)
+    for piece in pieces:
+        own = [each for each in piece.children() if each in units]
+        covered = {held for module in own for held in cut.store.within(module)}
+        whole = [held.tensor for held in piece.held if held not in covered and not held.is_buffer]
+        for module in own:
+            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        if own:
+            fully_shard(piece, mesh=mesh, ignored_params=set(nn.ParameterList(whole)))
+        if any(each.requires_grad for each in whole):
+            piece.add_module(
+                "replicated",
+                DistributedDataParallel(nn.ParameterList(whole), process_group=mesh.get_group()),
+            )
+    cut.store.notice()
+
+
+def over_replicas(result: StepResult, group: dist.ProcessGroup | None) -> StepResult:
+    """Under a wrapper, the executor gives each replica its own loss."""
+    assert result.loss is not None and result.count is not None
+    sums = torch.stack([result.loss * result.count.nan_to_num(1), result.count])
+    dist.all_reduce(sums, group=group)
+    loss = sums[0] / sums[1].where(sums[1] > 0, 1)
+    return dataclasses.replace(result, loss=loss, count=sums[1])

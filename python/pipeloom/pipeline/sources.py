@@ -1,0 +1,67 @@
+"""Where a model and its weights come from."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import nn
+
+from pipeloom.costs import Path
+from pipeloom.executor.boundary import is_dtensor
+from pipeloom.executor.wrappers import Wrappers
+from pipeloom.pipeline import hub
+from pipeloom.pipeline.fresh import Fresh
+from pipeloom.pipeline.store import Held, list_held
+
+Weights = Path | Literal[False] | None
+
+
+def open_model(model: nn.Module | Path, dtype: torch.dtype | None) -> nn.Module:
+    if isinstance(model, str | os.PathLike):
+        return hub.hollow_model(os.fsdecode(model), dtype)
+    if not isinstance(model, nn.Module) or dtype is not None:
+        raise TypeError("give an nn.Module, or a Hugging Face name or folder and perhaps a dtype")
+    if Wrappers(model) or any(map(is_dtensor, model.parameters())):
+        raise ValueError("the model is already under DDP or FSDP; give it bare, and give a mesh")
+    if hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
+        raise ValueError("the whole model is compiled, so it cannot be cut; compile its blocks")
+    for name, weight in model.named_parameters():
+        if nn.parameter.is_lazy(weight):
+            raise ValueError(f"{name} has no shape yet; run the model once first")
+    if getattr(model, "_lacks_other_ranks_weights", False):
+        raise ValueError(
+            "this model has trained in a Pipeline, and has only one rank's weights; make a new one"
+        )
+    return model
+
+
+def source_of(
+    model: nn.Module, weights: Weights, seed: int, say: Callable[[str], object]
+) -> Callable[[Held], torch.Tensor]:
+    """What gives values to the tensors that are on the meta device."""
+    hollow = [held for held in list_held(model) if held.tensor.is_meta]
+    stored = [held for held in hollow if not held.is_derived]
+    if weights and not stored:
+        raise ValueError("weights are only for a model on the meta device")
+    if weights is None and stored and (found := hub.pretrained_within(model)):
+        weights = found[1].name_or_path
+    folder = hub.Folder(os.fsdecode(weights), model) if weights else None
+    names = {held: folder.stored_name(held) for held in stored} if folder else {}
+    new = [held.name for held in stored if not names.get(held) and ".lora_" not in held.name]
+    if folder is not None and len(new) == len(stored):
+        raise ValueError(f"{weights} has none of this model's weights, such as {new[0]}")
+    if folder is not None and new:
+        warnings.warn(f"{weights} lacks these, which start anew: {', '.join(new)}", stacklevel=2)
+    if stored:
+        say(f"The weights come from {weights}." if weights else "The weights start anew.")
+    fresh = Fresh(model, seed) if any(not names.get(held) for held in hollow) else None
+
+    def fetch(held: Held) -> torch.Tensor:
+        if folder is not None and (name := names.get(held)):
+            return folder.read(held, name)
+        assert fresh is not None
+        return fresh(held)
+
+    return fetch

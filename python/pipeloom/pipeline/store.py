@@ -1,0 +1,141 @@
+"""A model's weights and buffers, which come to the device only while they are needed."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import nn
+
+
+@dataclasses.dataclass(eq=False)
+class Held:
+    """One weight or buffer, under all the names that the model has for it."""
+
+    is_buffer: bool
+    # A buffer that no checkpoint holds. Every rank keeps it.
+    is_derived: bool
+    names: list[str] = dataclasses.field(default_factory=list)
+    places: list[tuple[nn.Module, str]] = dataclasses.field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(*self.places[0])
+        return tensor
+
+    def put(self, tensor: torch.Tensor) -> None:
+        for module, key in self.places:
+            (module._buffers if self.is_buffer else module._parameters)[key] = tensor
+
+    def like(self, values: torch.Tensor) -> torch.Tensor:
+        """A tensor that can take its place."""
+        if self.is_buffer:
+            return values
+        weight = nn.Parameter(values, self.tensor.requires_grad)
+        vars(weight).update(vars(self.tensor))
+        return weight
+
+
+def list_held(model: nn.Module) -> list[Held]:
+    found: dict[int, Held] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for is_buffer, tensors in enumerate((module._parameters, module._buffers)):
+            for key, tensor in tensors.items():
+                if tensor is None:
+                    continue
+                is_derived = key in module._non_persistent_buffers_set
+                held = found.setdefault(id(tensor), Held(bool(is_buffer), is_derived))
+                held.names.append(f"{path}.{key}" if path else key)
+                held.places.append((module, key))
+    return list(found.values())
+
+
+class Store:
+    """`fetch` gives the values of a tensor that is on the meta device."""
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, fetch: Callable[[Held], torch.Tensor]
+    ) -> None:
+        self.device = device
+        self.all = list_held(model)
+        self._fetch = fetch
+        self._known = {id(held.tensor): held for held in self.all}
+        self._of_module: dict[nn.Module, list[Held]] = {}
+        for held in self.all:
+            for module, _ in held.places:
+                self._of_module.setdefault(module, []).append(held)
+        # While a model is only tried, equal blocks borrow the first one's values.
+        first: dict[object, Held] = {}
+        self._lender = {
+            held: first.setdefault(
+                (re.sub(r"\d+", "", held.name, count=1), held.tensor.shape, held.tensor.dtype), held
+            )
+            for held in self.all
+            if held.tensor.is_meta
+        }
+        self._borrowed: dict[Held, torch.Tensor] = {}
+
+    def find(self, tensor: torch.Tensor) -> Held | None:
+        held = self._known.get(id(tensor))
+        return None if held is None or held.is_derived else held
+
+    def within(self, module: nn.Module) -> list[Held]:
+        found = (held for each in module.modules() for held in self._of_module.get(each, ()))
+        return [held for held in dict.fromkeys(found) if not held.is_derived]
+
+    def trial_value(self, held: Held) -> torch.Tensor:
+        """Nothing that is done to the result changes the model."""
+        tensor = held.tensor
+        if tensor.is_meta:
+            lender = held if held.is_derived else self._lender[held]
+            if lender not in self._borrowed:
+                self._borrowed[lender] = self._fetch(lender).to(self.device)
+            values = self._borrowed[lender]
+        else:
+            values = tensor.detach().to(self.device)
+        return held.like(values.clone() if held.is_buffer else values.detach())
+
+    @contextlib.contextmanager
+    def lending(self, wanted: Iterable[Held]) -> Iterator[None]:
+        before = {held: held.tensor for held in wanted}
+        if before:
+            lenders = {self._lender.get(held) for held in before}
+            self._borrowed = {k: v for k, v in self._borrowed.items() if k in lenders}
+        try:
+            for held, tensor in before.items():
+                if held.is_buffer or tensor.device != self.device:
+                    self._put(held, self.trial_value(held))
+            yield
+        finally:
+            for held, tensor in before.items():
+                self._put(held, tensor)
+            torch.clear_autocast_cache()
+
+    def take(self, wanted: Iterable[Held]) -> None:
+        """Gives them their own values for good. The rest leave the device."""
+        self._borrowed.clear()
+        kept = {*wanted, *(held for held in self.all if held.is_derived)}
+        for held in sorted(self.all, key=kept.__contains__):
+            tensor = held.tensor
+            home = self.device if held in kept else torch.device("cpu")
+            if tensor.device != home and (held in kept or not tensor.is_meta):
+                values = self._fetch(held) if tensor.is_meta else tensor.detach()
+                self._put(held, held.like(values.to(home)))
+
+    def release(self, others: Iterable[Held]) -> None:
+        for held in others:
+            self._put(held, held.like(torch.empty_like(held.tensor, device="meta")))
+
+    def notice(self) -> None:
+        """After a wrapper has replaced some of the tensors."""
+        self._known = {id(held.tensor): held for held in self.all}
+
+    def _put(self, held: Held, tensor: torch.Tensor) -> None:
+        self._known.pop(id(held.tensor), None)
+        self._known[id(tensor)] = held
+        held.put(tensor)

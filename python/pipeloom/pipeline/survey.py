@@ -1,0 +1,234 @@
+"""One run of the whole model, which notes what each part uses of the others."""
+
+import dataclasses
+import inspect
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from pipeloom.pipeline.cut import Call, Cut, Labels, Name, Tap
+from pipeloom.pipeline.journal import Journal, leaves_of, map_tensors, tensors_in
+from pipeloom.pipeline.passage import run_with_taps
+from pipeloom.pipeline.store import Held
+from pipeloom.pipeline.watch import (
+    ByIdentity,
+    Function,
+    Watch,
+    describes,
+    edited_by,
+    name_of,
+    version_of,
+)
+
+
+class Visit(NamedTuple):
+    call: Call
+    module: nn.Module
+    may_cut: bool
+
+
+class Use(NamedTuple):
+    """Both ends are places among the visits. Glue belongs to the visit before it."""
+
+    name: Name
+    made: int
+    used: int
+    is_argument: bool
+
+
+@dataclasses.dataclass
+class Findings:
+    visits: list[Visit] = dataclasses.field(default_factory=list)
+    weights: set[tuple[int, Held]] = dataclasses.field(default_factory=set)
+    uses: set[Use] = dataclasses.field(default_factory=set)
+    # Where a tensor was made and where it was used, if it took a way that we cannot follow.
+    leaks: set[tuple[int, int]] = dataclasses.field(default_factory=set)
+    # For the name of a tapped tensor: the unit, the tap, and whether it has no other way out.
+    taps: dict[Name, tuple[nn.Module, Tap, bool]] = dataclasses.field(default_factory=dict)
+
+
+def _region() -> tuple[types.FrameType, bool] | None:
+    """The outermost checkpoint or autograd function that we are in, and whether a checkpoint."""
+    found = None
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not Watch.run.__code__:
+        place = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if place in (
+            ("torch.utils.checkpoint", "checkpoint"),
+            ("torch.utils.checkpoint", "_checkpoint_impl"),
+            ("torch.autograd.function", "apply"),
+        ):
+            found = frame, place[1] != "apply"
+        frame = frame.f_back
+    return found
+
+
+def _attributes(module: nn.Module) -> dict[tuple[str, str], Any]:
+    return {
+        (path, key): value
+        for path, each in module.named_modules()
+        for key, value in vars(each).items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+class Survey(Watch):
+    def __init__(self, cut: Cut) -> None:
+        super().__init__(cut)
+        self.found = Findings()
+        # A followed tensor's names, each with where it got it.
+        self._names: ByIdentity[list[tuple[Name, int]]] = ByIdentity()
+        # Where a tensor that depends on weights was made inside a unit.
+        self._inner: ByIdentity[int] = ByIdentity()
+        self._region: object = None
+        # Of the unit that is running.
+        self._arguments: set[int] = set()
+        self._own: set[Held] = set()
+        self._batch: dict[int | str, torch.Tensor] = {}
+        self._journal = Journal(cut.classes, cut.store.device)
+
+    def through(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args, kwargs = map_tensors(torch.clone, (tuple(args), dict(kwargs)))
+        named = dict(enumerate(args)) | dict(kwargs)
+        self._batch = {k: each for k, each in named.items() if isinstance(each, torch.Tensor)}
+        versions = [(each, version_of(each)) for each in tensors_in((args, kwargs))]
+        result = self.run(args, kwargs)
+        self._use(tensors_in(result))
+        self.cut.edits_inputs |= any(version_of(each) != version for each, version in versions)
+        return result
+
+    @property
+    def _place(self) -> int:
+        return max(len(self.found.visits) - 1, 0)
+
+    def _use(self, tensors: list[torch.Tensor], is_argument: bool = False) -> bool:
+        """Returns whether any depends on weights."""
+        depends = False
+        for tensor in tensors:
+            names, held = self._names.get(tensor), self.cut.store.find(tensor)
+            made = self._inner.get(tensor)
+            for name, place in names or ():
+                self.found.uses.add(Use(name, place, self._place, is_argument))
+            if held is not None:
+                self.found.weights.add((self._place, held))
+            if made is not None and not names:
+                self.found.leaks.add((made, self._place))
+            depends |= bool(names) or held is not None or made is not None
+        return depends
+
+    def _name(self, source: tuple[Call, str, int], value: Any, plain: list[Any]) -> list[Name]:
+        """Names its tensors as a Passage will, but for the arguments that are `plain`."""
+        given: list[Name] = []
+
+        def name(tensor: torch.Tensor) -> None:
+            given.append((*source, len(given)))
+            names = self._names.get(tensor) or []
+            if names or not any(each is tensor for each in plain):
+                self._names.put(tensor, [*names, (given[-1], self._place)])
+
+        self._journal.encode(value, [], name)
+        return given
+
+    def _candidates(self, module: nn.Module) -> list[Tap]:
+        name = self.cut.units[module].name
+        return [
+            Tap(path, each, None, tuple(each._forward_hooks))
+            for path, each in module.named_modules(prefix=name)
+            if each._forward_hooks
+        ]
+
+    def on_unit(self, module: nn.Module, forward: Function, args: Any, kwargs: Any) -> Any:
+        # A backward cannot be split inside either, unless all that crosses is its own input.
+        region = _region()
+        may_cut = region is None or (region[1] and region[0] is not self._region)
+        self._region = region and region[0]
+        self.found.visits.append(Visit(self.call, module, may_cut))
+        given = tensors_in((args, kwargs))
+        self._use(given, is_argument=True)
+        self.cut.loose.update(filter(None, map(self.cut.store.find, given)))
+        own = self.cut.store.within(module)
+        self.found.weights.update((self._place, held) for held in own)
+
+        versions = [(each, version_of(each)) for each in given]
+        taps, before = self._candidates(module), _attributes(module)
+        self._arguments = {id(each) for each in given}
+        self._own = set(own)
+        with self.cut.store.lending(own), self:
+            result, passed = run_with_taps(taps, forward, args, kwargs)
+        for (path, key), value in _attributes(module).items():
+            if value is not before.get((path, key)):
+                passed.append((len(taps), value))
+                taps.append(Tap(f"{self.call[0]}.{path}", module.get_submodule(path), key))
+        plain = [each for each, version in versions if version_of(each) == version]
+        self._name(self.source(self.call[0]), result, plain)
+        returned = {id(each) for each in tensors_in(result)}
+        for place, value in passed:
+            names = self._name(self.source(taps[place].label), value, plain)
+            for name, tensor in zip(names, tensors_in(value), strict=False):
+                self.found.taps[name] = module, taps[place], id(tensor) not in returned
+        return result
+
+    def _present(self, tensor: torch.Tensor) -> torch.Tensor:
+        held = self.cut.store.find(tensor)
+        if held is None or (self.is_inside and held in self._own):
+            return tensor
+        self.cut.loose.add(held)
+        return self.cut.store.trial_value(held)
+
+    def _draws(self) -> list[torch.Tensor]:
+        device = self.cut.store.device
+        others = [] if device.type == "cpu" else [torch.get_device_module(device)]
+        return [torch.get_rng_state(), *(each.get_rng_state(device) for each in others)]
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name, given = name_of(function), tensors_in((args, kwargs))
+        if describes(function, name):
+            place = self.where_is(name) if given and self.cut.store.find(given[0]) else None
+            return function(*args, **kwargs) if place is None else place
+        if self.is_inside:
+            return self._inside(function, args, kwargs, given)
+        follows = self._use(given)
+        before = [] if follows else self._draws()
+        present = map_tensors(self._present, (args, kwargs))
+        result = function(*present[0], **present[1])
+        if not follows and (
+            kwargs.get("generator") is not None or not all(map(torch.equal, before, self._draws()))
+        ):
+            self.cut.random.add(function)
+        if follows or function in self.cut.random:
+            self._region = (region := _region()) and region[0]
+            self._name(self.source(name), (result, edited_by(name, *present)), [])
+        if function is functional.cross_entropy and self.cut.labels is None:
+            self._find_labels(inspect.signature(function).bind(*args, **kwargs))
+        return result
+
+    def _inside(self, function: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
+        others = [each for each in given if id(each) not in self._arguments]
+        depends = self._use(others) or any(self._names.get(each) for each in given)
+        if any(map(self.cut.store.find, given)):
+            args, kwargs = map_tensors(self._present, (args, kwargs))
+        result = function(*args, **kwargs)
+        for each in leaves_of(result) if depends else ():
+            if isinstance(each, torch.Tensor) and not self.cut.store.find(each):
+                self._inner.put(each, self._place)
+        return result
+
+    def _find_labels(self, call: inspect.BoundArguments) -> None:
+        call.apply_defaults()
+        target, ignored = call.arguments["target"], call.arguments["ignore_index"]
+        if call.arguments["reduction"] != "mean" or call.arguments["weight"] is not None:
+            return
+        counted = target[target != ignored]
+        for key, labels in sorted(self._batch.items(), key=lambda each: each[0] != "labels"):
+            for shift in (0, 1) if labels.dim() > 1 else (0,):
+                own = labels[..., shift:] if labels.dim() > 0 else labels
+                if own.dtype == target.dtype and torch.equal(own[own != ignored], counted):
+                    self.cut.labels = Labels(key, shift, ignored)
+                    return

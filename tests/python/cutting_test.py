@@ -1,0 +1,286 @@
+"""Pipeline on models that people write by hand: those that it cuts, and those that it refuses."""
+
+import copy
+import random
+
+import pipeloom
+import pytest
+import torch
+from pipeloom import Batch, ExecutorError, Pipeline
+from ranks import WIDTH, assert_close_gradients, block, data, everywhere, linear, mse, on_ranks, device, transport
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+QUICK = {"microbatches": 4, "seconds": 0.05, "progress": None, "timeout": 60}
+
+
+class Stack(nn.Module):
+    """`glue(self, x)` is its forward."""
+
+    def __init__(self, glue, make=block, count=4):
+        super().__init__()
+        self.glue = glue
+        self.first = linear()
+        self.scale = nn.Parameter(torch.randn(WIDTH))
+        self.blocks = nn.ModuleList(make() for _ in range(count))
+        self.last = linear()
+
+    def forward(self, x):
+        return self.glue(self, x)
+
+
+def residual(self, x):
+    x = self.first(x) * self.scale
+    for each in self.blocks:
+        x = x + each(x)
+    return self.last(x)
+
+
+def u_shape(self, x):
+    x, kept = self.first(x), []
+    for each in self.blocks[:2]:
+        kept.append(x := each(x))
+    for each in self.blocks[2:]:
+        x = each(x + kept.pop(0))
+    return self.last(x) + x.new_ones(x.shape)
+
+
+def in_place(self, x):
+    x /= 2
+    total = torch.zeros(x.shape)
+    hidden = self.first(x)
+    for each in self.blocks:
+        hidden = each(hidden)
+        total += hidden
+        hidden = hidden.clone()
+        hidden[:, 0] = 1
+    return self.last(total) * x
+
+
+def loose_tie(self, x):
+    return functional.linear(residual(self, x), self.first.weight.T) / self.scale.exp()
+
+
+def repeated(self, x):
+    for _ in range(4):
+        x = self.blocks[0](x)
+    return x
+
+
+def decided_by_data(self, x):
+    for each in self.blocks:
+        y = each(x)
+        x = y if y.detach().abs().max().item() > 1e3 else x + y
+    return x
+
+
+def checkpointed(self, x):
+    x = self.first(x)
+    x = checkpoint(self.blocks[0], x, use_reentrant=True)
+    x = checkpoint(lambda x: self.blocks[1](2 * x), x, use_reentrant=True)
+    return self.last(checkpoint_sequential([*self.blocks[2:], torch.tanh], 1, x, use_reentrant=False))
+
+
+def segments(self, x):
+    return self.last(checkpoint_sequential(self.blocks, 2, self.first(x), use_reentrant=True))
+
+
+def frozen_start(self, x):
+    with torch.no_grad():
+        x = self.blocks[0](self.first(x))
+    return self.blocks[3](self.blocks[2](self.blocks[1](x)))
+
+
+class Noting(nn.Linear):
+    def forward(self, x):
+        self.noted = super().forward(x).square()
+        return super().forward(x.tanh())
+
+
+def by_attribute(self, x):
+    return residual(self, x) + sum(each.noted for each in self.blocks)
+
+
+GLUES = residual, u_shape, in_place, loose_tie, repeated, decided_by_data, checkpointed, segments
+MODELS = {glue.__name__: (lambda glue=glue: Stack(glue)) for glue in (*GLUES, frozen_start)} | {
+    "by_attribute": lambda: Stack(by_attribute, lambda: linear(Noting)),
+    "sequential": lambda: nn.Sequential(*[linear(), nn.ReLU(True), linear(), nn.Tanh()], block()),
+    "nested": lambda: nn.Sequential(linear(), nn.Sequential(block(), block(), block()), linear()),
+}
+
+
+def apart(pipeline):
+    """The options that give each layer a stage, as far as two ranks allow."""
+    count = len(pipeline.layer_names)
+    edges = [*range(count // 2 * 2), count]
+    split = [(edges[i], edges[i + 1], i == 1) for i in range(len(edges) - 1)]
+    return {"schedule": f"looped-bfs:p=2,m=4,v={count // 2}", "split": split}
+
+
+def check(model, **options):
+    reference = copy.deepcopy(model)
+    x, y = data(12)
+    pipeline = Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK | options)
+    for rows in 12, 7:
+        reference.zero_grad()
+        wanted = mse(reference(x[:rows].clone()), y[:rows])
+        wanted.backward()
+        assert_close(pipeline.step(Batch(x[:rows], target=y[:rows])).loss, wanted)
+        assert_close_gradients(pipeline, reference)
+        for weight in pipeline.parameters():
+            weight.grad = None
+    return pipeline
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_glue_between_blocks_is_followed(name):
+    @on_ranks(2)
+    def _(rank):
+        options = apart(check(MODELS[name]()))
+        check(MODELS[name](), **options)
+
+
+@everywhere
+def test_on_streams(on):
+    @on_ranks(2, on)
+    def _(rank):
+        model = nn.Sequential(first := linear(), block(), block(), last := linear())
+        last.weight = first.weight
+        check(model, device=device(), transport=transport())
+
+
+def test_layers_begin_at_blocks_and_where_a_backward_can_be_split():
+    @on_ranks(1)
+    def _(rank):
+        names = {name: check(MODELS[name]()).layer_names for name in ("segments", "nested")}
+        assert names["segments"] == ["first", "blocks.0", "blocks.2", "blocks.3", "last"]
+        assert names["nested"] == ["0", "1.0", "1.1", "1.2", "2"]
+
+
+def with_dropout(self, x):
+    mask = torch.rand(x.shape) < 0.8
+    x = functional.dropout(self.first(x), 0.3, self.training)
+    for each in self.blocks:
+        if not self.training or torch.rand([]) > 0.3:
+            x = functional.dropout(each(x) * mask, 0.2, self.training) + x
+    return self.last(x)
+
+
+def test_random_numbers_do_not_depend_on_the_split():
+    @on_ranks(2)
+    def _(rank):
+        model, (x, y) = Stack(with_dropout), data(12)
+        batch, losses = Batch(x, target=y), []
+        for stop in 1, 3, 5:
+            split = [(0, stop, stop == 3), (stop, 6)]
+            pipeline = Pipeline(copy.deepcopy(model), batch, loss_fn=mse, split=split, **QUICK)
+            losses.append([pipeline.step(batch).loss.item() for _ in range(3)])
+        assert len(set(losses[0])) == 3
+        assert losses[1] == pytest.approx(losses[0]) and losses[2] == pytest.approx(losses[0])
+
+
+class Balanced(nn.Linear):
+    def forward(self, x):
+        pipeloom.add_loss((y := super().forward(x)).square().mean())
+        return y
+
+
+class OwnLoss(Stack):
+    def forward(self, x, answers=None):
+        pipeloom.report("rows", len(x), "sum")
+        logits = residual(self, x)
+        if answers is None:
+            return logits, None
+        return logits, functional.cross_entropy(logits, answers, ignore_index=-1)
+
+
+def test_a_models_own_loss_with_added_ones_and_metrics():
+    @on_ranks(2)
+    def _(rank):
+        model = OwnLoss(None, lambda: linear(Balanced))
+        reference = copy.deepcopy(model)
+        x, answers = data(12)[0], torch.randint(WIDTH, (12,))
+        answers[:2] = -1
+        hidden, added = reference.first(x) * reference.scale, 0
+        for each in reference.blocks:
+            added += (y := nn.Linear.forward(each, hidden)).square().mean()
+            hidden = hidden + y
+        wanted = functional.cross_entropy(reference.last(hidden), answers, ignore_index=-1) + added
+        wanted.backward()
+        pipeline = Pipeline(model, Batch(x, answers), **QUICK)
+        result = pipeline.step(Batch(x, answers))
+        assert_close(result.loss, wanted)
+        assert result.metrics == {"rows": 12}
+        assert_close_gradients(pipeline, reference)
+        with pytest.raises(Exception, match="returns no loss; put its labels in the batch"):
+            Pipeline(reference, Batch(x), **QUICK)
+
+
+class Sharing(nn.Linear):
+    def forward(self, x, shared):
+        shared.append(y := super().forward(x))
+        shared.append(y.square())
+        return y + 0 * shared[1]
+
+
+def through_a_list(self, x):
+    shared = []
+    for each in self.blocks:
+        x = each(x, shared)
+    return x
+
+
+class Counting(nn.Linear):
+    def forward(self, x, state):
+        state.depth += 1
+        return super().forward(x) * state.depth
+
+
+def through_a_number(self, x):
+    state = type("State", (), {"depth": 0})
+    for each in self.blocks:
+        x = each(x, state)
+    return x
+
+
+def drawn_by_python(self, x):
+    factor = random.random()
+    return residual(self, x * factor) * factor
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Stack(through_a_list, lambda: linear(Sharing)), "blocks.0 hands .* to blocks.1"),
+        (
+            lambda: Stack(through_a_number, lambda: linear(Counting)),
+            "cut before blocks.1, it computes something else",
+        ),
+        (lambda: Stack(drawn_by_python), "cut before blocks.0, it computes something else"),
+        (linear, r"1 layer \(Linear\), too few for 2 stages"),
+    ],
+)
+def test_what_cannot_be_cut_is_refused_on_all_ranks(make, message):
+    @on_ranks(2)
+    def _(rank):
+        model, (x, y) = make(), data(12)
+        before = copy.deepcopy(model.state_dict())
+        with pytest.raises(ExecutorError, match=f"{message}.* by hand"):
+            Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK)
+        assert_close(model.state_dict(), before, rtol=0, atol=0)
+        check(Stack(residual))
+
+
+def test_a_weight_that_the_example_left_unused_is_not_used_from_afar():
+    def glue(self, x):
+        x = residual(self, x)
+        return x if len(x) > 1 else self.first(x)
+
+    @on_ranks(2)
+    def _(rank):
+        x, y = data(8)
+        pipeline = Pipeline(Stack(glue), Batch(x, target=y), loss_fn=mse, schedule="1f1b", **QUICK)
+        with pytest.raises(ExecutorError, match="first.weight, which it did not use there"):
+            pipeline.step(Batch(x[:4], target=y[:4]))
