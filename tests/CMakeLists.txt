@@ -78,6 +78,7 @@ if(PIPELOOM_EXECUTOR)
     PRECOMPILE <ATen/ATen.h> <torch/types.h> <torch/csrc/autograd/autograd.h>
                <torch/csrc/autograd/custom_function.h>)
   pipeloom_add_tests(executor torch_test_support)
+  pipeloom_add_tests(pipeline torch_test_support pipeloom::pipeline)
   pipeloom_add_tests(sim torch_test_support)
   pipeloom_add_tests(examples test_support)
   pipeloom_add_tests(faults test_support)

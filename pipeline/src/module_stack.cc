@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <mutex>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -151,12 +152,18 @@ Stage ModuleStack::StageOf(int index, const Layers& layers) const {
                                     const StageContext& context) mutable {
     return RunLayers(layers, inputs, context);
   };
+  std::set<std::string> elsewhere;
+  for (int other = 0; other < tied_.size(); ++other) {
+    for (const auto& entry : tied_[other]) {
+      if (!layers.contains(other)) elsewhere.insert(entry.second);
+    }
+  }
   for (const auto& [number, layer] : layers) {
     for (const at::Tensor& tensor : StateOf(layer)) Move(tensor, device_);
     for (const auto& each : layer.ptr()->named_parameters()) {
       if (each.value().defined()) stage.parameters.push_back(each.value());
-      if (tied_[number].contains(each.key()))
-        stage.tied[NameOf(number, each.key())] = each.value();
+      const std::string name = NameOf(number, each.key());
+      if (elsewhere.contains(name)) stage.tied[name] = each.value();
     }
     for (const at::Tensor& buffer : layer.ptr()->buffers()) {
       if (buffer.defined()) stage.buffers.push_back(buffer);

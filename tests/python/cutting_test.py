@@ -84,7 +84,24 @@ def checkpointed(self, x):
 
 
 def segments(self, x):
-    return self.last(checkpoint_sequential(self.blocks, 2, self.first(x), use_reentrant=True))
+    return self.last(checkpoint_sequential(self.blocks, 2, self.first(x), use_reentrant=False))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -2 * gradient
+
+
+def own_function(self, x):
+    start = x = Reversed.apply(self.first(x))
+    for each in self.blocks:
+        x = Reversed.apply(each(x)) + start
+    return self.last(Reversed.apply(x))
 
 
 def frozen_start(self, x):
@@ -104,7 +121,7 @@ def by_attribute(self, x):
 
 
 GLUES = residual, u_shape, in_place, loose_tie, repeated, decided_by_data, checkpointed, segments
-MODELS = {glue.__name__: (lambda glue=glue: Stack(glue)) for glue in (*GLUES, frozen_start)} | {
+MODELS = {glue.__name__: (lambda glue=glue: Stack(glue)) for glue in (*GLUES, own_function, frozen_start)} | {
     "by_attribute": lambda: Stack(by_attribute, lambda: linear(Noting)),
     "sequential": lambda: nn.Sequential(*[linear(), nn.ReLU(True), linear(), nn.Tanh()], block()),
     "nested": lambda: nn.Sequential(linear(), nn.Sequential(block(), block(), block()), linear()),

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -190,7 +191,7 @@ def cut_model(model: nn.Module, store: Store, cases: Sequence[Inputs]) -> Cut:
     cut = Cut(model, store, find_units(model))
     modes = None, not model.training
     derived = [held for held in store.all if held.is_derived]
-    with torch.no_grad(), muted(), store.lending(derived), keeping_generators(store.device):
+    with torch.inference_mode(False), torch.no_grad(), muted(), store.lending(derived), keeping_generators(store.device):
         findings = []
         for mode in modes:
             with in_mode(model, mode):
@@ -202,6 +203,13 @@ def cut_model(model: nn.Module, store: Store, cases: Sequence[Inputs]) -> Cut:
         longest = max(findings, key=lambda found: len(found.visits))
         visits = [each._replace(may_cut=each.call not in fixed) for each in longest.visits]
         _make_layers(cut, Findings(visits))
+        if 2 * len(fixed) > len(visits):
+            warnings.warn(
+                f"{min(fixed)[0]} and most other blocks run inside a reentrant checkpoint, a "
+                "checkpoint of several blocks or an autograd function, where no stage can begin; "
+                "checkpoint each block with use_reentrant=False, or leave recomputation to pipeloom",
+                stacklevel=2,
+            )
         # A hook that sees a block's own result is replayed only if the result depends on that.
         for all_taps in False, True:
             for found in findings:

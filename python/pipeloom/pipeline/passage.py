@@ -25,6 +25,7 @@ from pipeloom.pipeline.watch import (
     Watch,
     describes,
     edited_by,
+    in_function,
     name_of,
     version_of,
 )
@@ -185,7 +186,9 @@ class Passage(Watch):
                 number, self._count = self._count, self._count + 1
                 if isinstance(entry, list):
                     tensor = given[entry[1]]
-                elif (tensor := self._received.get(number)) is None:
+                elif number in self._received:
+                    tensor = self._received[number]
+                else:
                     tensor = self._journal.placeholder(entry)
                 self._replayed.append(tensor)
                 self._numbers.put(tensor, number)
@@ -193,6 +196,11 @@ class Passage(Watch):
                     self._numbers.put(self._received[number], number)
             if name in self._wanted and number in self._received:
                 self._kept[number] = self._received[number]
+            # A function would put its own backward behind the tensor that it returns.
+            if in_function() and self._replayed[number] is self._received.get(number):
+                hollow = torch.empty_like(self._received[number], device="meta")
+                self._numbers.put(hollow, number)
+                return hollow
             return self._replayed[number]
 
         return self._journal.decode(self._journal.entries[self._cursor - 1], given, decode)

@@ -48,19 +48,19 @@ def source_of(
     if weights is None and stored and (found := hub.pretrained_within(model)):
         weights = found[1].name_or_path
     folder = hub.Folder(os.fsdecode(weights), model) if weights else None
-    names = {held: folder.stored_name(held) for held in stored} if folder else {}
-    new = [held.name for held in stored if not names.get(held) and ".lora_" not in held.name]
-    if folder is not None and len(new) == len(stored):
-        raise ValueError(f"{weights} has none of this model's weights, such as {new[0]}")
+    names = {held.name: name for held in stored if folder and (name := folder.stored_name(held))}
+    if folder is not None and not names:
+        raise ValueError(f"{weights} has none of this model's weights, such as {stored[0].name}")
+    new = [held.name for held in stored if held.name not in names and ".lora_" not in held.name]
     if folder is not None and new:
         warnings.warn(f"{weights} lacks these, which start anew: {', '.join(new)}", stacklevel=2)
     if stored:
         say(f"The weights come from {weights}." if weights else "The weights start anew.")
-    fresh = Fresh(model, seed) if any(not names.get(held) for held in hollow) else None
+    fresh = Fresh(model, seed) if len(names) < len(hollow) else None
 
     def fetch(held: Held) -> torch.Tensor:
-        if folder is not None and (name := names.get(held)):
-            return folder.read(held, name)
+        if folder is not None and held.name in names:
+            return folder.read(held, names[held.name])
         assert fresh is not None
         return fresh(held)
 

@@ -20,6 +20,7 @@ from pipeloom.pipeline.watch import (
     Watch,
     describes,
     edited_by,
+    in_function,
     name_of,
     version_of,
 )
@@ -51,18 +52,14 @@ class Findings:
     taps: dict[Name, tuple[nn.Module, Tap, bool]] = dataclasses.field(default_factory=dict)
 
 
-def _region() -> tuple[types.FrameType, bool] | None:
-    """The outermost checkpoint or autograd function that we are in, and whether a checkpoint."""
+def _checkpoint() -> types.FrameType | None:
+    """The outermost call of torch.utils.checkpoint that we are in."""
     found = None
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not Watch.run.__code__:
-        place = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if place in (
-            ("torch.utils.checkpoint", "checkpoint"),
-            ("torch.utils.checkpoint", "_checkpoint_impl"),
-            ("torch.autograd.function", "apply"),
-        ):
-            found = frame, place[1] != "apply"
+        is_there = frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        if is_there and frame.f_code.co_name in ("checkpoint", "_checkpoint_impl"):
+            found = frame
         frame = frame.f_back
     return found
 
@@ -142,10 +139,9 @@ class Survey(Watch):
         ]
 
     def on_unit(self, module: nn.Module, forward: Function, args: Any, kwargs: Any) -> Any:
-        # A backward cannot be split inside either, unless all that crosses is its own input.
-        region = _region()
-        may_cut = region is None or (region[1] and region[0] is not self._region)
-        self._region = region and region[0]
+        # A backward that runs all of a region again needs all of it on one rank.
+        before_it, self._region = self._region, _checkpoint()
+        may_cut = not in_function() and (self._region is None or self._region is not before_it)
         self.found.visits.append(Visit(self.call, module, may_cut))
         given = tensors_in((args, kwargs))
         self._use(given, is_argument=True)
@@ -203,7 +199,7 @@ class Survey(Watch):
         ):
             self.cut.random.add(function)
         if follows or function in self.cut.random:
-            self._region = (region := _region()) and region[0]
+            self._region = _checkpoint()
             self._name(self.source(name), (result, edited_by(name, *present)), [])
         if function is functional.cross_entropy and self.cut.labels is None:
             self._find_labels(inspect.signature(function).bind(*args, **kwargs))

@@ -57,6 +57,11 @@ def edited_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return args[0] if args and (in_place or kwargs.get("inplace")) else kwargs.get("out")
 
 
+def in_function() -> bool:
+    """Whether an autograd function's forward is running, as that of a reentrant checkpoint."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
