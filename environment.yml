@@ -25,6 +25,7 @@ dependencies:
   - gmock=1.17
   - graphviz=14.1
   - markdown-it-py=4
+  - peft=0.18
   - pytest=9.1
   - transformers=5.9
   # The Python package.

@@ -74,6 +74,13 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def launch_again(ranks: int) -> int:
+    """Runs this program under torchrun, with a thread for each rank."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.call([sys.executable, *launcher, *sys.argv], env=variables)
+
+
 class Runner:
     def __init__(
         self, name: str, ranks: int, device: str, variables: Mapping[str, str], batch: bool = False

@@ -24,7 +24,7 @@ absl::Status Train(const std::string& folder) {
   torch::optim::AdamW optimizer(pipeline->parameters());
 
   PIPELOOM_ASSIGN_OR_RETURN(auto loaded, pipeline->Load(folder, optimizer));
-  for (int64_t step = loaded.step; step < 100; ++step) {
+  for (int64_t step = loaded.step; step < 300; ++step) {
     const pipeloom::Batch batch = MakeBatch(step);
 
     PIPELOOM_ASSIGN_OR_RETURN(auto result,

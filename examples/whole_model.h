@@ -28,9 +28,7 @@ struct Block : torch::nn::Module {
 struct Head : torch::nn::Module {
   explicit Head(const at::Tensor& table)
       : weight(register_parameter("weight", table)) {}
-  at::Tensor forward(const at::Tensor& x) {
-    return at::linear(x, weight);
-  }
+  at::Tensor forward(const at::Tensor& x) { return at::linear(x, weight); }
 
   at::Tensor weight;
 };

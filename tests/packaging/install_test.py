@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,12 @@ def test_a_project_builds_and_runs_the_example(
     output = run(tmp_path / "build/trainer", env={"OMP_NUM_THREADS": "1"})
     losses = [float(loss) for loss in re.findall(r"^loss (\S+)$", output, re.M)]
     assert losses[-1] < losses[0] / 2
+
+    configure(f"-DEXAMPLE={root / 'examples/whole_model.cc'}")
+    run(cache["CMAKE_COMMAND"], "--build", tmp_path / "build")
+    launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    output = run(*launcher, "--no-python", tmp_path / "build/trainer", cwd=tmp_path)
+    assert "step 299 loss" in output and (tmp_path / "saved/step-00000300").is_dir()
 
 
 def test_another_libtorch_is_refused_only_where_it_is_needed(

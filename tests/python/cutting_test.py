@@ -7,7 +7,18 @@ import pipeloom
 import pytest
 import torch
 from pipeloom import Batch, ExecutorError, Pipeline
-from ranks import WIDTH, assert_close_gradients, block, data, everywhere, linear, mse, on_ranks, device, transport
+from ranks import (
+    WIDTH,
+    assert_close_gradients,
+    block,
+    data,
+    device,
+    everywhere,
+    linear,
+    mse,
+    on_ranks,
+    transport,
+)
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -80,7 +91,9 @@ def checkpointed(self, x):
     x = self.first(x)
     x = checkpoint(self.blocks[0], x, use_reentrant=True)
     x = checkpoint(lambda x: self.blocks[1](2 * x), x, use_reentrant=True)
-    return self.last(checkpoint_sequential([*self.blocks[2:], torch.tanh], 1, x, use_reentrant=False))
+    return self.last(
+        checkpoint_sequential([*self.blocks[2:], torch.tanh], 1, x, use_reentrant=False)
+    )
 
 
 def segments(self, x):
@@ -121,7 +134,9 @@ def by_attribute(self, x):
 
 
 GLUES = residual, u_shape, in_place, loose_tie, repeated, decided_by_data, checkpointed, segments
-MODELS = {glue.__name__: (lambda glue=glue: Stack(glue)) for glue in (*GLUES, own_function, frozen_start)} | {
+MODELS = {
+    glue.__name__: (lambda glue=glue: Stack(glue)) for glue in (*GLUES, own_function, frozen_start)
+} | {
     "by_attribute": lambda: Stack(by_attribute, lambda: linear(Noting)),
     "sequential": lambda: nn.Sequential(*[linear(), nn.ReLU(True), linear(), nn.Tanh()], block()),
     "nested": lambda: nn.Sequential(linear(), nn.Sequential(block(), block(), block()), linear()),

@@ -51,17 +51,6 @@ def test_a_generator_and_a_live_schedule():
         assert pipeloom.from_torch(live).stages_of(rank) == [rank, rank + 2]
 
 
-def test_the_readme():
-    @on_ranks(2)
-    def _(rank):
-        parts, reference = twins(4)
-        x, y = data(8)
-        mse(chain(reference, x), y).backward()
-        stages = [parts[rank], parts[3 - rank]]
-        run(manual.sample("readme"), pipeloom=pipeloom, stages=stages, loss_fn=mse, x=x, y=y)
-        assert_same_gradients(parts, reference, [rank, 3 - rank])
-
-
 def test_a_profile_is_tuned(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

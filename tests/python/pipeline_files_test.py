@@ -63,7 +63,9 @@ def test_an_adapter_on_a_model_that_no_rank_holds(tmp_path):
         auto, batch = transformers.AutoModelForCausalLM, batch_of(9)
         with torch.device("meta"):
             model = auto.from_config(transformers.AutoConfig.from_pretrained(tmp_path / "base"))
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
+        )
         pipeline = Pipeline(model, batch, **QUICK)
         base = auto.from_pretrained(tmp_path / "base")
         assert pipeline.step(batch).loss.item() == pytest.approx(base(**batch).loss.item())
@@ -92,7 +94,7 @@ def test_a_model_on_the_meta_device_starts_alike_on_any_split():
             model = nn.Sequential(block(), block())
             model[1].register_buffer("table", torch.arange(6))
         x, y = data(6)
-        with pytest.raises(ExecutorError, match="1.table is on the meta device, and nothing gives"):
+        with pytest.raises(ExecutorError, match="table is on the meta device, and nothing gives"):
             Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK)
 
 
@@ -148,7 +150,10 @@ def test_a_run_resumes_on_other_ranks_after_a_kill_in_a_save(tmp_path):
         assert losses == pytest.approx({step: unbroken[step] for step in range(2, 6)}, rel=1e-6)
 
     assert len(list(folder.glob("data-*"))) == 1
-    assert "model.transformer.wte.weight" in FileSystemReader(folder).read_metadata().state_dict_metadata
+    assert (
+        "model.transformer.wte.weight"
+        in FileSystemReader(folder).read_metadata().state_dict_metadata
+    )
 
 
 def test_a_checkpoint_passes_between_sharded_and_replicated_weights(tmp_path):

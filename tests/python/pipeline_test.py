@@ -56,7 +56,11 @@ def test_a_choice_is_reused_with_no_search(tmp_path):
         first.save_choice(path)
         said = []
         again = Pipeline(stack(), example(), loss_fn=mse, choice=path, progress=said.append)
-        assert (again.schedule, again.split, str(again)) == (first.schedule, first.split, str(first))
+        assert (again.schedule, again.split, str(again)) == (
+            first.schedule,
+            first.split,
+            str(first),
+        )
         assert again.layers == first.layers
         assert not any("Searching" in line or "Measuring" in line for line in said)
         again.step(example())

@@ -169,7 +169,9 @@ def _check_model(folder: Path, stored: Mapping[str, Any], shapes: Mapping[str, t
     sizes = {key[6:]: each.size for key, each in stored.items() if key.startswith("model.")}
     for name in sorted(sizes.keys() | shapes.keys()):
         if sizes.get(name) != shapes.get(name):
-            there, here = (tuple(each[name]) if name in each else "missing" for each in (sizes, shapes))
+            there, here = (
+                tuple(each[name]) if name in each else "missing" for each in (sizes, shapes)
+            )
             raise _refusal(folder, f"it is of another model: {name} is {there} there, {here} here")
 
 

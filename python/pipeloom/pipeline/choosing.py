@@ -83,7 +83,9 @@ def choose(
             loan.enter_context(store.lending(cut.layers[index].held))
             piece = Piece(cut, range(index, index + 1), loss_fn is None)
             stage = Stage(piece, tied=piece.tied())
-            runner = Runner(index, stage, index == count - 1, loss_fn or take_own_loss, Generators(0))
+            runner = Runner(
+                index, stage, index == count - 1, loss_fn or take_own_loss, Generators(0)
+            )
             runner.call = Call(batches=[microbatch], rebuild_args=[rebuild])
             runners.append(runner)
             return describe_layer(runner)

@@ -79,7 +79,9 @@ class Company:
                 f"replicas; this mesh has {names}"
             )
         if mesh.size() != dist.get_world_size():
-            raise ValueError(f"the mesh has {mesh.size()} of the job's {dist.get_world_size()} ranks")
+            raise ValueError(
+                f"the mesh has {mesh.size()} of the job's {dist.get_world_size()} ranks"
+            )
         self.group = mesh.get_group("pp")
         for name in names:
             if name != "pp" and mesh[name].size() > 1:

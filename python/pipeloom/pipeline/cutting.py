@@ -191,7 +191,13 @@ def cut_model(model: nn.Module, store: Store, cases: Sequence[Inputs]) -> Cut:
     cut = Cut(model, store, find_units(model))
     modes = None, not model.training
     derived = [held for held in store.all if held.is_derived]
-    with torch.inference_mode(False), torch.no_grad(), muted(), store.lending(derived), keeping_generators(store.device):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        muted(),
+        store.lending(derived),
+        keeping_generators(store.device),
+    ):
         findings = []
         for mode in modes:
             with in_mode(model, mode):
@@ -220,5 +226,7 @@ def cut_model(model: nn.Module, store: Store, cases: Sequence[Inputs]) -> Cut:
                     if (fault := _fault(cut, cases, name_it=all_taps)) is not None:
                         break
             if fault is None:
-                return cut
-    raise fault
+                break
+    if fault is not None:
+        raise fault
+    return cut

@@ -101,6 +101,7 @@ class Folder:
     def __init__(self, name: str, model: nn.Module) -> None:
         self._name = name
         self._file_of = {key: file for file in _files(name) for key in _open(file).keys()}  # noqa: SIM118
+        self._model: Any
         self._prefix, self._model = pretrained_within(model) or ("", None)
         # By the model's name: the first name that a conversion gives, the conversion, and its
         # keys in the files with the pattern that each fits.
@@ -136,8 +137,9 @@ class Folder:
             converter = by_pattern.get(pattern)
             recipe = self._recipes.setdefault(name, (name, converter, []))
             recipe[2].append((key, pattern))
-            for other in converter.target_patterns[1:] if converter else ():
-                self._recipes[name.replace(converter.target_patterns[0], other)] = recipe
+            targets = converter.target_patterns if converter else []
+            for other in targets[1:]:
+                self._recipes[name.replace(targets[0], other)] = recipe
 
     def stored_name(self, held: Held) -> str | None:
         return next((name for name in map(self._plain, held.names) if name in self._recipes), None)

@@ -42,7 +42,7 @@ def _rebuild(kind: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
     if issubclass(kind, tuple | list):
         return kind(*values) if hasattr(kind, "_make") else kind(values)
     named = dict(zip(keys, values, strict=True))
-    return kind(**named) if dataclasses.is_dataclass(kind) else kind(named)
+    return kind(**named) if hasattr(kind, "__dataclass_fields__") else kind(named)
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
@@ -67,7 +67,8 @@ class Journal:
         self.entries, self.carried, self._kinds, self.digest = json.loads(text or "[[],[],[],0]")
 
     def text(self) -> str:
-        return json.dumps([self.entries, self.carried, self._kinds, self.digest], separators=",:")
+        parts = self.entries, self.carried, self._kinds, self.digest
+        return json.dumps(parts, separators=(",", ":"))
 
     def kind_of(self, tensor: torch.Tensor) -> int:
         kind = [str(tensor.dtype)[6:], tensor.requires_grad, *tensor.shape]

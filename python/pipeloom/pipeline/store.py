@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,7 +31,8 @@ class Held:
 
     def put(self, tensor: torch.Tensor) -> None:
         for module, key in self.places:
-            (module._buffers if self.is_buffer else module._parameters)[key] = tensor
+            tensors: Any = module._buffers if self.is_buffer else module._parameters
+            tensors[key] = tensor
 
     def like(self, values: torch.Tensor) -> torch.Tensor:
         """A tensor that can take its place."""

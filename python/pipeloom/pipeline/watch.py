@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from pipeloom.pipeline.cut import Call, Cut
 
@@ -91,7 +91,7 @@ class Watch(TorchFunctionMode):
         self._functions: Counter[str] = Counter()
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        classes = {module: type(module) for module in self.cut.units}
+        classes: dict[nn.Module, Any] = {module: type(module) for module in self.cut.units}
         outer, _running.watch = getattr(_running, "watch", None), self
         try:
             for module, kind in classes.items():
@@ -133,10 +133,5 @@ class Watch(TorchFunctionMode):
     @contextlib.contextmanager
     def _unseen(self) -> Iterator[None]:
         is_top = _get_current_function_mode() is self
-        if is_top:
-            self.__exit__(None, None, None)
-        try:
+        with _pop_mode_temporarily() if is_top else contextlib.nullcontext():
             yield
-        finally:
-            if is_top:
-                self.__enter__()
