@@ -314,5 +314,5 @@ def test_a_weight_that_the_example_left_unused_is_not_used_from_afar():
     def _(rank):
         x, y = data(8)
         pipeline = Pipeline(Stack(glue), Batch(x, target=y), loss_fn=mse, schedule="1f1b", **QUICK)
-        with pytest.raises(ExecutorError, match="first.weight, which it did not use there"):
+        with pytest.raises(ExecutorError, match=r"first\.weight, which it did not use there"):
             pipeline.step(Batch(x[:4], target=y[:4]))

@@ -5,8 +5,19 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from pipeloom import Stage
-from ranks import WIDTH, assert_same_gradients, block, chain, data, linear, mse, twins, whole
+from pipeloom import Executor, Stage
+from ranks import (
+    WIDTH,
+    assert_same_gradients,
+    block,
+    chain,
+    data,
+    linear,
+    mse,
+    on_ranks,
+    twins,
+    whole,
+)
 from torch import nn
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.fsdp import fully_shard
@@ -611,3 +622,13 @@ def test_fsdp_with_a_divide_factor_needs_a_reduction():
         loss(chain(reference, x), y).backward()
         way.start(parts, loss, reduction="sum").step(x[way.replica], target=y[way.replica])
         assert_same_gradients(parts, reference, way.mine)
+
+
+def test_a_large_tied_weight_starts_from_its_first_copy():
+    @on_ranks(2)
+    def _(rank):
+        layer = nn.Linear(2049, 1031, bias=False)
+        wanted = layer.weight.detach().clone()
+        layer.weight.detach().add_(rank)
+        Executor("1f1b:p=2,m=2", Stage(layer, tied={"table": "weight"}), mse)
+        assert torch.equal(layer.weight, wanted)

@@ -1,6 +1,7 @@
 """The profile of a model's layers, and the peaks that it predicts for real runs."""
 
 import copy
+import itertools
 
 import pipeloom
 import pytest
@@ -62,7 +63,7 @@ def peak_of_a_run(schedule, layers, split, costs, batch, optimizer):
 
 def even(count, stages, recompute):
     edges = [count * stage // stages for stage in range(stages + 1)]
-    return [(*pair, recompute) for pair in zip(edges, edges[1:], strict=False)]
+    return [(*pair, recompute) for pair in itertools.pairwise(edges)]
 
 
 @pytest.mark.parametrize("model", [gpt, perceptron])
@@ -134,6 +135,6 @@ def test_a_layer_that_fails_is_named():
     def _(rank):
         layers = [nn.Linear(4, 4), nn.Linear(5, 5)]
         example = Batch(torch.ones(2, 4), target=torch.zeros(2, dtype=torch.int64))
-        with pytest.raises(pipeloom.ExecutorError, match="layer 1: .*cannot be multiplied"):
+        with pytest.raises(pipeloom.ExecutorError, match=r"layer 1: .*cannot be multiplied"):
             pipeloom.profile_layers(layers, example, entropy)
         assert all(weight.grad is None for weight in nn.ModuleList(layers).parameters())

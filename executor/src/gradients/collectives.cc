@@ -18,6 +18,8 @@ namespace {
 
 // Keeps the clipping factor finite, as in torch.nn.utils.clip_grad_norm_.
 constexpr double kNormEpsilon = 1e-6;
+// A larger weight is copied in parts, each of which takes twice its size.
+constexpr int64_t kBroadcastElements = 1 << 21;
 
 bool IsAcrossReplicas(CollectiveKind kind) {
   return kind == CollectiveKind::kReplicaGradients ||
@@ -59,14 +61,17 @@ absl::Status Collectives::Broadcast(Transport& transport,
                                     const std::vector<int>& ranks) {
   if (ranks.size() == 1) return absl::OkStatus();
   const at::Tensor values = account_.Values(weight);
-  const at::Tensor sum =
-      at::zeros(values.sizes(),
-                at::dtype(values.scalar_type()).device(streams_.device()));
-  if (is_source) sum.copy_(values);
-  // Every transport can sum bytes, and not every one bools or 8-bit floats.
-  PIPELOOM_RETURN_IF_ERROR(streams_.AllReduceNow(
-      transport, sum.element_size() == 1 ? sum.view(at::kByte) : sum, ranks));
-  values.copy_(sum);
+  const int64_t parts = 1 + values.numel() / kBroadcastElements;
+  for (const at::Tensor& part :
+       parts > 1 ? values.chunk(parts) : Tensors{values}) {
+    const at::Tensor sum = at::zeros(
+        part.sizes(), at::dtype(part.scalar_type()).device(streams_.device()));
+    if (is_source) sum.copy_(part);
+    // Every transport can sum bytes, and not every one bools or 8-bit floats.
+    PIPELOOM_RETURN_IF_ERROR(streams_.AllReduceNow(
+        transport, sum.element_size() == 1 ? sum.view(at::kByte) : sum, ranks));
+    part.copy_(sum);
+  }
   return absl::OkStatus();
 }
 

@@ -213,7 +213,7 @@ def cut_model(model: nn.Module, store: Store, cases: Sequence[Inputs]) -> Cut:
             warnings.warn(
                 f"{min(fixed)[0]} and most other blocks run inside a reentrant checkpoint, a "
                 "checkpoint of several blocks or an autograd function, where no stage can begin; "
-                "checkpoint each block with use_reentrant=False, or leave recomputation to pipeloom",
+                "checkpoint each block with use_reentrant=False, or leave that to pipeloom",
                 stacklevel=2,
             )
         # A hook that sees a block's own result is replayed only if the result depends on that.
