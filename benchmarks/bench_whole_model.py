@@ -113,7 +113,7 @@ def timed(work: Callable[[], object]) -> float:
 def checksum(model: Any) -> float:
     """Of the blocks' gradients, which only their own rank has."""
     gradients = (each.grad for each in model.transformer.h.parameters())
-    total = torch.tensor(sum(float(g.square().sum()) for g in gradients if g is not None))
+    total = sum((g.square().sum() for g in gradients if g is not None), torch.zeros(()))
     dist.all_reduce(total)
     return float(total)
 

@@ -1,6 +1,7 @@
 """Pipeline on models that people write by hand: those that it cuts, and those that it refuses."""
 
 import copy
+import dataclasses
 import random
 
 import pipeloom
@@ -195,8 +196,9 @@ def with_dropout(self, x):
     mask = torch.rand(x.shape) < 0.8
     x = functional.dropout(self.first(x), 0.3, self.training)
     for each in self.blocks:
-        if not self.training or torch.rand([]) > 0.3:
-            x = functional.dropout(each(x) * mask, 0.2, self.training) + x
+        runs = not self.training or torch.rand([]) > 0.3
+        y = each(x) if runs else x
+        x = functional.dropout(y * mask, 0.2, self.training) + x if runs else y
     return self.last(x)
 
 
@@ -277,9 +279,10 @@ def through_a_number(self, x):
     return x
 
 
-def drawn_by_python(self, x):
-    factor = random.random()
-    return residual(self, x * factor) * factor
+def hidden_by_a_head_of_zeros():
+    model = Stack(lambda self, x: self.last(through_a_number(self, x)), lambda: linear(Counting))
+    nn.init.zeros_(model.last.weight)
+    return model
 
 
 @pytest.mark.parametrize(
@@ -290,7 +293,11 @@ def drawn_by_python(self, x):
             lambda: Stack(through_a_number, lambda: linear(Counting)),
             "cut before blocks.1, it computes something else",
         ),
-        (lambda: Stack(drawn_by_python), "cut before blocks.0, it computes something else"),
+        (hidden_by_a_head_of_zeros, "cut before blocks.1, it computes something else"),
+        (
+            lambda: Stack(repeated, lambda: nn.BatchNorm1d(WIDTH)),
+            r"both blocks.0 and blocks.0 \(call 2\) update the buffer",
+        ),
         (linear, r"1 layer \(Linear\), too few for 2 stages"),
     ],
 )
@@ -316,3 +323,107 @@ def test_a_weight_that_the_example_left_unused_is_not_used_from_afar():
         pipeline = Pipeline(Stack(glue), Batch(x, target=y), loss_fn=mse, schedule="1f1b", **QUICK)
         with pytest.raises(ExecutorError, match=r"first\.weight, which it did not use there"):
             pipeline.step(Batch(x[:4], target=y[:4]))
+
+
+def test_every_stage_draws_the_same_from_pythons_generator():
+    def glue(self, x):
+        factor = 1 + random.random()
+        return residual(self, x * factor) / factor
+
+    @on_ranks(2)
+    def _(rank):
+        random.seed(rank)
+        model = Stack(glue, lambda: nn.Linear(WIDTH, WIDTH, bias=False))
+        for each in model.first, model.last:
+            each.bias = None
+        check(model)
+
+
+@dataclasses.dataclass
+class Result:
+    early: torch.Tensor
+    hidden: torch.Tensor
+
+
+def test_a_loss_function_may_use_a_weight_and_a_dataclass():
+    def glue(self, inputs):
+        return Result(self.first(inputs), residual(self, inputs))
+
+    def loss_of(model):
+        return lambda out, labels: mse(out.hidden @ model.first.weight + out.early, labels)
+
+    @on_ranks(2)
+    def _(rank):
+        model, (x, y) = Stack(glue), data(8)
+        reference, batch = copy.deepcopy(model), {"x": x, "labels": y}
+        (wanted := loss_of(reference)(reference(x), y)).backward()
+        pipeline = Pipeline(model, batch, loss_fn=loss_of(model), schedule="1f1b", **QUICK)
+        assert_close(pipeline.step(batch).loss, wanted)
+        assert_close_gradients(pipeline, reference)
+
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+        weight = model[0].weight
+        with pytest.raises(ExecutorError, match="look the weight up on its module"):
+            Pipeline(model, Batch(x, target=y), loss_fn=lambda o, t: mse(o @ weight, t), **QUICK)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+def test_glue_may_replace_a_buffer(schedule):
+    def glue(self, x):
+        x = self.first(x)
+        self.seen = 0.5 * self.seen + x.detach().mean()
+        return self.last(self.blocks[1](self.blocks[0](x)))
+
+    @on_ranks(2)
+    def _(rank):
+        model, (x, y) = Stack(glue, count=2), data(8)
+        model.register_buffer("seen", torch.zeros(()))
+        reference = copy.deepcopy(model)
+        split = [(0, 2, True), (2, 4)] if schedule == "1f1b" else None
+        options = QUICK | {"schedule": schedule, "split": split}
+        pipeline = Pipeline(model, Batch(x, target=y), loss_fn=mse, **options)
+        for _ in range(2):
+            pipeline.step(Batch(x, target=y))
+            for part in x.chunk(4):
+                reference(part)
+        assert_close(dict(pipeline.named_buffers()), {} if rank else {"seen": reference.seen})
+
+
+@pytest.mark.parametrize("late", ["written", "read"])
+def test_an_attribute_that_comes_into_use_later_fails_the_step(late):
+    class Late(nn.Linear):
+        noted = 0
+
+        def forward(self, x):
+            y = super().forward(x)
+            if is_on or late == "read":
+                self.noted = y.square()
+            return y
+
+    is_on = []
+
+    @on_ranks(2)
+    def _(rank):
+        model = Stack(
+            lambda s, x: (by_attribute if is_on else residual)(s, x), lambda: linear(Late)
+        )
+        x, y = data(8)
+        options = QUICK | {"split": [(0, 3), (3, 6)]}
+        pipeline = Pipeline(model, Batch(x, target=y), loss_fn=mse, **options)
+        is_on.append(True)
+        with pytest.raises(ExecutorError, match=r"attribute 'noted'|did not use for the example"):
+            pipeline.step(Batch(x, target=y))
+
+
+def test_time_first_is_refused():
+    @on_ranks(2)
+    def _(rank):
+        def make(first):
+            layer = nn.TransformerEncoderLayer(WIDTH, 2, 8, 0, batch_first=first)
+            return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+        x, y = data(8, 2)
+        Pipeline(make(True), Batch(x, target=y), loss_fn=mse, **QUICK)
+        with pytest.raises(ExecutorError, match="self_attn has batch_first=False"):
+            Pipeline(make(False), Batch(x, target=y), loss_fn=mse, **QUICK)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
-from whole_models import FAMILIES, QUICK, peft, transformers
+from whole_models import FAMILIES, QUICK, make, peft, transformers
 
 from docs import manual
 
@@ -52,6 +52,32 @@ def test_a_folder_is_loaded_in_parts_and_written_whole(name, tmp_path):
         assert_close(own, {key: saved.state_dict()[key] for key in own}, rtol=0, atol=0)
 
     assert {path.name for path in tmp_path.glob("[.m]*")} == {"model.safetensors"}
+
+
+def test_a_folder_is_read_whole_or_refused(tmp_path):
+    """XLNet's constructor ignores the meta device."""
+    sizes = {"vocab_size": 48, "d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 8}
+
+    @in_one_process
+    def _():
+        make("SequenceClassification", "xlnet", **sizes).float().save_pretrained(tmp_path / "xlnet")
+        model = FAMILIES["llama"][0]()
+        model.config.tie_word_embeddings = True
+        model.save_pretrained(tmp_path / "llama")
+
+    @on_ranks(2)
+    def _(rank):
+        torch.set_default_dtype(torch.float32)
+        auto, batch = transformers.AutoModelForSequenceClassification, FAMILIES["llama"][1](9)
+        reference = auto.from_pretrained(tmp_path / "xlnet")
+        with torch.device("meta"):
+            hollow = auto.from_config(reference.config)
+        for model in tmp_path / "xlnet", hollow:
+            pipeline = Pipeline(model, batch | {"labels": torch.arange(6) % 2}, **QUICK)
+            for name, weight in pipeline.named_parameters():
+                assert torch.equal(weight, reference.get_parameter(name)), name
+        with pytest.raises(ExecutorError, match="set tie_word_embeddings to false"):
+            Pipeline(tmp_path / "llama", batch, **QUICK)
 
 
 def test_an_adapter_on_a_model_that_no_rank_holds(tmp_path):

@@ -1,5 +1,6 @@
 """From what a trainer gives a Pipeline to what its executor takes."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,17 +8,25 @@ import torch
 
 from pipeloom.executor.batch import Batch
 from pipeloom.pipeline.cut import Labels
-from pipeloom.pipeline.cutting import Inputs
 from pipeloom.pipeline.journal import map_tensors, tensors_in
 from pipeloom.pipeline.piece import ARGUMENTS
 
 BatchLike = Mapping[str, Any] | Batch
 
 
-def as_batch(given: BatchLike, device: torch.device, own_loss: bool) -> Batch:
+def _takes_labels(model: torch.nn.Module) -> bool:
+    listed = inspect.signature(model.forward).parameters.values()
+    return any(each.name == "labels" or each.kind == each.VAR_KEYWORD for each in listed)
+
+
+def as_batch(
+    given: BatchLike, model: torch.nn.Module, device: torch.device, own_loss: bool
+) -> Batch:
     """A loss function's target is a dict's "labels"."""
     if isinstance(given, Mapping):
         given = Batch._of((), dict(given), None if own_loss else given.get("labels"), None)
+        if given.target is not None and not _takes_labels(model):
+            del given.kwargs["labels"]
     if not isinstance(given, Batch):
         raise TypeError(
             "a batch is a dict of the keyword arguments of the model's forward, or a "
@@ -32,17 +41,13 @@ def as_batch(given: BatchLike, device: torch.device, own_loss: bool) -> Batch:
     return Batch._of(*map_tensors(lambda tensor: tensor.to(device), parts))
 
 
-def inputs_of(batch: Batch) -> Inputs:
-    return batch.args, batch.kwargs
-
-
 def bytes_of(batch: Batch) -> int:
     return sum(each.nbytes for each in tensors_in((batch.args, batch.kwargs, batch.target)))
 
 
 def for_executor(batch: Batch, labels: Labels | None) -> Batch:
     """The executor counts rows in the inputs, and in the target what the model's loss counts."""
-    first = [each.detach() for each in tensors_in(inputs_of(batch)) if each.dim() > 0]
+    first = [each.detach() for each in tensors_in((batch.args, batch.kwargs)) if each.dim() > 0]
     leading = [each for each in first if len(each) != 1][:1] or first[:1]
     kwargs = batch.kwargs | ({ARGUMENTS: batch.args} if batch.args else {})
     target = batch.target

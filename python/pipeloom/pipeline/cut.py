@@ -74,7 +74,13 @@ class Cut:
     classes: dict[str, type] = dataclasses.field(default_factory=dict)
     # What glue uses directly.
     loose: set[Held] = dataclasses.field(default_factory=set)
+    # The buffers of the modules between units, which glue may replace.
+    glue_buffers: list[Held] = dataclasses.field(default_factory=list)
     edits_inputs: bool = False
+    # Whether glue draws from Python's or NumPy's generator.
+    draws_on_host: bool = False
+    # Whether the result depends on what has left a unit through a tap.
+    uses_taps: bool = False
     labels: Labels | None = None
 
     def held_by(self, begin: int, end: int) -> dict[Held, None]:

@@ -2,41 +2,22 @@
 
 import contextlib
 import itertools
-import random
-import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 
-from pipeloom.errors import ExecutorError
+from pipeloom.executor.batch import Batch
 from pipeloom.executor.context import muted
+from pipeloom.executor.losses import LossFunction
 from pipeloom.pipeline.cut import Cut, Layer, cannot_cut
-from pipeloom.pipeline.journal import map_tensors, tensors_in
-from pipeloom.pipeline.passage import Passage
+from pipeloom.pipeline.draws import keeping_generators
+from pipeloom.pipeline.loss_weights import weights_of_loss
+from pipeloom.pipeline.proof import check_rows, find_fault
 from pipeloom.pipeline.store import Store
 from pipeloom.pipeline.survey import Findings, Survey
 from pipeloom.pipeline.units import find_units
-
-# The positional and the keyword arguments of the model's forward.
-Inputs = tuple[Sequence[Any], Mapping[str, Any]]
-_SAMPLE = 4096
-
-
-@contextlib.contextmanager
-def keeping_generators(device: torch.device) -> Iterator[None]:
-    numpy = sys.modules.get("numpy.random")
-    states = random.getstate(), numpy and numpy.get_state()
-    others = [] if device.type == "cpu" else [device]
-    try:
-        with torch.random.fork_rng(others, device_type=device.type):
-            yield
-    finally:
-        random.setstate(states[0])
-        if numpy is not None:
-            numpy.set_state(states[1])
 
 
 @contextlib.contextmanager
@@ -84,7 +65,8 @@ def _add_findings(cut: Cut, found: Findings, all_taps: bool) -> None:
                 f"{found.visits[made].call[0]} hands a tensor to {found.visits[used].call[0]}, or "
                 "to the code after it, through a cache, a list or another shared object"
             )
-    tapped = set(found.taps if all_taps else ())
+    # An attribute that nothing reads is a placeholder on later stages, and so is never stale.
+    tapped = {name for name, (_, tap, _) in found.taps.items() if all_taps or tap.attribute}
     for name, made, used, is_argument in found.uses:
         begins = is_argument and used > 0 and layer_at[used - 1] < layer_at[used]
         last = layer_at[used] - begins
@@ -92,6 +74,7 @@ def _add_findings(cut: Cut, found: Findings, all_taps: bool) -> None:
             if not (found.taps[name][2] or all_taps):
                 continue
             tapped.add(name)
+            cut.uses_taps = True
         for layer in cut.layers[layer_at[made] + 1 : last + 1]:
             layer.skips.add(name)
     for module, tap, _ in map(found.taps.__getitem__, sorted(tapped)):
@@ -113,82 +96,20 @@ def _place_the_rest(cut: Cut) -> None:
         layer.held = dict.fromkeys(sorted(layer.held, key=order.__getitem__))
 
 
-def _sample(result: Any) -> list[torch.Tensor]:
-    flat = (each.detach().flatten() for each in tensors_in(result))
-    return [each[:: 1 + len(each) // _SAMPLE].to("cpu", copy=True) for each in flat]
+def _check_shared_buffers(cut: Cut) -> None:
+    for held in cut.store.changing:
+        users = [layer.name for layer in cut.layers if held in layer.held]
+        if len(users) > 1:
+            raise cannot_cut(f"both {users[0]} and {users[1]} update the buffer {held.name}")
 
 
-def _agree(cut: Cut, ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
-    """The same kernels have run, but an accelerator's may add in another order."""
-    if [each.shape for each in ours] != [each.shape for each in theirs]:
-        return False
-    types = {each.dtype for each in (*theirs, *(held.tensor for held in cut.store.all))}
-    if torch.is_autocast_enabled(cut.store.device.type):
-        types.add(torch.get_autocast_dtype(cut.store.device.type))
-    coarsest = max((torch.finfo(each).eps for each in types if each.is_floating_point), default=0)
-    for a, b in zip(ours, theirs, strict=True):
-        tolerance = 0.0
-        if b.is_floating_point() and len(b):
-            eps = torch.finfo(b.dtype).eps if cut.store.device.type == "cpu" else coarsest
-            tolerance = 8 * eps * float(b.nan_to_num(0, 0, 0).abs().max())
-        if not torch.allclose(a, b.to(a.dtype), 0, tolerance, equal_nan=True):
-            return False
-    return True
-
-
-def _run(cut: Cut, layers: range, received: Any, inputs: Inputs) -> Any:
-    with contextlib.ExitStack() as loan:
-
-        def lend(layer: int) -> None:
-            loan.close()
-            loan.enter_context(cut.store.lending(cut.layers[layer].held))
-
-        return Passage(cut, layers, None, lend).through(received, *inputs)
-
-
-def _run_in_pieces(cut: Cut, edges: Sequence[int], cases: Sequence[Inputs]) -> list[torch.Tensor]:
-    """Another microbatch follows through each piece, so that nothing left behind can help."""
-    ours: Any = ()
-    other: Any = ()
-    with keeping_generators(cut.store.device):
-        for begin, end in itertools.pairwise(edges):
-            ours = _run(cut, range(begin, end), ours, cases[0])
-            if end == len(cut.layers):
-                break
-            with keeping_generators(cut.store.device):
-                other = _run(cut, range(begin, end), other, cases[-1])
-            ours, other = map_tensors(torch.clone, (ours, other))
-    return _sample(ours)
-
-
-def _fault(cut: Cut, cases: Sequence[Inputs], name_it: bool) -> Exception | None:
-    count = len(cut.layers)
-    whole = _run_in_pieces(cut, [0, count], cases)
-
-    def trouble(edges: Sequence[int]) -> str | None:
-        try:
-            same = _agree(cut, _run_in_pieces(cut, edges, cases), whole)
-        except Exception as error:
-            if isinstance(error, ExecutorError | torch.OutOfMemoryError) and name_it:
-                raise
-            return f"fails with {type(error).__name__}: {error}"
-        return None if same else "computes something else"
-
-    if (anywhere := trouble(range(count + 1))) is None:
-        return None
-    if name_it and trouble([0, count]) is not None:
-        return cannot_cut(
-            f"two runs of {type(cut.model).__name__} from one seed give different results"
-        )
-    for edge in range(1, count) if name_it else ():
-        if (there := trouble([0, edge, count])) is not None:
-            return cannot_cut(f"cut before {cut.layers[edge].name}, it {there}")
-    return cannot_cut(f"cut between all the blocks of {type(cut.model).__name__}, it {anywhere}")
-
-
-def cut_model(model: nn.Module, store: Store, cases: Sequence[Inputs]) -> Cut:
+def cut_model(
+    model: nn.Module, store: Store, cases: Sequence[Batch], loss_fn: LossFunction | None
+) -> Cut:
     """Tries the model on the microbatches `cases`, as it is and in its other mode."""
     cut = Cut(model, store, find_units(model))
+    inside = {each for unit in cut.units for each in unit.modules()}
+    cut.glue_buffers = [h for h in store.all if h.is_buffer and h.places[0][0] not in inside]
     modes = None, not model.training
     derived = [held for held in store.all if held.is_derived]
     with (
@@ -198,17 +119,22 @@ def cut_model(model: nn.Module, store: Store, cases: Sequence[Inputs]) -> Cut:
         store.lending(derived),
         keeping_generators(store.device),
     ):
-        findings = []
+        findings, of_loss = [], []
         for mode in modes:
             with in_mode(model, mode):
                 survey = Survey(cut)
-                survey.through(*cases[0])
+                result = survey.through(cases[0].args, cases[0].kwargs)
+                if mode is None and loss_fn is not None:
+                    of_loss = weights_of_loss(store, loss_fn, result, cases[0])
+                del result
                 findings.append(survey.found)
         # Training may skip blocks at random, and may put them under checkpoints.
         fixed = {v.call for found in findings for v in found.visits if not v.may_cut}
         longest = max(findings, key=lambda found: len(found.visits))
         visits = [each._replace(may_cut=each.call not in fixed) for each in longest.visits]
         _make_layers(cut, Findings(visits))
+        cut.layers[-1].held.update(dict.fromkeys(of_loss))
+        cut.loose.update(of_loss)
         if 2 * len(fixed) > len(visits):
             warnings.warn(
                 f"{min(fixed)[0]} and most other blocks run inside a reentrant checkpoint, a "
@@ -223,10 +149,13 @@ def cut_model(model: nn.Module, store: Store, cases: Sequence[Inputs]) -> Cut:
             _place_the_rest(cut)
             for mode in modes:
                 with in_mode(model, mode):
-                    if (fault := _fault(cut, cases, name_it=all_taps)) is not None:
+                    if (fault := find_fault(cut, cases, name_it=all_taps)) is not None:
                         break
             if fault is None:
                 break
-    if fault is not None:
-        raise fault
+        if fault is not None:
+            raise fault
+        with in_mode(model, False):
+            check_rows(cut, cases[0])
+    _check_shared_buffers(cut)
     return cut

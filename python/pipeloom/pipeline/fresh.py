@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from pipeloom.errors import ExecutorError
-from pipeloom.pipeline.cutting import keeping_generators
+from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.store import Held, list_held
 
 
 def _reset(module: Any, owner: Any) -> None:
     """`owner` is the nearest model around it that knows how to start its modules."""
     if hasattr(module, "reset_lora_parameters"):
-        for adapter in module.lora_A:
+        for adapter in (*module.lora_A, *module.lora_embedding_A):
             module.reset_lora_parameters(adapter, True)
         return
     for method in "reset_parameters", "_reset_parameters":

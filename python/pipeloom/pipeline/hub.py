@@ -48,6 +48,9 @@ def hollow_model(name: str, dtype: torch.dtype | None) -> nn.Module:
     dtype = dtype or config.dtype or Folder.first_type(name)
     with torch.device("meta"):
         model = kind._from_config(config, dtype=dtype)
+    for held in list_held(model):
+        if not held.is_buffer and not held.tensor.is_meta:
+            held.put(held.like(held.tensor.to("meta", dtype)))
     for pattern, wide in model._get_dtype_plan(dtype).items():
         for held in list_held(model):
             if re.search(pattern, held.name) and held.tensor.is_floating_point():
@@ -142,7 +145,16 @@ class Folder:
                 self._recipes[name.replace(targets[0], other)] = recipe
 
     def stored_name(self, held: Held) -> str | None:
-        return next((name for name in map(self._plain, held.names) if name in self._recipes), None)
+        found = [name for name in map(self._plain, held.names) if name in self._recipes]
+        keys = [self._recipes[name][2][0][0] for name in found]
+        for key in keys[1:]:
+            if key != keys[0] and not torch.equal(self._read(keys[0]), self._read(key)):
+                raise _refusal(
+                    self._name,
+                    f"it has different values for {keys[0]} and {key}, which are one weight in the "
+                    "model; set tie_word_embeddings to false in its config",
+                )
+        return found[0] if found else None
 
     def _read(self, key: str) -> torch.Tensor:
         """It maps the file, and takes no memory until it is touched."""

@@ -4,7 +4,6 @@ An entry is JSON. A number stands for a new tensor, of the shape and type with t
 `kinds`. A list starts with a letter that says what it stands for.
 """
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,24 +17,24 @@ def parts_of(value: object) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if isinstance(value, dict):
         return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+    fields = getattr(type(value), "__dataclass_fields__", None)
+    return None if fields is None else {name: getattr(value, name, None) for name in fields}
 
 
 def leaves_of(value: object) -> Iterator[Any]:
-    if isinstance(value, tuple | list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            if isinstance(each, tuple | list | dict):
-                yield from leaves_of(each)
-            else:
-                yield each
-    else:
+    parts = None if isinstance(value, torch.Tensor) else parts_of(value)
+    if parts is None:
         yield value
+    for each in parts.values() if parts else ():
+        yield from leaves_of(each)
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
     return [each for each in leaves_of(value) if isinstance(each, torch.Tensor)]
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    return tensor.dim() == 0 and tensor.is_cpu and not (tensor.requires_grad or tensor.is_complex())
 
 
 def _rebuild(kind: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
@@ -64,11 +63,24 @@ class Journal:
         # Those tensors that are sent too, by their numbers.
         self.carried: list[int]
         self._kinds: list[list[Any]]
-        self.entries, self.carried, self._kinds, self.digest = json.loads(text or "[[],[],[],0]")
+        # Single numbers on the host, such as decisions, which travel as text.
+        self._small: list[tuple[int, str, Any]]
+        # `seed` is for Python's and NumPy's generators.
+        parts = json.loads(text or "[[],[],[],[],0,0]")
+        self.entries, self.carried, self._kinds, self._small, self.digest, self.seed = parts
 
     def text(self) -> str:
-        parts = self.entries, self.carried, self._kinds, self.digest
+        parts = self.entries, self.carried, self._kinds, self._small, self.digest, self.seed
         return json.dumps(parts, separators=(",", ":"))
+
+    def small(self) -> dict[int, torch.Tensor]:
+        return {
+            number: torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
+            for number, dtype, value in self._small
+        }
+
+    def set_small(self, tensors: dict[int, torch.Tensor]) -> None:
+        self._small = [(n, str(each.dtype)[6:], each.item()) for n, each in tensors.items()]
 
     def kind_of(self, tensor: torch.Tensor) -> int:
         kind = [str(tensor.dtype)[6:], tensor.requires_grad, *tensor.shape]

@@ -17,10 +17,10 @@ from torch import nn
 from pipeloom.executor.boundary import Note
 from pipeloom.executor.context import muted
 from pipeloom.pipeline.cut import Call, Cut, Name, Tap, cannot_cut
-from pipeloom.pipeline.journal import Journal, leaves_of, map_tensors, tensors_in
-from pipeloom.pipeline.store import Held
+from pipeloom.pipeline.draws import keeping_host, seed_host
+from pipeloom.pipeline.journal import Journal, is_small, leaves_of, map_tensors, tensors_in
+from pipeloom.pipeline.store import ByIdentity, Held
 from pipeloom.pipeline.watch import (
-    ByIdentity,
     Function,
     Watch,
     describes,
@@ -66,9 +66,12 @@ class Passage(Watch):
         layers: range,
         held: Collection[Held] | None,
         on_layer: Callable[[int], object],
+        on_call: Callable[[Any], object] | None = None,
     ) -> None:
+        """`on_call` is shown the arguments of each unit that runs."""
         super().__init__(cut)
         self._layers, self._held, self._on_layer = layers, held, on_layer
+        self._on_call = on_call
         self._is_last = layers.stop == len(cut.layers)
         self._wanted = set() if self._is_last else cut.layers[layers.stop].skips
         self._layer = -1
@@ -84,28 +87,51 @@ class Passage(Watch):
         self._received: dict[int, torch.Tensor] = {}
         self._kept: dict[int, torch.Tensor] = {}
         self._muting = contextlib.ExitStack()
+        self._undoing = contextlib.ExitStack()
 
     def through(self, received: Sequence[Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Returns the model's result on the last stage, and otherwise the next one's `received`."""
         if self.cut.edits_inputs:
             args, kwargs = map_tensors(torch.clone, (args, kwargs))
-        with self._muting:
+        with self._muting, self._undoing:
             if self._layers.start > 0:
                 *tensors, note = received
                 self._journal = Journal(self.cut.classes, self.cut.store.device, note)
                 self._received = dict(zip(self._journal.carried, tensors, strict=True))
+                self._kept = self._journal.small()
+                self._received |= self._kept
                 self._muting.enter_context(muted())
             else:
                 self._begin(0)
+            self._prepare_glue()
             try:
                 result = self.run(args, kwargs)
             except _Stop:
-                self._journal.carried, self._journal.digest = list(self._kept), self._digest
-                return *self._kept.values(), Note(self._journal.text())
+                return self._hand_on()
         if not (self._is_last and self._is_live):
             missed = self._layers.stop if self._is_live else self._layers.start
             raise cannot_cut(f"this forward never came to {self.cut.layers[missed].name}")
         return map_tensors(self._real, result)
+
+    def _hand_on(self) -> tuple[Any, ...]:
+        sent = {number: each for number, each in self._kept.items() if not is_small(each)}
+        self._journal.set_small({n: each for n, each in self._kept.items() if n not in sent})
+        self._journal.carried, self._journal.digest = list(sent), self._digest
+        return *sent.values(), Note(self._journal.text())
+
+    def _prepare_glue(self) -> None:
+        self.cut.store.notice(self.cut.glue_buffers)
+        for held in self.cut.glue_buffers:
+            self._undoing.callback(self._undo_replay, held, held.tensor)
+        if self.cut.draws_on_host:
+            self._undoing.enter_context(keeping_host())
+            if self._is_live:
+                self._journal.seed = int(torch.randint(2**31, (), device="cpu"))
+            seed_host(self._journal.seed)
+
+    def _undo_replay(self, held: Held, before: torch.Tensor) -> None:
+        if any(held.tensor is each for each in self._replayed):
+            held.put(before)
 
     @property
     def _is_live(self) -> bool:
@@ -161,7 +187,7 @@ class Passage(Watch):
                 number, self._count = self._count, self._count + 1
                 self._numbers.put(tensor, number)
                 entry = self._journal.kind_of(tensor) if at is None else ["e", at]
-            if name in self._wanted:
+            if name in self._wanted or is_small(tensor):
                 self._kept[number] = tensor
             return entry
 
@@ -210,6 +236,13 @@ class Passage(Watch):
         return self.source(what)
 
     def on_unit(self, module: nn.Module, forward: Function, args: Any, kwargs: Any) -> Any:
+        result = self._pass_unit(module, forward, args, kwargs)
+        # Every stage's glue draws the same, whatever the units have drawn.
+        if self.cut.draws_on_host:
+            seed_host(zlib.crc32(f"{self._journal.seed} {self.call}".encode()))
+        return result
+
+    def _pass_unit(self, module: nn.Module, forward: Function, args: Any, kwargs: Any) -> Any:
         layer = self.cut.layer_of.get(self.call, -1)
         if not self._is_live and layer >= self._layers.start:
             if (self._cursor, self._digest) != (len(self._journal.entries), self._journal.digest):
@@ -237,7 +270,11 @@ class Passage(Watch):
         args, kwargs = map_tensors(self._real, (args, kwargs))
         given = list(leaves_of((args, kwargs)))
         versions = [(each, version_of(each)) for each in tensors_in(given)]
+        if self._on_call is not None:
+            self._on_call(given)
         result, passed = run_with_taps(taps, forward, args, kwargs)
+        if not self._is_last:
+            self._check_attributes(module, taps)
         edited = [each for each, version in versions if version_of(each) != version]
         self._write(source, result, given, edited)
         if taps:
@@ -246,9 +283,23 @@ class Passage(Watch):
             self._write(self.source(taps[place].label), value, given, edited)
         return result
 
+    def _check_attributes(self, module: nn.Module, taps: Sequence[Tap]) -> None:
+        for each in module.modules():
+            for key, value in vars(each).items():
+                has_graph = isinstance(value, torch.Tensor) and value.grad_fn is not None
+                if has_graph and not any(t.module is each and t.attribute == key for t in taps):
+                    raise cannot_cut(
+                        f"{self.call[0]} keeps a tensor in the attribute {key!r}, which later "
+                        "stages cannot see, since it did not when it was tried without gradients"
+                    )
+
     def _replay(self, tap: Tap, value: Any, args: Any) -> None:
         if tap.attribute is not None:
-            vars(tap.module)[tap.attribute] = value
+            attributes = vars(tap.module)
+            self._undoing.callback(
+                attributes.update, {tap.attribute: attributes.get(tap.attribute)}
+            )
+            attributes[tap.attribute] = value
         for number in tap.hooks:
             if (hook := tap.module._forward_hooks.get(number)) is not None:
                 keywords: Any = [{}] if number in tap.module._forward_hooks_with_kwargs else []

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pipeloom.executor._native import extension
-from pipeloom.executor.context import report
+from pipeloom.executor.context import report, stage_context
 from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.passage import Passage
 
@@ -63,7 +63,10 @@ class Piece(nn.Module):
     def forward(self, /, *received: Any, **kwargs: Any) -> Any:
         args = kwargs.pop(ARGUMENTS, ())
         passage = Passage(self.cut, self.layers, self.held, extension.begin_layer)
+        buffers = {held: held.tensor for held in self.cut.glue_buffers}
         output = passage.through(received, args, kwargs)
+        for held, tensor in buffers.items() if buffers and stage_context().recomputing else ():
+            held.put(tensor)
         if self.layers.stop < len(self.cut.layers):
             return output
         if isinstance(output, Mapping) and "past_key_values" in output:

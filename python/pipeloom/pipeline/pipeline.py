@@ -21,7 +21,8 @@ from pipeloom.executor.options import check_names, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.company import Company
-from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_generators
+from pipeloom.pipeline.cutting import cut_model, in_mode
+from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.piece import Piece, take_own_loss
 from pipeloom.pipeline.store import Store
 from pipeloom.registry import ScheduleLike
@@ -92,17 +93,17 @@ class Pipeline:
                     company, microbatches, memory, seconds, schedule, split, choice
                 )
             )
-            batch = batches.as_batch(example, self.device, loss_fn is None)
+            self.model = sources.open_model(model, dtype)
+            batch = batches.as_batch(example, self.model, self.device, loss_fn is None)
             fields["other_bytes"] = batches.bytes_of(batch)
             self._switches = batches.switches_of(batch)
             parts.extend(batch.split(extension.microbatches_of(fields)))
-            self.model = sources.open_model(model, dtype)
             if training is not None:
                 self.model.train(training)
             fetch = sources.source_of(self.model, weights, self._seed, say)
             say(f"Cutting {type(self.model).__name__}.")
-            cases = [batches.inputs_of(parts[0]), batches.inputs_of(parts[-1])]
-            self._cut = cut_model(self.model, Store(self.model, self.device, fetch), cases)
+            store = Store(self.model, self.device, fetch)
+            self._cut = cut_model(self.model, store, [parts[0], parts[-1]], loss_fn)
 
         with keeping_generators(self.device), self._casting():
             company.together(prepare)
@@ -139,7 +140,12 @@ class Pipeline:
         }
         self._labels = cut.labels if own_loss else None
         # No microbatch can give the whole batch's balance loss, which is weighed like the labels.
-        if self._labels and cut.taps and not options.get("reduction") and not options.get("count"):
+        if (
+            self._labels
+            and cut.uses_taps
+            and not options.get("reduction")
+            and not options.get("count")
+        ):
             options["count"] = functools.partial(batches.count_labels, self._labels)
         options.update(
             {
@@ -286,7 +292,7 @@ class Pipeline:
     def _run(self, call: Callable[..., StepResult], given: BatchLike, options: Any) -> StepResult:
         own_loss = self._loss_fn is None
         with self.executor._failing_peers():
-            batch = batches.as_batch(given, self.device, own_loss)
+            batch = batches.as_batch(given, self.model, self.device, own_loss)
             if more := batches.switches_of(batch).keys() - self._switches.keys():
                 raise ValueError(f"the batch sets {', '.join(more)}, so the example must too")
         for piece in self._pieces.values():

@@ -54,7 +54,7 @@ def shard(cut: Cut, pieces: Sequence[Piece], mesh: "DeviceMesh") -> None:
                 "replicated",
                 DistributedDataParallel(nn.ParameterList(whole), process_group=mesh.get_group()),
             )
-    cut.store.notice()
+    cut.store.notice(cut.store.all)
 
 
 def over_replicas(result: StepResult, group: dist.ProcessGroup | None) -> StepResult:

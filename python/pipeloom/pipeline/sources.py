@@ -41,13 +41,21 @@ def source_of(
     model: nn.Module, weights: Weights, seed: int, say: Callable[[str], object]
 ) -> Callable[[Held], torch.Tensor]:
     """What gives values to the tensors that are on the meta device."""
-    hollow = [held for held in list_held(model) if held.tensor.is_meta]
-    stored = [held for held in hollow if not held.is_derived]
-    if weights and not stored:
+    everything = list_held(model)
+    is_hollow = 2 * sum(held.tensor.is_meta for held in everything) > len(everything)
+    lacks = any(held.tensor.is_meta and not held.is_derived for held in everything)
+    if weights and not lacks:
         raise ValueError("weights are only for a model on the meta device")
-    if weights is None and stored and (found := hub.pretrained_within(model)):
-        weights = found[1].name_or_path
+    pretrained = hub.pretrained_within(model)
+    if weights is None and lacks and pretrained:
+        weights = pretrained[1].name_or_path
     folder = hub.Folder(os.fsdecode(weights), model) if weights else None
+    # A constructor such as torch.FloatTensor ignores the meta device.
+    for held in everything if is_hollow else ():
+        if folder.stored_name(held) if folder else pretrained and not held.is_buffer:
+            held.put(held.like(torch.empty_like(held.tensor, device="meta")))
+    hollow = [held for held in everything if held.tensor.is_meta]
+    stored = [held for held in hollow if not held.is_derived]
     names = {held.name: name for held in stored if folder and (name := folder.stored_name(held))}
     if folder is not None and not names:
         raise ValueError(f"{weights} has none of this model's weights, such as {stored[0].name}")

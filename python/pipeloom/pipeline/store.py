@@ -3,11 +3,28 @@
 import contextlib
 import dataclasses
 import re
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
+
+_Value = TypeVar("_Value")
+
+
+class ByIdentity(Generic[_Value]):
+    """A map from tensors that keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[torch.Tensor], _Value]] = {}
+
+    def get(self, tensor: torch.Tensor) -> _Value | None:
+        entry = self._entries.get(id(tensor))
+        return entry[1] if entry is not None and entry[0]() is tensor else None
+
+    def put(self, tensor: torch.Tensor, value: _Value) -> None:
+        self._entries[id(tensor)] = weakref.ref(tensor), value
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,7 +83,10 @@ class Store:
         self.device = device
         self.all = list_held(model)
         self._fetch = fetch
-        self._known = {id(held.tensor): held for held in self.all}
+        self._known: ByIdentity[Held] = ByIdentity()
+        self.notice(self.all)
+        # The buffers that have changed while they were lent.
+        self.changing: set[Held] = set()
         self._of_module: dict[nn.Module, list[Held]] = {}
         for held in self.all:
             for module, _ in held.places:
@@ -83,7 +103,7 @@ class Store:
         self._borrowed: dict[Held, torch.Tensor] = {}
 
     def find(self, tensor: torch.Tensor) -> Held | None:
-        held = self._known.get(id(tensor))
+        held = self._known.get(tensor)
         return None if held is None or held.is_derived else held
 
     def within(self, module: nn.Module) -> list[Held]:
@@ -113,6 +133,12 @@ class Store:
                 if held.is_buffer or tensor.device != self.device:
                     self._put(held, self.trial_value(held))
             yield
+            for held, tensor in before.items():
+                if held.is_buffer:
+                    after = held.tensor
+                    self._put(held, tensor)
+                    if not torch.equal(after, self.trial_value(held)):
+                        self.changing.add(held)
         finally:
             for held, tensor in before.items():
                 self._put(held, tensor)
@@ -133,11 +159,11 @@ class Store:
         for held in others:
             self._put(held, held.like(torch.empty_like(held.tensor, device="meta")))
 
-    def notice(self) -> None:
-        """After a wrapper has replaced some of the tensors."""
-        self._known = {id(held.tensor): held for held in self.all}
+    def notice(self, replaced: Iterable[Held]) -> None:
+        """After a wrapper or the model itself has replaced their tensors."""
+        for held in replaced:
+            self._known.put(held.tensor, held)
 
     def _put(self, held: Held, tensor: torch.Tensor) -> None:
-        self._known.pop(id(held.tensor), None)
-        self._known[id(tensor)] = held
+        self._known.put(tensor, held)
         held.put(tensor)

@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +13,6 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 
 from pipeloom.pipeline.cut import Call, Cut
 
-_Value = TypeVar("_Value")
 Function = Callable[..., Any]
 
 _DESCRIBING = {"size", "dim", "ndimension", "numel", "nelement", "__len__", "is_floating_point"}
@@ -24,20 +22,6 @@ _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow", 
 _IN_PLACE |= {"__setitem__", "__idiv__", "__ifloordiv__", "__imod__"}
 
 _running = threading.local()
-
-
-class ByIdentity(Generic[_Value]):
-    """A map from tensors that keeps none of them alive."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[torch.Tensor], _Value]] = {}
-
-    def get(self, tensor: torch.Tensor) -> _Value | None:
-        entry = self._entries.get(id(tensor))
-        return entry[1] if entry is not None and entry[0]() is tensor else None
-
-    def put(self, tensor: torch.Tensor, value: _Value) -> None:
-        self._entries[id(tensor)] = weakref.ref(tensor), value
 
 
 def name_of(function: Any) -> str:
