@@ -137,7 +137,9 @@ def work(args: argparse.Namespace) -> None:
     made: list[pipeloom.Pipeline] = []
     start_up = timed(lambda: made.append(pipeloom.Pipeline(NAME, batch, microbatches=MICROBATCHES)))
     (pipeline,) = made
-    model = import_module("transformers").AutoModelForCausalLM.from_pretrained(NAME)
+    # Ours is in evaluation mode, and DeepSpeed would turn dropout on.
+    rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+    model = import_module("transformers").AutoModelForCausalLM.from_pretrained(NAME, **rates)
     steps: dict[tuple[str, str], tuple[Any, Callable[[], object]]] = {
         ("pipeloom", "searched"): (pipeline.model, functools.partial(pipeline.step, batch))
     }

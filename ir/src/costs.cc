@@ -116,6 +116,10 @@ std::vector<double> OptimizerSteps(const Costs& costs,
                                    const std::vector<int>& placement,
                                    int num_ranks) {
   std::vector<double> steps(num_ranks);
+  for (int stage = 0; stage < placement.size(); ++stage) {
+    if (costs.tied_copy[stage] > 0 && placement[stage] != placement[0])
+      steps[placement[stage]] = steps[placement[0]] = costs.tied_exchange;
+  }
   for (int stage = 0; stage < placement.size(); ++stage)
     steps[placement[stage]] += costs.optimizer_step[stage];
   return steps;

@@ -15,6 +15,7 @@ namespace {
 
 // Smaller messages would show little but the latency.
 constexpr double kLeastTimedBytes = 1 << 20;
+constexpr double kMostTimedBytes = 40 << 20;
 
 template <typename Change>
 void Revise(LayerCosts& layers, PerStage Costs::* field, Change change) {
@@ -94,13 +95,21 @@ void ChargeEveryRank(double bytes, LayerCosts& layers) {
   }
 }
 
-absl::Status MeasureLinks(Company& company, Costs& costs) {
+absl::Status MeasureLinks(const TiedBytes& tied, Company& company,
+                          Costs& costs) {
   const double bytes =
       std::max(kLeastTimedBytes, std::ranges::max(costs.boundary.values()));
   PIPELOOM_ASSIGN_OR_RETURN(costs.comm, company.TimeMessage(1));
   PIPELOOM_ASSIGN_OR_RETURN(const double large,
                             company.TimeMessage(static_cast<int64_t>(bytes)));
   if (large > costs.comm) costs.bandwidth = bytes / (large - costs.comm);
+  double shared = 0;
+  for (const auto& entry : tied[0]) shared += entry.second;
+  if (shared == 0) return absl::OkStatus();
+  const double timed = std::min(shared, kMostTimedBytes);
+  PIPELOOM_ASSIGN_OR_RETURN(const double one_way,
+                            company.TimeMessage(static_cast<int64_t>(timed)));
+  costs.tied_exchange = 2 * one_way * shared / timed;
   return absl::OkStatus();
 }
 
@@ -139,7 +148,7 @@ absl::StatusOr<LayerCosts> MeasureModel(const LayerChain& model,
     ChargeReplicas(model, company.num_replicas(), options.device.is_cpu(),
                    layers);
   ChargeEveryRank(model.other_bytes, layers);
-  PIPELOOM_RETURN_IF_ERROR(MeasureLinks(company, layers.costs));
+  PIPELOOM_RETURN_IF_ERROR(MeasureLinks(tied, company, layers.costs));
   return layers;
 }
 

@@ -34,6 +34,7 @@ class Costs:
     gradients: PerStage | None = None
     optimizer_state: PerStage | None = None
     tied_copy: PerStage | None = None
+    tied_exchange: float | None = None
     optimizer_step: PerStage | None = None
     transient_optimizer: PerStage | None = None
     transient_optimizer_summed: PerStage | None = None

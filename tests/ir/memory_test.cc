@@ -81,6 +81,15 @@ TEST(MemoryTest, ATiedCopyTakesNoRoomOnTheFirstStagesRank) {
   EXPECT_EQ(TimelineOf("interleaved:p=2,m=2", costs).parts[1].weights, 200);
 }
 
+TEST(MemoryTest, ATiedCopyOnAnotherRankTakesTime) {
+  const Costs costs = {
+      .weights = 100, .tied_copy = {0, 0, 0, 40}, .tied_exchange = 7};
+  EXPECT_EQ(OptimizerSteps(costs, {0, 1, 1, 0}, 2),
+            std::vector<double>({0, 0}));
+  EXPECT_EQ(OptimizerSteps(costs, {0, 1, 1, 2}, 3),
+            std::vector<double>({7, 0, 7}));
+}
+
 TEST(MemoryTest, TheOptimiserCanBeThePeak) {
   const Costs costs = {.weights = 10,
                        .transient_optimizer = {3, 4},

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import random
 
 import pipeloom
@@ -24,6 +25,9 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+# Imported here, it costs no rank its seconds.
+importlib.import_module("torch._dynamo")
 
 QUICK = {"microbatches": 4, "seconds": 0.05, "progress": None, "timeout": 60}
 

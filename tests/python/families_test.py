@@ -115,3 +115,13 @@ def test_a_models_own_checkpointing_and_outputs(reentrant):
                 assert_close(states, wanted.hidden_states[place])
         with pytest.raises(Exception, match="sets output_attentions, so the example must too"):
             pipeline.step(batch | {"output_attentions": True})
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v", "1f1b:p=1,m=3"])
+def test_a_large_embedding_gets_a_dense_gradient(schedule):
+    @on_ranks(1 if "p=1" in schedule else 2)
+    def _(rank):
+        model = make("CausalLM", "gpt2", **TEXT | {"vocab_size": 1 << 16})
+        pipeline = check_family(model, tokens, schedule=schedule)
+        assert not model.transformer.wte.sparse
+        assert (pipeline.layers.tied_exchange or 0) > 0 or "p=1" in schedule

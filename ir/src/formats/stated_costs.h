@@ -19,6 +19,7 @@ inline constexpr std::pair<const char*, double Costs::*> kCostNumbers[] = {
     {"comm_between_nodes", &Costs::comm_between_nodes},
     {"bandwidth_between_nodes", &Costs::bandwidth_between_nodes},
     {"message_overhead", &Costs::message_overhead},
+    {"tied_exchange", &Costs::tied_exchange},
     {"overlap", &Costs::overlap}};
 
 // Some keys of a costs file, with their values.

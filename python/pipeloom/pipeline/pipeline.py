@@ -125,7 +125,9 @@ class Pipeline:
         self._held = [each for each in cut.store.all if each in held]
         self._others = [each for each in cut.store.all if not (each in held or each.is_derived)]
         company.together(functools.partial(cut.store.take, held))
-        self._pieces = {index: Piece(cut, own, own_loss) for index, own in mine.items()}
+        self._pieces = {
+            index: Piece(cut, own, own_loss, self._sharded) for index, own in mine.items()
+        }
         if self._sharded:
             assert company.replica_mesh is not None
             sharding.shard(cut, list(self._pieces.values()), company.replica_mesh)

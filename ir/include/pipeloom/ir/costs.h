@@ -69,6 +69,9 @@ struct Costs {
   // As much of those three as is a copy of the first stage's, and so takes no
   // room on that stage's rank.
   PerStage tied_copy = 0.0;
+  // If such a copy is on another rank, both spend this long on summing its
+  // gradients, before their optimisers run.
+  double tied_exchange = 0.0;
 
   // The optimiser runs after the last action. What it takes meanwhile is the
   // largest of the first, for one weight at a time, and the sum of the second.
@@ -175,7 +178,7 @@ inline constexpr CostField kCostFields[] = {
 Costs WithMessageOverhead(Costs costs, const std::vector<int>& placement,
                           const StageGraph& graph);
 
-// The time of each rank's optimiser step.
+// The time of each rank's optimiser step, and of its `tied_exchange`.
 std::vector<double> OptimizerSteps(const Costs& costs,
                                    const std::vector<int>& placement,
                                    int num_ranks);
