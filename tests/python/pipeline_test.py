@@ -95,16 +95,21 @@ def test_bad_options_fail_on_every_rank_and_leave_the_group_open():
         dist.barrier()
 
 
-@pytest.mark.parametrize("schedule", [None, "zb-v"])
-def test_the_least_memory_that_is_named_does_and_is_kept_to(schedule, tmp_path):
+@pytest.mark.parametrize(
+    ("schedule", "shard"), [(None, None), ("zb-v", None), (None, False), (None, True)]
+)
+def test_the_least_memory_that_is_named_does_and_is_kept_to(schedule, shard):
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 6, "head_dim": 32}
 
-    @on_ranks(2)
+    @on_ranks(2 if shard is None else 4)
     def _(rank):
         torch.set_default_dtype(torch.float32)
         with torch.device("meta"):
             model = make("CausalLM", "llama", **DECODER | sizes, tie_word_embeddings=True)
         batch, options = tokens(96), QUICK | {"schedule": schedule, "seconds": 0.3}
+        if shard is not None:
+            mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))
+            options |= {"mesh": mesh, "shard": shard}
         with pytest.raises(ExecutorError, match="least that would do") as refusal:
             Pipeline(model, batch, memory="1MB", **options)
         assert refusal.value.code == "RESOURCE_EXHAUSTED"
@@ -119,7 +124,10 @@ def test_the_least_memory_that_is_named_does_and_is_kept_to(schedule, tmp_path):
                     pipeline.step(batch, max_grad_norm=1)
                     optimizer.step()
                     optimizer.zero_grad(set_to_none=False)
-            print(f"{schedule} {share} rank {rank}: {meter.peak / least / share:.3f}", flush=True)
+            print(
+                f"{schedule} {shard} {share} rank {rank}: {meter.peak / least / share:.3f}",
+                flush=True,
+            )
             assert meter.peak <= least * share
             assert share > 1 or any(each.recompute for each in pipeline.split)
 

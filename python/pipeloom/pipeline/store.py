@@ -125,9 +125,10 @@ class Store:
     @contextlib.contextmanager
     def lending(self, wanted: Iterable[Held]) -> Iterator[None]:
         before = {held: held.tensor for held in wanted}
-        if before:
-            lenders = {self._lender.get(held) for held in before}
-            self._borrowed = {k: v for k, v in self._borrowed.items() if k in lenders}
+        if lenders := {self._lender.get(held) for held in before if not held.is_derived}:
+            self._borrowed = {
+                k: v for k, v in self._borrowed.items() if k in lenders or k.is_derived
+            }
         try:
             for held, tensor in before.items():
                 if held.is_buffer or tensor.device != self.device:
