@@ -91,7 +91,7 @@ absl::StatusOr<Exit> SimulateAll(const SimulateFlags& flags) {
   absl::Status misfit;
   for (auto& [source, kept] : entries) {
     const absl::StatusOr<Schedule> schedule =
-        kept ? *std::move(kept) : LoadSchedule(source);
+        kept ? std::move(*kept) : LoadSchedule(source);
     if (!schedule.ok()) {
       ReportError(schedule.status());
       status = Exit::kBadInput;

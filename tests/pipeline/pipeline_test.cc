@@ -109,7 +109,7 @@ TEST(PipelineTest, LayersThatAreMadeOnDemandDrawWhatTheyWouldInTurn) {
   const Losses wanted = Unpipelined(3);
   at::manual_seed(0);
   const torch::nn::Embedding embedding(kWords, kWidth);
-  const at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const at::Generator& generator = at::detail::getDefaultCPUGenerator();
   const at::Tensor state = generator.get_state();
   const auto make = [&](int layer) {
     if (layer == 0) return torch::nn::AnyModule(embedding);

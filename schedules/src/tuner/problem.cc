@@ -119,9 +119,9 @@ std::vector<double> SerialPeaks(const Problem& problem, bool whole) {
 }
 
 std::vector<double> Peaks(const Problem& problem, const Order& order) {
-  std::vector<double> peaks;
+  std::vector<double> peaks(problem.num_ranks());
   for (int rank = 0; rank < problem.num_ranks(); ++rank)
-    peaks.push_back(PeakAndRest(problem, rank, order[rank]).first);
+    peaks[rank] = PeakAndRest(problem, rank, order[rank]).first;
   return peaks;
 }
 

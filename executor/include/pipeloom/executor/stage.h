@@ -153,8 +153,9 @@ class StageFunction {
         }) {}
 
   template <internal::ModulePointer Module>
-  StageFunction(Module module)  // NOLINT(google-explicit-constructor)
-      : call_([module](const Tensors& in, const StageContext& context) mutable {
+  StageFunction(const Module& module)  // NOLINT(google-explicit-constructor)
+      : call_([module = Module(module)](const Tensors& in,
+                                        const StageContext& context) mutable {
           using internal::AsTensors;
           if constexpr (requires { module->forward(in[0]); }) {
             return AsTensors(module->forward(internal::Only(in, "input")));
