@@ -262,7 +262,8 @@ TEST_P(TrainerCases, ALossThatLaterDividesByOtherThingsIsRefused) {
   };
   for (Op& op : scenario.ops)
     op.batch = {Padded("a", {6, 6, 5, 3, 2, 2, 1, 1})};
-  EXPECT_THAT(Run(scenario).statuses, Contains(FailsWith("out of proportion")));
+  EXPECT_THAT(Run(scenario).statuses,
+              Contains(FailsWith("the proportion is another")));
 }
 
 TEST_P(TrainerCases, ABatchWithNoTokensAddsNothing) {
