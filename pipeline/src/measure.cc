@@ -16,6 +16,8 @@ namespace {
 // Smaller messages would show little but the latency.
 constexpr double kLeastTimedBytes = 1 << 20;
 constexpr double kMostTimedBytes = 40 << 20;
+// The executor copies gradients of fewer elements into one bucket.
+constexpr int64_t kBucketedElements = 1 << 18;
 
 template <typename Change>
 void Revise(LayerCosts& layers, PerStage Costs::* field, Change change) {
@@ -123,6 +125,7 @@ absl::StatusOr<LayerCosts> MeasureModel(const LayerChain& model,
   options.shares_tied = true;
   const int count = static_cast<int>(model.names.size());
   TiedBytes tied(count);
+  std::vector<double> bucketed(count);
   int latest = 0;
   const absl::StatusOr<LayerCosts> own = ProfileLayers(
       count,
@@ -131,6 +134,10 @@ absl::StatusOr<LayerCosts> MeasureModel(const LayerChain& model,
         for (const auto& [name, weight] : layer.tied) {
           if (weight.requires_grad())
             tied[index][name] = static_cast<double>(weight.nbytes());
+        }
+        for (const at::Tensor& weight : layer.parameters) {
+          if (weight.requires_grad() && weight.numel() < kBucketedElements)
+            bucketed[index] += static_cast<double>(weight.nbytes());
         }
         return layer;
       },
@@ -144,9 +151,13 @@ absl::StatusOr<LayerCosts> MeasureModel(const LayerChain& model,
                          std::string(own.status().message()))));
   PIPELOOM_ASSIGN_OR_RETURN(LayerCosts layers, Pool(profiles));
   ChargeTies(tied, company.num_ranks(), layers);
-  if (company.num_replicas() > 1)
+  if (company.num_replicas() > 1) {
     ChargeReplicas(model, company.num_replicas(), options.device.is_cpu(),
                    layers);
+    Revise(layers, &Costs::gradients, [&](int index, double value) {
+      return value + (model.sharded.empty() ? bucketed[index] : 0);
+    });
+  }
   ChargeEveryRank(model.other_bytes, layers);
   PIPELOOM_RETURN_IF_ERROR(MeasureLinks(tied, company, layers.costs));
   return layers;

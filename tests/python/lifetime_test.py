@@ -52,7 +52,7 @@ def test_saving_onto_the_source_keeps_its_comments(tmp_path):
         (lambda: pipeloom.tune(2, 4, seed=-1), "seed of tune.. is out of range"),
         (lambda: pipeloom.tune(2, 4, costs=[1]), "take a Costs, a dict or a path"),
         (lambda: pipeloom.generate("1f1b", 2.0, 4), "ranks of generate"),
-        (lambda: pipeloom.validate("1f1b:p=2,m=2", max_memory="8"), "max_memory of validate"),
+        (lambda: pipeloom.validate("1f1b:p=2,m=2", max_memory=[2]), "max_memory of validate"),
         (lambda: pipeloom.load("1f1b:p=2,m=2").draw(width=None), "width of draw"),
     ],
 )
