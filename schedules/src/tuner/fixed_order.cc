@@ -17,6 +17,7 @@ namespace {
 // from there by the simulator's figures.
 class SplitClimb {
  public:
+  // With a `limit` of zero it heeds memory alone.
   SplitClimb(const Schedule& schedule, const LayerCosts& layers, double limit)
       : schedule_(schedule), layers_(layers), limit_(limit) {}
 
@@ -27,7 +28,7 @@ class SplitClimb {
     PIPELOOM_ASSIGN_OR_RETURN(const Timeline timeline,
                               Simulate(schedule_, costs));
     const std::pair score(std::max(timeline.most_memory(), limit_),
-                          timeline.step);
+                          limit_ > 0 ? timeline.step : 0);
     if (score_ && score >= *score_) return false;
     score_ = score;
     best_ = split;
@@ -53,6 +54,17 @@ class SplitClimb {
     return improved;
   }
 
+  template <typename ShouldStop>
+  absl::Status Climb(ShouldStop should_stop) {
+    const int stages = schedule_.num_stages();
+    for (int stage = 0, idle = 0; idle < stages && !should_stop(); ++stage) {
+      PIPELOOM_ASSIGN_OR_RETURN(const bool improved, Vary(stage % stages));
+      idle = improved ? 0 : idle + 1;
+    }
+    return absl::OkStatus();
+  }
+
+  bool fits() const { return score_ && score_->first <= limit_; }
   const LayerSplit& best() const { return best_; }
 
  private:
@@ -91,12 +103,13 @@ absl::StatusOr<LayerSplit> TuneSplit(const Schedule& schedule,
     if (!split.stages.empty())
       PIPELOOM_RETURN_IF_ERROR(climb.Try(split).status());
   }
-  const int stages = schedule.num_stages();
-  for (int stage = 0, idle = 0; idle < stages && !is_past(1); ++stage) {
-    PIPELOOM_ASSIGN_OR_RETURN(const bool improved, climb.Vary(stage % stages));
-    idle = improved ? 0 : idle + 1;
-  }
-  return climb.best();
+  PIPELOOM_RETURN_IF_ERROR(climb.Climb([&] { return is_past(1); }));
+  if (climb.fits()) return climb.best();
+  // This depends on no time, so the least memory that it shows does fit.
+  tuner::SplitClimb smallest(schedule, layers, 0);
+  PIPELOOM_RETURN_IF_ERROR(smallest.Try(usual).status());
+  PIPELOOM_RETURN_IF_ERROR(smallest.Climb([] { return false; }));
+  return smallest.best();
 }
 
 }  // namespace pipeloom
