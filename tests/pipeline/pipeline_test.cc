@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <filesystem>
@@ -12,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "examples/whole_model.h"
 #include "pipeloom/schedules/generate.h"
 #include "tests/support/status.h"
@@ -44,7 +46,7 @@ void OnRanks(int count, double dropout, Body body) {
 }
 
 std::string NewFolder(const std::string& name) {
-  const std::string folder =
+  std::string folder =
       absl::StrCat(testing::TempDir(), "pipeloom-", getpid(), "-", name);
   std::filesystem::remove_all(folder);
   return folder;
