@@ -96,6 +96,8 @@ Command AddEstimate(CLI::App& parent) {
       "Of the pipeline; the default is as many as fit");
   add("--overlap", options.overlap, "X",
       "The share of a pair's shorter half that is hidden; the default is 0");
+  add("--output-pieces", options.output_pieces, "N",
+      "Cut the output layer by vocabulary into this many layers");
   app.add_flag("--print-device", flags->print_device,
                "Write the device's file instead, to copy and edit")
       ->excludes("CONFIG");

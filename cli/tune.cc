@@ -2,12 +2,14 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -38,6 +40,7 @@ struct TuneFlags {
   std::string start;
   std::string report;
   std::string max_memory;
+  std::string max_host_memory;
   CostsFlag costs;
   Output output;
 
@@ -101,7 +104,9 @@ absl::StatusOr<Schedule> LoadStart(const TuneFlags& flags,
         flag, start.name, start.num_ranks(), start.num_stages(),
         start.num_microbatches));
   }
-  if (!IsAllCompute(WithoutMessages(start))) {
+  if (std::ranges::any_of(start.rows, [](const std::vector<Action>& row) {
+        return std::ranges::any_of(row, IsSharding, &Action::kind);
+      })) {
     const std::string loss =
         "the result will lack the sharding actions of " + start.name;
     if (TunesInPlace(flags))
@@ -152,6 +157,26 @@ absl::Status WriteResult(const TuneFlags& flags, OutputFormat format,
   return absl::OkStatus();
 }
 
+absl::Status ReadLimits(const TuneFlags& flags, const Costs& costs,
+                        TuneOptions& options) {
+  for (const auto& [flag, text, value] :
+       {std::tuple("--max-memory", &flags.max_memory, &options.max_memory),
+        {"--max-host-memory", &flags.max_host_memory,
+         &options.max_host_memory}}) {
+    if (!flags.Has(flag)) continue;
+    const absl::StatusOr<MemoryLimit> limit = ParseMemoryLimit(*text);
+    if (!limit.ok()) return WithPlace(flag, limit.status());
+    PIPELOOM_RETURN_IF_ERROR(CheckUnits(*limit, costs));
+    *value = limit->value;
+  }
+  if (!options.offload) return absl::OkStatus();
+  if (!flags.Has("--max-memory") && !flags.Has("--start"))
+    Warn("without --max-memory all is kept, and nothing is offloaded");
+  if (costs.offload.is_zero())
+    Warn("the costs lack \"offload\", so copies are taken to need no time");
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Exit> RunTune(const TuneFlags& flags) {
   PIPELOOM_ASSIGN_OR_RETURN(const std::string name, flags.output.Format());
   PIPELOOM_ASSIGN_OR_RETURN(const OutputFormat format, ParseOutputFormat(name));
@@ -192,14 +217,8 @@ absl::StatusOr<Exit> RunTune(const TuneFlags& flags) {
   TuneOptions options = flags.options;
   options.objective =
       flags.objective == "span" ? Objective::kSpan : Objective::kStep;
-  if (flags.Has("--max-memory")) {
-    const absl::StatusOr<MemoryLimit> limit =
-        ParseMemoryLimit(flags.max_memory);
-    if (!limit.ok()) return WithPlace("--max-memory", limit.status());
-    PIPELOOM_RETURN_IF_ERROR(
-        CheckUnits(*limit, flags.Has("--layers") ? layers.costs : costs));
-    options.max_memory = limit->value;
-  }
+  PIPELOOM_RETURN_IF_ERROR(
+      ReadLimits(flags, flags.Has("--layers") ? layers.costs : costs, options));
   options.interrupt = &interrupted;
   options.on_progress = [&](const TuneProgress& progress) {
     line.Show(progress, flags.objective);
@@ -254,6 +273,11 @@ Command AddTune(CLI::App& parent) {
   TuneOptions& options = flags->options;
   add("--max-memory", flags->max_memory, "X",
       "The most that a rank may hold, such as 80GB, or in the costs' own unit");
+  app.add_flag("--offload", options.offload,
+               "Also consider moving activations to the host, to fit");
+  add("--max-host-memory", flags->max_host_memory, "X",
+      "The most that a rank may offload at once")
+      ->needs("--offload");
   app.add_option("--objective", flags->objective, "The default is step")
       ->check(CLI::IsMember({"step", "span"}));
   add("--seconds", options.seconds, "S",

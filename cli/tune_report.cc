@@ -108,7 +108,7 @@ std::string TuneReportAsText(const TuneResult& result) {
   absl::StrAppend(&text, Table(rows, "lrrrl"));
   if (const size_t rest = result.named.size() - shown.size(); rest > 0)
     absl::StrAppend(&text, "and ", rest, " more, which --report lists\n");
-  text += '\n';
+  text += '\n' + DescribeHostMemory(result.figures);
   const auto rival =
       std::ranges::find_if(result.named, &TuneResult::Named::fits);
   if (rival != result.named.end() && result.value > 0) {
@@ -138,17 +138,21 @@ std::string TuneReportAsJson(const TuneResult& result) {
                      {"recompute", one.recomputes}});
   }
   const Schedule& schedule = result.schedule;
-  return DumpJson({{"objective", NameOf(result.objective)},
-                   {"value", result.value},
-                   {"lower_bound", result.lower_bound},
-                   {"peak_memory", result.peak_memory},
-                   {"stages_per_rank",
-                    schedule.num_stages() / std::max(1, schedule.num_ranks())},
-                   {"stop", TextOf(result.stop).key},
-                   {"iterations", result.iterations},
-                   {"layout", result.layout ? nlohmann::json(*result.layout)
-                                            : nlohmann::json()},
-                   {"named", named}});
+  return DumpJson(
+      {{"objective", NameOf(result.objective)},
+       {"value", result.value},
+       {"lower_bound", result.lower_bound},
+       {"peak_memory", result.peak_memory},
+       {"host_memory", result.figures.host_memory.empty()
+                           ? 0
+                           : std::ranges::max(result.figures.host_memory)},
+       {"stages_per_rank",
+        schedule.num_stages() / std::max(1, schedule.num_ranks())},
+       {"stop", TextOf(result.stop).key},
+       {"iterations", result.iterations},
+       {"layout",
+        result.layout ? nlohmann::json(*result.layout) : nlohmann::json()},
+       {"named", named}});
 }
 
 }  // namespace pipeloom

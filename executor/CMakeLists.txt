@@ -8,6 +8,12 @@ target_precompile_headers(
   <absl/status/statusor.h> <absl/strings/str_format.h> <absl/strings/str_cat.h>)
 target_include_directories(pipeloom_executor BEFORE PRIVATE src/transports/gloo/gloo_declarations)
 
+execute_process(
+  COMMAND ${CMAKE_COMMAND} -DINCLUDE=${Libtorch_INCLUDE_DIR}
+          -DOUTPUT=${PROJECT_BINARY_DIR}/generated/saved_variables.inc -P
+          ${PROJECT_SOURCE_DIR}/cmake/ListSavedVariables.cmake COMMAND_ERROR_IS_FATAL ANY)
+target_include_directories(pipeloom_executor SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
+
 # -DCMAKE_DISABLE_FIND_PACKAGE_Nccl=ON builds without NCCL even where it is installed.
 # A wheel goes to other machines, so its PyTorch decides and not what this one has.
 if(NOT SKBUILD)

@@ -54,6 +54,8 @@ def problems_of(command: list[str], headers: Path) -> str:
 def check(units: dict[str, list[str]], headers: Path) -> str:
     jobs = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", 1))
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(jobs) as pool:
+        listing = [f"-DINCLUDE={headers}", f"-DOUTPUT={headers}/saved_variables.inc"]
+        subprocess.run(["cmake", *listing, "-P", ROOT / "cmake/ListSavedVariables.cmake"])
         common = f"{scratch}/common.h"
         Path(common).write_text("".join(f"#include <{name}>\n" for name in PRECOMPILED))
         # It fits every unit only if it has no target's own macros.

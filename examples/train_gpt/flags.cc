@@ -72,6 +72,9 @@ std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
       ->check(Between(256, 1 << 24));
   app.add_flag("--untied", model.untied,
                "Give the output layer a matrix other than the embedding's");
+  app.add_option("--output-pieces", model.output_pieces,
+                 "Cut the output layer by vocabulary into this many layers")
+      ->check(Between(1, 256));
   std::string dtype;
   app.add_option("--dtype", dtype, "float32, or float64 under --check")
       ->check(CLI::IsMember({"float32", "float64"}));

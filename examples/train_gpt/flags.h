@@ -21,9 +21,10 @@ struct ModelFlags {
   bool untied = false;
   bool float64 = false;
   uint64_t seed = 0;
+  int output_pieces = 1;
 
-  // The embedding, the blocks and the output layer.
-  int num_layers() const { return blocks + 2; }
+  // The embedding, the blocks and the output layer's pieces.
+  int num_layers() const { return 1 + blocks + output_pieces; }
 };
 
 // An empty path turns its feature off.

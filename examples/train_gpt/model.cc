@@ -15,6 +15,8 @@ namespace gpt {
 namespace {
 
 using at::Tensor;
+using pipeloom::Tensors;
+using pipeloom::Vocabulary;
 using Function = std::function<Tensor(const Tensor&)>;
 
 constexpr double kInitialDeviation = 0.02;
@@ -24,7 +26,8 @@ constexpr double kWeightDecay = 0.01;
 // Makes the parts of one layer, and lists their weights in it.
 class Builder {
  public:
-  Builder(const ModelFlags& flags, c10::Device device, int index, Layer& layer)
+  Builder(const ModelFlags& flags, c10::Device device, int index,
+          torch::nn::Module& layer)
       : flags_(flags), device_(device), index_(index), layer_(layer) {}
 
   // Drawn on the CPU, so that every device starts from the same values.
@@ -75,15 +78,22 @@ class Builder {
   const ModelFlags& flags_;
   c10::Device device_;
   int index_;
-  Layer& layer_;
+  torch::nn::Module& layer_;
 };
 
 Function Embedding(const ModelFlags& flags, Builder& builder,
-                   const Tensor& tokens) {
-  builder.Share("tokens", tokens);
+                   const Tensors& tokens) {
+  const Vocabulary vocabulary(flags.vocabulary,
+                              static_cast<int>(tokens.size()));
+  for (int piece = 0; piece < tokens.size(); ++piece) {
+    builder.Share(
+        tokens.size() > 1 ? vocabulary.NameOf("tokens", piece) : "tokens",
+        tokens[piece]);
+  }
   const Tensor positions =
       builder.Matrix("positions", flags.context, flags.width);
-  return [=](const Tensor& x) { return at::embedding(tokens, x) + positions; };
+  return
+      [=](const Tensor& x) { return vocabulary.Embed(x, tokens) + positions; };
 }
 
 Function Block(const ModelFlags& flags, Builder& builder) {
@@ -120,22 +130,102 @@ Function Output(const ModelFlags& flags, Builder& builder,
   return [=](const Tensor& x) { return at::linear(norm(x), weight); };
 }
 
+// Takes the hidden state and the scores so far, and hands them on.
+std::function<Tensors(const Tensor&, const Tensor&)> Piece(
+    const Vocabulary& vocabulary, int piece, const Tensor& weight) {
+  return [=](const Tensor& hidden, const Tensor& earlier) {
+    const Tensor& labels = pipeloom::CurrentStageContext()->batch->targets[0];
+    const Tensor scores =
+        vocabulary.Score(piece, hidden, weight, {}, labels, earlier);
+    return piece + 1 < vocabulary.pieces() ? Tensors{hidden, scores}
+                                           : Tensors{scores};
+  };
+}
+
+// By the work of each layer, in blocks.
+pipeloom::LayerSplit SplitWithPieces(const ModelFlags& flags, int stages) {
+  const double piece =
+      flags.vocabulary / (12.0 * flags.width * flags.output_pieces);
+  pipeloom::LayerSplit split;
+  for (int stage = 1; stage <= stages; ++stage) {
+    const double done =
+        (flags.blocks + piece * flags.output_pieces) * stage / stages;
+    const double layers = std::min<double>(done, flags.blocks) +
+                          std::max(0.0, done - flags.blocks) / piece;
+    split.stages.push_back(
+        {split.num_layers(), 1 + static_cast<int>(std::lround(layers))});
+  }
+  return split;
+}
+
 }  // namespace
 
 Model::Model(const ModelFlags& flags, c10::Device device)
-    : flags_(flags), device_(device) {
+    : flags_(flags),
+      device_(device),
+      vocabulary_(flags.vocabulary, flags.output_pieces) {
   Layer scratch;
-  tokens_ = Builder(flags, device, 0, scratch)
-                .Matrix("tokens", flags.vocabulary, flags.width);
+  const Tensor tokens = Builder(flags, device, 0, scratch)
+                            .Matrix("tokens", flags.vocabulary, flags.width);
+  if (flags.untied || flags.output_pieces == 1) tokens_ = {tokens};
+  for (int piece = 0; !flags.untied && tokens_.size() < flags.output_pieces;
+       ++piece)
+    tokens_.push_back(vocabulary_.Rows(tokens, piece));
 }
 
 std::shared_ptr<Layer> Model::MakeLayer(int index) const {
   auto layer = std::make_shared<Layer>();
   Builder builder(flags_, device_, index, *layer);
   layer->function = index == 0 ? Embedding(flags_, builder, tokens_)
-                    : index <= flags_.blocks ? Block(flags_, builder)
-                                             : Output(flags_, builder, tokens_);
+                    : index <= flags_.blocks
+                        ? Block(flags_, builder)
+                        : Output(flags_, builder, tokens_[0]);
   return layer;
+}
+
+template <typename Result>
+Result Model::Make(int index) const {
+  const int output = flags_.blocks + 1, piece = index - output;
+  if (piece < 0 || flags_.output_pieces == 1) return Result(MakeLayer(index));
+  Layer scratch;
+  const Tensor weight =
+      flags_.untied ? vocabulary_.Rows(Builder(flags_, device_, output, scratch)
+                                           .Matrix("output", flags_.vocabulary,
+                                                   flags_.width),
+                                       piece)
+                    : tokens_[piece];
+  const std::string name =
+      vocabulary_.NameOf(flags_.untied ? "output" : "tokens", piece);
+  const auto score = Piece(vocabulary_, piece, weight);
+  if (piece > 0) {
+    const auto layer = std::make_shared<LayerOf<Tensors, Tensors>>();
+    layer->register_parameter(name, weight);
+    layer->function = [=](const Tensors& given) {
+      return score(given[0], given[1]);
+    };
+    return Result(layer);
+  }
+  const auto layer = std::make_shared<LayerOf<Tensor, Tensors>>();
+  layer->register_parameter(name, weight);
+  const Function norm = Builder(flags_, device_, index, *layer).Norm("norm");
+  layer->function = [=](const Tensor& x) { return score(norm(x), {}); };
+  return Result(layer);
+}
+
+torch::nn::AnyModule Model::MakeModule(int index) const {
+  return Make<torch::nn::AnyModule>(index);
+}
+
+pipeloom::StageFunction Model::MakeFunction(int index) const {
+  return Make<pipeloom::StageFunction>(index);
+}
+
+pipeloom::LossFunction Model::Loss() const {
+  if (flags_.output_pieces == 1) return SummedLoss;
+  return
+      [vocabulary = vocabulary_](const Tensor& scores, const Tensor& targets) {
+        return vocabulary.CrossEntropy(scores, targets, at::Reduction::Sum);
+      };
 }
 
 std::unique_ptr<torch::optim::AdamW> MakeOptimizer(
@@ -165,6 +255,7 @@ void Update(torch::optim::AdamW& optimizer, int64_t step,
 }
 
 pipeloom::LayerSplit SplitEvenly(const ModelFlags& flags, int stages) {
+  if (flags.output_pieces > 1) return SplitWithPieces(flags, stages);
   pipeloom::LayerSplit split;
   for (int stage = 0; stage < stages; ++stage) {
     const int64_t blocks =

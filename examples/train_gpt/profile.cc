@@ -33,7 +33,8 @@ double Sum(const Phases& phases) { return phases[0] + phases[1] + phases[2]; }
 // only proportions. The output layer's large tensors feel that most, and it
 // gets factors of its own from what the other layers leave of its stage's time.
 void FitToStages(const pipeloom::LayerSplit& split,
-                 const pipeloom::Costs& measured, std::vector<Phases>& layers) {
+                 const pipeloom::Costs& measured, bool has_pieces,
+                 std::vector<Phases>& layers) {
   const int output = static_cast<int>(layers.size()) - 1;
   const auto probed = [&](const pipeloom::LayerRange& range, int end) {
     Phases sum = {};
@@ -51,7 +52,7 @@ void FitToStages(const pipeloom::LayerSplit& split,
   int last = 0;
   while (split.stages[last].end <= output) ++last;
   // The embedding alone is too cheap to set the scale.
-  const bool apart = split.stages[last].begin > 1;
+  const bool apart = !has_pieces && split.stages[last].begin > 1;
   double real_total = 0;
   double probed_total = 0;
   for (int stage = 0; stage < last + !apart; ++stage) {
@@ -75,12 +76,11 @@ void FitToStages(const pipeloom::LayerSplit& split,
   own[2] *= backward;
 }
 
-// Repeats the second of three entries, to give one for each layer.
+// Repeats the second entry, to give one for each layer.
 void Stretch(pipeloom::PerStage& cost, int layers) {
   if (cost.uniform()) return;
-  std::vector<double> values(layers, cost[1]);
-  values.front() = cost[0];
-  values.back() = cost[2];
+  std::vector<double> values = cost.values();
+  values.insert(values.begin() + 1, layers - values.size(), cost[1]);
   cost = std::move(values);
 }
 
@@ -88,19 +88,24 @@ absl::StatusOr<pipeloom::LayerCosts> MeasureLayers(
     const Job& job, const pipeloom::Costs& measured, c10::Device device) {
   using pipeloom::Costs;
   const int count = job.flags.model.num_layers();
+  const int blocks = job.flags.model.blocks,
+            pieces = job.flags.model.output_pieces;
   const Model model(job.flags.model, device);
+  std::vector<pipeloom::Stage> probes;
+  for (int index = 0; index < count; ++index) {
+    if (index <= 1 || index > blocks)
+      probes.push_back({.forward = model.MakeFunction(index)});
+  }
   PIPELOOM_ASSIGN_OR_RETURN(
       pipeloom::LayerCosts layers,
       pipeloom::ProfileLayers(
-          {{.forward = model.MakeLayer(0)},
-           {.forward = model.MakeLayer(1)},
-           {.forward = model.MakeLayer(count - 1)}},
+          probes,
           job.corpus.Validation(job.rows / job.flags.data_parallel /
                                     job.schedule.num_microbatches,
                                 device),
-          SummedLoss, {.device = device, .repeats = kRepeats}));
+          model.Loss(), {.device = device, .repeats = kRepeats}));
   layers.num_layers = count;
-  layers.kinds = "E" + std::string(count - 2, 't') + "L";
+  layers.kinds = "E" + std::string(blocks, 't') + std::string(pieces, 'L');
   Stretch(layers.memory_checkpoint, count);
   Stretch(layers.memory_shared, count);
   Costs& costs = layers.costs;
@@ -111,7 +116,7 @@ absl::StatusOr<pipeloom::LayerCosts> MeasureLayers(
   for (int i = 0; i < count; ++i)
     times[i] = {costs.forward[i], costs.backward_input[i],
                 costs.backward_weight[i]};
-  FitToStages(job.split, measured, times);
+  FitToStages(job.split, measured, pieces > 1, times);
   costs.forward = costs.backward_input = costs.backward_weight = 0.0;
   costs.optimizer_state = 0.0;
   for (int i = 0; i < count; ++i) {

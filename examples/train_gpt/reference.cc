@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/schedules/generate.h"
@@ -26,10 +28,13 @@ void Raise(double& largest, double difference) {
 }  // namespace
 
 Reference::Reference(const Flags& flags, c10::Device device)
-    : clip_(flags.clip),
+    : vocabulary_(flags.model.vocabulary, flags.model.output_pieces),
+      clip_(flags.clip),
       tolerance_(flags.model.float64 ? kFloat64Tolerance : kFloat32Tolerance) {
-  const Model model(flags.model, device);
-  for (int index = 0; index < flags.model.num_layers(); ++index)
+  ModelFlags whole = flags.model;
+  whole.output_pieces = 1;
+  const Model model(whole, device);
+  for (int index = 0; index < whole.num_layers(); ++index)
     model_->push_back(model.MakeLayer(index));
   for (const auto& each : model_->named_parameters()) {
     if (weights_.empty() || !each.value().is_same(weights_[0]))
@@ -83,12 +88,25 @@ void Reference::Evaluate(const pipeloom::Batch& batch, double pipeline_loss) {
 }
 
 void Reference::CompareGradients(const pipeloom::Pipeline& pipeline) {
-  const auto own = model_->named_parameters();
+  const int output = static_cast<int>(model_->size()) - 1;
+  std::map<std::string, at::Tensor> expected;
+  for (const auto& each : model_->named_parameters())
+    expected[each.key()] = each.value().grad();
+  for (int piece = 0; piece < vocabulary_.pieces(); ++piece) {
+    const at::Tensor tokens = expected["0.tokens"];
+    expected[vocabulary_.NameOf("0.tokens", piece)] =
+        vocabulary_.Rows(tokens, piece);
+    if (const at::Tensor rows = expected[absl::StrCat(output, ".output")];
+        rows.defined()) {
+      expected[vocabulary_.NameOf(absl::StrCat(output + piece, ".output"),
+                                  piece)] = vocabulary_.Rows(rows, piece);
+    }
+  }
   for (const auto& each : pipeline.named_parameters()) {
     const at::Tensor& gradient = each.value().grad();
     Raise(gradient_difference_,
           gradient.defined()
-              ? (gradient - own[each.key()].grad()).abs().max().item<double>()
+              ? (gradient - expected.at(each.key())).abs().max().item<double>()
               : std::numeric_limits<double>::infinity());
   }
 }

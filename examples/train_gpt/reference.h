@@ -41,6 +41,8 @@ class Reference {
   // A tied one counts once.
   pipeloom::Tensors weights_;
   std::unique_ptr<torch::optim::AdamW> optimizer_;
+  // How the pipeline has cut the output layer, which is whole here.
+  pipeloom::Vocabulary vocabulary_;
   double clip_;
   double tolerance_;
   double loss_difference_ = 0;

@@ -91,10 +91,8 @@ class Trainer {
         pipeline_,
         pipeloom::Pipeline::Create(
             flags_.model.num_layers(),
-            [&](int index) {
-              return torch::nn::AnyModule(model.MakeLayer(index));
-            },
-            Example(), &SummedLoss, groups_.pipeline,
+            [&](int index) { return model.MakeModule(index); }, Example(),
+            model.Loss(), groups_.pipeline,
             {.choice = pipeloom::Choice{job_.schedule, job_.split},
              .seeded = false,
              .executor = {.reduction = pipeloom::Reduction::kPerToken,

@@ -12,8 +12,9 @@ namespace pipeloom {
 
 std::string_view ToString(ActionKind kind) {
   constexpr std::string_view kNames[] = {
-      "F",      "I",      "W",      "B",       "OVERLAP_F_B", "SEND_F",
-      "RECV_F", "SEND_B", "RECV_B", "UNSHARD", "RESHARD",     "REDUCE_GRAD"};
+      "F",       "I",           "W",       "B",      "OVERLAP_F_B",
+      "SEND_F",  "RECV_F",      "SEND_B",  "RECV_B", "UNSHARD",
+      "RESHARD", "REDUCE_GRAD", "OFFLOAD", "RELOAD"};
   static_assert(!IsKnown(static_cast<ActionKind>(std::size(kNames))),
                 "every kind needs a name");
   return IsKnown(kind) ? kNames[static_cast<size_t>(kind)] : "?";

@@ -44,6 +44,12 @@ void ActionIndex::Enter(const Action& part, int node) {
       enter(send ? sends_ : recvs_, Edge(message));
     return;
   }
+  if (IsCopy(part.kind)) {
+    for (std::vector<int>* table : {&offloads_, &reloads_})
+      table->resize(forwards_.size(), kNone);
+    enter(part.kind == ActionKind::kOffload ? offloads_ : reloads_, part.stage);
+    return;
+  }
   const bool both = part.kind == ActionKind::kBackward;
   if (part.kind == ActionKind::kForward) enter(forwards_, part.stage);
   if (both || part.kind == ActionKind::kBackwardInput)

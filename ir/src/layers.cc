@@ -42,16 +42,16 @@ absl::Status CheckLayerValues(const char* key, const PerStage& field,
 absl::Status CheckKinds(const LayerCosts& layers) {
   const std::string& kinds = layers.kinds;
   const size_t heads = kinds.find_first_not_of('t', 1);
-  if (kinds.empty() ||
-      (kinds.size() == layers.num_layers && kinds.front() == 'E' &&
-       kinds.back() == 'L' &&
-       kinds.find_first_not_of('m', heads) + 1 == kinds.size())) {
+  if (kinds.empty() || (kinds.size() == layers.num_layers &&
+                        kinds.front() == 'E' && kinds.back() == 'L' &&
+                        kinds.find_first_not_of('m', heads) ==
+                            kinds.find_last_not_of('L') + 1)) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(
       absl::StrFormat("\"kinds\" must have a letter for each of the %d layers: "
                       "E, any t, any m, "
-                      "and L",
+                      "and one L or more",
                       layers.num_layers));
 }
 
@@ -260,6 +260,17 @@ Costs StageCosts(const LayerCosts& layers, const LayerSplit& split) {
   take(&StagePasses::forward, stages.memory_forward, stages.transient_forward);
   take(&StagePasses::input, stages.memory_input, stages.transient_input);
   take(&StagePasses::weight, stages.memory_weight, stages.transient_weight);
+  if (!costs.offload.is_zero()) {
+    // A stage may keep less than its layers would, as when it recomputes.
+    stages.offload = each_stage([&](int stage, const LayerRange& range) {
+      double kept = 0;
+      for (int i = range.begin; i < range.end; ++i)
+        kept += costs.memory_forward[i];
+      return stages.offload[stage] *
+             (kept > 0 ? std::max(0.0, stages.memory_forward[stage]) / kept
+                       : 1);
+    });
+  }
   stages.transient_backward =
       or_zero(each_stage([&](int s, auto&) { return passes[s].whole.top; }));
   return stages;

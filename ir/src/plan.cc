@@ -50,6 +50,7 @@ std::string ToString(Link link) {
 }
 
 std::string ToString(StreamId stream) {
+  if (stream == StreamId::kCopy) return "copy";
   return stream == StreamId::kCompute ? "compute" : "comm";
 }
 
@@ -87,7 +88,12 @@ std::string ToString(const PlanStep& step) {
                                  : absl::StrCat("queue ", step.queue);
   switch (step.kind) {
     case StepKind::kCompute:
+    case StepKind::kCopy:
       return action;
+    case StepKind::kReserve:
+      return "reserve for " + action;
+    case StepKind::kEvict:
+      return "evict " + action;
     case StepKind::kHold:
       return absl::StrCat("hold ", action, " in slot ", step.index);
     case StepKind::kShapes:

@@ -40,6 +40,8 @@ bool HasMessages(const Schedule& schedule) {
   return AnyAction(schedule, IsMessage);
 }
 
+bool HasCopies(const Schedule& schedule) { return AnyAction(schedule, IsCopy); }
+
 bool HasBackward(const Schedule& schedule) {
   return AnyAction(schedule, [](ActionKind kind) {
     return IsCompute(kind) && kind != ActionKind::kForward;

@@ -7,6 +7,7 @@
 
 #include "ir/src/analysis/simulation.h"
 #include "ir/src/verify/dependency_graph.h"
+#include "pipeloom/ir/copies.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 #include "support/strings.h"
@@ -31,7 +32,9 @@ class Clockwork {
         costs_(costs),
         graph_(graph),
         times_(index.size()),
-        clocks_(index.schedule().num_ranks()) {}
+        copies_(index.has_copies() ? index.size() : 0),
+        clocks_(index.schedule().num_ranks()),
+        copy_clocks_(clocks_) {}
 
   void Run(const std::vector<int>& order) {
     ActionRef at{0, 0};
@@ -44,10 +47,12 @@ class Clockwork {
       } else if (graph_ != nullptr) {
         Issue(action, node);
       }
+      if (IsCopy(action.kind)) RunCopy(action, at.rank, node);
     }
   }
 
   const Interval& time(int node) const { return times_[node]; }
+  const Interval& copy_time(int node) const { return copies_[node]; }
 
   // After Run(order), with a graph. See Simulation::departures.
   std::vector<Moment> TraceDepartures(const std::vector<int>& order) const {
@@ -95,12 +100,20 @@ class Clockwork {
                          Departure(input).value_or(0) +
                              costs_.Delay(input, index_.schedule().placement));
     });
+    if (const int reload = ReloadFor(index_, action); reload != kNone)
+      start = std::max(start, copies_[reload].end);
     clocks_[rank] = start + costs_.Duration(action);
     times_[node] = {start, clocks_[rank]};
   }
 
-  // A sharding action takes on the times of the compute before it. One end of a
-  // message gets the moment at which it is ready.
+  void RunCopy(const Action& action, int rank, int node) {
+    const double start = std::max(clocks_[rank], copy_clocks_[rank]);
+    copy_clocks_[rank] = start + costs_.offload[action.stage];
+    copies_[node] = {start, copy_clocks_[rank]};
+  }
+
+  // A sharding action, or a copy's issue, takes on the times of the compute
+  // before it. One end of a message gets the moment at which it is ready.
   void Issue(const Action& action, int node) {
     Interval& time = times_[node];
     for (int earlier : graph_->waits_for(node)) {
@@ -115,15 +128,20 @@ class Clockwork {
   const Costs& costs_;
   const DependencyGraph* graph_;
   std::vector<Interval> times_;
+  std::vector<Interval> copies_;
   std::vector<double> clocks_;
+  std::vector<double> copy_clocks_;
 };
 
 // What a row holds at its peak. `rest` is what MemoryAtRest() gives.
 std::pair<double, MemoryParts> PeakOfRow(const std::vector<Action>& row,
+                                         const std::vector<Interval>& times,
                                          const Costs& costs,
                                          const MemoryParts& rest) {
   const double resident = rest.resident();
-  double level = resident, for_weight = 0, peak = resident;
+  MemoryWalk walk(row, times, costs, resident);
+  double& level = walk.level;
+  double for_weight = 0, peak = resident;
   MemoryParts parts = rest;
   parts.transient = 0;
   const auto reach = [&](double top, double held, double waiting) {
@@ -133,9 +151,11 @@ std::pair<double, MemoryParts> PeakOfRow(const std::vector<Action>& row,
     parts.activations = std::max(0.0, held - resident - waiting);
     parts.transient = top - held;
   };
-  for (const Action& action : row) {
-    if (!IsCompute(action.kind)) continue;
-    ForEachPart(action, [&](const Action& part) {
+  for (int index = 0; index < row.size(); ++index) {
+    if (!IsCompute(row[index].kind)) continue;
+    const double with_copies = walk.Reach(index);
+    reach(with_copies, with_copies, for_weight);
+    ForEachPart(row[index], [&](const Action& part) {
       const double before = level, waited = for_weight;
       const double top = ApplyMemory(part, costs, level);
       const double kept =
@@ -279,6 +299,8 @@ absl::StatusOr<Simulation> RunSimulation(const Schedule& schedule,
             std::max(message.source, message.destination) < placement.size();
         interval = {ready,
                     ready + (is_known ? costs.Delay(message, placement) : 0)};
+      } else if (IsCopy(action.kind)) {
+        interval = clockwork.copy_time(compute.index.node({rank, i}));
       } else if (!IsCompute(action.kind)) {
         interval = {last, last};
       } else {
@@ -291,8 +313,10 @@ absl::StatusOr<Simulation> RunSimulation(const Schedule& schedule,
     timeline.step = std::max(timeline.step, last);
     timeline.span = std::max(timeline.span, last - first + updates[rank]);
     timeline.optimizer_step = std::max(timeline.optimizer_step, updates[rank]);
-    const auto [peak, parts] =
-        PeakOfRow(schedule.rows[rank], costs, at_rest[rank]);
+    const auto [peak, parts] = PeakOfRow(
+        schedule.rows[rank], timeline.rows[rank], costs, at_rest[rank]);
+    if (compute.index.has_copies())
+      timeline.host_memory.push_back(HostMemory(schedule.rows[rank], costs));
     timeline.peak_memory.push_back(peak);
     timeline.parts.push_back(parts);
     busiest = std::max(busiest, busy + updates[rank]);

@@ -23,12 +23,6 @@
 namespace pipeloom {
 namespace {
 
-bool HoldsOnlyCompute(const Schedule& schedule) {
-  return std::ranges::all_of(schedule.rows, [](const std::vector<Action>& row) {
-    return std::ranges::all_of(row, IsCompute, &Action::kind);
-  });
-}
-
 absl::Status VerifyInput(const Schedule& schedule) {
   absl::Status status = Verify(schedule);
   if (status.ok() || !HasMessages(schedule) ||
@@ -160,7 +154,7 @@ absl::StatusOr<StreamMode> ParseStreamMode(std::string_view name) {
 absl::StatusOr<Plan> Lower(const Schedule& schedule,
                            const LowerOptions& options) {
   // Predicting the times verifies the compute, which may be all there is.
-  const bool compute_only = HoldsOnlyCompute(schedule);
+  const bool compute_only = IsAllCompute(schedule);
   if (!compute_only) PIPELOOM_RETURN_IF_ERROR(VerifyInput(schedule));
   PIPELOOM_ASSIGN_OR_RETURN(const std::vector<int> caps,
                             CapsToKeep(schedule, options));
@@ -175,8 +169,14 @@ absl::StatusOr<Plan> Lower(const Schedule& schedule,
   }
   if (options.fence == Fence::kReductions) MoveReductionsLast(placed.schedule);
 
-  Plan plan = internal::AssignStreams(placed.schedule, placed.timing,
-                                      std::move(collectives), options, caps);
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const internal::CopyTurns copies,
+      internal::PlanCopies(schedule,
+                           options.copy_costs.value_or(options.costs)));
+
+  Plan plan =
+      internal::AssignStreams(placed.schedule, placed.timing,
+                              std::move(collectives), options, caps, copies);
   if (const absl::Status status =
           CheckPlan(plan, {options.max_buffers, options.paired_groups, caps});
       !status.ok()) {

@@ -22,12 +22,20 @@ namespace fs = std::filesystem;
 
 // Version 1 has only the weights and the two running means of AdamW.
 constexpr char kVersion[] = "2";
+constexpr int64_t kAnySize = std::numeric_limits<int64_t>::max() / 2;
 
 absl::Status FileError(const char* verb, const fs::path& path,
                        const std::error_code& error) {
   if (!error) return absl::OkStatus();
   return absl::UnavailableError(absl::StrFormat(
       "cannot %s %s: %s", verb, path.string(), error.message()));
+}
+
+absl::Status WriteWithFolder(const fs::path& path, const TensorFile& file) {
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  PIPELOOM_RETURN_IF_ERROR(FileError("create", path.parent_path(), error));
+  return WriteFile(path.string(), Serialize(file));
 }
 
 // An error only ends the list.
@@ -172,9 +180,7 @@ absl::StatusOr<TensorFile> CheckpointFolder::Read(int64_t step,
         path, " is damaged: ", why,
         "; move its folder away to resume from the checkpoint before"));
   };
-  PIPELOOM_ASSIGN_OR_RETURN(
-      const std::string bytes,
-      ReadFile(path, std::numeric_limits<int64_t>::max() / 2));
+  PIPELOOM_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path, kAnySize));
   absl::StatusOr<TensorFile> file = ParseTensorFile(bytes);
   if (!file.ok()) return damaged(file.status().message());
   std::map<std::string, std::string>& metadata = file->metadata;
@@ -198,14 +204,31 @@ absl::StatusOr<TensorFile> CheckpointFolder::Read(int64_t step,
 
 absl::Status CheckpointFolder::Write(int64_t step, int layer,
                                      TensorFile file) const {
-  std::error_code error;
-  fs::create_directories(StepPath(step), error);
-  PIPELOOM_RETURN_IF_ERROR(FileError("create", StepPath(step), error));
   file.metadata.insert({{"version", kVersion},
                         {"model", model_},
                         {"step", absl::StrCat(step)},
                         {"layer", absl::StrCat(layer)}});
-  return WriteFile(LayerPath(step, layer).string(), Serialize(file));
+  return WriteWithFolder(LayerPath(step, layer), file);
+}
+
+// It counts as a draft, so that what a kill leaves is removed.
+fs::path CheckpointFolder::PartPath(int64_t step, int number) const {
+  return StepPath(step) / absl::StrCat(".pipeloom-part-", number, ".tmp");
+}
+
+absl::Status CheckpointFolder::WritePart(int64_t step, int number,
+                                         const TensorFile& file) const {
+  return WriteWithFolder(PartPath(step, number), file);
+}
+
+absl::StatusOr<TensorFile> CheckpointFolder::TakePart(int64_t step,
+                                                      int number) const {
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const std::string bytes,
+      ReadFile(PartPath(step, number).string(), kAnySize));
+  std::error_code ignored;
+  fs::remove(PartPath(step, number), ignored);
+  return ParseTensorFile(bytes);
 }
 
 absl::StatusOr<std::vector<std::string>> CheckpointFolder::DiscardAfter(

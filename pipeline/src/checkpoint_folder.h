@@ -30,6 +30,10 @@ class CheckpointFolder {
   // Fails for a damaged file, another model or a newer version.
   absl::StatusOr<TensorFile> Read(int64_t step, int layer) const;
   absl::Status Write(int64_t step, int layer, TensorFile file) const;
+  // For a file that one rank hands to another. Taking it removes it.
+  absl::Status WritePart(int64_t step, int number,
+                         const TensorFile& file) const;
+  absl::StatusOr<TensorFile> TakePart(int64_t step, int number) const;
 
   // Removes what killed runs have left of checkpoints after `step`, and returns
   // their folders.
@@ -40,6 +44,7 @@ class CheckpointFolder {
 
  private:
   std::filesystem::path StepPath(int64_t step) const;
+  std::filesystem::path PartPath(int64_t step, int number) const;
   // Finished or not, the newest first.
   std::vector<int64_t> Steps() const;
   bool IsFinished(int64_t step) const;

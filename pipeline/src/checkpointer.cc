@@ -8,6 +8,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "pipeline/src/layer_state.h"
+#include "pipeline/src/rows.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -21,7 +22,8 @@ Checkpointer::Use& Checkpointer::UseOf(const std::string& path) {
 
 CheckpointFolder Checkpointer::FolderOf(
     const std::string& path, const CheckpointOptions& options) const {
-  return {path, num_layers_, options.model.empty() ? model_ : options.model};
+  return {path, stored_as_.back() + 1,
+          options.model.empty() ? model_ : options.model};
 }
 
 absl::StatusOr<std::string> Checkpointer::Claim(const std::string& path) {
@@ -56,6 +58,35 @@ absl::Status Checkpointer::MakeRoom(const std::string& path,
   return absl::OkStatus();
 }
 
+absl::Status Checkpointer::WriteParts(
+    const CheckpointFolder& folder, const torch::optim::Optimizer& optimizer) {
+  for (const auto& [number, layer] : layers_) {
+    if (company_.replica() > 0 || !Continues(number)) continue;
+    PIPELOOM_RETURN_IF_ERROR(folder.WritePart(
+        executor_.step(), number, StoreLayer(*layer.ptr(), optimizer)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::WriteLayers(
+    const CheckpointFolder& folder, const torch::optim::Optimizer& optimizer,
+    const std::map<std::string, std::string>& metadata) {
+  const int64_t step = executor_.step();
+  for (const auto& [number, layer] : layers_) {
+    if (company_.replica() > 0 || Continues(number)) continue;
+    TensorFile file = {metadata};
+    JoinRows(StoreLayer(*layer.ptr(), optimizer), file);
+    for (int later = number + 1; Continues(later); ++later) {
+      PIPELOOM_ASSIGN_OR_RETURN(const TensorFile part,
+                                folder.TakePart(step, later));
+      JoinRows(part, file);
+    }
+    PIPELOOM_RETURN_IF_ERROR(
+        folder.Write(step, stored_as_[number], std::move(file)));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Checkpointer::Save(const std::string& path,
                                 const torch::optim::Optimizer& optimizer,
                                 const CheckpointOptions& options) {
@@ -71,16 +102,13 @@ absl::Status Checkpointer::Save(const std::string& path,
   const int64_t step = executor_.step();
   // Saved again, a checkpoint keeps its run, so that it is whole throughout.
   const std::string name = use.step == step ? use.step_run : run;
-  PIPELOOM_RETURN_IF_ERROR(company_.Agree(Catching([&]() -> absl::Status {
-    if (company_.replica() > 0) return absl::OkStatus();
-    for (const auto& [number, layer] : layers_) {
-      TensorFile file = StoreLayer(*layer.ptr(), optimizer);
-      file.metadata.insert({{"recipe", options.note},
-                            {"run", name},
-                            {"seed", absl::StrCat(seed_)}});
-      PIPELOOM_RETURN_IF_ERROR(folder.Write(step, number, std::move(file)));
-    }
-    return absl::OkStatus();
+  PIPELOOM_RETURN_IF_ERROR(
+      company_.Agree(Catching([&] { return WriteParts(folder, optimizer); })));
+  PIPELOOM_RETURN_IF_ERROR(company_.Agree(Catching([&] {
+    return WriteLayers(folder, optimizer,
+                       {{"recipe", options.note},
+                        {"run", name},
+                        {"seed", absl::StrCat(seed_)}});
   })));
   use.step = step;
   use.step_run = name;
@@ -106,15 +134,16 @@ absl::StatusOr<LoadedCheckpoint> Checkpointer::Load(
   PIPELOOM_RETURN_IF_ERROR(company_.Agree([&]() -> absl::Status {
     for (const auto& entry : layers_) {
       PIPELOOM_ASSIGN_OR_RETURN(TensorFile file,
-                                folder.Read(step, entry.first));
+                                folder.Read(step, stored_as_[entry.first]));
       const absl::Status status = Catching([&] {
+        CutRows(*entry.second.ptr(), file);
         RestoreLayer(std::move(file), *entry.second.ptr(), optimizer);
         return absl::OkStatus();
       });
       if (status.ok()) continue;
       return absl::InvalidArgumentError(
-          absl::StrCat(folder.LayerPath(step, entry.first).string(), ": ",
-                       status.message()));
+          absl::StrCat(folder.LayerPath(step, stored_as_[entry.first]).string(),
+                       ": ", status.message()));
     }
     return absl::OkStatus();
   }()));

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "pipeline/src/checkpoint_folder.h"
 #include "pipeline/src/folder_lock.h"
@@ -23,11 +24,11 @@ namespace pipeloom::internal {
 // Pipeline describes the methods. An error on one rank is returned on all.
 class Checkpointer {
  public:
-  Checkpointer(const Layers& layers, int num_layers, std::string model,
-               uint64_t seed, Company& company, Executor& executor,
-               std::function<void(const std::string&)> say)
+  Checkpointer(const Layers& layers, std::vector<int> stored_as,
+               std::string model, uint64_t seed, Company& company,
+               Executor& executor, std::function<void(const std::string&)> say)
       : layers_(layers),
-        num_layers_(num_layers),
+        stored_as_(std::move(stored_as)),
         model_(std::move(model)),
         seed_(seed),
         company_(company),
@@ -57,9 +58,21 @@ class Checkpointer {
                             const CheckpointOptions& options) const;
   absl::Status MakeRoom(const std::string& path,
                         const CheckpointFolder& folder);
+  bool Continues(int layer) const {
+    return layer > 0 && layer < stored_as_.size() &&
+           stored_as_[layer] == stored_as_[layer - 1];
+  }
+  // The later pieces of a layer go by way of the folder, to the rank of its
+  // first.
+  absl::Status WriteParts(const CheckpointFolder& folder,
+                          const torch::optim::Optimizer& optimizer);
+  absl::Status WriteLayers(const CheckpointFolder& folder,
+                           const torch::optim::Optimizer& optimizer,
+                           const std::map<std::string, std::string>& metadata);
 
   const Layers& layers_;
-  const int num_layers_;
+  // As ModuleStack::stored_as().
+  const std::vector<int> stored_as_;
   const std::string model_;
   uint64_t seed_;
   Company& company_;

@@ -90,10 +90,11 @@ std::string Describe(const Choice& choice) {
       StageTable(choice));
   if (const absl::StatusOr<Figures> figures = PredictFigures(schedule, *costs);
       choice.layers && figures.ok()) {
-    absl::StrAppend(
-        &text, "\n", PrintMemoryParts(*figures), "\nThe predicted step is ",
-        TimeText(*figures, figures->step), ", and the peak memory ",
-        MemoryText(figures->most_memory(), figures->has_units), ".\n");
+    absl::StrAppend(&text, "\n", PrintMemoryParts(*figures),
+                    "\nThe predicted step is ",
+                    TimeText(*figures, figures->step), ", and the peak memory ",
+                    MemoryText(figures->most_memory(), figures->has_units),
+                    ".\n", DescribeHostMemory(*figures));
   }
   return text + Printable(choice.reason);
 }

@@ -76,6 +76,9 @@ absl::StatusOr<Request> ReadRequest(const LayerChain& model,
                     options.memory);
     request.limit = limit.value;
   }
+  if (options.offload && options.profile.device.is_cpu())
+    return Misfit(
+        "offload needs an accelerator: on the CPU it would free nothing");
   if (options.choice) {
     if (options.schedule || options.split)
       return Misfit("a choice has its own schedule and split; give no other");
@@ -111,10 +114,11 @@ absl::Status CompareRequests(const absl::StatusOr<Request>& request,
                              const ChoiceOptions& options, Company& company) {
   if (!request.ok()) return company.Agree(request.status());
   const std::string own = absl::StrFormat(
-      "%d layers from %s to %s, %d microbatches, %s, %s and %s",
+      "%d layers from %s to %s, %d microbatches, %s%s, %s and %s",
       model.names.size(), model.names.front(), model.names.back(),
       request->microbatches,
       options.memory.empty() ? "no limit" : "a limit of " + options.memory,
+      options.offload ? " with offloading" : "",
       options.choice      ? "a choice"
       : request->schedule ? "a schedule"
                           : "no schedule",
@@ -163,8 +167,12 @@ absl::Status CheckFits(const Choice& choice, double limit) {
 }
 
 absl::StatusOr<Choice> Search(const Request& request, const LayerCosts& layers,
-                              int ranks, double seconds) {
-  const TuneOptions options = {.max_memory = request.limit, .seconds = seconds};
+                              int ranks, const ChoiceOptions& given) {
+  TuneOptions options = {.max_memory = request.limit,
+                         .seconds = given.seconds,
+                         .offload = given.offload};
+  if (given.max_host_memory)
+    options.max_host_memory = static_cast<double>(*given.max_host_memory);
   if (request.schedule) {
     Choice choice = {.schedule = *request.schedule, .layers = layers};
     if (request.split) {
@@ -233,15 +241,18 @@ absl::StatusOr<Choice> Choose(const LayerChain& model,
                    Count(std::ssize(model.names), "layer", "layers"), " on ",
                    options.profile.device.str(), "."));
   PIPELOOM_ASSIGN_OR_RETURN(
-      const LayerCosts layers,
+      LayerCosts layers,
       internal::MeasureModel(model, options.profile, company));
+  if (options.offload || (request->schedule && HasCopies(*request->schedule))) {
+    PIPELOOM_RETURN_IF_ERROR(
+        internal::MeasureHostLink(options.profile.device, company, layers));
+  }
   const auto search = [&]() -> absl::StatusOr<std::string> {
     if (!company.leads()) return "";
     if (!request->schedule || !request->split)
       say(absl::StrFormat("Searching for at most %g s.", options.seconds));
     PIPELOOM_ASSIGN_OR_RETURN(
-        Choice choice,
-        Search(*request, layers, company.num_ranks(), options.seconds));
+        Choice choice, Search(*request, layers, company.num_ranks(), options));
     choice.names = model.names;
     return SerializeChoice(choice);
   };

@@ -1,12 +1,17 @@
 #include "pipeline/src/measure.h"
 
+#include <ATen/ops/empty.h>
+
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -161,6 +166,40 @@ absl::StatusOr<LayerCosts> MeasureModel(const LayerChain& model,
   ChargeEveryRank(model.other_bytes, layers);
   PIPELOOM_RETURN_IF_ERROR(MeasureLinks(tied, company, layers.costs));
   return layers;
+}
+
+absl::Status MeasureHostLink(c10::Device device, Company& company,
+                             LayerCosts& layers) {
+  constexpr int kTrips = 4;
+  const double bytes =
+      std::clamp(std::ranges::max(layers.costs.memory_forward.values()),
+                 kLeastTimedBytes, kMostTimedBytes);
+  at::Tensor here, there;
+  PIPELOOM_RETURN_IF_ERROR(company.Agree(Catching([&] {
+    here = at::empty({static_cast<int64_t>(bytes)},
+                     at::dtype(at::kByte).device(device));
+    there = at::empty(here.sizes(),
+                      at::dtype(at::kByte).pinned_memory(!device.is_cpu()));
+    there.copy_(here);
+    return absl::OkStatus();
+  })));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const std::vector<std::string> times,
+      company.Gather(Catching([&]() -> absl::StatusOr<std::string> {
+        const auto start = std::chrono::steady_clock::now();
+        for (int trip = 0; trip < kTrips; ++trip)
+          there.copy_(here.copy_(there));
+        return absl::StrCat((std::chrono::steady_clock::now() - start) /
+                            std::chrono::nanoseconds(1));
+      })));
+  double slowest = 0;
+  for (const std::string& each : times)
+    slowest = std::max(slowest, std::stod(each));
+  Revise(layers, &Costs::offload, [&](int index, double) {
+    return layers.costs.memory_forward[index] / bytes * slowest /
+           (2e6 * kTrips);
+  });
+  return absl::OkStatus();
 }
 
 }  // namespace pipeloom::internal

@@ -13,6 +13,10 @@ absl::StatusOr<LayerCosts> MeasureModel(const LayerChain& model,
                                         LayerProfileOptions options,
                                         Company& company);
 
+// Sets the layers' `offload`, from the slowest rank while all copy at once.
+absl::Status MeasureHostLink(c10::Device device, Company& company,
+                             LayerCosts& layers);
+
 }  // namespace pipeloom::internal
 
 #endif  // PIPELOOM_PIPELINE_SRC_MEASURE_H_

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "pipeline/src/rows.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/pipeline/checksum.h"
 #include "support/strings.h"
@@ -60,6 +61,17 @@ Tensors StateOf(const AnyModule& layer) {
     state.push_back(buffer);
   std::erase_if(state, [](const at::Tensor& each) { return !each.defined(); });
   return state;
+}
+
+// Nothing for later rows of a weight.
+std::string DescribeWhole(int layer, const std::string& name,
+                          const at::Tensor& weight) {
+  const std::optional<RowsOfWhole> rows = ParseRows(name);
+  if (rows && rows->begin > 0) return "";
+  std::vector<int64_t> sizes = weight.sizes().vec();
+  if (rows) sizes.at(0) = rows->total;
+  return absl::StrCat(layer, rows ? rows->whole : name,
+                      absl::StrJoin(sizes, ","), ";");
 }
 
 void Move(const at::Tensor& tensor, c10::Device device) {
@@ -114,11 +126,12 @@ ModuleStack::ModuleStack(std::vector<std::string> names,
     states_.push_back(generators.Get());
     const AnyModule module = make(layer);
     TORCH_CHECK(!module.is_empty(), "layer ", layer, " is an empty AnyModule");
+    stored_as_.push_back(
+        layer == 0 ? 0 : stored_as_.back() + !ContinuesRows(*module.ptr()));
     for (const auto& each : module.ptr()->named_parameters()) {
       const at::Tensor& weight = each.value();
       if (!weight.defined()) continue;
-      absl::StrAppend(&sizes, layer, each.key(),
-                      absl::StrJoin(weight.sizes(), ","), ";");
+      sizes += DescribeWhole(stored_as_.back(), each.key(), weight);
       const FirstUse& first =
           seen.emplace(
                   weight.unsafeGetTensorImpl(),
@@ -130,8 +143,9 @@ ModuleStack::ModuleStack(std::vector<std::string> names,
       tied_[first.layer][first.name] = tied_[layer][each.key()] = name;
     }
   }
-  description_ = absl::StrCat(Count(std::ssize(names_), "layer", "layers"),
-                              " with the digest ", Checksum(sizes));
+  description_ = absl::StrCat(
+      Count(stored_as_.empty() ? 0 : stored_as_.back() + 1, "layer", "layers"),
+      " with the digest ", Checksum(sizes));
 }
 
 std::string ModuleStack::NameOf(int layer, const std::string& weight) const {

@@ -29,6 +29,9 @@ class ModuleStack {
   const std::vector<std::string>& names() const { return names_; }
   // The same for two models whose weights have the same names and sizes.
   const std::string& description() const { return description_; }
+  // For each layer, its number in a checkpoint, where an output layer's pieces
+  // are one.
+  const std::vector<int>& stored_as() const { return stored_as_; }
   // The first name of a tied weight, and otherwise its own.
   std::string NameOf(int layer, const std::string& weight) const;
 
@@ -49,6 +52,7 @@ class ModuleStack {
   std::vector<Tensors> states_;
   std::vector<std::map<std::string, std::string>> tied_;
   std::string description_;
+  std::vector<int> stored_as_;
 };
 
 }  // namespace pipeloom::internal

@@ -60,7 +60,9 @@ ChoiceOptions ForChoosing(const PipelineOptions& options, c10::Device device) {
           options.split,
           options.choice,
           {device, make_optimizer, options.executor.sum_in_float32},
-          options.on_progress};
+          options.on_progress,
+          options.offload,
+          options.executor.max_host_memory};
 }
 
 absl::StatusOr<LayerChain> ChainOf(const internal::ModuleStack& stack,
@@ -157,7 +159,7 @@ absl::Status Pipeline::State::Start(std::vector<std::string> names,
   PIPELOOM_ASSIGN_OR_RETURN(
       executor, Executor::Create(choice.schedule, std::move(stages), settings));
   checkpointer = std::make_unique<internal::Checkpointer>(
-      layers, choice.split.num_layers(), stack->description(), seed, *company,
+      layers, stack->stored_as(), stack->description(), seed, *company,
       *executor, options.on_progress);
   return absl::OkStatus();
 }

@@ -194,7 +194,7 @@ void BindSchedule(py::module_& module) {
              }
              return py::make_tuple(timeline.step, timeline.span,
                                    timeline.bubble, timeline.peak_memory, rows,
-                                   parts);
+                                   parts, timeline.host_memory);
            })
       .def("lower",
            [](const Schedule& s, const Costs& costs, String streams) {
@@ -409,7 +409,8 @@ py::tuple TuneFromPython(const Size& size, const py::object& costs, bool span,
                          double max_memory, std::optional<double> seconds,
                          std::optional<int64_t> iterations, uint64_t seed,
                          int threads, const py::object& on_progress,
-                         const Schedule* start) {
+                         const Schedule* start, bool offload,
+                         double max_host_memory) {
   std::atomic<bool> interrupt = false;
   std::optional<py::error_already_set> failure;
   const auto report = [&](const TuneProgress& progress) {
@@ -432,7 +433,9 @@ py::tuple TuneFromPython(const Size& size, const py::object& costs, bool span,
       .seed = seed,
       .threads = threads,
       .interrupt = &interrupt,
-      .on_progress = report};
+      .on_progress = report,
+      .offload = offload,
+      .max_host_memory = max_host_memory};
   const bool by_layer = py::isinstance<LayerCosts>(costs);
   const auto layers = by_layer ? costs.cast<LayerCosts>()
                                : LayerCosts{.costs = costs.cast<Costs>()};

@@ -80,7 +80,8 @@ py::tuple EstimateFromPython(const std::string& config,
       .shards = fields["shards"].cast<int>(),
       .bytes_per_weight = fields["bytes_per_weight"].cast<double>(),
       .ranks_per_node = fields["ranks_per_node"].cast<std::optional<int>>(),
-      .overlap = fields["overlap"].cast<double>()};
+      .overlap = fields["overlap"].cast<double>(),
+      .output_pieces = fields["output_pieces"].cast<int>()};
   const Estimate estimate =
       Get(EstimateLayers(config, Get(LoadDevice(device)), options));
   return py::make_tuple(estimate.layers, estimate.num_weights,

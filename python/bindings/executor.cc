@@ -7,6 +7,8 @@
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
+#include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <chrono>
@@ -17,10 +19,12 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "calls.h"
+#include "executor/src/autograd/saved_variables.h"
 #include "measuring.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/observers/finite_check.h"
@@ -30,6 +34,7 @@
 #include "pipeloom/executor/transports/c10d.h"
 #include "pipeloom/executor/transports/gloo.h"
 #include "pipeloom/executor/transports/nccl.h"
+#include "pipeloom/executor/vocabulary.h"
 
 namespace pipeloom::python {
 namespace {
@@ -174,7 +179,9 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       .flight_recorder = {.folder =
                               fields["flight_record"].cast<std::string>()},
       .sum_in_float32 = fields["sum_in_float32"].cast<bool>(),
-      .check_ties = fields["check_ties"].cast<bool>()};
+      .check_ties = fields["check_ties"].cast<bool>(),
+      .max_host_memory =
+          fields["max_host_memory"].cast<std::optional<int64_t>>()};
   for (const py::handle group : fields["shard_groups"]) {
     const auto pair = group.cast<py::tuple>();
     options.shard_groups.push_back({transport(pair[0]), ToTensors(pair[1])});
@@ -285,6 +292,52 @@ void BindContext(py::module_& module) {
   });
 }
 
+std::vector<torch::autograd::SavedVariable>* SavedByFunction(
+    torch::autograd::Node& node) {
+  if (std::string_view(typeid(node).name()) != "N5torch8autograd6PyNodeE")
+    return nullptr;
+  const py::gil_scoped_acquire gil;
+  const auto context = py::reinterpret_steal<py::object>(
+      torch::autograd::functionToPyObject(node.getptr()));
+  return &reinterpret_cast<THPFunction*>(context.ptr())->saved_variables;
+}
+
+void BindVocabulary(py::module_& module) {
+  using Optional = const std::optional<at::Tensor>&;
+  const auto checked = [](const auto& body) {
+    return Get(
+        Catching([&] { return absl::StatusOr<decltype(body())>(body()); }));
+  };
+  py::class_<Vocabulary>(module, "Vocabulary")
+      .def(py::init([=](int64_t words, int pieces) {
+        return checked([&] { return Vocabulary(words, pieces); });
+      }))
+      .def("begin", &Vocabulary::begin)
+      .def("embed",
+           [=](const Vocabulary& self, const at::Tensor& tokens,
+               const Tensors& weights, int64_t padding) {
+             return checked(
+                 [&] { return self.Embed(tokens, weights, padding); });
+           })
+      .def("score",
+           [=](const Vocabulary& self, int piece, const at::Tensor& hidden,
+               const at::Tensor& weight, Optional bias,
+               const at::Tensor& labels, Optional scores) {
+             return checked([&] {
+               return self.Score(piece, hidden, weight,
+                                 bias.value_or(at::Tensor()), labels,
+                                 scores.value_or(at::Tensor()));
+             });
+           })
+      .def("cross_entropy",
+           [=](const Vocabulary& self, const at::Tensor& scores,
+               const at::Tensor& labels, int64_t reduction, int64_t ignored) {
+             return checked([&] {
+               return self.CrossEntropy(scores, labels, reduction, ignored);
+             });
+           });
+}
+
 void BindLeaf(py::module_& module) {
   py::enum_<Leaf::Role>(module, "Role")
       .value("WEIGHT", Leaf::Role::kWeight)
@@ -377,7 +430,9 @@ PYBIND11_MODULE(_executor, module) {
   py::module_::import("pipeloom._core");
 
   module.def("stop_gloo_preempting", &StopGlooPreempting);
+  internal::FindPythonSavedWith(&SavedByFunction);
   BindMeasuring(module);
+  BindVocabulary(module);
   BindContext(module);
   BindLeaf(module);
   module.attr("COUNT") = kCount;

@@ -62,7 +62,10 @@ ChoiceOptions GivenOptions(const py::dict& fields) {
       .memory = fields["memory"].cast<std::string>(),
       .seconds = fields["seconds"].cast<double>(),
       .schedule = fields["schedule"].cast<std::optional<Schedule>>(),
-      .choice = fields["choice"].cast<std::optional<Choice>>()};
+      .choice = fields["choice"].cast<std::optional<Choice>>(),
+      .offload = fields["offload"].cast<bool>(),
+      .max_host_memory =
+          fields["max_host_memory"].cast<std::optional<int64_t>>()};
   if (const auto ranges = fields["split"].cast<std::optional<Ranges>>()) {
     LayerSplit& split = options.split.emplace();
     for (const auto& [begin, end, recompute] : *ranges)

@@ -95,7 +95,13 @@ class Schedule:
     def simulate(
         self, costs: Costs, /
     ) -> tuple[
-        float, float, float, list[float], list[list[tuple[float, float]]], list[dict[str, float]]
+        float,
+        float,
+        float,
+        list[float],
+        list[list[tuple[float, float]]],
+        list[dict[str, float]],
+        list[float],
     ]: ...
     def lower(self, costs: Costs, streams: str, /) -> Plan: ...
     def print(
@@ -191,6 +197,8 @@ def tune(
     threads: int,
     on_progress: Callable[[float, int, float], object] | None,
     start: Schedule | None,
+    offload: bool,
+    max_host_memory: float,
     /,
 ) -> tuple[
     Schedule,

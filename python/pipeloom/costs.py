@@ -44,6 +44,7 @@ class Costs:
     bandwidth_between_nodes: float | None = None
     message_overhead: float | None = None
     overlap: float | None = None
+    offload: PerStage | None = None
     ranks_per_node: int | None = None
     units: Literal["ms, bytes"] | None = None
 

@@ -32,6 +32,7 @@ def estimate(
     bytes_per_weight: float = 18,
     ranks_per_node: int | None = None,
     overlap: float = 0,
+    output_pieces: int = 1,
 ) -> Estimate:
     """As `pipeloom estimate`. `config` is a config.json, its folder, or its keys and values."""
     for name, value, other in (
@@ -54,6 +55,7 @@ def estimate(
         "bytes_per_weight": bytes_per_weight,
         "ranks_per_node": ranks_per_node,
         "overlap": overlap,
+        "output_pieces": output_pieces,
     }
     layers, count, assumptions = _core.estimate(text, os.fsencode(device), fields)
     return Estimate(LayerCosts._from_native(layers), count, assumptions)

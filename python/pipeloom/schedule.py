@@ -70,6 +70,8 @@ class Timeline:
     rows: list[list[tuple[float, float]]] = dataclasses.field(repr=False)
     # What each rank holds at its peak: "weights", "activations", "buffers" and so on.
     memory_parts: list[dict[str, float]] = dataclasses.field(repr=False)
+    # The most that each rank has offloaded at once. Empty without offloading.
+    host_memory: list[float] = dataclasses.field(repr=False)
 
 
 class Plan:

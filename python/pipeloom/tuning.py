@@ -62,6 +62,8 @@ def tune(
     layers: CostsLike = None,
     start: ScheduleLike | None = None,
     max_memory: float | str | None = None,
+    offload: bool = False,
+    max_host_memory: float | str | None = None,
     objective: Literal["step", "span"] = "step",
     seconds: float | None = None,
     iterations: int | None = None,
@@ -76,7 +78,8 @@ def tune(
     The search ends after `seconds` or `iterations`, or after 10 seconds. With `iterations`
     alone, every process finds the same schedule. `on_progress` gets the seconds and iterations
     so far, and the best value. Raises ScheduleError if nothing fits in `max_memory`, which
-    is a size such as "80GB" if the costs have units.
+    is a size such as "80GB" if the costs have units. With `offload`, each rank may move up to
+    `max_host_memory` of activations to its host.
     """
     if costs is not None and layers is not None:
         raise ScheduleError("give costs or layers, not both")
@@ -97,7 +100,12 @@ def tune(
         if count is not None and count < 1:
             raise ScheduleError(f"{name} must be at least 1, not {count}")
     native = native_costs(costs) if layers is None else native_layers(layers)
-    limit = None if max_memory == math.inf else memory_limit(max_memory, native)
+    if max_host_memory is not None and not offload:
+        raise ScheduleError("max_host_memory needs offload=True")
+    limit, host_limit = (
+        None if each == math.inf else memory_limit(each, native)
+        for each in (max_memory, max_host_memory)
+    )
     schedule, value, peak, bound, stage_costs, split, named, done, layout = _core.tune(
         (ranks or 0, microbatches or 0, stages_per_rank or 0),
         native,
@@ -109,6 +117,8 @@ def tune(
         threads or 0,
         on_progress,
         None if begin is None else begin._value,
+        offload,
+        math.inf if host_limit is None else host_limit,
     )
     return TuneResult(
         Schedule._wrap(schedule),

@@ -93,6 +93,8 @@ def test_learns_the_docs_from_any_folder(program, tmp_path):
         ("--schedule dualpipe-v:p=2,m=4 --untied --vocabulary 300", 2),
         ("--schedule interleaved:p=2,m=2 --data-parallel 3 --batch 7 --clip 0.01", 6),
         ("--schedule inference:p=2,m=2", 2),
+        ("--schedule zb-v:p=3,m=3 --blocks 1 --output-pieces 5", 3),
+        ("--schedule 1f1b:p=4,m=3 --blocks 1 --output-pieces 3 --untied --vocabulary 301", 4),
     ],
 )
 def test_matches_the_unpipelined_model(train, flags, ranks):
@@ -359,6 +361,17 @@ def test_a_profile_leads_to_a_tuned_split(build, train, tmp_path):
     pipeloom("tune --ranks 2 --microbatches 4 --layers costs.per-layer.json --seconds 1 -o t.json")
     result = train(*model, "--schedule", "t.json", "--layers", "t.ranges.json", "--check")
     assert_checked(result.stdout, 2)
+
+
+def test_pieces_are_profiled_and_resume_as_a_whole_output_layer(train, tmp_path):
+    flags = ["--schedule", "zb-v:p=2,m=2", "--dtype", "float64"]
+    train(*flags, "--steps", 6, "--log", "whole.jsonl")
+    for steps, count in (2, 3), (4, 1), (6, 5):
+        more = ["--output-pieces", count, "--checkpoint", "saved", "--log", "mixed.jsonl"]
+        train(*flags, "--steps", steps, *more)
+    assert losses(tmp_path / "mixed.jsonl") == pytest.approx(losses(tmp_path / "whole.jsonl"))
+    train(*flags, "--steps", 4, "--output-pieces", 3, "--profile", "costs.json")
+    assert len(json.loads((tmp_path / "costs.per-layer.json").read_text())["forward"]) == 8
 
 
 def write_split(path, *stages):

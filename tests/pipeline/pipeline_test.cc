@@ -15,6 +15,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "examples/whole_model.h"
+#include "pipeloom/pipeline/output_pieces.h"
 #include "pipeloom/schedules/generate.h"
 #include "tests/support/status.h"
 #include "tests/torch_support/cluster.h"
@@ -178,6 +179,68 @@ TEST(PipelineTest, ARunResumesOnOtherRanksWithTheSameRandomNumbers) {
   CheckResuming<optim::Adagrad>(optim::AdagradOptions(0.1).lr_decay(0.1));
   CheckResuming<optim::RMSprop>(
       optim::RMSpropOptions(0.001).momentum(0.5).centered(true));
+}
+
+TEST(PipelineTest, AnOutputLayerInPiecesTrainsAndIsSavedAsTheWholeOne) {
+  const Losses wanted = Unpipelined(8);
+  const std::string folder = NewFolder("pieces");
+  int step = 0;
+  for (const int count : {3, 0, 7, 2}) {
+    OnRanks(3, 0, [&](Sequential model, const auto& transport) {
+      LossFunction loss = Loss;
+      if (count > 0) {
+        const OutputPieces pieces(model->parameters()[0], {}, count);
+        Sequential cut(pieces.Embedding());
+        for (int layer = 1; layer < 5; ++layer)
+          cut->push_back(model->begin()[layer]);
+        for (int piece = 0; piece < count; ++piece)
+          cut->push_back(pieces.Layer(piece));
+        model = cut;
+        loss = pieces.Loss();
+      }
+      const auto pipeline =
+          Must(Pipeline::Create(model, MakeBatch(0), loss, transport, Quick()));
+      optim::AdamW optimizer(pipeline->parameters(), 0.01);
+      if (step > 0) Must(pipeline->Load(folder, optimizer));
+      EXPECT_THAT(Train(*pipeline, optimizer, step, step + 2),
+                  AreNear({wanted[step], wanted[step + 1]}));
+      ASSERT_OK(pipeline->Save(folder, optimizer));
+    });
+    step += 2;
+  }
+  std::filesystem::remove_all(folder);
+}
+
+TEST(PipelineTest, PiecesGiveTheCrossEntropyOfAnyReduction) {
+  const Vocabulary vocabulary(11, 3);
+  const at::Tensor hidden = at::randn({6, 4}, at::kDouble).requires_grad_();
+  const at::Tensor weight = 30 * at::randn({11, 4}, at::kDouble);
+  // A whole piece is masked.
+  at::Tensor bias = at::randn({11}, at::kDouble);
+  bias.narrow(0, 0, 3).fill_(-INFINITY);
+  const at::Tensor labels = at::tensor({3, 10, 6, 7, 5, 5}, at::kLong);
+  const auto score = [&](const at::Tensor& wanted) {
+    at::Tensor scores;
+    for (int piece = 0; piece < 3; ++piece) {
+      scores = vocabulary.Score(piece, hidden, vocabulary.Rows(weight, piece),
+                                vocabulary.Rows(bias, piece), wanted, scores);
+    }
+    return scores;
+  };
+  const auto gradient = [&](const at::Tensor& loss) {
+    return torch::autograd::grad({loss.square().sum()}, {hidden})[0];
+  };
+  for (const int64_t reduction :
+       {at::Reduction::None, at::Reduction::Mean, at::Reduction::Sum}) {
+    const at::Tensor ours =
+        vocabulary.CrossEntropy(score(labels), labels, reduction, 5);
+    const at::Tensor whole = at::cross_entropy_loss(
+        at::linear(hidden, weight, bias), labels, {}, reduction, 5);
+    EXPECT_TRUE(ours.allclose(whole));
+    EXPECT_TRUE(gradient(ours).allclose(gradient(whole)));
+  }
+  EXPECT_THROW(vocabulary.CrossEntropy(score(labels + 1), labels + 1),
+               c10::Error);
 }
 
 TEST(PipelineTest, RefusalsReachAllRanksAndLeaveThemFitForAnotherTry) {

@@ -343,6 +343,19 @@ def test_every_stage_draws_the_same_from_pythons_generator():
         check(model)
 
 
+def test_a_draw_that_the_example_did_not_show_is_refused():
+    def glue(self, x):
+        factor = 1 + random.random() if len(x) == 1 else 1
+        return residual(self, x * factor) / factor
+
+    @on_ranks(2)
+    def _(rank):
+        x, y = data(12)
+        pipeline = Pipeline(Stack(glue), Batch(x, target=y), loss_fn=mse, schedule="1f1b", **QUICK)
+        with pytest.raises(ExecutorError, match="draws from the generator of Python"):
+            pipeline.step(Batch(x[:3], target=y[:3]))
+
+
 @dataclasses.dataclass
 class Result:
     early: torch.Tensor

@@ -168,6 +168,8 @@ def assert_same_gradients(parts, reference, indices, **tolerance):
 
 def assert_close_gradients(pipeline, reference, **tolerance):
     for name, weight in pipeline.named_parameters():
-        ours, wanted = whole(weight.grad), reference.get_parameter(name).grad
+        held, rows = pipeline._rows_of(next(h for h in pipeline._held if h.name == name))
+        ours, wanted = whole(weight.grad), reference.get_parameter(held.name).grad
+        wanted = wanted if rows is None or wanted is None else wanted[rows]
         assert (ours is None) == (wanted is None), name
         torch.testing.assert_close({name: ours}, {name: wanted}, **tolerance)

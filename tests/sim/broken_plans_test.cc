@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <functional>
 #include <map>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "absl/strings/str_join.h"
 #include "pipeloom/lowering/plan_checker.h"
 #include "tests/support/environment.h"
+#include "tests/support/offloads.h"
 #include "tests/support/status.h"
 #include "tests/torch_support/scenario.h"
 #include "tests/torch_support/sim_cluster.h"
@@ -30,6 +32,19 @@ bool DeleteWait(Steps& steps, int position) {
   if (steps[position].kind != StepKind::kWait) return false;
   steps.erase(steps.begin() + position);
   return true;
+}
+
+// One of the copy stream, or for it.
+bool DeleteWaitOfCopy(Steps& steps, int position) {
+  const PlanStep& wait = steps[position];
+  const auto record = std::find_if(
+      steps.rend() - position, steps.rend(), [&](const PlanStep& step) {
+        return step.kind == StepKind::kRecord && step.index == wait.index;
+      });
+  return wait.kind == StepKind::kWait &&
+         (wait.stream == StreamId::kCopy ||
+          record->stream == StreamId::kCopy) &&
+         DeleteWait(steps, position);
 }
 
 // Moves a release up to the end of its transfer's group.
@@ -102,7 +117,8 @@ std::string Symptom(Scenario scenario, const Plan& plan,
   return Agree(outcome, expected) ? "nothing" : "wrong gradients";
 }
 
-void TryEverywhere(const Mutation& mutate, StreamMode streams) {
+void TryEverywhere(const Mutation& mutate, StreamMode streams,
+                   bool offloads = false) {
   std::vector<std::string> schedules = {"1f1b:p=2,m=3", "zb-v:p=2,m=2"};
   if (Seeds(1) > 1) {
     schedules.insert(schedules.end(),
@@ -114,6 +130,8 @@ void TryEverywhere(const Mutation& mutate, StreamMode streams) {
   for (const std::string& name : schedules) {
     Scenario scenario = DefaultScenario(name);
     scenario.ops.resize(2);
+    std::mt19937 random(seed);
+    if (offloads) scenario.schedule = WithOffloads(scenario.schedule, random);
     // A transposed output is sent as a copy, which only its slot keeps alive.
     scenario.build = [](StageBuilder& builder) {
       builder.stage.forward = [w = builder.Weight()](const at::Tensor& x) {
@@ -157,6 +175,9 @@ void TryEverywhere(const Mutation& mutate, StreamMode streams) {
 class BrokenPlansTest : public testing::TestWithParam<StreamMode> {};
 
 TEST_P(BrokenPlansTest, ADeletedWait) { TryEverywhere(DeleteWait, GetParam()); }
+TEST_P(BrokenPlansTest, ADeletedWaitOfACopy) {
+  TryEverywhere(DeleteWaitOfCopy, GetParam(), /*offloads=*/true);
+}
 TEST_P(BrokenPlansTest, AnEarlyRelease) {
   TryEverywhere(ReleaseEarly, GetParam());
 }

@@ -68,6 +68,11 @@ std::string DescribePlan(const Plan& plan) {
                          Digest(plan));
 }
 
+bool Copies(const RankPlan& program) {
+  return std::ranges::count(program.steps, StreamId::kCopy, &PlanStep::stream) >
+         0;
+}
+
 void AppendRank(const Plan& plan, int rank, bool color, std::string& out) {
   const RankPlan& program = plan.ranks[rank];
   const std::vector<int> stages = StagesOfRank(plan.placement, rank);
@@ -94,9 +99,10 @@ void AppendRank(const Plan& plan, int rank, bool color, std::string& out) {
   const int digits = std::max(4, Length(absl::StrCat(program.steps.size())));
   absl::StrAppend(
       &out,
-      Styled(absl::StrFormat("%*s  %-*s%s", digits, "step", column,
-                             "compute stream",
-                             links.empty() ? "comm stream" : "queues"),
+      Styled(absl::StrFormat(
+                 "%*s  %-*s%s", digits, "step", column, "compute stream",
+                 absl::StrCat(links.empty() ? "comm stream" : "queues",
+                              Copies(program) ? ", and copy stream" : "")),
              "4", color),
       "\n");
   bool in_group = false;
@@ -104,15 +110,15 @@ void AppendRank(const Plan& plan, int rank, bool color, std::string& out) {
     const PlanStep& step = program.steps[i];
     const auto line = [&](const std::string& number, const std::string& text,
                           const char* style) {
-      const bool on_queue = step.stream == StreamId::kComm;
-      absl::StrAppendFormat(
-          &out, "%*s  %*s%s%s\n", digits, number, on_queue ? column : 0, "",
-          on_queue && !links.empty() ? absl::StrCat(step.queue, ": ") : "",
-          Styled(text, style, color));
+      std::string queue = step.stream == StreamId::kCopy ? "copy: " : "";
+      if (step.stream == StreamId::kComm && !links.empty())
+        queue = absl::StrCat(step.queue, ": ");
+      absl::StrAppendFormat(&out, "%*s  %*s%s%s\n", digits, number,
+                            step.stream == StreamId::kCompute ? 0 : column, "",
+                            queue, Styled(text, style, color));
     };
     const bool grouped = step.kind == StepKind::kTransfer;
-    const bool calls = grouped || step.kind == StepKind::kShapes ||
-                       step.kind == StepKind::kAllReduce;
+    const bool calls = StreamOf(step.kind) != StreamId::kCompute;
     if (grouped && !in_group) line("", "ncclGroupStart()", "36");
     line(absl::StrCat(i), (grouped ? "  " : "") + Describe(plan, step),
          calls                             ? "1;36"
@@ -173,10 +179,15 @@ LaneGraph GraphOf(const Plan& plan, const std::vector<int>& ranks) {
       lane_of_queue[queue] = static_cast<int>(graph.lanes.size());
       graph.lanes.push_back({rank, DescribeQueue(rank, queue, link)});
     }
+    const int lane_of_copies = static_cast<int>(graph.lanes.size());
+    if (Copies(plan.ranks[rank]))
+      graph.lanes.push_back({rank, absl::StrCat("rank ", rank, " copy")});
     std::map<int, ActionRef> records;
     for (const PlanStep& step : plan.ranks[rank].steps) {
-      const int lane =
-          step.stream == StreamId::kCompute ? first : lane_of_queue[step.queue];
+      const int lane = step.stream == StreamId::kCompute ? first
+                       : step.stream == StreamId::kCopy
+                           ? lane_of_copies
+                           : lane_of_queue[step.queue];
       std::vector<LaneGraph::Node>& nodes = graph.lanes[lane].nodes;
       const ActionRef node{lane, static_cast<int>(nodes.size())};
       nodes.push_back(NodeOf(plan, step, pale));

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "executor/src/autograd/in_place.h"
 #include "executor/src/autograd/running.h"
 #include "executor/src/torch_versions.h"
 
@@ -140,6 +141,7 @@ void RunBackwardPass(Seeds seeds, const GraphSurvey& survey) {
     Announce(*leaf);
     if (!leaf->variable.grad().defined()) fresh.push_back(leaf->variable);
   }
+  AccumulateInPlace(seeds, survey);
   std::optional<LeafWatch> watch;
   if (survey.runs_foreign_code) watch.emplace();
   // Naming no inputs keeps the engine in the one mode that reentrant

@@ -6,7 +6,8 @@
 //    only one side's edges, since it computes a gradient only for a live edge.
 //  - Any other node runs whole in I, and its weight gradients wait for W. Those
 //    of the built-in ones are cheap, and smaller than what it takes to compute
-//    them later; custom functions and compiled regions cannot be split at all.
+//    them later; a custom function cannot be split at all. Our backend for
+//    torch.compile makes a region two nodes, one on each side.
 //  - Under a checkpoint, a weight-side node that has saved something runs in I
 //    too, since unpacking that in W would recompute the region again.
 //
@@ -32,6 +33,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/autograd/backward_pass.h"
+#include "executor/src/autograd/saved_variables.h"
 #include "executor/src/torch_versions.h"
 
 namespace pipeloom {
@@ -173,14 +175,14 @@ bool HasPackedFactor(Node& node) {
          (product->factors[0]->has_hooks() || product->factors[1]->has_hooks());
 }
 
-// What commonly lies between a product and its weight.
-bool SavesNothing(const Node& node) {
-  namespace g = autograd::generated;
-  const std::type_info& type = typeid(node);
-  return type == typeid(g::TBackward0) || type == typeid(g::ToCopyBackward0) ||
-         type == typeid(g::TransposeBackward0) ||
-         type == typeid(g::PermuteBackward0) ||
-         type == typeid(g::ViewBackward0) || type == typeid(g::ExpandBackward0);
+bool MayUnpack(Node& node) {
+  bool packed = false;
+  return node.num_outputs() > 0 &&
+         (!internal::ForEachSaved(node,
+                                  [&](autograd::SavedVariable& saved, Node&) {
+                                    packed |= saved.has_hooks();
+                                  }) ||
+          packed);
 }
 
 // Runs the input side of a product in I, and keeps its gradient for W. The
@@ -360,7 +362,7 @@ class Walk {
       }
       targets.push_back(target);
     }
-    if (!input_side && (!terms_.packed || SavesNothing(*node))) return;
+    if (!input_side && !(terms_.packed && MayUnpack(*node))) return;
     // Editing such a node would spoil the other tape's own backward.
     TORCH_CHECK(!borrowed || node->sequence_nr() >= terms_.first_node,
                 internal::kCachedTensor);
@@ -472,6 +474,12 @@ void Tape::SetOutputs(const Tensors& outputs) {
       state_->outputs[i] = autograd::impl::gradient_edge(outputs[i]);
     }
   }
+}
+
+void Tape::ForEachNode(const std::function<void(Node&)>& visit) const {
+  internal::SurveyGraph(state_->outputs, [&](Node& node) {
+    if (node.sequence_nr() >= state_->first_node) visit(node);
+  });
 }
 
 Tensors Tape::Backward(Tensors output_gradients) {

@@ -83,7 +83,7 @@ std::string Survey(const Trace& trace) {
     if (!span.action) continue;
     const Action& action = *span.action;
     const double length = std::max(span.end - span.start, 0.0);
-    if (IsCompute(action.kind)) {
+    if (IsCompute(action.kind) || IsCopy(action.kind)) {
       auto& [sum, count] = totals[{action.stage, action.kind}][span.step];
       sum += length;
       ++count;
@@ -130,6 +130,7 @@ absl::StatusOr<Costs> CostsFrom(const std::vector<std::string>& surveys,
   std::vector<double> forward;
   std::vector<double> input;
   std::vector<double> weight;
+  PerStage copy = 0.0;
   for (int stage = 0; stage < num_stages; ++stage) {
     const auto time = [&](ActionKind kind, double otherwise) {
       const auto found = times.find({stage, kind});
@@ -145,11 +146,14 @@ absl::StatusOr<Costs> CostsFrom(const std::vector<std::string>& surveys,
     forward.push_back(time(ActionKind::kForward, 0));
     input.push_back(time(ActionKind::kBackwardInput, input_share));
     weight.push_back(time(ActionKind::kBackwardWeight, whole - input_share));
+    copy.Append((time(ActionKind::kOffload, 0) + time(ActionKind::kReload, 0)) /
+                2);
   }
   return Costs{.forward = std::move(forward),
                .backward_input = std::move(input),
                .backward_weight = std::move(weight),
-               .comm = MessageDelay(messages, on_host)};
+               .comm = MessageDelay(messages, on_host),
+               .offload = copy.is_zero() ? 0.0 : copy};
 }
 
 }  // namespace pipeloom::internal

@@ -132,6 +132,9 @@ void FlightRecorder::Enter(const HookEvent& event) {
       Begin(event, FlightKind::kStepBegin);
       writer_->Commit();
       return;
+    // It waits for no other rank.
+    case HookKind::kCopy:
+      return;
     case HookKind::kCompute:
       kind = FlightKind::kCompute;
       break;
@@ -167,6 +170,7 @@ void FlightRecorder::Enter(const HookEvent& event) {
 }
 
 void FlightRecorder::Leave(const HookEvent& event) {
+  if (event.kind == HookKind::kCopy) return;
   if (event.kind == HookKind::kStep) {
     Begin(event, FlightKind::kStepEnd);
     writer_->Commit();

@@ -38,6 +38,8 @@ std::optional<TraceSpan> SpanOf(const HookEvent& event, bool details) {
   TraceSpan span = {.track = StreamId::kComm, .step = event.step};
   if (event.kind == HookKind::kCompute) {
     span.track = StreamId::kCompute;
+  } else if (event.kind == HookKind::kCopy) {
+    span.track = StreamId::kCopy;
   } else if (event.kind == HookKind::kMessage) {
     if (on_host && receives) return std::nullopt;
   } else if (event.kind == HookKind::kCollective) {

@@ -44,10 +44,12 @@ absl::StatusOr<Costs> CostMeter::Pool(int num_stages,
   PIPELOOM_ASSIGN_OR_RETURN(Costs costs,
                             CostsFrom(surveys, num_stages, streams.on_host()));
   PerStage* const lists[] = {&costs.forward, &costs.backward_input,
-                             &costs.backward_weight};
+                             &costs.backward_weight, &costs.offload};
   std::vector<double> times = {costs.comm};
-  for (const PerStage* list : lists)
-    times.insert(times.end(), list->values().begin(), list->values().end());
+  for (const PerStage* list : lists) {
+    for (int stage = 0; stage < num_stages; ++stage)
+      times.push_back((*list)[stage]);
+  }
   for (int round = 0; round < kPoolingRounds; ++round) {
     for (const CoupledGroup& group : CoupledGroupsOf(options))
       PIPELOOM_RETURN_IF_ERROR(TakeLongest(times, group.transport, streams));
@@ -59,6 +61,7 @@ absl::StatusOr<Costs> CostMeter::Pool(int num_stages,
     *list = std::vector(next, next + num_stages);
     next += num_stages;
   }
+  if (costs.offload.is_zero()) costs.offload = 0.0;
   return costs;
 }
 

@@ -55,9 +55,11 @@ Interpreter::Interpreter(const Schedule& schedule,
       messenger_(rank_, streams, watchdog, reporter, index_, mailbox_, shapes_,
                  streams.on_host() ? nullptr : hosts),
       collectives_(options, account_, audit_, streams, reporter),
+      copier_(streams, reporter, options.max_host_memory),
       weights_digest_(account_.Digest(account_.listed().all)) {
   for (const Stage& stage : stages)
     runners_[stage.index] = std::make_unique<StageRunner>(stage, environment_);
+  if (HasCopies(schedule)) streams.AddCopyStream();
 }
 
 Tensors Interpreter::Buffers() const {
@@ -234,6 +236,14 @@ absl::Status Interpreter::RunGroup(const Plan& plan,
     case StepKind::kWait:
       streams_.Wait(step);
       break;
+    case StepKind::kReserve:
+      copier_.Reserve(step.action);
+      break;
+    case StepKind::kCopy:
+      return RunCopy(step.action);
+    case StepKind::kEvict:
+      copier_.Evict(step.action);
+      break;
   }
   return absl::OkStatus();
 }
@@ -300,6 +310,14 @@ absl::Status Interpreter::RunOverlapped(const Action& pair, Call& call) {
       forwards, " and the backward ", backwards, " times"));
 }
 
+absl::Status Interpreter::RunCopy(const Action& action) {
+  if (action.kind == ActionKind::kReload) return copier_.Reload(action);
+  Stash stash(streams_.device(), account_);
+  return copier_.Offload(action,
+                         runners_[action.stage]->Stow(action.microbatch, stash),
+                         stash.is_back());
+}
+
 HookEvent Interpreter::ComputeEvent(const Action& action) const {
   return {.kind = HookKind::kCompute,
           .action = action,
@@ -309,6 +327,7 @@ HookEvent Interpreter::ComputeEvent(const Action& action) const {
 
 absl::Status Interpreter::RunCompute(const Action& action, Call& call) {
   place_.action = action;
+  copier_.HandBack(action);
   StageRunner& runner = *runners_[action.stage];
   Tensors tensors = runner.Gather(action, call);
   HookEvent event = ComputeEvent(action);
@@ -363,6 +382,7 @@ void Interpreter::Clear() {
   meetings_.Clear();
   replicas_.Clear();
   collectives_.Clear();
+  copier_.Clear();
   messenger_.Clear();
   shapes_.Clear();
   mailbox_.Clear();

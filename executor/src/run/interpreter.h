@@ -16,6 +16,7 @@
 #include "executor/src/gradients/collectives.h"
 #include "executor/src/loss/outcome.h"
 #include "executor/src/observers/reporter.h"
+#include "executor/src/offload/copier.h"
 #include "executor/src/run/batch_tape.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/mailbox.h"
@@ -64,6 +65,7 @@ class Interpreter {
   absl::Status RunOverlapped(const Action& pair, Call& call);
   absl::Status RunCompute(const Action& action, Call& call);
   absl::Status RunSharding(const Action& action, const Call& call);
+  absl::Status RunCopy(const Action& action);
   HookEvent ComputeEvent(const Action& action) const;
   void JoinTrainersReductions();
   // Once the last compute has run: readies the gradients and the loss for the
@@ -96,6 +98,7 @@ class Interpreter {
   ShapeChannel shapes_;
   Messenger messenger_;
   Collectives collectives_;
+  Copier copier_;
   // Of the listed weights, in the latest training step.
   uint64_t weights_digest_;
   bool has_trained_ = false;

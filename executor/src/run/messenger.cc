@@ -214,15 +214,19 @@ absl::Status Messenger::ExchangeShapes(const PlanStep& step) {
     HookEvent event = EventFor(HookKind::kWait, step.action, step.queue, {});
     event.finished = true;
     return reporter_.Around(event, [&](HookEvent&) -> absl::Status {
-      PIPELOOM_ASSIGN_OR_RETURN(LayoutOf(step.action),
+      PIPELOOM_ASSIGN_OR_RETURN(ShapeChannel::Announced announced,
                                 shapes_.Receive(peer, step.queue));
+      LayoutOf(step.action) = std::move(announced.layout);
+      if (!announced.tensors.empty())
+        carried_[index_(step.action.message())] = std::move(announced.tensors);
       return absl::OkStatus();
     });
   }
   Slot& slot = slots_.at(slot_of_message_[index_(step.action.message())]);
   PIPELOOM_ASSIGN_OR_RETURN(
-      slot.header,
-      shapes_.Send(peer, step.queue, LayoutOf(step.action), slot.pending));
+      slot.header, shapes_.Send(peer, step.queue, LayoutOf(step.action),
+                                slot.tensors, slot.pending));
+  slot.is_carried = shapes_.Carries(LayoutOf(step.action));
   return absl::OkStatus();
 }
 
@@ -238,6 +242,13 @@ at::Tensor Messenger::NewBuffer(const TensorSpec& spec) const {
 absl::Status Messenger::Allocate(const PlanStep& step) {
   Slot& slot = slots_[step.index];
   slot.owner = &step;
+  slot_of_message_[index_(step.action.message())] = step.index;
+  const auto carried = carried_.extract(index_(step.action.message()));
+  slot.is_carried = !carried.empty();
+  if (slot.is_carried) {
+    slot.tensors = std::move(carried.mapped());
+    return absl::OkStatus();
+  }
   slot.tensors.clear();
   for (const TensorSpec& spec : shapes_.has_host_channel()
                                     ? LargestOf(step.action)
@@ -246,7 +257,6 @@ absl::Status Messenger::Allocate(const PlanStep& step) {
   }
   if (HasFillers(step.action) && hosts_ != nullptr)
     slot.presence = PresenceOf(slot.tensors);
-  slot_of_message_[index_(step.action.message())] = step.index;
   return receives_early_ ? Post({&step, 1}) : absl::OkStatus();
 }
 
@@ -312,7 +322,7 @@ absl::Status Messenger::Post(absl::Span<const PlanStep> steps) {
   const Route route = streams_.RouteOf(step.queue, plan_->Peer(step.action));
   for (const at::Tensor& tensor : slot.tensors) {
     // Both ends leave out what has no bytes.
-    if (!tensor.defined() || tensor.numel() == 0) continue;
+    if (slot.is_carried || !tensor.defined() || tensor.numel() == 0) continue;
     transfers_.push_back({IsSend(step.action.kind) ? Transfer::Direction::kSend
                                                    : Transfer::Direction::kRecv,
                           route.peer, tensor});
@@ -383,11 +393,13 @@ absl::Status Messenger::Release(const PlanStep& step) {
   slot.owner = nullptr;
   slot.tensors.clear();
   slot.header.clear();
+  slot.is_carried = false;
   return absl::OkStatus();
 }
 
 void Messenger::Clear() {
   slots_.clear();
+  carried_.clear();
   transfers_.clear();
 }
 

@@ -3,6 +3,7 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_RUN_MESSENGER_H_
 #define PIPELOOM_EXECUTOR_SRC_RUN_MESSENGER_H_
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -55,6 +56,8 @@ class Messenger {
     int queue = 0;
     // The shapes as they travel, on the host and on the device.
     Tensors header;
+    // Whether its tensors travel with those.
+    bool is_carried = false;
     // Which of its gradients exist, if that goes from host to host.
     at::Tensor presence;
     // Those of a send's tensors, added up, when it was held.
@@ -100,6 +103,8 @@ class Messenger {
   bool receives_early_ = false;
   std::vector<Slot> slots_;
   std::vector<int> slot_of_message_;
+  // By message: what has come with its shapes, and has no slot yet.
+  std::map<int, Tensors> carried_;
   std::vector<Transfer> transfers_;
 };
 

@@ -45,6 +45,10 @@ absl::StatusOr<Plan> MakePlan(const Schedule& schedule,
   lower.streams = agreement.streams;
   lower.fence = agreement.fence;
   lower.paired_groups = agreement.host_channel;
+  // Measured times must not move the peak that the trainer has counted on.
+  lower.copy_costs = options.costs;
+  if (options.costs.offload.is_zero())
+    lower.copy_costs->offload = options.costs.forward;
   for (const auto& entry : agreement.tied)
     lower.collectives.tied_stages.push_back(entry.second);
   Schedule rewritten = InsertSharding(schedule, agreement.sharding);

@@ -57,6 +57,9 @@ bool ReceiveBacklog::IsDue(const PlanStep& next) const {
     case StepKind::kPrepare:
     case StepKind::kRecord:
     case StepKind::kWait:
+    case StepKind::kReserve:
+    case StepKind::kCopy:
+    case StepKind::kEvict:
       break;
   }
   return false;

@@ -2,8 +2,10 @@
 
 #include <ATen/ATen.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "pipeloom/ir/status_macros.h"
@@ -11,10 +13,13 @@
 namespace pipeloom::internal {
 namespace {
 
-// A layout travels as one block of this many words, and a second if that is
-// short.
-constexpr int64_t kBlockWords = 64;
 constexpr int64_t kMostWords = 1 << 24;
+
+int64_t WordsOf(const TensorSpec& spec) {
+  if (!spec.defined()) return 0;
+  const auto width = static_cast<int64_t>(c10::elementSize(spec.dtype));
+  return (c10::multiply_integers(spec.sizes) * width + 7) / 8;
+}
 
 // Gloo cannot be asked whether a receive has finished, so this looks at memory
 // that another thread may be writing. The answer is only a hint: the words are
@@ -25,20 +30,42 @@ constexpr int64_t kMostWords = 1 << 24;
 
 }  // namespace
 
+// A layout travels as one block of this many words, and a second if that is
+// short.
+int64_t ShapeChannel::BlockWords() const {
+  return streams_.on_host() ? 512 : 64;
+}
+
+bool ShapeChannel::Carries(const Layout& layout) const {
+  if (!streams_.on_host() || has_host_channel()) return false;
+  int64_t words = std::ssize(Encode(layout));
+  for (const TensorSpec& spec : layout) words += WordsOf(spec);
+  return words <= BlockWords();
+}
+
 absl::StatusOr<Tensors> ShapeChannel::Send(
-    int peer, int queue, const Layout& layout,
+    int peer, int queue, const Layout& layout, const Tensors& tensors,
     std::vector<std::unique_ptr<Pending>>& pending) {
   const Route route = RouteOf(peer, queue);
   const c10::OptionalStreamGuard on_queue(route.transport.stream());
   std::vector<int64_t> words = Encode(layout);
-  words.resize(std::max<size_t>(words.size(), kBlockWords));
+  words.resize(std::max(std::ssize(words), BlockWords()));
+  if (Carries(layout)) {
+    int64_t* next = words.data() + words[0];
+    for (size_t position = 0; position < layout.size(); ++position) {
+      if (WordsOf(layout[position]) == 0) continue;
+      const at::Tensor& tensor = tensors[position];
+      std::memcpy(next, tensor.const_data_ptr(), tensor.nbytes());
+      next += WordsOf(layout[position]);
+    }
+  }
   const at::Tensor on_host = at::empty({std::ssize(words)}, at::kLong);
   std::ranges::copy(words, on_host.mutable_data_ptr<int64_t>());
   const at::Tensor all =
       on_host.to(route.transport.device(), at::kLong, /*non_blocking=*/true);
-  const Tensors blocks = words.size() == kBlockWords
+  const Tensors blocks = std::ssize(words) == BlockWords()
                              ? Tensors{all}
-                             : all.tensor_split(at::IntArrayRef{kBlockWords});
+                             : all.tensor_split(at::IntArrayRef{BlockWords()});
   for (const at::Tensor& block : blocks) {
     PIPELOOM_ASSIGN_OR_RETURN(pending.emplace_back(),
                               route.transport.Post({{Transfer::Direction::kSend,
@@ -67,7 +94,7 @@ absl::StatusOr<at::Tensor> ShapeChannel::Finish(Route route, Block& block) {
 
 absl::Status ShapeChannel::Expect(int peer, int queue) {
   if (blocks_[peer].words.defined()) return absl::OkStatus();
-  return Start(RouteOf(peer, queue), kBlockWords, blocks_[peer]);
+  return Start(RouteOf(peer, queue), BlockWords(), blocks_[peer]);
 }
 
 bool ShapeChannel::Arriving(int peer) const {
@@ -75,19 +102,33 @@ bool ShapeChannel::Arriving(int peer) const {
   return words.defined() && IsWritten(words.const_data_ptr<int64_t>());
 }
 
-absl::StatusOr<Layout> ShapeChannel::Receive(int peer, int queue) {
+absl::StatusOr<ShapeChannel::Announced> ShapeChannel::Receive(int peer,
+                                                              int queue) {
   PIPELOOM_RETURN_IF_ERROR(Expect(peer, queue));
   const Route route = RouteOf(peer, queue);
   Block& block = blocks_[peer];
   PIPELOOM_ASSIGN_OR_RETURN(at::Tensor words, Finish(route, block));
   const int64_t count = *words.const_data_ptr<int64_t>();
-  if (count > kBlockWords && count <= kMostWords) {
-    PIPELOOM_RETURN_IF_ERROR(Start(route, count - kBlockWords, block));
+  if (count > BlockWords() && count <= kMostWords) {
+    PIPELOOM_RETURN_IF_ERROR(Start(route, count - BlockWords(), block));
     PIPELOOM_ASSIGN_OR_RETURN(const at::Tensor rest, Finish(route, block));
     words = at::cat({words, rest});
   }
-  return Decode(
-      absl::MakeConstSpan(words.const_data_ptr<int64_t>(), words.numel()));
+  Announced result;
+  PIPELOOM_ASSIGN_OR_RETURN(
+      result.layout, Decode(absl::MakeConstSpan(words.const_data_ptr<int64_t>(),
+                                                words.numel())));
+  if (!Carries(result.layout)) return result;
+  const int64_t* next = words.const_data_ptr<int64_t>() + count;
+  for (const TensorSpec& spec : result.layout) {
+    const at::Tensor& tensor = result.tensors.emplace_back(
+        spec.defined() ? at::empty(SizesInMemory(spec), spec.dtype)
+                       : at::Tensor());
+    if (WordsOf(spec) == 0) continue;
+    std::memcpy(tensor.mutable_data_ptr(), next, tensor.nbytes());
+    next += WordsOf(spec);
+  }
+  return result;
 }
 
 void ShapeChannel::Clear() {

@@ -18,17 +18,28 @@ namespace pipeloom::internal {
 // They go from host to host, if the pipeline is on the CPU or has a host
 // channel. Otherwise a layout is allocated, copied and moved on its message's
 // queue alone, so it needs no event, and the receiving host waits for that
-// queue. Methods may throw what libtorch throws.
+// queue. On the CPU a small message travels with its layout. Methods may throw
+// what libtorch throws.
 class ShapeChannel {
  public:
+  struct Announced {
+    Layout layout;
+    // The message itself, if it came along.
+    Tensors tensors;
+  };
+
   // `hosts` may be null.
   ShapeChannel(int num_ranks, Transport* hosts, Streams& streams)
       : hosts_(hosts), streams_(streams), blocks_(num_ranks) {}
 
   bool has_host_channel() const { return hosts_ != nullptr; }
 
+  // Whether a message of that layout needs no transfer of its own.
+  bool Carries(const Layout& layout) const;
+
   // Adds to `pending`, and returns what must stay alive until the send is done.
   absl::StatusOr<Tensors> Send(int peer, int queue, const Layout& layout,
+                               const Tensors& tensors,
                                std::vector<std::unique_ptr<Pending>>& pending);
 
   // Starts to receive a layout, which must be the next thing that `peer` sends.
@@ -37,7 +48,7 @@ class ShapeChannel {
   // On a host transport, whether the expected layout has begun to arrive.
   bool Arriving(int peer) const;
   // Blocks until the next layout is here.
-  absl::StatusOr<Layout> Receive(int peer, int queue);
+  absl::StatusOr<Announced> Receive(int peer, int queue);
 
   // Drops all receives. The transport must have been aborted.
   void Clear();
@@ -52,6 +63,7 @@ class ShapeChannel {
     return hosts_ != nullptr ? Route{*hosts_, peer}
                              : streams_.RouteOf(queue, peer);
   }
+  int64_t BlockWords() const;
   static absl::Status Start(Route route, int64_t count, Block& block);
   absl::StatusOr<at::Tensor> Finish(Route route, Block& block);
 

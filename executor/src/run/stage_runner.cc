@@ -78,6 +78,7 @@ StageRunner::StageRunner(const Stage& stage,
                          const StageEnvironment& environment)
     : stage_(stage),
       env_(environment),
+      offloads_(HasCopies(environment.schedule)),
       activations_(environment.schedule.num_microbatches) {}
 
 const std::vector<int>* StageRunner::Route(int consumer) const {
@@ -103,6 +104,27 @@ Tensors StageRunner::Gather(const Action& action, const Call& call) {
     return GatherInputs(action.microbatch, call);
   if (action.kind == ActionKind::kBackwardWeight) return {};
   return GatherGradients(action.microbatch, call);
+}
+
+void StageRunner::NoteBoundary(Activation& activation,
+                               const Tensors& tensors) const {
+  if (!offloads_) return;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.defined() && tensor.has_storage())
+      activation.boundary.push_back(tensor.storage().getWeakStorageImpl());
+  }
+}
+
+std::vector<Stash::Moved> StageRunner::Stow(int microbatch, Stash& stash) {
+  Activation& activation = activations_[microbatch];
+  for (const std::optional<Tape>* tape :
+       {&activation.tape, &activation.loss_tape}) {
+    if (*tape) stash.AddSavedBy(**tape);
+  }
+  for (at::Tensor& input : activation.inputs) {
+    if (!is_first()) stash.Add(input);
+  }
+  return stash.Take(activation.boundary);
 }
 
 Tensors StageRunner::GatherInputs(int microbatch, const Call& call) {
@@ -239,6 +261,8 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
   std::optional<OpWatch> operators;
   if (is_last() && env_.study.WatchesStage(call)) operators.emplace();
+  activation.boundary.clear();
+  if (!is_first()) NoteBoundary(activation, tensors);
   if (recompute) {
     activation.inputs = tensors;
     activation.replay.Before(stage_.buffers);
@@ -263,7 +287,10 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   }
   if (activation.has_loss_out) extras.loss = PopBack(tensors);
   activation.num_outputs = static_cast<int>(tensors.size());
-  if (!is_last()) return absl::OkStatus();
+  if (!is_last()) {
+    NoteBoundary(activation, tensors);
+    return absl::OkStatus();
+  }
 
   const int count = env_.schedule.num_microbatches;
   if (call.options.return_outputs) {

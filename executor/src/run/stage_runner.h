@@ -16,6 +16,7 @@
 #include "executor/src/loss/extras.h"
 #include "executor/src/loss/loss_study.h"
 #include "executor/src/loss/weigher.h"
+#include "executor/src/offload/stash.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/mailbox.h"
 #include "executor/src/run/random_numbers.h"
@@ -54,6 +55,9 @@ class StageRunner {
   absl::Status Run(const Action& action, Call& call, Tensors& tensors);
   absl::Status Scatter(const Action& action, Tensors tensors);
 
+  // Has `stash` take what the forward of that microbatch has saved.
+  std::vector<Stash::Moved> Stow(int microbatch, Stash& stash);
+
   // Drops all that a failed step left.
   void Clear();
 
@@ -86,6 +90,8 @@ class StageRunner {
     c10::SmallVector<bool, 8> loss_watched;
     // The added loss's, on its way in or out.
     at::Tensor loss_gradient;
+    // If the stage offloads: the memory of its inputs and outputs.
+    std::vector<WeakStorage> boundary;
   };
 
   bool is_first() const { return stage_.index == 0; }
@@ -100,6 +106,7 @@ class StageRunner {
   const std::vector<int>* Route(int consumer) const;
   StageContext ContextFor(int microbatch, const Call& call);
 
+  void NoteBoundary(Activation& activation, const Tensors& tensors) const;
   Tensors GatherInputs(int microbatch, const Call& call);
   Tensors GatherGradients(int microbatch, const Call& call);
   absl::Status Forward(int microbatch, Call& call, Tensors& tensors);
@@ -119,6 +126,7 @@ class StageRunner {
 
   const Stage& stage_;
   const StageEnvironment& env_;
+  const bool offloads_;
   std::vector<Activation> activations_;
   Replay::Memory replay_memory_;
   // The B and W actions of this step so far.

@@ -41,6 +41,11 @@ void Streams::BeginCall() {
   compute_ = current;
 }
 
+void Streams::AddCopyStream() {
+  if (!on_host())
+    copy_ = c10::impl::VirtualGuardImpl(device_.type()).getNewStream(device_);
+}
+
 void Streams::UseQueuesOf(const Plan& plan) {
   if (!links_.empty()) {
     queues_.resize(1);

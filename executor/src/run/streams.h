@@ -47,12 +47,14 @@ class Streams {
   void AddLink(Link link, std::shared_ptr<Transport> transport) {
     links_.emplace(link, std::move(transport));
   }
+  void AddCopyStream();
   // Numbers the queues as `plan` does.
   void UseQueuesOf(const Plan& plan);
   Route RouteOf(int queue, int peer) const;
 
   c10::Device device() const { return device_; }
   std::optional<c10::Stream> stream(StreamId id, int queue = 0) const {
+    if (id == StreamId::kCopy) return copy_;
     return id == StreamId::kCompute ? compute_ : queues_.at(queue)->stream();
   }
   bool on_host() const { return !scratch_.has_value(); }
@@ -90,6 +92,7 @@ class Streams {
   Watchdog& watchdog_;
   const c10::Device device_;
   std::optional<c10::Stream> compute_;
+  std::optional<c10::Stream> copy_;
   std::map<Link, std::shared_ptr<Transport>> links_;
   // The first is the pipeline's own.
   std::vector<Transport*> queues_;

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <set>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include "ir/src/analysis/simulation.h"
 #include "ir/src/verify/dependency_graph.h"
+#include "pipeloom/ir/copies.h"
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 
@@ -71,7 +73,14 @@ Causes TraceCauses(const Schedule& schedule, const ActionIndex* index,
     const std::vector<Action>& row = schedule.rows[rank];
     causes[rank].resize(row.size());
     ActionRef previous;
+    Interval latest_copy = {-1, -1};
+    ActionRef before_copies;
     for (int i = 0; i < row.size(); ++i) {
+      if (IsCopy(row[i].kind)) {
+        if (times[rank][i].start > latest_copy.end) before_copies = previous;
+        latest_copy = times[rank][i];
+        causes[rank][i].after = before_copies;
+      }
       if (!IsCompute(row[i].kind) || times[rank][i].end < 0) continue;
       const LastInput last =
           index == nullptr
@@ -83,6 +92,16 @@ Causes TraceCauses(const Schedule& schedule, const ActionIndex* index,
       causes[rank][i] =
           late ? last.cause
                : Cause{Cause::Kind::kRank, previous, last.cause.input};
+      if (const int reload = index ? ReloadFor(*index, row[i]) : kNone;
+          reload != kNone && reload < index->node({rank, i}) &&
+          index->OnRank(reload, rank) && previous.rank != kNone) {
+        const ActionRef at = index->ref(reload);
+        const ActionRef after = causes[rank][at.index].after;
+        if (after.rank != kNone &&
+            TimeOf(times, at).end >
+                std::max(last.arrives(), TimeOf(times, previous).end))
+          causes[rank][i] = {Cause::Kind::kCopy, after, at};
+      }
       previous = {rank, i};
     }
   }
@@ -128,6 +147,8 @@ void AccountForTime(const ActionIndex& index, const Analysis& analysis,
     const Cause& cause = analysis.causes[rank][i];
     if (!clock) {
       account.warm_up = start;
+    } else if (cause.kind == Cause::Kind::kCopy) {
+      account.copies += start - *clock;
     } else if (start - *clock > kRounding * start) {
       const double made =
           std::clamp(TimeOf(times, cause.input).end, *clock, start);
@@ -147,23 +168,38 @@ void AccountForTime(const ActionIndex& index, const Analysis& analysis,
 }
 
 void AccountForMemory(const ActionIndex& index, const Costs& costs,
-                      const Figures& figures, int rank, RankAnalysis& account) {
+                      const Timeline& figures, int rank,
+                      RankAnalysis& account) {
   const std::vector<Action>& row = index.schedule().rows[rank];
   const double peak = figures.peak_memory[rank];
   if (peak <= 0) return;
-  double level = figures.parts[rank].resident();
+  MemoryWalk walk(row, figures.rows[rank], costs,
+                  figures.parts[rank].resident());
   int at = 0;
   while (at < row.size() &&
-         (!IsCompute(row[at].kind) ||
-          ApplyMemory(row[at], costs, level) < peak * (1 - kRounding)))
+         (!IsCompute(row[at].kind) || walk.Pass(at) < peak * (1 - kRounding)))
     ++at;
   if (at == row.size()) return;
   account.peak = {rank, at};
   const int node = index.node(account.peak);
+  std::set<std::pair<int, int>> away;
+  for (const CopyPoint& point : CopyPoints(row, figures.rows[rank])) {
+    if (point.compute > at) break;
+    const Action& copy = row[point.copy];
+    const int reload =
+        index.ref(index.Reload(copy.stage, copy.microbatch)).index;
+    if (point.releases && figures.rows[rank][reload].start >=
+                              figures.rows[rank][point.compute].start)
+      away.emplace(copy.stage, copy.microbatch);
+    if (copy.kind == ActionKind::kReload)
+      away.erase({copy.stage, copy.microbatch});
+  }
   for (int i = 0; i <= at; ++i) {
     ForEachPart(row[i], [&](const Action& part) {
-      if (part.kind != ActionKind::kForward) return;
       const int stage = part.stage;
+      if (part.kind != ActionKind::kForward ||
+          away.contains({stage, part.microbatch}))
+        return;
       // The peak's own action counts for what it takes, not what it frees.
       const auto has_run = [&](int other, double change) {
         return other != kNone &&

@@ -37,6 +37,8 @@ std::string Describe(const Gap& gap, const Schedule& schedule) {
   const auto on_rank = [&](ActionRef at) {
     return absl::StrCat(name(at), " on rank ", at.rank);
   };
+  if (gap.cause.kind == Cause::Kind::kCopy)
+    return absl::StrCat(name(gap.next), " waits for ", name(gap.cause.input));
   std::string text =
       absl::StrCat(name(gap.next), " waits for the ",
                    gap.awaits_activation ? "activation" : "gradient", " from ",

@@ -32,15 +32,16 @@ constexpr std::pair<const char*, double DeviceSpeeds::*> kDeviceFields[] = {
     {"node_latency_ms", &DeviceSpeeds::node_latency_ms},
     {"network_gb_per_s", &DeviceSpeeds::network_gb_per_s},
     {"network_latency_ms", &DeviceSpeeds::network_latency_ms},
-    {"message_overhead_ms", &DeviceSpeeds::message_overhead_ms}};
+    {"message_overhead_ms", &DeviceSpeeds::message_overhead_ms},
+    {"host_gb_per_s", &DeviceSpeeds::host_gb_per_s}};
 
 // The A100's are set by published runs. The others' are the same shares of the
 // data sheet's for memory and links, and lower ones for arithmetic, which their
 // power limit holds back.
 std::vector<DeviceSpeeds> KnownDevices() {
-  return {{"A100", 240, 100, 1700, 8, 200, 0.02, 23, 0.04, 0.3},
-          {"H100", 650, 400, 2800, 8, 300, 0.02, 46, 0.04, 0.3},
-          {"H200", 650, 400, 4000, 8, 300, 0.02, 46, 0.04, 0.3}};
+  return {{"A100", 240, 100, 1700, 8, 200, 0.02, 23, 0.04, 0.3, 6},
+          {"H100", 650, 400, 2800, 8, 300, 0.02, 46, 0.04, 0.3, 12},
+          {"H200", 650, 400, 4000, 8, 300, 0.02, 46, 0.04, 0.3, 12}};
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ namespace {
 // For each weight, the optimiser's step reads and writes its gradient, its
 // master copy and its state about twice: to clip, to update and to clear.
 constexpr double kOptimizerPasses = 2.5;
+constexpr double kMostPieces = 1024;
 
 absl::Status CheckEstimateOptions(const ModelShape& shape,
                                   const EstimateOptions& options) {
@@ -32,6 +33,7 @@ absl::Status CheckEstimateOptions(const ModelShape& shape,
         {"the number of rows", options.rows},
         {"the tensor parallelism", options.tensor_parallel},
         {"the number of shards", options.shards},
+        {"the number of output pieces", options.output_pieces},
         {"the number of ranks per node", options.ranks_per_node.value_or(1)}}) {
     if (count >= 1 && count <= kMost) continue;
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -45,6 +47,18 @@ absl::Status CheckEstimateOptions(const ModelShape& shape,
   if (!(options.overlap >= 0 && options.overlap <= 1)) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the overlap is %g, and must be a share from 0 to 1", options.overlap));
+  }
+  if (options.output_pieces > std::min(shape.vocabulary, kMostPieces)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the output layer cannot be cut into %d pieces, but at most into %g",
+        options.output_pieces, std::min(shape.vocabulary, kMostPieces)));
+  }
+  if (options.output_pieces > 1 &&
+      (shape.caps_logits ||
+       (shape.multi_token_heads > 0 && !options.transformers_kernels))) {
+    return absl::InvalidArgumentError(
+        "an output layer whose logits are capped, or which multi-token heads "
+        "share, cannot be cut into pieces");
   }
   if (std::fmod(shape.key_heads, options.tensor_parallel) != 0) {
     return absl::InvalidArgumentError(
@@ -123,7 +137,10 @@ class Accountant {
     bytes(&Costs::tied_copy,
           ledger.tied_weights / devices *
               (bytes_.weight + bytes_.gradient + bytes_.optimizer));
-    bytes(&Costs::boundary, kind == 'L' ? 0 : hidden);
+    const bool is_last = kind == 'L' && ++pieces_ == options_.output_pieces;
+    bytes(&Costs::boundary, is_last ? 0 : hidden + tokens_ * ledger.carried);
+    put(&Costs::offload, Rounded(saved / (1e6 * device_.host_gb_per_s)));
+    result_.layers.memory_shared.Append(std::floor(tokens_ * ledger.shared));
     result_.layers.memory_checkpoint.Append(
         std::round(kind == 'E' ? 0 : hidden));
     result_.layers.kinds += kind;
@@ -233,6 +250,9 @@ class Accountant {
         "take %g ms from each end.",
         Count(costs.ranks_per_node, "rank", "ranks"), device_.node_gb_per_s,
         device_.network_gb_per_s, costs.message_overhead);
+    Say("Copies to and from the host go at %g GB/s.", device_.host_gb_per_s);
+    if (options_.output_pieces > 1)
+      Say("The output layer is in %d pieces.", options_.output_pieces);
     if (costs.overlap > 0)
       Say("A pair hides %s of its shorter half.", Percent(costs.overlap));
     Say("Not counted: reductions over replicas, the CUDA context, NCCL's own "
@@ -246,6 +266,7 @@ class Accountant {
   // One device's share of a microbatch.
   const double tokens_;
   int64_t multi_token_weights_ = 0;
+  int pieces_ = 0;
   Estimate result_;
 };
 
@@ -266,7 +287,8 @@ absl::StatusOr<Estimate> EstimateLayers(std::string_view config,
   for (int i = 0; !options.transformers_kernels && i < shape.multi_token_heads;
        ++i)
     accountant.Add('m', MultiTokenLedger(shape, options));
-  accountant.Add('L', OutputLedger(shape, options));
+  for (int piece = 0; piece < options.output_pieces; ++piece)
+    accountant.Add('L', OutputLedger(shape, options, piece));
   Estimate result = std::move(accountant).Finish();
   PIPELOOM_RETURN_IF_ERROR(CheckLayerCosts(result.layers));
   return result;

@@ -4,6 +4,7 @@
 #include "ir/src/estimate/ledger.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace pipeloom::estimate {
@@ -77,6 +78,24 @@ class Bookkeeper {
       Elementwise(4 * words, 18 * words, 22 * words);
       Pass(6 * words, 8 * words);
     }
+  }
+
+  // One of the pieces of executor/vocabulary.h, which keep 16-bit logits.
+  void PredictPiece(int piece) {
+    const auto first_word = [&](int index) {
+      return std::floor(shape_.vocabulary * index / options_.output_pieces);
+    };
+    const double words = first_word(piece + 1) - first_word(piece);
+    if (piece == 0) Normalize(hidden_, hidden_);
+    Linear(hidden_, words, /*bias=*/false);
+    if (shape_.is_tied) ledger_.tied_weights = hidden_ * words;
+    if (piece > 0) ledger_.shared = 2 * hidden_;
+    ledger_.carried = 8;
+    // The pieces' gradients of the hidden state are added up.
+    Elementwise(0, 0, 6 * hidden_);
+    ledger_.input.summed += 2 * hidden_;
+    Elementwise(2 * words + 16, 20 * words, 28 * words);
+    Pass(4 * words, 6 * words);
   }
 
  private:
@@ -303,9 +322,11 @@ Ledger MultiTokenLedger(const ModelShape& shape,
   return layer.ledger();
 }
 
-Ledger OutputLedger(const ModelShape& shape, const EstimateOptions& options) {
+Ledger OutputLedger(const ModelShape& shape, const EstimateOptions& options,
+                    int piece) {
   Bookkeeper layer(shape, options);
-  layer.Predict(/*has_own_weights=*/true);
+  options.output_pieces > 1 ? layer.PredictPiece(piece)
+                            : layer.Predict(/*has_own_weights=*/true);
   return layer.ledger();
 }
 

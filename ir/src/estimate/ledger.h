@@ -33,6 +33,10 @@ struct Ledger {
   double left_for_weight = 0;
   // As much of `saved` as the loss keeps.
   double saved_by_loss = 0;
+  // As much of it as the layer before keeps too.
+  double shared = 0;
+  // What it hands on beside the hidden state.
+  double carried = 0;
   // Above `saved`.
   double passing_forward = 0;
   double passing_backward = 0;
@@ -43,7 +47,8 @@ Ledger BlockLedger(const ModelShape& shape, const ModelShape::Block& block,
                    const EstimateOptions& options);
 Ledger MultiTokenLedger(const ModelShape& shape,
                         const EstimateOptions& options);
-Ledger OutputLedger(const ModelShape& shape, const EstimateOptions& options);
+Ledger OutputLedger(const ModelShape& shape, const EstimateOptions& options,
+                    int piece);
 
 }  // namespace pipeloom::estimate
 

@@ -29,6 +29,8 @@ constexpr std::pair<std::string_view, ActionKind> kKinds[] = {
     {"UNSHARD", ActionKind::kUnshard},
     {"RESHARD", ActionKind::kReshard},
     {"REDUCE_GRAD", ActionKind::kReduceGrad},
+    {"OFFLOAD", ActionKind::kOffload},
+    {"RELOAD", ActionKind::kReload},
     {"OVERLAP_F_B", ActionKind::kOverlap}};
 
 int StepToNeighbour(ActionKind kind) {
@@ -150,8 +152,8 @@ class ActionParser {
     if (!kind || kind == ActionKind::kOverlap) {
       return Fail(absl::StrCat(
           word_.empty() ? "it lacks a kind" : Quoted(word_) + " is not a kind",
-          " (F, I, W, B, SEND_F, RECV_F, SEND_B, RECV_B, UNSHARD, RESHARD or "
-          "REDUCE_GRAD)"));
+          " (F, I, W, B, SEND_F, RECV_F, SEND_B, RECV_B, UNSHARD, RESHARD, "
+          "REDUCE_GRAD, OFFLOAD or RELOAD)"));
     }
     action.kind = *kind;
     if (IsSharding(*kind)) return true;

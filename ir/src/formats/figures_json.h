@@ -28,6 +28,7 @@ inline nlohmann::json FiguresToJson(const Figures& figures) {
   if (figures.has_units) json["units"] = "ms, bytes";
   if (figures.optimizer_step > 0)
     json["optimizer_step"] = figures.optimizer_step;
+  if (!figures.host_memory.empty()) json["host_memory"] = figures.host_memory;
   if (!HasParts(figures)) return json;
   for (const MemoryParts& parts : figures.parts) {
     nlohmann::json& rank = json["memory_parts"].emplace_back();

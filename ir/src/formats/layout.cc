@@ -123,8 +123,8 @@ std::optional<std::string> LayoutOf(const LayerSplit& split,
                                     const LayerCosts& layers,
                                     const Schedule& schedule) {
   const int ranks = schedule.num_ranks(), stages = split.num_stages();
-  if (layers.kinds.empty() || ranks == 0 || stages % ranks != 0 ||
-      stages != schedule.num_stages())
+  if (std::ranges::count(layers.kinds, 'L') != 1 || ranks == 0 ||
+      stages % ranks != 0 || stages != schedule.num_stages())
     return std::nullopt;
   std::vector<std::string> parts;
   for (int stage = 0; stage < stages; ++stage) {

@@ -27,8 +27,8 @@ template <typename Stored, typename Enum>
 constexpr Stored ToStored(Enum value) {
   return static_cast<Stored>(static_cast<int>(value) + 1);
 }
-static_assert(ToStored<int>(StepKind::kRelease) == stored::Step::RELEASE);
-static_assert(ToStored<int>(StreamId::kComm) == stored::Step::COMM_STREAM);
+static_assert(ToStored<int>(StepKind::kEvict) == stored::Step::EVICT);
+static_assert(ToStored<int>(StreamId::kCopy) == stored::Step::COPY_STREAM);
 static_assert(ToStored<int>(CollectiveKind::kReplicaLoss) ==
               stored::Collective::REPLICA_LOSS);
 
@@ -40,6 +40,10 @@ absl::Status FromStored(int value, int last, const char* what, Enum& out) {
   }
   out = static_cast<Enum>(value - 1);
   return absl::OkStatus();
+}
+
+bool NeedsVersion2(const PlanStep& step) {
+  return step.queue != 0 || step.stream == StreamId::kCopy;
 }
 
 absl::Status LoadStep(const stored::Step& stored, PlanStep& step) {
@@ -189,7 +193,7 @@ absl::StatusOr<Plan> ParsePlan(std::string_view bytes) {
     rank.steps.resize(from.steps_size());
     for (int i = 0; i < from.steps_size(); ++i) {
       absl::Status status = LoadStep(from.steps(i), rank.steps[i]);
-      if (rank.steps[i].queue != 0 && stored.version() < 2)
+      if (NeedsVersion2(rank.steps[i]) && stored.version() < 2)
         status = absl::InvalidArgumentError("a queue needs format version 2");
       if (status.ok()) continue;
       return absl::InvalidArgumentError(absl::StrFormat(
@@ -224,10 +228,9 @@ absl::Status StreamPlan(const Plan& plan, PlanFormat format,
     if (collective.subject != kNone) to.set_subject(collective.subject);
     for (int rank : collective.ranks) to.add_ranks(rank);
   }
-  // Without queues, earlier releases can read the file too.
+  // Without queues and copies, earlier releases can read the file too.
   for (const RankPlan& rank : plan.ranks) {
-    if (std::ranges::any_of(rank.steps, &PlanStep::queue))
-      stored.set_version(2);
+    if (std::ranges::any_of(rank.steps, NeedsVersion2)) stored.set_version(2);
   }
   return format == PlanFormat::kJson ? StreamJson(stored, plan, sink)
                                      : StreamBinary(stored, plan, sink);

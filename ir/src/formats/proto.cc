@@ -16,7 +16,7 @@
 namespace pipeloom::formats {
 namespace {
 
-constexpr formats::StoredFormat kScheduleFormat = {"pipeloom.schedule", 1};
+constexpr formats::StoredFormat kScheduleFormat = {"pipeloom.schedule", 2};
 
 // The actions of a valid JSON schedule are its only strings that lie within
 // four brackets: {"rows": [{"actions": ["0F0"]}]}.
@@ -122,6 +122,7 @@ absl::StatusOr<std::string> WriteStoredSchedule(const Schedule& schedule,
                                                 ScheduleFormat format) {
   stored::Schedule stored;
   StoreLayout(schedule, kScheduleFormat, stored);
+  if (HasCopies(schedule)) stored.set_version(2);
   for (const std::vector<Action>& row : schedule.rows) {
     stored::Row& texts = *stored.add_rows();
     for (const Action& action : row) texts.add_actions(ToString(action));

@@ -174,7 +174,9 @@ TraceSpan ReadSpan(const Json& event) {
   const Json& args = event.at("args");
   TraceSpan span;
   span.rank = ReadInteger(args, "rank", 0);
-  span.track = event.at("cat") == "comm" ? StreamId::kComm : StreamId::kCompute;
+  for (const StreamId track : {StreamId::kComm, StreamId::kCopy}) {
+    if (event.at("cat") == ToString(track)) span.track = track;
+  }
   span.step = ReadInteger(args, "step", std::numeric_limits<int64_t>::min());
   span.peer = ReadIndex(args, "peer");
   span.start = ReadTime(event, "ts");

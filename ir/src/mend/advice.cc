@@ -12,6 +12,7 @@
 #include "ir/src/analysis/simulation.h"
 #include "ir/src/mend/mend.h"
 #include "ir/src/verify/dependency_graph.h"
+#include "pipeloom/ir/copies.h"
 #include "pipeloom/ir/moves.h"
 #include "pipeloom/ir/verifier.h"
 
@@ -209,16 +210,18 @@ std::optional<Advice> AdviseOnMemory(const Schedule& schedule,
                                      const Acceptable& acceptable) {
   const double peak = analysis.timeline.peak_memory[rank];
   if (analysis.ranks[rank].peak.rank == kNone) return std::nullopt;
-  const auto advise = [&](const Schedule& compute, const Analysis&) {
+  const auto advise = [&](const Schedule& compute, const Analysis& own) {
     const std::vector<Action>& row = compute.rows[rank];
     const int size = static_cast<int>(row.size());
     // To lower the peak, a move must cross every action that reaches it.
     std::vector<double> changes;
     int first = size, last = 0;
-    double level = analysis.timeline.parts[rank].resident();
+    MemoryWalk walk(row, own.timeline.rows[rank], costs,
+                    analysis.timeline.parts[rank].resident());
+    const double& level = walk.level;
     for (int i = 0; i < size; ++i) {
       const double was = level;
-      if (!Below(ApplyMemory(row[i], costs, level), peak)) {
+      if (!Below(walk.Pass(i), peak)) {
         if (level > was || first == size) last = i;
         first = std::min(first, i);
       }

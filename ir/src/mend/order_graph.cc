@@ -26,7 +26,7 @@ OrderGraph::OrderGraph(const ActionIndex& index, Queues queues)
     fixed.first_need.push_back(static_cast<int>(fixed.needs.size()));
     fixed.rank[node] = at.rank;
     fixed.vertex[node] = node;
-    if (IsCompute(action.kind)) {
+    if (IsCompute(action.kind) || IsCopy(action.kind)) {
       index.stages().ForEachInput(action, [&](const Message& input) {
         if (const int send = index.Send(input); send != kNone)
           fixed.needs.push_back(send);
@@ -204,7 +204,8 @@ std::vector<int> OrderGraph::PlacesFor(int node) {
   }
   std::vector<int> places(std::max(most - least + 1, 0));
   std::iota(places.begin(), places.end(), least);
-  if (!is_message) KeepUnsharded(node, places);
+  if (!is_message && !IsCopy(index_->action(node).kind))
+    KeepUnsharded(node, places);
   return places;
 }
 

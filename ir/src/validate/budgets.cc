@@ -7,6 +7,7 @@
 #include "ir/src/formats/figures_json.h"
 #include "ir/src/validate/policies.h"
 #include "pipeloom/ir/analysis.h"
+#include "pipeloom/ir/copies.h"
 #include "pipeloom/ir/moves.h"
 
 namespace pipeloom::validation {
@@ -40,12 +41,12 @@ Diagnostic ExplainMemory(const Schedule& schedule, const Analysis& analysis,
                                    : absl::StrFormat("%.10g", memory);
   };
   int first = 0;
-  double level = parts.resident();
-  const bool is_hopeless = Exceeds(level, *options.max_memory);
+  MemoryWalk walk(row, analysis.timeline.rows[rank], options.costs,
+                  parts.resident());
+  const bool is_hopeless = Exceeds(walk.level, *options.max_memory);
   while (first < row.size() &&
          (!IsCompute(row[first].kind) ||
-          !Exceeds(ApplyMemory(row[first], options.costs, level),
-                   *options.max_memory)))
+          !Exceeds(walk.Pass(first), *options.max_memory)))
     ++first;
   const bool in_row = first < row.size() && !is_hopeless;
   Diagnostic fault{

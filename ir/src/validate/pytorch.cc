@@ -140,6 +140,16 @@ void CheckPyTorchSchedule(const Schedule& schedule, DiagnosticList& errors) {
     Refuse(errors, "PyTorch's schedule files cannot hold skip connections",
            "pass such tensors along the chain, through each stage between");
   }
+  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
+    const std::vector<Action>& row = schedule.rows[rank];
+    const auto copy = std::ranges::find_if(row, IsCopy, &Action::kind);
+    if (copy == row.end()) continue;
+    return Refuse(
+        errors,
+        "PyTorch's runtime cannot offload, and would reject " + ToString(*copy),
+        "run it on pipeloom's executor, or tune it without --offload",
+        {rank, static_cast<int>(copy - row.begin())});
+  }
   if (!HasBackward(schedule)) {
     return Refuse(errors, "PyTorch rejects a schedule without backwards",
                   "load a training schedule there, and call its eval()");

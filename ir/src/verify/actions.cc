@@ -120,6 +120,10 @@ class ActionChecker {
     if (IsSharding(part.kind)) return node_;
     if (IsSend(part.kind)) return index.Send(part.message());
     if (IsRecv(part.kind)) return index.Recv(part.message());
+    if (part.kind == ActionKind::kOffload)
+      return index.Offload(part.stage, part.microbatch);
+    if (part.kind == ActionKind::kReload)
+      return index.Reload(part.stage, part.microbatch);
     if (part.kind == ActionKind::kForward)
       return index.Forward(part.stage, part.microbatch);
     const int input = index.BackwardInput(part.stage, part.microbatch);
@@ -190,7 +194,7 @@ void CheckActions(Context& context) {
   context.index.ForEachAction(
       [&](const Action& action, ActionRef at, int node) {
         if (context.suspect[node]) return;
-        if (context.compute_only && !IsCompute(action.kind)) {
+        if (context.Skips(action)) {
           context.suspect[node] = true;
         } else {
           ActionChecker(context, action, at, node).Run();

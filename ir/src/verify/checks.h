@@ -32,6 +32,9 @@ struct Context {
 
   const Schedule& schedule() const { return index.schedule(); }
   bool sound(int node) const { return node != kNone && !suspect[node]; }
+  bool Skips(const Action& action) const {
+    return compute_only && !IsCompute(action.kind) && !IsCopy(action.kind);
+  }
   std::string Name(int node) const { return ToString(index.action(node)); }
   // Such as "0F1 is here".
   Note Here(int node) const {
@@ -41,7 +44,8 @@ struct Context {
 
 // Each action alone: its numbers, its rank, and whether it repeats another.
 void CheckActions(Context& context);
-// Every stage does every microbatch, and every message has both ends.
+// Every stage does every microbatch, every message has both ends, and every
+// copy its way back.
 void CheckComplete(Context& context);
 // Within each row, every action comes after those that it needs.
 void CheckOrder(Context& context);

@@ -41,7 +41,9 @@ class CompletenessChecker {
     ReportStrays(stages_, "stage", "stages");
     ReportStrays(microbatches_, "microbatch", "microbatches");
     for (int stage = 0; stage < schedule_.num_stages(); ++stage) {
-      if (!stages_[stage].stray) CheckStage(stage);
+      if (stages_[stage].stray) continue;
+      CheckStage(stage);
+      if (index_.has_copies()) CheckCopies(stage);
     }
     if (context_.compute_only || !index_.has_messages()) return;
     for (int stage = 0; stage < schedule_.num_stages(); ++stage) {
@@ -59,7 +61,7 @@ class CompletenessChecker {
  private:
   void CountUsage() {
     index_.ForEachAction([&](const Action& action, ActionRef, int node) {
-      if (context_.compute_only && !IsCompute(action.kind)) return;
+      if (context_.Skips(action)) return;
       ForEachPart(action, [&](const Action& part) {
         const auto count = [&](std::vector<Usage>& usages, int number) {
           if (number < 0 || number >= usages.size()) return;
@@ -182,6 +184,49 @@ class CompletenessChecker {
         .remedy = absl::StrFormat("add %s to rank %d's row", missing,
                                   schedule_.placement[stage])};
     if (anchor != kNone) fault.at = index_.ref(anchor);
+    return fault;
+  }
+
+  void CheckCopies(int stage) {
+    ReportGaps(
+        absl::StrCat("the offloading of stage ", stage),
+        [&](int microbatch) {
+          const int ends = (index_.Offload(stage, microbatch) != kNone) +
+                           (index_.Reload(stage, microbatch) != kNone);
+          return ends == 1 || (ends == 2 && !backward_);
+        },
+        [&](int microbatch) { return MissingCopy(stage, microbatch); });
+  }
+
+  Diagnostic MissingCopy(int stage, int microbatch) const {
+    const int offload = index_.Offload(stage, microbatch);
+    const int present =
+        offload != kNone ? offload : index_.Reload(stage, microbatch);
+    const std::string name = context_.Name(present);
+    Diagnostic fault{.code = DiagnosticCode::kMissingAction,
+                     .at = index_.ref(present)};
+    if (!backward_) {
+      fault.message = name + " has nothing to move: there is no backward";
+      fault.remedy = "remove the OFFLOADs and RELOADs, or add backwards";
+      return fault;
+    }
+    const std::string missing =
+        Miss((offload == kNone ? Action::Offload : Action::Reload)(stage,
+                                                                   microbatch));
+    fault.message =
+        absl::StrCat(name,
+                     offload == kNone ? " has nothing to bring back: "
+                                      : " is never undone: ",
+                     missing, " is missing");
+    fault.remedy = absl::StrFormat("add %s, or remove %s", missing, name);
+    if (const int input = index_.BackwardInput(stage, microbatch);
+        offload != kNone && input != kNone) {
+      fault.message = absl::StrFormat(
+          "%s would run on offloaded activations: %s is missing",
+          context_.Name(input), missing);
+      fault.at = index_.ref(input);
+      fault.notes.push_back(context_.Here(offload));
+    }
     return fault;
   }
 

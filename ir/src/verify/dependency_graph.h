@@ -25,11 +25,11 @@ struct DependencyOptions {
 };
 
 // The nodes are those of an ActionIndex. One stands for "has run" if it is
-// compute or sharding, and for "has started" if it is a send or a receive; to
-// wait for a message's end is to wait for both its nodes.
+// compute or sharding, and for "has started" if it is a copy, a send or a
+// receive; to wait for a message's end is to wait for both its nodes.
 //
-//  - Every action waits for the compute or sharding action before it in its
-//    row. That stands in for data from the same rank too, so the graph is
+//  - Every action waits for the one before it in its row, messages aside.
+//    That stands in for data from the same rank too, so the graph is
 //    whole only if each row is in order, which the verifier checks first.
 //  - Compute waits for each input from another rank: for the end of its
 //    message, or else for its producer.
@@ -62,9 +62,21 @@ class DependencyGraph {
   std::vector<int> edges_;
 };
 
-// Calls `visit(int node)` on each compute action whose result the compute
+// The RELOAD that the compute `action` waits for, or kNone.
+inline int ReloadFor(const ActionIndex& index, const Action& action) {
+  if (!index.has_copies()) return kNone;
+  const Action part =
+      action.kind == ActionKind::kOverlap ? action.backward_half() : action;
+  return part.kind == ActionKind::kBackward ||
+                 part.kind == ActionKind::kBackwardInput
+             ? index.Reload(part.stage, part.microbatch)
+             : kNone;
+}
+
+// Calls `visit(int node)` on each action whose result the compute or copy
 // `action` reads, on any rank: the producers of its inputs, a backward's
-// forward, and a W's I. Those that the schedule lacks are left out.
+// forward and RELOAD, a W's I, and what a copy moves. Those that the schedule
+// lacks are left out.
 template <typename Visitor>
 void ForEachDataDependency(const ActionIndex& index, const Action& action,
                            Visitor&& visit) {
@@ -74,10 +86,13 @@ void ForEachDataDependency(const ActionIndex& index, const Action& action,
   ForEachPart(action, [&](const Action& part) {
     if (part.kind == ActionKind::kBackwardWeight) {
       found(index.BackwardInput(part.stage, part.microbatch));
+    } else if (part.kind == ActionKind::kReload) {
+      found(index.Offload(part.stage, part.microbatch));
     } else if (part.kind != ActionKind::kForward) {
       found(index.Forward(part.stage, part.microbatch));
     }
   });
+  found(ReloadFor(index, action));
   index.stages().ForEachInput(
       action, [&](const Message& input) { found(index.Producer(input)); });
 }

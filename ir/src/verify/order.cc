@@ -24,10 +24,13 @@ void Require(Context& context, int node, int needed) {
           .at = context.index.ref(node),
           .remedy = "write the two halves as separate actions"};
     }
+    const bool is_offloaded =
+        context.index.action(needed).kind == ActionKind::kReload;
     return Diagnostic{
         .code = DiagnosticCode::kOrder,
-        .message = absl::StrFormat("%s needs %s, which comes later in the row",
-                                   name, other),
+        .message = absl::StrFormat(
+            "%s needs %s%s, which comes later in the row", name,
+            is_offloaded ? "its offloaded activations back from " : "", other),
         .at = context.index.ref(node),
         .notes = {context.Here(needed)}};
   });
@@ -104,7 +107,7 @@ void CheckOrder(Context& context) {
       if (index.OnRank(needed, at.rank)) Require(context, node, needed);
     };
     if (IsSend(action.kind)) require(index.Producer(action.message()));
-    if (!IsCompute(action.kind)) return;
+    if (!IsCompute(action.kind) && !IsCopy(action.kind)) return;
     ForEachDataDependency(index, action, require);
     if (!messages) return;
     index.stages().ForEachInput(

@@ -1,15 +1,18 @@
 // Follows every tensor through one rank's steps.
 //
-// A tensor only ever passes between the compute stream and a queue. So
-// happens-before is two numbers for each queue: the position of its latest
-// record that the compute stream has waited for, and the reverse. A step may
-// touch what the other stream touched only at an earlier position than that.
+// A tensor only ever passes between the compute stream and a queue, of which
+// the copy stream is one. So happens-before is two numbers for each queue: the
+// position of its latest record that the compute stream has waited for, and the
+// reverse. A step may touch what the other stream touched only at an earlier
+// position than that.
 
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -41,6 +44,16 @@ struct Slot {
   int touched = kNone;
   // For a receive: how many from its peer were allocated before it.
   int turn = 0;
+};
+
+// What a forward has saved, on its way to the host and back. Each is the
+// position of a step.
+struct Saved {
+  int forward = kNone;
+  int offload = kNone;
+  int evict = kNone;
+  int reserve = kNone;
+  int reload = kNone;
 };
 
 struct CollectiveState {
@@ -84,7 +97,10 @@ class RankDataflow {
         slots_(plan.ranks[rank].num_slots),
         collectives_(plan.collectives.size()),
         allocated_from_(plan.num_ranks()),
-        received_from_(plan.num_ranks()) {}
+        received_from_(plan.num_ranks()),
+        copies_(std::ranges::any_of(steps(), [](const PlanStep& step) {
+          return IsCopy(step.action.kind);
+        })) {}
 
   absl::Status Run() {
     for (position_ = 0; position_ < steps().size(); ++position_) {
@@ -96,6 +112,10 @@ class RankDataflow {
       if (slot.owner != nullptr)
         return StepError(plan_, rank_, slot.touched,
                          "its slot is never released");
+    }
+    for (const auto& [key, saved] : saved_) {
+      if (saved.offload != kNone)
+        return StepError(plan_, rank_, saved.offload, "no backward follows it");
     }
     return absl::OkStatus();
   }
@@ -126,8 +146,11 @@ class RankDataflow {
   // The latest record on `other`'s stream that `waiter`'s has waited for. One
   // of the two is the compute stream.
   int& Awaited(const PlanStep& waiter, const PlanStep& other) {
-    const size_t index = 2 * (waiter.queue + other.queue) +
-                         (waiter.stream == StreamId::kComm ? 1 : 0);
+    const bool of_copies =
+        waiter.stream == StreamId::kCopy || other.stream == StreamId::kCopy;
+    const size_t index =
+        (of_copies ? 0 : 2 + 2 * (waiter.queue + other.queue)) +
+        (waiter.stream == StreamId::kCompute ? 0 : 1);
     if (index >= awaited_.size()) awaited_.resize(index + 1, kNone);
     return awaited_[index];
   }
@@ -171,13 +194,20 @@ class RankDataflow {
       case StepKind::kWait:
         CheckWait(step);
         break;
+      case StepKind::kReserve:
+      case StepKind::kCopy:
+      case StepKind::kEvict:
+        CheckCopy(step);
+        break;
     }
   }
 
   void CheckWait(const PlanStep& step) {
     const int record = events_[step.index];
     if (!Require(record != kNone, "the event has not been recorded")) return;
-    if (steps()[record].stream == step.stream) return;
+    if ((steps()[record].stream == StreamId::kCompute) ==
+        (step.stream == StreamId::kCompute))
+      return;
     int& awaited = Awaited(step, steps()[record]);
     awaited = std::max(awaited, record);
   }
@@ -195,12 +225,52 @@ class RankDataflow {
                  : part.kind == ActionKind::kBackwardInput
                      ? Progress::kInputGradient
                      : Progress::kAll;
+      if (copies_) CheckSaved(part);
       tables_.graph.ForEachInput(
           part, [&](const Message& message) { CheckInput(message); });
       tables_.graph.ForEachOutput(part, [&](const Message& message) {
         tables_.end(message, true).made = true;
       });
     });
+  }
+
+  void CheckSaved(const Action& part) {
+    const std::pair key(part.stage, part.microbatch);
+    if (part.kind == ActionKind::kForward) {
+      saved_[key].forward = position_;
+    } else if (const auto found = saved_.extract(key);
+               !found.empty() && found.mapped().offload != kNone) {
+      const Saved& saved = found.mapped();
+      Require(saved.evict != kNone, "what was offloaded is never evicted");
+      if (Require(saved.reload != kNone, "its activations are offloaded"))
+        RequireAfter(saved.reload);
+    }
+  }
+
+  void CheckCopy(const PlanStep& step) {
+    const auto found = saved_.find({step.action.stage, step.action.microbatch});
+    if (!Require(found != saved_.end(),
+                 "it is not between its forward and its backward"))
+      return;
+    Saved& saved = found->second;
+    const bool reloads = step.action.kind == ActionKind::kReload;
+    const auto follow = [&](int earlier, int& own) {
+      if (Require(earlier != kNone && own == kNone,
+                  "it is repeated or out of order"))
+        own = position_;
+      return own == position_;
+    };
+    if (step.kind == StepKind::kCopy) {
+      const int earlier = reloads ? saved.reserve : saved.forward;
+      if (follow(earlier, reloads ? saved.reload : saved.offload))
+        RequireAfter(earlier);
+    } else if (step.kind == StepKind::kReserve) {
+      Require(reloads, "only a RELOAD is reserved for");
+      follow(saved.offload, saved.reserve);
+    } else if (Require(!reloads, "only an OFFLOAD is evicted") &&
+               follow(saved.offload, saved.evict)) {
+      RequireAfter(saved.offload);
+    }
   }
 
   void CheckInput(const Message& message) {
@@ -305,6 +375,9 @@ class RankDataflow {
   std::vector<CollectiveState> collectives_;
   std::vector<int> allocated_from_;
   std::vector<int> received_from_;
+  const bool copies_;
+  // By stage and microbatch, from a forward until its backward.
+  std::map<std::pair<int, int>, Saved> saved_;
   int receives_waiting_ = 0;
 };
 

@@ -90,8 +90,7 @@ class StepChecks {
  private:
   const char* CheckQueue(const PlanStep& step) {
     if (step.queue != 0 &&
-        (step.stream == StreamId::kCompute ||
-         step.kind == StepKind::kAllReduce ||
+        (step.stream != StreamId::kComm || step.kind == StepKind::kAllReduce ||
          !InRange(step.queue, 2 * int64_t{plan_.num_ranks()}))) {
       return "it cannot be on this queue";
     }
@@ -120,15 +119,11 @@ class StepChecks {
     }
     if (step.kind == StepKind::kRecord || step.kind == StepKind::kWait) {
       return InRange(step.index, mine.num_events) &&
-                     step.stream <= StreamId::kComm
+                     step.stream <= StreamId::kCopy
                  ? nullptr
                  : "there is no such event or stream";
     }
-    const bool communicates = step.kind == StepKind::kShapes ||
-                              step.kind == StepKind::kTransfer ||
-                              step.kind == StepKind::kAllReduce;
-    if (step.stream != (communicates ? StreamId::kComm : StreamId::kCompute))
-      return "it is on the wrong stream";
+    if (step.stream != StreamOf(step.kind)) return "it is on the wrong stream";
     switch (step.kind) {
       case StepKind::kCompute:
         return CheckWork(step.action);
@@ -149,6 +144,11 @@ class StepChecks {
                            plan_.collectives[step.index].ranks, rank_)
                    ? nullptr
                    : "this rank is in no such collective";
+      case StepKind::kReserve:
+      case StepKind::kCopy:
+      case StepKind::kEvict:
+        return IsCopy(step.action.kind) ? CheckPlace(step.action)
+                                        : "it needs an OFFLOAD or a RELOAD";
       default:
         return "there is no such kind of step";
     }
@@ -168,6 +168,7 @@ class StepChecks {
 
   const char* CheckWork(const Action& action) const {
     if (IsMessage(action.kind)) return "a message is no compute";
+    if (IsCopy(action.kind)) return "a copy is no compute";
     if (const char* problem = CheckPlace(action)) return problem;
     if (action.kind != ActionKind::kOverlap) return nullptr;
     if (action.other_kind != ActionKind::kBackward &&

@@ -51,6 +51,7 @@ struct Inputs {
   const Plan& plan;
   const LowerOptions& options;
   const std::vector<int>& caps;
+  const CopyTurns& copies;
   StageGraph graph;
   MessageTable<Ends> ends;
   // For each stage, the collective that its REDUCE_GRAD starts.
@@ -68,7 +69,8 @@ class RankLowering {
         cap_(inputs.caps.empty() ? std::numeric_limits<int>::max()
                                  : inputs.caps[rank]),
         buffers_(row_.size()),
-        out_(MostSteps()) {
+        out_(MostSteps()),
+        copies_(inputs.copies[rank], out_) {
     const bool links = in_.options.streams == StreamMode::kLink;
     for (int index = 0; index < row_.size(); ++index) {
       if (!IsMessage(row_[index].kind)) continue;
@@ -87,7 +89,7 @@ class RankLowering {
         AddGroup(index, count);
       } else if (IsCompute(action.kind)) {
         AddCompute(action);
-      } else {
+      } else if (IsSharding(action.kind)) {
         AddSharding(action);
       }
       index += count;
@@ -307,6 +309,7 @@ class RankLowering {
   }
 
   void AddCompute(const Action& action) {
+    copies_.Before(action);
     // Behind a fence a receive overlaps nothing, and needs no early buffer.
     if (!in_.plan.sends_shapes && !IsFenced(action))
       AllocateAhead(position_, num_computed_ + kReceiveLead);
@@ -321,6 +324,7 @@ class RankLowering {
 
     AddAction(action);
     ++num_computed_;
+    copies_.After(action);
 
     in_.graph.ForEachInput(action, [&](const Message& message) {
       if (IsRemote(message))
@@ -391,6 +395,7 @@ class RankLowering {
   // By index in the row.
   std::vector<Buffer> buffers_;
   StepWriter out_;
+  CopyWriter copies_;
   // The action of the row that is being lowered.
   int position_ = 0;
   int num_computed_ = 0;
@@ -414,7 +419,8 @@ class RankLowering {
 
 Plan AssignStreams(const Schedule& placed, const Timing& timing,
                    std::vector<Collective> collectives,
-                   const LowerOptions& options, const std::vector<int>& caps) {
+                   const LowerOptions& options, const std::vector<int>& caps,
+                   const CopyTurns& copies) {
   Plan plan{.name = placed.name,
             .num_microbatches = placed.num_microbatches,
             .placement = placed.placement,
@@ -426,6 +432,7 @@ Plan AssignStreams(const Schedule& placed, const Timing& timing,
                 plan,
                 options,
                 caps,
+                copies,
                 StageGraph(placed),
                 MessageTable<Ends>(placed, {}),
                 std::vector<int>(placed.num_stages(), kNone)};

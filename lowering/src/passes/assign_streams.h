@@ -21,6 +21,7 @@
 
 #include <vector>
 
+#include "lowering/src/passes/copy_steps.h"
 #include "lowering/src/passes/timing.h"
 #include "pipeloom/ir/plan.h"
 #include "pipeloom/ir/schedule.h"
@@ -34,7 +35,8 @@ namespace pipeloom::internal {
 // rank's most buffers or is empty.
 Plan AssignStreams(const Schedule& placed, const Timing& timing,
                    std::vector<Collective> collectives,
-                   const LowerOptions& options, const std::vector<int>& caps);
+                   const LowerOptions& options, const std::vector<int>& caps,
+                   const CopyTurns& copies);
 
 }  // namespace pipeloom::internal
 

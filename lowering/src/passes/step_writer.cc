@@ -18,8 +18,11 @@ int TakeNumber(std::vector<int>& free, int& count) {
 }  // namespace
 
 void StepWriter::Wait(StreamId stream, int queue, Mark mark) {
-  const bool on_queue = stream == StreamId::kComm;
-  const size_t index = 2 * queue + (on_queue ? 1 : 0);
+  if (mark.position == kNone) return;
+  const bool on_queue = stream != StreamId::kCompute;
+  const bool of_copies = stream == StreamId::kCopy ||
+                         steps_[mark.position].stream == StreamId::kCopy;
+  const size_t index = (of_copies ? 0 : 2 + 2 * queue) + (on_queue ? 1 : 0);
   if (index >= awaited_.size()) awaited_.resize(index + 1, kNone);
   if (mark.position <= awaited_[index]) return;
   awaited_[index] = mark.position;
@@ -43,6 +46,8 @@ void StepWriter::ComputeWaitsFor(std::vector<Mark>& marks) {
 void StepWriter::QueueWaitsFor(int queue, Mark mark) {
   Wait(StreamId::kComm, queue, mark);
 }
+
+void StepWriter::CopiesWaitFor(Mark mark) { Wait(StreamId::kCopy, 0, mark); }
 
 int StepWriter::TakeSlot() { return TakeNumber(free_slots_, num_slots_); }
 

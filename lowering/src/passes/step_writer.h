@@ -36,6 +36,7 @@ class StepWriter {
   // the compute stream, unless it has waited for a later one there.
   void ComputeWaitsFor(std::vector<Mark>& marks);
   void QueueWaitsFor(int queue, Mark mark);
+  void CopiesWaitFor(Mark mark);
 
   int slots_in_use() const {
     return num_slots_ - static_cast<int>(free_slots_.size());
@@ -53,7 +54,8 @@ class StepWriter {
   // Until Finish(), a record's index counts its waits, and a wait's is the
   // position of its record.
   std::vector<PlanStep> steps_;
-  // For each queue and direction, the latest record that has been waited for.
+  // For the copy stream and each queue, in each direction: the latest record
+  // that has been waited for.
   std::vector<int> awaited_;
   int num_slots_ = 0;
   std::vector<int> free_slots_;

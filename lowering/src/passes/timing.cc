@@ -36,6 +36,13 @@ Costs InWholeNumbers(const Costs& given, const Schedule& compute) {
     whole.*time = (costs.*time).uniform() ? PerStage(values[0])
                                           : PerStage(std::move(values));
   }
+  if (!costs.offload.is_zero()) {
+    constexpr double kLongestCopy = 1 << 28;
+    for (int stage = 0; stage < compute.num_stages(); ++stage) {
+      whole.offload.Append(std::min(
+          kLongestCopy, std::round(std::ldexp(costs.offload[stage], shift))));
+    }
+  }
   if (delays_differ) {
     for (double& delay : delays) delay = std::round(std::ldexp(delay, shift));
     whole.boundary = std::move(delays);

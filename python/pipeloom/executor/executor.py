@@ -29,6 +29,7 @@ from pipeloom.executor.options import (
     StepResult,
     check_choice,
     check_names,
+    to_bytes,
     to_seconds,
 )
 from pipeloom.executor.sharded_norm import local_part, squared_norm
@@ -392,6 +393,7 @@ class Executor:
             "measure_costs": measures,
             "job_size": dist.get_world_size() if dist.is_initialized() else 1,
             "max_message_buffers": options.get("max_message_buffers"),
+            "max_host_memory": to_bytes("max_host_memory", options.get("max_host_memory")),
             "streams": streams,
             "share_loss": options.get("share_loss", False),
             "seed": options.get("seed"),

@@ -40,9 +40,12 @@ _PYTHON = Generator(random.getstate, random.setstate, random.seed)
 _NUMPY = Generator(_numpy_state, _set_numpy_state, lambda n: sys.modules["numpy.random"].seed(n))
 
 
+def _loaded() -> tuple[Generator, ...]:
+    return (_PYTHON, _NUMPY) if "numpy.random" in sys.modules else (_PYTHON,)
+
+
 def states() -> dict[Generator, Any]:
-    loaded = (_PYTHON, _NUMPY) if "numpy.random" in sys.modules else (_PYTHON,)
-    return {each: each.get() for each in loaded}
+    return {each: each.get() for each in _loaded()}
 
 
 def moved_since(earlier: dict[Generator, Any]) -> dict[Generator, Any]:
@@ -62,7 +65,22 @@ def _work_of_other_threads() -> dict[int, int | None]:
     return times
 
 
-class _Watch:
+@contextlib.contextmanager
+def keeping() -> Iterator[None]:
+    earlier = states()
+    try:
+        yield
+    finally:
+        for each, state in earlier.items():
+            each.set(state)
+
+
+def seed_all(seed: int) -> None:
+    for each in _loaded():
+        each.seed(seed)
+
+
+class DrawWatch:
     def __init__(self) -> None:
         self._others = _work_of_other_threads()
         self.earlier = states()
@@ -92,7 +110,7 @@ class Generators:
 
     @contextlib.contextmanager
     def _watching(self, stage: int) -> Iterator[None]:
-        watch = _Watch()
+        watch = DrawWatch()
         yield
         moved, alone = watch.end()
         if self._always_moved is not None:
@@ -115,7 +133,7 @@ class Generators:
         self._calls[training] += 1
         self._always_moved = {} if self._calls[training] == 1 else None
         self._watches_forwards = self._always_moved is not None or bool(self._suspected)
-        watch = _Watch()
+        watch = DrawWatch()
         place = self._rank, step, 0 if training else self._calls[False]
         for each in self._drawn:
             each.seed(zlib.crc32(repr((watch.earlier[each], place)).encode()))

@@ -11,7 +11,7 @@ from pipeloom.costs import Costs, Path
 from pipeloom.executor._native import blocking, extension
 
 # In the order of the C++ enumeration.
-HookKind = Literal["step", "compute", "message", "collective", "wait"]
+HookKind = Literal["step", "compute", "message", "collective", "wait", "copy"]
 
 
 class HookEvent(NamedTuple):

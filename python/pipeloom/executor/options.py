@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from pipeloom._core import Action
-from pipeloom.costs import CostsLike, Path
+from pipeloom.costs import CostsLike, Path, memory_limit, native_costs
 from pipeloom.executor.batch import Batch
 from pipeloom.schedule import Plan
 
@@ -36,6 +36,7 @@ class ExecutorOptions(TypedDict, total=False):
     costs: CostsLike
     measure_costs: bool | None
     max_message_buffers: int | None
+    max_host_memory: str | None
     streams: Literal["one", "link"] | None
     share_loss: bool
     seed: int | None
@@ -102,3 +103,12 @@ def to_seconds(name: str, value: Seconds) -> float:
         raise ValueError(f"{name} must be positive, and is {value}")
     # About 30 years, which stands in for infinity.
     return min(seconds, 1e9)
+
+
+def to_bytes(name: str, size: str | None) -> int | None:
+    if size is not None and not isinstance(size, str):
+        raise TypeError(f'{name} is a size with its unit, such as "70GB", and not {size!r}')
+    limit = memory_limit(size, native_costs({"units": "ms, bytes"}))
+    if limit is not None and not 0 <= limit < 2**62:
+        raise ValueError(f"{name} must be a size from 0 on, and is {size!r}")
+    return None if limit is None else int(limit)

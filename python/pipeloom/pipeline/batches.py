@@ -9,6 +9,7 @@ import torch
 from pipeloom.executor.batch import Batch
 from pipeloom.pipeline.cut import Labels
 from pipeloom.pipeline.journal import map_tensors, tensors_in
+from pipeloom.pipeline.logits import TARGET
 from pipeloom.pipeline.piece import ARGUMENTS
 
 BatchLike = Mapping[str, Any] | Batch
@@ -20,7 +21,11 @@ def _takes_labels(model: torch.nn.Module) -> bool:
 
 
 def as_batch(
-    given: BatchLike, model: torch.nn.Module, device: torch.device, own_loss: bool
+    given: BatchLike,
+    model: torch.nn.Module,
+    device: torch.device,
+    own_loss: bool,
+    in_pieces: bool,
 ) -> Batch:
     """A loss function's target is a dict's "labels"."""
     if isinstance(given, Mapping):
@@ -37,7 +42,8 @@ def as_batch(
             "the batch has a target, and there is no loss_fn; give one, or pass the labels as an "
             "argument of the model's forward"
         )
-    parts = given.args, given.kwargs, given.target, dict(given.loss_kwargs)
+    shown = {TARGET: given.target} if in_pieces and torch.is_tensor(given.target) else {}
+    parts = given.args, given.kwargs | shown, given.target, dict(given.loss_kwargs)
     return Batch._of(*map_tensors(lambda tensor: tensor.to(device), parts))
 
 

@@ -5,6 +5,7 @@ folder is a whole checkpoint at every moment.
 """
 
 import contextlib
+import copy
 import dataclasses
 import io
 import os
@@ -22,6 +23,7 @@ import torch.distributed.checkpoint as dcp
 
 from pipeloom.errors import ExecutorError
 from pipeloom.pipeline.company import Company
+from pipeloom.pipeline.entries import Entries
 
 VERSION = 1
 _INDEX = ".metadata"
@@ -88,12 +90,12 @@ def _commit(folder: Path, data: Path) -> None:
 def save(
     folder: Path,
     company: Company,
-    tensors: Mapping[str, torch.Tensor],
+    entries: Entries,
     optimizer: torch.optim.Optimizer | None,
     facts: Mapping[str, Any],
 ) -> None:
     """`facts` are the leader's, and `load` returns them."""
-    state = {f"model.{name}": tensor.detach() for name, tensor in tensors.items()}
+    tensors, state = entries.tensors, entries.state
 
     def prepare() -> tuple[str, dict[str, Any]]:
         weights = {}
@@ -101,8 +103,9 @@ def save(
             assert optimizer is not None
             own = optimizer.state.get(tensors[name], {})
             large = [k for k, v in own.items() if isinstance(v, torch.Tensor) and v.dim() > 0]
-            state.update((f"optimizer.{name}.{key}", own[key]) for key in large)
-            weights[name] = {
+            for key in large:
+                entries.add(f"optimizer.{entries.stored_name(name)}.{key}", name, own[key])
+            weights[entries.stored_name(name)] = {
                 "options": {k: v for k, v in group.items() if k not in ("params", "param_names")},
                 "small": {k: v for k, v in own.items() if k not in large},
                 "large": large,
@@ -178,14 +181,16 @@ def _check_model(folder: Path, stored: Mapping[str, Any], shapes: Mapping[str, t
 def load(
     folder: Path,
     company: Company,
-    tensors: Mapping[str, torch.Tensor],
+    entries: Entries,
     shapes: Mapping[str, torch.Size],
     optimizer: torch.optim.Optimizer | None,
 ) -> dict[str, Any]:
     """`shapes` are those of the whole model's tensors."""
-    state = {f"model.{name}": tensor.detach() for name, tensor in tensors.items()}
+    tensors, state = entries.tensors, entries.state
     header: dict[str, Any] = {}
     groups: dict[str, dict[str, Any]] = {}
+    # By a weight's name, and then by the optimiser's key.
+    large: dict[str, dict[str, torch.Tensor]] = {}
 
     def prepare() -> None:
         read, stored = _read_header(folder)
@@ -201,14 +206,15 @@ def load(
             )
         groups.update(_groups_by_name(optimizer, tensors))
         for name in groups:
-            weight = tensors[name]
-            for key in header["weights"].get(name, {}).get("large", ()):
-                entry = stored[full := f"optimizer.{name}.{key}"]
-                state[full] = (
-                    torch.empty_like(weight, dtype=entry.properties.dtype)
-                    if entry.size == weight.shape
+            whole, large[name] = entries.stored_name(name), {}
+            for key in header["weights"].get(whole, {}).get("large", ()):
+                entry = stored[full := f"optimizer.{whole}.{key}"]
+                large[name][key] = (
+                    torch.empty_like(tensors[name], dtype=entry.properties.dtype)
+                    if entry.size == entries.stored_shape(name)
                     else torch.empty(entry.size, dtype=entry.properties.dtype)
                 )
+                entries.add(full, name, large[name][key])
 
     company.together(prepare)
     if optimizer is not None:
@@ -222,11 +228,11 @@ def load(
         for group, listed in zip(optimizer.param_groups, restored["param_groups"], strict=True):
             for weight, number in zip(group["params"], listed["params"], strict=True):
                 name = names[id(weight)]
-                if (own := header["weights"].get(name)) is None:
+                if (own := header["weights"].get(entries.stored_name(name))) is None:
                     continue
                 listed.update(own["options"])
-                large = {key: state[f"optimizer.{name}.{key}"] for key in own["large"]}
-                if large or own["small"]:
-                    restored["state"][number] = own["small"] | large
+                if large[name] or own["small"]:
+                    # Pieces must not share a count of steps.
+                    restored["state"][number] = copy.deepcopy(own["small"]) | large[name]
         optimizer.load_state_dict(restored)
     return header

@@ -81,7 +81,7 @@ def choose(
             runners.clear()
             loan.close()
             loan.enter_context(store.lending(cut.layers[index].held))
-            piece = Piece(cut, range(index, index + 1), loss_fn is None, bool(fields["sharded"]))
+            piece = Piece(cut, range(index, index + 1), loss_fn is None)
             stage = Stage(piece, tied=piece.tied())
             runner = Runner(
                 index, stage, index == count - 1, loss_fn or take_own_loss, Generators(0)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from pipeloom.errors import ExecutorError
+from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.store import Held, Store
 from pipeloom.pipeline.units import Unit
 
@@ -82,6 +83,8 @@ class Cut:
     # Whether the result depends on what has left a unit through a tap.
     uses_taps: bool = False
     labels: Labels | None = None
+    # If the output layer is in pieces.
+    head: Head | None = None
 
     def held_by(self, begin: int, end: int) -> dict[Held, None]:
         return {held: None for layer in self.layers[begin:end] for held in layer.held}

@@ -13,6 +13,8 @@ from pipeloom.executor.context import muted
 from pipeloom.executor.losses import LossFunction
 from pipeloom.pipeline.cut import Cut, Layer, cannot_cut
 from pipeloom.pipeline.draws import keeping_generators
+from pipeloom.pipeline.head import Head
+from pipeloom.pipeline.logits import cannot_piece
 from pipeloom.pipeline.loss_weights import weights_of_loss
 from pipeloom.pipeline.proof import check_rows, find_fault
 from pipeloom.pipeline.store import Store
@@ -103,11 +105,24 @@ def _check_shared_buffers(cut: Cut) -> None:
             raise cannot_cut(f"both {users[0]} and {users[1]} update the buffer {held.name}")
 
 
+def _check_pieces(cut: Cut, head: Head, found: Findings) -> None:
+    if head.labelling.source is None:
+        raise cannot_piece("for the example its logits go to no cross entropy")
+    if found.visits[-1].module is not list(head.pieces)[-1]:
+        raise cannot_piece(f"{found.visits[-1].call[0]} runs after it, or has it inside")
+    # They stay whole on each replica.
+    cut.loose.update(cut.store.within(head.pieces))
+
+
 def cut_model(
-    model: nn.Module, store: Store, cases: Sequence[Batch], loss_fn: LossFunction | None
+    model: nn.Module,
+    store: Store,
+    cases: Sequence[Batch],
+    loss_fn: LossFunction | None,
+    head: Head | None,
 ) -> Cut:
     """Tries the model on the microbatches `cases`, as it is and in its other mode."""
-    cut = Cut(model, store, find_units(model))
+    cut = Cut(model, store, find_units(model), head=head)
     inside = {each for unit in cut.units for each in unit.modules()}
     cut.glue_buffers = [h for h in store.all if h.is_buffer and h.places[0][0] not in inside]
     modes = None, not model.training
@@ -135,6 +150,8 @@ def cut_model(
         _make_layers(cut, Findings(visits))
         cut.layers[-1].held.update(dict.fromkeys(of_loss))
         cut.loose.update(of_loss)
+        if head is not None:
+            _check_pieces(cut, head, longest)
         if 2 * len(fixed) > len(visits):
             warnings.warn(
                 f"{min(fixed)[0]} and most other blocks run inside a reentrant checkpoint, a "

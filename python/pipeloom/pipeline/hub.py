@@ -22,6 +22,7 @@ from torch import nn
 from pipeloom.errors import ExecutorError
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.pipeline.company import Company
+from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.store import Held, list_held
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -161,7 +162,7 @@ class Folder:
         tensor: torch.Tensor = _open(self._file_of[key]).get_tensor(key)
         return tensor
 
-    def read(self, held: Held, name: str) -> torch.Tensor:
+    def read(self, held: Held, name: str, rows: slice | None) -> torch.Tensor:
         first, converter, keys = self._recipes[name]
         if converter is None:
             values = self._read(keys[0][0])
@@ -177,6 +178,7 @@ class Folder:
                 f"{name} has the shape {tuple(values.shape)} there, and "
                 f"{tuple(held.tensor.shape)} in the model",
             )
+        values = values if rows is None else values[rows]
         return values.to(held.tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -195,7 +197,12 @@ def _replace_files(draft: Path, folder: Path) -> None:
 
 
 def export(
-    folder: Path, company: Company, model: Any, everything: Sequence[Held], own: Sequence[Held]
+    folder: Path,
+    company: Company,
+    model: Any,
+    everything: Sequence[Held],
+    own: Sequence[Held],
+    head: Head | None,
 ) -> None:
     """Each rank writes its `own`, and the leader has the model save views of those files."""
     if not hasattr(model, "save_pretrained"):
@@ -216,8 +223,15 @@ def export(
             return
         files = [_open(str(draft / str(rank))) for rank in range(company.size)]
         views = {key: file.get_tensor(key) for file in files for key in file.keys()}  # noqa: SIM118
-        state = {name: views[held.name] for held in everything for name in held.names}
-        model.save_pretrained(draft / "whole", state_dict=state, max_shard_size="5GB")
+        parts: dict[Held, list[torch.Tensor]] = {}
+        for held in everything:
+            rows = head and head.rows.get(held.name)
+            parts.setdefault(rows.whole if rows else held, []).append(views[held.name])
+        state = {}
+        for held, each in parts.items():
+            state.update(dict.fromkeys(held.names, torch.cat(each) if each[1:] else each[0]))
+        with head.undone() if head else contextlib.nullcontext():
+            model.save_pretrained(draft / "whole", state_dict=state, max_shard_size="5GB")
         _replace_files(draft / "whole", folder)
 
     draft = folder / str(company.together(make_draft)[0])

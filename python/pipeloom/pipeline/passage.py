@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipeloom.executor import generators
 from pipeloom.executor.boundary import Note
 from pipeloom.executor.context import muted
 from pipeloom.pipeline.cut import Call, Cut, Name, Tap, cannot_cut
-from pipeloom.pipeline.draws import keeping_host, seed_host
 from pipeloom.pipeline.journal import Journal, is_small, leaves_of, map_tensors, tensors_in
 from pipeloom.pipeline.store import ByIdentity, Held
 from pipeloom.pipeline.watch import (
@@ -88,6 +88,8 @@ class Passage(Watch):
         self._kept: dict[int, torch.Tensor] = {}
         self._muting = contextlib.ExitStack()
         self._undoing = contextlib.ExitStack()
+        # Of the glue that earlier stages have run too.
+        self._draws: generators.DrawWatch | None = None
 
     def through(self, received: Sequence[Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Returns the model's result on the last stage, and otherwise the next one's `received`."""
@@ -101,6 +103,7 @@ class Passage(Watch):
                 self._kept = self._journal.small()
                 self._received |= self._kept
                 self._muting.enter_context(muted())
+                self._draws = None if self.cut.draws_on_host else generators.DrawWatch()
             else:
                 self._begin(0)
             self._prepare_glue()
@@ -124,10 +127,10 @@ class Passage(Watch):
         for held in self.cut.glue_buffers:
             self._undoing.callback(self._undo_replay, held, held.tensor)
         if self.cut.draws_on_host:
-            self._undoing.enter_context(keeping_host())
+            self._undoing.enter_context(generators.keeping())
             if self._is_live:
                 self._journal.seed = int(torch.randint(2**31, (), device="cpu"))
-            seed_host(self._journal.seed)
+            generators.seed_all(self._journal.seed)
 
     def _undo_replay(self, held: Held, before: torch.Tensor) -> None:
         if any(held.tensor is each for each in self._replayed):
@@ -138,7 +141,13 @@ class Passage(Watch):
         return self._layer >= 0
 
     def _begin(self, layer: int) -> None:
-        self._layer = layer
+        if self._draws is not None and self._draws.end()[1]:
+            raise cannot_cut(
+                f"before {self.cut.layers[layer].name} it draws from the generator of Python or "
+                "NumPy, which it was not seen to do for the example, so each stage would draw other "
+                "numbers; draw from PyTorch's, or give an example that draws"
+            )
+        self._layer, self._draws = layer, None
         self._muting.close()
         self._on_layer(layer)
 
@@ -239,7 +248,7 @@ class Passage(Watch):
         result = self._pass_unit(module, forward, args, kwargs)
         # Every stage's glue draws the same, whatever the units have drawn.
         if self.cut.draws_on_host:
-            seed_host(zlib.crc32(f"{self._journal.seed} {self.call}".encode()))
+            generators.seed_all(zlib.crc32(f"{self._journal.seed} {self.call}".encode()))
         return result
 
     def _pass_unit(self, module: nn.Module, forward: Function, args: Any, kwargs: Any) -> Any:

@@ -10,7 +10,6 @@ from pipeloom.executor._native import extension
 from pipeloom.executor.context import report, stage_context
 from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.passage import Passage
-from pipeloom.pipeline.tables import adding_rows, large_tables
 
 # Every stage runs the model's forward, so the positional arguments go to all as a keyword.
 ARGUMENTS = "positional arguments"
@@ -41,7 +40,7 @@ def take_own_loss(output: tuple[Any, Any], target: object) -> torch.Tensor:
 class Piece(nn.Module):
     """Its weights have the model's own names. With `own_loss`, the last returns (loss, output)."""
 
-    def __init__(self, cut: Cut, layers: range, own_loss: bool, sharded: bool) -> None:
+    def __init__(self, cut: Cut, layers: range, own_loss: bool) -> None:
         super().__init__()
         self.cut, self.layers, self.own_loss = cut, layers, own_loss
         self.held = cut.held_by(layers.start, layers.stop)
@@ -53,7 +52,6 @@ class Piece(nn.Module):
             if held not in inside:
                 tensors: Any = self._buffers if held.is_buffer else self._parameters
                 tensors[held.name] = held.tensor
-        self.tables = [] if sharded else large_tables(self)
 
     def tied(self) -> dict[str, torch.Tensor]:
         """The weights that other layers use too."""
@@ -66,8 +64,7 @@ class Piece(nn.Module):
         args = kwargs.pop(ARGUMENTS, ())
         passage = Passage(self.cut, self.layers, self.held, extension.begin_layer)
         buffers = {held: held.tensor for held in self.cut.glue_buffers}
-        with adding_rows(self.tables):
-            output = passage.through(received, args, kwargs)
+        output = passage.through(received, args, kwargs)
         for held, tensor in buffers.items() if buffers and stage_context().recomputing else ():
             held.put(tensor)
         if self.layers.stop < len(self.cut.layers):

@@ -17,20 +17,23 @@ from pipeloom.costs import Costs, LayerCosts, Path
 from pipeloom.executor import Batch, Executor, ExecutorOptions, Stage, StepOptions, StepResult
 from pipeloom.executor._native import extension
 from pipeloom.executor.losses import LossFunction
-from pipeloom.executor.options import check_names, to_seconds
+from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode
 from pipeloom.pipeline.draws import keeping_generators
+from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.piece import Piece, take_own_loss
-from pipeloom.pipeline.store import Store
+from pipeloom.pipeline.store import Held, Store
 from pipeloom.registry import ScheduleLike
 from pipeloom.schedule import Schedule
 from pipeloom.tuning import LayerRange
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+    from pipeloom.pipeline.entries import Entries
 
 # Options of the executor that a Pipeline sets itself.
 _OURS = {"shapes", "costs", "share_loss", "data_parallel", "check_ties"}
@@ -60,6 +63,8 @@ class Pipeline:
         schedule: ScheduleLike | None = None,
         split: choosing.Split | None = None,
         choice: Path | None = None,
+        offload: bool = False,
+        output_pieces: int = 1,
         group: dist.ProcessGroup | None = None,
         mesh: "DeviceMesh | None" = None,
         shard: bool = False,
@@ -85,7 +90,10 @@ class Pipeline:
         self._seed = company.together(lambda: torch.initial_seed() if seed is None else seed)[0]
         self._sharded = shard and company.replica_mesh is not None
         fields: dict[str, Any] = {"say": say, "sum_in_float32": options.get("sum_in_float32", True)}
+        fields["offload"] = offload
+        fields["max_host_memory"] = to_bytes("max_host_memory", options.get("max_host_memory"))
         parts: list[Batch] = []
+        self._head: Head | None = None
 
         def prepare() -> None:
             fields.update(
@@ -94,27 +102,37 @@ class Pipeline:
                 )
             )
             self.model = sources.open_model(model, dtype)
-            batch = batches.as_batch(example, self.model, self.device, loss_fn is None)
+            batch = batches.as_batch(
+                example, self.model, self.device, loss_fn is None, output_pieces != 1
+            )
             fields["other_bytes"] = batches.bytes_of(batch)
             self._switches = batches.switches_of(batch)
             parts.extend(batch.split(extension.microbatches_of(fields)))
             if training is not None:
                 self.model.train(training)
-            fetch = sources.source_of(self.model, weights, self._seed, say)
+            source = sources.source_of(self.model, weights, self._seed, say)
             say(f"Cutting {type(self.model).__name__}.")
-            store = Store(self.model, self.device, fetch)
-            self._cut = cut_model(self.model, store, [parts[0], parts[-1]], loss_fn)
+            if output_pieces != 1:
+                self._head = Head(self.model, output_pieces, self.device)
+                failure.callback(self._head.undo)
+            store = Store(self.model, self.device, lambda held: source(*self._rows_of(held)))
+            self._cut = cut_model(self.model, store, [parts[0], parts[-1]], loss_fn, self._head)
 
-        with keeping_generators(self.device), self._casting():
-            company.together(prepare)
-            fields["sharded"] = sharding.sharded_layers(self._cut) if self._sharded else []
-            microbatch = batches.for_executor(parts[0], None)
-            self._choice = choosing.choose(
-                self._cut, company, fields, microbatch, loss_fn, optimizer
-            )
-        self.schedule = Schedule._wrap(self._choice.schedule())
-        self.split = [LayerRange(*each) for each in self._choice.split()]
-        self._start(options)
+        with contextlib.ExitStack() as failure:
+            with keeping_generators(self.device), self._casting():
+                company.together(prepare)
+                fields["sharded"] = sharding.sharded_layers(self._cut) if self._sharded else []
+                microbatch = batches.for_executor(parts[0], None)
+                self._choice = choosing.choose(
+                    self._cut, company, fields, microbatch, loss_fn, optimizer
+                )
+            self.schedule = Schedule._wrap(self._choice.schedule())
+            self.split = [LayerRange(*each) for each in self._choice.split()]
+            self._start(options)
+            failure.pop_all()
+        if self._head is not None:
+            self._head.drop_wholes()
+            vars(self.model)["_lacks_other_ranks_weights"] = True
 
     def _start(self, options: ExecutorOptions) -> None:
         cut, company, own_loss = self._cut, self._company, self._loss_fn is None
@@ -125,9 +143,7 @@ class Pipeline:
         self._held = [each for each in cut.store.all if each in held]
         self._others = [each for each in cut.store.all if not (each in held or each.is_derived)]
         company.together(functools.partial(cut.store.take, held))
-        self._pieces = {
-            index: Piece(cut, own, own_loss, self._sharded) for index, own in mine.items()
-        }
+        self._pieces = {index: Piece(cut, own, own_loss) for index, own in mine.items()}
         if self._sharded:
             assert company.replica_mesh is not None
             sharding.shard(cut, list(self._pieces.values()), company.replica_mesh)
@@ -142,9 +158,10 @@ class Pipeline:
         }
         self._labels = cut.labels if own_loss else None
         # No microbatch can give the whole batch's balance loss, which is weighed like the labels.
+        # The graph of an output layer in pieces does not show that they are shifted.
         if (
             self._labels
-            and cut.uses_taps
+            and (cut.uses_taps or cut.head)
             and not options.get("reduction")
             and not options.get("count")
         ):
@@ -225,7 +242,7 @@ class Pipeline:
 
         self.executor.synchronize()
         facts = {"step": self.step_count, "seed": self._seed, "extra": extra}
-        checkpoints.save(pathlib.Path(folder), self._company, self._tensors(), optimizer, facts)
+        checkpoints.save(pathlib.Path(folder), self._company, self._entries(), optimizer, facts)
 
     def load(
         self,
@@ -242,9 +259,9 @@ class Pipeline:
             if missing_ok:
                 return None
             raise FileNotFoundError(f"{path} holds no checkpoint")
-        stored = (held for held in self._cut.store.all if not held.is_derived)
+        stored = (self._rows_of(held)[0] for held in self._cut.store.all if not held.is_derived)
         shapes = {held.name: held.tensor.shape for held in stored}
-        facts = checkpoints.load(path, self._company, self._tensors(), shapes, optimizer)
+        facts = checkpoints.load(path, self._company, self._entries(), shapes, optimizer)
         self._release_others()
         self._seed = facts["seed"]
         self.executor._open().resume(facts["step"], self._seed)
@@ -261,7 +278,7 @@ class Pipeline:
         }
         stored = [held for held in cut.store.all if not held.is_derived]
         own = [held for held in stored if writer[held] == rank]
-        hub.export(pathlib.Path(folder), self._company, self.model, stored, own)
+        hub.export(pathlib.Path(folder), self._company, self.model, stored, own, self._head)
 
     def close(self) -> None:
         self.executor.close()
@@ -281,8 +298,14 @@ class Pipeline:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self._autocast)
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return {held.name: held.tensor for held in self._held}
+    def _rows_of(self, held: Held) -> tuple[Held, slice | None]:
+        return self._head.rows.get(held.name, (held, None)) if self._head else (held, None)
+
+    def _entries(self) -> "Entries":
+        from pipeloom.pipeline.entries import Entries
+
+        tensors = {held.name: held.tensor for held in self._held}
+        return Entries(tensors, self._head.rows if self._head else {})
 
     def _release_others(self) -> None:
         """From now on they would be stale."""
@@ -294,7 +317,9 @@ class Pipeline:
     def _run(self, call: Callable[..., StepResult], given: BatchLike, options: Any) -> StepResult:
         own_loss = self._loss_fn is None
         with self.executor._failing_peers():
-            batch = batches.as_batch(given, self.model, self.device, own_loss)
+            batch = batches.as_batch(
+                given, self.model, self.device, own_loss, self._head is not None
+            )
             if more := batches.switches_of(batch).keys() - self._switches.keys():
                 raise ValueError(f"the batch sets {', '.join(more)}, so the example must too")
         for piece in self._pieces.values():

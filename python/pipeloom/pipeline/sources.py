@@ -32,15 +32,16 @@ def open_model(model: nn.Module | Path, dtype: torch.dtype | None) -> nn.Module:
             raise ValueError(f"{name} has no shape yet; run the model once first")
     if getattr(model, "_lacks_other_ranks_weights", False):
         raise ValueError(
-            "this model has trained in a Pipeline, and has only one rank's weights; make a new one"
+            "this model has trained in a Pipeline, or lost its output layer to one, and has only "
+            "one rank's weights; make a new one"
         )
     return model
 
 
 def source_of(
     model: nn.Module, weights: Weights, seed: int, say: Callable[[str], object]
-) -> Callable[[Held], torch.Tensor]:
-    """What gives values to the tensors that are on the meta device."""
+) -> Callable[[Held, slice | None], torch.Tensor]:
+    """What gives values to the tensors that are on the meta device, or to some rows of one."""
     everything = list_held(model)
     is_hollow = 2 * sum(held.tensor.is_meta for held in everything) > len(everything)
     lacks = any(held.tensor.is_meta and not held.is_derived for held in everything)
@@ -66,10 +67,10 @@ def source_of(
         say(f"The weights come from {weights}." if weights else "The weights start anew.")
     fresh = Fresh(model, seed) if len(names) < len(hollow) else None
 
-    def fetch(held: Held) -> torch.Tensor:
+    def fetch(held: Held, rows: slice | None) -> torch.Tensor:
         if folder is not None and held.name in names:
-            return folder.read(held, names[held.name])
+            return folder.read(held, names[held.name], rows)
         assert fresh is not None
-        return fresh(held)
+        return fresh(held) if rows is None else fresh(held)[rows].clone()
 
     return fetch

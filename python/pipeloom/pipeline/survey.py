@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from pipeloom.executor.generators import DrawWatch
 from pipeloom.pipeline.cut import Call, Cut, Labels, Name, Tap
-from pipeloom.pipeline.draws import host_states
 from pipeloom.pipeline.journal import Journal, leaves_of, map_tensors, tensors_in
 from pipeloom.pipeline.passage import run_with_taps
 from pipeloom.pipeline.store import ByIdentity, Held
@@ -82,8 +82,8 @@ class Survey(Watch):
         # Where a tensor that depends on weights was made inside a unit.
         self._inner: ByIdentity[int] = ByIdentity()
         self._region: object = None
-        # As the latest unit has left them.
-        self._host_states = host_states()
+        # Since the latest unit.
+        self._glue_draws = DrawWatch()
         # Of the unit that is running.
         self._arguments: set[int] = set()
         self._own: set[Held] = set()
@@ -101,7 +101,7 @@ class Survey(Watch):
         finally:
             for held, tensor in buffers.items():
                 held.put(tensor)
-        self.cut.draws_on_host |= host_states() != self._host_states
+        self.cut.draws_on_host |= self._glue_draws.end()[1]
         self._use(tensors_in(result))
         self.cut.edits_inputs |= any(version_of(each) != version for each, version in versions)
         return result
@@ -147,7 +147,7 @@ class Survey(Watch):
         ]
 
     def on_unit(self, module: nn.Module, forward: Function, args: Any, kwargs: Any) -> Any:
-        self.cut.draws_on_host |= host_states() != self._host_states
+        self.cut.draws_on_host |= self._glue_draws.end()[1]
         # A backward that runs all of a region again needs all of it on one rank.
         before_it, self._region = self._region, _checkpoint()
         may_cut = not in_function() and (self._region is None or self._region is not before_it)
@@ -164,7 +164,7 @@ class Survey(Watch):
         self._own = set(own)
         with self.cut.store.lending(own), self:
             result, passed = run_with_taps(taps, forward, args, kwargs)
-        self._host_states = host_states()
+        self._glue_draws = DrawWatch()
         for (path, key), value in _attributes(module).items():
             depends = self._inner.get(value) is not None or self._names.get(value)
             if depends and value is not before.get((path, key)):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from pipeloom.pipeline.cut import Call, Cut
+from pipeloom.pipeline.logits import TARGET
 
 Function = Callable[..., Any]
 
@@ -77,12 +78,18 @@ class Watch(TorchFunctionMode):
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         classes: dict[nn.Module, Any] = {module: type(module) for module in self.cut.units}
         outer, _running.watch = getattr(_running, "watch", None), self
+        head = self.cut.head
         try:
             for module, kind in classes.items():
                 object.__setattr__(module, "__class__", _watched(kind))
+            if head is not None:
+                head.labelling.batch = dict(enumerate(args)) | dict(kwargs)
+                kwargs = {name: each for name, each in kwargs.items() if name != TARGET}
             with self:
                 return self.cut.model(*args, **kwargs)
         finally:
+            if head is not None:
+                head.labelling.batch = None
             _running.watch = outer
             for module, kind in classes.items():
                 object.__setattr__(module, "__class__", kind)

@@ -13,7 +13,6 @@
 namespace pipeloom::tuner {
 namespace {
 
-constexpr double kDefaultSeconds = 10;
 constexpr double kLeastSeconds = 0.5;
 constexpr int64_t kEndless = int64_t{1} << 52;
 constexpr std::chrono::duration<double> kProgressInterval(0.2);

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "pipeloom/ir/status_macros.h"
@@ -13,8 +14,7 @@
 namespace pipeloom::tuner {
 namespace {
 
-// Predicted steps that differ by less than this share are as good as equal.
-constexpr double kAsFast = 0.005;
+constexpr char kLeastPayload[] = "pipeloom/least-memory";
 
 // Joins an I and the W after it into a B, which is cheaper to run, wherever the
 // gradient would have waited that long for its consumer anyway, and the rank's
@@ -115,16 +115,23 @@ absl::Status Finalists::WhyNone(const Figures& figures) const {
   const auto rank = std::ranges::max_element(figures.peak_memory) -
                     figures.peak_memory.begin();
   const MemoryParts& parts = figures.parts[rank];
-  if (!figures.has_units && parts.resident() == 0)
-    return absl::ResourceExhaustedError(message);
   const bool is_resident =
       parts.resident() > options_.max_memory || 2 * parts.resident() > least;
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "%s. Rank %d then holds, largest first: %s. %s", message, rank,
-      Describe(parts, figures.has_units),
-      is_resident
-          ? "Use more ranks, or shard the weights and the optimiser"
-          : "Use smaller microbatches, more ranks or tensor parallelism"));
+  if (figures.has_units || parts.resident() > 0) {
+    absl::StrAppendFormat(
+        &message, ". Rank %d then holds, largest first: %s. %s", rank,
+        Describe(parts, figures.has_units),
+        is_resident
+            ? "Use more ranks, or shard the weights and the optimiser"
+            : "Use smaller microbatches, more ranks or tensor parallelism");
+  }
+  absl::Status status = absl::ResourceExhaustedError(message);
+  status.SetPayload(kLeastPayload, absl::Cord(absl::StrFormat("%.17g", least)));
+  return status;
+}
+
+double LeastMemory(const absl::Status& why_none) {
+  return std::stod(std::string(why_none.GetPayload(kLeastPayload).value()));
 }
 
 }  // namespace pipeloom::tuner

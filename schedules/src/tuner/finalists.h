@@ -15,6 +15,9 @@
 
 namespace pipeloom::tuner {
 
+// Predicted steps that differ by less than this share are as good as equal.
+inline constexpr double kAsFast = 0.005;
+
 inline double ValueOf(const Figures& figures, Objective objective) {
   return objective == Objective::kStep ? figures.step : figures.span;
 }
@@ -66,6 +69,9 @@ class Finalists {
   const TuneOptions& options_;
   std::vector<Finalist> kept_;
 };
+
+// The memory that an error of WhyNone() names.
+double LeastMemory(const absl::Status& why_none);
 
 }  // namespace pipeloom::tuner
 

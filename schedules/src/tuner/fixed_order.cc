@@ -82,11 +82,12 @@ absl::StatusOr<LayerSplit> TuneSplit(const Schedule& schedule,
                                      const LayerCosts& layers,
                                      const TuneOptions& options) {
   PIPELOOM_RETURN_IF_ERROR(StageCosts({layers}, schedule).status());
-  const auto is_past = [start = std::chrono::steady_clock::now(),
-                        seconds = options.seconds.value_or(10)](double share) {
-    return std::chrono::steady_clock::now() - start >
-           std::chrono::duration<double>(share * seconds);
-  };
+  const auto is_past =
+      [start = std::chrono::steady_clock::now(),
+       seconds = options.seconds.value_or(kDefaultSeconds)](double share) {
+        return std::chrono::steady_clock::now() - start >
+               std::chrono::duration<double>(share * seconds);
+      };
   tuner::SplitClimb climb(schedule, layers, options.max_memory);
   LayerSplit usual = UsualSplit(layers, schedule.num_stages());
   PIPELOOM_RETURN_IF_ERROR(climb.Try(usual).status());

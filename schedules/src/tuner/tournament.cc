@@ -22,11 +22,19 @@ constexpr int kMostThreads = 1024;
 constexpr int kRetries = 4;
 constexpr int kSqueezes = 4;
 
-// Calls `visit` on each registered schedule of this size that the tuner can
-// start from, and on its timeline, until it returns false.
-template <typename Visitor>
+// A start for the search, where no order is known.
+Candidate FirstOrder(const Problem& problem) {
+  if (std::optional<Candidate> listed = ListSchedule(problem, Rule()))
+    return *std::move(listed);
+  Order order = SerialOrder(problem);
+  const double value = Annealer(problem, order, 0).value();
+  return {std::move(order), value};
+}
+
+}  // namespace
+
 void ForEachNamed(const TuneOptions& options, const ScheduleSize& size,
-                  const Costs& costs, Visitor visit) {
+                  const Costs& costs, const NamedVisitor& visit) {
   const auto has_stage = [](const std::vector<Action>& row) {
     return std::ranges::any_of(row, IsCompute, &Action::kind);
   };
@@ -55,16 +63,12 @@ void ForEachNamed(const TuneOptions& options, const ScheduleSize& size,
   }
 }
 
-// A start for the search, where no order is known.
-Candidate FirstOrder(const Problem& problem) {
-  if (std::optional<Candidate> listed = ListSchedule(problem, Rule()))
-    return *std::move(listed);
-  Order order = SerialOrder(problem);
-  const double value = Annealer(problem, order, 0).value();
-  return {std::move(order), value};
+ScheduleSize SizeOf(const Schedule& schedule) {
+  std::vector<int> stages(schedule.num_ranks());
+  for (const int rank : schedule.placement) ++stages[rank];
+  return {schedule.num_ranks(), schedule.num_microbatches,
+          std::ranges::max(stages)};
 }
-
-}  // namespace
 
 absl::Status CheckRequest(const ScheduleSize& size,
                           const TuneOptions& options) {
@@ -78,6 +82,10 @@ absl::Status CheckRequest(const ScheduleSize& size,
   }
   if (!(options.max_memory >= 0)) {
     return error("the memory limit must be zero or more", options.max_memory);
+  }
+  if (!(options.max_host_memory >= 0)) {
+    return error("the limit on host memory must be zero or more",
+                 options.max_host_memory);
   }
   if (const double seconds = options.seconds.value_or(0);
       !std::isfinite(seconds) || seconds < 0) {

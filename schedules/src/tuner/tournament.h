@@ -4,6 +4,7 @@
 #ifndef PIPELOOM_SCHEDULES_SRC_TUNER_TOURNAMENT_H_
 #define PIPELOOM_SCHEDULES_SRC_TUNER_TOURNAMENT_H_
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -21,6 +22,15 @@ inline constexpr int kMostStagesPerRank = 64;
 
 // Returns InvalidArgument for a size or an option that the tuner does not take.
 absl::Status CheckRequest(const ScheduleSize& size, const TuneOptions& options);
+
+// Its v is that of the rank with most stages.
+ScheduleSize SizeOf(const Schedule& schedule);
+
+// Calls `visit` on each registered schedule of this size that the tuner can
+// start from, and on its timeline, until it returns false.
+using NamedVisitor = std::function<bool(const Schedule&, const Timeline&)>;
+void ForEachNamed(const TuneOptions& options, const ScheduleSize& size,
+                  const Costs& costs, const NamedVisitor& visit);
 
 // The V and the loop, or one of them where they are the same.
 std::vector<std::vector<int>> UsualPlacements(const ScheduleSize& size);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "pipeloom/ir/status_macros.h"
 #include "pipeloom/ir/verifier.h"
 #include "schedules/src/tuner/bound.h"
+#include "schedules/src/tuner/offload_search.h"
 #include "schedules/src/tuner/partition.h"
 #include "schedules/src/tuner/tournament.h"
 
@@ -19,12 +21,8 @@ namespace {
 
 constexpr int kMostChosenStagesPerRank = 4;
 
-// Its v is that of the rank with most stages.
-ScheduleSize SizeOf(const Schedule& schedule) {
-  std::vector<int> stages(schedule.num_ranks());
-  for (const int rank : schedule.placement) ++stages[rank];
-  return {schedule.num_ranks(), schedule.num_microbatches,
-          std::ranges::max(stages)};
+bool MayOffload(const TuneOptions& options) {
+  return options.offload && !std::isinf(options.max_memory);
 }
 
 // One search for a split, on one thread.
@@ -145,6 +143,11 @@ absl::StatusOr<TuneResult> Tune(ScheduleSize size, const Costs& costs,
   PIPELOOM_RETURN_IF_ERROR(tuner::CheckRequest(size, options));
   PIPELOOM_RETURN_IF_ERROR(
       CheckCosts(costs, size.ranks * size.stages_per_rank));
+  if (tuner::MayOffload(options)) {
+    return tuner::TuneOffloading(options, [&](const TuneOptions& plain) {
+      return Tune(size, costs, plain);
+    });
+  }
   tuner::Tournament tournament(options);
   tournament.EnterBaseline(size, {costs});
   PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
@@ -168,13 +171,20 @@ absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,
     std::erase_if(row, [](const Action& a) { return !IsCompute(a.kind); });
   PIPELOOM_ASSIGN_OR_RETURN(const Timeline compute, Simulate(own, costs));
 
-  tuner::Tournament tournament(options);
-  tournament.Admit(own, {costs}, compute);
-  tournament.Enter(size, {costs}, start.placement, tuner::ToOrder(own));
-  if (tournament.entrants().empty())
-    tournament.Enter(size, {costs}, start.placement);
-  PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
-  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result, tournament.Finish());
+  const auto search =
+      [&](const TuneOptions& plain) -> absl::StatusOr<TuneResult> {
+    tuner::Tournament tournament(plain);
+    tournament.Admit(own, {costs}, compute);
+    tournament.Enter(size, {costs}, start.placement, tuner::ToOrder(own));
+    if (tournament.entrants().empty())
+      tournament.Enter(size, {costs}, start.placement);
+    PIPELOOM_RETURN_IF_ERROR(tournament.CheckEntrants());
+    return tournament.Finish();
+  };
+  PIPELOOM_ASSIGN_OR_RETURN(TuneResult result,
+                            options.offload || HasCopies(start)
+                                ? tuner::TuneOffloading(options, search, &start)
+                                : search(options));
   result.has_start = true;
   result.named = {{start.name, tuner::ValueOf(given, options.objective),
                    given.most_memory(),
@@ -187,6 +197,7 @@ std::optional<double> BoundOnStep(const Schedule& schedule, const Costs& costs,
   if (!HasBackward(schedule) ||
       tuner::SizeOf(schedule).stages_per_rank > tuner::kMostStagesPerRank)
     return std::nullopt;
+  if (HasCopies(schedule)) max_memory = std::numeric_limits<double>::infinity();
   // Skip connections only add waits.
   return LowerBound(WithPairsHidden(
       tuner::Problem(schedule.placement, schedule.num_microbatches, costs,
@@ -207,6 +218,11 @@ absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
     return absl::InvalidArgumentError(
         absl::StrFormat("%d layers are too few for %d stages",
                         layers.num_layers, num_stages()));
+  }
+  if (tuner::MayOffload(options)) {
+    return tuner::TuneOffloading(options, [&](const TuneOptions& plain) {
+      return TuneLayers(size, layers, plain);
+    });
   }
   tuner::Tournament tournament(options);
   std::vector<ScheduleSize> sizes;

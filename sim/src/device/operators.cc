@@ -260,38 +260,52 @@ at::Tensor& Clear(at::Tensor& self) {
   return self.set_(at::empty({0}, self.options()));
 }
 
-// A copy to pinned memory, which happens only when the stream gets to it.
-class Download final : public Task {
+// A copy to or from pinned memory, which happens only when the stream gets to
+// it.
+class PinnedCopy final : public Task {
  public:
-  Download(Range from, const at::Tensor& to)
-      : from_(std::move(from)), storage_(to.storage()), to_(to.data_ptr()) {}
+  PinnedCopy(Range on_device, const at::Tensor& pinned, Use use)
+      : on_device_(std::move(on_device)),
+        storage_(pinned.storage()),
+        pinned_(pinned.data_ptr()),
+        use_(use) {}
 
   Outcome Run(Op& /*op*/) override {
-    std::memcpy(to_, from_.data(), from_.size);
+    use_ == Use::kRead
+        ? std::memcpy(pinned_, on_device_.data(), on_device_.size)
+        : std::memcpy(on_device_.data(), pinned_, on_device_.size);
     return Outcome::kDone;
   }
 
  private:
-  Range from_;
+  Range on_device_;
   c10::Storage storage_;
-  void* to_;
+  void* pinned_;
+  Use use_;
 };
 
-void StartDownload(const at::Tensor& to, const at::Tensor& from) {
-  at::Tensor staged = from;
-  if (!from.is_contiguous() || from.dtype() != to.dtype() ||
-      from.sizes() != to.sizes() || from.is_conj() || from.is_neg()) {
-    staged =
-        at::empty(to.sizes(), from.options().dtype(to.dtype())).copy_(from);
-  }
-  const Actor stream = ToActor(CurrentStream(from.device()));
+// Whether the bytes of the one are those of the other.
+bool AreAlike(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_contiguous() && b.is_contiguous() && a.dtype() == b.dtype() &&
+         a.sizes() == b.sizes() && !a.is_conj() && !a.is_neg();
+}
+
+// `use` is that of the device's memory.
+void StartPinnedCopy(const at::Tensor& on_device, const at::Tensor& pinned,
+                     Use use) {
+  const Actor stream = ToActor(CurrentStream(on_device.device()));
+  Device& device = Devices()[stream.device];
   const Lock lock = Acquire();
-  const Range range = Find(staged.const_data_ptr(), staged.nbytes());
+  const Range range = Find(on_device.const_data_ptr(), on_device.nbytes());
   TORCH_CHECK(range.block, "a copy was given memory that is not allocated");
-  Declare(Issue(stream, {.what = "a copy to the host",
-                         .task = std::make_unique<Download>(range, to)}),
-          range, Use::kRead);
-  Advance(Devices()[stream.device]);
+  Declare(
+      Issue(stream, {.what = use == Use::kRead ? "a copy to the host"
+                                               : "a copy from the host",
+                     .task = std::make_unique<PinnedCopy>(range, pinned, use),
+                     .duration = device.shared->options.host_byte_time *
+                                 static_cast<double>(range.size)}),
+      range, use);
+  Advance(device);
 }
 
 // Waits where CUDA would: for any copy to or from the host but an asynchronous
@@ -304,7 +318,16 @@ at::Tensor& Copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
     Launch(name, to.device(), {{from, Use::kRead}, {to, Use::kWrite}});
   } else if (to.is_cpu() && non_blocking && to.is_contiguous() &&
              IsPinned(to.const_data_ptr())) {
-    StartDownload(to, from);
+    StartPinnedCopy(
+        AreAlike(from, to)
+            ? from
+            : at::empty(to.sizes(), from.options().dtype(to.dtype()))
+                  .copy_(from),
+        to, Use::kRead);
+    return to;
+  } else if (from.is_cpu() && non_blocking && AreAlike(from, to) &&
+             IsPinned(from.const_data_ptr())) {
+    StartPinnedCopy(to, from, Use::kWrite);
     return to;
   } else {
     if (OnDevice(from)) {

@@ -115,6 +115,26 @@ std::string Suspects(const Picture& picture) {
   });
 }
 
+// The member that has each rank's copies, if there are any.
+std::string CopyBars(const Picture& picture) {
+  const Schedule& schedule = *picture.schedule;
+  if (!HasCopies(schedule)) return "";
+  std::vector<std::vector<std::string>> rows(schedule.num_ranks());
+  for (int rank = 0; rank < schedule.num_ranks(); ++rank) {
+    for (int index = 0; index < schedule.rows[rank].size(); ++index) {
+      const ActionKind kind = schedule.rows[rank][index].kind;
+      if (!IsCopy(kind)) continue;
+      const Interval& time = picture.time({rank, index});
+      rows[rank].push_back(absl::StrCat("[", Time(time.start), ",",
+                                        Time(time.end), ",",
+                                        JsonString(FillColor(kind)), "]"));
+    }
+  }
+  return R"(,"copies":)" + List(rows, [](const auto& row) {
+           return List(row, [](const std::string& bar) { return bar; });
+         });
+}
+
 std::string PredictedLayer(const Picture& picture, const std::string& label,
                            const std::vector<ActionRef>& changed) {
   const Schedule& schedule = *picture.schedule;
@@ -147,7 +167,7 @@ std::string PredictedLayer(const Picture& picture, const std::string& label,
                return Time(sample.time) + "," + ExactNumber(sample.value);
              });
            }),
-      R"(,"suspects":)", Suspects(picture), R"(,"changed":)",
+      CopyBars(picture), R"(,"suspects":)", Suspects(picture), R"(,"changed":)",
       List(changed, Place), "}");
 }
 

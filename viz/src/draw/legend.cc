@@ -63,6 +63,7 @@ std::vector<std::string> DescribeFaults(const Picture& picture) {
 }
 
 const char* Meaning(ActionKind kind) {
+  if (IsCopy(kind)) return kind == ActionKind::kOffload ? "OFFLOAD" : "RELOAD";
   constexpr const char* kMeanings[] = {"F forward", "I input gradient",
                                        "W weight gradient", "B backward",
                                        "(F;B) overlapped"};
@@ -79,6 +80,10 @@ const char* FillColor(ActionKind kind, bool pale) {
       return pale ? "#98dac7" : "#44bb99";
     case ActionKind::kBackward:
       return pale ? "#f6beab" : "#ee8866";
+    case ActionKind::kOffload:
+      return "#aa88cc";
+    case ActionKind::kReload:
+      return "#ee99cc";
     default:
       return "#dddddd";
   }

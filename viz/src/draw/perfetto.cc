@@ -28,8 +28,9 @@ Trace DrawTrace(const Picture& picture) {
       const Interval& time = picture.time({rank, index});
       if (!picture.IsShown({rank, index})) continue;
       trace.spans.push_back({.rank = rank,
-                             .track = IsMessage(action.kind)
-                                          ? StreamId::kComm
+                             .track = IsMessage(action.kind) ? StreamId::kComm
+                                      : IsCopy(action.kind)
+                                          ? StreamId::kCopy
                                           : StreamId::kCompute,
                              .action = action,
                              .peer = PeerOf(schedule, action),

@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "pipeloom/ir/action_index.h"
+#include "pipeloom/ir/copies.h"
 #include "pipeloom/ir/status_macros.h"
 #include "support/strings.h"
 #include "support/text.h"
@@ -108,7 +109,9 @@ std::vector<MemorySample> TrackMemory(const Picture& picture, int rank) {
   std::vector<MemorySample> samples;
   const Costs& costs = picture.costs;
   const MemoryParts& parts = picture.timeline.parts[rank];
-  double level = parts.resident();
+  const std::vector<Interval>& times = picture.timeline.rows[rank];
+  MemoryWalk walk(picture.schedule->rows[rank], times, costs, parts.resident());
+  double& level = walk.level;
   const auto add = [&](double time, double value) {
     // A dip that lasts no time is left out.
     if (!samples.empty() && samples.back().time == time &&
@@ -128,6 +131,11 @@ std::vector<MemorySample> TrackMemory(const Picture& picture, int rank) {
   for (int index = 0; index < picture.schedule->rows[rank].size(); ++index) {
     const Action& action = picture.action({rank, index});
     if (!IsCompute(action.kind)) continue;
+    const double before = level;
+    if (const double top = walk.Reach(index); top > before || level != before) {
+      if (top > std::max(before, level)) add(times[index].start, top);
+      add(times[index].start, level);
+    }
     ForEachPart(action, [&](const Action& part) {
       const Interval time =
           TimeOfPart(action, part, picture.time({rank, index}), costs);

@@ -24,6 +24,7 @@ constexpr double kMargin = 16;
 constexpr double kLeastPlot = 820;
 constexpr double kMostPlot = 3200;
 constexpr double kLane = 28;
+constexpr double kCopyLane = 6;
 constexpr double kPill = 18;
 constexpr double kStrip = 20;
 constexpr double kLine = 17;
@@ -115,6 +116,7 @@ class Drawing {
 
   void DrawTimeline() {
     const double gap = HasMessages(schedule_) ? 18 : 5;
+    const double copies = HasCopies(schedule_) ? kCopyLane + 1 : 0;
     const double axis = y_ += 14;
     y_ += 7;
     // Suspects are named in pills under their rank's lane. The last rank's go
@@ -129,7 +131,7 @@ class Drawing {
         y_ += 6;
       }
       top_[rank] = y_;
-      y_ += kLane;
+      y_ += kLane + copies;
       if (!above) PlaceSuspects(rank, suspects);
       y_ += rank == picture_.ranks.back() ? 4 : gap;
     }
@@ -181,7 +183,14 @@ class Drawing {
   void DrawAction(ActionRef ref) {
     const Action& action = picture_.action(ref);
     const Interval& time = picture_.time(ref);
-    if (!IsCompute(action.kind) || !picture_.InWindow(time)) return;
+    if (!picture_.InWindow(time)) return;
+    if (IsCopy(action.kind) && picture_.IsSelected(action)) {
+      const Box box = BoxOf(ref.rank, time);
+      used_.insert(action.kind);
+      Rect({box.x, box.y + kLane + 1, std::max(box.width, 1.0), kCopyLane},
+           Fill(FillColor(action.kind)));
+    }
+    if (!IsCompute(action.kind)) return;
     const bool faded = !picture_.IsSelected(action) ||
                        (!picture_.cycle.empty() && !picture_.IsSuspect(ref));
     if (faded) {

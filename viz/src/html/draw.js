@@ -189,6 +189,19 @@ class Timeline {
     }
     this.context.globalAlpha = 1;
     if (dense.length) this.drawDense(dense, width);
+    for (const lane of lanes) this.drawCopies(lane);
+  }
+
+  // Along the lane's top edge, unless they are too many to tell apart.
+  drawCopies(lane) {
+    const bars = lane.layer.copies[lane.rank] ?? [];
+    const first = search(0, bars.length, (i) => bars[i][1] >= this.from);
+    const last = search(first, bars.length, (i) => bars[i][0] > this.to);
+    if (last - first > this.width) return;
+    for (const [start, end, color] of bars.slice(first, last)) {
+      const [x, width] = this.extent(start, end);
+      this.fill(color, x, this.top(lane), Math.max(width - 1, 1), Math.ceil(lane.height / 6));
+    }
   }
 
   drawCell(lane, cell) {

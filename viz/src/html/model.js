@@ -4,7 +4,8 @@
 // sides of a diff. A layer's `cells` has a list for each rank, with seven
 // numbers a cell: kind, stage, microbatch, half (1 and 2 for the halves of an
 // overlapped pair, else 0), place in the row, start and end. `issued` names the
-// rest of each row, and `memory` has pairs of time and level.
+// rest of each row, and `memory` has pairs of time and level. `copies` has the
+// start, end and colour of each OFFLOAD and RELOAD.
 //
 // `waits` and `last` hold the causes that ir/analysis.h has found. A wait has
 // seven numbers: an action's rank and place, the kind of its cause, and the rank
@@ -13,7 +14,7 @@
 const KINDS = ["F", "I", "W", "B"];
 const MEANINGS = ["forward", "input gradient", "weight gradient", "backward"];
 const [F, I, W, B] = KINDS.keys();
-const [INPUT, HELD_TO_END, HELD_TO_START] = [1, 2, 3];
+const [INPUT, HELD_TO_END, HELD_TO_START, COPY] = [1, 2, 3, 4];
 
 const number = (value) => String(Number(value.toPrecision(6)));
 
@@ -30,7 +31,7 @@ function search(low, high, reached) {
 // Cells are numbered rank by rank, in order of time; -1 stands for none.
 class Layer {
   constructor(data) {
-    Object.assign(this, { bytes: false, issued: [], memory: [], suspects: [], changed: [] }, data);
+    Object.assign(this, { bytes: false, issued: [], copies: [], memory: [], suspects: [], changed: [] }, data);
     this.first = [0];
     for (const row of data.cells) this.first.push(this.first.at(-1) + row.length / 7);
     this.size = this.first.at(-1);
@@ -140,7 +141,7 @@ class Layer {
     return this.last ? this.chain(this.at(...this.last)) : [];
   }
 
-  // The messages and sharding actions between `cell` and the next compute.
+  // The messages, copies and sharding actions between `cell` and the next compute.
   issuedAfter(cell) {
     const rank = this.rank[cell];
     if (!this.issued[rank]) return [];
@@ -177,6 +178,7 @@ class Layer {
     if (!cause) {
       return `${idle}, though ${this.name(next)} waits for no other rank's compute. The time went to a transfer or to the host.`;
     }
+    if (cause.kind === COPY) return `${idle}: ${this.name(next)} waits for its RELOAD.`;
     // Of a pair, the half that hands the tensor over.
     const halves = [next, this.tail(next)].flatMap((half) => this.inputs(half));
     const input = halves.find((half) => this.head(half) === cause.input) ?? cause.input;

@@ -63,11 +63,7 @@ class StepNamer {
           events_.contains(step.index) ? events_[step.index] : "no record");
     }
     last_[stream] = Work(step);
-    const StreamId usual = step.kind == StepKind::kTransfer ||
-                                   step.kind == StepKind::kShapes ||
-                                   step.kind == StepKind::kAllReduce
-                               ? StreamId::kComm
-                               : StreamId::kCompute;
+    const StreamId usual = StreamOf(step.kind);
     return absl::StrCat(last_[stream],
                         stream == ToString(usual) ? "" : " on " + stream,
                         step.group_continues ? ", grouped with the next" : "");
@@ -88,7 +84,8 @@ class StepNamer {
                       ")")
                 : "no collective");
     }
-    if (step.kind == StepKind::kCompute) return action;
+    if (step.kind == StepKind::kCompute || IsCopy(step.action.kind))
+      return ToString(step);
     if (step.kind == StepKind::kShapes) return "shapes of " + action;
     if (step.kind == StepKind::kHold || step.kind == StepKind::kAllocate) {
       slots_[step.index] = action;

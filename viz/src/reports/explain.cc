@@ -36,6 +36,7 @@ Json RankAsJson(const Explanation& explanation, int rank) {
             {"gradients", account.gradients},
             {"message_order", account.held},
             {"transfers", account.transfers},
+            {"reloads", account.copies},
             {"drain", account.drain}}},
           {"peak_memory", explanation.analysis.timeline.peak_memory[rank]},
           {"peak_at", ActionAsJson(explanation.schedule, account.peak)},

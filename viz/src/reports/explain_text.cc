@@ -151,7 +151,8 @@ class ExplanationWriter {
       });
       overlapped -= explanation_.costs.Duration(schedule_.at(step.at));
       transit += step.delay;
-      held += step.via > Cause::Kind::kInput;
+      held += step.via == Cause::Kind::kHeldToEnd ||
+              step.via == Cause::Kind::kHeldToStart;
     }
     std::vector<std::string> shares;
     for (int kind = 0; kind < kinds.size(); ++kind) {
@@ -207,6 +208,7 @@ class ExplanationWriter {
           {"gradients", &RankAnalysis::gradients},
           {"message order", &RankAnalysis::held},
           {"transfers", &RankAnalysis::transfers},
+          {"reloads", &RankAnalysis::copies},
           {"drain", &RankAnalysis::drain}}) {
       const auto member = field;
       if (std::ranges::none_of(ranks, [&](int rank) {

@@ -79,6 +79,7 @@ std::string FiguresAsTable(const std::vector<SourceFigures>& results) {
       {"schedule", "step", "a microbatch", "span", "bubble", "peak memory",
        "by rank"}};
   std::vector<std::string> shares;
+  std::string on_host;
   std::set<int> microbatches;
   for (const SourceFigures& result : results) {
     const std::string source = Printable(result.source);
@@ -105,6 +106,8 @@ std::string FiguresAsTable(const std::vector<SourceFigures>& results) {
                     absl::StrJoin(peaks, " ")});
     if (figures->stage_share != 1)
       shares.push_back(viz::DescribeShare(source, *figures));
+    if (!figures->host_memory.empty())
+      on_host += Printable(result.source) + ": " + DescribeHostMemory(*figures);
     microbatches.insert(result.microbatches);
   }
   // The step for each microbatch says something only where their numbers
@@ -130,6 +133,7 @@ std::string FiguresAsTable(const std::vector<SourceFigures>& results) {
         " no backward, and cannot train"));
   }
   for (const std::string& line : shares) absl::StrAppend(&text, line, "\n");
+  text += on_host;
   for (const SourceFigures& result : results) {
     if (results.size() > kMostWithParts || !result.figures.ok() ||
         !HasParts(*result.figures))
@@ -142,6 +146,14 @@ std::string FiguresAsTable(const std::vector<SourceFigures>& results) {
 }
 
 }  // namespace
+
+std::string DescribeHostMemory(const Figures& figures) {
+  if (figures.host_memory.empty()) return "";
+  return absl::StrCat(
+      "A rank has at most ",
+      MemoryText(std::ranges::max(figures.host_memory), figures.has_units),
+      " offloaded to its host.\n");
+}
 
 std::string PrintMemoryParts(const Figures& figures) {
   std::vector<std::vector<std::string>> rows = {{"rank"}};

@@ -33,6 +33,8 @@ enum class HookKind : uint8_t {
   // The wait for a message, its shapes or an all-reduce. On a host transport
   // the host blocks here; on a stream transport the compute stream does.
   kWait,
+  // An OFFLOAD or a RELOAD.
+  kCopy,
 };
 
 // Valid only during the call that receives it.

@@ -207,6 +207,9 @@ struct ExecutorOptions {
   // and may throw.
   std::function<void(const at::Tensor&, Leaf&)> describe_leaf;
   ShardedTensors sharded;
+  // The most bytes that this rank may have offloaded at once. A step that needs
+  // more fails.
+  std::optional<int64_t> max_host_memory;
 };
 
 // The ranks compare these at the start of each step.

@@ -4,9 +4,14 @@
 #ifndef PIPELOOM_EXECUTOR_TAPE_H_
 #define PIPELOOM_EXECUTOR_TAPE_H_
 
+#include <functional>
 #include <memory>
 
 #include "pipeloom/executor/tensors.h"
+
+namespace torch::autograd {
+struct Node;
+}  // namespace torch::autograd
 
 namespace pipeloom {
 
@@ -32,6 +37,11 @@ class Tape {
   // of them may be undefined, repeated, a watched input or a weight, or need
   // no gradient.
   void SetOutputs(const Tensors& outputs);
+
+  // Visits the nodes behind those that were made since this tape was, until its
+  // backward begins.
+  void ForEachNode(
+      const std::function<void(torch::autograd::Node&)>& visit) const;
 
   // B. Takes one gradient for each output, undefined where there is none, and
   // adds to the weights' gradients. Returns one gradient for each Watch() call,

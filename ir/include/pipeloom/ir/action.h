@@ -1,5 +1,5 @@
-// One cell of a schedule: a piece of compute, one end of a message, or a
-// sharding request.
+// One cell of a schedule: a piece of compute, one end of a message, a sharding
+// request, or a copy of saved activations.
 
 #ifndef PIPELOOM_IR_ACTION_H_
 #define PIPELOOM_IR_ACTION_H_
@@ -27,6 +27,8 @@ enum class ActionKind : uint8_t {
   kUnshard,         // UNSHARD
   kReshard,         // RESHARD
   kReduceGrad,      // REDUCE_GRAD
+  kOffload,         // OFFLOAD: what a forward has saved goes to the host
+  kReload,          // RELOAD: and comes back
 };
 
 enum class ActionGroup : uint8_t {
@@ -34,6 +36,7 @@ enum class ActionGroup : uint8_t {
   kSend,
   kRecv,
   kSharding,
+  kCopy,
   kUnknown
 };
 
@@ -56,6 +59,9 @@ constexpr ActionGroup GroupOf(ActionKind kind) {
     case ActionKind::kReshard:
     case ActionKind::kReduceGrad:
       return ActionGroup::kSharding;
+    case ActionKind::kOffload:
+    case ActionKind::kReload:
+      return ActionGroup::kCopy;
   }
   return ActionGroup::kUnknown;
 }
@@ -67,6 +73,9 @@ constexpr bool IsCompute(ActionKind kind) {
 }
 constexpr bool IsSharding(ActionKind kind) {
   return GroupOf(kind) == ActionGroup::kSharding;
+}
+constexpr bool IsCopy(ActionKind kind) {
+  return GroupOf(kind) == ActionGroup::kCopy;
 }
 constexpr bool IsSend(ActionKind kind) {
   return GroupOf(kind) == ActionGroup::kSend;
@@ -138,6 +147,12 @@ struct Action {
             .stage = message.destination,
             .microbatch = message.microbatch,
             .other_stage = message.source};
+  }
+  static constexpr Action Offload(int stage, int microbatch) {
+    return Compute(ActionKind::kOffload, stage, microbatch);
+  }
+  static constexpr Action Reload(int stage, int microbatch) {
+    return Compute(ActionKind::kReload, stage, microbatch);
   }
   static constexpr Action Sharding(ActionKind kind, int stage) {
     return {.kind = kind, .stage = stage};

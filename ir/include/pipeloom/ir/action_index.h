@@ -23,6 +23,7 @@ class ActionIndex {
   const Schedule& schedule() const { return *schedule_; }
   const StageGraph& stages() const { return stages_; }
   bool has_messages() const { return !sends_.empty(); }
+  bool has_copies() const { return !offloads_.empty(); }
 
   int size() const { return first_node_.back(); }
   int node(ActionRef ref) const { return first_node_[ref.rank] + ref.index; }
@@ -54,6 +55,12 @@ class ActionIndex {
   }
   int BackwardWeight(int stage, int microbatch) const {
     return Find(weights_, stage, microbatch);
+  }
+  int Offload(int stage, int microbatch) const {
+    return Find(offloads_, stage, microbatch);
+  }
+  int Reload(int stage, int microbatch) const {
+    return Find(reloads_, stage, microbatch);
   }
   int Producer(const Message& message) const {
     return Find(message.is_forward() ? forwards_ : inputs_, message.source,
@@ -97,6 +104,7 @@ class ActionIndex {
   int num_microbatches_;
   std::vector<int> first_node_;
   std::vector<int> forwards_, inputs_, weights_, sends_, recvs_;
+  std::vector<int> offloads_, reloads_;
 };
 
 }  // namespace pipeloom

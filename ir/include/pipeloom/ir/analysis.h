@@ -22,6 +22,7 @@ struct Cause {
     kInput,        // `after` made an input that came late
     kHeldToEnd,    // the order of messages held an input until `after` ended
     kHeldToStart,  // or until `after` started
+    kCopy,         // its RELOAD, `input`, ended a run of copies after `after`
   };
   Kind kind = Kind::kRank;
   ActionRef after;
@@ -72,6 +73,7 @@ struct RankAnalysis {
   double gradients = 0;    // until another rank's backward ends
   double held = 0;         // until the order of messages lets a result leave
   double transfers = 0;    // until it arrives
+  double copies = 0;       // until its activations are back from the host
   double drain = 0;        // after its last action
 
   // The first action at which its memory peaks, unless it holds none or its

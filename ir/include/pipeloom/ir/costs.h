@@ -93,11 +93,14 @@ struct Costs {
   // The share of a pair's shorter half that runs beside the longer one.
   double overlap = 0.0;
 
+  // The time of one OFFLOAD or RELOAD, which moves `memory_forward`.
+  PerStage offload = 0.0;
+
   // Whether the units are milliseconds and bytes.
   bool has_units = false;
 
-  // B costs I plus W. Messages and sharding actions take none of a rank's time;
-  // see WithMessageOverhead().
+  // B costs I plus W. Messages, copies and sharding actions take none of a
+  // rank's time; see WithMessageOverhead().
   double Duration(const Action& action) const {
     double total = 0, last = 0;
     ForEachPart(action, [&](const Action& part) {
@@ -171,7 +174,8 @@ inline constexpr CostField kCostFields[] = {
     {"transient_optimizer", &Costs::transient_optimizer, Measure::kPassing},
     {"transient_optimizer_summed", &Costs::transient_optimizer_summed,
      Measure::kHeld},
-    {"boundary", &Costs::boundary, Measure::kPassing}};
+    {"boundary", &Costs::boundary, Measure::kPassing},
+    {"offload", &Costs::offload, Measure::kTime}};
 
 // The same costs, with each message's overhead moved into the F or I that takes
 // or gives it. They must fit `placement`, as must `graph`.

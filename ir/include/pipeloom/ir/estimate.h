@@ -31,6 +31,8 @@ struct DeviceSpeeds {
   double network_latency_ms = 0;
   // See Costs::message_overhead.
   double message_overhead_ms = 0;
+  // To or from pinned memory, while all of a node's devices copy.
+  double host_gb_per_s = 0;
 
   friend bool operator==(const DeviceSpeeds&, const DeviceSpeeds&) = default;
 };
@@ -58,11 +60,13 @@ struct EstimateOptions {
   std::optional<int> ranks_per_node;
   // See Costs::overlap.
   double overlap = 0;
+  // The layers into which the output layer is cut, by vocabulary.
+  int output_pieces = 1;
 };
 
 struct Estimate {
   // With units: the embedding, each block, any multi-token heads, and the
-  // output layer with the loss.
+  // output layer or its pieces with the loss.
   LayerCosts layers;
   // Of the whole model. A tied weight counts once.
   int64_t num_weights = 0;

@@ -14,8 +14,8 @@
 namespace pipeloom {
 
 // A rank has one stream that computes, and one or more that communicate. Those
-// are its queues.
-enum class StreamId : uint8_t { kCompute, kComm };
+// are its queues. If it offloads, one more copies to and from the host.
+enum class StreamId : uint8_t { kCompute, kComm, kCopy };
 
 // A directed edge between two ranks.
 struct Link {
@@ -52,7 +52,22 @@ enum class StepKind : uint8_t {
   kWait,
   // Lets go of the tensors in slot `index`, which holds `action`'s message.
   kRelease,
+  // Gives the RELOAD `action` fresh memory, on the compute stream.
+  kReserve,
+  // Runs the OFFLOAD or RELOAD `action` on the copy stream.
+  kCopy,
+  // Lets go of the memory that the OFFLOAD `action` has copied.
+  kEvict,
 };
+
+// The stream of a step that is neither a record nor a wait.
+constexpr StreamId StreamOf(StepKind kind) {
+  if (kind == StepKind::kCopy) return StreamId::kCopy;
+  return kind == StepKind::kShapes || kind == StepKind::kTransfer ||
+                 kind == StepKind::kAllReduce
+             ? StreamId::kComm
+             : StreamId::kCompute;
+}
 
 constexpr bool IsCollectivePart(StepKind kind) {
   switch (kind) {
@@ -68,6 +83,9 @@ constexpr bool IsCollectivePart(StepKind kind) {
     case StepKind::kRecord:
     case StepKind::kWait:
     case StepKind::kRelease:
+    case StepKind::kReserve:
+    case StepKind::kCopy:
+    case StepKind::kEvict:
       break;
   }
   return false;
@@ -83,7 +101,7 @@ struct PlanStep {
   Action action;
   // Two steps of a rank run in order exactly when `stream` and this are equal.
   // Queue 0 has the all-reduces. Any other belongs to one link, whose messages
-  // then all take such a queue at both ends. It is 0 on the compute stream.
+  // then all take such a queue at both ends. It is 0 on other streams.
   int queue = 0;
 
   friend bool operator==(const PlanStep&, const PlanStep&) = default;
@@ -169,7 +187,7 @@ int MostBuffers(const Plan& plan);
 
 // "the link from rank 0 to rank 1"
 std::string ToString(Link link);
-// "compute" or "comm".
+// "compute", "comm" or "copy".
 std::string ToString(StreamId stream);
 // Such as "tied weight 0".
 std::string ToString(const Collective& collective);

@@ -56,7 +56,8 @@ std::vector<int> StagesOfRank(const std::vector<int>& placement, int rank);
 
 int64_t CountActions(const Schedule& schedule);
 bool HasMessages(const Schedule& schedule);
-// Whether it holds neither messages nor sharding actions.
+bool HasCopies(const Schedule& schedule);
+// Whether it holds no messages, copies or sharding actions.
 bool IsAllCompute(const Schedule& schedule);
 // False for a forward-only schedule.
 bool HasBackward(const Schedule& schedule);

@@ -38,6 +38,8 @@ struct Figures {
   double optimizer_step = 0;
   // Whether these are milliseconds and bytes.
   bool has_units = false;
+  // The most that each rank has offloaded at once. Empty without offloading.
+  std::vector<double> host_memory;
 
   double most_memory() const {
     return peak_memory.empty() ? 0 : std::ranges::max(peak_memory);
@@ -46,8 +48,8 @@ struct Figures {
 
 struct Timeline : Figures {
   // One interval for each action of Schedule::rows. Both ends of a message
-  // run from when it leaves until it arrives. A sharding action is an
-  // instant, at the end of the compute before it.
+  // run from when it leaves until it arrives. A copy runs beside the compute. A
+  // sharding action is an instant, at the end of the compute before it.
   std::vector<std::vector<Interval>> rows;
 };
 
@@ -60,8 +62,11 @@ struct Timeline : Figures {
 // under which the order is safe. Messages that are safe under none, or have
 // another fault, are timed as if they were placed anew.
 //
-// Returns InvalidArgument if the compute is incomplete or has a cycle, or if
-// `costs` do not fit the schedule.
+// A rank's copies run one at a time, each once the compute before it in the row
+// has ended. A backward waits for its RELOAD.
+//
+// Returns InvalidArgument if the compute or the copies are incomplete or have a
+// cycle, or if `costs` do not fit the schedule.
 absl::StatusOr<Timeline> Simulate(const Schedule& schedule,
                                   const Costs& costs = {},
                                   Queues queues = Queues::kRank);

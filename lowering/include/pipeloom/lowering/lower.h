@@ -71,6 +71,10 @@ struct LowerOptions {
   std::optional<int> max_buffers;
   // See PlanTerms.
   bool paired_groups = false;
+  // In place of `costs`, these decide when offloaded memory is released and
+  // taken again. Each rank's peak is then the one that Simulate() gives for
+  // them.
+  std::optional<Costs> copy_costs;
 };
 
 // Verifies `schedule`, places its messages, assigns streams, events and slots,

@@ -26,6 +26,8 @@ struct PlanTerms {
 //  - every stage computes every microbatch once, after its inputs;
 //  - every read of a slot follows its write, across streams too;
 //  - no slot is released or reused while in flight, and none is left in use;
+//  - saved activations are copied after their forward, evicted after that copy,
+//    and back before their backward;
 //  - each send meets its own receive, on a transport without tags;
 //  - no rank waits for ever, even if every step blocks its rank until done;
 //  - it meets `terms`.

@@ -4,6 +4,7 @@
 #ifndef PIPELOOM_PIPELINE_CHOOSE_H_
 #define PIPELOOM_PIPELINE_CHOOSE_H_
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
@@ -44,6 +45,9 @@ struct ChoiceOptions {
   LayerProfileOptions profile;
   // Called on the leading rank.
   std::function<void(const std::string&)> on_progress;
+  // Also consider moving activations to the host, up to that many bytes.
+  bool offload = false;
+  std::optional<int64_t> max_host_memory;
 };
 
 // The number of microbatches that `options` ask for.

@@ -47,6 +47,9 @@ struct PipelineOptions {
   // For the executor, but for its loss and transport. Shapes are always dynamic
   // and the loss always shared. The seed's default is the first rank's own.
   ExecutorOptions executor;
+  // Also consider moving activations to the host, up to the executor's
+  // `max_host_memory`.
+  bool offload = false;
 };
 
 struct CheckpointOptions {

@@ -22,6 +22,8 @@
 
 namespace pipeloom {
 
+inline constexpr double kDefaultSeconds = 10;
+
 struct TuneProgress {
   double seconds = 0;
   int64_t iterations = 0;
@@ -49,6 +51,11 @@ struct TuneOptions {
   const std::atomic<bool>* interrupt = nullptr;
   // Called a few times a second, on the caller's thread.
   std::function<void(const TuneProgress&)> on_progress;
+
+  // Also consider moving activations to the host, of which each rank may use
+  // this much.
+  bool offload = false;
+  double max_host_memory = std::numeric_limits<double>::infinity();
 };
 
 struct TuneResult {
@@ -69,8 +76,9 @@ struct TuneResult {
     bool recomputes = false;
   };
 
-  // Compute only, verified, and no slower than any in `named` that fits. With
-  // units it may be 0.5% slower than the fastest found, if it is smaller.
+  // Compute and any copies, verified, and no slower than any in `named` that
+  // fits. With units it may be 0.5% slower than the fastest found, if it is
+  // smaller.
   Schedule schedule;
   // Its objective, and the most that a rank holds.
   double value = 0;
@@ -114,7 +122,8 @@ absl::StatusOr<TuneResult> TuneLayers(const ScheduleSize& size,
 
 // Improves the order of `start`, and keeps its placement. An infinite
 // `max_memory` stands for the most that `start` holds. If `start` fits and is
-// not beaten, the result is its own compute.
+// not beaten, the result is its own compute. A start that offloads turns
+// `offload` on.
 //
 // Fails as Tune() does, and with FailedPrecondition if its compute is invalid.
 absl::StatusOr<TuneResult> TuneFrom(const Schedule& start, const Costs& costs,

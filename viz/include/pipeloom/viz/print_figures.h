@@ -49,6 +49,8 @@ absl::StatusOr<std::string> PrintFigures(
 
 // A table of what each rank holds at its peak.
 std::string PrintMemoryParts(const Figures& figures);
+// A line, or nothing for a schedule that does not offload.
+std::string DescribeHostMemory(const Figures& figures);
 
 }  // namespace pipeloom
 
