@@ -23,6 +23,11 @@ foreach(file ${files})
   file(MAKE_DIRECTORY ${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/pipeloom/${file} ${package}/${file} SYMBOLIC)
 endforeach()
+# torch.compile finds its backends by their entry points. A wheel has those of pyproject.toml.
+set(entry_points ${CMAKE_CURRENT_BINARY_DIR}/pipeloom_build_tree-0.dist-info)
+file(WRITE ${entry_points}/METADATA "Metadata-Version: 2.1\nName: pipeloom-build-tree\nVersion: 0\n")
+file(WRITE ${entry_points}/entry_points.txt
+     "[torch_dynamo_backends]\npipeloom = pipeloom.compiled:backend\n")
 add_custom_target(
   pipeloom_python ALL
   COMMAND ${CMAKE_COMMAND} -E make_directory ${package}/bin
