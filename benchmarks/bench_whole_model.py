@@ -13,7 +13,6 @@ import math
 import os
 import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
@@ -26,6 +25,7 @@ import torch.distributed as dist
 import torch_worker
 from torch import Tensor, nn
 from torch_models import Model, token_loss
+from torch_worker import timed
 
 NAME = "distilbert/distilgpt2"
 RANKS, MICROBATCHES, CONTEXT, WIDTH, LAYERS = 2, 8, 128, 768, 8
@@ -100,14 +100,6 @@ def peer_step(runtime: str, schedule: str, model: Any, edges: Sequence[int]) -> 
             dist.all_reduce(model.lm_head.weight.grad)
 
     return step
-
-
-def timed(work: Callable[[], object]) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    work()
-    dist.barrier()
-    return time.perf_counter() - start
 
 
 def checksum(model: Any) -> float:

@@ -46,6 +46,14 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def timed(work: Callable[[], object]) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    work()
+    dist.barrier()
+    return time.perf_counter() - start
+
+
 def pipeline(
     api: ModuleType, model: Model, name: str, microbatches: int, layers: str, device: torch.device
 ) -> Work:

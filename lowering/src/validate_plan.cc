@@ -17,7 +17,8 @@ absl::StatusOr<Schedule> ScheduleOf(const Plan& plan) {
   for (const RankPlan& rank : plan.ranks) {
     std::vector<Action>& row = schedule.rows.emplace_back();
     for (const PlanStep& step : rank.steps) {
-      if (step.kind == StepKind::kCompute || step.kind == StepKind::kTransfer)
+      if (step.kind == StepKind::kCompute || step.kind == StepKind::kTransfer ||
+          step.kind == StepKind::kCopy)
         row.push_back(step.action);
     }
   }

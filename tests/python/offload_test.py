@@ -115,15 +115,17 @@ def test_a_pipeline_on_the_cpu_has_nowhere_to_offload_to():
             Pipeline(block(), Batch(x, target=y), loss_fn=mse, microbatches=2, offload=True)
 
 
-def test_a_pipeline_offloads_what_does_not_fit():
+@pytest.mark.parametrize("given", [False, True])
+def test_a_pipeline_measures_the_hosts_link(given):
     @on_ranks(2, "sim-c10d")
     def _(rank):
-        model = nn.Sequential(*(block() for _ in range(8)))
-        reference, (x, y) = copy.deepcopy(model), data(8 * 512)
-        options = {"loss_fn": mse, "microbatches": 8, "schedule": "gpipe", "seconds": 0.2}
-        options |= {"device": device(), "progress": None, "memory": "1.5MB", "offload": True}
-        with Pipeline(model, Batch(x, target=y), **options) as pipeline:
-            assert "OFFLOAD" in {action.kind for action in pipeline.schedule.rows[0]}
-            pipeline.step(Batch(x, target=y))
+        model = nn.Sequential(*(block() for _ in range(4)))
+        reference, (x, y) = copy.deepcopy(model), data(64)
+        options = {"loss_fn": mse, "microbatches": 2, "seconds": 0.1, "progress": None}
+        options |= {"schedule": pipeloom.Schedule(ROWS)} if given else {"offload": True}
+        with Pipeline(model, Batch(x, target=y), device=device(), memory="1GB", **options) as ours:
+            assert sum(ours.layers.offload) > 0
+            assert any(action.kind == "OFFLOAD" for action in ours.schedule.rows[0]) == given
+            ours.step(Batch(x, target=y))
             mse(reference(x), y).backward()
-            assert_close_gradients(pipeline, reference)
+            assert_close_gradients(ours, reference)

@@ -39,6 +39,8 @@ class CachingAllocator final : public c10::Allocator {
     if (bytes == 0) return {nullptr, stream.device()};
     const Lock lock = Acquire();
     Block* block = Allocate(ToActor(stream), bytes);
+    c10::reportMemoryUsageToProfiler(block, static_cast<int64_t>(bytes), 0, 0,
+                                     stream.device());
     return {block->data, block, &Delete, stream.device()};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -47,6 +49,9 @@ class CachingAllocator final : public c10::Allocator {
 
  private:
   static void Delete(void* block) {
+    c10::reportMemoryUsageToProfiler(
+        block, -static_cast<int64_t>(static_cast<Block*>(block)->size), 0, 0,
+        c10::Device(kSim));
     const Lock lock = Acquire();
     Free(static_cast<Block*>(block));
   }
