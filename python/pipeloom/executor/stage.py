@@ -88,6 +88,8 @@ class Runner:
 
     def use(self, module: Callable[..., Any]) -> None:
         self.module = module
+        # What a forward and a loss call. pipeloom.pipelining puts a trainer's overrides here.
+        self.call_module, self.call_loss = module, self.loss_fn
         self.wrappers = Wrappers(module, self.loss_fn)
         # The module itself, or those that a function may call.
         self.reachable = reachable(module, torch.nn.Module)
@@ -130,14 +132,14 @@ class Runner:
             kwargs = with_tensors(kwargs, extension.batch()[1])
         if recomputing:
             with self._snapshots.pop(microbatch).replayed():
-                return self.module(*args, **kwargs)
+                return self.call_module(*args, **kwargs)
         if not (call.training and self.stage.recompute):
-            return self.module(*args, **kwargs)
+            return self.call_module(*args, **kwargs)
         if self._submodules is None:
             below = (each for module in self.reachable for each in module.modules())
             self._submodules = [each for each in below if each._buffers or frozen(each)]
         snapshot = self._snapshots[microbatch] = Snapshot(self._submodules)
-        output = self.module(*args, **kwargs)
+        output = self.call_module(*args, **kwargs)
         snapshot.keep_what_changed()
         return output
 
@@ -165,7 +167,7 @@ class Runner:
         return tensors, ()
 
     def loss(self, plain: bool, outputs: Tensors, microbatch: int, trial: bool) -> torch.Tensor:
-        assert self.loss_fn is not None
+        assert self.call_loss is not None
         output, self._output = self._output, None
         # A recomputed stage's loss gets the outputs without their graph, and a trial other rows.
         if self.stage.recompute or trial:
@@ -177,5 +179,5 @@ class Runner:
             old, rebuild = flatten(target)
             target, kwargs = rebuild(targets[: len(old)]), with_tensors(kwargs, side, FOR_LOSS)
         with self._generators.watching(self.index + 1):
-            loss = take_loss(self.loss_fn(output, target, **kwargs))
+            loss = take_loss(self.call_loss(output, target, **kwargs))
         return loss.full_tensor() if plain and is_dtensor(loss) else loss
