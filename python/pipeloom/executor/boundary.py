@@ -27,6 +27,8 @@ _PLACEMENTS = {
     "Partial": ("reduce_op",),
 }
 _NOTE = "note "
+# Of a flag, which follows its DTensor's shard; see _Leave.
+_FLAG = "flag"
 
 
 class Note(str):
@@ -70,6 +72,78 @@ def _read_label(label: str) -> tuple[str, tuple[Any, ...], torch.Size]:
     return mesh, tuple(classes[name](**fields) for name, fields in placements), torch.Size(shape)
 
 
+def _replicated(placements: Sequence[Any]) -> list[int]:
+    return [dimension for dimension, each in enumerate(placements) if each.is_replicate()]
+
+
+def _from_shard(
+    shard: torch.Tensor, mesh: "DeviceMesh", placements: Sequence[Any], shape: torch.Size
+) -> "DTensor":
+    from torch._prims_common import make_contiguous_strides_for
+    from torch.distributed.tensor import DTensor
+
+    stride = make_contiguous_strides_for(shape)
+    return DTensor.from_local(
+        shard.contiguous(), mesh, placements, run_check=False, shape=shape, stride=stride
+    )
+
+
+def _gradient_placements(placements: Sequence[Any], partial: Sequence[bool]) -> list[Any]:
+    """`partial` has an entry for each replicated dimension."""
+    from torch.distributed.tensor import Partial, Replicate
+
+    result = [Replicate() if each.is_partial() else each for each in placements]
+    for dimension, is_partial in zip(_replicated(placements), partial, strict=True):
+        if is_partial:
+            result[dimension] = Partial()
+    return result
+
+
+class _Leave(torch.autograd.Function):
+    """Gives a DTensor's shard, and a flag for each dimension over which it is replicated.
+
+    A flag gets a gradient if the shard's is a partial sum over that dimension. Labels travel only
+    forwards, but the hosts know which gradients exist, with no wait for the device.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, whole: "DTensor") -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.whole = whole.device_mesh, whole.placements, whole.shape
+        shard = whole.to_local()
+        flags = (torch.zeros(1, device=shard.device) for _ in _replicated(whole.placements))
+        return shard.view_as(shard), *flags
+
+    @staticmethod
+    def backward(ctx: Any, shard: torch.Tensor | None, *flags: torch.Tensor | None) -> Any:
+        mesh, placements, shape = ctx.whole
+        placements = _gradient_placements(placements, [each is not None for each in flags])
+        return None if shard is None else _from_shard(shard, mesh, placements, shape)
+
+
+class _Arrive(torch.autograd.Function):
+    """The other end of _Leave."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Any, shard: torch.Tensor, *flags: torch.Tensor) -> "DTensor":
+        ctx.set_materialize_grads(False)
+        ctx.placements = whole[1]
+        ctx.flag = {"dtype": flags[0].dtype, "device": flags[0].device}
+        return _from_shard(shard.detach(), *whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: "DTensor | None") -> Any:
+        from torch.distributed.tensor import Partial
+
+        dimensions = _replicated(ctx.placements)
+        if gradient is None:
+            return (None,) * (2 + len(dimensions))
+        partial = [gradient.placements[each] == Partial() for each in dimensions]
+        placed = gradient.redistribute(placements=_gradient_placements(ctx.placements, partial))
+        flags = (torch.zeros(1, **ctx.flag) if each else None for each in partial)
+        return None, placed.to_local(), *flags
+
+
 class Boundary:
     """One stage's two ends."""
 
@@ -77,6 +151,9 @@ class Boundary:
         self._stage = stage
         self._get_mesh = get_mesh
         self._meshes: dict[str, DeviceMesh] = {}
+        # Whether the gradient of a replicated output may come back as a partial sum. All the
+        # outputs must then go to one stage.
+        self.takes_partial_gradients = False
 
     def learn_meshes(self, values: Iterable[object]) -> None:
         for value in filter(is_dtensor, values):
@@ -90,11 +167,16 @@ class Boundary:
         labels: list[str] = []
         for position, item in enumerate(output if isinstance(output, tuple | list) else [output]):
             if is_dtensor(item):
-                labels += [""] * (position - len(labels))
+                labels += [""] * (len(tensors) - len(labels))
                 labels.append(_write_label(item.device_mesh, tuple(item.placements), item.shape))
-                tensors.append(item.to_local())
+                flagged = self.takes_partial_gradients and item.requires_grad
+                if flagged and _replicated(item.placements):
+                    tensors += _Leave.apply(item)
+                    labels += [_FLAG] * (len(tensors) - len(labels))
+                else:
+                    tensors.append(item.to_local())
             elif isinstance(item, Note):
-                labels += [*[""] * (position - len(labels)), _NOTE + item]
+                labels += [*[""] * (len(tensors) - len(labels)), _NOTE + item]
                 tensors.append(None)
             elif item is None or isinstance(item, torch.Tensor):
                 tensors.append(item)
@@ -108,25 +190,22 @@ class Boundary:
     def unpack(self, tensors: Tensors, labels: Labels) -> list[Any]:
         if not labels:
             return tensors
-        pairs = zip(tensors, labels, strict=True)
-        return [self._rebuild(tensor, label) if label else tensor for tensor, label in pairs]
+        items: list[tuple[str, Tensors]] = []
+        for tensor, label in zip(tensors, labels, strict=True):
+            if label != _FLAG:
+                items.append((label, []))
+            items[-1][1].append(tensor)
+        return [self._rebuild(label, *parts) if label else parts[0] for label, parts in items]
 
-    def _rebuild(self, shard: torch.Tensor | None, label: str) -> torch.Tensor | Note:
+    def _rebuild(
+        self, label: str, shard: torch.Tensor | None, *flags: torch.Tensor | None
+    ) -> torch.Tensor | Note:
         if label.startswith(_NOTE):
             return Note(label.removeprefix(_NOTE))
-        from torch._prims_common import make_contiguous_strides_for
-        from torch.distributed.tensor import DTensor
-
         assert shard is not None
         mesh, placements, shape = _read_label(label)
-        return DTensor.from_local(
-            shard.contiguous(),
-            self._meshes.get(mesh) or self._find_mesh(mesh),
-            placements,
-            run_check=False,
-            shape=shape,
-            stride=make_contiguous_strides_for(shape),
-        )
+        whole = self._meshes.get(mesh) or self._find_mesh(mesh), placements, shape
+        return _Arrive.apply(whole, shard, *flags) if flags else _from_shard(shard, *whole)
 
     def _find_mesh(self, key: str) -> "DeviceMesh":
         listed, layout = json.loads(key)
