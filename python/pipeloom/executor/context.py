@@ -28,6 +28,16 @@ def _is_muted() -> bool:
     return getattr(_local, "muted", False)
 
 
+@contextlib.contextmanager
+def refusing_added_losses(reason: str) -> Iterator[None]:
+    """For a forward whose graph the executor's own backward must not enter."""
+    before, _local.refusal = getattr(_local, "refusal", None), reason
+    try:
+        yield
+    finally:
+        _local.refusal = before
+
+
 class _Fields(NamedTuple):
     stage: int
     microbatch: int
@@ -65,6 +75,8 @@ def add_loss(loss: torch.Tensor, reduction: Literal["loss", "mean", "sum"] | Non
     # In the order of the C++ enumeration.
     choices = ("loss", "mean", "sum")
     place = 3 if reduction is None else choices.index(check_choice("reduction", reduction, choices))
+    if (reason := getattr(_local, "refusal", None)) is not None:
+        raise NotImplementedError(f"add_loss cannot be used here: {reason}")
     if not _is_muted():
         extension.add_loss(loss.full_tensor() if is_dtensor(loss) else loss, place)
 
