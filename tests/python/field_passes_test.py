@@ -410,9 +410,7 @@ def test_an_activation_keeps_its_layout(shapes):
         assert_same_gradients(parts, reference, way.mine)
 
 
-@pytest.mark.parametrize(
-    "name", ["forward_one_chunk", "backward_maybe_with_nosync", "_step_microbatches"]
-)
+@pytest.mark.parametrize("name", ["get_fwd_send_ops", "perform_reduce_grad", "_update_losses"])
 def test_an_override_that_would_be_ignored_is_refused(name):
     @each_way(interfaces=["pipelining"])
     def _(way):

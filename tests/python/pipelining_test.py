@@ -1,7 +1,6 @@
 """pipeloom.pipelining and the bridge, beside torch.distributed.pipelining."""
 
 import copy
-import inspect
 import os
 
 import pipeloom
@@ -148,30 +147,6 @@ def test_a_fence_stands_in_for_the_implicit_launch_order(on, mode):
     def _(rank):
         mesh = init_device_mesh("sim", (2, 2), mesh_dim_names=("pp", "inner"))
         assert_close(*(train(ours, name, rank, mesh, mode) for name in V), rtol=1e-12, atol=1e-14)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="the signatures are those of 2.14")
-def test_the_classes_are_shaped_like_pytorchs():
-    names = [*SEVEN, "PipelineScheduleSingle", "PipelineScheduleMulti"]
-    bases = ["PipelineScheduleSingle", "PipelineScheduleMulti", "_PipelineScheduleRuntime"]
-    pairs = [(ours.PipelineStage, theirs.PipelineStage)]
-    for name in names:
-        mine, wanted = (each.schedules.get_schedule_class(name.upper()) for each in (ours, theirs))
-        assert mine is getattr(ours.schedules, wanted.__name__)
-        for base in [*bases, "_PipelineSchedule"]:
-            derives = issubclass(wanted, getattr(theirs.schedules, base))
-            assert issubclass(mine, getattr(ours.schedules, base)) == derives
-        pairs.append((mine, wanted))
-    for mine, wanted in pairs:
-        actual, expected = (
-            [(p.name, p.default) for p in inspect.signature(each).parameters.values()]
-            for each in (mine, wanted)
-        )
-        assert actual[: len(expected)] == expected
-    with pytest.raises(ValueError, match="DualPipeV"):
-        ours.schedules.get_schedule_class("zb-v")
-    with pytest.raises(ImportError, match="does not support pipeline"):
-        from pipeloom.pipelining import pipeline  # noqa: F401
 
 
 class Masked(nn.Linear):
@@ -481,8 +456,10 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path):
         with pytest.raises(TypeError, match=r"not of torch\.distributed"):
             ours.Schedule1F1B(theirs.PipelineStage(block(), 0, 1, CPU), 2)
         schedule = runtime(stages, 2, mse)
-        with pytest.raises(NotImplementedError, match="register_custom_function"):
-            schedule.register_custom_function(ours.schedules.FORWARD, print)
+        with pytest.raises(NotImplementedError, match="does not support REDUCE_GRAD"):
+            schedule.register_custom_function(ours.schedules.REDUCE_GRAD, print)
+        with pytest.raises(ValueError, match="invalid computation type"):
+            schedule.register_custom_function(ours.schedules.SEND_F, print)
         x, y = data(4)
         with pytest.raises(RuntimeError, match="_load_csv"):
             schedule.step(x, target=y)

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -24,6 +24,21 @@ def context_for_autograd() -> Iterator[None]:
             torch._C._stash_obj_in_tls("context", None)
         else:
             torch._C._remove_obj_from_tls("context")
+
+
+def newer_pipelining_name(name: str) -> Any:
+    """One that `torch.distributed.pipelining` gains in 2.15.
+
+    Before that it can be imported and named in an annotation, and says what it needs when called.
+    """
+    from torch.distributed import pipelining
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(
+            f"{name} needs PyTorch 2.15 or later, and {torch.__version__} is installed"
+        )
+
+    return getattr(pipelining, name, None) or type(name, (), {"__new__": refuse})
 
 
 def fsdp_param_groups(state: Any) -> list[Any]:

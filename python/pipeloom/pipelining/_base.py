@@ -1,67 +1,63 @@
 """What every schedule class shares: `step` and `eval`, on an executor that is made at first use."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Unpack
 
 import torch
-from torch.utils import _pytree as pytree
+from torch.distributed.pipelining import schedules as theirs
 
-from pipeloom.analysis import validate
-from pipeloom.executor import Batch, Executor, ExecutorOptions, HookEvent, StepOptions, StepResult
+from pipeloom.bridge import torch_order
+from pipeloom.errors import ExecutorError
+from pipeloom.executor import Batch, ExecutorOptions, StepOptions, StepResult
 from pipeloom.executor.losses import LossFunction as LossFunction
+from pipeloom.executor.losses import take_loss
 from pipeloom.executor.options import check_names
-from pipeloom.executor.splitting import Part, keep_whole, split_batch
-from pipeloom.pipelining._overrides import refuse_overrides
-from pipeloom.pipelining.stage import PipelineStage
+from pipeloom.executor.splitting import keep_whole
+from pipeloom.pipelining._driver import OVERLAP, check_pairs, honouring
+from pipeloom.pipelining._executor import StagesExecutor
+from pipeloom.pipelining._microbatches import Call, Lists, Microbatching
+from pipeloom.pipelining._orders import Order, Orders, schedule_of_order
+from pipeloom.pipelining._withdrawal import explain, withdraw
+from pipeloom.pipelining.stage import PipelineStage, _adopt
 from pipeloom.schedule import Schedule
 
 
-class _Executor(Executor):
-    _replaceable_stages = True
+def _run_overlapped(schedule: "weakref.ref[_PipelineSchedule]", *halves: Any) -> None:
+    owner = schedule()
+    if owner is None or owner._call is None or owner._call.driver is None:
+        raise RuntimeError("a custom function runs only in the schedule's own step")
+    owner._call.driver.run_overlapped(*halves)
 
 
-def schedule_of_order(order: dict[int, list[Any]]) -> Schedule:
-    schedule = Schedule([order.get(rank, []) for rank in range(len(order))])
-    validate(schedule).check()
-    return schedule
-
-
-def _run_deferred(builders: dict[int, Callable[[], Callable[..., None]]], event: HookEvent) -> None:
-    action = event.action
-    if action is not None and action.kind in ("W", "B") and action.stage in builders:
-        builders[action.stage]()()
-
-
-def _join(*parts: Any) -> Any:
-    first = parts[0]
-    if not isinstance(first, torch.Tensor):
-        return first if all(each is first or each == first for each in parts) else list(parts)
-    if type(first) is not torch.Tensor and first.dim() > 0:
-        from torch.distributed.pipelining.microbatch import merge_chunks
-
-        return merge_chunks(list(parts), None)
-    if any(each.shape[1:] != first.shape[1:] for each in parts):
-        raise ValueError(
-            "the microbatches' outputs differ in shape, and cannot be joined; "
-            "pass return_outputs=False"
-        )
-    return torch.cat(parts) if first.dim() > 0 else torch.stack(parts)
-
-
-def _merge(outputs: list[Any], spec: Any) -> Any:
-    """Joins tensors by their rows, stacks scalars, and lists other values that differ."""
-    if spec is None:
-        return pytree.tree_map(_join, *outputs)
-    from torch.distributed.pipelining.microbatch import merge_chunks
-
-    return merge_chunks(outputs, spec)
-
-
-class _PipelineSchedule:
+class _PipelineSchedule(Microbatching):
     """`options` are those of `pipeloom.Executor`, but shapes are dynamic by default."""
 
+    _counterpart: ClassVar[type] = theirs._PipelineSchedule
+    _honoured = frozenset(
+        {
+            "step",
+            "eval",
+            "_step_microbatches",
+            "_get_microbatch_inputs",
+            "_split_inputs",
+            "_check_inputs",
+            "_compute_loss",
+            "_merge_outputs",
+            "_initialize_stage",
+            "_initialize_stages",
+            "register_custom_function",
+            "_validate_and_set_stage_mapping",
+            "_prepare_schedule_with_comms",
+            "_load_csv",
+            "_dump_csv",
+        }
+    )
+    _without_effect = frozenset({"_warmup_p2p"})
     _backward_requires_autograd = True
     _defers_reductions = False
 
@@ -79,16 +75,11 @@ class _PipelineSchedule:
         check_names(options, ExecutorOptions, type(self).__name__)
         if not stages:
             raise ValueError("a rank needs at least one stage")
-        for stage in stages:
-            if not isinstance(stage, PipelineStage):
-                raise TypeError(
-                    f"{type(self).__name__} takes stages of pipeloom.pipelining.PipelineStage, "
-                    f"not of {type(stage).__module__}.{type(stage).__name__}"
-                )
         self._stages = list(stages)
-        self._num_stages = stages[0].num_stages
-        self.pp_group_size = stages[0].group_size
-        self.rank = stages[0].group_rank
+        first = self._adopt_stages()[0]
+        self._num_stages = first.num_stages
+        self.pp_group_size = first.group_size
+        self.rank = first.group_rank
         self._n_microbatches = n_microbatches
         self._loss_fn = loss_fn
         self._has_backward = loss_fn is not None
@@ -96,37 +87,37 @@ class _PipelineSchedule:
         self._kwargs_chunk_spec = kwargs_chunk_spec
         self._output_merge_spec = output_merge_spec
         self._scale_grads = scale_grads
-        self.stage_index_to_group_rank = dict(stages[0].stage_index_to_group_rank)
+        self.stage_index_to_group_rank = dict(first.stage_index_to_group_rank)
         self._options = options
         self._schedule: Schedule | None = None
-        self._order: dict[int, list[Any]] | None = None
-        self._executor: Executor | None = None
+        self._orders = Orders()
+        self._executor: StagesExecutor | None = None
+        self._call: Call | None = None
+        # Custom functions by the letters of their kind, and what such functions read and write.
+        self._functions: dict[str, Callable[[Any, Any], object]] = {}
+        self._losses: dict[int, torch.Tensor] = {}
+        self.backward_counter = collections.Counter[int]()
+        self.fwd_recv_ops: dict[tuple[int, int | None], list[Any]] = {}
+        self.bwd_recv_ops: dict[tuple[int, int | None], list[Any]] = {}
         # The executor's own result of the latest call, for its loss and its gradient norm.
         self.last_result: StepResult | None = None
 
     @property
     def schedule(self) -> Schedule:
         """What is run, to print, validate or simulate."""
-        if self._schedule is None and self._order:
-            # A subclass has filled `pipeline_order` in.
-            self._use(schedule_of_order(self._order))
-        if self._schedule is None:
+        if (schedule := self._schedule_so_far()) is None:
             raise RuntimeError(f"this {type(self).__name__} has no schedule; call _load_csv first")
-        return self._schedule
+        return schedule
 
     @property
-    def pipeline_order(self) -> dict[int, list[Any]]:
-        """Each rank's actions, in PyTorch's types."""
-        if self._order is None:
-            from pipeloom.bridge import torch_order
-
-            self._order = {} if self._schedule is None else torch_order(self._schedule)
-        return self._order
+    def pipeline_order(self) -> Order:
+        """Each rank's compute, in PyTorch's types. Until the first step it may be changed."""
+        return self._order("pipeline_order", self._compute_only)
 
     @pipeline_order.setter
-    def pipeline_order(self, order: dict[int, list[Any]]) -> None:
-        self._check_unstarted()
-        self._schedule, self._order = None, order
+    def pipeline_order(self, order: Order) -> None:
+        self._check_unstarted("pipeline_order")
+        self._orders.assign("pipeline_order", order)
 
     @property
     def scale_grads(self) -> bool:
@@ -139,11 +130,9 @@ class _PipelineSchedule:
         self._scale_grads = value
 
     @property
-    def executor(self) -> Executor:
+    def executor(self) -> StagesExecutor:
         """For hooks, tracing and profiling. The first use waits for every rank's."""
-        if self._executor is None:
-            self._executor = self._make_executor()
-        return self._executor
+        return self._executor or self._start()
 
     def step(
         self,
@@ -165,59 +154,190 @@ class _PipelineSchedule:
         `args` go to the first stage and `kwargs` to every stage. On the last stage's rank it fills
         `losses` and returns the joined outputs. `step_options` are those of `Executor.step`.
         """
-        # Any of these checks may fail on this rank alone.
-        with self.executor._failing_peers():
-            training = self._has_backward
-            if training and self._backward_requires_autograd and not torch.is_grad_enabled():
-                raise RuntimeError("step() cannot train under torch.no_grad(); call eval() instead")
-            if losses is not None and not isinstance(losses, list):
-                raise TypeError(f"losses must be a list, not a {type(losses).__name__}")
-            options: StepOptions = {"reduce_gradients": finalize_gradients, **(step_options or {})}
-            check_names(options, StepOptions, "step_options")
-            options.setdefault("return_outputs", return_outputs)
+        with self._calling() as call:
+            call.options = {"reduce_gradients": finalize_gradients, **(step_options or {})}
+            check_names(call.options, StepOptions, "step_options")
+            call.loss_kwarg_mbs = loss_kwarg_mbs
+            for stage in self._stages:
+                stage.clear_runtime_states()
+            lists = self._get_microbatch_inputs(
+                args, kwargs, target, arg_mbs, kwarg_mbs, target_mbs
+            )
+            self._step_microbatches(*lists, losses, return_outputs, loss_kwargs=loss_kwargs)
+            if not call.has_begun:
+                raise NotImplementedError(
+                    f"{type(self).__name__} overrides _step_microbatches, and must call the "
+                    "original, since only pipeloom's executor can run the actions"
+                )
+        for stage in self._stages:
+            if stage.is_last and stage.output_chunks:
+                outputs, stage.output_chunks = stage.output_chunks, []
+                return self._merge_outputs(outputs)
+        return None
 
-            rows = None
-            if arg_mbs is None and kwarg_mbs is None and target_mbs is None:
-                parts, rows = self._split(args, kwargs, target)
-                arg_mbs, kwarg_mbs, target_mbs = zip(*parts, strict=True)
-            else:
-                whole = ["positional inputs"] * bool(args) + ["target"] * (target is not None)
-                if whole or kwargs:
-                    raise ValueError(
-                        f"{', '.join([*whole, *kwargs])} cannot go with inputs that are already "
-                        "split; pass all of them in arg_mbs, kwarg_mbs and target_mbs"
-                    )
-                arg_mbs = self._check_list("arg_mbs", arg_mbs, tuple, ())
-                kwarg_mbs = self._check_list("kwarg_mbs", kwarg_mbs, dict, {})
-                target_mbs = self._check_list("target_mbs", target_mbs, object, None)
-            shared = keep_whole(loss_kwargs or {}, rows, self._n_microbatches)
-            for_loss = self._check_list("loss_kwarg_mbs", loss_kwarg_mbs, dict, {})
-            for_loss = [shared | each for each in for_loss]
-            batches = list(map(Batch._of, arg_mbs, kwarg_mbs, target_mbs, for_loss))
-            self._refresh_stages()
-
-        # As in PyTorch, each backward starts from 1 and the sum is divided at the end, which is
-        # right for a loss that runs a backward of its own too.
-        result = self.executor._run(training, batches, options, rows, self._averages_losses)
-        self.last_result = dataclasses.replace(result, outputs=[])
-        if losses is not None and any(stage.is_last for stage in self._stages):
-            losses[:] = result.microbatch_losses
-        return _merge(result.outputs, self._output_merge_spec) if result.outputs else None
-
-    def eval(self, *args: Any, **kwargs: Any) -> Any:
+    def eval(
+        self,
+        *args: Any,
+        target: Any = None,
+        losses: list[torch.Tensor] | None = None,
+        arg_mbs: Any = None,
+        kwarg_mbs: Any = None,
+        target_mbs: Any = None,
+        **kwargs: Any,
+    ) -> Any:
         """Takes what `step` does, and runs the forwards alone."""
+        split = {"arg_mbs": arg_mbs, "kwarg_mbs": kwarg_mbs, "target_mbs": target_mbs}
+        kwargs |= {name: lists for name, lists in split.items() if lists is not None}
         has_backward, self._has_backward = self._has_backward, False
         try:
-            return self.step(*args, **kwargs)
+            return self.step(*args, target=target, losses=losses, **kwargs)
         finally:
             self._has_backward = has_backward
+
+    def _step_microbatches(
+        self,
+        arg_mbs: Lists = None,
+        kwarg_mbs: Lists = None,
+        target_mbs: Lists = None,
+        losses: Lists = None,
+        return_outputs: bool = True,
+        loss_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        """Leaves the outputs in the last stage's `output_chunks`."""
+        with self._calling() if self._call is None else contextlib.nullcontext(self._call) as call:
+            training, executor, call.has_begun = self._has_backward, self.executor, False
+            if training and self._backward_requires_autograd and not torch.is_grad_enabled():
+                raise RuntimeError(
+                    "step() requires gradients to be enabled for backward computation; under "
+                    "torch.no_grad(), call eval() instead"
+                )
+            arg_mbs, kwarg_mbs = self._check_inputs(arg_mbs, kwarg_mbs, target_mbs, losses)
+            targets = target_mbs or [None] * len(arg_mbs)
+            shared = keep_whole(loss_kwargs or {}, call.rows, self._n_microbatches)
+            for_loss = self._check_list("loss_kwarg_mbs", call.loss_kwarg_mbs, dict, {})
+            for_loss = [shared | each for each in for_loss]
+            call.batches = list(map(Batch._of, arg_mbs, kwarg_mbs, targets, for_loss))
+            if executor.is_capturing():
+                raise NotImplementedError(
+                    "a step of pipeloom.pipelining cannot be captured in a CUDA graph, since its "
+                    "hosts agree on each call; turn the trainer's CUDA graphs off"
+                )
+            self._initialize(arg_mbs[0], kwarg_mbs[0], targets[0], loss_kwargs)
+            options: StepOptions = {"return_outputs": return_outputs}
+            options.update(call.options)
+            with honouring(self, call, target_mbs, losses):
+                call.has_begun = True
+                try:
+                    result = executor.run(training, call.batches, options, call.rows)
+                except ExecutorError as error:
+                    raise explain(error, executor.group) from error.__cause__
+        self.last_result = dataclasses.replace(result, outputs=[]) if result.outputs else result
+        for stage in self._stages:
+            if stage.is_last:
+                stage.output_chunks = list(result.outputs)
+                if losses is not None:
+                    losses[:] = result.microbatch_losses
+
+    def _initialize(self, args: Any, kwargs: Any, target: Any, loss_kwargs: Any) -> None:
+        """Calls the method that PyTorch has for this in each kind of schedule."""
+        raise NotImplementedError
+
+    def _compute_loss(self, output: Any, target: Any, loss_kwargs: Any = None) -> Any:
+        assert self._loss_fn is not None
+        return self._loss_fn(output, target, **(loss_kwargs or {}))
+
+    def _maybe_compute_loss(
+        self,
+        stage: PipelineStage,
+        output: Any,
+        target_mbs: Lists,
+        mb_index: int,
+        loss_kwargs: Any = None,
+    ) -> None:
+        """For a custom function. The loss gets the step's `loss_kwargs` in any case."""
+        stage._driven("_maybe_compute_loss")
+        assert self._call is not None
+        batches = self._call.batches
+        if stage.is_last and self._loss_fn is not None and target_mbs and mb_index < len(batches):
+            kwargs = {**batches[mb_index].loss_kwargs, **(loss_kwargs or {})}
+            loss = self._compute_loss(output, target_mbs[mb_index], kwargs)
+            self._losses[mb_index] = take_loss(loss)
+
+    def _maybe_get_loss(self, stage: PipelineStage, mb_index: int) -> torch.Tensor | None:
+        return self._losses.get(mb_index) if stage.is_last else None
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[Call]:
+        """Any check before the executor runs may fail on this rank alone."""
+        executor = self.executor
+        if self._call is not None:
+            raise ExecutorError("the schedule is already inside a call", "FAILED_PRECONDITION")
+        call = self._call = Call()
+        try:
+            self._refresh(call)
+            yield call
+        except BaseException as error:
+            if not call.has_begun:
+                withdraw(executor, executor.group, executor.other_groups, error)
+            raise
+        finally:
+            self._call = None
+
+    def _refresh(self, call: Call) -> None:
+        """Takes up or refuses all that the trainer has replaced since the last call."""
+        stages, executor = self._adopt_stages(), self.executor
+        call.overrides = self._overrides(type(self).__name__)
+        call.of_stages = [each._overrides(f"stage {each.stage_index}") for each in stages]
+        self._schedule_so_far()
+        settings = self._settings()
+        if settings != self._started_with:
+            for (owner, now), (_, then) in zip(settings, self._started_with, strict=False):
+                for name in (name for name in now if now[name] != then[name]):
+                    self._check_unstarted(name + owner)
+        if self._has_backward and self._loss_fn is None:
+            raise RuntimeError("_has_backward is set, and there is no loss_fn to start from")
+        for stage in stages:
+            stage.has_backward = self._has_backward
+        executor.refresh(stages, self._loss_fn)
+
+    def _settings(self) -> list[tuple[str, dict[str, object]]]:
+        """What an executor reads only once, each with the words for its owner."""
+        own = {
+            "the number of _stages": len(self._stages),
+            "_n_microbatches": self._n_microbatches,
+            "stage_index_to_group_rank": dict(self.stage_index_to_group_rank),
+            "whether there is a loss_fn": self._loss_fn is None,
+            "rank": self.rank,
+            "pp_group_size": self.pp_group_size,
+            "_num_stages": self._num_stages,
+        }
+        return [("", own), *((f" of stage {s.stage_index}", s._settings()) for s in self._stages)]
+
+    def _adopt_stages(self) -> list[PipelineStage]:
+        self._stages = [_adopt(stage, type(self).__name__) for stage in self._stages]
+        return self._stages
 
     def _check_unstarted(self, what: str = "the schedule") -> None:
         if self._executor is not None:
             raise RuntimeError(f"{what} cannot be changed after the first step")
 
-    def _use(self, schedule: Schedule) -> None:
-        self._check_unstarted()
+    def _order(self, name: str, lower: Callable[[], Schedule]) -> Order:
+        return self._orders.get(
+            name, lambda: {} if self._schedule_so_far() is None else torch_order(lower())
+        )
+
+    def _schedule_so_far(self) -> Schedule | None:
+        if (edited := self._orders.edited()) is not None:
+            self._check_unstarted(edited[0])
+            self._use(schedule_of_order(edited[1]))
+            self._orders.agree(*edited)
+        return self._schedule
+
+    def _compute_only(self) -> Schedule:
+        rows = self.schedule.rows
+        return self.schedule.replace(rows=[[a for a in row if a.is_compute] for row in rows])
+
+    def _check_fit(self, schedule: Schedule) -> None:
         name = schedule.name or "the schedule"
         for what, has, wanted in (
             ("ranks", schedule.num_ranks, self.pp_group_size),
@@ -234,89 +354,47 @@ class _PipelineSchedule:
             )
         if self._loss_fn is not None and not schedule.has_backward:
             raise ValueError(f"{name} is forward-only, so it takes no loss_fn")
-        self._schedule, self._order = schedule, None
+
+    def _place(self, schedule: Schedule) -> None:
+        self._check_unstarted()
+        self._check_fit(schedule)
         self.stage_index_to_group_rank = dict(enumerate(schedule.placement))
         for stage in self._stages:
             stage.stage_index_to_group_rank = self.stage_index_to_group_rank
 
+    def _use(self, schedule: Schedule) -> None:
+        self._place(schedule)
+        if skips := self._stages[0]._skips() - set(schedule.skips):
+            schedule = schedule.without_messages().replace(skips=sorted({*skips, *schedule.skips}))
+        self._schedule = schedule
+        self._orders.clear()
+
     def _with_sharding(self, schedule: Schedule) -> Schedule:
         return schedule
 
-    def _make_executor(self) -> Executor:
-        if self._loss_fn is None:
-            schedule = self.schedule.forward_only()
-        else:
-            schedule = self._with_sharding(self.schedule)
+    def _start(self) -> StagesExecutor:
+        if self._executor is None:
+            self._executor = self._make_executor()
+            self._started_with = self._settings()
+        return self._executor
+
+    def _make_executor(self) -> StagesExecutor:
+        stages, schedule = self._adopt_stages(), self.schedule
+        self._check_fit(schedule)
+        for ranks in self.stage_index_to_group_rank, *(s.stage_index_to_group_rank for s in stages):
+            if ranks != dict(enumerate(schedule.placement)):
+                raise ValueError(
+                    f"stage_index_to_group_rank is {ranks}, and the schedule's actions place the "
+                    f"stages on the ranks {list(schedule.placement)}"
+                )
+        schedule = (
+            schedule.forward_only() if self._loss_fn is None else self._with_sharding(schedule)
+        )
         reduction: Any = "microbatch_mean" if self.scale_grads else "sum"
         options: ExecutorOptions = {"shapes": "dynamic", "reduction": reduction, **self._options}
-        self._averages_losses = options["reduction"] == "microbatch_mean"
-        first = self._stages[0]
-        executor = _Executor(
-            schedule,
-            {stage.stage_index: stage._as_stage() for stage in self._stages},
-            self._loss_fn,
-            group=first.group,
-            device=first.device,
-            **options,
-        )
-        for stage in self._stages:
-            runner = executor._runners[stage.stage_index]
-            runner.defers_reduction = self._defers_reductions
-            if stage._examples:
-                runner.boundary.learn_meshes(t for each in stage._examples.values() for t in each)
-                runner.check_once = stage._check_first_microbatch
-        self._stage_settings = [stage._settings() for stage in self._stages]
-        builders = {s.stage_index: s.dw_builder for s in self._stages if s.dw_builder is not None}
-        if builders:
-            hook = functools.partial(_run_deferred, builders)
-            executor.register_post_hook(hook, kinds=["compute"])
-        return executor
-
-    def _check_list(self, name: str, items: Any, kind: type, default: Any) -> list[Any]:
-        if items is None:
-            return [default] * self._n_microbatches
-        if not isinstance(items, list):
-            raise TypeError(f"{name} must be a list, not a {type(items).__name__}")
-        if len(items) != self._n_microbatches:
-            raise ValueError(
-                f"{name} has {len(items)} entries, for {self._n_microbatches} microbatches"
-            )
-        for index, item in enumerate(items):
-            if not isinstance(item, kind):
-                raise TypeError(
-                    f"{name}[{index}] must be a {kind.__name__}, not a {type(item).__name__}"
-                )
-        return items
-
-    def _split(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
-    ) -> tuple[list[Part], int | None]:
-        count = self._n_microbatches
-        args_spec = self._args_chunk_spec if args else None
-        kwargs_spec = self._kwargs_chunk_spec if kwargs else None
-        if args_spec is None and kwargs_spec is None:
-            return split_batch(args, kwargs, target, count, at_most=not self._has_backward)
-        from torch.distributed.pipelining.microbatch import split_args_kwargs_into_chunks
-
-        chunks = split_args_kwargs_into_chunks(args, kwargs, count, args_spec, kwargs_spec)
-        if len(chunks[0]) < count:
-            raise ValueError(
-                f"an input has {len(chunks[0])} rows, too few for {count} microbatches"
-            )
-        targets = [part[2] for part in split_batch((), {}, target, count, at_most=False)[0]]
-        return list(zip(*chunks, targets, strict=True)), None
-
-    def _refresh_stages(self) -> None:
-        refuse_overrides(self, {stage.stage_index: stage for stage in self._stages})
-        for stage, settings in zip(self._stages, self._stage_settings, strict=True):
-            for name, value in stage._settings().items():
-                if value != settings[name]:
-                    self._check_unstarted(f"{name} of stage {stage.stage_index}")
-            stage.has_backward = self._has_backward
-            runner = self.executor._runners[stage.stage_index]
-            loss_fn = self._loss_fn if stage.is_last else None
-            if (runner.loss_fn is None) != (loss_fn is None):
-                self._check_unstarted("whether there is a loss_fn")
-            if runner.module is not stage.submod or runner.loss_fn is not loss_fn:
-                runner.loss_fn = loss_fn
-                self.executor._replace_module(stage.stage_index, stage.submod)
+        if OVERLAP in self._functions:
+            if options.get("run_overlapped") is not None:
+                raise ValueError(f"run_overlapped cannot go with a custom function for {OVERLAP}")
+            check_pairs(schedule)
+            options["run_overlapped"] = functools.partial(_run_overlapped, weakref.ref(self))
+        return StagesExecutor(schedule, stages, self._loss_fn, options, self._defers_reductions)

@@ -1,15 +1,22 @@
 """The schedule classes of `torch.distributed.pipelining.schedules`, with their arguments."""
 
 import pathlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, Unpack
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Unpack
+
+from torch.distributed.pipelining import schedules as theirs
 
 from pipeloom.analysis import validate
 from pipeloom.costs import Path
 from pipeloom.errors import ScheduleError
 from pipeloom.executor import ExecutorOptions
-from pipeloom.pipelining._base import LossFunction, _PipelineSchedule, schedule_of_order
+from pipeloom.pipelining._base import LossFunction, _PipelineSchedule
+from pipeloom.pipelining._driver import OVERLAP
+from pipeloom.pipelining._orders import Order, schedule_of_order
+from pipeloom.pipelining._overrides import hand_out
 from pipeloom.pipelining.stage import PipelineStage
+from pipeloom.pipelining.stage import _PipelineStageBase as _PipelineStageBase
 from pipeloom.registry import ScheduleLike, generate, load
 from pipeloom.schedule import Schedule
 
@@ -44,6 +51,7 @@ def _check_format(format: str) -> None:
 class PipelineScheduleSingle(_PipelineSchedule):
     """The base of the schedules with one stage on each rank."""
 
+    _counterpart: ClassVar[type] = theirs.PipelineScheduleSingle
     _generator: ClassVar[str | None] = None
 
     def __init__(
@@ -58,11 +66,31 @@ class PipelineScheduleSingle(_PipelineSchedule):
         **options: Unpack[ExecutorOptions],
     ) -> None:
         if self._generator is None:
-            raise TypeError(f"{type(self).__name__} is abstract; use ScheduleGPipe or Schedule1F1B")
+            raise TypeError(
+                f"{type(self).__name__} is abstract, and a _step_microbatches of its own cannot "
+                "run the actions; derive from ScheduleGPipe or Schedule1F1B, or from "
+                "PipelineScheduleMulti with a pipeline_order"
+            )
         specs = args_chunk_spec, kwargs_chunk_spec, output_merge_spec
         super().__init__([stage], n_microbatches, loss_fn, *specs, scale_grads, **options)
-        self._stage = stage
         self._use(generate(self._generator, self.pp_group_size, n_microbatches))
+
+    @property
+    def _stage(self) -> PipelineStage:
+        return self._stages[0]
+
+    @_stage.setter
+    def _stage(self, stage: PipelineStage) -> None:
+        self._stages = [stage]
+
+    def _initialize_stage(
+        self, args: Any, kwargs: Any, target: Any = None, loss_kwargs: Any = None
+    ) -> None:
+        """Starts the executor, with every rank. There is no trial run, so no input is needed."""
+        self._start()
+
+    def _initialize(self, args: Any, kwargs: Any, target: Any, loss_kwargs: Any) -> None:
+        self._initialize_stage(args, kwargs, target, loss_kwargs)
 
 
 class PipelineScheduleMulti(_PipelineSchedule):
@@ -73,6 +101,7 @@ class PipelineScheduleMulti(_PipelineSchedule):
     or a number for each rank. `defer_reduce_grad_wait` lets a reduction run until the step's end.
     """
 
+    _counterpart: ClassVar[type] = theirs.PipelineScheduleMulti
     _generator: ClassVar[str | None] = None
 
     def __init__(
@@ -122,7 +151,22 @@ class PipelineScheduleMulti(_PipelineSchedule):
         self._max_active_stages = max_active_stages
         self._unshard_lookahead = unshard_lookahead
         if self._generator is not None:
-            self._use(generate(self._generator, len(ranks), n_microbatches, len(stages)))
+            self._use(self._generate(self._generator))
+
+    def _generate(self, name: str) -> Schedule:
+        return generate(name, self.pp_group_size, self._n_microbatches, len(self._stages))
+
+    def _initialize_stages(
+        self, args: Any, kwargs: Any, target: Any = None, loss_kwargs: Any = None
+    ) -> None:
+        """Starts the executor, with every rank. There is no trial run, so no input is needed."""
+        self._start()
+
+    def _initialize(self, args: Any, kwargs: Any, target: Any, loss_kwargs: Any) -> None:
+        self._initialize_stages(args, kwargs, target, loss_kwargs)
+
+    def _validate_and_set_stage_mapping(self, actions: Order) -> None:
+        self._place(schedule_of_order(actions))
 
     def _load_csv(self, filename: Path, format: CsvFormat = "compute_only") -> None:
         """Takes any of pipeloom's formats. A schedule that could hang is refused."""
@@ -137,12 +181,9 @@ class PipelineScheduleMulti(_PipelineSchedule):
         self._lowered(format).save(filename, format="csv")
 
     def _lowered(self, format: CsvFormat) -> Schedule:
-        schedule = self.schedule
         if format == "compute_only":
-            return schedule.replace(
-                rows=[[action for action in row if action.is_compute] for row in schedule.rows]
-            )
-        schedule = Schedule._wrap(self._with_sharding(schedule)._value.with_sharding())
+            return self._compute_only()
+        schedule = Schedule._wrap(self._with_sharding(self.schedule)._value.with_sharding())
         if schedule.has_messages:
             return schedule
         return schedule.with_messages(self._options.get("costs"))
@@ -164,14 +205,20 @@ class PipelineScheduleMulti(_PipelineSchedule):
 class _PipelineScheduleRuntime(PipelineScheduleMulti):
     """Built empty, to be followed by `_load_csv`."""
 
-    @property
-    def pipeline_order_with_comms(self) -> dict[int, list[Any]]:
-        from pipeloom.bridge import torch_order
+    _counterpart: ClassVar[type] = theirs._PipelineScheduleRuntime
 
-        return torch_order(self._lowered("compute_comms"))
+    @property
+    def pipeline_order_with_comms(self) -> Order:
+        """With messages and sharding actions. Until the first step it may be changed."""
+        return self._order("pipeline_order_with_comms", lambda: self._lowered("compute_comms"))
+
+    @pipeline_order_with_comms.setter
+    def pipeline_order_with_comms(self, order: Order) -> None:
+        self._check_unstarted("pipeline_order_with_comms")
+        self._orders.assign("pipeline_order_with_comms", order)
 
     def _prepare_schedule_with_comms(
-        self, actions: dict[int, list[Any]], format: CsvFormat = "compute_only"
+        self, actions: Order, format: CsvFormat = "compute_only"
     ) -> None:
         _check_format(format)
         self._use_as(schedule_of_order(actions), format)
@@ -179,11 +226,33 @@ class _PipelineScheduleRuntime(PipelineScheduleMulti):
     def _dump_csv(self, filename: Path, format: CsvFormat = "compute_comms") -> None:
         super()._dump_csv(filename, format)
 
-    def register_custom_function(self, computation_type: Any, custom_function: Any) -> NoReturn:
-        raise NotImplementedError(
-            "pipeloom.pipelining does not support register_custom_function; use the hooks of "
-            "`executor`, or the option run_overlapped"
-        )
+    def register_custom_function(
+        self, computation_type: Any, custom_function: Callable[[Any, Any], object]
+    ) -> None:
+        """`custom_function(action, context)` runs each such action, by the stage's own methods."""
+        kind = getattr(computation_type, "value", computation_type)
+        if kind in ("UNSHARD", "RESHARD", "REDUCE_GRAD"):
+            raise NotImplementedError(
+                f"register_custom_function does not support {kind}, since the executor drives "
+                "FSDP2 itself; a hook of `executor` sees those actions"
+            )
+        if kind not in ("F", "B", "I", "W", OVERLAP):
+            raise ValueError(
+                f"invalid computation type {computation_type}; choose from FORWARD, "
+                f"FULL_BACKWARD, BACKWARD_INPUT, BACKWARD_WEIGHT and {OVERLAP}"
+            )
+        if kind == OVERLAP and kind not in self._functions:
+            self._check_unstarted(f"whether {OVERLAP} has a custom function")
+        self._functions[kind] = custom_function
+
+    @property
+    def _comp_type_to_function_map(self) -> Mapping[str, Callable[[Any, Any], object]]:
+        """To read. `register_custom_function` writes it."""
+        return types.MappingProxyType(self._functions)
+
+    def _assert_unsharded(self, stage: PipelineStage) -> None:
+        """For a custom function. The executor has waited for the stage's weights by then."""
+        stage._driven("_assert_unsharded")
 
 
 class _Named(_PipelineScheduleRuntime):
@@ -217,34 +286,42 @@ class _Named(_PipelineScheduleRuntime):
 
 
 class _ScheduleForwardOnly(PipelineScheduleSingle):
+    _counterpart = theirs._ScheduleForwardOnly
     _generator = "inference"
 
 
 class ScheduleGPipe(PipelineScheduleSingle):
+    _counterpart = theirs.ScheduleGPipe
     _generator = "gpipe"
 
 
 class Schedule1F1B(PipelineScheduleSingle):
+    _counterpart = theirs.Schedule1F1B
     _generator = "1f1b"
 
 
 class ScheduleInterleaved1F1B(_Named):
+    _counterpart = theirs.ScheduleInterleaved1F1B
     _generator = "interleaved"
 
 
 class ScheduleInterleavedZeroBubble(_Named):
+    _counterpart = theirs.ScheduleInterleavedZeroBubble
     _generator = "interleaved-zb"
 
 
 class ScheduleZBVZeroBubble(_Named):
+    _counterpart = theirs.ScheduleZBVZeroBubble
     _generator = "zb-v"
 
 
 class ScheduleDualPipeV(_Named):
+    _counterpart = theirs.ScheduleDualPipeV
     _generator = "dualpipe-v"
 
 
 class ScheduleLoopedBFS(_PipelineScheduleRuntime):
+    _counterpart = theirs.ScheduleLoopedBFS
     _generator = "looped-bfs"
 
     def __init__(
@@ -267,6 +344,16 @@ class ScheduleLoopedBFS(_PipelineScheduleRuntime):
             backward_requires_autograd=backward_requires_autograd,
             defer_pp_recv=defer_pp_recv,
             **options,
+        )
+
+    def _generate(self, name: str) -> Schedule:
+        """PyTorch takes each stage's backwards from the last microbatch to the first."""
+        schedule, last = super()._generate(name), self._n_microbatches - 1
+        return schedule.replace(
+            rows=[
+                [f"{a.stage}B{last - (a.microbatch or 0)}" if a.kind == "B" else a for a in row]
+                for row in schedule.rows
+            ]
         )
 
 
@@ -309,11 +396,4 @@ def get_schedule_class(schedule_name: str) -> type[_PipelineSchedule]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """The types of `pipeline_order` are PyTorch's own, and slow to import."""
-        kinds = "FORWARD BACKWARD_INPUT BACKWARD_WEIGHT FULL_BACKWARD OVERLAP_F_B F I W B"
-        others = "SEND_F RECV_F SEND_B RECV_B UNSHARD RESHARD REDUCE_GRAD _Action _ComputationType"
-        if name not in f"{kinds} {others}".split():
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from torch.distributed.pipelining import schedules
-
-        return getattr(schedules, name)
+        return hand_out(theirs, __name__, name)
