@@ -189,7 +189,7 @@ def variables_read():
 
 
 # These run in full elsewhere, by default.
-RUN_BY_NAME = manual.shell_lines(manual.sample("completion") + manual.sample("archive"))
+RUN_BY_NAME = manual.shell_lines("".join(map(manual.sample, ["completion", "archive", "redirect"])))
 
 
 @pytest.mark.parametrize("command", sorted((INLINE | NOT_FOLLOWED) - set(RUN_BY_NAME)))
