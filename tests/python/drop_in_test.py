@@ -191,6 +191,30 @@ def test_a_traced_model_under_a_schedule_with_several_stages_on_a_rank():
             schedule.step(x, target=y)
 
 
+def test_traced_stages_that_do_not_feed_the_next():
+    class Towers(Skipping):
+        def forward(self, x, other):
+            left = self.first(x)
+            ours.pipe_split()
+            right = self.second(other)
+            ours.pipe_split()
+            return self.third(left - right), left.argmax(-1)
+
+    @on_ranks(3)
+    def _(rank):
+        model, (x, y), other = Towers(), data(8), data(8)[0]
+        reference = copy.deepcopy(model)
+        wanted = reference(x, other)
+        mse(wanted[0], y).backward()
+        stage = ours.pipeline(model, (x[:2],), {"other": other[:2]}).build_stage(rank, CPU)
+        schedule = ours.Schedule1F1B(stage, 4, lambda output, target: mse(output[0], target))
+        assert_close(schedule.step(x, other=other, target=y), wanted if rank == 2 else None)
+        weights = dict(stage.submod.named_parameters())
+        assert len(weights) >= 4
+        for name, weight in weights.items():
+            assert_close(weight.grad, reference.get_parameter(name).grad)
+
+
 def test_a_traced_gpt2_on_four_ranks():
     transformers = pytest.importorskip("transformers")
     sizes = {"n_layer": 4, "n_embd": 16, "n_head": 2, "vocab_size": 32, "n_positions": 8}

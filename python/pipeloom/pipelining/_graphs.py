@@ -13,7 +13,9 @@ Source = tuple[int, int]
 
 
 def _calls(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if node.op == "call_module"]
+    """By stage. The graph has stages that do not depend on each other in any order."""
+    calls = (node for node in graph.nodes if node.op == "call_module")
+    return sorted(calls, key=lambda node: int(node.meta["stage_idx"]))
 
 
 def _source(value: Any, numbers: dict[fx.Node, int]) -> Source | str:
