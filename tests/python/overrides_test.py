@@ -325,6 +325,8 @@ def test_what_an_override_cannot_do_is_refused():
     @on_ranks(1)
     def _(rank):
         x, y = data(8)
+        with pytest.raises(NotImplementedError, match="of the schedule itself"):
+            build_alone(stage=Passing).executor.step(pipeloom.Batch(x, target=y))
         recomputed = functools.partial(Passing, recompute=True)
         for message, arguments in {
             "a loop of your own cannot call it": {"kind": Looping},

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -93,6 +94,14 @@ class StagesExecutor(Executor):
         if self._building:
             hook = functools.partial(_run_deferred, self._building)
             self.register_post_hook(hook, kinds=["compute"])
+
+    def step(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(
+            "a schedule's executor would miss its overrides and a traced stage's inputs; "
+            "call step() or eval() of the schedule itself"
+        )
+
+    evaluate = step
 
     def refresh(self, stages: Sequence[PipelineStage], loss_fn: LossFunction | None) -> None:
         """Takes up a stage, a module or a loss function that has been replaced."""
