@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from docs import manual
+
 WIDTH = 16
 
 
@@ -96,9 +98,9 @@ def test_outside_a_pipeline_it_is_an_ordinary_backend():
     def _(rank):
         block, x = Block(), torch.randn(2, 6, WIDTH, requires_grad=True)
         leaves = [x, *block.parameters()]
-        compiled = torch.compile(block, backend="pipeloom")
         wanted = torch.autograd.grad(block(x).sum(), leaves)
-        torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), leaves), wanted)
-        torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), x), wanted[:1])
+        exec(manual.sample("compile"), {"blocks": [block]})
+        torch.testing.assert_close(torch.autograd.grad(block(x).sum(), leaves), wanted)
+        torch.testing.assert_close(torch.autograd.grad(block(x).sum(), x), wanted[:1])
         with pytest.raises(Exception, match="a CUDA graph overwrites"):
             torch.compile(Block(), backend="pipeloom", mode="reduce-overhead")(x)

@@ -7,7 +7,6 @@ import itertools
 import os
 import pkgutil
 import subprocess
-import warnings
 from types import SimpleNamespace
 
 import pipeloom
@@ -215,9 +214,11 @@ def test_traced_stages_that_do_not_feed_the_next():
             assert_close(weight.grad, reference.get_parameter(name).grad)
 
 
-def test_a_traced_gpt2_on_four_ranks():
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_traced_gpt2_on_four_ranks(shares):
     transformers = pytest.importorskip("transformers")
     sizes = {"n_layer": 4, "n_embd": 16, "n_head": 2, "vocab_size": 32, "n_positions": 8}
+    sizes["tie_word_embeddings"] = shares
     config = transformers.GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0)
     kind = transformers.GPT2LMHeadModel
 
@@ -234,11 +235,11 @@ def test_a_traced_gpt2_on_four_ranks():
         spec = {f"transformer.h.{i}": ours.SplitPoint.BEGINNING for i in (1, 2, 3)}
         pipe = ours.pipeline(model, (tokens[:2],), {"attention_mask": mask[:2]}, split_spec=spec)
 
-        def train(library, **attributes):
+        def train(library, tied=None, **options):
             stage = pipe.build_stage(rank, CPU)
-            vars(stage).update(attributes)
+            stage.tied = tied or {}
             stage.submod.zero_grad()
-            schedule, losses = library.ScheduleGPipe(stage, 4, loss), []
+            schedule, losses = library.ScheduleGPipe(stage, 4, loss, **options), []
             if rank == 0:
                 schedule.step(tokens, attention_mask=mask)
             else:
@@ -246,22 +247,20 @@ def test_a_traced_gpt2_on_four_ranks():
             assert library is theirs or schedule.schedule.skips
             return losses, {name: w.grad for name, w in stage.submod.named_parameters()}
 
-        wanted = train(theirs)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert_close(train(ours), wanted, rtol=1e-12, atol=1e-14)
-        copies = "'transformer.wte.weight' of stage 0 and weight 'lm_head.weight' of stage 3 hold"
-        assert any(copies in str(each.message) for each in caught) == (rank == 0)
+        options = {"check_ties": False} if shares else {}
+        assert_close(train(ours, **options), train(theirs), rtol=1e-12, atol=1e-14)
+        if not shares:
+            return
 
         # Tied, the embedding gets the unsplit model's gradient, which it does not under PyTorch.
         names = {0: "transformer.wte.weight", 3: "lm_head.weight"}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*train apart")
-            gradients = train(ours, tied={"tokens": names[rank]} if rank in names else {})[1]
+        gradients = train(ours, tied={"tokens": names[rank]} if rank in names else {})[1]
         if rank == 0:
             # The tracer has left a copy here that nothing reads.
             assert gradients.pop(names[3], None) is None
         assert_close(gradients, {name: reference.get_parameter(name).grad for name in gradients})
+        with pytest.raises(pipeloom.ExecutorError, match=r"wte\.weight.*lm_head\.weight"):
+            train(ours)
 
 
 def test_the_manuals_traced_split():

@@ -12,8 +12,7 @@ from pipeloom.executor.closures import reachable
 from pipeloom.executor.groups import resolve_device
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.pipelining import _dry_run
-from pipeloom.pipelining._graphs import warn_of_copies
-from pipeloom.pipelining.stage import PipelineStage, _PipelineStage
+from pipeloom.pipelining.stage import PipelineStage
 from pipeloom.schedule import Schedule
 
 
@@ -43,10 +42,6 @@ class StagesExecutor(Executor):
         # A leaf that is no weight, for a graph that must not be empty.
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
         options = {**options, "exclude": [*options.get("exclude", ()), self.anchor]}
-        if isinstance(first, _PipelineStage) and "check_ties" not in options:
-            options["check_ties"] = False
-            for stage in stages if schedule.has_backward else ():
-                warn_of_copies(first.pipe_info.graph, stage.stage_index, stage.tied.values())
         self.group: dist.ProcessGroup | None = None
         is_dry = dist.get_backend(first.group) == "fake"
         if is_dry:

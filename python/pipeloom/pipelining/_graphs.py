@@ -1,8 +1,6 @@
 """Reads how the stages of a traced model are connected, from the graph that calls them."""
 
 import operator
-import warnings
-from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -93,44 +91,3 @@ class Wiring:
                     "by that keyword, on this stage's rank too"
                 )
         return tuple(kwargs[p] if isinstance(p, str) else args[p] for p in self._places), {}
-
-
-def _used_weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tracer also leaves copies in a stage that its code never reads."""
-    weights = dict(module.named_parameters(remove_duplicate=False))
-    for path, part in module.named_modules():
-        for node in part.graph.nodes if isinstance(getattr(part, "graph", None), fx.Graph) else ():
-            name = f"{path}.{node.target}".removeprefix(".")
-            if node.op == "get_attr" and name in weights:
-                yield name, weights[name]
-
-
-def warn_of_copies(graph: fx.Graph, stage: int, tied: Collection[object]) -> None:
-    """The tracer gives each stage a copy of a weight that they share, and the graph does not tell.
-
-    `tied` are the stage's tied weights, or their names.
-    """
-    if (model := graph.owning_module) is None:
-        return
-    seen: dict[Any, list[tuple[int, str]]] = {}
-    for index, node in enumerate(_calls(graph)):
-        for name, weight in _used_weights(model.get_submodule(str(node.target))):
-            if type(weight) is not torch.nn.Parameter or weight.is_meta or not weight.requires_grad:
-                continue
-            if index == stage and any(
-                t == name if isinstance(t, str) else t is weight for t in tied
-            ):
-                continue
-            # Equal numbers, such as zeros, are equal by design.
-            sample = tuple(weight.detach().flatten()[-8:].tolist())
-            if len(set(sample)) > 3:
-                seen.setdefault((weight.shape, sample), []).append((index, name))
-    for places in seen.values():
-        if places[0][0] == stage != places[-1][0]:
-            named = " and ".join(f"weight {name!r} of stage {index}" for index, name in places)
-            warnings.warn(
-                f"{named} hold the same values, and train apart, as they do under PyTorch; list "
-                "each in its stage's `tied` if the model shares them, or pass check_ties=False",
-                stacklevel=2,
-            )
-            return
