@@ -253,8 +253,8 @@ TEST(StoredFormTest, RefusesWhatItDoesNotKnow) {
   const auto with = [&](const char* from, const char* to) {
     return ParseSchedule(absl::StrReplaceAll(json, {{from, to}}));
   };
-  EXPECT_THAT(with("\"version\": 1", R"("version": 2, "novelty": [1])"),
-              FailsWith("format version 2, which is newer"));
+  EXPECT_THAT(with("\"version\": 1", R"("version": 3, "novelty": [1])"),
+              FailsWith("format version 3, which is newer"));
   EXPECT_THAT(with("\"version\": 1,", ""), FailsWith("no format version"));
   EXPECT_THAT(with("\"skips\"", "\"skip\""), FailsWith("skip"));
   EXPECT_THAT(with("\"name\"", "\"version\""), FailsWith("appears twice"));
