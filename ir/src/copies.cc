@@ -29,10 +29,9 @@ std::vector<CopyPoint> CopyPoints(const std::vector<Action>& row,
     add(after, true,
         [&](const Interval& time) { return time.start >= own.end; });
   }
-  std::ranges::sort(points, {}, [&](const CopyPoint& point) {
-    return std::tuple(point.compute,
-                      times[point.releases ? point.compute : point.copy].start,
-                      point.copy, point.releases);
+  // A copy waits for those before it anyway, so they are released first.
+  std::ranges::sort(points, {}, [](const CopyPoint& point) {
+    return std::tuple(point.compute, point.copy, point.releases);
   });
   return points;
 }

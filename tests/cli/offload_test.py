@@ -26,6 +26,7 @@ def files(tmp_path):
         ("0OFFLOAD0,0F0,0RELOAD0,0B0", "0OFFLOAD0 needs 0F0"),
         ("0F0,0RELOAD0,0OFFLOAD0,0B0", "0RELOAD0 needs 0OFFLOAD0"),
         ("0F0,0OFFLOAD0,0OFFLOAD0,0RELOAD0,0B0", "0OFFLOAD0 appears twice"),
+        ("0F0,0B0,1OFFLOAD0,1RELOAD0\n1F0,1B0", "1OFFLOAD0 is on rank 0, but stage 1 lives"),
         ("0F0,0OFFLOAD0,0RELOAD0", "there is no backward"),
     ],
 )
@@ -48,6 +49,14 @@ def test_copies_are_printed_diffed_and_drawn(cli, tmp_path):
     assert "0OFFLOAD0" in cli("print", "good.csv", "--costs", "c.json").stdout
     plan = cli("lower", "good.csv").stdout
     assert all(word in plan for word in ("copy", "evict", "reserve"))
+
+
+def test_explain_accounts_for_the_copies(cli):
+    rows = "0F0,0OFFLOAD0,0F1,0OFFLOAD1,0RELOAD0,0B0,0RELOAD1,0B1"
+    text = cli("explain", "-", "--costs", "c.json", input=rows).stdout
+    assert "F 2, B 4, copies 3" in text
+    assert "0B0 waits for 0RELOAD0" in text
+    assert "peak memory 2" in text
 
 
 def test_only_a_schedule_with_copies_needs_a_newer_reader(cli):

@@ -7,7 +7,7 @@ import pipeloom
 import pytest
 import torch
 from pipeloom import Batch, Executor
-from ranks import assert_same_gradients, chain, mse, on_ranks
+from ranks import assert_close_gradients, assert_same_gradients, chain, mse, on_ranks
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -91,6 +91,20 @@ def test_a_weight_in_two_regions_and_a_convolution():
     @on_ranks(1)
     def _(rank):
         assert train(Broken(), [6, 6])["1W"] == 6
+
+
+def test_a_pipeline_cuts_a_model_of_compiled_blocks():
+    @on_ranks(2)
+    def _(rank):
+        model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Block(), Block())
+        reference, (x, y) = copy.deepcopy(model), torch.randn(2, 4, 6, WIDTH)
+        exec(manual.sample("compile"), {"blocks": model[1:]})
+        options = {"microbatches": 2, "schedule": "zb-h1", "seconds": 0.05, "progress": None}
+        with pipeloom.Pipeline(model, Batch(x, target=y), loss_fn=mse, **options) as pipeline:
+            pipeline.step(Batch(x, target=y))
+            mse(reference(x), y).backward()
+            assert_close_gradients(pipeline, reference)
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
 
 
 def test_outside_a_pipeline_it_is_an_ordinary_backend():

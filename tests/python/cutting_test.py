@@ -353,7 +353,7 @@ def test_a_draw_that_the_example_did_not_show_is_refused():
         x, y = data(12)
         pipeline = Pipeline(Stack(glue), Batch(x, target=y), loss_fn=mse, schedule="1f1b", **QUICK)
         with pytest.raises(ExecutorError, match="draws from the generator of Python"):
-            pipeline.step(Batch(x[:3], target=y[:3]))
+            pipeline.step(Batch(x[:4], target=y[:4]))
 
 
 @dataclasses.dataclass

@@ -52,10 +52,10 @@ def start(name, parts, rank):
     return Executor(pipeloom.load(f"{name}:p=2,m=2"), [parts[rank]], mse, **options)
 
 
-def train(name, parts, reference, rank):
+def train(name, parts, reference, rank, shape=(4, WIDE)):
     with start(name, parts, rank) as executor:
         for _ in range(2):
-            x, y = torch.randn(2, 4, WIDE, device=device())
+            x, y = torch.randn(2, *shape, device=device())
             executor.step(Batch(x, target=y))
             for part, target in zip(x.chunk(2), y.chunk(2), strict=True):
                 (mse(chain(reference, part), target) / 2).backward()
@@ -84,6 +84,44 @@ def test_a_weights_hooks_still_run(name):
         parts[rank].w.register_post_accumulate_grad_hook(calls.append)
         train(name, parts, reference, rank)
         assert len(calls) == 4
+
+
+@pytest.mark.parametrize("name", ["1f1b", "zb-h1"])
+def test_a_gradient_that_autograd_has_adopted_is_not_written_to(name):
+    def glue(self, x):
+        return self.linear(x) + self.w.unsqueeze(0)
+
+    @on_ranks(2)
+    def _(rank):
+        train(name, *twins(2, lambda: Part(glue)), rank, shape=(2, WIDE, WIDE))
+
+
+def test_a_hook_may_differentiate_a_part_of_the_graph():
+    def glue(self, x):
+        start = torch.ones_like(x).requires_grad_()
+        result = (self.linear(start) + x).tanh()
+
+        def hook(gradient):
+            handle.remove()
+            return gradient + torch.autograd.grad(result, start, gradient, retain_graph=True)[0]
+
+        handle = result.register_hook(hook)
+        return result
+
+    @on_ranks(2)
+    def _(rank):
+        train("1f1b", *twins(2, lambda: Part(glue)), rank)
+
+
+def test_a_product_that_microbatches_share_fails_as_a_small_one_does():
+    @on_ranks(2)
+    def _(rank):
+        parts = twins(2, lambda: Part(lambda self, x: x + self.shared))[0]
+        parts[rank].shared = parts[rank].linear(torch.ones(1, WIDE))
+        with pytest.raises(
+            pipeloom.ExecutorError, match="backward through the graph a second time"
+        ):
+            train("1f1b", parts, None, rank)
 
 
 @pytest.mark.parametrize("name", ["1f1b", "zb-h1"])

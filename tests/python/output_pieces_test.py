@@ -24,6 +24,36 @@ def test_a_family_trains_as_it_does_whole(name):
         check_family(make_model(), batch_of, name == "mixtral", output_pieces=5)
 
 
+def test_an_example_of_one_token_shows_the_shift_and_one_of_no_labels_is_refused():
+    @on_ranks(2)
+    def _(rank):
+        make_model, batch_of = FAMILIES["llama"]
+        model, batch, ones = make_model(), batch_of(9), torch.ones(6, 9, dtype=torch.long)
+        wanted = model(**batch).loss.item()
+        with pytest.raises(ExecutorError, match="ignores all its labels"):
+            Pipeline(model, batch | {"labels": -100 * ones}, output_pieces=3, **QUICK)
+        ours = Pipeline(model, dict.fromkeys(batch, ones), output_pieces=3, **QUICK)
+        assert ours.step(batch).loss.item() == pytest.approx(wanted, rel=1e-5)
+
+
+def test_a_models_own_loss_of_two_divisors_is_still_refused():
+    class Penalised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = small_model()
+
+        def forward(self, words, labels):
+            hidden = self.layers[:-1](words)
+            return entropy()(self.layers[-1](hidden), labels) + hidden.square().mean()
+
+    @on_ranks(2)
+    def _(rank):
+        batch = small_batch()
+        batch = {"words": batch.args[0], "labels": batch.target}
+        with pytest.raises(ExecutorError, match="reduction"):
+            Pipeline(Penalised(), batch, output_pieces=3, **QUICK).step(batch)
+
+
 def small_model(tied=False):
     blocks = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2)]
     model = nn.Sequential(nn.Embedding(WORDS, 8, padding_idx=20), *blocks, nn.Linear(8, WORDS))

@@ -129,6 +129,15 @@ bool SharesMemory(const at::Tensor& tensor) {
   return tensor.storage().use_count() > 2 || tensor._base().use_count() > 1;
 }
 
+void OwnGradient(const at::Tensor& weight) {
+  at::Tensor& gradient = weight.mutable_grad();
+  // What autograd adopts is detached. A view is a trainer's own bucket.
+  if (gradient.defined() && gradient.has_storage() && !gradient.is_view() &&
+      gradient.storage().use_count() > 1) {
+    gradient = gradient.clone();
+  }
+}
+
 void RunBackwardPass(Seeds seeds) {
   const GraphSurvey survey = SurveyGraph(seeds.edges);
   RunBackwardPass(std::move(seeds), survey);
@@ -149,19 +158,7 @@ void RunBackwardPass(Seeds seeds, const GraphSurvey& survey) {
   autograd::Engine::get_default_engine().execute(
       {Edge(MakeNode<Root>(std::move(seeds)), 0)}, {Root::Trigger()},
       /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/true);
-
-  // Autograd adopts a weight's first gradient without a copy even if that is a
-  // view of another tensor, as in `x + positions.unsqueeze(0)` with one row.
-  // The other may be a receive buffer or on its way to a peer, and the next
-  // microbatch would add to both.
-  for (const at::Tensor& weight : fresh) {
-    at::Tensor& gradient = weight.mutable_grad();
-    // What autograd adopts is detached. A view is a trainer's own bucket.
-    if (gradient.defined() && gradient.has_storage() && !gradient.is_view() &&
-        gradient.storage().use_count() > 1) {
-      gradient = gradient.clone();
-    }
-  }
+  for (const at::Tensor& weight : fresh) OwnGradient(weight);
 }
 
 }  // namespace pipeloom::internal

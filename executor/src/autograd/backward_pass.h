@@ -76,6 +76,11 @@ void RunBackwardPass(Seeds seeds);
 // Whether writing to `tensor` could change another tensor.
 bool SharesMemory(const at::Tensor& tensor);
 
+// Autograd adopts a weight's first gradient without a copy even if that is a
+// view of another tensor, as in `x + positions.unsqueeze(0)` with one row. The
+// other may be in use or on its way to a peer, so this copies such a gradient.
+void OwnGradient(const at::Tensor& weight);
+
 }  // namespace pipeloom::internal
 
 #endif  // PIPELOOM_EXECUTOR_SRC_AUTOGRAD_BACKWARD_PASS_H_

@@ -41,8 +41,7 @@ bool IsLarge(const AccumulateGrad* leaf) {
 at::Tensor WeightAt(Node* target, Node& node) {
   auto* const leaf = dynamic_cast<AccumulateGrad*>(target);
   if (leaf == nullptr || !IsLarge(leaf) || HasHooks(*leaf) ||
-      leaf->tensor_post_acc_grad_hooks() != nullptr ||
-      !node.post_hooks().empty())
+      leaf->tensor_post_acc_grad_hooks() != nullptr)
     return {};
   const at::Tensor& weight = leaf->variable;
   const at::Tensor& sum = weight.grad();
@@ -59,28 +58,38 @@ at::Tensor WeightAt(Node* target, Node& node) {
                                                                : at::Tensor();
 }
 
-// Takes one edge's work from a node, once its other hooks have run.
+// Takes the work for a weight from a node.
 class Accumulation final : public torch::autograd::FunctionPreHook {
  public:
-  using Add =
-      std::function<void(const at::Tensor& gradient, const at::Tensor& saved)>;
+  using Add = std::function<void(at::Tensor& sum, const at::Tensor& gradient,
+                                 const at::Tensor& saved)>;
 
-  static void Attach(Node& node, uint32_t edge, SavedVariable& saved, Add add) {
+  static void Attach(Node& node, uint32_t edge, const at::Tensor& weight,
+                     SavedVariable& saved, Add add) {
     node.next_edges()[edge] = {};
-    node.add_pre_hook(std::make_unique<Accumulation>(saved, std::move(add)));
+    node.add_pre_hook(
+        std::make_unique<Accumulation>(weight, saved, std::move(add)));
   }
 
-  Accumulation(SavedVariable& saved, Add add)
-      : saved_(saved), add_(std::move(add)) {}
+  Accumulation(const at::Tensor& weight, SavedVariable& saved, Add add)
+      : weight_(weight),
+        is_fresh_(!weight.grad().defined()),
+        saved_(saved),
+        add_(std::move(add)) {}
 
   Tensors operator()(const Tensors& gradients) override {
+    if (!gradients[0].defined()) return gradients;
     // A checkpoint lets it be unpacked only once.
-    if (gradients[0].defined())
-      add_(gradients[0], std::exchange(saved_, SavedVariable()).unpack());
+    const at::Tensor saved = std::exchange(saved_, SavedVariable()).unpack();
+    TORCH_CHECK(saved.defined(), torch::autograd::ERR_BACKWARD_TWICE);
+    if (is_fresh_) OwnGradient(weight_);
+    add_(weight_.mutable_grad(), gradients[0], saved);
     return gradients;
   }
 
  private:
+  const at::Tensor weight_;
+  const bool is_fresh_;
   SavedVariable& saved_;
   Add add_;
 };
@@ -95,11 +104,10 @@ void AttachToProduct(Node& node, uint32_t edge, SavedVariable& input) {
   const at::Tensor weight = WeightAt(target, node);
   if (!weight.defined()) return;
   Accumulation::Attach(
-      node, edge, input,
-      [=](const at::Tensor& gradient, const at::Tensor& rows) {
+      node, edge, weight, input,
+      [=](at::Tensor& sum, const at::Tensor& gradient, const at::Tensor& rows) {
         const at::Tensor left = (transposed ? gradient : rows).t();
         const at::Tensor& right = transposed ? rows : gradient;
-        at::Tensor& sum = weight.mutable_grad();
         if (!sum.defined()) {
           sum = left.mm(right);
         } else if (IsPlain(sum) && IsPlain(left) && IsPlain(right)) {
@@ -117,10 +125,10 @@ void AttachToEmbedding(derivatives::EmbeddingBackward0& node) {
       node.scale_grad_by_freq)
     return;
   Accumulation::Attach(
-      node, 0, node.indices_,
+      node, 0, weight, node.indices_,
       [weight, padding = node.padding_idx.expect_int()](
-          const at::Tensor& gradient, const at::Tensor& indices) {
-        at::Tensor& sum = weight.mutable_grad();
+          at::Tensor& sum, const at::Tensor& gradient,
+          const at::Tensor& indices) {
         if (!sum.defined()) sum = at::zeros_like(weight);
         if (sum.is_sparse()) sum = sum.to_dense();
         const at::Tensor rows = indices.reshape(-1);
@@ -134,7 +142,9 @@ void AttachToEmbedding(derivatives::EmbeddingBackward0& node) {
 }  // namespace
 
 void AccumulateInPlace(const Seeds& seeds, const GraphSurvey& survey) {
-  if (std::ranges::none_of(survey.leaves, IsLarge)) return;
+  // Foreign code may differentiate a part of the graph by itself.
+  if (survey.runs_foreign_code || std::ranges::none_of(survey.leaves, IsLarge))
+    return;
   // Cutting an edge may free a node that the walk has noted.
   std::vector<NodeRef<Node>> nodes;
   SurveyGraph(seeds.edges, [&](Node& node) { nodes.push_back(node.getptr()); });

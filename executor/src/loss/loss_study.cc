@@ -22,14 +22,14 @@ double DivisorOf(const MeanTerm& term) {
   return term.count * (term.factor.defined() ? term.factor.item<double>() : 1);
 }
 
-// Whether a cross entropy was given the batch's `own` labels from the second
-// on.
+// Whether a cross entropy counts the batch's `own` labels from the second on.
 bool AreShifted(const at::Tensor& given, const at::Tensor& own) {
   return given.defined() && own.defined() && own.dim() > 1 &&
          given.numel() % own.size(0) == 0 && given.numel() > own.size(0) &&
          given.reshape({own.size(0), -1})
              .slice(1, 0, own.size(1) - 1)
-             .equal(own.flatten(1).slice(1, 1).to(given.options()));
+             .ge(0)
+             .equal(own.flatten(1).slice(1, 1).to(given.options()).ge(0));
 }
 
 std::string Describe(const TrialResult& result, int microbatch,

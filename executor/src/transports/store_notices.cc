@@ -159,7 +159,13 @@ class OverheardNotices : public AbortNotices {
   explicit OverheardNotices(std::shared_ptr<AbortNotices> pipeline)
       : pipeline_(std::move(pipeline)) {}
 
-  void Publish(const std::string& /*text*/) override {}
+  // The pipeline's transport is being aborted on another thread. If the link
+  // closed first, its peer would publish that as the cause.
+  void Publish(const std::string& /*text*/) override {
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    while (!Peek() && std::chrono::steady_clock::now() < deadline)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   std::optional<std::string> Peek() override { return pipeline_->Peek(); }
   std::optional<std::string> Fetch(int /*peer*/) override {
     return pipeline_->Fetch(-1);

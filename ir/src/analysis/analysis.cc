@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <optional>
-#include <set>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -182,24 +182,19 @@ void AccountForMemory(const ActionIndex& index, const Costs& costs,
   if (at == row.size()) return;
   account.peak = {rank, at};
   const int node = index.node(account.peak);
-  std::set<std::pair<int, int>> away;
+  // By stage and microbatch: the memory that copies have taken and released.
+  std::map<std::pair<int, int>, double> copied;
   for (const CopyPoint& point : CopyPoints(row, figures.rows[rank])) {
     if (point.compute > at) break;
     const Action& copy = row[point.copy];
-    const int reload =
-        index.ref(index.Reload(copy.stage, copy.microbatch)).index;
-    if (point.releases && figures.rows[rank][reload].start >=
-                              figures.rows[rank][point.compute].start)
-      away.emplace(copy.stage, copy.microbatch);
-    if (copy.kind == ActionKind::kReload)
-      away.erase({copy.stage, copy.microbatch});
+    copied[{copy.stage, copy.microbatch}] +=
+        costs.memory_forward[copy.stage] *
+        (point.releases ? -1 : copy.kind == ActionKind::kReload);
   }
   for (int i = 0; i <= at; ++i) {
     ForEachPart(row[i], [&](const Action& part) {
       const int stage = part.stage;
-      if (part.kind != ActionKind::kForward ||
-          away.contains({stage, part.microbatch}))
-        return;
+      if (part.kind != ActionKind::kForward) return;
       // The peak's own action counts for what it takes, not what it frees.
       const auto has_run = [&](int other, double change) {
         return other != kNone &&
@@ -210,6 +205,9 @@ void AccountForMemory(const ActionIndex& index, const Costs& costs,
       Activation held{
           stage, part.microbatch, costs.memory_forward[stage],
           has_run(index.BackwardInput(stage, part.microbatch), input)};
+      if (const auto moved = copied.find({stage, part.microbatch});
+          moved != copied.end())
+        held.memory += moved->second;
       if (held.awaits_weight) held.memory += input;
       if (has_run(index.BackwardWeight(stage, part.microbatch), weight)) {
         held.memory += weight;

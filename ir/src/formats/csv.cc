@@ -60,7 +60,9 @@ void InferSizes(const std::vector<std::vector<Action>>& rows, Schedule& sizes) {
         }
         Tally& tally = tallies[part.stage];
         if (tally.rank != rank) tally = {rank, 0, tally.most};
-        if (++tally.count <= tally.most) return;
+        // A stray pair of copies must not outvote a stage's passes.
+        if (!IsCopy(part.kind) || tally.most == 0) ++tally.count;
+        if (tally.count <= tally.most) return;
         tally.most = tally.count;
         sizes.placement[part.stage] = rank;
       });

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -36,6 +37,13 @@ def in_mode(model: nn.Module, training: bool | None) -> Iterator[None]:
             model.train(modes[model])
         for each, mode in modes.items():
             each.training = mode
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[object]:
+    """Dynamo would trace what watches a block. It is slow to import, and nothing compiles without."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 def _make_layers(cut: Cut, found: Findings) -> None:
@@ -131,6 +139,7 @@ def cut_model(
         torch.inference_mode(False),
         torch.no_grad(),
         muted(),
+        _uncompiled(),
         store.lending(derived),
         keeping_generators(store.device),
     ):

@@ -85,8 +85,15 @@ class Labelling:
 
     def learn(self, trial: Any, tokens: torch.Tensor, target: torch.Tensor) -> None:
         batch, shape = trial
+        if len(target) == 0:
+            raise ExecutorError(
+                "the example's first microbatch ignores all its labels, so it does not show the "
+                "output layer's pieces where they are; give another",
+                "INVALID_ARGUMENT",
+            )
         for key in sorted(batch, key=lambda each: (each != "labels", each != TARGET)):
-            for shift in 0, 1:
+            # An unshifted loss counts a last label, for which a shift has none.
+            for shift in 1, 0:
                 labels = _label_of_each(batch[key], shift, shape)
                 if labels is not None and torch.equal(labels.flatten()[tokens], target):
                     self.source = key, shift
@@ -174,7 +181,8 @@ class Logits(StandIn):
             torch._assert_async(
                 ((labels == target) | ignored).all(),
                 "the output layer is in pieces, and its loss has other labels than the batch's "
-                "tensor that gave them for the example",
+                "tensor that gave them for the example; give an example of real data, or leave out "
+                "output_pieces",
             )
         number = ("none", "mean", "sum").index(reduction)
         loss: torch.Tensor = self._labelling.vocabulary.cross_entropy(

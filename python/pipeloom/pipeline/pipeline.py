@@ -158,10 +158,9 @@ class Pipeline:
         }
         self._labels = cut.labels if own_loss else None
         # No microbatch can give the whole batch's balance loss, which is weighed like the labels.
-        # The graph of an output layer in pieces does not show that they are shifted.
         if (
             self._labels
-            and (cut.uses_taps or cut.head)
+            and cut.uses_taps
             and not options.get("reduction")
             and not options.get("count")
         ):

@@ -233,6 +233,8 @@ class Survey(Watch):
         if call.arguments["reduction"] != "mean" or call.arguments["weight"] is not None:
             return
         counted = target[target != ignored]
+        if len(counted) == 0:
+            return
         for key, labels in sorted(self._batch.items(), key=lambda each: each[0] != "labels"):
             for shift in (0, 1) if labels.dim() > 1 else (0,):
                 own = labels[..., shift:] if labels.dim() > 0 else labels

@@ -111,6 +111,7 @@ def _of_transport(transport: Transport, accelerator: bool) -> Iterator[Check]:
     yield training("changing-shapes", "zb-v", changing_shapes=True)
     yield training("tied-weights", "zb-h1", tied=True)
     yield training("recomputation", "interleaved-zb", recompute=True)
+    yield training("offloading", "interleaved", offload=True)
     yield training("replicas", "zb-v", replicas="pipeloom", tied=True)
     # The fourth step ends in another Plan.
     yield training("measured-costs", "zb-v", steps=6, inspect=_has_measured)

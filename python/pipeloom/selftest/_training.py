@@ -23,6 +23,11 @@ _MAX_NORM = 0.1
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
 
 
+def _with_offloads(row: Sequence[pipeloom.Action]) -> list[str]:
+    words = {"F": "{0}F{1} {0}OFFLOAD{1}", "B": "{0}RELOAD{1} {0}B{1}"}
+    return " ".join(words[each.kind].format(each.stage, each.microbatch) for each in row).split()
+
+
 @dataclasses.dataclass(frozen=True)
 class Training:
     schedule: str
@@ -33,6 +38,7 @@ class Training:
     # The embedding and the head are one weight, and the gradients are clipped.
     tied: bool = False
     recompute: bool = False
+    offload: bool = False
     # Who averages the gradients of two pipelines.
     replicas: Literal["pipeloom", "ddp", "fsdp2"] | None = None
     # Through pipeloom.pipelining, and not Executor.
@@ -46,6 +52,8 @@ class Training:
         replica, replicas = (0, 1) if mesh is None else (mesh.get_local_rank("dp"), mesh.size(1))
         ranks = context.size // replicas
         schedule = pipeloom.generate(self.schedule, ranks, 2 * ranks)
+        if self.offload:
+            schedule = schedule.replace(rows=[*map(_with_offloads, schedule.rows)])
         mine = schedule.stages_of(dist.get_rank(group))
         count, device = schedule.num_microbatches, context.device
         data = [

@@ -142,7 +142,7 @@ class ExplanationWriter {
   void WritePath() {
     const std::vector<PathStep>& path = analysis_.critical_path;
     std::array<double, 4> kinds = {};
-    double transit = 0, overlapped = 0;
+    double transit = 0, copies = 0, overlapped = 0;
     int held = 0;
     for (const PathStep& step : path) {
       ForEachPart(schedule_.at(step.at), [&](const Action& part) {
@@ -150,7 +150,7 @@ class ExplanationWriter {
         overlapped += explanation_.costs.Duration(part);
       });
       overlapped -= explanation_.costs.Duration(schedule_.at(step.at));
-      transit += step.delay;
+      (step.via == Cause::Kind::kCopy ? copies : transit) += step.delay;
       held += step.via == Cause::Kind::kHeldToEnd ||
               step.via == Cause::Kind::kHeldToStart;
     }
@@ -162,6 +162,7 @@ class ExplanationWriter {
                        " ", Number(kinds[kind])));
     }
     if (transit > 0) shares.push_back("transfers " + Number(transit));
+    if (copies > 0) shares.push_back("copies " + Number(copies));
     if (explanation_.costs.overlap > 0 && overlapped > 1e-9 * timeline_.step)
       shares.push_back("overlap " + Number(-overlapped));
     if (timeline_.optimizer_step > 0)
