@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pipeloom
-from bench_estimate import gpt
+from bench_estimate import PASSES, gpt
 from pipeloom import Costs, LayerCosts, Schedule
 
 RANKS, BLOCKS, PIECES, MEMORY = 8, 32, 16, 80 * 2**30
@@ -54,7 +54,7 @@ def tuned(layers: LayerCosts, microbatches: int) -> Plan:
 
 
 def best_split(name: str, layers: LayerCosts, microbatches: int) -> Plan:
-    """From the even split, moves a block between two stages for as long as one such move gains.
+    """Gives each block to the rank with the least work, then moves one while any such move gains.
 
     A stage may be left empty, as Megatron's layouts allow.
     """
@@ -67,7 +67,14 @@ def best_split(name: str, layers: LayerCosts, microbatches: int) -> Plan:
         fits = max(figures.peak_memory) <= MEMORY
         return Plan(schedule, costs, figures.step if fits else float("inf"))
 
-    blocks = [BLOCKS // schedule.num_stages] * schedule.num_stages
+    times = [sum(each) for each in zip(*(getattr(layers, key) for key in PASSES), strict=True)]
+    blocks, work = [0] * schedule.num_stages, [0.0] * RANKS
+    work[schedule.placement[0]] += times[0]
+    work[schedule.placement[-1]] += times[-1]
+    for _ in range(BLOCKS):
+        rank = work.index(min(work))
+        blocks[min(schedule.stages_of(rank), key=blocks.__getitem__)] += 1
+        work[rank] += times[1]
     while True:
         moves = [
             [count - (stage == giver) + (stage == taker) for stage, count in enumerate(blocks)]

@@ -104,10 +104,8 @@ def checked(weights: list[nn.Parameter], step: Callable[[], object]) -> float:
 
 def race(setting: str, plans: dict[tuple[str, str], Plan], rounds: int) -> None:
     runners = {key: start(*key, plan) for key, plan in plans.items()}
-    for (runtime, _), runner in runners.items():
-        # Our executor measures its costs in four steps.
-        for _ in range(4 if runtime == OURS else 1):
-            checked(*runner)
+    for runner in runners.values():
+        checked(*runner)
     times: dict[tuple[str, str], list[float]] = {key: [] for key in runners}
     for turn in range(rounds):
         for key in list(runners)[:: -1 if turn % 2 else 1]:

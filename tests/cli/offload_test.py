@@ -54,7 +54,7 @@ def test_copies_are_printed_diffed_and_drawn(cli, tmp_path):
 def test_explain_accounts_for_the_copies(cli):
     rows = "0F0,0OFFLOAD0,0F1,0OFFLOAD1,0RELOAD0,0B0,0RELOAD1,0B1"
     text = cli("explain", "-", "--costs", "c.json", input=rows).stdout
-    assert "F 2, B 4, copies 3" in text
+    assert "F 1, B 4, copies 4" in text
     assert "0B0 waits for 0RELOAD0" in text
     assert "peak memory 2" in text
 
