@@ -1,4 +1,4 @@
-"""The layers of the GPT that Yeung et al. timed on eight A100s, and each runtime's best for them."""
+"""The layers of the GPT that Yeung et al. timed on eight A100s, and each runtime's best plan."""
 
 import dataclasses
 import itertools
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 def layers_of(run: dict[str, Any], pieces: int = 1, even: bool = False) -> LayerCosts:
     """`run` has four blocks on each rank. With `even` the two ends cost what no layer does.
 
-    Memory, links, the optimiser and the share of a backward that is W are estimated from the model's shape.
+    Memory, links, the optimiser and the share of a backward that is W come from the model's shape.
     """
     config = gpt(BLOCKS, 3072, 24, run["vocab"], run["seq"])
     shaped: Any = pipeloom.estimate(config, run["seq"], output_pieces=pieces).layers

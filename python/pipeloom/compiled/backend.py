@@ -37,7 +37,7 @@ class WeightGradients(torch.autograd.Function):
 
 def _hand_work_to_region(outputs: Sequence[Any], behind: Any) -> None:
     """A region that is not found computes all of its gradients at once."""
-    pending = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
+    pending: list[Any] = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
     seen = {None, behind}
     while pending:
         node = pending.pop()
@@ -83,7 +83,8 @@ class _SplitBackward:
         # Whatever gets a gradient next may write to it.
         for place, each in enumerate(results):
             if isinstance(each, torch.Tensor) and any(
-                torch._C._is_alias_of(each, t) for t in tensors
+                torch._C._is_alias_of(each, t)
+                for t in tensors  # type: ignore[attr-defined]
             ):
                 results[place] = each.clone()
         versions = [(each, each._version) for each in tensors]

@@ -40,10 +40,11 @@ def in_mode(model: nn.Module, training: bool | None) -> Iterator[None]:
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[object]:
-    """Dynamo would trace what watches a block. It is slow to import, and nothing compiles without."""
+    """Dynamo would trace what watches a block. It is slow to import, and unused until then."""
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
+    stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return stance
 
 
 def _make_layers(cut: Cut, found: Findings) -> None:

@@ -144,8 +144,8 @@ class Passage(Watch):
         if self._draws is not None and self._draws.end()[1]:
             raise cannot_cut(
                 f"before {self.cut.layers[layer].name} it draws from the generator of Python or "
-                "NumPy, which it was not seen to do for the example, so each stage would draw other "
-                "numbers; draw from PyTorch's, or give an example that draws"
+                "NumPy, which it was not seen to do for the example, so each stage would draw "
+                "other numbers; draw from PyTorch's, or give an example that draws"
             )
         self._layer, self._draws = layer, None
         self._muting.close()
