@@ -17,6 +17,7 @@ from pipeloom.compiled.halves import Halves, split
 
 # What a region's backward has left to do. It returns gradients by their weights' positions.
 _Work = list[Callable[[], dict[int, torch.Tensor]]]
+_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class WeightGradients(torch.autograd.Function):
@@ -82,10 +83,7 @@ class _SplitBackward:
         tensors = [each for each in carried if isinstance(each, torch.Tensor)]
         # Whatever gets a gradient next may write to it.
         for place, each in enumerate(results):
-            if isinstance(each, torch.Tensor) and any(
-                torch._C._is_alias_of(each, t)
-                for t in tensors  # type: ignore[attr-defined]
-            ):
+            if isinstance(each, torch.Tensor) and any(_share_memory(each, t) for t in tensors):
                 results[place] = each.clone()
         versions = [(each, each._version) for each in tensors]
         work[:] = [functools.partial(self._finish, carried, versions)]
