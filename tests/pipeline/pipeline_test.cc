@@ -3,6 +3,7 @@
 #include "pipeloom/pipeline/pipeline.h"
 
 #include <gtest/gtest.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim.h>
 #include <unistd.h>
