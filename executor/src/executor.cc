@@ -171,7 +171,7 @@ absl::Status Executor::State::Connect() {
   PIPELOOM_RETURN_IF_ERROR(internal::GreetGroups(main.steady, replicated,
                                                  agreement, options, streams));
   PIPELOOM_RETURN_IF_ERROR(internal::ConnectLinks(
-      main.steady, agreement, *options.transport, streams, watchdog));
+      main.steady, agreement, *options.transport, hosts, streams, watchdog));
   PIPELOOM_RETURN_IF_ERROR(interpreter->replicas().Connect(trains, watchdog));
   if (agreement.fence == Fence::kAll && rank() == 0) {
     TORCH_WARN_ONCE(

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <sched.h>
 
+#include <array>
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
@@ -44,29 +45,46 @@ int Count(const std::string& folder) {
   return std::distance(begin(entries), end(entries));
 }
 
+void ConnectAll(Transport& end) {
+  std::vector<Link> links;
+  for (int source = 0; source < end.size(); ++source) {
+    for (int destination = 0; destination < end.size(); ++destination)
+      if (source != destination) links.push_back({source, destination});
+  }
+  ASSERT_OK(end.Connect(links));
+}
+
 // "local", "gloo", or "borrowed": a trainer's own backend, with a store.
+// Without
+// "_sockets" the ranks are as if on different machines.
 class TransportTest : public testing::TestWithParam<std::string> {
  protected:
   std::vector<End> Make(int size) {
     if (GetParam() == "local") return MakeLocalTransports(size);
     const auto store = c10::make_intrusive<c10d::HashStore>();
+    const bool borrows = GetParam().starts_with("borrowed");
     std::vector<End> ends(size);
     std::vector<std::shared_ptr<C10dTransport>> groups(size);
     OnThreads(size, [&](int rank) {
       ends[rank] = groups[rank] = Must(MakeGlooTransport({store, rank, size}));
-      if (GetParam() == "gloo") return;
-      ends[rank] =
-          Must(MakeC10dTransport(groups[rank]->backend(), {.store = store}));
+      if (borrows) {
+        ends[rank] =
+            Must(MakeC10dTransport(groups[rank]->backend(), {.store = store}));
+      }
+      if (HasSockets()) ConnectAll(*ends[rank]);
     });
-    if (GetParam() == "borrowed") lenders_ = std::move(groups);
+    if (borrows) lenders_ = std::move(groups);
     return ends;
   }
+
+  static bool HasSockets() { return GetParam().ends_with("_sockets"); }
 
   std::vector<std::shared_ptr<C10dTransport>> lenders_;
 };
 
 INSTANTIATE_TEST_SUITE_P(, TransportTest,
-                         testing::Values("local", "gloo", "borrowed"),
+                         testing::Values("local", "gloo", "borrowed",
+                                         "gloo_sockets", "borrowed_sockets"),
                          [](const auto& info) { return info.param; });
 
 TEST_P(TransportTest, CarriesEveryDtypeInOrder) {
@@ -89,13 +107,42 @@ TEST_P(TransportTest, CarriesEveryDtypeInOrder) {
   }
 }
 
-TEST_P(TransportTest, BuffersNothing) {
+TEST_P(TransportTest, BuffersOnlyWhatASocketTakes) {
   const std::vector<End> ends = Make(2);
-  auto sent = std::async(std::launch::async,
-                         [&] { return Move(*ends[0], kSend, 1, at::ones(1)); });
+  const int64_t least = HasSockets() ? (32 << 10) + 1 : 1;
+  auto sent = std::async(std::launch::async, [&] {
+    return Move(*ends[0], kSend, 1, at::ones(least, at::kByte));
+  });
   EXPECT_EQ(sent.wait_for(milliseconds(50)), std::future_status::timeout);
-  EXPECT_OK(Move(*ends[1], kRecv, 0, at::empty(1)));
+  EXPECT_OK(Move(*ends[1], kRecv, 0, at::empty(least, at::kByte)));
   EXPECT_OK(sent.get());
+}
+
+// Each sends many times what a socket holds before the other looks.
+TEST_P(TransportTest, CrossedMessagesOfAllSizesKeepTheirOrder) {
+  const std::vector<End> ends = Make(2);
+  at::manual_seed(0);
+  const at::Tensor lengths = at::randint(1, 10000, {2, 200});
+  std::array<std::vector<Transfer>, 2> sends, receives;
+  std::vector<std::unique_ptr<Pending>> pending;
+  for (const int rank : {0, 1}) {
+    for (const at::Tensor& length : lengths[rank].unbind()) {
+      const at::Tensor sent = at::rand(length.item<int64_t>());
+      sends[rank].push_back({kSend, 1 - rank, sent});
+      receives[rank].push_back({kRecv, rank, at::empty_like(sent)});
+    }
+    pending.push_back(Must(ends[rank]->Post(sends[rank])));
+  }
+  for (const int rank : {0, 1}) {
+    for (const Transfer& receive : receives[rank])
+      pending.push_back(Must(ends[1 - rank]->Post({receive})));
+  }
+  for (; !pending.empty(); pending.pop_back())
+    ASSERT_OK(pending.back()->Wait());
+  for (const int rank : {0, 1}) {
+    for (size_t i = 0; i < sends[rank].size(); ++i)
+      EXPECT_TRUE(receives[rank][i].tensor.equal(sends[rank][i].tensor)) << i;
+  }
 }
 
 TEST_P(TransportTest, SumsInRankOrder) {

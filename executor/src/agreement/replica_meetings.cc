@@ -80,13 +80,13 @@ absl::Status ReplicaMeetings::Connect(bool trains, Watchdog& watchdog) {
   for (Transport* group : ReplicaGridOf(options_)) {
     if (!trains && group != options_.data_parallel.get()) continue;
     Transport* hosts = nullptr;
-    if (!group->stream())
-      PIPELOOM_RETURN_IF_ERROR(group->Connect(Forum::Links(group->size())));
     if (meets_ || !group->stream()) {
       PIPELOOM_ASSIGN_OR_RETURN(hosts,
                                 groups_.emplace_back(SharedGroup::Of(*group))
                                     ->ConnectHosts(*group, streams_, watchdog));
     }
+    if (hosts != nullptr)
+      PIPELOOM_RETURN_IF_ERROR(hosts->Connect(Forum::Links(group->size())));
     forums_.emplace_back(*group, hosts, streams_);
     size_ *= group->size();
   }

@@ -224,9 +224,11 @@ absl::Status Messenger::ExchangeShapes(const PlanStep& step) {
   }
   Slot& slot = slots_.at(slot_of_message_[index_(step.action.message())]);
   PIPELOOM_ASSIGN_OR_RETURN(
-      slot.header, shapes_.Send(peer, step.queue, LayoutOf(step.action),
-                                slot.tensors, slot.pending));
-  slot.is_carried = shapes_.Carries(LayoutOf(step.action));
+      ShapeChannel::Sent sent,
+      shapes_.Send(peer, step.queue, LayoutOf(step.action), slot.tensors,
+                   slot.pending));
+  slot.header = std::move(sent.header);
+  slot.is_carried = sent.carried;
   return absl::OkStatus();
 }
 

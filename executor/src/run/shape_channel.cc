@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <cstring>
@@ -15,10 +14,14 @@ namespace {
 
 constexpr int64_t kMostWords = 1 << 24;
 
+// It stops at kMostWords, so no sizes can make it overflow.
 int64_t WordsOf(const TensorSpec& spec) {
   if (!spec.defined()) return 0;
-  const auto width = static_cast<int64_t>(c10::elementSize(spec.dtype));
-  return (c10::multiply_integers(spec.sizes) * width + 7) / 8;
+  constexpr int64_t kLimit = 8 * kMostWords;
+  auto bytes = static_cast<int64_t>(c10::elementSize(spec.dtype));
+  for (const int64_t size : spec.sizes)
+    bytes = std::min(kLimit, bytes * std::min(kLimit, size));
+  return (bytes + 7) / 8;
 }
 
 // Gloo cannot be asked whether a receive has finished, so this looks at memory
@@ -36,34 +39,33 @@ int64_t ShapeChannel::BlockWords() const {
   return streams_.on_host() ? 512 : 64;
 }
 
-bool ShapeChannel::Carries(const Layout& layout) const {
+bool ShapeChannel::Carries(const Layout& layout, int64_t words) const {
   if (!streams_.on_host() || has_host_channel()) return false;
-  int64_t words = std::ssize(Encode(layout));
   for (const TensorSpec& spec : layout) words += WordsOf(spec);
   return words <= BlockWords();
 }
 
-absl::StatusOr<Tensors> ShapeChannel::Send(
+absl::StatusOr<ShapeChannel::Sent> ShapeChannel::Send(
     int peer, int queue, const Layout& layout, const Tensors& tensors,
     std::vector<std::unique_ptr<Pending>>& pending) {
   const Route route = RouteOf(peer, queue);
   const c10::OptionalStreamGuard on_queue(route.transport.stream());
-  std::vector<int64_t> words = Encode(layout);
-  words.resize(std::max(std::ssize(words), BlockWords()));
-  if (Carries(layout)) {
-    int64_t* next = words.data() + words[0];
-    for (size_t position = 0; position < layout.size(); ++position) {
-      if (WordsOf(layout[position]) == 0) continue;
-      const at::Tensor& tensor = tensors[position];
-      std::memcpy(next, tensor.const_data_ptr(), tensor.nbytes());
-      next += WordsOf(layout[position]);
-    }
+  const std::vector<int64_t> words = Encode(layout);
+  const int64_t count = std::max(std::ssize(words), BlockWords());
+  const at::Tensor on_host = at::detail::empty_cpu({count}, at::kLong);
+  int64_t* const first = on_host.mutable_data_ptr<int64_t>();
+  int64_t* next = std::ranges::copy(words, first).out;
+  std::fill(next, first + count, 0);
+  const bool carried = Carries(layout, std::ssize(words));
+  for (size_t position = 0; carried && position < layout.size(); ++position) {
+    if (WordsOf(layout[position]) == 0) continue;
+    const at::Tensor& tensor = tensors[position];
+    std::memcpy(next, tensor.const_data_ptr(), tensor.nbytes());
+    next += WordsOf(layout[position]);
   }
-  const at::Tensor on_host = at::empty({std::ssize(words)}, at::kLong);
-  std::ranges::copy(words, on_host.mutable_data_ptr<int64_t>());
   const at::Tensor all =
       on_host.to(route.transport.device(), at::kLong, /*non_blocking=*/true);
-  const Tensors blocks = std::ssize(words) == BlockWords()
+  const Tensors blocks = count == BlockWords()
                              ? Tensors{all}
                              : all.tensor_split(at::IntArrayRef{BlockWords()});
   for (const at::Tensor& block : blocks) {
@@ -71,7 +73,7 @@ absl::StatusOr<Tensors> ShapeChannel::Send(
                               route.transport.Post({{Transfer::Direction::kSend,
                                                      route.peer, block}}));
   }
-  return Tensors{on_host, all};
+  return Sent{{on_host, all}, carried};
 }
 
 absl::Status ShapeChannel::Start(Route route, int64_t count, Block& block) {
@@ -98,8 +100,10 @@ absl::Status ShapeChannel::Expect(int peer, int queue) {
 }
 
 bool ShapeChannel::Arriving(int peer) const {
-  const at::Tensor& words = blocks_[peer].words;
-  return words.defined() && IsWritten(words.const_data_ptr<int64_t>());
+  const Block& block = blocks_[peer];
+  return block.words.defined() &&
+         (IsWritten(block.words.const_data_ptr<int64_t>()) ||
+          block.pending->HasEnded());
 }
 
 absl::StatusOr<ShapeChannel::Announced> ShapeChannel::Receive(int peer,
@@ -118,7 +122,7 @@ absl::StatusOr<ShapeChannel::Announced> ShapeChannel::Receive(int peer,
   PIPELOOM_ASSIGN_OR_RETURN(
       result.layout, Decode(absl::MakeConstSpan(words.const_data_ptr<int64_t>(),
                                                 words.numel())));
-  if (!Carries(result.layout)) return result;
+  if (!Carries(result.layout, count)) return result;
   const int64_t* next = words.const_data_ptr<int64_t>() + count;
   for (const TensorSpec& spec : result.layout) {
     const at::Tensor& tensor = result.tensors.emplace_back(

@@ -28,19 +28,23 @@ class ShapeChannel {
     Tensors tensors;
   };
 
+  struct Sent {
+    // It must stay alive until the send is done.
+    Tensors header;
+    // Whether the message went along, and needs no transfer of its own.
+    bool carried = false;
+  };
+
   // `hosts` may be null.
   ShapeChannel(int num_ranks, Transport* hosts, Streams& streams)
       : hosts_(hosts), streams_(streams), blocks_(num_ranks) {}
 
   bool has_host_channel() const { return hosts_ != nullptr; }
 
-  // Whether a message of that layout needs no transfer of its own.
-  bool Carries(const Layout& layout) const;
-
-  // Adds to `pending`, and returns what must stay alive until the send is done.
-  absl::StatusOr<Tensors> Send(int peer, int queue, const Layout& layout,
-                               const Tensors& tensors,
-                               std::vector<std::unique_ptr<Pending>>& pending);
+  // Adds to `pending`.
+  absl::StatusOr<Sent> Send(int peer, int queue, const Layout& layout,
+                            const Tensors& tensors,
+                            std::vector<std::unique_ptr<Pending>>& pending);
 
   // Starts to receive a layout, which must be the next thing that `peer` sends.
   // Does nothing if that has started already.
@@ -64,6 +68,8 @@ class ShapeChannel {
                              : streams_.RouteOf(queue, peer);
   }
   int64_t BlockWords() const;
+  // Whether the message fits behind the `words` that encode its layout.
+  bool Carries(const Layout& layout, int64_t words) const;
   static absl::Status Start(Route route, int64_t count, Block& block);
   absl::StatusOr<at::Tensor> Finish(Route route, Block& block);
 

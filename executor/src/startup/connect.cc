@@ -76,8 +76,8 @@ absl::Status OpenLinks(std::vector<Link> links, Transport& pipeline,
 }  // namespace
 
 absl::Status ConnectLinks(const Plan& plan, const Agreement& agreement,
-                          Transport& pipeline, Streams& streams,
-                          Watchdog& watchdog) {
+                          Transport& pipeline, Transport* hosts,
+                          Streams& streams, Watchdog& watchdog) {
   std::set<Link> shared;
   std::set<Link> queued;
   for (const RankPlan& rank : plan.ranks) {
@@ -94,9 +94,10 @@ absl::Status ConnectLinks(const Plan& plan, const Agreement& agreement,
       }
     }
   }
-  if (!pipeline.stream()) {
-    for (const Link& link : Forum::Links(pipeline.size())) shared.insert(link);
-  }
+  std::set<Link> of_hosts = shared;
+  of_hosts.insert(queued.begin(), queued.end());
+  for (const Link& link : Forum::Links(pipeline.size())) of_hosts.insert(link);
+  if (hosts == &pipeline) shared = of_hosts;
   std::set<int> peers;
   for (const Link& link : shared) {
     if (link.source == pipeline.rank()) peers.insert(link.destination);
@@ -110,6 +111,8 @@ absl::Status ConnectLinks(const Plan& plan, const Agreement& agreement,
   absl::Status status =
       pipeline.Connect(std::vector(shared.begin(), shared.end()));
   if (status.ok()) status = streams.Drain(pipeline.stream());
+  if (status.ok() && hosts != nullptr && hosts != &pipeline)
+    status = hosts->Connect(std::vector(of_hosts.begin(), of_hosts.end()));
   PIPELOOM_RETURN_IF_ERROR(CannotConnect(what, status));
   if (queued.empty()) return absl::OkStatus();
   return OpenLinks({queued.begin(), queued.end()}, pipeline, streams, watchdog);

@@ -13,11 +13,11 @@
 namespace pipeloom::internal {
 
 // Connects `pipeline` over the links that the tied weights and queue 0 of
-// `plan` use, and gives `streams` a transport for each other queue. Every rank
-// calls it.
+// `plan` use, and gives `streams` a transport for each other queue. `hosts` is
+// null, `pipeline` itself or its host channel. Every rank calls it.
 absl::Status ConnectLinks(const Plan& plan, const Agreement& agreement,
-                          Transport& pipeline, Streams& streams,
-                          Watchdog& watchdog);
+                          Transport& pipeline, Transport* hosts,
+                          Streams& streams, Watchdog& watchdog);
 
 }  // namespace pipeloom::internal
 

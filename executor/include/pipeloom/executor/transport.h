@@ -37,6 +37,9 @@ class Pending {
   // Blocks until the work has finished or the transport is aborted. Called at
   // most once, and not at all after an abort.
   virtual absl::Status Wait() = 0;
+
+  // Whether Wait() is known to return at once. Never blocks.
+  virtual bool HasEnded() { return false; }
 };
 
 // What a stream transport can open beside itself.

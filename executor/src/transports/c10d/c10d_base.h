@@ -23,6 +23,7 @@ inline constexpr int kReduceTag = Tag(1);
 inline constexpr int kNoticeTag = Tag(2);
 inline constexpr int kFlushTag = Tag(3);
 inline constexpr int kUnusedTag = Tag(4);
+inline constexpr int kGreetingTag = Tag(5);
 
 class C10dBase : public C10dTransport {
  public:

@@ -5,15 +5,19 @@
 #include <ATen/ATen.h>
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <csignal>
 #include <deque>
 #include <future>
+#include <map>
+#include <set>
 #include <string>
 #include <thread>
 #include <utility>
 
+#include "executor/src/transports/c10d/neighbours.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/transports/exchange.h"
 #include "pipeloom/ir/status_macros.h"
@@ -29,6 +33,9 @@ constexpr size_t kExchangeBytes = 64 << 10;
 struct Started {
   c10::intrusive_ptr<c10d::Work> work;
   int peer = 0;
+  // In place of `work`, a receive from a socket.
+  std::shared_ptr<LocalSocket> socket;
+  int64_t message = 0;
 };
 using Works = c10::SmallVector<Started, 2>;
 
@@ -49,6 +56,31 @@ class HostTransport : public C10dBase,
   }
 
   c10::Device device() const override { return c10::kCPU; }
+
+  // In ascending order of peers, so no ranks wait for each other in a circle.
+  absl::Status Connect(absl::Span<const Link> links) override {
+    if (!gloo_) return absl::OkStatus();
+    std::set<int> peers;
+    for (const Link& link : links) {
+      if (link.source == rank()) peers.insert(link.destination);
+      if (link.destination == rank()) peers.insert(link.source);
+    }
+    peers.erase(rank());
+    const auto move = [&](const Transfer& transfer) -> absl::Status {
+      PIPELOOM_RETURN_IF_ERROR(CheckTransfers(*this, {transfer}));
+      return RunRound({transfer}, kGreetingTag);
+    };
+    for (const int peer : peers) {
+      if (SocketTo(peer) != nullptr) continue;
+      PIPELOOM_ASSIGN_OR_RETURN(
+          std::shared_ptr<LocalSocket> socket,
+          Catching([&] { return GreetNeighbour(*this, peer, move); }));
+      const std::lock_guard lock(mutex_);
+      PIPELOOM_RETURN_IF_ERROR(Error());
+      if (socket != nullptr) sockets_[peer] = std::move(socket);
+    }
+    return absl::OkStatus();
+  }
 
   absl::StatusOr<std::unique_ptr<Pending>> Post(
       absl::Span<const Transfer> group) override {
@@ -82,6 +114,11 @@ class HostTransport : public C10dBase,
         : transport(std::move(transport)) {}
     ~PendingWorks() override { transport->Adopt(works); }
     absl::Status Wait() override { return transport->Finish(works); }
+    bool HasEnded() override {
+      return std::ranges::all_of(works, [](const Started& started) {
+        return started.socket && started.socket->HasEnded(started.message);
+      });
+    }
 
     std::shared_ptr<HostTransport> transport;
     Works works;
@@ -99,10 +136,26 @@ class HostTransport : public C10dBase,
     std::promise<absl::Status> result;
   };
 
+  std::shared_ptr<LocalSocket> SocketTo(int peer) const {
+    const auto found = sockets_.find(peer);
+    return found == sockets_.end() ? nullptr : found->second;
+  }
+
+  // Both ends know a message's size, so they choose the same way for it.
   absl::Status Start(absl::Span<const Transfer> group, int tag, Works& works) {
     PIPELOOM_RETURN_IF_ERROR(Error());
     for (const Transfer& transfer : group) {
       const absl::Status status = Catching([&] {
+        if (tag == kMessageTag &&
+            transfer.tensor.nbytes() <= LocalSocket::kMostBytes) {
+          if (const auto socket = SocketTo(transfer.peer)) {
+            if (transfer.direction == Transfer::Direction::kSend)
+              return socket->Send(transfer.tensor);
+            works.push_back({nullptr, transfer.peer, socket,
+                             socket->Expect(transfer.tensor)});
+            return absl::OkStatus();
+          }
+        }
         const std::lock_guard lock(issue_mutex_);
         // Gloo moves any dtype as bytes by itself.
         works.push_back({Issue(transfer, tag, !gloo_), transfer.peer});
@@ -116,6 +169,11 @@ class HostTransport : public C10dBase,
   // Waits for `works`, and empties the list unless that fails.
   absl::Status Finish(Works& works) {
     for (const Started& started : works) {
+      if (started.socket) {
+        PIPELOOM_RETURN_IF_ERROR(Error());
+        const absl::Status status = started.socket->Await(started.message);
+        if (!status.ok()) return Fail(started.peer, status);
+      }
       if (!started.work) continue;
       {
         const std::lock_guard lock(mutex_);
@@ -151,6 +209,7 @@ class HostTransport : public C10dBase,
     const std::lock_guard lock(mutex_);
     stopped_ = true;
     dropped.swap(orphans_);
+    for (const auto& [peer, socket] : sockets_) socket->Shut();
     const auto attempt = [](auto& target) {
       Catching([&] {
         target.abort();
@@ -207,14 +266,14 @@ class HostTransport : public C10dBase,
       gather.push_back({kRecv, peer, chunks[peer]});
       gather.push_back({kSend, peer, own});
     }
-    PIPELOOM_RETURN_IF_ERROR(RunRound(scatter));
+    PIPELOOM_RETURN_IF_ERROR(RunRound(scatter, kReduceTag));
     SumInOrder(parts, rank());
-    return RunRound(gather);
+    return RunRound(gather, kReduceTag);
   }
 
-  absl::Status RunRound(absl::Span<const Transfer> group) {
+  absl::Status RunRound(absl::Span<const Transfer> group, int tag) {
     Works works;
-    absl::Status status = Start(group, kReduceTag, works);
+    absl::Status status = Start(group, tag, works);
     if (status.ok()) status = Finish(works);
     Adopt(works);
     return status;
@@ -224,6 +283,8 @@ class HostTransport : public C10dBase,
   std::mutex issue_mutex_;
 
   std::mutex mutex_;
+  // By peer. The thread that issues work changes it, and reads it with no lock.
+  std::map<int, std::shared_ptr<LocalSocket>> sockets_;
   std::vector<c10d::Work*> awaited_;
   Works orphans_;
   bool stopped_ = false;

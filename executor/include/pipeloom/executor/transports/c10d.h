@@ -24,7 +24,8 @@ namespace pipeloom {
 // A lost connection is reported as Unavailable, and a peer's abort as Aborted.
 // Sizes are the caller's to match: Gloo passes a short message silently, and
 // ends the process on a long one. Making a host transport disarms SIGPIPE,
-// which a write to a dead peer would raise.
+// which a write to a dead peer would raise. Over Gloo, Connect() gives ranks of
+// one machine a Unix socket for their small messages.
 class C10dTransport : public Transport {
  public:
   // For the trainer's own calls between steps. Abort() ends those too, and
