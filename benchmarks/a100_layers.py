@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 def layers_of(run: dict[str, Any], pieces: int = 1, even: bool = False) -> LayerCosts:
     """`run` has four blocks on each rank. With `even` the two ends cost what no layer does.
 
-    Memory, links, the optimiser and the share of a backward that is W come from the model's shape.
+    Memory, messages, the optimiser and the share of a backward that is W come from `estimate`.
     """
     config = gpt(BLOCKS, 3072, 24, run["vocab"], run["seq"])
     shaped: Any = pipeloom.estimate(config, run["seq"], output_pieces=pieces).layers
@@ -43,7 +43,6 @@ def layers_of(run: dict[str, Any], pieces: int = 1, even: bool = False) -> Layer
         forward=spread(run["forward_ms"]),
         backward_input=[whole - w for whole, w in zip(backward, late, strict=True)],
         backward_weight=late,
-        message_overhead=0,
     )
     return layers
 

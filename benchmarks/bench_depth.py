@@ -26,6 +26,7 @@ import torch.distributed as dist
 import torch_worker
 from a100_layers import PIECES, RANKS, Plan
 from bench_estimate import PASSES, RUNS
+from pipeloom import LayerCosts
 from torch import Tensor, nn
 from torch_models import Model
 
@@ -122,6 +123,21 @@ def race(setting: str, plans: dict[tuple[str, str], Plan], rounds: int) -> None:
     harness.report_target("the fastest peer", least, least=SETTINGS[setting][1])
 
 
+def compare_with_published(
+    run: dict[str, Any], whole: LayerCosts, pieces: LayerCosts, charged: float
+) -> None:
+    """From the run's pass times alone. `charged` is our step with `estimate`'s message overhead."""
+    bare = functools.partial(dataclasses.replace, message_overhead=0)
+    layout = "E" + "|".join(["tttt"] * RANKS) + "L"
+    theirs = pipeloom.simulate("1f1b:p=8,m=128", layers=bare(whole), layout=layout).step
+    ours, spread = a100_layers.tuned(bare(pieces), 128).step, run["step_ms_with_vocabulary_spread"]
+    print(f"{run['vocab']} words: 1f1b simulates to {theirs:.0f} ms, and took {run['step_ms']:.0f}")
+    print(f"  ours simulates to {ours:.0f}, and the vocabulary spread took {spread:.0f}")
+    harness.report_target("ours over that", ours / spread, most=0.9)
+    overhead = pieces.message_overhead
+    print(f"  if each message takes {overhead} ms from both ends: {charged / spread:.3f}")
+
+
 def plans_for(setting: str, run: dict[str, Any], args: Any) -> dict[tuple[str, str], Plan]:
     even = setting == "even"
     whole = a100_layers.layers_of(run, even=even)
@@ -132,16 +148,7 @@ def plans_for(setting: str, run: dict[str, Any], args: Any) -> dict[tuple[str, s
         for name in sorted(SCHEDULES[runtime], key=lambda each: best(each).step)[: args.schedules]:
             plans[runtime, name] = best(name)
     if not even and args.microbatches == 128:
-        layout = "E" + "|".join(["tttt"] * RANKS) + "L"
-        published = pipeloom.simulate("1f1b:p=8,m=128", layers=whole, layout=layout).step
-        ours, spread = plans[OURS, "tuned"].step, run["step_ms_with_vocabulary_spread"]
-        print(
-            f"{setting} words: 1f1b simulates to {published:.0f} ms, and took {run['step_ms']:.0f}"
-        )
-        print(f"  ours simulates to {ours:.0f}, and the vocabulary spread took {spread:.0f}")
-        harness.report_target("ours over that", ours / spread, most=0.9)
-        charged = a100_layers.tuned(dataclasses.replace(layers, message_overhead=0.3), 128).step
-        print(f"  if each message takes 0.3 ms from both ends: {charged / spread:.3f}")
+        compare_with_published(run, whole, layers, plans[OURS, "tuned"].step)
     return plans
 
 
