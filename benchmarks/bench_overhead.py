@@ -1,11 +1,13 @@
 """The runtime's own cost, on stages that compute next to nothing."""
 
 import harness
-from harness import PIPELOOM, PYTHON, SCHEDULES, Case, Sample
+from harness import PIPELOOM, PYTHON, PYTORCH, SCHEDULES, Case, Sample
 
 MICROBATCHES = 32
 # A rank's compute actions per microbatch: F and B, or F, I and W, on each of its stages.
 ACTIONS = {"1f1b": 2, "interleaved": 4, "zb-v": 6, "alone": 2}
+# How many times as fast as PyTorch a step should be.
+TARGETS = {"1f1b": 2, "interleaved": 1, "zb-v": 3}
 
 
 def host_microseconds(sample: Sample, case: Case) -> float:
@@ -24,7 +26,10 @@ def main() -> None:
     harness.compare("step, ms", rows)
     harness.compare("host per action, µs", harness.by_schedule(results, host_microseconds))
     print()
-    harness.report_least_gain(rows, PYTHON)
+    for name, least in TARGETS.items():
+        if {PYTORCH, PYTHON} <= rows[name].keys():
+            gain = harness.ratio(rows[name][PYTORCH], rows[name][PYTHON])
+            harness.report_target(f"{name}, from Python", gain, least=least)
 
 
 if __name__ == "__main__":

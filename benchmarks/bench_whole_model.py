@@ -28,7 +28,7 @@ from torch_models import Model, token_loss
 from torch_worker import timed
 
 NAME = "distilbert/distilgpt2"
-RANKS, MICROBATCHES, CONTEXT, WIDTH, LAYERS = 2, 8, 128, 768, 8
+RANKS, MICROBATCHES, CONTEXT, WIDTH, LAYERS, PIECES = 2, 8, 128, 768, 8, 4
 CPU = torch.device("cpu")
 # The first layer of each stage, such that each rank has three blocks.
 EVEN = {"1f1b": (0, 4, 8), "interleaved": (0, 3, 5, 6, 8), "zb-v": (0, 3, 4, 6, 8)}
@@ -132,8 +132,10 @@ def work(args: argparse.Namespace) -> None:
     # Ours is in evaluation mode, and DeepSpeed would turn dropout on.
     rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
     model = import_module("transformers").AutoModelForCausalLM.from_pretrained(NAME, **rates)
+    pieced = pipeloom.Pipeline(NAME, batch, microbatches=MICROBATCHES, output_pieces=PIECES)
     steps: dict[tuple[str, str], tuple[Any, Callable[[], object]]] = {
-        ("pipeloom", "searched"): (pipeline.model, functools.partial(pipeline.step, batch))
+        (name, "searched"): (each.model, functools.partial(each.step, batch))
+        for name, each in (("pipeloom", pipeline), (f"with output_pieces={PIECES}", pieced))
     }
     for runtime in args.peers:
         for name in SCHEDULES[runtime]:

@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "pipeloom/executor/catch.h"
+#include "pipeloom/executor/options.h"
 #include "pipeloom/ir/layers_io.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -21,8 +22,6 @@ namespace {
 // Smaller messages would show little but the latency.
 constexpr double kLeastTimedBytes = 1 << 20;
 constexpr double kMostTimedBytes = 40 << 20;
-// The executor copies gradients of fewer elements into one bucket.
-constexpr int64_t kBucketedElements = 1 << 18;
 
 template <typename Change>
 void Revise(LayerCosts& layers, PerStage Costs::* field, Change change) {
@@ -141,7 +140,7 @@ absl::StatusOr<LayerCosts> MeasureModel(const LayerChain& model,
             tied[index][name] = static_cast<double>(weight.nbytes());
         }
         for (const at::Tensor& weight : layer.parameters) {
-          if (weight.requires_grad() && weight.numel() < kBucketedElements)
+          if (weight.requires_grad() && weight.numel() < kUnbucketedElements)
             bucketed[index] += static_cast<double>(weight.nbytes());
         }
         return layer;

@@ -135,6 +135,15 @@ TEST(LocalSocketTest, ASocketThatOneRankHasDroppedIsReplaced) {
   }
 }
 
+TEST(LocalSocketTest, AnAbortEndsTheWaitsOfTheWholeGroup) {
+  const Ends groups = GlooPair();
+  const Ends ends = ConnectedOn(groups);
+  const auto receive = Must(ends[1]->Post({{kRecv, 0, at::empty(1)}}));
+  groups[0]->Abort(absl::InternalError("it has no socket of its own"));
+  ASSERT_TRUE(receive->HasEnded());
+  EXPECT_THAT(receive->Wait(), FailsWith("lost the gloo connection to rank 0"));
+}
+
 TEST(LocalSocketTest, AVariableKeepsMessagesOnGloo) {
   const Ends groups = GlooPair();
   setenv("PIPELOOM_LOCAL_SOCKETS", "0", 1);

@@ -356,6 +356,19 @@ TEST(StoreNoticesTest, AFetchKeepsTheNoticeThatASlowStoreHasYetToTake) {
   EXPECT_EQ(notices->Peek(), "boom");
 }
 
+// Otherwise its peer would see it close, and publish that as the cause.
+TEST(StoreNoticesTest, ALinkStaysOpenUntilItsPipelineHasPublished) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  const std::shared_ptr pipeline = internal::MakeStoreNotices(*store, 0);
+  const auto link = internal::Overhear(pipeline);
+  const std::jthread aborter([&] {
+    std::this_thread::sleep_for(milliseconds(20));
+    pipeline->Publish("boom");
+  });
+  link->Publish("the link's own words");
+  EXPECT_EQ(link->Peek(), "boom");
+}
+
 TEST(GlooTest, NamesABadVariable) {
   setenv("WORLD_SIZE", "2", 1);
   unsetenv("RANK");

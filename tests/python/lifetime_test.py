@@ -99,6 +99,28 @@ def test_a_timeout_names_the_command_that_explains_it(tmp_path):
             executor.evaluate(Batch(data(2)[0]))
 
 
+def test_a_rank_that_is_late_for_an_evaluation_is_the_one_blamed(cli, tmp_path):
+    records, failed = tmp_path / "records", tmp_path / "failed"
+
+    @on_ranks(2)
+    def _(rank):
+        executor = Executor("inference:p=2,m=4", torch.nn.Identity(), flight_record=records)
+        batch = Batch(data(4)[0])
+        for _ in range(2):
+            executor.evaluate(batch)
+        if rank == 0:
+            executor.set_timeout(1)
+            with pytest.raises(pipeloom.ExecutorError, match="timed out"):
+                executor.evaluate(batch)
+            failed.touch()
+        while not failed.exists():
+            time.sleep(0.05)
+        executor.close()
+
+    report = json.loads(cli("diagnose", records, "--format", "json", status=1).stdout)
+    assert report["culprits"] == [1]
+
+
 JOB = """
 import os, pipeloom, torch
 def make(stage=torch.nn.Linear(2, 2)):

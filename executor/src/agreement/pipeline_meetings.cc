@@ -251,7 +251,8 @@ absl::Status PipelineMeetings::Share(const Call& call, std::string& text) {
 
 absl::Status PipelineMeetings::Close(
     const Call& call, const std::vector<std::string>& side_inputs) {
-  if (follows_) return forum_.Adjourn();
+  // A rank whose sends were buffered has not waited for a late one until here.
+  if (follows_) return minutes_.Keep(call, [&] { return forum_.Adjourn(); });
   if (!call.training || !meets_at_close_) return absl::OkStatus();
   Ballot ballot;
   if (weigher_.was_read()) ballot.votes[kReadAGuess].Cast(1, rank_);

@@ -10,13 +10,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "pipeloom/executor/options.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
 namespace {
-
-// From this size on, an all-reduce of its own costs less than two copies.
-constexpr int64_t kLargeElements = 1 << 18;
 
 // What no gradient has touched is -0, which a sum with anything else loses. So
 // a sparse gradient can be made again, with its rows of zeros.
@@ -82,7 +80,7 @@ GradientBucket::GradientBucket(const Account& account, const Tensors& weights,
     if (sum_in_float32 && ranks > 2 && IsShort(type)) type = at::kFloat;
     const at::Tensor& gradient = sums_.emplace_back(Densified(
         own, account.Values(weight).sizes(), at::dtype(type).device(device)));
-    if (gradient.numel() >= kLargeElements) {
+    if (gradient.numel() >= kUnbucketedElements) {
       buffers_.push_back(gradient);
     } else {
       small[type].push_back(index);

@@ -301,9 +301,7 @@ void StartPinnedCopy(const at::Tensor& on_device, const at::Tensor& pinned,
   Declare(
       Issue(stream, {.what = use == Use::kRead ? "a copy to the host"
                                                : "a copy from the host",
-                     .task = std::make_unique<PinnedCopy>(range, pinned, use),
-                     .duration = device.shared->options.host_byte_time *
-                                 static_cast<double>(range.size)}),
+                     .task = std::make_unique<PinnedCopy>(range, pinned, use)}),
       range, use);
   Advance(device);
 }

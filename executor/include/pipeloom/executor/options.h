@@ -21,6 +21,11 @@
 
 namespace pipeloom {
 
+// Replicas sum a gradient of this many elements where it is, as an all-reduce
+// of its own costs less than two copies. Smaller ones are copied into one
+// bucket.
+inline constexpr int64_t kUnbucketedElements = 1 << 18;
+
 // How the losses of the microbatches make the step's loss.
 enum class Reduction {
   // Each is a mean over its rows, and is weighted by its share of the rows of

@@ -56,8 +56,9 @@ struct TransportFeatures {
 //  - A stream transport has a stream(). Its calls enqueue work there, run in
 //    issue order and return a null Pending. The caller orders other streams
 //    against it with events, and keeps the tensors alive.
-//  - A host transport has none. Its calls never wait for the peer, never queue
-//    behind each other, and return a Pending that keeps the tensors alive.
+//  - A host transport has none. Its calls never wait for the peer's, never
+//    queue behind each other, and return a Pending that keeps the tensors
+//    alive.
 //
 // One thread issues work. Health() and Abort() may be called from any other at
 // any time. No method throws, and none has a deadline of its own: the
@@ -109,7 +110,8 @@ class Transport {
   virtual void AdoptThread() const {}
 
   // Readies `links`, so that no later call waits for a first contact. Every
-  // rank passes the same sorted list. May block, and may be called again.
+  // rank passes the same sorted list, with no transfer under way. May block,
+  // and may be called again.
   virtual absl::Status Connect(absl::Span<const Link> /*links*/) {
     return absl::OkStatus();
   }

@@ -118,7 +118,7 @@ absl::StatusOr<c10::Device> DeviceOf(absl::Span<const Stage> stages);
 absl::Status LoadPlugin(const std::string& path);
 
 // Changes whenever a plug-in must be built again.
-inline constexpr int kPluginInterface = 2;
+inline constexpr int kPluginInterface = 3;
 
 }  // namespace pipeloom
 

@@ -210,6 +210,7 @@ class HostTransport : public C10dBase,
     stopped_ = true;
     dropped.swap(orphans_);
     for (const auto& [peer, socket] : sockets_) socket->Shut();
+    ShutNeighbours(*this);
     const auto attempt = [](auto& target) {
       Catching([&] {
         target.abort();

@@ -21,22 +21,32 @@ struct SocketOffer {
   Invitation invitation;
 };
 
-// Returns the latest socket to `peer`, which `made` replaces unless it is null.
-std::shared_ptr<LocalSocket> LatestSocket(
-    const Transport& transport, int peer,
-    const std::shared_ptr<LocalSocket>& made = nullptr) {
-  struct Registry {
-    std::mutex mutex;
-    std::map<std::pair<const void*, int>, std::weak_ptr<LocalSocket>> sockets;
-  };
-  static auto* const registry = new Registry;
-  const std::lock_guard lock(registry->mutex);
-  std::erase_if(registry->sockets,
-                [](const auto& entry) { return entry.second.expired(); });
-  auto& latest = registry->sockets[{transport.origin(), peer}];
-  if (made != nullptr) latest = made;
-  return latest.lock();
-}
+// The latest socket of each origin to each peer.
+class SocketRegistry {
+ public:
+  static SocketRegistry& Get() {
+    static auto* const registry = new SocketRegistry;
+    return *registry;
+  }
+
+  std::shared_ptr<LocalSocket> Find(const void* origin, int peer) {
+    const std::lock_guard lock(mutex_);
+    const auto found = sockets_.find({origin, peer});
+    return found == sockets_.end() ? nullptr : found->second.lock();
+  }
+
+  void Put(const void* origin, int peer,
+           const std::shared_ptr<LocalSocket>& socket) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(sockets_,
+                  [](const auto& entry) { return entry.second.expired(); });
+    sockets_[{origin, peer}] = socket;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<const void*, int>, std::weak_ptr<LocalSocket>> sockets_;
+};
 
 }  // namespace
 
@@ -53,7 +63,8 @@ absl::StatusOr<std::shared_ptr<LocalSocket>> GreetNeighbour(
   };
   const char* const setting = std::getenv("PIPELOOM_LOCAL_SOCKETS");
   const bool wanted = setting == nullptr || std::string_view(setting) != "0";
-  const std::shared_ptr<LocalSocket> known = LatestSocket(transport, peer);
+  SocketRegistry& registry = SocketRegistry::Get();
+  std::shared_ptr<LocalSocket> known = registry.Find(transport.origin(), peer);
   std::shared_ptr<LocalSocket> taken;
   SocketOffer offer;
   LocalSocket::Id answer = 0;
@@ -76,7 +87,16 @@ absl::StatusOr<std::shared_ptr<LocalSocket>> GreetNeighbour(
     PIPELOOM_RETURN_IF_ERROR(pass(kSend, answer));
     if (!taken) return nullptr;
   }
-  return LatestSocket(transport, peer, taken);
+  registry.Put(transport.origin(), peer, taken);
+  return taken;
+}
+
+void ShutNeighbours(const Transport& transport) {
+  for (int peer = 0; peer < transport.size(); ++peer) {
+    if (const auto socket =
+            SocketRegistry::Get().Find(transport.origin(), peer))
+      socket->Shut();
+  }
 }
 
 }  // namespace pipeloom::internal

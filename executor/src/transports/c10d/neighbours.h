@@ -20,6 +20,9 @@ absl::StatusOr<std::shared_ptr<LocalSocket>> GreetNeighbour(
     const Transport& transport, int peer,
     const std::function<absl::Status(const Transfer&)>& move);
 
+// Shuts the sockets of all transports of this one's origin().
+void ShutNeighbours(const Transport& transport);
+
 }  // namespace pipeloom::internal
 
 #endif  // PIPELOOM_EXECUTOR_SRC_TRANSPORTS_C10D_NEIGHBOURS_H_

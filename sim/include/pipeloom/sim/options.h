@@ -55,8 +55,6 @@ struct MachineOptions {
   double transfer_time = 0.02;
   // Added to a transfer or an all-reduce for each of its bytes.
   double byte_time = 0;
-  // What a copy to or from pinned memory takes for each.
-  double host_byte_time = 0;
 };
 
 struct Report {

@@ -22,10 +22,10 @@ namespace pipeloom {
 // stream of its own.
 //
 // A lost connection is reported as Unavailable, and a peer's abort as Aborted.
-// Sizes are the caller's to match: Gloo passes a short message silently, and
-// ends the process on a long one. Making a host transport disarms SIGPIPE,
-// which a write to a dead peer would raise. Over Gloo, Connect() gives ranks of
-// one machine a Unix socket for their small messages.
+// Sizes are the caller's to match: a mismatch may pass silently, hang or end
+// the process. Making a host transport disarms SIGPIPE, which a write to a dead
+// peer would raise. Over Gloo, Connect() gives ranks of one machine a Unix
+// socket for their small messages.
 class C10dTransport : public Transport {
  public:
   // For the trainer's own calls between steps. Abort() ends those too, and
@@ -66,10 +66,10 @@ struct C10dOptions {
   std::chrono::milliseconds timeout = std::chrono::minutes(5);
 };
 
-// Every rank of the backend's group makes one. Destroying it leaves the backend
-// as it is. On an accelerator, one with a store has a host channel, and the
-// backend's own timeout does not apply to work that an executor's call
-// enqueues.
+// Every rank of the backend's group makes one, and all renew theirs together.
+// Destroying it leaves the backend as it is. On an accelerator, one with a
+// store has a host channel, and the backend's own timeout does not apply to
+// work that an executor's call enqueues.
 absl::StatusOr<std::shared_ptr<C10dTransport>> MakeC10dTransport(
     c10::intrusive_ptr<c10d::Backend> backend, C10dOptions options = {});
 

@@ -1,4 +1,4 @@
-// Transports between processes, on Gloo over TCP. Tensors are on the CPU.
+// Transports between processes, on Gloo. Tensors are on the CPU.
 
 #ifndef PIPELOOM_EXECUTOR_TRANSPORTS_GLOO_H_
 #define PIPELOOM_EXECUTOR_TRANSPORTS_GLOO_H_
