@@ -225,10 +225,10 @@ absl::Status LossStudy::TryWithPrevious(const LossCall& seen) {
       });
 }
 
-bool LossStudy::Watches(const Call& call) const {
+bool LossStudy::Watches(const Call& call, int microbatch) const {
   return options_.reduction == Reduction::kAuto && options_.loss &&
          (observed_.size() > 1 || num_replicas_ > 1) &&
-         (!call.training || weigher_.is_guess());
+         (!call.training || weigher_.is_guess() || microbatch == 0);
 }
 
 absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
@@ -305,6 +305,9 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     return AskForReduction(
         "it is a sum in some microbatches and not in others");
   }
+  // A way between rows may have carried nothing so far, as behind a factor that
+  // is warmed up from 0.
+  was_tried_in_this_step_ |= was_tried && shape.doubt != Doubt::kNone;
   // A divisor that cannot be seen may come to matter, as when padding starts.
   const bool is_blind = !sums && shape.means.empty();
   if (was_tried && can_try && (is_blind || was_tried_in_this_step_))

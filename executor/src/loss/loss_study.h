@@ -47,9 +47,10 @@ class LossStudy {
 
   // Whether to watch the operators of the loss function, and those of the last
   // stage before it.
-  bool Watches(const Call& call) const;
-  bool WatchesStage(const Call& call) const {
-    return Watches(call) && (weigher_.is_guess() || stage_gives_a_number_);
+  bool Watches(const Call& call, int microbatch) const;
+  bool WatchesStage(const Call& call, int microbatch) const {
+    return Watches(call, microbatch) &&
+           (weigher_.is_guess() || (!call.training && stage_gives_a_number_));
   }
   absl::Status Observe(const LossCall& seen, const Call& call);
   // After a call's last loss.

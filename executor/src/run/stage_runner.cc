@@ -260,7 +260,8 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   const c10::AutoGradMode grad_mode(call.training);
   if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
   std::optional<OpWatch> operators;
-  if (is_last() && env_.study.WatchesStage(call)) operators.emplace();
+  if (is_last() && env_.study.WatchesStage(call, microbatch))
+    operators.emplace();
   activation.boundary.clear();
   if (!is_first()) NoteBoundary(activation, tensors);
   if (recompute) {
@@ -331,7 +332,8 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
   env_.account.TakeReaches();
-  if (!operators && env_.study.Watches(call)) operators.emplace();
+  if (!operators && env_.study.Watches(call, context.microbatch))
+    operators.emplace();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
   if (operators) operators->Stop();
   if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
