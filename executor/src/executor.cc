@@ -330,9 +330,12 @@ Executor::~Executor() {
     [[maybe_unused]] const State* const left = state_.release();
     return;
   }
-  // On the CPU a step leaves nothing behind, and peers may be gone by now.
   if (state_->streams.on_host()) return;
-  Synchronize().IgnoreError();
+  if (const absl::Status last = Finish(); !last.ok())
+    IgnoringErrors(
+        [&] { TORCH_WARN("the last step failed: ", last.message()); });
+  // One that has failed elsewhere may still be closing its transports.
+  if (!status().ok()) Synchronize().IgnoreError();
   // Destroying an event makes its device current, and then the one that it
   // found, which would open a context there.
   c10::OptionalDeviceGuard device;
@@ -391,6 +394,13 @@ absl::Status Executor::Synchronize() {
     PIPELOOM_RETURN_IF_ERROR(state_->watchdog.AwaitDevice());
     return state_->interpreter->audit().Review(/*wait=*/true);
   });
+}
+
+absl::Status Executor::Finish() {
+  // On the CPU a step leaves nothing behind, and peers may be gone by now.
+  const bool is_over = getpid() != state_->process ||
+                       state_->streams.on_host() || !status().ok();
+  return is_over ? absl::OkStatus() : Synchronize();
 }
 
 absl::StatusOr<std::vector<std::string>> Executor::Gather(

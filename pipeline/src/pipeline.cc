@@ -59,7 +59,10 @@ ChoiceOptions ForChoosing(const PipelineOptions& options, c10::Device device) {
           options.schedule,
           options.split,
           options.choice,
-          {device, make_optimizer, options.executor.sum_in_float32},
+          {.device = device,
+           .make_optimizer = make_optimizer,
+           .sum_in_float32 = options.executor.sum_in_float32,
+           .tries_loss = options.executor.reduction == Reduction::kAuto},
           options.on_progress,
           options.offload,
           options.executor.max_host_memory};

@@ -28,7 +28,11 @@ inline thread_local std::optional<py::error_already_set> raised;
 
 template <typename Result>
 auto Get(Result&& result) {
-  if (raised) std::exchange(raised, std::nullopt)->restore();
+  if (raised) {
+    std::exchange(raised, std::nullopt)->restore();
+    // The executor may go on after a trial of the loss.
+    if (result.ok()) throw py::error_already_set();
+  }
   return Unwrap(std::forward<Result>(result), "_executor_error");
 }
 

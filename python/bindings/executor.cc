@@ -118,8 +118,15 @@ void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
                                                   const Tensors& /*targets*/,
                                                   const StageContext& context) {
       return InPython([&] {
-        return (*loss)(ToList(outputs), context.microbatch, context.recomputing)
-            .cast<at::Tensor>();
+        try {
+          return (*loss)(ToList(outputs), context.microbatch,
+                         context.recomputing)
+              .cast<at::Tensor>();
+        } catch (const py::error_already_set& error) {
+          // What a failed trial means is the executor's to say.
+          if (!context.recomputing || !error.matches(PyExc_Exception)) throw;
+          throw std::runtime_error(py::str(error.value()));
+        }
       });
     };
   }
@@ -450,6 +457,10 @@ PYBIND11_MODULE(_executor, module) {
       .def("synchronize",
            [](Executor& self, bool interruptible) {
              Block(interruptible, self, [&] { return self.Synchronize(); });
+           })
+      .def("finish",
+           [](Executor& self, bool interruptible) {
+             Block(interruptible, self, [&] { return self.Finish(); });
            })
       .def("set_weights",
            [](Executor& self, int stage, Tensors parameters, Tensors buffers) {

@@ -87,6 +87,7 @@ Choice ChooseFromPython(Company& company, const py::dict& fields,
   options.profile = ProfileOptions(fields["device"].cast<c10::Device>(),
                                    fields["make_optimizer"],
                                    fields["sum_in_float32"].cast<bool>());
+  options.profile.tries_loss = fields["tries_loss"].cast<bool>();
   options.on_progress = [say = Share(fields["say"])](const std::string& text) {
     InPython([&] { (*say)(Text(text)); });
   };
@@ -96,7 +97,7 @@ Choice ChooseFromPython(Company& company, const py::dict& fields,
           [make = Share(fields["make"])](int layer) {
             return InPython([&] { return MakeStage((*make)(layer)); });
           },
-      .microbatch = {ToTensors(fields["inputs"])},
+      .microbatch = {ToTensors(fields["inputs"]), ToTensors(fields["targets"])},
       .loss = LossOfOutputs(fields["loss"]),
       .other_bytes = fields["other_bytes"].cast<double>(),
       .sharded = fields["sharded"].cast<std::vector<bool>>()};

@@ -158,7 +158,7 @@ def test_a_fused_loss_is_tried_on_pairs_of_microbatches(reduction, recompute):
             trainer.step(x, target=y)
         assert_same_gradients(parts, reference, way.mine)
         if way.has_last:
-            assert (trials, trainer.metrics["calls"]) == ([False, True] * 8, 4)
+            assert (trials, trainer.metrics["calls"]) == ([False, True, True] * 8, 4)
 
 
 class Given(torch.autograd.Function):

@@ -95,6 +95,11 @@ def test_bad_options_fail_on_every_rank_and_leave_the_group_open():
         dist.barrier()
 
 
+def least_named(error):
+    number, unit = re.search(r"would do is (\S+) (\w+)", str(error)).groups()
+    return float(number) * {"B": 1, "MB": 1e6}[unit]
+
+
 @pytest.mark.parametrize(
     ("schedule", "shard"), [(None, None), ("zb-v", None), (None, False), (None, True)]
 )
@@ -113,8 +118,7 @@ def test_the_least_memory_that_is_named_does_and_is_kept_to(schedule, shard):
         with pytest.raises(ExecutorError, match="least that would do") as refusal:
             Pipeline(model, batch, memory="1MB", **options)
         assert refusal.value.code == "RESOURCE_EXHAUSTED"
-        number, unit = re.search(r"would do is (\S+) (\w+)", str(refusal.value)).groups()
-        least = float(number) * {"B": 1, "MB": 1e6}[unit]
+        least = least_named(refusal.value)
         # The search for the smallest split breaks its ties by measured times.
         for share in 1 if schedule else 1.03, 1.4:
             with MemoryMeter() as meter:
@@ -131,6 +135,35 @@ def test_the_least_memory_that_is_named_does_and_is_kept_to(schedule, shard):
             )
             assert meter.peak <= least * share
             assert share > 1.1 or any(each.recompute for each in pipeline.split)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda o, t: 1 - nn.functional.cosine_similarity(o, t).mean(),
+        lambda o, t: (t.abs() * o.log_softmax(-1)).mean(),
+        lambda o, t: mse(o, t) + 0.1 * o.logsumexp(-1).square().mean(),
+    ],
+)
+def test_the_least_memory_has_room_for_trials_of_the_loss(loss_fn):
+    @on_ranks(2)
+    def _(rank):
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 1024))
+        batch = Batch(torch.randn(768, 8), target=torch.randn(768, 1024))
+        least = {}
+        for reduction in "mean", None:
+            options = QUICK | {"loss_fn": loss_fn, "schedule": "1f1b", "reduction": reduction}
+            with pytest.raises(ExecutorError, match="least that would do") as refusal:
+                Pipeline(model, batch, memory="1MB", **options)
+            least[reduction] = least_named(refusal.value)
+        with MemoryMeter() as meter:
+            batch = Batch(torch.randn(768, 8), target=torch.randn(768, 1024))
+            pipeline = Pipeline(model, batch, memory=f"{least[None]:.0f}B", **options)
+            for _ in range(2):
+                pipeline.step(batch)
+        print(rank, meter.peak / least[None], meter.peak / least["mean"], flush=True)
+        assert meter.peak <= least[None]
+        assert rank == 0 or meter.peak > max(least["mean"], 0.7 * least[None])
 
 
 @pytest.mark.parametrize("shard", [False, True])

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "executor/src/loss/loss_study.h"
+#include "executor/src/loss/divisors.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -33,6 +33,7 @@ enum Question {
   kForgetsShapes,
   kSideNeedsGradient,
   kWantsWeights,
+  kReplicasCompare,
   // The last stage's Tally.
   kBasis,
   kIsGuess,
@@ -165,6 +166,8 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
     affirm(kWeightsChanged, standing.weights_changed);
     affirm(kSideNeedsGradient, SideNeedsGradient(call));
     affirm(kWantsWeights, weigher_.is_wanted());
+    affirm(kReplicasCompare,
+           call.has_last_stage && weigher_.replicas_compare());
   }
   cast(kTimedSteps, standing.timed_steps);
   if (options.batch_rows)
@@ -202,6 +205,7 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
   if (!call.training) return absl::OkStatus();
   wants_weights_ = !ballot.votes[kWantsWeights].empty();
   meets_at_close_ = !std::exchange(has_trained_, true) || tally.is_guess ||
+                    !ballot.votes[kReplicasCompare].empty() ||
                     IsFromSeveral(ballot.votes[kSideNeedsGradient]);
   if (!tally.uneven) return absl::OkStatus();
   std::vector<double>& counts = weigher_.counts();

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -57,8 +58,7 @@ class Root final : public Node {
 
 bool RunsForeignCode(Node& node) {
   return !(IsBuiltIn(node) || dynamic_cast<TameNode*>(&node) != nullptr) ||
-         !node.pre_hooks().empty() || !node.tensor_pre_hooks().empty() ||
-         !node.post_hooks().empty();
+         HasHooks(node);
 }
 
 }  // namespace
@@ -67,6 +67,17 @@ bool RunsForeignCode(Node& node) {
 bool IsBuiltIn(const Node& node) {
   return std::string_view(typeid(node).name())
       .starts_with("N5torch8autograd9generated");
+}
+
+bool IsOneOf(const Node& node, std::initializer_list<std::string_view> kinds) {
+  const std::string name = node.name();
+  return std::ranges::count(kinds, std::string_view(name).substr(
+                                       0, name.rfind("Backward"))) > 0;
+}
+
+bool HasHooks(Node& node) {
+  return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
 }
 
 GraphSurvey SurveyGraph(const autograd::edge_list& edges,

@@ -7,6 +7,8 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <functional>
+#include <initializer_list>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -46,6 +48,10 @@ class TameNode : public torch::autograd::Node {
 
 // Whether it is the derivative of one of libtorch's own operators.
 bool IsBuiltIn(const torch::autograd::Node& node);
+// By its name, up to "Backward".
+bool IsOneOf(const torch::autograd::Node& node,
+             std::initializer_list<std::string_view> kinds);
+bool HasHooks(torch::autograd::Node& node);
 
 // What lies behind some edges.
 struct GraphSurvey {

@@ -28,11 +28,6 @@ bool IsPlain(const at::Tensor& tensor) {
          !tensor.is_nested();
 }
 
-bool HasHooks(Node& node) {
-  return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
-         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
-}
-
 bool IsLarge(const AccumulateGrad* leaf) {
   return IsPlain(leaf->variable) && leaf->variable.numel() >= kLeastInPlace;
 }

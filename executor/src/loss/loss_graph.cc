@@ -30,12 +30,6 @@ Type* As(Node& node) {
   return typeid(node) == typeid(Type) ? static_cast<Type*>(&node) : nullptr;
 }
 
-bool IsOneOf(const Node& node, std::initializer_list<std::string_view> kinds) {
-  const std::string name = node.name();
-  return std::ranges::count(kinds, std::string_view(name).substr(
-                                       0, name.rfind("Backward"))) > 0;
-}
-
 // The elements of the tensor that went in at `edge`.
 double SizeAt(const Edge& edge) {
   double size = 1;
@@ -213,6 +207,16 @@ bool KeepsRowsApart(Node& node) {
                                   "Where"});
 }
 
+// Whether the rows are no longer the first dimension of its result.
+bool HidesRows(Node& node) {
+  if (const auto* swap = As<nodes::TransposeBackward0>(node))
+    return TakesInRows(std::vector{swap->dim0, swap->dim1}, node);
+  if (const auto* order = As<nodes::PermuteBackward0>(node))
+    return !order->dims.empty() &&
+           !TakesInRows(std::vector{order->dims[0]}, node);
+  return As<nodes::TBackward0>(node) != nullptr;
+}
+
 // Whether it may be a layer that is applied to something with no gradient.
 bool TakesData(const Node& node) {
   if (IsOneOf(node, {"Redistribute", "_ToTorchTensor"})) return false;
@@ -261,14 +265,22 @@ struct Path {
   void DivideByHand(double count) {
     term.count *= std::abs(count);
     term.first_divisor = std::abs(count);
+    divisor *= count;
   }
   void Multiply(double factor) {
-    if (IsReciprocal(factor)) DivideByHand(1 / factor);
+    if (IsReciprocal(factor)) {
+      DivideByHand(1 / factor);
+    } else {
+      scale *= factor;
+    }
     multipliers.push_back(std::abs(factor));
   }
 
   MeanTerm term;
   std::vector<double> multipliers;
+  // The products of the numbers that may be counts, and of the others.
+  double divisor = 1;
+  double scale = 1;
   // From factors that are tensors: a loss scale, a count or its inverse.
   Doubt doubt = Doubt::kNone;
   bool nonlinear = false;
@@ -298,6 +310,8 @@ class Reader {
 
   void Read(Node& node, Path path) {
     shape_.in_stage |= node.sequence_nr() < first_node_;
+    if (path.scale == 0) return;
+    is_void_ = is_void_ && IsOneOf(node, {"Add", "Mul"});
     if (++visited_ > kMostNodes) {
       unread_ = true;
     } else if (!ReadReduction(node, path) && !ReadScaling(node, path)) {
@@ -309,9 +323,15 @@ class Reader {
   // layers.
   void LookForCoupling(Node& root) {
     uint64_t last_layer = 0;
+    bool reduces_a_part = false;
     const auto never = [](Node&) { return false; };
     const auto ends = [&](Node& node) {
       if (node.sequence_nr() < first_of_stage_) return true;
+      if (ReductionOf(node) != at::Reduction::None && !JoinsRows(node))
+        reduces_a_part = true;
+      if (reduces_a_part && HidesRows(node) && DependsOnBatch(node) &&
+          (shape_.in_stage || node.sequence_nr() >= first_node_))
+        Suspect(Doubt::kGrave);
       if (KeepsRowsApart(node)) return false;
       const bool in_function = node.sequence_nr() >= first_node_;
       const Product product = ReadProduct(node);
@@ -331,6 +351,7 @@ class Reader {
 
   LossShape Finish() {
     using enum LossShape::Kind;
+    shape_.is_void = is_void_;
     const bool others = unread_ || curved_ || scaled_sums_ || hidden_mean_;
     if (!shape_.means.empty()) {
       shape_.kind = sums_ ? kUnsure : kMean;
@@ -438,6 +459,9 @@ class Reader {
     const int64_t reduction = ReductionOf(node);
     if (reduction == at::Reduction::None) return false;
     if (path.constant) return constants_ = true;
+    shape_.scales.push_back(reduction == at::Reduction::Sum
+                                ? path.scale
+                                : path.scale / path.divisor);
     if (ReadCrossEntropy<nodes::NllLossBackward0>(node, path) ||
         ReadCrossEntropy<nodes::NllLoss2DBackward0>(node, path)) {
       return true;
@@ -596,6 +620,7 @@ class Reader {
   bool curved_ = false;
   bool constants_ = false;
   bool unread_ = false;
+  bool is_void_ = true;
 };
 
 }  // namespace
@@ -624,11 +649,11 @@ at::Tensor CountOfLabels(const at::Tensor& labels, const at::Tensor& counted,
 }
 
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
-                   const Tensors& targets, bool looks_for_coupling) {
+                   const Tensors& targets) {
   const c10::NoGradGuard no_grad;
   Reader reader(first, targets);
   reader.Read(*loss.grad_fn(), {});
-  if (looks_for_coupling) reader.LookForCoupling(*loss.grad_fn());
+  reader.LookForCoupling(*loss.grad_fn());
   return reader.Finish();
 }
 

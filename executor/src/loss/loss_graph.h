@@ -55,12 +55,17 @@ struct LossShape {
   // It holds the product of each row with each other one.
   bool pairs_rows = false;
   // The first node of the loss function, or the one after the last layer of a
-  // stage that computes the loss. Set when coupling is looked for.
+  // stage that computes the loss.
   uint64_t first_node = 0;
   // Those that depend on the batch. There are none if no divisor can be seen.
   std::vector<MeanTerm> means;
   // The numbers by which they, or else the sums, are multiplied.
   std::vector<double> multipliers;
+  // For each term that is not multiplied by 0, the product of the host's
+  // numbers that scale it, other than a sum's divisor.
+  std::vector<double> scales;
+  // Every term is multiplied by 0.
+  bool is_void = false;
 };
 
 // Whether it is a Python number, or a C++ one, in the form of a tensor.
@@ -79,10 +84,10 @@ struct FirstNodes {
   uint64_t of_loss;
 };
 
-// `targets` are what the loss function was given. With `looks_for_coupling`,
-// an operation that may carry anything between rows is a doubt.
+// `targets` are what the loss function was given. An operation that may carry
+// anything between rows is a doubt.
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
-                   const Tensors& targets, bool looks_for_coupling);
+                   const Tensors& targets);
 
 // Whether a term that a stage has computed takes the batch only through means
 // over all of its rows. One of weights alone does so too.

@@ -6,12 +6,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <map>
-#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -32,95 +29,33 @@ bool AreShifted(const at::Tensor& given, const at::Tensor& own) {
              .equal(own.flatten(1).slice(1, 1).to(given.options()).ge(0));
 }
 
-std::string Describe(const TrialResult& result, int microbatch,
-                     absl::Span<const double> losses) {
-  if (result.first == microbatch) {
-    return absl::StrFormat("with every row twice it goes from %g to %g",
-                           losses[0], losses[2]);
-  }
-  return absl::StrFormat(
-      "it gives %g and %g for microbatches %d and %d, and %g for both",
-      losses[0], losses[1], result.first, microbatch, losses[2]);
-}
-
-// The rows stand in for a divisor that cannot be seen.
-std::vector<MeanTerm> TermsOf(LossShape& shape, double rows) {
-  if (shape.kind == LossShape::Kind::kSum || !shape.means.empty())
-    return std::move(shape.means);
-  return {{.count = rows, .is_assumed = true}};
-}
-
-// An empty microbatch shows nothing, and nor does an overflow.
-bool AreFinite(absl::Span<const double> values) {
-  return std::isfinite(std::reduce(values.begin(), values.end()));
+// Waits for the device.
+std::pair<Fit, std::string> JudgeNow(const TrialResult& result,
+                                     const at::Tensor& weights) {
+  const auto [figures, judge] = result.Compare(weights);
+  const at::Tensor here = figures.cpu();
+  const absl::Span<const double> known(here.const_data_ptr<double>(),
+                                       here.numel());
+  return {judge.FitOf(known), judge.Describe(known)};
 }
 
 // In the order in which they are supposed.
 constexpr std::array kLikeliest = {Basis::kLabels, Basis::kShiftedLabels,
                                    Basis::kElements, Basis::kRows, Basis::kSum};
 
-// One microbatch's divisor of one term, as far as the host knows it.
-struct Divisor {
-  int microbatch;
-  int term;
-  double count;
-  double precision;
-  bool has_factor;
-  // The loss shows none, and the rows stand in.
-  bool is_assumed;
-};
-
-// Returns the first term's divisor for each thing counted, if all of a term's
-// divisors are in proportion to `counts`. That must be 1 if `exact`.
-absl::StatusOr<std::optional<double>> CommonRatio(
-    const std::vector<Divisor>& divisors, absl::Span<const double> factors,
-    absl::Span<const double> counts, bool exact) {
-  std::map<int, double> ratios;
-  if (exact) ratios[0] = 1;
-  for (const Divisor& each : divisors) {
-    const double divisor = each.count * (each.has_factor ? factors[0] : 1);
-    if (each.has_factor) factors.remove_prefix(1);
-    const double count = counts[each.microbatch];
-    // A divisor is often kept from being 0.
-    if (count == 0
-            ? divisor <= 1
-            : IsNear(ratios.emplace(each.term, divisor / count).first->second,
-                     divisor / count, each.precision)) {
-      continue;
-    }
-    if (each.is_assumed) {
-      return AskForReduction(
-          "its graph shows no divisor, and some rows have more labels or "
-          "elements than others");
-    }
-    return AskForReduction(absl::StrFormat(
-        "in microbatch %d it divides by %g, where it has %g rows, elements or "
-        "labels, and elsewhere the proportion is another",
-        each.microbatch, divisor, count));
-  }
-  return ratios.contains(0) ? std::optional(ratios[0]) : std::nullopt;
-}
-
 }  // namespace
-
-absl::Status AskForReduction(const std::string& why) {
-  return absl::InvalidArgumentError(absl::StrCat(
-      "cannot tell how the loss function would weigh the whole batch: ", why,
-      ". Set `reduction`: \"mean\" for a mean over rows, \"token_mean\" for "
-      "one over the labels that are not negative, with `count` if it shifts, "
-      "masks or weighs them in any other way, \"total\" for a sum, "
-      "\"per_token\" or \"microbatch_mean\""));
-}
 
 LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
                      int num_replicas, Weigher& weigher, Account& account,
                      Audit& audit)
     : options_(options),
       num_replicas_(num_replicas),
+      has_peers_(num_microbatches > 1 || num_replicas > 1),
       weigher_(weigher),
       account_(account),
       audit_(audit),
-      observed_(num_microbatches) {}
+      trial_(options.loss),
+      divisors_(num_microbatches, num_replicas, weigher, audit) {}
 
 Doubt LossStudy::DoubtOfNumbers(const LossShape& shape, int microbatch,
                                 const Tensors& outputs) const {
@@ -178,57 +113,91 @@ std::pair<Basis, bool> LossStudy::BasisOf(const LossShape& shape,
   return {found != order.end() ? *found : order[0], is_exact};
 }
 
-absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen) {
+at::Tensor LossStudy::WeightsOf(const TrialResult& result, Basis basis) const {
+  const at::TensorOptions float64 = result.both.value.options();
+  if (basis == Basis::kSum) return at::ones({2}, float64);
+  const auto weight = [&](int index) {
+    return weigher_.on_device() ? weigher_.device_counts()[index]
+                                : at::full({}, count(basis, index), float64);
+  };
+  const at::Tensor weights = at::stack(
+      {weight(result.microbatches[0]), weight(result.microbatches[1])});
+  return weights / weights.sum();
+}
+
+absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen,
+                                           Partner partner, const Call& call) {
   const Account::Shield shield(account_);
-  absl::StatusOr<TrialResult> result =
-      trial_.Run(options_.loss, seen.loss, seen.outputs);
+  absl::StatusOr<TrialResult> result = trial_.Run(seen.outputs, partner, call);
   if (result.ok()) return result;
   return AskForReduction(
       absl::StrCat("no graph shows that, and on twice the rows it fails (",
                    result.status().message(), ")"));
 }
 
-absl::Status LossStudy::TryAlone(const LossCall& seen) {
-  const auto once = seen.loss.item<double>();
-  if (!std::isfinite(once)) return absl::OkStatus();
-  if (once == 0) {
-    // Its gradient need not be 0.
-    if (count(Basis::kLabels, seen.microbatch) > 0) weigher_.RelyOnGuess();
+absl::Status LossStudy::TryAlone(const LossCall& seen, const Call& call) {
+  if (!std::isfinite(seen.loss.item<double>()) ||
+      count(Basis::kLabels, seen.microbatch) == 0)
+    return absl::OkStatus();
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
+                            Try(seen, Partner::kItself, call));
+  const auto [mean, how] = JudgeNow(result, WeightsOf(result, Basis::kRows));
+  const Fit sum = JudgeNow(result, WeightsOf(result, Basis::kSum)).first;
+  if (std::max(mean, sum) == Fit::kBad) return AskForReduction(how);
+  if (mean == sum) {
+    // The gradient of a fused function need not be 0 where its value is.
+    if (!result.both.gradients.is_whole) weigher_.RelyOnGuess();
     return absl::OkStatus();
   }
-  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen));
-  const std::array<double, 3> losses = result.Fetch();
-  const bool sums = result.Fits(losses, 1, 1);
-  if (!sums && !result.Fits(losses, 1, 0))
-    return AskForReduction(Describe(result, seen.microbatch, losses));
-  tried_kind_ = sums ? LossShape::Kind::kSum : LossShape::Kind::kMean;
-  was_tried_in_this_step_ = true;
+  tried_kind_ = sum > mean ? LossShape::Kind::kSum : LossShape::Kind::kMean;
   return absl::OkStatus();
 }
 
-absl::Status LossStudy::TryWithPrevious(const LossCall& seen) {
-  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen));
-  const auto weight = [&](int index) {
-    return weigher_.on_device() ? weigher_.device_counts()[index]
-                                : at::full({}, count(weigher_.basis(), index),
-                                           result.losses.options());
-  };
-  const at::Tensor weights =
-      at::stack({weight(result.first), weight(seen.microbatch)});
-  return audit_.Require(
-      at::cat({result.losses, weigher_.is_mean() ? weights / weights.sum()
-                                                 : at::ones_like(weights)}),
-      [=, microbatch = seen.microbatch](absl::Span<const double> known) {
-        return !AreFinite(known) || result.Fits(known, known[3], known[4])
-                   ? absl::OkStatus()
-                   : AskForReduction(Describe(result, microbatch, known));
-      });
+absl::Status LossStudy::TryWithPrevious(const LossCall& seen,
+                                        const Call& call) {
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
+                            Try(seen, Partner::kPrevious, call));
+  const auto compared = result.Compare(WeightsOf(result, weigher_.basis()));
+  return audit_.Require(compared.first, [judge = compared.second](
+                                            absl::Span<const double> known) {
+    return judge.FitOf(known) == Fit::kBad
+               ? AskForReduction(judge.Describe(known))
+               : absl::OkStatus();
+  });
 }
 
-bool LossStudy::Watches(const Call& call, int microbatch) const {
-  return options_.reduction == Reduction::kAuto && options_.loss &&
-         (observed_.size() > 1 || num_replicas_ > 1) &&
-         (!call.training || weigher_.is_guess() || microbatch == 0);
+bool LossStudy::IsSuspect(const LossCall& seen, const LossShape& shape,
+                          const Call& call) {
+  const Recipe recipe = seen.watch.value().RecipeOf(seen.loss);
+  if (recipe.is_plain || recipe.is_random) return false;
+  if (const auto known = suspects_.find(recipe.outline);
+      known != suspects_.end())
+    return known->second;
+  if (!std::isfinite(seen.loss.item<double>())) return false;
+  const Basis basis = weigher_.is_guess()
+                          ? BasisOf(shape, seen.microbatch, call).first
+                          : weigher_.basis();
+  // With nothing else against it, it need not work on other rows.
+  const auto result = Try(seen, Partner::kMadeUp, call);
+  return suspects_[recipe.outline] =
+             result.ok() &&
+             JudgeNow(*result, WeightsOf(*result, basis)).first == Fit::kBad;
+}
+
+bool LossStudy::HasChanged(const LossCall& seen, const LossShape& shape,
+                           bool can_try) {
+  // A stage's own operators may well depend on the data, as a router's do.
+  Form form = {can_try ? seen.watch.value().RecipeOf(seen.loss).digest : 0,
+               shape.scales};
+  const Form& first = first_form_ ? *first_form_ : first_form_.emplace(form);
+  return form.digest != first.digest ||
+         !std::ranges::equal(form.scales, first.scales, [](double a, double b) {
+           return std::abs(a - b) <= 1e-9 * std::abs(a);
+         });
+}
+
+bool LossStudy::Watches() const {
+  return options_.reduction == Reduction::kAuto && options_.loss && has_peers_;
 }
 
 absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
@@ -239,14 +208,16 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
         "it runs a backward of its own into weights, and has not asked for "
         "loss_weight");
   }
-  if (observed_.size() == 1 && num_replicas_ == 1) return absl::OkStatus();
+  if (!has_peers_) return absl::OkStatus();
   const c10::NoGradGuard no_grad;
   stage_gives_a_number_ =
       std::ranges::any_of(seen.outputs, [&](const at::Tensor& output) {
         return output.defined() && output.dim() == 0;
       });
   if (!call.training) return ObserveEvaluation(seen, call);
-  return seen.loss.grad_fn() ? ObserveTraining(seen, call) : absl::OkStatus();
+  PIPELOOM_RETURN_IF_ERROR(ObserveTraining(seen, call));
+  // No other rank can end its step before this microbatch's backward.
+  return ++losses_seen_ == call.active ? EndCall() : absl::OkStatus();
 }
 
 bool LossStudy::Recount(const LossShape& shape, int microbatch,
@@ -259,13 +230,8 @@ bool LossStudy::Recount(const LossShape& shape, int microbatch,
          !(term.factor.defined() && count(Basis::kLabels, microbatch) == 0);
 }
 
-absl::Status LossStudy::ObserveTraining(const LossCall& seen,
-                                        const Call& call) {
-  const int microbatch = seen.microbatch;
-  const bool is_guess = weigher_.is_guess();
-  LossShape shape =
-      ReadLoss(seen.loss, seen.first_nodes, call.microbatch(microbatch).targets,
-               is_guess || microbatch == 0);
+absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
+                                bool can_try, const Call& call) {
   if (shape.kind == LossShape::Kind::kUnsure) {
     return AskForReduction(
         "it is neither a mean nor plainly a sum over its microbatch");
@@ -275,44 +241,70 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
         "it compares rows with each other, as a contrastive loss does, and "
         "sees only those of one microbatch");
   }
-  if (is_guess) {
-    if (!Recount(shape, microbatch, call)) return absl::OkStatus();
-    shape.doubt =
-        std::max(shape.doubt, DoubtOfNumbers(shape, microbatch, seen.outputs));
+  if (weigher_.is_guess()) {
+    shape.doubt = std::max(
+        shape.doubt, DoubtOfNumbers(shape, seen.microbatch, seen.outputs));
   }
-  if (seen.watch != nullptr && seen.watch->last_statistic() >= shape.first_node)
+  const OpWatch& watch = seen.watch.value();
+  // Where it can be tried, the recipe shows what the host has done.
+  if (HasChanged(seen, shape, can_try) ||
+      watch.last_statistic() >= shape.first_node ||
+      (!can_try && watch.last_echo() >= shape.first_node) ||
+      (can_try && shape.doubt == Doubt::kNone && !tries_this_step_ &&
+       IsSuspect(seen, shape, call)))
     shape.doubt = Doubt::kGrave;
+  if (shape.doubt != Doubt::kGrave || can_try) return absl::OkStatus();
+  return AskForReduction(
+      "its graph leaves that open, and a loss that the stage computes, that "
+      "is of DTensors or whose own backward runs hooks cannot be tried on "
+      "more rows");
+}
+
+absl::Status LossStudy::ObserveTraining(const LossCall& seen,
+                                        const Call& call) {
+  const int microbatch = seen.microbatch;
+  LossShape shape = {.is_void = true};
+  if (seen.loss.grad_fn()) {
+    shape = ReadLoss(seen.loss, seen.first_nodes,
+                     call.microbatch(microbatch).targets);
+  }
+  stage_has_a_part_ |= shape.in_stage;
+  if (shape.is_void) {
+    divisors_.Add(microbatch, {});
+    return absl::OkStatus();
+  }
+  const bool is_guess = weigher_.is_guess();
+  if (is_guess && !Recount(shape, microbatch, call)) return absl::OkStatus();
   const bool can_try = !shape.in_stage && seen.reaches.with_effects == 0 &&
                        LossTrial::IsPossible(seen.loss, seen.outputs);
-  if (shape.doubt == Doubt::kGrave && !can_try) {
-    return AskForReduction(
-        "its graph leaves that open, and a loss that the stage computes, that "
-        "is of DTensors or whose own backward runs hooks cannot be tried on "
-        "more rows");
-  }
-  const bool was_tried = tried_kind_.has_value();
-  if (shape.doubt != Doubt::kNone && can_try && !was_tried) {
-    PIPELOOM_RETURN_IF_ERROR(TryAlone(seen));
+  PIPELOOM_RETURN_IF_ERROR(Suspect(seen, shape, can_try, call));
+  const bool needs_trial = can_try && shape.doubt != Doubt::kNone;
+  // A divisor that cannot be seen may come to matter, as when padding starts.
+  const bool is_blind =
+      tried_kind_ == LossShape::Kind::kMean && shape.means.empty();
+  tries_this_step_ |= needs_trial || is_blind;
+  if (is_guess && needs_trial) {
+    PIPELOOM_RETURN_IF_ERROR(TryAlone(seen, call));
     if (!tried_kind_) return absl::OkStatus();
   }
   shape.kind = tried_kind_.value_or(shape.kind);
-  const bool sums = shape.kind == LossShape::Kind::kSum;
-  if (weigher_.is_guess()) {
+  if (is_guess) {
     const auto [basis, is_exact] = BasisOf(shape, microbatch, call);
     weigher_.Settle(basis, is_exact);
-  }
-  if (sums != weigher_.is_total()) {
+  } else if (can_try && tries_this_step_) {
+    PIPELOOM_RETURN_IF_ERROR(TryWithPrevious(seen, call));
+  } else if ((shape.kind == LossShape::Kind::kSum) != weigher_.is_total()) {
     return AskForReduction(
         "it is a sum in some microbatches and not in others");
   }
-  // A way between rows may have carried nothing so far, as behind a factor that
-  // is warmed up from 0.
-  was_tried_in_this_step_ |= was_tried && shape.doubt != Doubt::kNone;
-  // A divisor that cannot be seen may come to matter, as when padding starts.
-  const bool is_blind = !sums && shape.means.empty();
-  if (was_tried && can_try && (is_blind || was_tried_in_this_step_))
-    PIPELOOM_RETURN_IF_ERROR(TryWithPrevious(seen));
-  observed_[microbatch] = TermsOf(shape, count(Basis::kRows, microbatch));
+  if (weigher_.is_mean()) {
+    // The rows stand in for a divisor that cannot be seen.
+    if (shape.means.empty()) {
+      shape.means = {
+          {.count = count(Basis::kRows, microbatch), .is_assumed = true}};
+    }
+    divisors_.Add(microbatch, std::move(shape.means));
+  }
   return absl::OkStatus();
 }
 
@@ -350,8 +342,7 @@ absl::Status LossStudy::RuleOut(Bases bases, const std::string& why) {
 absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
                                                const Call& call) {
   const int microbatch = seen.microbatch;
-  std::optional<LossShape> shape =
-      seen.watch != nullptr ? seen.watch->ShapeOf(seen.loss) : std::nullopt;
+  std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
   if (!shape) return false;
   if (!weigher_.is_guess()) {
     if ((shape->kind == LossShape::Kind::kSum) != weigher_.is_total())
@@ -366,7 +357,7 @@ absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
         RuleOut(Bases().set().reset(static_cast<int>(basis)),
                 "earlier evaluations fit other weights"));
   }
-  observed_[microbatch] = std::move(shape->means);
+  divisors_.Add(microbatch, std::move(shape->means));
   return true;
 }
 
@@ -378,36 +369,43 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   const bool can_try =
       !stage_gives_a_number_ && LossTrial::IsPossible(seen.loss, seen.outputs);
   if (!weigher_.is_guess())
-    return !is_read && can_try ? TryWithPrevious(seen) : absl::OkStatus();
+    return !is_read && can_try ? TryWithPrevious(seen, call) : absl::OkStatus();
   is_unread_ |= !is_read && !can_try;
   // The first pair also shows a loss that couples its rows.
   if (!can_try || (is_read && has_evaluated_a_pair_) ||
       (call.active == 1 && BasesAgree(call)))
     return absl::OkStatus();
-  return RuleOutByTrial(seen);
+  return RuleOutByTrial(seen, call);
 }
 
-absl::Status LossStudy::RuleOutByTrial(const LossCall& seen) {
-  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen));
-  const std::array<double, 3> losses = result.Fetch();
-  if (!AreFinite(losses)) return absl::OkStatus();
-  has_evaluated_a_pair_ |= result.first != seen.microbatch;
+absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, const Call& call) {
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
+                            Try(seen, Partner::kPrevious, call));
   Bases refuted;
+  Bases nearly;
+  std::string why;
   for (const Basis basis : kLikeliest) {
-    double first = count(basis, result.first);
-    double second = count(basis, seen.microbatch);
-    const double both = first + second;
-    first = basis == Basis::kSum ? 1 : first / both;
-    second = basis == Basis::kSum ? 1 : second / both;
-    refuted[static_cast<int>(basis)] =
-        both > 0 && !result.Fits(losses, first, second);
+    const auto [fit, how] = JudgeNow(result, WeightsOf(result, basis));
+    has_evaluated_a_pair_ |=
+        fit != Fit::kUnknown && result.microbatches[0] != seen.microbatch;
+    refuted[static_cast<int>(basis)] = fit < Fit::kWell;
+    nearly[static_cast<int>(basis)] = fit == Fit::kNearly;
+    if (fit == Fit::kBad) why = how;
   }
-  return RuleOut(refuted, Describe(result, seen.microbatch, losses));
+  // Rounding refutes no last basis.
+  return RuleOut((refuted | ruled_out_).all() ? refuted & ~nearly : refuted,
+                 why);
 }
 
-absl::Status LossStudy::Verify(const Call& call) {
+absl::Status LossStudy::EndCall() {
   trial_.Clear();
-  was_tried_in_this_step_ = false;
+  first_form_.reset();
+  tries_this_step_ = false;
+  losses_seen_ = 0;
+  return divisors_.Compare();
+}
+
+absl::Status LossStudy::EndEvaluation(const Call& call) {
   const bool weights_matter =
       call.active > 1 || (options_.share_loss && options_.data_parallel);
   if (std::exchange(is_unread_, false) && weights_matter) {
@@ -415,43 +413,7 @@ absl::Status LossStudy::Verify(const Call& call) {
         "the stage computes it, and this evaluation, which comes before any "
         "training, shows no plain mean or sum");
   }
-  return CompareDivisors();
-}
-
-absl::Status LossStudy::CompareDivisors() {
-  ratio_.reset();
-  std::vector<Divisor> divisors;
-  Tensors factors;
-  for (int index = 0; index < observed_.size(); ++index) {
-    int position = 0;
-    for (const MeanTerm& term : std::exchange(observed_[index], {})) {
-      Divisor& divisor = divisors.emplace_back(Divisor{
-          index, position++, term.count, term.precision,
-          term.factor.defined() && !term.factor.is_cpu(), term.is_assumed});
-      if (divisor.has_factor) {
-        factors.push_back(term.factor.to(at::kDouble).view(1));
-      } else if (term.factor.defined()) {
-        divisor.count *= term.factor.item<double>();
-      }
-    }
-  }
-  if (divisors.empty() || !weigher_.is_mean()) return absl::OkStatus();
-  // Replicas that divide by the very count need not compare their ratios.
-  const bool exact = weigher_.is_exact() && num_replicas_ > 1;
-  const bool compares = !weigher_.is_exact() && num_replicas_ > 1;
-  if (weigher_.on_device()) factors.push_back(weigher_.device_counts());
-  at::Tensor values =
-      factors.empty() ? at::empty({0}, at::kDouble) : at::cat(factors);
-  if (compares) values = values.cpu();
-  return audit_.Require(
-      values, [=, this, on_device = weigher_.on_device(),
-               counts = weigher_.counts()](absl::Span<const double> known) {
-        const auto ratio =
-            CommonRatio(divisors, known,
-                        on_device ? known.last(counts.size()) : counts, exact);
-        if (compares && ratio.ok()) ratio_ = *ratio;
-        return ratio.status();
-      });
+  return EndCall();
 }
 
 }  // namespace pipeloom::internal

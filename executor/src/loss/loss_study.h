@@ -9,10 +9,12 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
+#include "executor/src/loss/divisors.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/loss_trial.h"
 #include "executor/src/loss/op_watch.h"
@@ -29,8 +31,8 @@ struct LossCall {
   FirstNodes first_nodes;
   // Those of the backwards that it ran by itself.
   Account::Reaches reaches;
-  // Null if the study has not asked for one.
-  const OpWatch* watch;
+  // There is one if the study watches.
+  const std::optional<OpWatch>& watch;
 };
 
 // A bit for each Basis up to kSum.
@@ -47,22 +49,28 @@ class LossStudy {
 
   // Whether to watch the operators of the loss function, and those of the last
   // stage before it.
-  bool Watches(const Call& call, int microbatch) const;
-  bool WatchesStage(const Call& call, int microbatch) const {
-    return Watches(call, microbatch) &&
-           (weigher_.is_guess() || (!call.training && stage_gives_a_number_));
+  bool Watches() const;
+  bool WatchesStage(const Call& call) const {
+    return Watches() &&
+           (weigher_.is_guess() ||
+            (call.training ? stage_has_a_part_ : stage_gives_a_number_));
   }
   absl::Status Observe(const LossCall& seen, const Call& call);
-  // After a call's last loss.
-  absl::Status Verify(const Call& call);
+  absl::Status EndEvaluation(const Call& call);
 
-  // The loss's divisor for each thing counted, if replicas must compare it.
-  std::optional<double> ratio() const { return ratio_; }
+  std::optional<double> ratio() const { return divisors_.ratio(); }
   // The bases that evaluations have refuted, here or on another replica.
   Bases ruled_out() const { return ruled_out_; }
   absl::Status RuleOut(Bases bases, const std::string& why);
 
  private:
+  using Partner = LossTrial::Partner;
+  // What all of a step's microbatches should have in common.
+  struct Form {
+    uint64_t digest;
+    std::vector<double> scales;
+  };
+
   double count(Basis basis, int microbatch) const {
     return weigher_.count(basis, microbatch);
   }
@@ -70,7 +78,7 @@ class LossStudy {
   absl::Status ObserveEvaluation(const LossCall& seen, const Call& call);
   // Returns whether the operators have shown all that there is to know.
   absl::StatusOr<bool> ReadEvaluation(const LossCall& seen, const Call& call);
-  absl::Status RuleOutByTrial(const LossCall& seen);
+  absl::Status RuleOutByTrial(const LossCall& seen, const Call& call);
   // Takes over a cross entropy's way of counting, and returns whether the
   // microbatch has anything to count.
   bool Recount(const LossShape& shape, int microbatch, const Call& call);
@@ -82,34 +90,47 @@ class LossStudy {
   // What the shape counts, and whether it divides by that very count.
   std::pair<Basis, bool> BasisOf(const LossShape& shape, int microbatch,
                                  const Call& call) const;
-  absl::StatusOr<TrialResult> Try(const LossCall& seen);
+  // Raises the shape's doubt, and fails if no trial could lift it.
+  absl::Status Suspect(const LossCall& seen, LossShape& shape, bool can_try,
+                       const Call& call);
+  // Since the step's first loss.
+  bool HasChanged(const LossCall& seen, const LossShape& shape, bool can_try);
+  // Tries each recipe that is not plain once, beside made-up rows.
+  bool IsSuspect(const LossCall& seen, const LossShape& shape,
+                 const Call& call);
+  at::Tensor WeightsOf(const TrialResult& result, Basis basis) const;
+  absl::StatusOr<TrialResult> Try(const LossCall& seen, Partner partner,
+                                  const Call& call);
   // Sets `tried_kind_`, unless the loss shows nothing.
-  absl::Status TryAlone(const LossCall& seen);
-  absl::Status TryWithPrevious(const LossCall& seen);
-  absl::Status CompareDivisors();
+  absl::Status TryAlone(const LossCall& seen, const Call& call);
+  absl::Status TryWithPrevious(const LossCall& seen, const Call& call);
+  absl::Status EndCall();
 
   const ExecutorOptions& options_;
   const int num_replicas_;
+  // There are several microbatches or replicas to weigh.
+  const bool has_peers_;
   Weigher& weigher_;
   Account& account_;
   Audit& audit_;
 
   LossTrial trial_;
-  // What a trial has shown, and whether it did so in this step.
+  Divisors divisors_;
   std::optional<LossShape::Kind> tried_kind_;
-  bool was_tried_in_this_step_ = false;
+  // By a recipe's outline.
+  absl::flat_hash_map<uint64_t, bool> suspects_;
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
   bool stage_gives_a_number_ = false;
-  // In this call, a loss before any training could be neither read nor tried.
-  bool is_unread_ = false;
-  // By microbatch, in this step.
-  std::vector<std::vector<MeanTerm>> observed_;
-  std::optional<double> ratio_;
-};
+  bool stage_has_a_part_ = false;
 
-// The error for a loss whose reduction cannot be told, for the reason `why`.
-absl::Status AskForReduction(const std::string& why);
+  // The rest is of one call.
+  int losses_seen_ = 0;
+  std::optional<Form> first_form_;
+  bool tries_this_step_ = false;
+  // A loss before any training could be neither read nor tried.
+  bool is_unread_ = false;
+};
 
 }  // namespace pipeloom::internal
 

@@ -1,16 +1,15 @@
 #include "executor/src/loss/loss_trial.h"
 
 #include <ATen/ATen.h>
+#include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
+#include <numbers>
 #include <utility>
 
 #include "executor/src/autograd/running.h"
-#include "executor/src/gradients/account.h"
-#include "executor/src/run/call.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
 
@@ -18,37 +17,54 @@ namespace pipeloom::internal {
 namespace {
 
 // A tensor with other rows, such as a table or a weight, is no part of the
-// batch.
-void Prepend(const at::Tensor& first, std::optional<int64_t> rows,
+// batch. The others are copied even if they stay alone, since the function may
+// write to them.
+void Prepend(const at::Tensor* first, std::optional<int64_t> rows,
              at::Tensor& second) {
-  if (second.defined() && second.dim() > 0 && second.size(0) == rows)
-    second = at::cat({first, second});
+  if (!second.defined() || second.dim() == 0 || second.size(0) != rows) return;
+  second = first != nullptr ? at::cat({*first, second}) : second.clone();
 }
 
-double PrecisionOf(const at::Tensor& loss, const Tensors& outputs) {
-  const auto is_coarse = [](const at::Tensor& tensor) {
-    return tensor.defined() &&
-           (!tensor.is_cpu() || IsShort(tensor.scalar_type()));
-  };
-  if (IsShort(loss.scalar_type())) return 2e-2;
-  if (loss.scalar_type() == at::kDouble) return 1e-6;
-  return std::ranges::any_of(outputs, is_coarse) ? 1e-3 : 1e-4;
+// A leaf whose elements have gone up to a quarter of the way to 0.75, each its
+// own. That keeps them fit for a probability. Unless it `must`, this moves them
+// only if they are much the same in every row, as behind a last layer of zeros,
+// where no value shows what passes between the rows.
+at::Tensor Moved(const at::Tensor& output, int microbatch, bool must) {
+  const at::Tensor values = output.detach();
+  if (values.dim() == 0 || values.numel() == 0 || !values.is_floating_point())
+    return at::Tensor(values).set_requires_grad(true);
+  std::vector<int64_t> sizes(values.dim(), 1);
+  sizes.front() = values.size(0);
+  sizes.back() = values.size(-1);
+  at::Tensor way = at::arange(c10::multiply_integers(sizes),
+                              values.options().dtype(at::kDouble))
+                       .add_(microbatch / std::numbers::pi)
+                       .mul_(std::numbers::phi)
+                       .frac_()
+                       .div_(4);
+  if (!must) {
+    const auto [low, high] =
+        values.reshape({-1, values.dim() > 1 ? sizes.back() : 1}).aminmax(0);
+    way.mul_((high - low).amax() < 1e-2);
+  }
+  way = way.view(sizes).to(values.scalar_type());
+  return values.mul(1 - way).add_(way, 0.75).set_requires_grad(true);
+}
+
+bool HaveSameSizes(const Tensors& some, const Tensors& others) {
+  return std::ranges::equal(some, others,
+                            [](const at::Tensor& a, const at::Tensor& b) {
+                              return a.sizes() == b.sizes();
+                            });
+}
+
+Tensors TensorsOf(const Batch& batch) {
+  Tensors all;
+  ForEachTensor(batch, [&](const at::Tensor& each) { all.push_back(each); });
+  return all;
 }
 
 }  // namespace
-
-bool TrialResult::Fits(absl::Span<const double> known, double first_weight,
-                       double second_weight) const {
-  return std::abs(first_weight * known[0] + second_weight * known[1] -
-                  known[2]) <=
-         precision * std::max(std::abs(known[0]), std::abs(known[1]));
-}
-
-std::array<double, 3> TrialResult::Fetch() const {
-  std::array<double, 3> values;
-  std::copy_n(losses.cpu().const_data_ptr<double>(), 3, values.begin());
-  return values;
-}
 
 bool LossTrial::IsPossible(const at::Tensor& loss, const Tensors& outputs) {
   return !IsSubclass(loss) &&
@@ -59,51 +75,86 @@ bool LossTrial::IsPossible(const at::Tensor& loss, const Tensors& outputs) {
          });
 }
 
-at::Tensor LossTrial::LossOfBoth(const LossFunction& function,
-                                 const Piece& first, Piece second) {
+TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
+  StageContext context = *CurrentStageContext();
+  // It may take gradients of its own.
+  const c10::AutoGradMode grad_mode(context.training);
+  const uint64_t first_node = at::sequence_number::peek();
+  const Tensors leaves = second.outputs;
   Batch& batch = second.batch;
   const std::optional<int64_t> output_rows = RowsOf(second.outputs);
   const std::optional<int64_t> rows = RowsOf(batch.targets);
-  for (size_t index = 0; index < second.outputs.size(); ++index)
-    Prepend(first.outputs.at(index), output_rows, second.outputs[index]);
-  for (size_t index = 0; index < batch.targets.size(); ++index)
-    Prepend(first.batch.targets.at(index), rows, batch.targets[index]);
-  for (auto& [name, side] : batch.side) {
-    // One that goes whole to each microbatch is the same tensor.
-    const at::Tensor& earlier = first.batch.side.at(name);
-    const bool is_whole =
-        first.microbatch != second.microbatch && earlier.is_same(side);
-    if (!is_whole) Prepend(earlier, rows ? rows : output_rows, side);
+  for (size_t index = 0; index < second.outputs.size(); ++index) {
+    Prepend(first != nullptr ? &first->outputs.at(index) : nullptr, output_rows,
+            second.outputs[index]);
   }
-  StageContext context = *CurrentStageContext();
+  for (size_t index = 0; index < batch.targets.size(); ++index) {
+    Prepend(first != nullptr ? &first->batch.targets.at(index) : nullptr, rows,
+            batch.targets[index]);
+  }
+  for (auto& [name, side] : batch.side) {
+    const at::Tensor* earlier =
+        first != nullptr ? &first->batch.side.at(name) : nullptr;
+    // One that goes whole to each microbatch is the same tensor.
+    if (first == nullptr || first->microbatch == second.microbatch ||
+        !earlier->is_same(side))
+      Prepend(earlier, rows ? rows : output_rows, side);
+  }
   context.batch = &batch;
   context.recomputing = true;
   context.extras = nullptr;
   const ContextScope scope(context);
-  return function(second.outputs, batch.targets, context).reshape({});
+  const at::Tensor loss = function_(second.outputs, batch.targets, context);
+  second.outputs.clear();
+  return TrialLoss::Of(loss, leaves, first_node);
 }
 
-absl::StatusOr<TrialResult> LossTrial::Run(const LossFunction& function,
-                                           const at::Tensor& loss,
-                                           const Tensors& outputs) {
+LossTrial::Piece LossTrial::Own(const Tensors& outputs) const {
   const StageContext& context = *CurrentStageContext();
-  Piece piece = {context.microbatch, outputs, *context.batch,
-                 loss.detach().reshape({})};
+  Piece piece = {context.microbatch, outputs, *context.batch};
   for (at::Tensor& output : piece.outputs) {
     if (!output.defined()) continue;
     // Without a graph it may be a buffer that the next forward fills again.
-    output = output.requires_grad() ? output.detach().set_requires_grad(true)
-                                    : output.clone();
+    output = output.requires_grad()
+                 ? Moved(output, context.microbatch, /*must=*/false)
+                 : output.clone();
   }
-  const Piece first = std::exchange(previous_, piece).value_or(piece);
+  piece.alone = LossOf(nullptr, piece);
+  return piece;
+}
+
+LossTrial::Piece LossTrial::MakeUp(Piece own, const Call& call) const {
+  for (at::Tensor& output : own.outputs) {
+    if (output.defined() && output.requires_grad())
+      output = Moved(output, own.microbatch + 1, /*must=*/true);
+  }
+  const int other = own.microbatch > 0 ? own.microbatch - 1 : 1;
+  if (other < call.active &&
+      HaveSameSizes(TensorsOf(call.microbatch(other)), TensorsOf(own.batch))) {
+    own.microbatch = other;
+    own.batch = call.microbatch(other);
+  }
+  own.alone = LossOf(nullptr, own);
+  return own;
+}
+
+absl::StatusOr<TrialResult> LossTrial::Run(const Tensors& outputs,
+                                           Partner partner, const Call& call) {
   return Catching([&]() -> absl::StatusOr<TrialResult> {
-    // It may take gradients of its own.
-    const c10::AutoGradMode grad_mode(context.training);
-    const at::Tensor both = LossOfBoth(function, first, piece).detach();
+    const Piece own = Own(outputs);
+    std::optional<Piece> first = partner == Partner::kMadeUp
+                                     ? std::nullopt
+                                     : std::exchange(previous_, own);
+    if (partner == Partner::kPrevious && !first)
+      partner = call.training && own.microbatch > 0 ? Partner::kMadeUp
+                                                    : Partner::kItself;
+    if (partner == Partner::kItself) first = own;
+    if (partner == Partner::kMadeUp) first = MakeUp(own, call);
     return TrialResult{
-        .first = first.microbatch,
-        .losses = at::stack({first.loss, piece.loss, both}).to(at::kDouble),
-        .precision = PrecisionOf(loss, outputs)};
+        .microbatches = {first.value().microbatch, own.microbatch},
+        .is_made_up = partner == Partner::kMadeUp,
+        .parts = {first.value().alone, own.alone},
+        .both = LossOf(&first.value(), own)};
   });
 }
 

@@ -4,41 +4,36 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_TRIAL_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_TRIAL_H_
 
-#include <array>
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "absl/types/span.h"
+#include "executor/src/loss/trial_result.h"
+#include "executor/src/run/call.h"
 #include "pipeloom/executor/stage.h"
 
 namespace pipeloom::internal {
 
-struct TrialResult {
-  // Whether the losses are such that `both` is `first` and `second` under these
-  // weights. `known` holds the values of `losses`.
-  bool Fits(absl::Span<const double> known, double first_weight,
-            double second_weight) const;
-  // The values of `losses`. It waits for the device.
-  std::array<double, 3> Fetch() const;
-
-  // The earlier microbatch.
-  int first = 0;
-  // In float64: the first's loss, the second's, and that of both.
-  at::Tensor losses;
-  double precision = 0;
-};
-
 class LossTrial {
  public:
+  // What goes before the running forward's microbatch.
+  enum class Partner {
+    kItself,
+    // Its outputs, moved, with another microbatch's targets.
+    kMadeUp,
+    // The one last tried. Without one, the call's first takes itself, and any
+    // other a made-up one.
+    kPrevious,
+  };
+
+  explicit LossTrial(const LossFunction& function) : function_(function) {}
+
   // A loss that the stage has reduced shows nothing in a trial.
   static bool IsPossible(const at::Tensor& loss, const Tensors& outputs);
 
-  // `function` has just given `loss` for `outputs`, in the running forward.
-  // This calls it on that microbatch behind the last one tried, or behind
-  // itself.
-  absl::StatusOr<TrialResult> Run(const LossFunction& function,
-                                  const at::Tensor& loss,
-                                  const Tensors& outputs);
+  // `outputs` are the running forward's. The function is called on them alone,
+  // and behind the partner's.
+  absl::StatusOr<TrialResult> Run(const Tensors& outputs, Partner partner,
+                                  const Call& call);
   void Clear() { previous_.reset(); }
 
  private:
@@ -46,12 +41,15 @@ class LossTrial {
     int microbatch;
     Tensors outputs;
     Batch batch;
-    at::Tensor loss;
+    TrialLoss alone;
   };
 
-  static at::Tensor LossOfBoth(const LossFunction& function, const Piece& first,
-                               Piece second);
+  Piece Own(const Tensors& outputs) const;
+  Piece MakeUp(Piece own, const Call& call) const;
+  // Of `second`, behind `first` unless that is null.
+  TrialLoss LossOf(const Piece* first, Piece second) const;
 
+  const LossFunction& function_;
   std::optional<Piece> previous_;
 };
 

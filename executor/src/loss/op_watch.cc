@@ -1,18 +1,15 @@
 #include "executor/src/loss/op_watch.h"
 
 #include <ATen/ATen.h>
-#include <ATen/SequenceNumber.h>
 #include <ATen/core/Reduction.h>
-#include <ATen/core/function_schema.h>
 
 #include <algorithm>
 #include <cmath>
-#include <initializer_list>
-#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/hash/hash.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -21,73 +18,6 @@ namespace {
 thread_local OpWatch* current_watch = nullptr;
 
 }  // namespace
-
-// A call of an operator that no other has made.
-struct OpWatch::Op : at::ObserverContext {
-  Op(c10::FunctionSchema signature, c10::ArrayRef<const c10::IValue> given)
-      : schema(std::move(signature)), arguments(given.begin(), given.end()) {
-    for (const c10::IValue& argument : arguments) {
-      if (argument.isTensor()) tensors.push_back(argument.toTensor());
-      if (!argument.isList()) continue;
-      for (const c10::IValue& each : argument.toListRef()) {
-        if (each.isTensor()) tensors.push_back(each.toTensor());
-      }
-    }
-    std::erase_if(tensors, [](const at::Tensor& t) { return !t.defined(); });
-  }
-
-  // In place or not.
-  bool Is(std::initializer_list<std::string_view> names) const {
-    std::string_view name = schema.name();
-    if (!name.starts_with("aten::")) return false;
-    name.remove_prefix(6);
-    if (name.ends_with('_')) name.remove_suffix(1);
-    return std::ranges::count(names, name) > 0;
-  }
-
-  c10::IValue operator[](const char* name) const {
-    const std::optional<int> index = schema.argumentIndexWithName(name);
-    return index && *index < arguments.size() ? arguments[*index]
-                                              : c10::IValue();
-  }
-
-  bool JoinsRows() const {
-    if (const c10::IValue how = (*this)["reduction"]; how.isInt())
-      return how.toInt() != at::Reduction::None;
-    if (tensors.empty() || tensors[0].dim() == 0 ||
-        (*this)["other"].isTensor() ||
-        !Is({"amax",      "amin",    "bincount", "count_nonzero",
-             "cumsum",    "flip",    "kthvalue", "linalg_vector_norm",
-             "logsumexp", "max",     "mean",     "median",
-             "min",       "nanmean", "nansum",   "norm",
-             "quantile",  "roll",    "softmax",  "sort",
-             "argsort",   "std",     "std_mean", "sum",
-             "topk",      "var",     "var_mean"}))
-      return false;
-    const c10::IValue given =
-        Is({"flip", "roll"}) ? (*this)["dims"] : (*this)["dim"];
-    std::vector<int64_t> dims;
-    if (given.isInt()) dims = {given.toInt()};
-    if (given.isIntList()) dims = given.toIntVector();
-    return dims.empty() || std::ranges::any_of(dims, [&](int64_t dim) {
-             return dim % tensors[0].dim() == 0;
-           });
-  }
-
-  // Other than those that defaults are made of.
-  bool TakesNumber() const {
-    return std::ranges::any_of(tensors, IsNumber) ||
-           std::ranges::any_of(arguments, [](const c10::IValue& each) {
-             return each.isDouble() && each.toDouble() != 0 &&
-                    each.toDouble() != 1;
-           });
-  }
-
-  const c10::FunctionSchema schema;
-  const std::vector<c10::IValue> arguments;
-  Tensors tensors;
-  const uint64_t node = at::sequence_number::peek();
-};
 
 OpWatch::OpWatch()
     : handle_(
@@ -111,10 +41,12 @@ std::unique_ptr<at::ObserverContext> OpWatch::Enter(
   if (current_watch == nullptr ||
       !std::string_view(call.name()).starts_with("aten::"))
     return nullptr;
-  std::optional<c10::FunctionSchema> schema;
-  if (current_watch->depth_++ == 0) schema = call.operator_schema();
-  if (!schema) return std::make_unique<Inner>();
-  return std::make_unique<Op>(*std::move(schema), call.inputs());
+  if (current_watch->depth_++ > 0) return std::make_unique<Inner>();
+  const std::optional<c10::OperatorName> name = call.operator_name();
+  std::optional<c10::OperatorHandle> handle =
+      name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  if (!handle) return std::make_unique<Inner>();
+  return std::make_unique<Op>(*std::move(handle), call.inputs());
 }
 
 void OpWatch::Leave(const at::RecordFunction& call,
@@ -123,22 +55,67 @@ void OpWatch::Leave(const at::RecordFunction& call,
   --current_watch->depth_;
   const auto* op = dynamic_cast<const Op*>(context);
   if (op == nullptr) return;
-  if (op->Is({"item"})) current_watch->RecordNumber(*op);
+  // tolist() and numpy() call the second.
+  if (op->Is({"item", "resolve_neg"})) current_watch->RecordRead(*op);
   for (const c10::IValue& output : call.outputs()) {
-    if (output.isTensor() && output.toTensor().defined())
+    if (output.isTensor() && output.toTensor().defined() &&
+        !op->Passes(output.toTensor()))
       current_watch->Record(*op, output.toTensor());
   }
 }
 
-void OpWatch::RecordNumber(const Op& op) {
-  const Note* note = Find(op.tensors[0]);
-  if (op.tensors[0].grad_fn() || (note != nullptr && note->is_statistic))
-    last_number_ = op.node;
+void OpWatch::RecordRead(const Op& op) {
+  const at::Tensor& read = op.tensors()[0];
+  const Note* note = Find(read);
+  if (read.grad_fn() || !op.Is({"item"}) ||
+      (note != nullptr && note->is_statistic))
+    last_read_ = op.node();
 }
 
 const OpWatch::Note* OpWatch::Find(const at::Tensor& tensor) const {
   const auto found = notes_.find(tensor.unsafeGetTensorImpl());
   return found == notes_.end() ? nullptr : &found->second;
+}
+
+Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
+  Recipe recipe = {.digest = absl::HashOf(op.name()),
+                   .outline = absl::HashOf(op.name()),
+                   .is_plain = op.IsPlain(result),
+                   .is_random = op.IsRandom()};
+  for (const at::Tensor& tensor : op.tensors()) {
+    const Note* known = Find(tensor);
+    const Recipe earlier = known != nullptr ? known->recipe : Recipe();
+    recipe.digest = absl::HashOf(recipe.digest, earlier.digest);
+    recipe.outline = absl::HashOf(recipe.outline, earlier.outline);
+    recipe.is_plain &= earlier.is_plain;
+    recipe.is_random |= earlier.is_random;
+    const bool is_hosts = op.Is({"lift_fresh"}) ||
+                          (op.Is({"to"}) && known != nullptr && known->is_raw);
+    if (is_hosts && tensor.is_cpu() && !IsSubclass(tensor) &&
+        tensor.is_non_overlapping_and_dense()) {
+      recipe.digest = absl::HashOf(
+          recipe.digest,
+          std::string_view(static_cast<const char*>(tensor.const_data_ptr()),
+                           tensor.nbytes()));
+    }
+  }
+  const bool scales = op.Is({"div", "mul", "true_divide"});
+  const Note* scaled = scales ? Find(op.tensors()[0]) : nullptr;
+  const bool of_sum = scaled != nullptr && scaled->shape &&
+                      scaled->shape->kind == LossShape::Kind::kSum;
+  for (const double number : op.Numbers()) {
+    // The study holds a sum's divisor against the counts.
+    if (of_sum && (!op.Is({"mul"}) || IsReciprocal(number))) continue;
+    recipe.digest = absl::HashOf(recipe.digest, number);
+    recipe.outline = absl::HashOf(recipe.outline, number == 0);
+    recipe.is_plain &= !scales;
+  }
+  return recipe;
+}
+
+Recipe OpWatch::RecipeOf(const at::Tensor& loss) const {
+  const Note* note = Find(loss);
+  return note != nullptr ? note->recipe : Recipe();
 }
 
 void OpWatch::Record(const Op& op, const at::Tensor& result) {
@@ -147,13 +124,15 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
     return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
            tensor.is_nested();
   };
-  if (is_symbolic(result) || std::ranges::any_of(op.tensors, is_symbolic))
+  if (is_symbolic(result) || std::ranges::any_of(op.tensors(), is_symbolic))
     return;
   Note note = {decltype(Note::tensor)(result.getIntrusivePtr()), false,
                op.Is({"index", "masked_select"})};
   bool has_rows_with_graph = false;
-  note.is_positions = !op.tensors.empty() || op.Is({"arange", "eye"});
-  for (const at::Tensor& tensor : op.tensors) {
+  note.is_positions = !op.tensors().empty() || op.Is({"arange", "eye"});
+  note.is_raw = op.Is({"empty"});
+  if (last_read_ && op.TakesNumber()) note.echo = last_read_;
+  for (const at::Tensor& tensor : op.tensors()) {
     const Note* known = Find(tensor);
     note.is_positions &=
         IsNumber(tensor) || (known != nullptr && known->is_positions);
@@ -161,23 +140,29 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
     if (known != nullptr) {
       note.is_statistic |= known->is_statistic;
       note.is_selected |= known->is_selected;
+      note.echo = std::max(note.echo, known->echo);
     }
   }
-  if (note.is_statistic && has_rows_with_graph) last_statistic_ = op.node;
-  if (has_rows_with_graph && op.TakesNumber())
-    last_statistic_ = std::max(last_statistic_, last_number_);
+  // One that divides a reduced loss is held against the counts instead.
+  if (note.is_statistic &&
+      (has_rows_with_graph || (result.requires_grad() && op.Is({"mul"}))))
+    last_statistic_ = op.node();
+  if (has_rows_with_graph) last_echo_ = std::max(last_echo_, note.echo);
+  const bool joins_rows = op.JoinsRows();
   if (result.numel() == 1 && result.is_floating_point()) {
-    note.shape = !op.JoinsRows()     ? Combine(op)
+    note.shape = !joins_rows         ? Combine(op)
                  : note.is_statistic ? std::nullopt
                                      : Reduce(op);
-    if (note.shape && op.JoinsRows() && !note.shape->means.empty())
+    if (note.shape && joins_rows && !note.shape->means.empty())
       note.shape->means[0].over_selection = note.is_selected;
   }
+  if (in_loss_) note.recipe = Follow(op, result);
   // The graph shows those that have one.
   note.is_statistic =
-      !result.requires_grad() && (note.is_statistic || op.JoinsRows());
-  if (note.is_statistic || note.is_selected || note.is_positions ||
-      note.shape || Find(result) != nullptr)
+      !result.requires_grad() && (note.is_statistic || joins_rows);
+  if (result.requires_grad()) note.echo.reset();
+  if (in_loss_ || note.is_statistic || note.is_selected || note.is_positions ||
+      note.echo || note.shape || Find(result) != nullptr)
     notes_.insert_or_assign(result.unsafeGetTensorImpl(), std::move(note));
 }
 
@@ -191,15 +176,15 @@ std::optional<LossShape> OpWatch::Reduce(const Op& op) const {
                   : op.Is({"sum", "nansum"}))
     return LossShape{.kind = LossShape::Kind::kSum};
   if (!how.isInt() && !op.Is({"mean"})) return std::nullopt;
-  MeanTerm term = {.count = static_cast<double>(op.tensors[0].numel())};
+  MeanTerm term = {.count = static_cast<double>(op.tensors()[0].numel())};
   const c10::IValue ignored = op["ignore_index"];
-  if (!ignored.isNone() && !op.tensors[1].is_floating_point()) {
-    if (!ignored.isInt() || IsSubclass(op.tensors[1])) return std::nullopt;
-    term = {
-        .over_labels = true,
-        .ignore_index = ignored.toInt(),
-        .class_weights = op.tensors.size() > 2 ? op.tensors[2] : at::Tensor(),
-        .labels = op.tensors[1]};
+  if (!ignored.isNone() && !op.tensors()[1].is_floating_point()) {
+    if (!ignored.isInt() || IsSubclass(op.tensors()[1])) return std::nullopt;
+    term = {.over_labels = true,
+            .ignore_index = ignored.toInt(),
+            .class_weights =
+                op.tensors().size() > 2 ? op.tensors()[2] : at::Tensor(),
+            .labels = op.tensors()[1]};
   }
   return LossShape{.means = {std::move(term)}};
 }
@@ -207,7 +192,7 @@ std::optional<LossShape> OpWatch::Reduce(const Op& op) const {
 std::optional<LossShape> OpWatch::Combine(const Op& op) const {
   const auto shape_of = [&](size_t index) {
     const Note* note =
-        index < op.tensors.size() ? Find(op.tensors[index]) : nullptr;
+        index < op.tensors().size() ? Find(op.tensors()[index]) : nullptr;
     return note == nullptr ? std::nullopt : note->shape;
   };
   std::optional<LossShape> shape = shape_of(0);
@@ -227,12 +212,7 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
     return shape;
   }
   const c10::IValue other = op["other"];
-  std::optional<double> number;
-  if (other.isInt() || other.isDouble()) number = other.toScalar().toDouble();
-  if (other.isTensor() && IsNumber(other.toTensor())) {
-    const at::RecordFunctionGuard unseen(false);
-    number = other.toTensor().item<double>();
-  }
+  const std::optional<double> number = NumberOf(other);
   if (op.Is({"mul"}) && number && !(sums && IsReciprocal(*number))) {
     shape->multipliers.push_back(std::abs(*number));
     return shape;

@@ -1,6 +1,6 @@
 // Follows the operators that a forward calls, for what its autograd graph
-// cannot show: how an evaluation reduces its loss, and statistics that have no
-// gradient.
+// cannot show: how an evaluation reduces its loss, statistics that have no
+// gradient, and what the host has made of the data.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_OP_WATCH_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_OP_WATCH_H_
@@ -13,8 +13,21 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/loss/loss_graph.h"
+#include "executor/src/loss/operator_call.h"
 
 namespace pipeloom::internal {
+
+// How a loss function has come to a tensor, whatever its tensors held.
+struct Recipe {
+  // A digest of the operators, and of the host's numbers that they took.
+  uint64_t digest = 0;
+  // The same, with the numbers told only from 0.
+  uint64_t outline = 0;
+  // It is sure to work row by row, and scales by no number that might have been
+  // computed from the sizes.
+  bool is_plain = true;
+  bool is_random = false;
+};
 
 // It sees this thread's operators until Stop(), or until it is destroyed.
 class OpWatch {
@@ -24,15 +37,22 @@ class OpWatch {
   OpWatch(const OpWatch&) = delete;
   OpWatch& operator=(const OpWatch&) = delete;
 
+  // The loss function's operators follow.
+  void BeginLoss() { in_loss_ = true; }
   void Stop();
 
-  // After Stop(). Empty unless `loss` is plainly a sum, or a sum of means.
+  // The rest are for after Stop(). This is empty unless `loss` is plainly a
+  // sum, or a sum of means.
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
-  // The latest node that took rows and a statistic over rows with no gradient.
+  Recipe RecipeOf(const at::Tensor& loss) const;
+  // The latest node that took a statistic over rows with no gradient.
   std::optional<uint64_t> last_statistic() const { return last_statistic_; }
+  // The latest node before which the host read data, if rows with a graph have
+  // taken a number from it since.
+  std::optional<uint64_t> last_echo() const { return last_echo_; }
 
  private:
-  struct Op;
+  using Op = OperatorCall;
   struct Note {
     // It keeps the tensor's address from being used again.
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
@@ -41,7 +61,12 @@ class OpWatch {
     bool is_selected = false;
     // It is made of positions alone, as a contrastive loss's labels are.
     bool is_positions = false;
+    // No operator has filled it, so the host may have.
+    bool is_raw = false;
+    // It has no graph, and has taken a number since the host's read here.
+    std::optional<uint64_t> echo;
     std::optional<LossShape> shape;
+    Recipe recipe;
   };
 
   static std::unique_ptr<at::ObserverContext> Enter(
@@ -51,17 +76,20 @@ class OpWatch {
 
   const Note* Find(const at::Tensor& tensor) const;
   void Record(const Op& op, const at::Tensor& result);
-  void RecordNumber(const Op& op);
+  void RecordRead(const Op& op);
+  Recipe Follow(const Op& op, const at::Tensor& result) const;
   std::optional<LossShape> Reduce(const Op& op) const;
   std::optional<LossShape> Combine(const Op& op) const;
 
   std::optional<at::CallbackHandle> handle_;
   OpWatch* outer_;
   int depth_ = 0;
+  bool in_loss_ = false;
   absl::flat_hash_map<const void*, Note> notes_;
   std::optional<uint64_t> last_statistic_;
-  // The node before which a statistic last became a number of the host's.
-  std::optional<uint64_t> last_number_;
+  // The node before which the host last read a statistic, or whole rows.
+  std::optional<uint64_t> last_read_;
+  std::optional<uint64_t> last_echo_;
 };
 
 }  // namespace pipeloom::internal

@@ -97,6 +97,11 @@ class Weigher {
   bool is_total() const { return basis_ == Basis::kSum; }
   bool is_mean() const { return basis_ < Basis::kSum; }
   bool is_exact() const { return is_exact_; }
+  // Whether the replicas' last stages compare their divisors in every step.
+  bool replicas_compare() const {
+    return options_.reduction == Reduction::kAuto && num_replicas_ > 1 &&
+           is_mean() && !is_exact_;
+  }
   bool is_guess() const { return is_guess_; }
   bool on_device() const { return on_device_; }
   // Whether a stage has read a weight, in this call and ever.

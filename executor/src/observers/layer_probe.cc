@@ -1,6 +1,7 @@
 #include "executor/src/observers/layer_probe.h"
 
 #include <ATen/ATen.h>
+#include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -12,7 +13,10 @@
 #include <string>
 
 #include "executor/src/autograd/backward_pass.h"
+#include "executor/src/autograd/gradients_aside.h"
 #include "executor/src/autograd/running.h"
+#include "executor/src/loss/loss_trial.h"
+#include "executor/src/loss/op_watch.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/memory_meter.h"
@@ -199,6 +203,41 @@ std::array<double, 3> LayerProbe::Time() {
   return {at[Moment::kForward] - at[Moment::kStart],
           at[Moment::kInput] - at[Moment::kForward],
           at[Moment::kWeight] - at[Moment::kInput]};
+}
+
+// The loss runs alone, and is taken to need twice as much for a pair.
+TrialMemory LayerProbe::MeasureTrials() {
+  TrialMemory memory;
+  Tensors outputs;
+  Run(/*split=*/false, [&](Moment moment, const Tensors& tensors) {
+    if (moment == Moment::kLoss) outputs = tensors;
+    if (moment != Moment::kOutputs ||
+        !LossTrial::IsPossible(tensors[0], outputs))
+      return;
+    const MemoryMeter meter(device_);
+    const Tensors leaves = FreshCopies(outputs);
+    const uint64_t first_node = at::sequence_number::peek();
+    Tensors copies = leaves;
+    for (at::Tensor& copy : copies) {
+      if (copy.defined()) copy = copy.clone();
+    }
+    OpWatch watch;
+    watch.BeginLoss();
+    at::Tensor loss = (*loss_)(std::exchange(copies, {}), batch_.targets,
+                               *CurrentStageContext());
+    watch.Stop();
+    if (!loss.grad_fn()) return;
+    const LossShape shape = ReadLoss(loss, {0, first_node}, batch_.targets);
+    if (shape.in_stage ||
+        (shape.doubt == Doubt::kNone && watch.RecipeOf(loss).is_plain))
+      return;
+    const GradientsAside gradients =
+        TakeGradientsAside(std::exchange(loss, {}), 1, first_node);
+    memory.kept = static_cast<double>(meter.bytes());
+    memory.top =
+        2 * (static_cast<double>(meter.peak()) + BytesIn(batch_.targets));
+  });
+  return memory;
 }
 
 LayerMemory LayerProbe::Measure() {

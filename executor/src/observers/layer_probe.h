@@ -38,6 +38,13 @@ struct LayerMemory {
   double passed_on = 0;
 };
 
+// What trials of the loss take beside its forward.
+struct TrialMemory {
+  // From one forward to the next.
+  double kept = 0;
+  double top = 0;
+};
+
 // Methods throw what the layer throws. It gives the weights new gradients, and
 // puts the old ones and the buffers back when it is destroyed.
 class LayerProbe {
@@ -60,6 +67,8 @@ class LayerProbe {
   // Of F, I and W, in milliseconds.
   std::array<double, 3> Time();
   LayerMemory Measure();
+  // Zero for a loss that is plain, or that cannot be tried.
+  TrialMemory MeasureTrials();
 
  private:
   enum class Moment {

@@ -76,8 +76,12 @@ class LayerSurvey {
                      is_last ? &loss_ : nullptr, options_.device);
     const double cached = probe.WarmUp();
     AddTimes(probe, index);
-    AddPasses(probe.Measure(), WideningOf(probe.weights()));
-    AddWeights(layer, probe.weights(), index, cached);
+    const TrialMemory trials =
+        is_last && options_.tries_loss ? probe.MeasureTrials() : TrialMemory();
+    LayerMemory memory = probe.Measure();
+    memory.forward.top += trials.top;
+    AddPasses(memory, WideningOf(probe.weights()));
+    AddWeights(layer, probe.weights(), index, cached, trials.kept);
     result_.memory_checkpoint.Append(index == 0 ? 0 : BytesIn(inputs_));
     inputs_ = probe.outputs();
     labels_ = probe.labels();
@@ -183,13 +187,13 @@ class LayerSurvey {
   }
 
   void AddWeights(const Stage& layer, const Tensors& weights, int index,
-                  double cached) {
+                  double cached, double kept_by_trials) {
     const OptimizerUse once = TryOptimizer(weights, options_);
     const double gradients = GradientBytes(weights);
     Put(&Costs::weights, BytesIn(weights) + BytesIn(layer.buffers) + cached);
     // Autograd comes to the casts that autocast has cached last of all, and
     // holds their gradients until then.
-    Put(&Costs::gradients, gradients + cached);
+    Put(&Costs::gradients, gradients + cached + kept_by_trials);
     Put(&Costs::optimizer_state, once.state);
     Put(&Costs::optimizer_step, once.time);
     const double summed = SummedTransient(weights);

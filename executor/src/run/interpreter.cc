@@ -149,8 +149,8 @@ absl::Status Interpreter::CloseCompute(Call& call) {
                                     : nullptr;
     PIPELOOM_RETURN_IF_ERROR(account_.CheckGradientsAreKnown(purpose));
   }
-  PIPELOOM_RETURN_IF_ERROR(study_.Verify(call));
-  if (call.training) PIPELOOM_RETURN_IF_ERROR(replicas_.Close(call));
+  PIPELOOM_RETURN_IF_ERROR(call.training ? replicas_.Close(call)
+                                         : study_.EndEvaluation(call));
   if (options_.share_loss && options_.data_parallel && call.has_last_stage) {
     PIPELOOM_RETURN_IF_ERROR(
         replicas_.PrepareSharing(call, outcome_.metrics().Names()));
@@ -165,16 +165,15 @@ absl::Status Interpreter::EndCall(Call& call) {
   PIPELOOM_RETURN_IF_ERROR(CloseCompute(call));
   outcome_.Finish(call);
   if (call.training) collectives_.EndStep(call);
-  PIPELOOM_RETURN_IF_ERROR(meetings_.Close(call, side_inputs_reached_));
   audit_.Submit();
+  const bool is_new = call.training && std::exchange(has_new_weights_, false);
+  // Before the meeting, so that no other rank ends a step that fails here.
+  if (is_new) PIPELOOM_RETURN_IF_ERROR(audit_.Review(/*wait=*/true));
+  PIPELOOM_RETURN_IF_ERROR(meetings_.Close(call, side_inputs_reached_));
   has_trained_ |= call.training;
-  if (!call.training || !std::exchange(has_new_weights_, false))
+  if (!is_new || !options_.check_ties || schedule_.num_stages() == 1)
     return absl::OkStatus();
-  if (options_.check_ties && schedule_.num_stages() > 1) {
-    PIPELOOM_RETURN_IF_ERROR(
-        CheckForgottenTies(account_, *options_.transport, streams_));
-  }
-  return audit_.Review(/*wait=*/true);
+  return CheckForgottenTies(account_, *options_.transport, streams_);
 }
 
 absl::Status Interpreter::RunSteps(const Plan& plan, Call& call) {

@@ -260,8 +260,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   const c10::AutoGradMode grad_mode(call.training);
   if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
   std::optional<OpWatch> operators;
-  if (is_last() && env_.study.WatchesStage(call, microbatch))
-    operators.emplace();
+  if (is_last() && env_.study.WatchesStage(call)) operators.emplace();
   activation.boundary.clear();
   if (!is_first()) NoteBoundary(activation, tensors);
   if (recompute) {
@@ -332,8 +331,8 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
   env_.account.TakeReaches();
-  if (!operators && env_.study.Watches(call, context.microbatch))
-    operators.emplace();
+  if (!operators && env_.study.Watches()) operators.emplace();
+  if (operators) operators->BeginLoss();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
   if (operators) operators->Stop();
   if (!loss.defined() || loss.numel() != 1 || !loss.is_floating_point()) {
@@ -355,7 +354,7 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                           tensors,
                           {activation.extras.first_node, first_node},
                           env_.account.TakeReaches(),
-                          operators ? &*operators : nullptr},
+                          operators},
                          call));
   if (loss.dim() != 0) loss = loss.reshape({});
   const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);

@@ -218,11 +218,16 @@ class Executor:
     def close(self) -> None:
         """Ends the executor's threads, and leaves the process groups as they are.
 
-        Its tracers and profilers end with it.
+        Its tracers and profilers end with it. On an accelerator it waits for the last step, and
+        raises if that fails only now.
         """
-        for observer in self._observers:
-            observer.close()
-        self._native = None
+        try:
+            if self._native is not None:
+                blocking(self._native.finish)
+        finally:
+            for observer in self._observers:
+                observer.close()
+            self._native = None
 
     def __enter__(self) -> Self:
         return self

@@ -170,7 +170,7 @@ class Runner:
         assert self.call_loss is not None
         output, self._output = self._output, None
         # A recomputed stage's loss gets the outputs without their graph, and a trial other rows.
-        if self.stage.recompute or trial:
+        if output is None or trial:
             output = self._rebuild_output(outputs)
         batch = self.call.batches[microbatch]
         target, kwargs = batch.target, batch.loss_kwargs

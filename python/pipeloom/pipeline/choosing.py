@@ -99,6 +99,7 @@ def choose(
                 "names": [layer.name for layer in cut.layers],
                 "make": make,
                 "inputs": inputs,
+                "targets": flatten(microbatch.target)[0],
                 "loss": loss,
                 "device": store.device,
                 "make_optimizer": stepping(optimizer),

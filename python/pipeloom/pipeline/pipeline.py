@@ -16,7 +16,7 @@ from torch import nn
 from pipeloom.costs import Costs, LayerCosts, Path
 from pipeloom.executor import Batch, Executor, ExecutorOptions, Stage, StepOptions, StepResult
 from pipeloom.executor._native import extension
-from pipeloom.executor.losses import LossFunction
+from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
 from pipeloom.pipeline.batches import BatchLike
@@ -91,6 +91,9 @@ class Pipeline:
         self._sharded = shard and company.replica_mesh is not None
         fields: dict[str, Any] = {"say": say, "sum_in_float32": options.get("sum_in_float32", True)}
         fields["offload"] = offload
+        fields["tries_loss"] = not (
+            options.get("reduction") or options.get("count") or known_reduction(loss_fn)[0]
+        )
         fields["max_host_memory"] = to_bytes("max_host_memory", options.get("max_host_memory"))
         parts: list[Batch] = []
         self._head: Head | None = None
@@ -280,8 +283,8 @@ class Pipeline:
         hub.export(pathlib.Path(folder), self._company, self.model, stored, own, self._head)
 
     def close(self) -> None:
-        self.executor.close()
-        self._company.close()
+        with contextlib.closing(self._company):
+            self.executor.close()
 
     def __enter__(self) -> Self:
         return self

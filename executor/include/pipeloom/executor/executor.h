@@ -33,8 +33,7 @@ class Executor {
       const Schedule& schedule, std::vector<Stage> stages,
       ExecutorOptions options);
 
-  // Waits for work that is still on the device, within the timeout. In a forked
-  // child it does nothing.
+  // Calls Finish(), and warns if that fails. In a forked child it does nothing.
   ~Executor();
 
   // Runs every forward and backward of one batch, and adds to the weights'
@@ -70,6 +69,9 @@ class Executor {
 
   // Waits until the device has done all earlier steps, or they have failed.
   absl::Status Synchronize();
+  // The same after the last step, but it does nothing on the CPU, after a
+  // failure or in a forked child.
+  absl::Status Finish();
 
   // Under Shapes::kStatic, makes the next step learn the shapes again. Every
   // rank calls it between the same two steps.

@@ -32,6 +32,9 @@ struct LayerProfileOptions {
   int64_t most_optimized = 0;
   // Whether two layers on one rank share the tensor that they tie by name.
   bool shares_tied = false;
+  // Whether to count the memory of the calls with which Reduction::kAuto would
+  // try the loss on pairs of microbatches.
+  bool tries_loss = false;
 };
 
 // Runs each layer alone, on what the one before it gives for the microbatch

@@ -1,0 +1,107 @@
+#include "executor/src/loss/divisors.h"
+
+#include <ATen/ATen.h>
+
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+namespace pipeloom::internal {
+namespace {
+
+// One microbatch's divisor of one term, as far as the host knows it.
+struct Divisor {
+  int microbatch;
+  int term;
+  double count;
+  double precision;
+  bool has_factor;
+  // The loss shows none, and the rows stand in.
+  bool is_assumed;
+};
+
+// Returns the first term's divisor for each thing counted, if all of a term's
+// divisors are in proportion to `counts`. That must be 1 if `exact`.
+absl::StatusOr<std::optional<double>> CommonRatio(
+    const std::vector<Divisor>& divisors, absl::Span<const double> factors,
+    absl::Span<const double> counts, bool exact) {
+  std::map<int, double> ratios;
+  if (exact) ratios[0] = 1;
+  for (const Divisor& each : divisors) {
+    const double divisor = each.count * (each.has_factor ? factors[0] : 1);
+    if (each.has_factor) factors.remove_prefix(1);
+    const double count = counts[each.microbatch];
+    // A divisor is often kept from being 0.
+    if (count == 0
+            ? divisor <= 1
+            : IsNear(ratios.emplace(each.term, divisor / count).first->second,
+                     divisor / count, each.precision)) {
+      continue;
+    }
+    if (each.is_assumed) {
+      return AskForReduction(
+          "its graph shows no divisor, and some rows have more labels or "
+          "elements than others");
+    }
+    return AskForReduction(absl::StrFormat(
+        "in microbatch %d it divides by %g, where it has %g rows, elements or "
+        "labels, and elsewhere the proportion is another",
+        each.microbatch, divisor, count));
+  }
+  return ratios.contains(0) ? std::optional(ratios[0]) : std::nullopt;
+}
+
+}  // namespace
+
+absl::Status AskForReduction(const std::string& why) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "cannot tell how the loss function would weigh the whole batch: ", why,
+      ". Set `reduction`: \"mean\" for a mean over rows, \"token_mean\" for "
+      "one over the labels that are not negative, with `count` if it shifts, "
+      "masks or weighs them in any other way, \"total\" for a sum, "
+      "\"per_token\" or \"microbatch_mean\""));
+}
+
+absl::Status Divisors::Compare() {
+  ratio_.reset();
+  std::vector<Divisor> divisors;
+  Tensors factors;
+  bool has_terms = false;
+  for (int index = 0; index < observed_.size(); ++index) {
+    auto terms = std::exchange(observed_[index], std::nullopt);
+    if (!terms) continue;
+    has_terms |= !terms->empty();
+    if (terms->empty()) terms->push_back({.count = 0});
+    int position = 0;
+    for (const MeanTerm& term : *terms) {
+      Divisor& divisor = divisors.emplace_back(Divisor{
+          index, position++, term.count, term.precision,
+          term.factor.defined() && !term.factor.is_cpu(), term.is_assumed});
+      if (divisor.has_factor) {
+        factors.push_back(term.factor.to(at::kDouble).view(1));
+      } else if (term.factor.defined()) {
+        divisor.count *= term.factor.item<double>();
+      }
+    }
+  }
+  if (!has_terms || !weigher_.is_mean()) return absl::OkStatus();
+  // Replicas that divide by the very count need not compare their ratios.
+  const bool exact = weigher_.is_exact() && num_replicas_ > 1;
+  const bool compares = weigher_.replicas_compare();
+  if (weigher_.on_device()) factors.push_back(weigher_.device_counts());
+  at::Tensor values =
+      factors.empty() ? at::empty({0}, at::kDouble) : at::cat(factors);
+  if (compares) values = values.cpu();
+  return audit_.Require(
+      values, [=, this, on_device = weigher_.on_device(),
+               counts = weigher_.counts()](absl::Span<const double> known) {
+        const auto ratio =
+            CommonRatio(divisors, known,
+                        on_device ? known.last(counts.size()) : counts, exact);
+        if (compares && ratio.ok()) ratio_ = *ratio;
+        return ratio.status();
+      });
+}
+
+}  // namespace pipeloom::internal

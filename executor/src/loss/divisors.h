@@ -1,0 +1,49 @@
+// Holds what a mean loss has divided by against what the weigher has counted.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_DIVISORS_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_DIVISORS_H_
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "executor/src/agreement/audit.h"
+#include "executor/src/loss/loss_graph.h"
+#include "executor/src/loss/weigher.h"
+
+namespace pipeloom::internal {
+
+class Divisors {
+ public:
+  Divisors(int num_microbatches, int num_replicas, Weigher& weigher,
+           Audit& audit)
+      : num_replicas_(num_replicas),
+        weigher_(weigher),
+        audit_(audit),
+        observed_(num_microbatches) {}
+
+  // With no `terms`, the loss has found nothing to count.
+  void Add(int microbatch, std::vector<MeanTerm> terms) {
+    observed_[microbatch] = std::move(terms);
+  }
+  // After a call's last loss.
+  absl::Status Compare();
+  // The loss's divisor for each thing counted, if replicas must compare it.
+  std::optional<double> ratio() const { return ratio_; }
+
+ private:
+  const int num_replicas_;
+  Weigher& weigher_;
+  Audit& audit_;
+  std::vector<std::optional<std::vector<MeanTerm>>> observed_;
+  std::optional<double> ratio_;
+};
+
+// The error for a loss whose reduction cannot be told, for the reason `why`.
+absl::Status AskForReduction(const std::string& why);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_DIVISORS_H_

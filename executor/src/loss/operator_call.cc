@@ -1,0 +1,150 @@
+#include "executor/src/loss/operator_call.h"
+
+#include <ATen/ATen.h>
+#include <ATen/SequenceNumber.h>
+#include <ATen/core/Reduction.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "executor/src/loss/loss_graph.h"
+
+namespace pipeloom::internal {
+
+OperatorCall::OperatorCall(c10::OperatorHandle handle,
+                           c10::ArrayRef<const c10::IValue> arguments)
+    : handle_(std::move(handle)),
+      arguments_(arguments.begin(), arguments.end()),
+      name_(handle_.operator_name().name),
+      node_(at::sequence_number::peek()) {
+  name_.remove_prefix(name_.find("::") + 2);
+  if (name_.ends_with('_') && !name_.ends_with("__")) name_.remove_suffix(1);
+  for (const c10::IValue& argument : arguments_) {
+    if (argument.isTensor()) tensors_.push_back(argument.toTensor());
+    if (!argument.isList()) continue;
+    for (const c10::IValue& each : argument.toListRef()) {
+      if (each.isTensor()) tensors_.push_back(each.toTensor());
+    }
+  }
+  std::erase_if(tensors_, [](const at::Tensor& t) { return !t.defined(); });
+}
+
+bool OperatorCall::Is(std::initializer_list<std::string_view> names) const {
+  return std::ranges::find(names, name_) != names.end();
+}
+
+c10::IValue OperatorCall::operator[](std::string_view argument) const {
+  const std::optional<int> index =
+      handle_.schema().argumentIndexWithName(argument);
+  return index && *index < arguments_.size() ? arguments_[*index]
+                                             : c10::IValue();
+}
+
+bool OperatorCall::TakesFirstDimension() const {
+  const c10::IValue given = (*this)[Is({"flip", "roll"}) ? "dims" : "dim"];
+  std::vector<int64_t> dims;
+  if (given.isInt()) dims = {given.toInt()};
+  if (given.isIntList()) dims = given.toIntVector();
+  return dims.empty() || std::ranges::any_of(dims, [&](int64_t dim) {
+           return dim % std::max<int64_t>(1, tensors_[0].dim()) == 0;
+         });
+}
+
+bool OperatorCall::JoinsRows() const {
+  if (const c10::IValue how = (*this)["reduction"]; how.isInt())
+    return how.toInt() != at::Reduction::None;
+  return !tensors_.empty() && tensors_[0].dim() > 0 &&
+         Is({"_unique2",
+             "amax",
+             "amin",
+             "aminmax",
+             "argmax",
+             "argmin",
+             "argsort",
+             "bincount",
+             "cummax",
+             "cummin",
+             "cumprod",
+             "cumsum",
+             "diff",
+             "flip",
+             "histc",
+             "kthvalue",
+             "max",
+             "mean",
+             "median",
+             "min",
+             "mode",
+             "nanmean",
+             "nanmedian",
+             "nanquantile",
+             "nansum",
+             "norm",
+             "prod",
+             "quantile",
+             "roll",
+             "softmax",
+             "log_softmax",
+             "logsumexp",
+             "sort",
+             "std",
+             "std_mean",
+             "sum",
+             "topk",
+             "unique_dim",
+             "var",
+             "var_mean",
+             "count_nonzero",
+             "linalg_norm",
+             "linalg_vector_norm"}) &&
+         !(*this)["other"].isTensor() && TakesFirstDimension();
+}
+
+bool OperatorCall::IsPlain(const at::Tensor& result) const {
+  if (Is({"sum", "mean"})) return result.numel() == 1;
+  if (Is({"log_softmax", "select", "slice"}))
+    return !TakesFirstDimension() || result.sizes() == tensors_[0].sizes();
+  return handle_.hasTag(at::Tag::pointwise) || (*this)["reduction"].isInt() ||
+         Is({"alias", "contiguous", "detach", "flatten", "pad", "permute",
+             "reshape", "square", "squeeze", "to", "transpose", "type_as",
+             "unsqueeze", "view", "view_as"});
+}
+
+bool OperatorCall::IsRandom() const {
+  return handle_.hasTag(at::Tag::nondeterministic_seeded);
+}
+
+bool OperatorCall::Passes(const at::Tensor& result) const {
+  return !tensors_.empty() && result.is_same(tensors_[0]) &&
+         !handle_.schema().is_mutable() && !Is({"lift_fresh"});
+}
+
+std::vector<double> OperatorCall::Numbers() const {
+  std::vector<double> numbers;
+  const std::vector<c10::Argument>& formal = handle_.schema().arguments();
+  for (size_t index = 0; !Is({"arange"}) && index < arguments_.size();
+       ++index) {
+    const c10::IValue& argument = arguments_[index];
+    if (argument.isInt() &&
+        !c10::NumberType::get()->isSubtypeOf(*formal[index].type()))
+      continue;
+    if (const auto number = NumberOf(argument)) numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+bool OperatorCall::TakesNumber() const {
+  return Is({"lift_fresh"}) || std::ranges::any_of(tensors_, IsNumber) ||
+         std::ranges::any_of(Numbers(), [](double number) {
+           return number != 0 && number != 1;
+         });
+}
+
+std::optional<double> NumberOf(const c10::IValue& value) {
+  if (value.isInt() || value.isDouble()) return value.toScalar().toDouble();
+  if (!value.isTensor() || !IsNumber(value.toTensor())) return std::nullopt;
+  const at::RecordFunctionGuard unseen(false);
+  return value.toTensor().item<double>();
+}
+
+}  // namespace pipeloom::internal

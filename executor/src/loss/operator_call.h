@@ -1,0 +1,62 @@
+// One call of a libtorch operator, and what it does to the rows of a batch.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_OPERATOR_CALL_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_OPERATOR_CALL_H_
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "pipeloom/executor/tensors.h"
+
+namespace pipeloom::internal {
+
+class OperatorCall : public at::ObserverContext {
+ public:
+  OperatorCall(c10::OperatorHandle handle,
+               c10::ArrayRef<const c10::IValue> arguments);
+
+  // Without "aten::", and the same in place or not.
+  std::string_view name() const { return name_; }
+  bool Is(std::initializer_list<std::string_view> names) const;
+  // None if it has no such argument.
+  c10::IValue operator[](std::string_view argument) const;
+  // Those of its arguments that are defined.
+  const Tensors& tensors() const { return tensors_; }
+  // The number that its autograd node has, or would have.
+  uint64_t node() const { return node_; }
+
+  // Whether it is known to carry something from one row to another.
+  bool JoinsRows() const;
+  // Whether it is known not to, or else reduces everything to `result`.
+  bool IsPlain(const at::Tensor& result) const;
+  bool IsRandom() const;
+  // Whether `result` is its operand, unchanged.
+  bool Passes(const at::Tensor& result) const;
+  // The host's numbers that it computes with. Sizes and dimensions are none.
+  std::vector<double> Numbers() const;
+  // Whether it has one that defaults are not made of.
+  bool TakesNumber() const;
+
+ private:
+  // Whether its dimensions include the first, as they do if it names none.
+  bool TakesFirstDimension() const;
+
+  const c10::OperatorHandle handle_;
+  const std::vector<c10::IValue> arguments_;
+  std::string_view name_;
+  Tensors tensors_;
+  const uint64_t node_;
+};
+
+// The value of a number of the host's, in either form.
+std::optional<double> NumberOf(const c10::IValue& value);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_OPERATOR_CALL_H_

@@ -1,0 +1,334 @@
+"""Losses that hide how they treat their rows: behind zeros, the host, or a late start."""
+
+import copy
+
+import pipeloom
+import pytest
+import torch
+from pipeloom import Batch, Executor
+from ranks import WIDTH, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from trainers import each_way
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def start(stage, loss, in_stage=False):
+    if in_stage:
+        return Executor("gpipe:p=1,m=4", lambda x, y: loss(stage(x), y), lambda loss, _: loss)
+    return Executor("gpipe:p=1,m=4", lambda x, y: stage(x), loss)
+
+
+def step(executor, x, y):
+    return executor.step(Batch(x, target=y, y=y))
+
+
+def refused():
+    return pytest.raises(pipeloom.ExecutorError, match="Set `reduction`")
+
+
+def zeroed():
+    stage = linear()
+    for weight in stage.parameters():
+        nn.init.zeros_(weight)
+    return stage
+
+
+def contrastive(output, target):
+    return functional.cross_entropy(output @ target.t(), torch.arange(len(output)))
+
+
+def prioritised(output, target, strength):
+    weights = 1 + strength * target[:, 0].abs()
+    return ((output - target).square().mean(1) * weights / weights.max()).mean()
+
+
+WARMED_UP = {
+    "spread": lambda o, t, s: mse(o, t) + s * (o - o.mean(0)).square().mean(),
+    "contrastive": lambda o, t, s: mse(o, t) + s * contrastive(o, t),
+    "prioritised": prioritised,
+    "whitened": lambda o, t, s: mse(o, t - t.mean() if s else t),
+    "by the host": lambda o, t, s: mse(o, t - t.mean().item() if s else t),
+    "by NumPy": lambda o, t, s: mse(o, t - torch.tensor(t.numpy().mean(0)) if s else t),
+    "a scale": lambda o, t, s: mse(o, t) * t.std() if s else mse(o, t),
+    "a scale of the host's": lambda o, t, s: mse(o, t) / (t.std().item() if s else 1),
+}
+
+
+@pytest.mark.parametrize("name", WARMED_UP)
+def test_a_coupling_that_is_warmed_up_from_nothing_is_refused(name):
+    @on_ranks(1)
+    def _(rank):
+        for in_stage in False, True:
+            strengths = [0.0]
+            executor = start(
+                linear(), lambda o, t, s=strengths: WARMED_UP[name](o, t, s[-1]), in_stage
+            )
+            # A stage's loss cannot be tried, so a coupling that is there but idle is refused.
+            if not in_stage or name not in ("spread", "contrastive", "prioritised"):
+                for _ in range(2):
+                    step(executor, *data(8))
+            strengths.append(0.5)
+            with refused():
+                step(executor, *data(8))
+
+
+HIDDEN = {
+    "centred": lambda o, t: mse(o - o.mean(0), t),
+    "centred and fused": lambda o, t: Fused.apply(mse(o - o.mean(0), t)),
+    "centred and hooked": lambda o, t: (o.register_hook(torch.clone), mse(o - o.mean(0), t))[1],
+    "with no value": lambda o, t: mse(o, t) + (contrastive(o, t) - contrastive(o, t).detach()),
+    "beside a large constant": lambda o, t: 1e9 + mse(o, t) + contrastive(o, t),
+    "beside a fused term": lambda o, t: Fused.apply(mse(o, t)) + 1e-9 * contrastive(o, t),
+    "tiny": lambda o, t: 1e-12 * contrastive(o, t),
+    "a mean divided again": lambda o, t: mse(o, t) / len(t),
+    "a share of the data": lambda o, t: mse(o, t) + len(t) / 1000 * o.exp().mean(),
+    "the first row": lambda o, t: mse(o, t - t[0]),
+    "turned targets": lambda o, t: mse(o, t - t.T.mean(1)),
+    "turned outputs": lambda o, t: ((o * t).T.sum(1) / o.exp().T.sum(1)).mean(),
+    "over its own value": lambda o, t: mse(o, t) / mse(o, t).item(),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_coupling_that_no_value_shows_is_refused_in_the_first_step(name):
+    @on_ranks(1)
+    def _(rank):
+        for make in zeroed, linear:
+            with refused():
+                step(start(make(), HIDDEN[name]), *data(8))
+
+
+@pytest.mark.parametrize("name", ["turned outputs", "over its own value"])
+def test_it_is_refused_in_a_stage_too(name):
+    @on_ranks(1)
+    def _(rank):
+        with refused():
+            step(start(linear(), HIDDEN[name], in_stage=True), *data(8))
+
+
+def test_a_penalty_beside_a_sum_is_refused_however_small():
+    @on_ranks(1)
+    def _(rank):
+        stage = linear()
+        with refused():
+            loss = lambda o, t: (o - t).square().sum() + 1e-12 * stage.weight.square().sum()  # noqa: E731
+            step(start(stage, loss), *data(8))
+
+
+def outlier(target):
+    return (target > 50).any()
+
+
+BRANCHING = {
+    "another term": lambda o, t: mse(o, t) + o.abs().mean() if outlier(t) else mse(o, t),
+    "rescaled": lambda o, t: mse(o, t / t.max() if outlier(t) else t),
+    "dropped": lambda o, t: 0 * o.sum() if outlier(t) else mse(o, t),
+    "constant": lambda o, t: torch.zeros(()) if outlier(t) else mse(o, t),
+}
+
+
+@pytest.mark.parametrize("row", [0, 3, 7])
+@pytest.mark.parametrize("name", BRANCHING)
+def test_a_branch_that_one_microbatch_takes_is_refused(name, row):
+    @on_ranks(1)
+    def _(rank):
+        for in_stage in False, True:
+            executor = start(linear(), BRANCHING[name], in_stage)
+            step(executor, *data(8))
+            x, y = data(8)
+            y[row, 0] = 100
+            with refused():
+                step(executor, x, y)
+
+
+def advantaged(output, target):
+    """A policy's loss before its first update, which is 0 but for rounding."""
+    ratio = (output - output.detach()).exp()
+    return -(
+        ratio
+        * (target - target.mean(1, keepdim=True)).cumsum(1).diff(dim=1, prepend=0 * target[:, :1])
+    ).mean()
+
+
+def optional_sum(output, target):
+    chosen = target[:, 0] > 1
+    extra = output[chosen].abs().sum() if chosen.any() else 0
+    return (output - target).square().sum() + extra
+
+
+RIGHT = {
+    "cancelling": advantaged,
+    "cancelling and weighted": lambda o, t: (t.abs() * (o - o.detach())).mean(),
+    "cosine": lambda o, t: 1 - functional.cosine_similarity(o + 1, t).mean(),
+    "an optional sum": optional_sum,
+    "a mean times its rows": lambda o, t: 0.1 * len(t) * mse(o, t),
+    "tiny and fused": lambda o, t: Fused.apply(1e-12 * (o - t).square().sum()),
+    "an unused sum": lambda o, t: mse(o, t) + 0 * o.sum(),
+    "the host's weights": lambda o, t: (torch.tensor(t.tolist()) * o).mean(),
+    "checkpointed": lambda o, t: checkpoint(RIGHT["cosine"], o, t, use_reentrant=False),
+    "in place": lambda o, t: RIGHT["cosine"](o.mul_(2), t),
+    "probabilities": lambda o, t: functional.binary_cross_entropy(
+        o.sigmoid(), t.sigmoid(), t.abs()
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_loss_that_only_looks_doubtful_trains(name, dtype):
+    @on_ranks(1)
+    def _(rank):
+        torch.set_default_dtype(dtype)
+        for make in zeroed, linear:
+            reference = copy.deepcopy(stage := make())
+            executor = start(stage, RIGHT[name])
+            for rows in 8, 10, 4:
+                x, y = data(rows)
+                (wanted := RIGHT[name](reference(x), y)).backward()
+                assert_close(step(executor, x, y).loss, wanted)
+                assert_close(executor.evaluate(Batch(x, target=y, y=y)).loss, wanted)
+                scale = reference.weight.grad.norm()
+                assert_close(stage.weight.grad / scale, reference.weight.grad / scale)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_trials_leave_the_losses_own_weights_and_their_hooks_alone_under_autocast(dtype):
+    @on_ranks(1)
+    def _(rank):
+        torch.set_default_dtype(torch.float32)
+        parts, reference = twins(2)
+        hooked = []
+        parts[1][0].weight.register_hook(hooked.append)
+
+        def loss(output, target, head=parts[1]):
+            return RIGHT["cosine"](head(output).relu().float(), target)
+
+        executor = start(parts[0], loss)
+        for _ in range(3):
+            x, y = data(10)
+            with torch.autocast("cpu", dtype):
+                wanted = loss(reference[0](x), y, reference[1])
+                step(executor, x, y)
+            wanted.backward()
+        assert len(hooked) == 3 * 4
+        assert_same_gradients(parts, reference, [0, 1], rtol=0.05, atol=3e-3)
+
+
+def test_a_trial_runs_no_backward_of_a_custom_function():
+    class Head(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, hidden, layer):
+            ctx.hidden, ctx.layer = hidden.detach(), layer
+            return hidden @ layer.weight.T
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.layer.weight.grad += gradient.T @ ctx.hidden
+            return gradient @ ctx.layer.weight, None
+
+    @on_ranks(1)
+    def _(rank):
+        (stage, head), reference = twins(2, lambda: nn.Linear(WIDTH, WIDTH, bias=False))
+        head.weight.grad = torch.zeros_like(head.weight)
+        x, y = data(8)
+        mse(chain(reference, x), y).backward()
+        step(start(stage, lambda o, t: mse(Head.apply(o, head), t)), x, y)
+        assert_same_gradients([stage, head], reference, [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("loss", "extra_calls"),
+    [
+        (mse, [0, 0]),
+        (lambda o, t: functional.cross_entropy(o, t.softmax(1)), [3, 0]),
+        (lambda o, t: mse(o, t) + 0.1 * o.abs().mean(), [3, 0]),
+        (lambda o, t: 0.1 * mse(o + torch.randn_like(o), t), [0, 0]),
+        (lambda o, t: 0.1 * mse(o.view(2, 2, 3), t.view(2, 2, 3)), [3, 0]),
+        (lambda o, t: Fused.apply(mse(o, t)), [8, 8]),
+    ],
+)
+def test_only_a_doubt_costs_calls_in_every_step(loss, extra_calls):
+    @on_ranks(1)
+    def _(rank):
+        calls = []
+
+        def counted(output, target):
+            calls.append(pipeloom.stage_context().recomputing)
+            output.tolist()
+            return loss(output, target)
+
+        executor = start(linear(), counted)
+        for wanted in extra_calls:
+            calls.clear()
+            step(executor, *data(8))
+            assert (calls.count(False), calls.count(True)) == (4, wanted)
+
+
+def without_gaps(output, target):
+    return mse(output[~target.isnan()], target[~target.isnan()])
+
+
+@pytest.mark.parametrize("row", [0, 7])
+@pytest.mark.parametrize(("on", "steps"), [("cpu", 0), ("cpu", 2), ("sim-nccl", 0)])
+def test_no_rank_ends_the_step_that_the_last_refuses(on, steps, row):
+    def loss(output, target):
+        known = ~target.isnan()
+        return (output - target.nan_to_num()).square().mul(known).sum() / known.sum()
+
+    @each_way(on=on)
+    def _(way):
+        trainer = way.start_on_whole_batch(
+            twins(way.size)[0], without_gaps if on == "cpu" else loss
+        )
+        for _ in range(steps):
+            x, y = data(8)
+            trainer.step(x, target=y)
+        x, y = data(8)
+        y[row, 0] = torch.nan
+        with refused():
+            trainer.step(x, target=y)
+
+
+def test_no_rank_ends_a_step_in_which_replicas_come_to_divide_differently():
+    def loss(output, target):
+        known = target[:, 0] < 50
+        return 0.5 * (output - target).square().sum(1).mul(known).sum() / (3 * known.sum())
+
+    @each_way(4)
+    def _(way):
+        trainer = way.start_on_whole_batch(twins(way.size)[0], loss, data_parallel=way.replicas)
+        for _ in range(2):
+            x, y = data(8)
+            trainer.step(x, target=y)
+        y[::2, 0] = 100 * way.replica
+        with refused():
+            trainer.step(x, target=y)
+
+
+def test_closing_tells_of_a_last_step_that_the_device_shows_to_be_wrong():
+    @on_ranks(1, "sim-nccl")
+    def _(rank):
+        def loss(output, target):
+            return output.mul(target < 50).sum() / (target < 50).sum()
+
+        stage = linear()
+        executor = Executor("gpipe:p=1,m=4", stage, loss, device=stage.weight.device)
+        x, y = data(8)
+        executor.step(Batch(x, target=y))
+        y[0, 0] = 100
+        executor.step(Batch(x, target=y))
+        with refused():
+            executor.close()
+        executor.close()
