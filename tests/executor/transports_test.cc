@@ -55,8 +55,7 @@ void ConnectAll(Transport& end) {
 }
 
 // "local", "gloo", or "borrowed": a trainer's own backend, with a store.
-// Without
-// "_sockets" the ranks are as if on different machines.
+// Without "_sockets" the ranks are as if on different machines.
 class TransportTest : public testing::TestWithParam<std::string> {
  protected:
   std::vector<End> Make(int size) {

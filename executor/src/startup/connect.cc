@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "executor/src/agreement/forum.h"
 #include "executor/src/startup/all_gather.h"
+#include "executor/src/transports/peers.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -98,18 +99,14 @@ absl::Status ConnectLinks(const Plan& plan, const Agreement& agreement,
   of_hosts.insert(queued.begin(), queued.end());
   for (const Link& link : Forum::Links(pipeline.size())) of_hosts.insert(link);
   if (hosts == &pipeline) shared = of_hosts;
-  std::set<int> peers;
-  for (const Link& link : shared) {
-    if (link.source == pipeline.rank()) peers.insert(link.destination);
-    if (link.destination == pipeline.rank()) peers.insert(link.source);
-  }
+  const std::vector<Link> links(shared.begin(), shared.end());
+  const std::set<int> peers = PeersOf(pipeline.rank(), links);
   const std::string what =
       peers.empty() ? "the pipeline"
                     : absl::StrCat("its links with rank ",
                                    absl::StrJoin(peers, " and rank "));
   watchdog.SetActivity(absl::StrCat("connecting ", what));
-  absl::Status status =
-      pipeline.Connect(std::vector(shared.begin(), shared.end()));
+  absl::Status status = pipeline.Connect(links);
   if (status.ok()) status = streams.Drain(pipeline.stream());
   if (status.ok() && hosts != nullptr && hosts != &pipeline)
     status = hosts->Connect(std::vector(of_hosts.begin(), of_hosts.end()));

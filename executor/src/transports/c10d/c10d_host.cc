@@ -12,12 +12,12 @@
 #include <deque>
 #include <future>
 #include <map>
-#include <set>
 #include <string>
 #include <thread>
 #include <utility>
 
 #include "executor/src/transports/c10d/neighbours.h"
+#include "executor/src/transports/peers.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/transports/exchange.h"
 #include "pipeloom/ir/status_macros.h"
@@ -60,17 +60,11 @@ class HostTransport : public C10dBase,
   // In ascending order of peers, so no ranks wait for each other in a circle.
   absl::Status Connect(absl::Span<const Link> links) override {
     if (!gloo_) return absl::OkStatus();
-    std::set<int> peers;
-    for (const Link& link : links) {
-      if (link.source == rank()) peers.insert(link.destination);
-      if (link.destination == rank()) peers.insert(link.source);
-    }
-    peers.erase(rank());
     const auto move = [&](const Transfer& transfer) -> absl::Status {
       PIPELOOM_RETURN_IF_ERROR(CheckTransfers(*this, {transfer}));
       return RunRound({transfer}, kGreetingTag);
     };
-    for (const int peer : peers) {
+    for (const int peer : PeersOf(rank(), links)) {
       if (SocketTo(peer) != nullptr) continue;
       PIPELOOM_ASSIGN_OR_RETURN(
           std::shared_ptr<LocalSocket> socket,
