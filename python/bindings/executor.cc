@@ -187,6 +187,7 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
                               fields["flight_record"].cast<std::string>()},
       .sum_in_float32 = fields["sum_in_float32"].cast<bool>(),
       .check_ties = fields["check_ties"].cast<bool>(),
+      .constant_factors = fields["constant_factors"].cast<bool>(),
       .max_host_memory =
           fields["max_host_memory"].cast<std::optional<int64_t>>()};
   for (const py::handle group : fields["shard_groups"]) {

@@ -402,7 +402,7 @@ def test_fsdp_trains_after_a_first_evaluation_in_inference_mode():
         assert_same_gradients(parts, reference, way.mine)
 
 
-@pytest.mark.parametrize("name", ["function", "shifted", "ignores 0", "by rows", "a sum"])
+@pytest.mark.parametrize("name", ["function", "shifted", "ignores 0", "masked", "a sum"])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_first_evaluation_weighs_a_loss_that_the_stage_computes(name, frozen):
     loss = OVER_LABELS.get(name, lambda o, t: entropy(o, t, reduction="sum"))

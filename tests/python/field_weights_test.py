@@ -437,17 +437,17 @@ def test_a_branch_that_comes_and_goes_has_a_gradient_only_when_it_is_used(on):
 
 def test_a_microbatch_whose_loss_is_a_constant_in_the_first_step():
     def loss(output, target):
-        return mse(output, target) if target.any() else torch.zeros(())
+        has_labels = (target >= 0).any()
+        return nn.functional.cross_entropy(output, target) if has_labels else torch.zeros(())
 
     @each_way()
     def _(way):
         parts, reference = twins(way.size)
-        trainer = way.start(parts, loss, shapes="static")
-        for step in range(2):
-            x, y = data(8)
-            y[:2] *= step
-            pairs = zip(chain(reference, x).split(2), y.split(2), strict=True)
-            (sum(loss(*pair) for pair in pairs) / 4).backward()
+        trainer = way.start_on_whole_batch(parts, loss, shapes="static")
+        for unlabelled in 2, 0, 2:
+            x, y = data(8)[0], torch.randint(6, (8,))
+            y[:unlabelled] = -100
+            loss(chain(reference, x), y).backward()
             trainer.step(x, target=y)
         assert_same_gradients(parts, reference, way.mine)
 

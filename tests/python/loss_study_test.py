@@ -24,10 +24,12 @@ class Fused(torch.autograd.Function):
         return gradient
 
 
-def start(stage, loss, in_stage=False):
+def start(stage, loss, in_stage=False, **options):
     if in_stage:
-        return Executor("gpipe:p=1,m=4", lambda x, y: loss(stage(x), y), lambda loss, _: loss)
-    return Executor("gpipe:p=1,m=4", lambda x, y: stage(x), loss)
+        return Executor(
+            "gpipe:p=1,m=4", lambda x, y: loss(stage(x), y), lambda loss, _: loss, **options
+        )
+    return Executor("gpipe:p=1,m=4", lambda x, y: stage(x), loss, **options)
 
 
 def step(executor, x, y):
@@ -110,12 +112,143 @@ def test_a_coupling_that_no_value_shows_is_refused_in_the_first_step(name):
                 step(start(make(), HIDDEN[name]), *data(8))
 
 
-@pytest.mark.parametrize("name", ["turned outputs", "over its own value"])
-def test_it_is_refused_in_a_stage_too(name):
+def errors(output, target):
+    return (output - target).square().mean(1)
+
+
+def noisy(output):
+    return output + 1e-9 * torch.randn_like(output)
+
+
+def halves(output, target):
+    first = torch.arange(len(output) // 2)
+    return (output[first] - output[first + len(first)]).sigmoid().mean()
+
+
+def same_class(output, target):
+    classes = target.argmax(1)
+    return (errors(output, target) * (classes[:, None] == classes[None]).sum(1)).mean()
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(WIDTH, dtype=torch.float64))
+
+    def forward(self, output, target):
+        loss = mse(output, target - self.centre)
+        self.centre = self.centre.lerp(target.mean(0), 0.1)
+        return loss
+
+
+class Annealed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, output, target):
+        self.calls += 1
+        return mse(output, target) + self.calls * output.abs().mean()
+
+
+EVERYWHERE = {
+    **{
+        name: HIDDEN[name]
+        for name in ("turned outputs", "over its own value", "a share of the data")
+    },
+    "a mean and a small sum": lambda o, t: mse(o, t) + 0.01 * o.abs().sum(),
+    "a sum and a constant": lambda o, t: (o - t).square().sum() + 5.5,
+    "above the mean": lambda o, t: ((e := errors(o, t)) * (e > e.mean())).mean(),
+    "a detached scale": lambda o, t: mse(o / o.abs().mean().detach(), t),
+    "capped": lambda o, t: torch.where((e := mse(o, t)) < 1.2, e, e.square().detach() * e),
+    "balanced terms": lambda o, t: (b := o.abs().mean()) * (mse(o, t) / b).detach(),
+    "scaled logits": lambda o, t: functional.cross_entropy(o / o.abs().mean(), t.argmax(1)),
+    "noisy, and divided again": lambda o, t: mse(noisy(o), t) / len(o),
+    "halves": halves,
+    "same class": same_class,
+    "one list": lambda o, t: (t[:, 0] * o[:, 0].reshape(1, -1).log_softmax(1)).mean(),
+    "a running centre": Centred(),
+    "a counter": Annealed(),
+}
+
+
+@pytest.mark.parametrize("in_stage", [False, True])
+@pytest.mark.parametrize("name", EVERYWHERE)
+def test_these_are_refused_in_a_stage_as_in_a_function(name, in_stage):
     @on_ranks(1)
     def _(rank):
         with refused():
-            step(start(linear(), HIDDEN[name], in_stage=True), *data(8))
+            step(start(linear(), EVERYWHERE[name], in_stage), *data(16))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_a_sum_over_a_constant_that_equals_the_rows_is_a_sum(rows):
+    def loss(output, target):
+        return (output - target).square().sum() / rows
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(4 * rows)
+        for in_stage, options in (False, {}), (True, {"constant_factors": True}):
+            (stage,), (reference,) = twins(1)
+            (wanted := loss(reference(x), y)).backward()
+            executor = start(stage, loss, in_stage, **options)
+            assert_close(executor.evaluate(Batch(x, target=y, y=y)).loss, wanted)
+            assert_close(step(executor, x, y).loss, wanted)
+            assert_same_gradients([stage], [reference], [0])
+        with pytest.raises(pipeloom.ExecutorError, match="set `constant_factors`"):
+            step(start(stage, loss, in_stage=True), x, y)
+
+
+@pytest.mark.parametrize("in_stage", [False, True])
+def test_a_count_that_the_host_has_read_weighs_padding_that_starts_late(in_stage):
+    def loss(output, labels):
+        total = functional.cross_entropy(output, labels, reduction="sum")
+        return total / (labels >= 0).sum().item()
+
+    @on_ranks(1)
+    def _(rank):
+        (stage,), (reference,) = twins(1)
+        executor = start(stage, loss, in_stage)
+        for padded in 0, 2:
+            x, labels = data(12)[0], torch.randint(WIDTH, (12,))
+            labels[:padded] = -100
+            loss(reference(x), labels).backward()
+            step(executor, x, labels)
+        assert_same_gradients([stage], [reference], [0])
+
+
+def test_a_frozen_head_with_a_word_for_each_token_is_no_contrastive_loss():
+    @on_ranks(1)
+    def _(rank):
+        (stage, head), reference = twins(2, linear)
+        head.requires_grad_(False)
+
+        def loss(hidden, labels):
+            return functional.cross_entropy(head(hidden).flatten(0, 1), labels.flatten())
+
+        x, labels = data(8, 3)[0], torch.randint(WIDTH, (8, 3))
+        loss(reference[0](x), labels).backward()
+        step(start(stage, loss, in_stage=True), x, labels)
+        assert_same_gradients([stage], reference, [0])
+
+
+def test_trials_leave_the_losses_state_alone():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.zeros(()))
+            self.calls = 0
+
+        def forward(self, output, target):
+            self.rows += len(target)
+            self.calls += 1
+            return Fused.apply(mse(output, target))
+
+    @on_ranks(1)
+    def _(rank):
+        step(start(linear(), loss := Counting()), *data(8))
+        assert (loss.rows, loss.calls) == (8, 4)
 
 
 def test_a_penalty_beside_a_sum_is_refused_however_small():
@@ -254,7 +387,7 @@ def test_a_trial_runs_no_backward_of_a_custom_function():
         (mse, [0, 0]),
         (lambda o, t: functional.cross_entropy(o, t.softmax(1)), [3, 0]),
         (lambda o, t: mse(o, t) + 0.1 * o.abs().mean(), [3, 0]),
-        (lambda o, t: 0.1 * mse(o + torch.randn_like(o), t), [0, 0]),
+        (lambda o, t: mse(o + torch.randn_like(o), t), [0, 0]),
         (lambda o, t: 0.1 * mse(o.view(2, 2, 3), t.view(2, 2, 3)), [3, 0]),
         (lambda o, t: Fused.apply(mse(o, t)), [8, 8]),
     ],

@@ -103,18 +103,22 @@ GraphSurvey SurveyGraph(const autograd::edge_list& edges,
   return survey;
 }
 
+autograd::edge_list EdgesOf(const Tensors& outputs) {
+  autograd::edge_list edges;
+  for (const at::Tensor& output : outputs) {
+    if (output.defined() && output.grad_fn())
+      edges.push_back(autograd::impl::gradient_edge(output));
+  }
+  return edges;
+}
+
 void ForEachUseOfALeaf(const Tensors& outputs,
                        const std::function<void(const at::Tensor&)>& visit) {
   using torch::autograd::Node;
   const auto is_cast = [](const Node& node) {
     return node.name() == "ToCopyBackward0";
   };
-  torch::autograd::edge_list edges;
-  for (const at::Tensor& output : outputs) {
-    if (output.defined() && output.grad_fn())
-      edges.push_back(torch::autograd::impl::gradient_edge(output));
-  }
-  SurveyGraph(edges, [&](Node& node) {
+  SurveyGraph(EdgesOf(outputs), [&](Node& node) {
     if (is_cast(node)) return;
     for (const torch::autograd::Edge& edge : node.next_edges()) {
       Node* operand = edge.function.get();

@@ -53,6 +53,9 @@ bool IsOneOf(const torch::autograd::Node& node,
              std::initializer_list<std::string_view> kinds);
 bool HasHooks(torch::autograd::Node& node);
 
+// Of those that have a graph.
+torch::autograd::edge_list EdgesOf(const Tensors& outputs);
+
 // What lies behind some edges.
 struct GraphSurvey {
   // The edges keep these alive.

@@ -13,7 +13,6 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/types/span.h"
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/run/layout.h"
 
@@ -208,7 +207,7 @@ bool KeepsRowsApart(Node& node) {
 }
 
 // Whether the rows are no longer the first dimension of its result.
-bool HidesRows(Node& node) {
+bool TurnsRows(Node& node) {
   if (const auto* swap = As<nodes::TransposeBackward0>(node))
     return TakesInRows(std::vector{swap->dim0, swap->dim1}, node);
   if (const auto* order = As<nodes::PermuteBackward0>(node))
@@ -262,18 +261,22 @@ struct Path {
     term.precision =
         std::max(term.precision, PrecisionOf(tensor.scalar_type()));
   }
-  void DivideByHand(double count) {
+  // By a number of the host's.
+  void Scale(double number, bool divides, const Factors& factors) {
+    const bool may_count = divides || IsReciprocal(number);
+    const double count = divides ? number : 1 / number;
+    const bool is_read = may_count && factors.IsCount(count);
+    has_factor |= !is_read && factors.IsUnsure(number);
+    if (!divides && !factors.are_constant)
+      multipliers.push_back(std::abs(number));
+    if (!may_count || (factors.are_constant && !is_read)) {
+      scale *= divides ? 1 / number : number;
+      return;
+    }
     term.count *= std::abs(count);
     term.first_divisor = std::abs(count);
+    term.over_selection |= is_read;
     divisor *= count;
-  }
-  void Multiply(double factor) {
-    if (IsReciprocal(factor)) {
-      DivideByHand(1 / factor);
-    } else {
-      scale *= factor;
-    }
-    multipliers.push_back(std::abs(factor));
   }
 
   MeanTerm term;
@@ -281,6 +284,7 @@ struct Path {
   // The products of the numbers that may be counts, and of the others.
   double divisor = 1;
   double scale = 1;
+  bool has_factor = false;
   // From factors that are tensors: a loss scale, a count or its inverse.
   Doubt doubt = Doubt::kNone;
   bool nonlinear = false;
@@ -290,10 +294,11 @@ struct Path {
 
 class Reader {
  public:
-  Reader(FirstNodes first, const Tensors& targets)
+  Reader(FirstNodes first, const Tensors& targets, const Factors& factors)
       : first_node_(first.of_loss),
         first_of_stage_(first.of_stage),
-        targets_(targets) {}
+        targets_(targets),
+        factors_(factors) {}
 
   bool IsPlainMean(Node& root) const {
     const auto averages_rows = [&](Node& node) {
@@ -329,8 +334,9 @@ class Reader {
       if (node.sequence_nr() < first_of_stage_) return true;
       if (ReductionOf(node) != at::Reduction::None && !JoinsRows(node))
         reduces_a_part = true;
-      if (reduces_a_part && HidesRows(node) && DependsOnBatch(node) &&
-          (shape_.in_stage || node.sequence_nr() >= first_node_))
+      if (((reduces_a_part && TurnsRows(node)) || MakesOneRow(node)) &&
+          (shape_.in_stage || node.sequence_nr() >= first_node_) &&
+          DependsOnBatch(node))
         Suspect(Doubt::kGrave);
       if (KeepsRowsApart(node)) return false;
       const bool in_function = node.sequence_nr() >= first_node_;
@@ -374,6 +380,18 @@ class Reader {
 
   enum class Product { kOther, kOfLayer, kOfPairs };
 
+  bool MakesOneRow(Node& node) const {
+    if (factors_.rows <= 1 ||
+        !IsOneOf(node, {"ReshapeAlias", "UnsafeView", "Unsqueeze", "View"}))
+      return false;
+    const Edge& edge = node.next_edge(0);
+    const auto from =
+        edge.function->input_metadata(edge.input_nr).shape_as_dim_vector();
+    const auto to = node.input_metadata(0).shape_as_dim_vector();
+    return to.size() > 1 && to[0] == 1 && !from.empty() &&
+           from[0] == static_cast<int64_t>(factors_.rows);
+  }
+
   Product ReadProduct(Node& node) const {
     if (IsOneOf(node, {"Convolution", "Embedding", "EmbeddingBag", "Linear",
                        "NativeLayerNorm", "NativeGroupNorm", "FusedRmsNorm",
@@ -398,12 +416,14 @@ class Reader {
         }))
       return Product::kOfLayer;
     // One product for each row.
-    if (sizes.size() == 3 && sizes[0] > 1) return Product::kOther;
+    if (sizes.size() == 3 && (sizes[0] > 1 || factors_.rows == 1))
+      return Product::kOther;
     if (std::ranges::all_of(factors, is_batch)) return Product::kOfPairs;
     // The other factor has no gradient. In a stage it is a frozen weight,
     // unless the result has an entry for each pair.
     if (node.sequence_nr() >= first_node_) return Product::kOther;
     return sizes.size() == 2 && sizes[0] == sizes[1] && sizes[0] > 1 &&
+                   sizes[0] == static_cast<int64_t>(factors_.rows) &&
                    shape_.in_stage
                ? Product::kOther
                : Product::kOfLayer;
@@ -458,6 +478,9 @@ class Reader {
   bool ReadReduction(Node& node, Path& path) {
     const int64_t reduction = ReductionOf(node);
     if (reduction == at::Reduction::None) return false;
+    // A count that divides a mean is no less a factor.
+    shape_.has_factor |= path.has_factor ||
+                         (reduction != at::Reduction::Sum && path.divisor != 1);
     if (path.constant) return constants_ = true;
     shape_.scales.push_back(reduction == at::Reduction::Sum
                                 ? path.scale
@@ -486,13 +509,14 @@ class Reader {
   // A product with a constant, or a division by one.
   bool ReadScaling(Node& node, Path& path) {
     if (const auto* product = As<nodes::MulBackward1>(node)) {
-      path.Multiply(product->other.toDouble());
+      path.Scale(product->other.toDouble(), /*divides=*/false, factors_);
     } else if (const auto* quotient = As<nodes::DivBackward1>(node)) {
-      path.DivideByHand(quotient->other.toDouble());
+      path.Scale(quotient->other.toDouble(), /*divides=*/true, factors_);
     } else if (auto* product = As<nodes::MulBackward0>(node)) {
       const at::Tensor factor = ConstantOf(*product);
-      if (IsNumber(factor)) path.Multiply(factor.item<double>());
-      if (!IsNumber(factor)) {
+      if (IsNumber(factor)) {
+        path.Scale(factor.item<double>(), /*divides=*/false, factors_);
+      } else {
         const bool counts = factor.defined() && !factor.is_floating_point();
         path.doubt =
             std::max(path.doubt, counts ? Doubt::kGrave : Doubt::kSlight);
@@ -502,7 +526,7 @@ class Reader {
       if (node.should_compute_output(1)) {
         path.nonlinear = DependsOnBatch(*node.next_edge(1).function);
       } else if (IsNumber(divisor)) {
-        path.DivideByHand(divisor.item<double>());
+        path.Scale(divisor.item<double>(), /*divides=*/true, factors_);
       } else if (divisor.defined()) {
         path.Divide(divisor.reshape({}));
         path.term.first_divisor = 0;
@@ -608,6 +632,7 @@ class Reader {
   const uint64_t first_node_;
   const uint64_t first_of_stage_;
   const Tensors& targets_;
+  const Factors factors_;
   LossShape shape_;
   int visited_ = 0;
   std::vector<double> sum_multipliers_;
@@ -648,10 +673,20 @@ at::Tensor CountOfLabels(const at::Tensor& labels, const at::Tensor& counted,
       .sum();
 }
 
+bool Factors::IsCount(double number) const {
+  return std::ranges::any_of(reads, [&](double read) {
+    return std::abs(read - number) <= 1e-4 * std::abs(read);
+  });
+}
+
+bool Factors::IsUnsure(double number) const {
+  return !are_constant && number != 0 && (std::abs(number) != 1 || rows == 1);
+}
+
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
-                   const Tensors& targets) {
+                   const Tensors& targets, const Factors& factors) {
   const c10::NoGradGuard no_grad;
-  Reader reader(first, targets);
+  Reader reader(first, targets, factors);
   reader.Read(*loss.grad_fn(), {});
   reader.LookForCoupling(*loss.grad_fn());
   return reader.Finish();
@@ -659,7 +694,7 @@ LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
 
 bool IsPlainMean(const at::Tensor& loss, uint64_t first_of_stage) {
   const c10::NoGradGuard no_grad;
-  return Reader({first_of_stage, first_of_stage}, {})
+  return Reader({first_of_stage, first_of_stage}, {}, {})
       .IsPlainMean(*loss.grad_fn());
 }
 

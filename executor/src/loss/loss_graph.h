@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "absl/types/span.h"
 #include "pipeloom/executor/tensors.h"
 
 namespace pipeloom::internal {
@@ -23,7 +24,7 @@ struct MeanTerm {
   std::optional<double> first_divisor;
   // No divisor can be seen, and `count` is the rows.
   bool is_assumed = false;
-  // It is over elements that a mask has picked.
+  // It is over elements that a mask has picked, or the host has counted.
   bool over_selection = false;
   // For a cross entropy.
   bool over_labels = false;
@@ -64,6 +65,8 @@ struct LossShape {
   // For each term that is not multiplied by 0, the product of the host's
   // numbers that scale it, other than a sum's divisor.
   std::vector<double> scales;
+  // One of those numbers may have come from the batch's size.
+  bool has_factor = false;
   // Every term is multiplied by 0.
   bool is_void = false;
 };
@@ -84,10 +87,23 @@ struct FirstNodes {
   uint64_t of_loss;
 };
 
+// What is known of the host's numbers that scale a loss.
+struct Factors {
+  bool IsCount(double number) const;
+  // Whether it may have been computed from the rows.
+  bool IsUnsure(double number) const;
+
+  bool are_constant = false;
+  // The microbatch's.
+  double rows = 0;
+  // Those that the host has read from tensors.
+  absl::Span<const double> reads;
+};
+
 // `targets` are what the loss function was given. An operation that may carry
 // anything between rows is a doubt.
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
-                   const Tensors& targets);
+                   const Tensors& targets, const Factors& factors);
 
 // Whether a term that a stage has computed takes the batch only through means
 // over all of its rows. One of weights alone does so too.

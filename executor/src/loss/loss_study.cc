@@ -39,6 +39,16 @@ std::pair<Fit, std::string> JudgeNow(const TrialResult& result,
   return {judge.FitOf(known), judge.Describe(known)};
 }
 
+bool CanTry(const LossCall& seen) {
+  return seen.reaches.with_effects == 0 &&
+         !seen.watch.value().RecipeOf(seen.loss).is_random &&
+         LossTrial::IsPossible(seen.loss, seen.outputs);
+}
+
+constexpr char kCannotTry[] =
+    "a loss that the stage computes, that draws random numbers, that is of "
+    "DTensors or whose own backward runs hooks cannot be tried on more rows";
+
 // In the order in which they are supposed.
 constexpr std::array kLikeliest = {Basis::kLabels, Basis::kShiftedLabels,
                                    Basis::kElements, Basis::kRows, Basis::kSum};
@@ -57,8 +67,8 @@ LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
       trial_(options.loss),
       divisors_(num_microbatches, num_replicas, weigher, audit) {}
 
-Doubt LossStudy::DoubtOfNumbers(const LossShape& shape, int microbatch,
-                                const Tensors& outputs) const {
+bool LossStudy::DoubtsNumbers(const LossShape& shape, int microbatch,
+                              const Tensors& outputs) const {
   const auto is_count = [&](double number, double precision = 1e-4) {
     return std::ranges::any_of(kLikeliest, [&](Basis basis) {
       return basis != Basis::kSum &&
@@ -68,26 +78,20 @@ Doubt LossStudy::DoubtOfNumbers(const LossShape& shape, int microbatch,
   if (shape.kind == LossShape::Kind::kSum) {
     // A half makes the mean of two.
     const bool halved = std::ranges::count(shape.multipliers, 0.5) > 0;
-    return halved && is_count(2) ? Doubt::kGrave : Doubt::kNone;
+    return halved && is_count(2);
   }
   // A mean times its count is a sum.
-  Doubt doubt = std::ranges::any_of(shape.multipliers, is_count)
-                    ? Doubt::kSlight
-                    : Doubt::kNone;
+  if (std::ranges::any_of(shape.multipliers, is_count)) return true;
   // So is a sum over a constant.
-  for (const MeanTerm& term : shape.means) {
-    if (!term.first_divisor) continue;
-    const bool counts =
-        term.factor.defined()
-            ? is_count(term.factor.item<double>(), term.precision) ||
-                  is_count(DivisorOf(term), term.precision)
-            : is_count(term.count) || is_count(*term.first_divisor) ||
-                  (!outputs.empty() && outputs[0].defined() &&
-                   term.count == static_cast<double>(outputs[0].numel()));
-    if (!counts && &term == shape.means.data()) return Doubt::kGrave;
-    if (!counts) doubt = Doubt::kSlight;
-  }
-  return doubt;
+  return !std::ranges::all_of(shape.means, [&](const MeanTerm& term) {
+    if (!term.first_divisor) return true;
+    return term.factor.defined()
+               ? is_count(term.factor.item<double>(), term.precision) ||
+                     is_count(DivisorOf(term), term.precision)
+               : is_count(term.count) || is_count(*term.first_divisor) ||
+                     (!outputs.empty() && outputs[0].defined() &&
+                      term.count == static_cast<double>(outputs[0].numel()));
+  });
 }
 
 std::pair<Basis, bool> LossStudy::BasisOf(const LossShape& shape,
@@ -169,7 +173,7 @@ absl::Status LossStudy::TryWithPrevious(const LossCall& seen,
 bool LossStudy::IsSuspect(const LossCall& seen, const LossShape& shape,
                           const Call& call) {
   const Recipe recipe = seen.watch.value().RecipeOf(seen.loss);
-  if (recipe.is_plain || recipe.is_random) return false;
+  if (recipe.is_plain) return false;
   if (const auto known = suspects_.find(recipe.outline);
       known != suspects_.end())
     return known->second;
@@ -196,6 +200,12 @@ bool LossStudy::HasChanged(const LossCall& seen, const LossShape& shape,
          });
 }
 
+void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch) const {
+  if (!watch && Watches())
+    watch.emplace(options_.constant_factors, count(Basis::kRows, microbatch),
+                  state_);
+}
+
 bool LossStudy::Watches() const {
   return options_.reduction == Reduction::kAuto && options_.loss && has_peers_;
 }
@@ -216,6 +226,7 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
       });
   if (!call.training) return ObserveEvaluation(seen, call);
   PIPELOOM_RETURN_IF_ERROR(ObserveTraining(seen, call));
+  state_ = seen.watch.value().State();
   // No other rank can end its step before this microbatch's backward.
   return ++losses_seen_ == call.active ? EndCall() : absl::OkStatus();
 }
@@ -236,18 +247,21 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
     return AskForReduction(
         "it is neither a mean nor plainly a sum over its microbatch");
   }
-  if (shape.pairs_rows) {
+  const OpWatch& watch = seen.watch.value();
+  if (shape.pairs_rows || watch.last_ranking() >= shape.first_node) {
     return AskForReduction(
         "it compares rows with each other, as a contrastive loss does, and "
         "sees only those of one microbatch");
   }
-  if (weigher_.is_guess()) {
-    shape.doubt = std::max(
-        shape.doubt, DoubtOfNumbers(shape, seen.microbatch, seen.outputs));
+  if (shape.has_factor && !can_try) {
+    return AskForReduction(absl::StrCat(
+        "it is scaled by a number that may come from the batch's size, and ",
+        kCannotTry, ". If none does, set `constant_factors`"));
   }
-  const OpWatch& watch = seen.watch.value();
   // Where it can be tried, the recipe shows what the host has done.
   if (HasChanged(seen, shape, can_try) ||
+      (weigher_.is_guess() &&
+       DoubtsNumbers(shape, seen.microbatch, seen.outputs)) ||
       watch.last_statistic() >= shape.first_node ||
       (!can_try && watch.last_echo() >= shape.first_node) ||
       (can_try && shape.doubt == Doubt::kNone && !tries_this_step_ &&
@@ -255,9 +269,7 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
     shape.doubt = Doubt::kGrave;
   if (shape.doubt != Doubt::kGrave || can_try) return absl::OkStatus();
   return AskForReduction(
-      "its graph leaves that open, and a loss that the stage computes, that "
-      "is of DTensors or whose own backward runs hooks cannot be tried on "
-      "more rows");
+      absl::StrCat("its graph leaves that open, and ", kCannotTry));
 }
 
 absl::Status LossStudy::ObserveTraining(const LossCall& seen,
@@ -266,7 +278,8 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   LossShape shape = {.is_void = true};
   if (seen.loss.grad_fn()) {
     shape = ReadLoss(seen.loss, seen.first_nodes,
-                     call.microbatch(microbatch).targets);
+                     call.microbatch(microbatch).targets,
+                     seen.watch.value().factors());
   }
   stage_has_a_part_ |= shape.in_stage;
   if (shape.is_void) {
@@ -275,8 +288,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   }
   const bool is_guess = weigher_.is_guess();
   if (is_guess && !Recount(shape, microbatch, call)) return absl::OkStatus();
-  const bool can_try = !shape.in_stage && seen.reaches.with_effects == 0 &&
-                       LossTrial::IsPossible(seen.loss, seen.outputs);
+  const bool can_try = !shape.in_stage && CanTry(seen);
   PIPELOOM_RETURN_IF_ERROR(Suspect(seen, shape, can_try, call));
   const bool needs_trial = can_try && shape.doubt != Doubt::kNone;
   // A divisor that cannot be seen may come to matter, as when padding starts.
@@ -349,7 +361,8 @@ absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
       return false;
   } else if (!Recount(*shape, microbatch, call)) {
     return true;
-  } else if (DoubtOfNumbers(*shape, microbatch, seen.outputs) != Doubt::kNone) {
+  } else if (shape->has_factor ||
+             DoubtsNumbers(*shape, microbatch, seen.outputs)) {
     return false;
   } else if (ruled_out_.count() + 1 < ruled_out_.size()) {
     const Basis basis = BasisOf(*shape, microbatch, call).first;
@@ -366,8 +379,7 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   if (seen.microbatch >= call.active) return absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(RuleOut({}, "earlier evaluations fit no weights"));
   PIPELOOM_ASSIGN_OR_RETURN(const bool is_read, ReadEvaluation(seen, call));
-  const bool can_try =
-      !stage_gives_a_number_ && LossTrial::IsPossible(seen.loss, seen.outputs);
+  const bool can_try = !stage_gives_a_number_ && CanTry(seen);
   if (!weigher_.is_guess())
     return !is_read && can_try ? TryWithPrevious(seen, call) : absl::OkStatus();
   is_unread_ |= !is_read && !can_try;
@@ -400,6 +412,7 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, const Call& call) {
 absl::Status LossStudy::EndCall() {
   trial_.Clear();
   first_form_.reset();
+  state_.clear();
   tries_this_step_ = false;
   losses_seen_ = 0;
   return divisors_.Compare();
@@ -410,7 +423,8 @@ absl::Status LossStudy::EndEvaluation(const Call& call) {
       call.active > 1 || (options_.share_loss && options_.data_parallel);
   if (std::exchange(is_unread_, false) && weights_matter) {
     return AskForReduction(
-        "the stage computes it, and this evaluation, which comes before any "
+        "it cannot be tried on more rows, and this evaluation, which comes "
+        "before any "
         "training, shows no plain mean or sum");
   }
   return EndCall();

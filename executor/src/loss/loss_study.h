@@ -47,13 +47,12 @@ class LossStudy {
   LossStudy(const ExecutorOptions& options, int num_microbatches,
             int num_replicas, Weigher& weigher, Account& account, Audit& audit);
 
-  // Whether to watch the operators of the loss function, and those of the last
-  // stage before it.
-  bool Watches() const;
+  // Starts `watch` if the loss is studied, unless it runs already.
+  void Watch(std::optional<OpWatch>& watch, int microbatch) const;
+  // Whether that should come before the last stage, and not only its loss.
   bool WatchesStage(const Call& call) const {
-    return Watches() &&
-           (weigher_.is_guess() ||
-            (call.training ? stage_has_a_part_ : stage_gives_a_number_));
+    return weigher_.is_guess() ||
+           (call.training ? stage_has_a_part_ : stage_gives_a_number_);
   }
   absl::Status Observe(const LossCall& seen, const Call& call);
   absl::Status EndEvaluation(const Call& call);
@@ -71,6 +70,7 @@ class LossStudy {
     std::vector<double> scales;
   };
 
+  bool Watches() const;
   double count(Basis basis, int microbatch) const {
     return weigher_.count(basis, microbatch);
   }
@@ -85,8 +85,8 @@ class LossStudy {
   // Whether the bases that are left would weigh this evaluation alike.
   bool BasesAgree(const Call& call) const;
   // Whether the shape's numbers could mean something else than it says.
-  Doubt DoubtOfNumbers(const LossShape& shape, int microbatch,
-                       const Tensors& outputs) const;
+  bool DoubtsNumbers(const LossShape& shape, int microbatch,
+                     const Tensors& outputs) const;
   // What the shape counts, and whether it divides by that very count.
   std::pair<Basis, bool> BasisOf(const LossShape& shape, int microbatch,
                                  const Call& call) const;
@@ -127,6 +127,7 @@ class LossStudy {
   // The rest is of one call.
   int losses_seen_ = 0;
   std::optional<Form> first_form_;
+  std::vector<OpWatch::Weak> state_;
   bool tries_this_step_ = false;
   // A loss before any training could be neither read nor tried.
   bool is_unread_ = false;

@@ -19,13 +19,20 @@ thread_local OpWatch* current_watch = nullptr;
 
 }  // namespace
 
-OpWatch::OpWatch()
-    : handle_(
+OpWatch::OpWatch(bool constant_factors, double rows,
+                 absl::Span<const Weak> state)
+    : constant_factors_(constant_factors),
+      rows_(rows),
+      handle_(
           at::addThreadLocalCallback(at::RecordFunctionCallback(&Enter, &Leave)
                                          .needsInputs(true)
                                          .needsOutputs(true)
                                          .scopes({at::RecordScope::FUNCTION}))),
-      outer_(std::exchange(current_watch, this)) {}
+      outer_(std::exchange(current_watch, this)) {
+  for (const Weak& each : state)
+    notes_.emplace(each._unsafe_get_target(),
+                   Note{each, /*is_statistic=*/true});
+}
 
 void OpWatch::Stop() {
   if (!handle_) return;
@@ -56,7 +63,7 @@ void OpWatch::Leave(const at::RecordFunction& call,
   const auto* op = dynamic_cast<const Op*>(context);
   if (op == nullptr) return;
   // tolist() and numpy() call the second.
-  if (op->Is({"item", "resolve_neg"})) current_watch->RecordRead(*op);
+  if (op->Is({"item", "resolve_neg"})) current_watch->RecordRead(*op, call);
   for (const c10::IValue& output : call.outputs()) {
     if (output.isTensor() && output.toTensor().defined() &&
         !op->Passes(output.toTensor()))
@@ -64,12 +71,22 @@ void OpWatch::Leave(const at::RecordFunction& call,
   }
 }
 
-void OpWatch::RecordRead(const Op& op) {
+void OpWatch::RecordRead(const Op& op, const at::RecordFunction& call) {
   const at::Tensor& read = op.tensors()[0];
   const Note* note = Find(read);
-  if (read.grad_fn() || !op.Is({"item"}) ||
-      (note != nullptr && note->is_statistic))
+  const bool is_statistic = note != nullptr && note->is_statistic;
+  if (read.grad_fn() || is_statistic || !op.Is({"item"}))
     last_read_ = op.node();
+  if (!is_statistic || call.outputs().empty()) return;
+  if (const auto number = NumberOf(call.outputs()[0]);
+      number && op.Is({"item"}))
+    reads_.push_back(*number);
+}
+
+bool OpWatch::IsSum(const at::Tensor& tensor) const {
+  const Note* note = Find(tensor);
+  return note != nullptr && note->shape &&
+         note->shape->kind == LossShape::Kind::kSum;
 }
 
 const OpWatch::Note* OpWatch::Find(const at::Tensor& tensor) const {
@@ -100,22 +117,79 @@ Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
     }
   }
   const bool scales = op.Is({"div", "mul", "true_divide"});
-  const Note* scaled = scales ? Find(op.tensors()[0]) : nullptr;
-  const bool of_sum = scaled != nullptr && scaled->shape &&
-                      scaled->shape->kind == LossShape::Kind::kSum;
+  const bool of_sum = scales && IsSum(op.tensors()[0]);
+  // A divisor that was not counted here may equal the count by chance.
+  if (of_sum && op.tensors().size() > 1) {
+    const Note* divisor = Find(op.tensors()[1]);
+    recipe.is_plain &= divisor != nullptr && divisor->is_statistic;
+  }
   for (const double number : op.Numbers()) {
-    // The study holds a sum's divisor against the counts.
-    if (of_sum && (!op.Is({"mul"}) || IsReciprocal(number))) continue;
-    recipe.digest = absl::HashOf(recipe.digest, number);
-    recipe.outline = absl::HashOf(recipe.outline, number == 0);
     recipe.is_plain &= !scales;
+    recipe.outline = absl::HashOf(recipe.outline, number == 0);
+    // The study holds a sum's divisor against the counts.
+    if (!of_sum || (op.Is({"mul"}) && !IsReciprocal(number)))
+      recipe.digest = absl::HashOf(recipe.digest, number);
   }
   return recipe;
+}
+
+std::vector<OpWatch::Weak> OpWatch::State() const {
+  std::vector<Weak> state;
+  for (const auto& [address, note] : notes_) {
+    if ((note.is_statistic || note.is_state) && !note.tensor.expired())
+      state.push_back(note.tensor);
+  }
+  return state;
 }
 
 Recipe OpWatch::RecipeOf(const at::Tensor& loss) const {
   const Note* note = Find(loss);
   return note != nullptr ? note->recipe : Recipe();
+}
+
+// Gives `note` what the operands have, and sees whether `result` suffers by it.
+void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
+  const auto suspect = [&](std::optional<uint64_t> node) {
+    if (result.requires_grad())
+      last_statistic_ = std::max(last_statistic_, node);
+  };
+  const bool has_rows = std::ranges::any_of(op.tensors(), [](const auto& each) {
+    return each.requires_grad() && each.numel() > 1;
+  });
+  note.is_positions = !op.tensors().empty() || op.Is({"arange", "eye"});
+  if (last_read_ && op.TakesNumber()) note.echo = last_read_;
+  for (const at::Tensor& tensor : op.tensors()) {
+    const Note* known = Find(tensor);
+    note.is_positions &=
+        IsNumber(tensor) || (known != nullptr && known->is_positions);
+    if (known == nullptr || op.name().ends_with("_like")) continue;
+    note.is_statistic |= known->is_statistic;
+    note.is_selected |= known->is_selected;
+    note.origin = std::max(note.origin, known->origin);
+    note.echo = std::max(note.echo, known->echo);
+    note.ranking = std::max(note.ranking, known->ranking);
+    if (op.Is({"ge", "gt", "le", "lt"}) && tensor.numel() == 1 &&
+        result.numel() > 1)
+      note.ranking = known->is_statistic ? op.node() : known->origin;
+    // It has lost its graph on the way, or goes back to the rows.
+    if (!tensor.requires_grad() || result.numel() > 1) suspect(known->origin);
+  }
+  if (result.requires_grad())
+    last_ranking_ = std::max(last_ranking_, std::exchange(note.ranking, {}));
+  if (has_rows) last_echo_ = std::max(last_echo_, note.echo);
+  // One that divides a reduced loss is held against the counts instead.
+  if (note.is_statistic && (has_rows || op.Is({"mul"}))) suspect(op.node());
+  if (op.PairsRows(result)) {
+    suspect(op.node());
+    note.is_statistic = true;
+  }
+  const c10::IValue target = op["target"];
+  const Note* labels = target.isTensor() ? Find(target.toTensor()) : nullptr;
+  // A constant beside a sum would count once for each microbatch.
+  if ((labels != nullptr && labels->is_positions) ||
+      (op.Is({"add", "rsub", "sub"}) && IsSum(op.tensors()[0]) &&
+       NumberOf(op["other"]).value_or(0) != 0))
+    suspect(op.node());
 }
 
 void OpWatch::Record(const Op& op, const at::Tensor& result) {
@@ -126,29 +200,16 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   };
   if (is_symbolic(result) || std::ranges::any_of(op.tensors(), is_symbolic))
     return;
-  Note note = {decltype(Note::tensor)(result.getIntrusivePtr()), false,
+  Note note = {Weak(result.getIntrusivePtr()), false,
                op.Is({"index", "masked_select"})};
-  bool has_rows_with_graph = false;
-  note.is_positions = !op.tensors().empty() || op.Is({"arange", "eye"});
   note.is_raw = op.Is({"empty"});
-  if (last_read_ && op.TakesNumber()) note.echo = last_read_;
-  for (const at::Tensor& tensor : op.tensors()) {
-    const Note* known = Find(tensor);
-    note.is_positions &=
-        IsNumber(tensor) || (known != nullptr && known->is_positions);
-    has_rows_with_graph |= tensor.requires_grad() && tensor.numel() > 1;
-    if (known != nullptr) {
-      note.is_statistic |= known->is_statistic;
-      note.is_selected |= known->is_selected;
-      note.echo = std::max(note.echo, known->echo);
-    }
-  }
-  // One that divides a reduced loss is held against the counts instead.
-  if (note.is_statistic &&
-      (has_rows_with_graph || (result.requires_grad() && op.Is({"mul"}))))
-    last_statistic_ = op.node();
-  if (has_rows_with_graph) last_echo_ = std::max(last_echo_, note.echo);
+  const Note* before = Find(result);
+  note.is_state = !result.requires_grad() && !op.tensors().empty() &&
+                  result.is_same(op.tensors()[0]) && !op.Is({"lift_fresh"}) &&
+                  (before == nullptr || before->is_state);
+  Inherit(op, result, note);
   const bool joins_rows = op.JoinsRows();
+  if (joins_rows && result.requires_grad()) note.origin = op.node();
   if (result.numel() == 1 && result.is_floating_point()) {
     note.shape = !joins_rows         ? Combine(op)
                  : note.is_statistic ? std::nullopt
@@ -157,12 +218,12 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
       note.shape->means[0].over_selection = note.is_selected;
   }
   if (in_loss_) note.recipe = Follow(op, result);
-  // The graph shows those that have one.
   note.is_statistic =
       !result.requires_grad() && (note.is_statistic || joins_rows);
   if (result.requires_grad()) note.echo.reset();
   if (in_loss_ || note.is_statistic || note.is_selected || note.is_positions ||
-      note.echo || note.shape || Find(result) != nullptr)
+      note.origin || note.echo || note.shape || note.is_state ||
+      before != nullptr)
     notes_.insert_or_assign(result.unsafeGetTensorImpl(), std::move(note));
 }
 
@@ -206,6 +267,7 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
     if (!other || other->kind != shape->kind) return std::nullopt;
     shape->means.insert(shape->means.end(), other->means.begin(),
                         other->means.end());
+    shape->has_factor |= other->has_factor;
     shape->multipliers.insert(shape->multipliers.end(),
                               other->multipliers.begin(),
                               other->multipliers.end());
@@ -213,6 +275,11 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
   }
   const c10::IValue other = op["other"];
   const std::optional<double> number = NumberOf(other);
+  const bool is_read = number && sums && factors().IsCount(*number);
+  if (number && !is_read && op.Is({"div", "mul", "true_divide"})) {
+    if (constant_factors_) return shape;
+    shape->has_factor |= factors().IsUnsure(*number);
+  }
   if (op.Is({"mul"}) && number && !(sums && IsReciprocal(*number))) {
     shape->multipliers.push_back(std::abs(*number));
     return shape;
@@ -224,10 +291,12 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
   if (!number && IsSubclass(other.toTensor())) return std::nullopt;
   MeanTerm term = {.count = std::abs(number.value_or(1)),
                    .factor = number ? at::Tensor() : other.toTensor(),
-                   .first_divisor = std::abs(number.value_or(0))};
+                   .first_divisor = std::abs(number.value_or(0)),
+                   .over_selection = is_read};
   if (!number) term.precision = PrecisionOf(term.factor.scalar_type());
   return LossShape{.means = {std::move(term)},
-                   .multipliers = shape->multipliers};
+                   .multipliers = shape->multipliers,
+                   .has_factor = shape->has_factor};
 }
 
 std::optional<LossShape> OpWatch::ShapeOf(const at::Tensor& loss) const {

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/loss/loss_graph.h"
@@ -32,7 +33,12 @@ struct Recipe {
 // It sees this thread's operators until Stop(), or until it is destroyed.
 class OpWatch {
  public:
-  OpWatch();
+  using Weak =
+      c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  // `rows` are the microbatch's, and `state` is the previous one's State().
+  OpWatch(bool constant_factors, double rows,
+          absl::Span<const Weak> state = {});
   ~OpWatch() { Stop(); }
   OpWatch(const OpWatch&) = delete;
   OpWatch& operator=(const OpWatch&) = delete;
@@ -45,8 +51,15 @@ class OpWatch {
   // sum, or a sum of means.
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
   Recipe RecipeOf(const at::Tensor& loss) const;
-  // The latest node that took a statistic over rows with no gradient.
+  // The tensors by which this microbatch may act on the next.
+  std::vector<Weak> State() const;
+  Factors factors() const { return {constant_factors_, rows_, reads_}; }
+  // The latest node at which rows may have acted on each other, in a way that
+  // the graph does not show.
   std::optional<uint64_t> last_statistic() const { return last_statistic_; }
+  // The latest that took rows as they fall on either side of a statistic. No
+  // trial can vouch for that, since a pair may well fall as its parts do.
+  std::optional<uint64_t> last_ranking() const { return last_ranking_; }
   // The latest node before which the host read data, if rows with a graph have
   // taken a number from it since.
   std::optional<uint64_t> last_echo() const { return last_echo_; }
@@ -55,7 +68,7 @@ class OpWatch {
   using Op = OperatorCall;
   struct Note {
     // It keeps the tensor's address from being used again.
-    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    Weak tensor;
     // It depends on a reduction over rows, or was picked by a mask.
     bool is_statistic = false;
     bool is_selected = false;
@@ -63,6 +76,12 @@ class OpWatch {
     bool is_positions = false;
     // No operator has filled it, so the host may have.
     bool is_raw = false;
+    // It is older than the watch, and has been written to.
+    bool is_state = false;
+    // The latest node before it that has joined rows.
+    std::optional<uint64_t> origin;
+    // The node at which it compared rows with a statistic.
+    std::optional<uint64_t> ranking;
     // It has no graph, and has taken a number since the host's read here.
     std::optional<uint64_t> echo;
     std::optional<LossShape> shape;
@@ -76,20 +95,26 @@ class OpWatch {
 
   const Note* Find(const at::Tensor& tensor) const;
   void Record(const Op& op, const at::Tensor& result);
-  void RecordRead(const Op& op);
+  void RecordRead(const Op& op, const at::RecordFunction& call);
+  void Inherit(const Op& op, const at::Tensor& result, Note& note);
+  bool IsSum(const at::Tensor& tensor) const;
   Recipe Follow(const Op& op, const at::Tensor& result) const;
   std::optional<LossShape> Reduce(const Op& op) const;
   std::optional<LossShape> Combine(const Op& op) const;
 
+  const bool constant_factors_;
+  const double rows_;
   std::optional<at::CallbackHandle> handle_;
   OpWatch* outer_;
   int depth_ = 0;
   bool in_loss_ = false;
   absl::flat_hash_map<const void*, Note> notes_;
   std::optional<uint64_t> last_statistic_;
+  std::optional<uint64_t> last_ranking_;
   // The node before which the host last read a statistic, or whole rows.
   std::optional<uint64_t> last_read_;
   std::optional<uint64_t> last_echo_;
+  std::vector<double> reads_;
 };
 
 }  // namespace pipeloom::internal

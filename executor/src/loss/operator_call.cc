@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "executor/src/loss/loss_graph.h"
+#include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
 
@@ -100,6 +101,22 @@ bool OperatorCall::JoinsRows() const {
          !(*this)["other"].isTensor() && TakesFirstDimension();
 }
 
+bool OperatorCall::PairsRows(const at::Tensor& result) const {
+  if (tensors_.size() != 2) return false;
+  const at::Tensor& first = tensors_[0];
+  const at::Tensor& second = tensors_[1];
+  // Other rows than their own. A table's are no rows of the batch.
+  if (Is({"index", "index_select"})) {
+    const c10::IValue indices = (*this)["indices"];
+    return first.grad_fn() && second.scalar_type() != at::kBool &&
+           (indices.isNone() ? TakesFirstDimension()
+                             : indices.toListRef().size() == 1);
+  }
+  return !result.requires_grad() && result.dim() == 2 && result.size(0) > 1 &&
+         result.size(0) == result.size(1) && Aliases(first, second) &&
+         (Is({"cdist", "matmul", "mm"}) || first.sizes() != second.sizes());
+}
+
 bool OperatorCall::IsPlain(const at::Tensor& result) const {
   if (Is({"sum", "mean"})) return result.numel() == 1;
   if (Is({"log_softmax", "select", "slice"}))
@@ -111,7 +128,11 @@ bool OperatorCall::IsPlain(const at::Tensor& result) const {
 }
 
 bool OperatorCall::IsRandom() const {
-  return handle_.hasTag(at::Tag::nondeterministic_seeded);
+  if (!handle_.hasTag(at::Tag::nondeterministic_seeded)) return false;
+  const c10::IValue trains = (*this)["train"];
+  return !(trains.isBool() && !trains.toBool()) &&
+         NumberOf((*this)["dropout_p"]) != 0 &&
+         NumberOf((*this)["dropout"]) != 0;
 }
 
 bool OperatorCall::Passes(const at::Tensor& result) const {

@@ -33,6 +33,8 @@ class OperatorCall : public at::ObserverContext {
 
   // Whether it is known to carry something from one row to another.
   bool JoinsRows() const;
+  // The same for one that reduces nothing.
+  bool PairsRows(const at::Tensor& result) const;
   // Whether it is known not to, or else reduces everything to `result`.
   bool IsPlain(const at::Tensor& result) const;
   bool IsRandom() const;

@@ -221,15 +221,18 @@ TrialMemory LayerProbe::MeasureTrials() {
     for (at::Tensor& copy : copies) {
       if (copy.defined()) copy = copy.clone();
     }
-    OpWatch watch;
+    OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
     watch.BeginLoss();
     at::Tensor loss = (*loss_)(std::exchange(copies, {}), batch_.targets,
                                *CurrentStageContext());
     watch.Stop();
     if (!loss.grad_fn()) return;
-    const LossShape shape = ReadLoss(loss, {0, first_node}, batch_.targets);
-    if (shape.in_stage ||
-        (shape.doubt == Doubt::kNone && watch.RecipeOf(loss).is_plain))
+    const LossShape shape =
+        ReadLoss(loss, {0, first_node}, batch_.targets, watch.factors());
+    const Recipe recipe = watch.RecipeOf(loss);
+    if (shape.in_stage || recipe.is_random ||
+        (shape.doubt == Doubt::kNone && recipe.is_plain &&
+         !watch.last_statistic()))
       return;
     const GradientsAside gradients =
         TakeGradientsAside(std::exchange(loss, {}), 1, first_node);

@@ -51,10 +51,10 @@ void Replay::After(const Tensors& buffers, const Tensors& outputs,
   for (size_t index = 0; index < buffers.size(); ++index) {
     const at::Tensor& buffer = buffers[index];
     at::Tensor& earlier = earlier_[index];
-    if (!earlier.defined() || buffer.numel() <= kAlwaysKept) continue;
+    if (!earlier.defined()) continue;
     if (compares && (buffer.layout() != at::kStrided || !earlier.equal(buffer)))
       memory.changing.insert(index);
-    if (buffer._version() == versions_[index] &&
+    if (buffer.numel() > kAlwaysKept && buffer._version() == versions_[index] &&
         !memory.changing.contains(index))
       earlier.reset();
   }
@@ -69,7 +69,8 @@ Replay::Scope::Scope(Replay& replay, const Tensors& buffers, Memory& memory) {
   for (size_t index = 0; index < buffers.size(); ++index) {
     const at::Tensor& buffer = buffers[index];
     if (IsCopied(buffer)) {
-      swapped_.emplace_back(buffer, buffer.variable_data());
+      swapped_.push_back({buffer, buffer.variable_data(), buffer._version(),
+                          memory.changing.contains(index)});
       buffer.set_data(earlier[index].defined() ? earlier[index]
                                                : buffer.detach().clone());
     } else if (CanChange(buffer)) {
@@ -83,10 +84,28 @@ Replay::Scope::Scope(Replay& replay, const Tensors& buffers, Memory& memory) {
 // Backwards, for a buffer that is listed twice.
 Replay::Scope::~Scope() {
   for (auto each = swapped_.rbegin(); each != swapped_.rend(); ++each)
-    IgnoringErrors([&] { each->first.set_data(each->second); });
+    IgnoringErrors([&] { each->buffer.set_data(each->own); });
 }
 
-absl::Status Replay::Scope::Check() const {
+absl::Status Replay::Scope::EndBackward() const {
+  for (const Swapped& each : swapped_) {
+    if (each.buffer._version() == each.version) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "both the forward and the backward write to the buffer ",
+        ToString(SpecOf(each.buffer)),
+        ", and a recomputation cannot tell their changes apart; give each a "
+        "buffer of its own, or do not recompute the stage"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Replay::Scope::EndForward() {
+  for (auto each = swapped_.rbegin(); each != swapped_.rend(); ++each) {
+    const int64_t version = each->buffer._version();
+    each->changes |= std::exchange(each->version, version) != version;
+    if (!each->changes) each->buffer.set_data(each->own);
+  }
+  std::erase_if(swapped_, [](const Swapped& each) { return !each.changes; });
   for (const auto& [buffer, version, sample] : watched_) {
     if (buffer._version() == version &&
         (!sample.defined() ||

@@ -38,8 +38,11 @@ class Replay {
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
 
-    // Fails if a buffer too large to copy has changed.
-    absl::Status Check() const;
+    // Fails if a buffer too large to copy has changed. Those that no forward
+    // changes are the real ones again, since the backward may write to them.
+    absl::Status EndForward();
+    // Fails if it has written to a copy.
+    absl::Status EndBackward() const;
 
    private:
     struct Watched {
@@ -48,7 +51,14 @@ class Replay {
       at::Tensor sample;
     };
 
-    std::vector<std::pair<at::Tensor, at::Tensor>> swapped_;
+    struct Swapped {
+      at::Tensor buffer;
+      at::Tensor own;
+      int64_t version;
+      bool changes;
+    };
+
+    std::vector<Swapped> swapped_;
     std::vector<Watched> watched_;
   };
 

@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/autograd/running.h"
+#include "executor/src/run/batch_guard.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -79,7 +80,10 @@ StageRunner::StageRunner(const Stage& stage,
     : stage_(stage),
       env_(environment),
       offloads_(HasCopies(environment.schedule)),
-      activations_(environment.schedule.num_microbatches) {}
+      activations_(environment.schedule.num_microbatches) {
+  for (int later = stage.index; later < env_.schedule.num_stages(); ++later)
+    ends_here_ &= IsLocal(later);
+}
 
 const std::vector<int>* StageRunner::Route(int consumer) const {
   const auto found = stage_.routes.find(consumer);
@@ -260,7 +264,8 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   const c10::AutoGradMode grad_mode(call.training);
   if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
   std::optional<OpWatch> operators;
-  if (is_last() && env_.study.WatchesStage(call)) operators.emplace();
+  if (is_last() && env_.study.WatchesStage(call))
+    env_.study.Watch(operators, microbatch);
   activation.boundary.clear();
   if (!is_first()) NoteBoundary(activation, tensors);
   if (recompute) {
@@ -269,9 +274,15 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   }
   // A forward that will be repeated still records its graph, and drops it: only
   // so does it run the same kernels, and show which outputs need a gradient.
+  const SideWatch side(call, microbatch);
   tensors = CallStage(activation, std::move(tensors), context);
-  if (call.training && !std::exchange(has_counted_uses_, true))
+  PIPELOOM_RETURN_IF_ERROR(side.Check(ends_here_ && !recompute));
+  if (call.training && !std::exchange(has_counted_uses_, true)) {
     env_.account.CountUses(tensors);
+    if (activations_.size() > 1 &&
+        env_.options.reduction != Reduction::kMicrobatchMean)
+      PIPELOOM_RETURN_IF_ERROR(CheckEmbeddings(tensors));
+  }
   Tensors uncut;
   if (recompute) {
     uncut = tensors;
@@ -331,7 +342,7 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
   env_.account.TakeReaches();
-  if (!operators && env_.study.Watches()) operators.emplace();
+  env_.study.Watch(operators, context.microbatch);
   if (operators) operators->BeginLoss();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
   if (operators) operators->Stop();
@@ -407,7 +418,7 @@ absl::Status StageRunner::Backward(const Action& action, const Call& call,
   if (stage_.recompute) {
     replay.emplace(activation.replay, stage_.buffers, replay_memory_);
     PIPELOOM_RETURN_IF_ERROR(Recompute(action.microbatch, call));
-    PIPELOOM_RETURN_IF_ERROR(replay->Check());
+    PIPELOOM_RETURN_IF_ERROR(replay->EndForward());
   }
   const auto no_autocast = WithoutAutocast();
   Tape& tape = activation.tape.value();
@@ -422,7 +433,7 @@ absl::Status StageRunner::Backward(const Action& action, const Call& call,
   }
   gradients = Spread(std::move(gradients), activation.watched);
   if (activation.has_loss_in) activation.loss_gradient = PopBack(gradients);
-  return absl::OkStatus();
+  return replay ? replay->EndBackward() : absl::OkStatus();
 }
 
 absl::Status StageRunner::Scatter(const Action& action, Tensors tensors) {

@@ -128,6 +128,8 @@ class StageRunner {
   const StageEnvironment& env_;
   const bool offloads_;
   std::vector<Activation> activations_;
+  // All later stages are on this rank.
+  bool ends_here_ = true;
   Replay::Memory replay_memory_;
   // The B and W actions of this step so far.
   int weight_passes_ = 0;

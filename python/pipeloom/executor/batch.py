@@ -61,7 +61,7 @@ class Batch:
         return [self._of(*part, for_loss) for part in parts], rows
 
 
-def _nested(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def nested(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     plain = torch.Tensor | int | float | str | None
     return ((name, value) for name, value in values.items() if not isinstance(value, plain))
 
@@ -69,7 +69,7 @@ def _nested(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 def named_tensors(values: Mapping[str, Any], prefix: str = "") -> dict[str, torch.Tensor]:
     """All the tensors among keyword arguments, however deep."""
     named = {prefix + name: each for name, each in values.items() if isinstance(each, torch.Tensor)}
-    for name, value in _nested(values):
+    for name, value in nested(values):
         for position, tensor in enumerate(flatten(value)[0]):
             assert tensor is not None
             named[f"{prefix}{name}[{position}]"] = tensor
@@ -81,7 +81,7 @@ def with_tensors(
 ) -> dict[str, Any]:
     """The reverse of `named_tensors`, with those that `named` has in place of the old ones."""
     rebuilt = {name: named.get(prefix + name, value) for name, value in values.items()}
-    for name, value in _nested(values):
+    for name, value in nested(values):
         old, rebuild = flatten(value)
         if old:
             rebuilt[name] = rebuild(

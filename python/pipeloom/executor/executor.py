@@ -392,6 +392,7 @@ class Executor:
             "reduction": reductions.index(self._reduction),
             "counts": self._count is not None,
             "sum_in_float32": options.get("sum_in_float32", True),
+            "constant_factors": options.get("constant_factors", False),
             "check_ties": options.get("check_ties", True),
             "dynamic": shapes == "dynamic",
             "costs": native_costs(options.get("costs")),

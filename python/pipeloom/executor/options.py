@@ -32,6 +32,7 @@ class ShardGroup:
 class ExecutorOptions(TypedDict, total=False):
     reduction: Reduction | None
     count: Count | None
+    constant_factors: bool
     shapes: Literal["static", "dynamic"]
     costs: CostsLike
     measure_costs: bool | None

@@ -6,12 +6,31 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from pipeloom.executor import generators
+from pipeloom.executor.closures import reachable
+
+# Larger buffers are tables or frozen weights.
+_MOST_COPIED = 1 << 20
 
 
 def frozen(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Its own weights that take no gradient, which a forward may keep state in."""
     weights = module._parameters.items()
     return {k: w for k, w in weights if type(w) is torch.nn.Parameter and not w.requires_grad}
+
+
+@contextlib.contextmanager
+def leaving_no_trace(function: object) -> Iterator[None]:
+    """Meanwhile its modules' buffers are copies. Afterwards their attributes are as before."""
+    roots = reachable(function, torch.nn.Module)
+    with contextlib.ExitStack() as stack:
+        for module in dict.fromkeys(each for root in roots for each in root.modules()):
+            buffers = module._buffers
+            stack.callback(vars(module).update, vars(module).copy())
+            stack.callback(buffers.update, buffers.copy())
+            for name, each in buffers.items():
+                if each is not None and each.numel() <= _MOST_COPIED:
+                    buffers[name] = each.clone()
+        yield
 
 
 class Snapshot:

@@ -1,5 +1,6 @@
 """A trainer's piece of the model, and the callbacks through which the executor runs it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ from pipeloom.executor.batch import Batch, Rebuild, Tensors, flatten, with_tenso
 from pipeloom.executor.boundary import Boundary, GetMesh, Labels, is_dtensor
 from pipeloom.executor.closures import reachable
 from pipeloom.executor.generators import Generators
+from pipeloom.executor.keywords import kept_in, refuse_new_tensors
 from pipeloom.executor.losses import LossFunction, take_loss
-from pipeloom.executor.replay import Snapshot, frozen
+from pipeloom.executor.replay import Snapshot, frozen, leaving_no_trace
 from pipeloom.executor.tied import Tied, TiedWeights
 from pipeloom.executor.wrappers import Wrappers
 
@@ -151,8 +153,11 @@ class Runner:
             args = call.rebuild_args[microbatch](inputs)
         else:
             args = self.boundary.unpack(inputs, labels)
+        before = kept_in(call.batches[microbatch].kwargs)
         with self._generators.watching(None if recomputing else self.index):
             output = self._call_module(args, microbatch, recomputing)
+        if before:
+            refuse_new_tensors(before, call.batches, microbatch, self.is_last)
         if self.check_once is not None:
             self.check_once(flatten(tuple(args))[0], flatten(output)[0])
             self.check_once = None
@@ -178,6 +183,7 @@ class Runner:
             targets, side = extension.batch()
             old, rebuild = flatten(target)
             target, kwargs = rebuild(targets[: len(old)]), with_tensors(kwargs, side, FOR_LOSS)
-        with self._generators.watching(self.index + 1):
+        state = leaving_no_trace(self.loss_fn) if trial else contextlib.nullcontext()
+        with self._generators.watching(self.index + 1), state:
             loss = take_loss(self.call_loss(output, target, **kwargs))
         return loss.full_tensor() if plain and is_dtensor(loss) else loss

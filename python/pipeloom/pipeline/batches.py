@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from pipeloom.executor.batch import Batch
 from pipeloom.pipeline.cut import Labels
@@ -69,6 +70,8 @@ def count_labels(labels: Labels, batch: Batch) -> torch.Tensor | float:
     return counted.sum()
 
 
-def switches_of(batch: Batch) -> dict[str, bool]:
+def switches_of(batch: Batch, model: nn.Module) -> set[str]:
     """Those that may have the blocks hand out more than their results."""
-    return {k: v for k, v in batch.kwargs.items() if k.startswith("output_") and v is True}
+    settings = getattr(getattr(model, "config", None), "__dict__", {}) | batch.kwargs
+    named = ((name.lstrip("_"), value) for name, value in settings.items())
+    return {name for name, value in named if name.startswith("output_") and value is True}

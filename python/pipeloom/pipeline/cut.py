@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from pipeloom.errors import ExecutorError
+from pipeloom.pipeline.collectors import Collectors
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.store import Held, Store
 from pipeloom.pipeline.units import Unit
@@ -83,6 +84,9 @@ class Cut:
     # Whether the result depends on what has left a unit through a tap.
     uses_taps: bool = False
     labels: Labels | None = None
+    # Whether the model's own loss is scaled by the same numbers for any number of rows.
+    constant_factors: bool = False
+    collectors: Collectors = dataclasses.field(default_factory=Collectors)
     # If the output layer is in pieces.
     head: Head | None = None
 

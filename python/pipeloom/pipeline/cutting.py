@@ -14,6 +14,7 @@ from pipeloom.executor.context import muted
 from pipeloom.executor.losses import LossFunction
 from pipeloom.pipeline.cut import Cut, Layer, cannot_cut
 from pipeloom.pipeline.draws import keeping_generators
+from pipeloom.pipeline.factors import has_constant_factors
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.logits import cannot_piece
 from pipeloom.pipeline.loss_weights import weights_of_loss
@@ -184,5 +185,10 @@ def cut_model(
             raise fault
         with in_mode(model, False):
             check_rows(cut, cases[0])
+        verdicts = set()
+        for mode in modes if loss_fn is None else ():
+            with in_mode(model, mode):
+                verdicts.add(has_constant_factors(cut, cases[0]))
+        cut.constant_factors = verdicts - {None} == {True}
     _check_shared_buffers(cut)
     return cut

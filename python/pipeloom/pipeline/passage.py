@@ -284,6 +284,7 @@ class Passage(Watch):
         result, passed = run_with_taps(taps, forward, args, kwargs)
         if not self._is_last:
             self._check_attributes(module, taps)
+            self._check_collectors(module, args, kwargs)
         edited = [each for each, version in versions if version_of(each) != version]
         self._write(source, result, given, edited)
         if taps:
@@ -301,6 +302,13 @@ class Passage(Watch):
                         f"{self.call[0]} keeps a tensor in the attribute {key!r}, which later "
                         "stages cannot see, since it did not when it was tried without gradients"
                     )
+
+    def _check_collectors(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if place := self.cut.collectors.find_new(module, (*enumerate(args), *kwargs.items())):
+            raise cannot_cut(
+                f"{self.call[0]} has left a tensor in {place}, which later stages cannot see, "
+                "since it did not for the example; have it do so when the pipeline is built"
+            )
 
     def _replay(self, tap: Tap, value: Any, args: Any) -> None:
         if tap.attribute is not None:

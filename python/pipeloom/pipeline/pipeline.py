@@ -25,7 +25,7 @@ from pipeloom.pipeline.cutting import cut_model, in_mode
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.piece import Piece, take_own_loss
-from pipeloom.pipeline.store import Held, Store
+from pipeloom.pipeline.store import Held, Store, places_of
 from pipeloom.registry import ScheduleLike
 from pipeloom.schedule import Schedule
 from pipeloom.tuning import LayerRange
@@ -109,7 +109,7 @@ class Pipeline:
                 example, self.model, self.device, loss_fn is None, output_pieces != 1
             )
             fields["other_bytes"] = batches.bytes_of(batch)
-            self._switches = batches.switches_of(batch)
+            self._switches = batches.switches_of(batch, self.model)
             parts.extend(batch.split(extension.microbatches_of(fields)))
             if training is not None:
                 self.model.train(training)
@@ -136,6 +136,7 @@ class Pipeline:
         if self._head is not None:
             self._head.drop_wholes()
             vars(self.model)["_lacks_other_ranks_weights"] = True
+        self._places = places_of(self.model)
 
     def _start(self, options: ExecutorOptions) -> None:
         cut, company, own_loss = self._cut, self._company, self._loss_fn is None
@@ -168,6 +169,7 @@ class Pipeline:
             and not options.get("count")
         ):
             options["count"] = functools.partial(batches.count_labels, self._labels)
+        options.setdefault("constant_factors", cut.constant_factors)
         options.update(
             {
                 "shapes": "dynamic",
@@ -189,6 +191,8 @@ class Pipeline:
 
     def step(self, batch: BatchLike, /, **options: Unpack[StepOptions]) -> StepResult:
         """Runs every forward and backward, and adds to the gradients of `parameters()`."""
+        with self.executor._failing_peers():
+            self._check_weights()
         self._release_others()
         return self._run(self.executor.step, batch, options)
 
@@ -309,6 +313,15 @@ class Pipeline:
         tensors = {held.name: held.tensor for held in self._held}
         return Entries(tensors, self._head.rows if self._head else {})
 
+    def _check_weights(self) -> None:
+        if changed := self._places ^ places_of(self.model):
+            names = {module: name for name, module in self.model.named_modules()}
+            name = max(f"{names.get(module, '')}.{key}" for key, module, _ in changed)
+            raise ValueError(
+                f"the weight {name.lstrip('.')} was added, replaced, tied or removed "
+                "after the pipeline was built, and would train wrongly; change the model first"
+            )
+
     def _release_others(self) -> None:
         """From now on they would be stale."""
         if self._others:
@@ -322,8 +335,10 @@ class Pipeline:
             batch = batches.as_batch(
                 given, self.model, self.device, own_loss, self._head is not None
             )
-            if more := batches.switches_of(batch).keys() - self._switches.keys():
-                raise ValueError(f"the batch sets {', '.join(more)}, so the example must too")
+            if more := batches.switches_of(batch, self.model) - self._switches:
+                raise ValueError(
+                    f"the batch or the config sets {', '.join(more)}, so it must for the example too"
+                )
         for piece in self._pieces.values():
             piece.keeps_output = options.get("return_outputs", False)
         with self._casting():

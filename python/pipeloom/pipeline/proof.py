@@ -42,7 +42,7 @@ def _agree(cut: Cut, ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bo
     return True
 
 
-def _run(
+def run_layers(
     cut: Cut,
     layers: range,
     received: Any,
@@ -69,11 +69,13 @@ def _run_in_pieces(cut: Cut, edges: Sequence[int], cases: Sequence[Batch]) -> li
     other: Any = ()
     with keeping_generators(cut.store.device):
         for layers in itertools.starmap(range, itertools.pairwise(edges)):
-            ours = _run(cut, layers, ours, cases[0], lambda given: samples.extend(_sample(given)))
+            ours = run_layers(
+                cut, layers, ours, cases[0], lambda given: samples.extend(_sample(given))
+            )
             if layers.stop == len(cut.layers):
                 break
             with keeping_generators(cut.store.device):
-                other = _run(cut, layers, other, cases[-1])
+                other = run_layers(cut, layers, other, cases[-1])
             ours, other = map_tensors(torch.clone, (ours, other))
     return samples + _sample(ours)
 
@@ -125,4 +127,4 @@ def check_rows(cut: Cut, case: Batch) -> None:
             hook = functools.partial(check, name)
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         if timed:
-            _run(cut, range(len(cut.layers)), (), case._split(2**16, at_most=True)[0][0])
+            run_layers(cut, range(len(cut.layers)), (), case._split(2**16, at_most=True)[0][0])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -72,6 +73,15 @@ def list_held(model: nn.Module) -> list[Held]:
                 held.names.append(f"{path}.{key}" if path else key)
                 held.places.append((module, key))
     return list(found.values())
+
+
+def places_of(model: nn.Module) -> set[tuple[str, nn.Module, int]]:
+    """For each place that has a weight: its key, its module, and how many places share it."""
+    found = [
+        (k, m, id(w)) for m in model.modules() for k, w in m._parameters.items() if w is not None
+    ]
+    sharing = Counter(each[2] for each in found)
+    return {(key, module, sharing[weight]) for key, module, weight in found}
 
 
 class Store:

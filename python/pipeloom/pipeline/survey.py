@@ -165,6 +165,7 @@ class Survey(Watch):
         with self.cut.store.lending(own), self:
             result, passed = run_with_taps(taps, forward, args, kwargs)
         self._glue_draws = DrawWatch()
+        self.cut.collectors.learn(module, (*enumerate(args), *kwargs.items()))
         for (path, key), value in _attributes(module).items():
             depends = self._inner.get(value) is not None or self._names.get(value)
             if depends and value is not before.get((path, key)):

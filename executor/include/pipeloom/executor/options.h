@@ -208,6 +208,10 @@ struct ExecutorOptions {
   // Refuse two stages' equal weights that are neither tied nor part of cloned
   // layers.
   bool check_ties = true;
+  // For Reduction::kAuto: no number by which the loss is multiplied or divided
+  // comes from the batch or its size. A loss that cannot be tried on more rows,
+  // as a stage's own cannot, may have such factors only with this.
+  bool constant_factors = false;
   // Optional. Corrects what a tensor is taken for. It may run on any thread,
   // and may throw.
   std::function<void(const at::Tensor&, Leaf&)> describe_leaf;

@@ -1,0 +1,110 @@
+"""Stages that write where microbatches, ranks or a recomputation would not all see it."""
+
+import pytest
+import torch
+from pipeloom import Stage
+from ranks import WIDTH, assert_same_gradients, chain, data, linear, mse, twins
+from torch import nn
+from torch.testing import assert_close
+from trainers import each_way
+
+
+class Taking(nn.Linear):
+    write = staticmethod(lambda extra, hidden: None)
+
+    def forward(self, x, extra):
+        self.write(extra, hidden := super().forward(x))
+        return hidden
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [{}]
+
+
+def double(extra, hidden):
+    extra *= 2
+
+
+WRITES = {
+    "a mask": (lambda: torch.ones(8), double, 0, "other ranks would miss"),
+    "positions": (lambda: torch.ones(1, 3), double, -1, "other microbatches have too"),
+    "a dict": (dict, lambda extra, h: extra.update(h=h), 0, "later stages cannot get it"),
+    "a cache": (
+        Cache,
+        lambda extra, h: extra.layers[0].update(keys=h.detach()),
+        -1,
+        "other microbatches would find it",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_to_a_keyword_input_is_refused(name):
+    make, write, stage, message = WRITES[name]
+
+    @each_way()
+    def _(way):
+        parts = twins(way.size, lambda: linear(Taking))[0]
+        parts[stage].write = write
+        x, y = data(8)
+        with way.refuses(f"keyword input .extra.*{message}"):
+            way.start(parts).step(x, target=y, extra=make())
+
+
+def test_the_last_stage_may_write_to_its_own_unless_it_is_recomputed():
+    @each_way()
+    def _(way):
+        parts = twins(way.size, lambda: linear(Taking))[0]
+        parts[-1].write = double
+        x, y = data(8)
+        way.start(parts).step(x, target=y, extra=(extra := torch.ones(8)))
+        assert extra.tolist() == [1 + way.has_last] * 8
+        with way.refuses("a recomputation repeat"):
+            stages = [Stage(part, recompute=True) for part in parts]
+            way.start(stages).step(x, target=y, extra=extra)
+
+
+def test_an_embedding_that_scales_by_frequency_is_refused():
+    @each_way()
+    def _(way):
+        parts = twins(way.size)[0]
+        parts[0] = nn.Embedding(3, WIDTH, scale_grad_by_freq=True)
+        with way.refuses("scale_grad_by_freq"):
+            way.start_on_whole_batch(parts).step(torch.randint(3, (8,)), target=data(8)[1])
+
+
+class Noting(nn.Linear):
+    """Keeps the size of its gradients, as delayed scaling does."""
+
+    in_forward_too = False
+
+    def __init__(self, *sizes, **options):
+        super().__init__(*sizes, **options)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        def note(gradient):
+            self.seen += len(gradient)
+
+        if self.in_forward_too:
+            self.seen += 1
+        (hidden := super().forward(x)).register_hook(note)
+        return hidden
+
+
+def test_a_recomputed_stage_keeps_what_its_backward_writes_to_a_buffer():
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(Noting))
+        trainer = way.start([Stage(part, recompute=True) for part in parts])
+        for _ in range(2):
+            x, y = data(8)
+            mse(chain(reference, x), y).backward()
+            trainer.step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
+        for index in way.mine:
+            assert_close(parts[index].seen, reference[index].seen)
+        parts[-1].in_forward_too = True
+        with way.refuses("both the forward and the backward write"):
+            trainer.step(x, target=y)

@@ -1,0 +1,139 @@
+"""What a model starts to do, or has done to it, after its Pipeline is built."""
+
+import copy
+import types
+
+import pytest
+from pipeloom import Pipeline
+from ranks import assert_close_gradients, data, linear, mse, on_ranks
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from whole_models import FAMILIES, QUICK
+
+registry = types.ModuleType("registry")
+registry.terms = []
+TERMS = []
+
+
+class Block(nn.Linear):
+    way = None
+
+    def forward(self, x, passed):
+        hidden = super().forward(x).tanh()
+        if self.way is not None:
+            self.keep(hidden.square().mean(), passed)
+        return hidden
+
+    def keep(self, term, passed):
+        if self.way == "an attribute":
+            self.terms = [term]
+        elif self.way == "an argument":
+            passed.append(term)
+        elif self.way == "a global":
+            TERMS.append(term)
+        elif self.way == "another module":
+            registry.terms.append(term)
+        elif self.way == "a log":
+            TERMS.append(term.detach())
+
+
+class Net(nn.Module):
+    def __init__(self, loss=mse):
+        super().__init__()
+        self.loss = loss
+        self.first = linear()
+        self.blocks = nn.ModuleList(linear(Block) for _ in range(4))
+        self.head = linear()
+
+    def forward(self, x, y):
+        x, passed = self.first(x), []
+        for block in self.blocks:
+            x = block(x, passed)
+        return self.loss(self.head(x), y)
+
+
+def batch(rows=12):
+    return dict(zip("xy", data(rows), strict=True))
+
+
+def build(model, example=None):
+    return Pipeline(model, example or batch(), schedule="1f1b", **QUICK)
+
+
+@pytest.mark.parametrize(
+    "way", ["an attribute", "an argument", "a global", "another module", "a hook"]
+)
+def test_a_collector_that_starts_to_fill_is_refused(way):
+    @on_ranks(2)
+    def _(rank):
+        pipeline, tapped = build(model := Net()), []
+        pipeline.step(batch())
+        model.blocks[0].way = way
+        if way == "a hook":
+            model.blocks[0].register_forward_hook(lambda _, __, output: tapped.append(output))
+        with pytest.raises(Exception, match="blocks.0 has left a tensor in"):
+            pipeline.step(batch())
+
+
+def test_a_log_that_starts_to_fill_is_not():
+    @on_ranks(2)
+    def _(rank):
+        reference = copy.deepcopy(model := Net())
+        pipeline, seen = build(model), []
+        model.blocks[0].way = "a log"
+        model.first.register_forward_hook(lambda _, __, output: seen.append(output.detach()))
+        reference(**(given := batch())).backward()
+        pipeline.step(given)
+        assert_close_gradients(pipeline, reference)
+        assert len(seen) == (QUICK["microbatches"] if rank == 0 else 0)
+
+
+CHANGES = {
+    "tied": lambda model: setattr(model.head, "weight", model.first.weight),
+    "replaced": lambda model: setattr(model, "head", linear()),
+    "added": lambda model: model.blocks[1].add_module("adapter", linear()),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_other_weights_are_refused(name):
+    @on_ranks(2)
+    def _(rank):
+        pipeline = build(model := Net())
+        CHANGES[name](model)
+        with pytest.raises(Exception, match=r"\.weight was added, replaced, tied or removed"):
+            pipeline.step(batch())
+
+
+def test_a_switch_in_the_config_is_refused():
+    make_model, batch_of = FAMILIES["gpt2"]
+
+    @on_ranks(2)
+    def _(rank):
+        pipeline = build(model := make_model(), batch_of(9))
+        model.config.output_hidden_states = True
+        with pytest.raises(Exception, match="config sets output_hidden_states"):
+            pipeline.step(batch_of(9))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_a_models_own_factors_are_proved_constant_or_refused(rows):
+    def batchmean(output, target):
+        return functional.kl_div(output, target.softmax(1), reduction="batchmean")
+
+    @on_ranks(2)
+    def _(rank):
+        given = batch(rows * QUICK["microbatches"])
+        for loss in (
+            lambda o, t: (mse(o, t) + o.abs().mean()) / 2,
+            lambda o, t: (o - t).square().sum() / 2,
+        ):
+            reference = copy.deepcopy(model := Net(loss))
+            (wanted := reference(**given)).backward()
+            pipeline = build(model, given)
+            assert_close(pipeline.evaluate(given).loss, wanted)
+            assert_close(pipeline.step(given).loss, wanted)
+            assert_close_gradients(pipeline, reference)
+        with pytest.raises(Exception, match="may come from the batch's size"):
+            build(Net(lambda o, t: 0.5 * batchmean(o, t)), given).step(given)
