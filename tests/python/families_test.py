@@ -113,9 +113,7 @@ def test_a_models_own_checkpointing_and_outputs(reentrant):
             for place in range(SIZES["num_hidden_layers"] + 1):
                 states = torch.cat([each.hidden_states[place] for each in outputs])
                 assert_close(states, wanted.hidden_states[place])
-        with pytest.raises(
-            Exception, match="sets output_attentions, so it must for the example too"
-        ):
+        with pytest.raises(Exception, match="sets output_attentions, and did not for the example"):
             pipeline.step(batch | {"output_attentions": True})
 
 

@@ -72,7 +72,7 @@ def test_a_collector_that_starts_to_fill_is_refused(way):
         model.blocks[0].way = way
         if way == "a hook":
             model.blocks[0].register_forward_hook(lambda _, __, output: tapped.append(output))
-        with pytest.raises(Exception, match="blocks.0 has left a tensor in"):
+        with pytest.raises(Exception, match=r"blocks\.0 has left a tensor in"):
             pipeline.step(batch())
 
 
@@ -135,5 +135,7 @@ def test_a_models_own_factors_are_proved_constant_or_refused(rows):
             assert_close(pipeline.evaluate(given).loss, wanted)
             assert_close(pipeline.step(given).loss, wanted)
             assert_close_gradients(pipeline, reference)
+        # With one row, the rows' 1 and 2 are among the constants.
+        model = Net(lambda o, t: (o - t).square().sum() / 2 * 1.0 / len(o) + batchmean(o, t))
         with pytest.raises(Exception, match="may come from the batch's size"):
-            build(Net(lambda o, t: 0.5 * batchmean(o, t)), given).step(given)
+            build(model, given).step(given)

@@ -41,8 +41,7 @@ std::pair<Fit, std::string> JudgeNow(const TrialResult& result,
 
 bool CanTry(const LossCall& seen) {
   return seen.reaches.with_effects == 0 &&
-         !seen.watch.value().RecipeOf(seen.loss).is_random &&
-         LossTrial::IsPossible(seen.loss, seen.outputs);
+         LossTrial::IsPossible(seen.loss, seen.outputs, seen.watch.value());
 }
 
 constexpr char kCannotTry[] =
@@ -221,9 +220,7 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   if (!has_peers_) return absl::OkStatus();
   const c10::NoGradGuard no_grad;
   stage_gives_a_number_ =
-      std::ranges::any_of(seen.outputs, [&](const at::Tensor& output) {
-        return output.defined() && output.dim() == 0;
-      });
+      seen.watch.value().TakesNumber(seen.loss, seen.outputs);
   if (!call.training) return ObserveEvaluation(seen, call);
   PIPELOOM_RETURN_IF_ERROR(ObserveTraining(seen, call));
   state_ = seen.watch.value().State();

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <iterator>
 #include <numbers>
 #include <utility>
 
@@ -66,13 +67,14 @@ Tensors TensorsOf(const Batch& batch) {
 
 }  // namespace
 
-bool LossTrial::IsPossible(const at::Tensor& loss, const Tensors& outputs) {
-  return !IsSubclass(loss) &&
-         std::ranges::none_of(outputs, [](const at::Tensor& output) {
-           return IsSubclass(output) ||
-                  (output.defined() && output.dim() == 0 &&
-                   output.requires_grad());
-         });
+bool LossTrial::IsPossible(const at::Tensor& loss, const Tensors& outputs,
+                           const OpWatch& watch) {
+  Tensors with_graph;
+  std::ranges::copy_if(outputs, std::back_inserter(with_graph),
+                       &at::Tensor::requires_grad);
+  return !IsSubclass(loss) && std::ranges::none_of(outputs, IsSubclass) &&
+         !watch.RecipeOf(loss).is_random &&
+         !watch.TakesNumber(loss, with_graph);
 }
 
 TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {

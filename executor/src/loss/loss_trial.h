@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "executor/src/loss/op_watch.h"
 #include "executor/src/loss/trial_result.h"
 #include "executor/src/run/call.h"
 #include "pipeloom/executor/stage.h"
@@ -27,8 +28,10 @@ class LossTrial {
 
   explicit LossTrial(const LossFunction& function) : function_(function) {}
 
-  // A loss that the stage has reduced shows nothing in a trial.
-  static bool IsPossible(const at::Tensor& loss, const Tensors& outputs);
+  // A loss that the stage has reduced shows nothing in a trial, and nor does a
+  // random one. `watch` has seen the function give `loss` for `outputs`.
+  static bool IsPossible(const at::Tensor& loss, const Tensors& outputs,
+                         const OpWatch& watch);
 
   // `outputs` are the running forward's. The function is called on them alone,
   // and behind the partner's.

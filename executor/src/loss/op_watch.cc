@@ -62,6 +62,10 @@ void OpWatch::Leave(const at::RecordFunction& call,
   --current_watch->depth_;
   const auto* op = dynamic_cast<const Op*>(context);
   if (op == nullptr) return;
+  for (const at::Tensor& tensor : op->tensors()) {
+    if (current_watch->in_loss_ && tensor.dim() == 0)
+      current_watch->numbers_taken_.emplace_back(tensor.getIntrusivePtr());
+  }
   // tolist() and numpy() call the second.
   if (op->Is({"item", "resolve_neg"})) current_watch->RecordRead(*op, call);
   for (const c10::IValue& output : call.outputs()) {
@@ -131,6 +135,16 @@ Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
       recipe.digest = absl::HashOf(recipe.digest, number);
   }
   return recipe;
+}
+
+bool OpWatch::TakesNumber(const at::Tensor& loss,
+                          const Tensors& outputs) const {
+  return std::ranges::any_of(outputs, [&](const at::Tensor& output) {
+    return output.defined() && output.dim() == 0 &&
+           (output.is_same(loss) ||
+            std::ranges::count(numbers_taken_, output.unsafeGetTensorImpl(),
+                               &Weak::_unsafe_get_target) > 0);
+  });
 }
 
 std::vector<OpWatch::Weak> OpWatch::State() const {

@@ -51,6 +51,9 @@ class OpWatch {
   // sum, or a sum of means.
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
   Recipe RecipeOf(const at::Tensor& loss) const;
+  // Whether `loss` is a number among the stage's `outputs`, or may be made of
+  // one.
+  bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
   // The tensors by which this microbatch may act on the next.
   std::vector<Weak> State() const;
   Factors factors() const { return {constant_factors_, rows_, reads_}; }
@@ -115,6 +118,8 @@ class OpWatch {
   std::optional<uint64_t> last_read_;
   std::optional<uint64_t> last_echo_;
   std::vector<double> reads_;
+  // The tensors of no dimensions that the loss function has used.
+  std::vector<Weak> numbers_taken_;
 };
 
 }  // namespace pipeloom::internal

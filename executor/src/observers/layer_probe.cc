@@ -211,9 +211,7 @@ TrialMemory LayerProbe::MeasureTrials() {
   Tensors outputs;
   Run(/*split=*/false, [&](Moment moment, const Tensors& tensors) {
     if (moment == Moment::kLoss) outputs = tensors;
-    if (moment != Moment::kOutputs ||
-        !LossTrial::IsPossible(tensors[0], outputs))
-      return;
+    if (moment != Moment::kOutputs) return;
     const MemoryMeter meter(device_);
     const Tensors leaves = FreshCopies(outputs);
     const uint64_t first_node = at::sequence_number::peek();
@@ -223,16 +221,15 @@ TrialMemory LayerProbe::MeasureTrials() {
     }
     OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
     watch.BeginLoss();
-    at::Tensor loss = (*loss_)(std::exchange(copies, {}), batch_.targets,
-                               *CurrentStageContext());
+    at::Tensor loss = (*loss_)(copies, batch_.targets, *CurrentStageContext());
     watch.Stop();
-    if (!loss.grad_fn()) return;
+    if (!loss.grad_fn() || !LossTrial::IsPossible(loss, copies, watch)) return;
+    copies.clear();
     const LossShape shape =
         ReadLoss(loss, {0, first_node}, batch_.targets, watch.factors());
     const Recipe recipe = watch.RecipeOf(loss);
-    if (shape.in_stage || recipe.is_random ||
-        (shape.doubt == Doubt::kNone && recipe.is_plain &&
-         !watch.last_statistic()))
+    if (shape.in_stage || (shape.doubt == Doubt::kNone && recipe.is_plain &&
+                           !watch.last_statistic()))
       return;
     const GradientsAside gradients =
         TakeGradientsAside(std::exchange(loss, {}), 1, first_node);

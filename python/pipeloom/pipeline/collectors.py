@@ -14,7 +14,7 @@ from torch import nn
 
 from pipeloom.executor.closures import reachable
 
-_CONTAINERS = list | dict | tuple
+_CONTAINERS = (list, dict, tuple)
 _PLAIN = torch.Tensor | int | float | str | None
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -88,4 +88,4 @@ def _may_collect(value: Any) -> bool:
     if not isinstance(value, list | dict):
         return isinstance(value, contextvars.ContextVar)
     parts = value.values() if isinstance(value, dict) else value
-    return all(each is None or isinstance(each, torch.Tensor | _CONTAINERS) for each in parts)
+    return all(each is None or isinstance(each, (torch.Tensor, *_CONTAINERS)) for each in parts)

@@ -81,8 +81,8 @@ class Cut:
     edits_inputs: bool = False
     # Whether glue draws from Python's or NumPy's generator.
     draws_on_host: bool = False
-    # Whether the result depends on what has left a unit through a tap.
-    uses_taps: bool = False
+    # Whether its own loss is one cross entropy, and terms of what routers have handed out.
+    has_balance_loss: bool = False
     labels: Labels | None = None
     # Whether the model's own loss is scaled by the same numbers for any number of rows.
     constant_factors: bool = False

@@ -86,7 +86,6 @@ def _add_findings(cut: Cut, found: Findings, all_taps: bool) -> None:
             if not (found.taps[name][2] or all_taps):
                 continue
             tapped.add(name)
-            cut.uses_taps = True
         for layer in cut.layers[layer_at[made] + 1 : last + 1]:
             layer.skips.add(name)
     for module, tap, _ in map(found.taps.__getitem__, sorted(tapped)):

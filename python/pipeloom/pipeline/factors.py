@@ -19,7 +19,7 @@ class _Factors(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.found: set[float] = set()
+        self.found: list[float] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -31,14 +31,14 @@ class _Factors(TorchDispatchMode):
     ) -> Any:
         result = function(*args, **kwargs or {})
         if function.overloadpacket in _SCALING and result.numel() == 1:
-            self.found.update(each for each in args if isinstance(each, int | float))
+            self.found.extend(each for each in args if isinstance(each, int | float))
         return result
 
 
-def _factors(cut: Cut, case: Batch) -> set[float]:
+def _factors(cut: Cut, case: Batch) -> list[float]:
     with keeping_generators(cut.store.device), _Factors() as factors:
         run_layers(cut, range(len(cut.layers)), (), case)
-    found: set[float] = factors.found
+    found: list[float] = factors.found
     return found
 
 

@@ -307,7 +307,8 @@ class Passage(Watch):
         if place := self.cut.collectors.find_new(module, (*enumerate(args), *kwargs.items())):
             raise cannot_cut(
                 f"{self.call[0]} has left a tensor in {place}, which later stages cannot see, "
-                "since it did not for the example; have it do so when the pipeline is built"
+                "since it did not for the example; have it do so when the pipeline is built, or "
+                "detach it if it is only for a log"
             )
 
     def _replay(self, tap: Tap, value: Any, args: Any) -> None:

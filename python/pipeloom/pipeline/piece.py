@@ -19,7 +19,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() == 0 and value.is_floating_point()
 
 
-def _own_loss(output: Any) -> torch.Tensor | None:
+def loss_in(output: Any) -> torch.Tensor | None:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, torch.Tensor):
         return loss.reshape(()) if loss.dim() > 0 and loss.numel() == 1 else loss
@@ -77,5 +77,5 @@ class Piece(nn.Module):
         for name, value in output.items() if isinstance(output, Mapping) else ():
             if name != "loss" and _is_number(value):
                 report(name, value)
-        loss = _own_loss(output)
+        loss = loss_in(output)
         return loss, output if self.keeps_output else None

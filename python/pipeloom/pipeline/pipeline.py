@@ -164,7 +164,7 @@ class Pipeline:
         # No microbatch can give the whole batch's balance loss, which is weighed like the labels.
         if (
             self._labels
-            and cut.uses_taps
+            and cut.has_balance_loss
             and not options.get("reduction")
             and not options.get("count")
         ):
@@ -337,7 +337,7 @@ class Pipeline:
             )
             if more := batches.switches_of(batch, self.model) - self._switches:
                 raise ValueError(
-                    f"the batch or the config sets {', '.join(more)}, so it must for the example too"
+                    f"the batch or the config sets {', '.join(more)}, and did not for the example"
                 )
         for piece in self._pieces.values():
             piece.keeps_output = options.get("return_outputs", False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from pipeloom.executor.generators import DrawWatch
 from pipeloom.pipeline.cut import Call, Cut, Labels, Name, Tap
 from pipeloom.pipeline.journal import Journal, leaves_of, map_tensors, tensors_in
 from pipeloom.pipeline.passage import run_with_taps
+from pipeloom.pipeline.piece import loss_in
 from pipeloom.pipeline.store import ByIdentity, Held
 from pipeloom.pipeline.watch import (
     Function,
@@ -24,6 +26,8 @@ from pipeloom.pipeline.watch import (
     name_of,
     version_of,
 )
+
+_ATTENTION = re.compile("att(ention|n)", re.IGNORECASE)
 
 
 class Visit(NamedTuple):
@@ -81,6 +85,9 @@ class Survey(Watch):
         self._names: ByIdentity[list[tuple[Name, int]]] = ByIdentity()
         # Where a tensor that depends on weights was made inside a unit.
         self._inner: ByIdentity[int] = ByIdentity()
+        # Of the tensors that may make up the loss: "labels", "router" or "other".
+        self._sources: ByIdentity[set[str]] = ByIdentity()
+        self._has_cross_entropy = False
         self._region: object = None
         # Since the latest unit.
         self._glue_draws = DrawWatch()
@@ -103,6 +110,8 @@ class Survey(Watch):
                 held.put(tensor)
         self.cut.draws_on_host |= self._glue_draws.end()[1]
         self._use(tensors_in(result))
+        if self._has_cross_entropy and (loss := loss_in(result)) is not None:
+            self.cut.has_balance_loss |= self._sources_of(loss) == {"labels", "router"}
         self.cut.edits_inputs |= any(version_of(each) != version for each, version in versions)
         return result
 
@@ -124,6 +133,12 @@ class Survey(Watch):
                 self.found.leaks.add((made, self._place))
             depends |= bool(names) or held is not None or made is not None
         return depends
+
+    def _sources_of(self, tensor: torch.Tensor) -> set[str]:
+        if (known := self._sources.get(tensor)) is not None:
+            return known
+        depends = self._names.get(tensor) or self.cut.store.find(tensor)
+        return {"other"} if depends else set()
 
     def _name(self, source: tuple[Call, str, int], value: Any, plain: list[Any]) -> list[Name]:
         """Names its tensors as a Passage will, but for the arguments that are `plain`."""
@@ -178,6 +193,8 @@ class Survey(Watch):
             names = self._name(self.source(taps[place].label), value, plain)
             for name, tensor in zip(names, tensors_in(value), strict=False):
                 self.found.taps[name] = module, taps[place], id(tensor) not in returned
+                if id(tensor) not in returned and not _ATTENTION.search(taps[place].path):
+                    self._sources.put(tensor, {"router"})
         return result
 
     def _present(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -203,6 +220,7 @@ class Survey(Watch):
         if self.is_inside:
             return self._inside(function, args, kwargs, given)
         follows = self._use(given)
+        sources = set().union(*map(self._sources_of, given))
         before = [] if follows else self._draws()
         present = map_tensors(self._present, (args, kwargs))
         result = function(*present[0], **present[1])
@@ -213,8 +231,13 @@ class Survey(Watch):
         if follows or function in self.cut.random:
             self._region = _checkpoint()
             self._name(self.source(name), (result, edited_by(name, *present)), [])
-        if function is functional.cross_entropy and self.cut.labels is None:
-            self._find_labels(inspect.signature(function).bind(*args, **kwargs))
+        if function is functional.cross_entropy and not self._has_cross_entropy:
+            self._has_cross_entropy = True
+            labels = self._find_labels(inspect.signature(function).bind(*args, **kwargs))
+            self.cut.labels = self.cut.labels or labels
+            sources = sources if labels is None else {"labels"}
+        for each in tensors_in((result, edited_by(name, *present))) if sources else ():
+            self._sources.put(each, sources)
         return result
 
     def _inside(self, function: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
@@ -228,17 +251,24 @@ class Survey(Watch):
                 self._inner.put(each, self._place)
         return result
 
-    def _find_labels(self, call: inspect.BoundArguments) -> None:
+    def _find_labels(self, call: inspect.BoundArguments) -> Labels | None:
         call.apply_defaults()
         target, ignored = call.arguments["target"], call.arguments["ignore_index"]
         if call.arguments["reduction"] != "mean" or call.arguments["weight"] is not None:
-            return
+            return None
         counted = target[target != ignored]
         if len(counted) == 0:
-            return
+            return None
         for key, labels in sorted(self._batch.items(), key=lambda each: each[0] != "labels"):
-            for shift in (0, 1) if labels.dim() > 1 else (0,):
-                own = labels[..., shift:] if labels.dim() > 0 else labels
-                if own.dtype == target.dtype and torch.equal(own[own != ignored], counted):
-                    self.cut.labels = Labels(key, shift, ignored)
-                    return
+            if labels.dtype != target.dtype:
+                continue
+            owns = [labels, labels[..., 1:]] if labels.dim() > 1 else [labels]
+            shifts = [i for i, own in enumerate(owns) if torch.equal(own[own != ignored], counted)]
+            # Both fit where every row starts with padding, and only the places tell them apart.
+            if len(shifts) == 2 and target.numel() % len(labels) == 0:
+                later = owns[1].flatten(1)
+                rows = target.reshape(len(labels), -1)
+                return Labels(key, int(torch.equal(rows[:, : later.size(1)], later)), ignored)
+            if shifts:
+                return Labels(key, shifts[0], ignored)
+        return None
