@@ -108,3 +108,51 @@ def test_a_recomputed_stage_keeps_what_its_backward_writes_to_a_buffer():
         parts[-1].in_forward_too = True
         with way.refuses("both the forward and the backward write"):
             trainer.step(x, target=y)
+
+
+class Injecting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, balance):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("stage", [0, -1])
+def test_a_made_up_gradient_is_refused_unless_its_weight_is_one(stage, recompute):
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size)
+        for model in parts, reference:
+            model[stage][0].register_forward_hook(
+                lambda _, __, hidden: Injecting.apply(hidden, 0.1 * hidden.square().mean())
+            )
+        stages, (x, y) = [Stage(part, recompute=recompute) for part in parts], data(8)
+        if way.interface == "pipelining":
+            mse(chain(reference, x), y).backward()
+            way.start(stages).step(x, target=y)
+            assert_same_gradients(parts, reference, way.mine)
+        with way.refuses("InjectingBackward takes a loss beside a tensor"):
+            way.start_on_whole_batch(stages).step(x, target=y)
+
+
+def test_a_layer_that_takes_the_rows_for_time_is_refused():
+    class Turned(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.transpose(0, 1)).transpose(0, 1)
+
+    @each_way(interfaces=["executor"])
+    def _(way):
+        parts, reference = twins(
+            way.size, lambda: Turned(nn.TransformerEncoderLayer(WIDTH, 1, 8, 0.0))
+        )
+        x, y = data(10, 3)
+        mse(chain(reference, x), y).backward()
+        way.start(parts).step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
+        x, y = data(10, 5)
+        with way.refuses("self_attn has batch_first=False"):
+            way.start([part[0] for part in parts]).step(x, target=y)

@@ -181,6 +181,22 @@ def test_these_are_refused_in_a_stage_as_in_a_function(name, in_stage):
             step(start(linear(), EVERYWHERE[name], in_stage), *data(16))
 
 
+ONE_ROW = {
+    "a baseline": lambda o, t: ((t[:, 0] - t[:, 0].mean()) * o.log_softmax(1)[:, 0]).mean(),
+    "relative to the targets": lambda o, t: functional.softplus(t[:, 0].mean() - o[:, 0]).mean(),
+    "relative to itself": lambda o, t: functional.softplus(o[:, 0] - o[:, 1].mean()).mean(),
+}
+
+
+@pytest.mark.parametrize("in_stage", [False, True])
+@pytest.mark.parametrize("name", ONE_ROW)
+def test_a_statistic_of_a_lone_row_is_refused(name, in_stage):
+    @on_ranks(1)
+    def _(rank):
+        with refused():
+            step(start(linear(), ONE_ROW[name], in_stage), *data(4))
+
+
 @pytest.mark.parametrize("rows", [1, 2, 4])
 def test_a_sum_over_a_constant_that_equals_the_rows_is_a_sum(rows):
     def loss(output, target):

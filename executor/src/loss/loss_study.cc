@@ -148,6 +148,15 @@ absl::Status LossStudy::TryAlone(const LossCall& seen, const Call& call) {
   const Fit sum = JudgeNow(result, WeightsOf(result, Basis::kSum)).first;
   if (std::max(mean, sum) == Fit::kBad) return AskForReduction(how);
   if (mean == sum) {
+    // A lone row less its mean is 0, and so is that row twice.
+    const auto beside = Try(seen, Partner::kMadeUp, call);
+    if (beside.ok() && std::ranges::all_of(kLikeliest, [&](Basis basis) {
+          return JudgeNow(*beside, WeightsOf(*beside, basis)).first ==
+                 Fit::kBad;
+        })) {
+      return AskForReduction(
+          JudgeNow(*beside, WeightsOf(*beside, Basis::kRows)).second);
+    }
     // The gradient of a fused function need not be 0 where its value is.
     if (!result.both.gradients.is_whole) weigher_.RelyOnGuess();
     return absl::OkStatus();

@@ -99,10 +99,12 @@ const OpWatch::Note* OpWatch::Find(const at::Tensor& tensor) const {
 }
 
 Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
-  Recipe recipe = {.digest = absl::HashOf(op.name()),
-                   .outline = absl::HashOf(op.name()),
-                   .is_plain = op.IsPlain(result),
-                   .is_random = op.IsRandom()};
+  Recipe recipe = {
+      .digest = absl::HashOf(op.name()),
+      .outline = absl::HashOf(op.name()),
+      // One row shows no pairs.
+      .is_plain = op.IsPlain(result) && !(rows_ == 1 && op.Is({"unsqueeze"})),
+      .is_random = op.IsRandom()};
   for (const at::Tensor& tensor : op.tensors()) {
     const Note* known = Find(tensor);
     const Recipe earlier = known != nullptr ? known->recipe : Recipe();
@@ -167,9 +169,13 @@ void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
     if (result.requires_grad())
       last_statistic_ = std::max(last_statistic_, node);
   };
-  const bool has_rows = std::ranges::any_of(op.tensors(), [](const auto& each) {
-    return each.requires_grad() && each.numel() > 1;
-  });
+  const auto holds_rows = [&](const at::Tensor& tensor) {
+    return tensor.numel() > 1 || (rows_ == 1 && tensor.dim() > 0);
+  };
+  const bool has_rows =
+      std::ranges::any_of(op.tensors(), [&](const auto& each) {
+        return each.requires_grad() && holds_rows(each);
+      });
   note.is_positions = !op.tensors().empty() || op.Is({"arange", "eye"});
   if (last_read_ && op.TakesNumber()) note.echo = last_read_;
   for (const at::Tensor& tensor : op.tensors()) {
@@ -183,10 +189,14 @@ void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
     note.echo = std::max(note.echo, known->echo);
     note.ranking = std::max(note.ranking, known->ranking);
     if (op.Is({"ge", "gt", "le", "lt"}) && tensor.numel() == 1 &&
-        result.numel() > 1)
-      note.ranking = known->is_statistic ? op.node() : known->origin;
+        result.numel() > 1) {
+      note.ranking = std::max(note.ranking,
+                              known->is_statistic ? op.node() : known->origin);
+    }
     // It has lost its graph on the way, or goes back to the rows.
-    if (!tensor.requires_grad() || result.numel() > 1) suspect(known->origin);
+    if (!tensor.requires_grad() || result.numel() > 1 ||
+        (holds_rows(result) && op.tensors().size() > 1))
+      suspect(known->origin);
   }
   if (result.requires_grad())
     last_ranking_ = std::max(last_ranking_, std::exchange(note.ranking, {}));

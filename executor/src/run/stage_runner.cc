@@ -13,7 +13,6 @@
 #include "absl/strings/str_format.h"
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/autograd/running.h"
-#include "executor/src/run/batch_guard.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -277,11 +276,10 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   const SideWatch side(call, microbatch);
   tensors = CallStage(activation, std::move(tensors), context);
   PIPELOOM_RETURN_IF_ERROR(side.Check(ends_here_ && !recompute));
-  if (call.training && !std::exchange(has_counted_uses_, true)) {
+  const bool is_new = call.training && !std::exchange(has_counted_uses_, true);
+  if (is_new) {
     env_.account.CountUses(tensors);
-    if (activations_.size() > 1 &&
-        env_.options.reduction != Reduction::kMicrobatchMean)
-      PIPELOOM_RETURN_IF_ERROR(CheckEmbeddings(tensors));
+    hazards_.Survey(tensors);
   }
   Tensors uncut;
   if (recompute) {
@@ -314,6 +312,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   if (HasLoss(tensors, call))
     PIPELOOM_RETURN_IF_ERROR(
         RunLoss(activation, context, uncut, operators, call, tensors));
+  if (is_new) hazards_.Survey(tensors);
   if (microbatch < call.active) env_.metrics.Add(extras, microbatch, count);
   extras = {};
   return absl::OkStatus();
@@ -433,7 +432,28 @@ absl::Status StageRunner::Backward(const Action& action, const Call& call,
   }
   gradients = Spread(std::move(gradients), activation.watched);
   if (activation.has_loss_in) activation.loss_gradient = PopBack(gradients);
-  return replay ? replay->EndBackward() : absl::OkStatus();
+  if (replay) PIPELOOM_RETURN_IF_ERROR(replay->EndBackward());
+  return CheckHazards(action.microbatch);
+}
+
+// After a backward, since that is where a function may ask for its weight.
+absl::Status StageRunner::CheckHazards(int microbatch) const {
+  if (hazards_.scales_by_frequency && activations_.size() > 1 &&
+      env_.options.reduction != Reduction::kMicrobatchMean) {
+    return absl::FailedPreconditionError(
+        "an embedding has scale_grad_by_freq, and would count only one "
+        "microbatch's words; turn that off, or set `reduction` to "
+        "\"microbatch_mean\"");
+  }
+  if (hazards_.injector.empty() || env_.weigher.is_wanted() ||
+      env_.weigher.Peek(microbatch) == 1)
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s takes a loss beside a tensor, as a function does that makes up a "
+      "gradient, and nothing has asked for this microbatch's weight; give that "
+      "loss to add_loss, or multiply the gradient by "
+      "stage_context().loss_weight",
+      hazards_.injector));
 }
 
 absl::Status StageRunner::Scatter(const Action& action, Tensors tensors) {

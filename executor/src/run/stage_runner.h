@@ -17,6 +17,7 @@
 #include "executor/src/loss/loss_study.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/offload/stash.h"
+#include "executor/src/run/batch_guard.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/mailbox.h"
 #include "executor/src/run/random_numbers.h"
@@ -122,6 +123,7 @@ class StageRunner {
   absl::Status Recompute(int microbatch, const Call& call);
   absl::Status Backward(const Action& action, const Call& call,
                         Tensors& gradients);
+  absl::Status CheckHazards(int microbatch) const;
   absl::Status ScatterOutputs(int microbatch, const Tensors& outputs);
 
   const Stage& stage_;
@@ -134,6 +136,8 @@ class StageRunner {
   // The B and W actions of this step so far.
   int weight_passes_ = 0;
   bool has_counted_uses_ = false;
+  // Of its first forward.
+  Hazards hazards_;
   // What the loss function had in the latest training step.
   bool needs_targets_ = false;
   bool needs_a_number_ = true;

@@ -35,6 +35,7 @@ from pipeloom.executor.options import (
 from pipeloom.executor.sharded_norm import local_part, squared_norm
 from pipeloom.executor.stage import Runner, Stage
 from pipeloom.executor.steps import Data, flatten_call, scaling, to_microbatches
+from pipeloom.executor.time_first import guard_time_first
 from pipeloom.executor.torch_versions import context_for_autograd
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
@@ -102,6 +103,7 @@ class Executor:
         self._callbacks: set[Callable[..., Any]] = set()
         self._drives_fsdp = False
         self._busy = False
+        self._has_split = False
         self._observers: weakref.WeakSet[Tracer | Profiler] = weakref.WeakSet()
         self._trains = self.schedule.has_backward
 
@@ -495,6 +497,11 @@ class Executor:
             if backward:
                 self._relist()
                 self._leaves.guard_wrappers(stack)
+            if split_rows is not None and len(batches) > 1 and not self._has_split:
+                self._has_split = True
+                sizes = split_rows // len(batches), -(-split_rows // len(batches))
+                for module in (m for runner in self._runners.values() for m in runner.reachable):
+                    guard_time_first(module, sizes, stack)
             self._drive_fsdp()
             if self._drives_fsdp and not backward and torch.is_inference_mode_enabled():
                 # FSDP keeps the tensors of its first gather, and a step must write to them.

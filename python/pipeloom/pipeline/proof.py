@@ -1,16 +1,15 @@
 """Holds a cut model against its own forward, before anything is trained."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from pipeloom.errors import ExecutorError
 from pipeloom.executor.batch import Batch
+from pipeloom.executor.time_first import guard_time_first
 from pipeloom.pipeline.cut import Cut, cannot_cut
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.journal import map_tensors, tensors_in
@@ -106,25 +105,7 @@ def find_fault(cut: Cut, cases: Sequence[Batch], name_it: bool) -> Exception | N
 
 
 def check_rows(cut: Cut, case: Batch) -> None:
-    """A batch is split along its first dimension, which PyTorch's own layers take for time."""
-
-    def check(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        first = tensors_in((args, kwargs))[0]
-        if first.dim() == 3 and len(first) == 1 < first.size(1):
-            raise ExecutorError(
-                f"{name} has batch_first=False, and takes the batch's first dimension for time; "
-                "microbatches are split along that one, so put the rows first",
-                "INVALID_ARGUMENT",
-            )
-
-    timed = [
-        (name, each)
-        for name, each in cut.model.named_modules()
-        if isinstance(each, nn.MultiheadAttention | nn.RNNBase) and not each.batch_first
-    ]
+    """With one row, no other dimension is taken for the rows."""
     with contextlib.ExitStack() as hooks:
-        for name, module in timed:
-            hook = functools.partial(check, name)
-            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        if timed:
+        if guard_time_first(cut.model, [1], hooks):
             run_layers(cut, range(len(cut.layers)), (), case._split(2**16, at_most=True)[0][0])
