@@ -129,8 +129,12 @@ def cut_model(
     cases: Sequence[Batch],
     loss_fn: LossFunction | None,
     head: Head | None,
+    studies_loss: bool,
 ) -> Cut:
-    """Tries the model on the microbatches `cases`, as it is and in its other mode."""
+    """Tries the model on the microbatches `cases`, as it is and in its other mode.
+
+    `studies_loss` says that the executor is given no reduction, and will have to find it.
+    """
     cut = Cut(model, store, find_units(model), head=head)
     inside = {each for unit in cut.units for each in unit.modules()}
     cut.glue_buffers = [h for h in store.all if h.is_buffer and h.places[0][0] not in inside]
@@ -185,7 +189,8 @@ def cut_model(
         with in_mode(model, False):
             check_rows(cut, cases[0])
         verdicts = set()
-        for mode in modes if loss_fn is None else ():
+        needs_proof = studies_loss and loss_fn is None and not cut.has_balance_loss
+        for mode in modes if needs_proof else ():
             with in_mode(model, mode):
                 verdicts.add(has_constant_factors(cut, cases[0]))
         cut.constant_factors = verdicts - {None} == {True}

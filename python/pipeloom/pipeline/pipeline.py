@@ -119,7 +119,9 @@ class Pipeline:
                 self._head = Head(self.model, output_pieces, self.device)
                 failure.callback(self._head.undo)
             store = Store(self.model, self.device, lambda held: source(*self._rows_of(held)))
-            self._cut = cut_model(self.model, store, [parts[0], parts[-1]], loss_fn, self._head)
+            self._cut = cut_model(
+                self.model, store, [parts[0], parts[-1]], loss_fn, self._head, fields["tries_loss"]
+            )
 
         with contextlib.ExitStack() as failure:
             with keeping_generators(self.device), self._casting():
