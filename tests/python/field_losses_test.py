@@ -13,6 +13,7 @@ import torch.distributed as dist
 from pipeloom import Batch, Executor, Stage
 from ranks import (
     WIDTH,
+    Opaque,
     assert_same_gradients,
     chain,
     data,
@@ -126,16 +127,6 @@ def test_sums_and_means_over_uneven_rows(loss):
         trainer = way.start_on_whole_batch(parts, loss, share_loss=True)
         assert_close(trainer.step(x, target=y).loss, wanted)
         assert_same_gradients(parts, reference, way.mine)
-
-
-class Opaque(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, loss):
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -6,22 +6,12 @@ import pipeloom
 import pytest
 import torch
 from pipeloom import Batch, Executor
-from ranks import WIDTH, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
+from ranks import WIDTH, Opaque, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from trainers import each_way
-
-
-class Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, value):
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient
 
 
 def start(stage, loss, in_stage=False, **options):
@@ -88,11 +78,11 @@ def test_a_coupling_that_is_warmed_up_from_nothing_is_refused(name):
 
 HIDDEN = {
     "centred": lambda o, t: mse(o - o.mean(0), t),
-    "centred and fused": lambda o, t: Fused.apply(mse(o - o.mean(0), t)),
+    "centred and fused": lambda o, t: Opaque.apply(mse(o - o.mean(0), t)),
     "centred and hooked": lambda o, t: (o.register_hook(torch.clone), mse(o - o.mean(0), t))[1],
     "with no value": lambda o, t: mse(o, t) + (contrastive(o, t) - contrastive(o, t).detach()),
     "beside a large constant": lambda o, t: 1e9 + mse(o, t) + contrastive(o, t),
-    "beside a fused term": lambda o, t: Fused.apply(mse(o, t)) + 1e-9 * contrastive(o, t),
+    "beside a fused term": lambda o, t: Opaque.apply(mse(o, t)) + 1e-9 * contrastive(o, t),
     "tiny": lambda o, t: 1e-12 * contrastive(o, t),
     "a mean divided again": lambda o, t: mse(o, t) / len(t),
     "a share of the data": lambda o, t: mse(o, t) + len(t) / 1000 * o.exp().mean(),
@@ -172,15 +162,6 @@ EVERYWHERE = {
 }
 
 
-@pytest.mark.parametrize("in_stage", [False, True])
-@pytest.mark.parametrize("name", EVERYWHERE)
-def test_these_are_refused_in_a_stage_as_in_a_function(name, in_stage):
-    @on_ranks(1)
-    def _(rank):
-        with refused():
-            step(start(linear(), EVERYWHERE[name], in_stage), *data(16))
-
-
 ONE_ROW = {
     "a baseline": lambda o, t: ((t[:, 0] - t[:, 0].mean()) * o.log_softmax(1)[:, 0]).mean(),
     "relative to the targets": lambda o, t: functional.softplus(t[:, 0].mean() - o[:, 0]).mean(),
@@ -189,12 +170,14 @@ ONE_ROW = {
 
 
 @pytest.mark.parametrize("in_stage", [False, True])
-@pytest.mark.parametrize("name", ONE_ROW)
-def test_a_statistic_of_a_lone_row_is_refused(name, in_stage):
+@pytest.mark.parametrize("name", EVERYWHERE | ONE_ROW)
+def test_these_are_refused_in_a_stage_as_in_a_function(name, in_stage):
+    loss, rows = (ONE_ROW[name], 4) if name in ONE_ROW else (EVERYWHERE[name], 16)
+
     @on_ranks(1)
     def _(rank):
         with refused():
-            step(start(linear(), ONE_ROW[name], in_stage), *data(4))
+            step(start(linear(), loss, in_stage), *data(rows))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 4])
@@ -259,7 +242,7 @@ def test_trials_leave_the_losses_state_alone():
         def forward(self, output, target):
             self.rows += len(target)
             self.calls += 1
-            return Fused.apply(mse(output, target))
+            return Opaque.apply(mse(output, target))
 
     @on_ranks(1)
     def _(rank):
@@ -323,7 +306,7 @@ RIGHT = {
     "cosine": lambda o, t: 1 - functional.cosine_similarity(o + 1, t).mean(),
     "an optional sum": optional_sum,
     "a mean times its rows": lambda o, t: 0.1 * len(t) * mse(o, t),
-    "tiny and fused": lambda o, t: Fused.apply(1e-12 * (o - t).square().sum()),
+    "tiny and fused": lambda o, t: Opaque.apply(1e-12 * (o - t).square().sum()),
     "an unused sum": lambda o, t: mse(o, t) + 0 * o.sum(),
     "the host's weights": lambda o, t: (torch.tensor(t.tolist()) * o).mean(),
     "checkpointed": lambda o, t: checkpoint(RIGHT["cosine"], o, t, use_reentrant=False),
@@ -405,7 +388,7 @@ def test_a_trial_runs_no_backward_of_a_custom_function():
         (lambda o, t: mse(o, t) + 0.1 * o.abs().mean(), [3, 0]),
         (lambda o, t: mse(o + torch.randn_like(o), t), [0, 0]),
         (lambda o, t: 0.1 * mse(o.view(2, 2, 3), t.view(2, 2, 3)), [3, 0]),
-        (lambda o, t: Fused.apply(mse(o, t)), [8, 8]),
+        (lambda o, t: Opaque.apply(mse(o, t)), [8, 8]),
     ],
 )
 def test_only_a_doubt_costs_calls_in_every_step(loss, extra_calls):

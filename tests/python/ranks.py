@@ -148,6 +148,18 @@ def mse(output, target):
     return (output - target).square().mean()
 
 
+class Opaque(torch.autograd.Function):
+    """Hides from the graph what came before it, as a fused function does."""
+
+    @staticmethod
+    def forward(ctx, loss):
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
 def chain(parts, *args, **kwargs):
     for part in parts:
         output = part(*args, **kwargs)

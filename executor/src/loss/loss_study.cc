@@ -430,8 +430,7 @@ absl::Status LossStudy::EndEvaluation(const Call& call) {
   if (std::exchange(is_unread_, false) && weights_matter) {
     return AskForReduction(
         "it cannot be tried on more rows, and this evaluation, which comes "
-        "before any "
-        "training, shows no plain mean or sum");
+        "before any training, shows no plain mean or sum");
   }
   return EndCall();
 }
