@@ -130,6 +130,9 @@ void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
       });
     };
   }
+  options.locate = [locate = Share(fields["locate"])] {
+    return InPythonAnywhere([&] { return (*locate)().cast<std::string>(); });
+  };
   if (!fields["run_overlapped"].is_none()) {
     options.run_overlapped =
         [run = Share(fields["run_overlapped"])](const OverlappedPair& pair) {
@@ -187,6 +190,7 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
                               fields["flight_record"].cast<std::string>()},
       .sum_in_float32 = fields["sum_in_float32"].cast<bool>(),
       .check_ties = fields["check_ties"].cast<bool>(),
+      .check_rows = fields["check_rows"].cast<bool>(),
       .constant_factors = fields["constant_factors"].cast<bool>(),
       .max_host_memory =
           fields["max_host_memory"].cast<std::optional<int64_t>>()};

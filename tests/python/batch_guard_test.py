@@ -137,22 +137,3 @@ def test_a_made_up_gradient_is_refused_unless_its_weight_is_one(stage, recompute
             assert_same_gradients(parts, reference, way.mine)
         with way.refuses("InjectingBackward takes a loss beside a tensor"):
             way.start_on_whole_batch(stages).step(x, target=y)
-
-
-def test_a_layer_that_takes_the_rows_for_time_is_refused():
-    class Turned(nn.Sequential):
-        def forward(self, x):
-            return super().forward(x.transpose(0, 1)).transpose(0, 1)
-
-    @each_way(interfaces=["executor"])
-    def _(way):
-        parts, reference = twins(
-            way.size, lambda: Turned(nn.TransformerEncoderLayer(WIDTH, 1, 8, 0.0))
-        )
-        x, y = data(10, 3)
-        mse(chain(reference, x), y).backward()
-        way.start(parts).step(x, target=y)
-        assert_same_gradients(parts, reference, way.mine)
-        x, y = data(10, 5)
-        with way.refuses("self_attn has batch_first=False"):
-            way.start([part[0] for part in parts]).step(x, target=y)

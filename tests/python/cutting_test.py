@@ -433,6 +433,25 @@ def test_an_attribute_that_comes_into_use_later_fails_the_step(late):
             pipeline.step(Batch(x, target=y))
 
 
+def test_a_weight_that_the_batchs_size_scales_is_refused():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return x @ (self.weight * self.count(x) ** -0.5)
+
+    @on_ranks(2)
+    def _(rank):
+        def start(count, **options):
+            Scaled.count = staticmethod(count)
+            model = nn.Sequential(Scaled(WIDTH, WIDTH), Scaled(WIDTH, WIDTH))
+            return Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK, **options)
+
+        x, y = data(8)
+        start(lambda x: x[0].numel())
+        start(torch.numel, check_rows=False)
+        with pytest.raises(ExecutorError, match=r"scales 0\.weight by a number that depends"):
+            start(torch.numel)
+
+
 def test_time_first_is_refused():
     @on_ranks(2)
     def _(rank):
@@ -441,6 +460,7 @@ def test_time_first_is_refused():
             return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 
         x, y = data(8, 2)
-        Pipeline(make(True), Batch(x, target=y), loss_fn=mse, **QUICK)
-        with pytest.raises(ExecutorError, match="self_attn has batch_first=False"):
-            Pipeline(make(False), Batch(x, target=y), loss_fn=mse, **QUICK)
+        batch = Batch(x, target=y)
+        Pipeline(make(True), batch, loss_fn=mse, **QUICK).step(batch)
+        with pytest.raises(ExecutorError, match="batch_first=False"):
+            Pipeline(make(False), batch, loss_fn=mse, **QUICK).step(batch)

@@ -235,6 +235,8 @@ absl::Status PipelineMeetings::Agree(const Ballot& ballot, Call& call) {
   PIPELOOM_RETURN_IF_ERROR(dissent.status());
 
   call.active = static_cast<int>(votes[kActive].value_or(call.active));
+  if (!votes[kBatchRows].empty())
+    call.options.batch_rows = static_cast<int64_t>(votes[kBatchRows].high);
   call.options.loss_scale = votes[kLossScale].value_or(1);
   has_scaled_ |= call.options.loss_scale > 1;
   call.options.share_overflow = has_scaled_ || !votes[kSharesOverflow].empty();

@@ -14,6 +14,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "executor/src/autograd/backward_pass.h"
+#include "executor/src/operators/operator_call.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -649,11 +650,6 @@ class Reader {
 };
 
 }  // namespace
-
-bool IsNumber(const at::Tensor& tensor) {
-  return tensor.defined() && !tensor.is_complex() &&
-         tensor.unsafeGetTensorImpl()->is_wrapped_number();
-}
 
 bool IsReciprocal(double factor) {
   const double inverse = 1 / std::abs(factor);

@@ -71,8 +71,6 @@ struct LossShape {
   bool is_void = false;
 };
 
-// Whether it is a Python number, or a C++ one, in the form of a tensor.
-bool IsNumber(const at::Tensor& tensor);
 // Whether multiplying by `factor` may well be dividing by a count.
 bool IsReciprocal(double factor);
 // The relative error of a count in this type.

@@ -13,77 +13,44 @@
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
-namespace {
-
-thread_local OpWatch* current_watch = nullptr;
-
-}  // namespace
 
 OpWatch::OpWatch(bool constant_factors, double rows,
                  absl::Span<const Weak> state)
     : constant_factors_(constant_factors),
       rows_(rows),
-      handle_(
-          at::addThreadLocalCallback(at::RecordFunctionCallback(&Enter, &Leave)
-                                         .needsInputs(true)
-                                         .needsOutputs(true)
-                                         .scopes({at::RecordScope::FUNCTION}))),
-      outer_(std::exchange(current_watch, this)) {
+      tap_(std::in_place, *this) {
   for (const Weak& each : state)
     notes_.emplace(each._unsafe_get_target(),
                    Note{each, /*is_statistic=*/true});
 }
 
-void OpWatch::Stop() {
-  if (!handle_) return;
-  at::removeCallback(*handle_);
-  handle_.reset();
-  current_watch = outer_;
+bool OpWatch::LooksInto(const c10::OperatorHandle& handle) {
+  return !handle.operator_name().name.starts_with("aten::");
 }
 
-// Every operator gets a context, so that Leave() knows it from any other call.
-std::unique_ptr<at::ObserverContext> OpWatch::Enter(
-    const at::RecordFunction& call) {
-  struct Inner : at::ObserverContext {};
-  if (current_watch == nullptr ||
-      !std::string_view(call.name()).starts_with("aten::"))
-    return nullptr;
-  if (current_watch->depth_++ > 0) return std::make_unique<Inner>();
-  const std::optional<c10::OperatorName> name = call.operator_name();
-  std::optional<c10::OperatorHandle> handle =
-      name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-  if (!handle) return std::make_unique<Inner>();
-  return std::make_unique<Op>(*std::move(handle), call.inputs());
-}
-
-void OpWatch::Leave(const at::RecordFunction& call,
-                    at::ObserverContext* context) {
-  if (context == nullptr || current_watch == nullptr) return;
-  --current_watch->depth_;
-  const auto* op = dynamic_cast<const Op*>(context);
-  if (op == nullptr) return;
-  for (const at::Tensor& tensor : op->tensors()) {
-    if (current_watch->in_loss_ && tensor.dim() == 0)
-      current_watch->numbers_taken_.emplace_back(tensor.getIntrusivePtr());
+void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
+  for (const at::Tensor& tensor : op.tensors()) {
+    if (in_loss_ && tensor.dim() == 0)
+      numbers_taken_.emplace_back(tensor.getIntrusivePtr());
   }
   // tolist() and numpy() call the second.
-  if (op->Is({"item", "resolve_neg"})) current_watch->RecordRead(*op, call);
-  for (const c10::IValue& output : call.outputs()) {
+  if (op.Is({"item", "resolve_neg"})) RecordRead(op, outputs);
+  for (const c10::IValue& output : outputs) {
     if (output.isTensor() && output.toTensor().defined() &&
-        !op->Passes(output.toTensor()))
-      current_watch->Record(*op, output.toTensor());
+        !op.Passes(output.toTensor()))
+      Record(op, output.toTensor());
   }
 }
 
-void OpWatch::RecordRead(const Op& op, const at::RecordFunction& call) {
+void OpWatch::RecordRead(const Op& op,
+                         const std::vector<c10::IValue>& outputs) {
   const at::Tensor& read = op.tensors()[0];
   const Note* note = Find(read);
   const bool is_statistic = note != nullptr && note->is_statistic;
   if (read.grad_fn() || is_statistic || !op.Is({"item"}))
     last_read_ = op.node();
-  if (!is_statistic || call.outputs().empty()) return;
-  if (const auto number = NumberOf(call.outputs()[0]);
-      number && op.Is({"item"}))
+  if (!is_statistic || outputs.empty()) return;
+  if (const auto number = NumberOf(outputs[0]); number && op.Is({"item"}))
     reads_.push_back(*number);
 }
 
@@ -232,7 +199,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
                   result.is_same(op.tensors()[0]) && !op.Is({"lift_fresh"}) &&
                   (before == nullptr || before->is_state);
   Inherit(op, result, note);
-  const bool joins_rows = op.JoinsRows();
+  const bool joins_rows = op.Joins(0);
   if (joins_rows && result.requires_grad()) note.origin = op.node();
   if (result.numel() == 1 && result.is_floating_point()) {
     note.shape = !joins_rows         ? Combine(op)

@@ -5,16 +5,14 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_OP_WATCH_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_OP_WATCH_H_
 
-#include <ATen/record_function.h>
-
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/loss/loss_graph.h"
-#include "executor/src/loss/operator_call.h"
+#include "executor/src/operators/operator_call.h"
+#include "executor/src/operators/operator_tap.h"
 
 namespace pipeloom::internal {
 
@@ -39,13 +37,10 @@ class OpWatch {
   // `rows` are the microbatch's, and `state` is the previous one's State().
   OpWatch(bool constant_factors, double rows,
           absl::Span<const Weak> state = {});
-  ~OpWatch() { Stop(); }
-  OpWatch(const OpWatch&) = delete;
-  OpWatch& operator=(const OpWatch&) = delete;
 
   // The loss function's operators follow.
   void BeginLoss() { in_loss_ = true; }
-  void Stop();
+  void Stop() { tap_.reset(); }
 
   // The rest are for after Stop(). This is empty unless `loss` is plainly a
   // sum, or a sum of means.
@@ -68,6 +63,7 @@ class OpWatch {
   std::optional<uint64_t> last_echo() const { return last_echo_; }
 
  private:
+  friend class OperatorTap<OpWatch>;
   using Op = OperatorCall;
   struct Note {
     // It keeps the tensor's address from being used again.
@@ -91,14 +87,12 @@ class OpWatch {
     Recipe recipe;
   };
 
-  static std::unique_ptr<at::ObserverContext> Enter(
-      const at::RecordFunction& call);
-  static void Leave(const at::RecordFunction& call,
-                    at::ObserverContext* context);
+  static bool LooksInto(const c10::OperatorHandle& handle);
+  void See(const Op& op, const std::vector<c10::IValue>& outputs);
 
   const Note* Find(const at::Tensor& tensor) const;
   void Record(const Op& op, const at::Tensor& result);
-  void RecordRead(const Op& op, const at::RecordFunction& call);
+  void RecordRead(const Op& op, const std::vector<c10::IValue>& outputs);
   void Inherit(const Op& op, const at::Tensor& result, Note& note);
   bool IsSum(const at::Tensor& tensor) const;
   Recipe Follow(const Op& op, const at::Tensor& result) const;
@@ -107,9 +101,7 @@ class OpWatch {
 
   const bool constant_factors_;
   const double rows_;
-  std::optional<at::CallbackHandle> handle_;
-  OpWatch* outer_;
-  int depth_ = 0;
+  std::optional<OperatorTap<OpWatch>> tap_;
   bool in_loss_ = false;
   absl::flat_hash_map<const void*, Note> notes_;
   std::optional<uint64_t> last_statistic_;

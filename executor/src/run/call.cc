@@ -89,6 +89,7 @@ absl::Status PrepareCall(Call& call, const Batch* batch,
                               SplitBatch(*batch, static_cast<int>(count)));
     call.options.batch_rows = RowsOf(batch->inputs);
   }
+  call.is_split = batch != nullptr || call.options.batch_rows.has_value();
   const int given = static_cast<int>(call.microbatches.size());
   if (given > num_microbatches ||
       (call.training && given != 0 && given != num_microbatches)) {

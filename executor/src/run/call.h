@@ -35,6 +35,8 @@ struct Call {
   bool is_step = true;
   bool training = true;
   bool has_last_stage = false;
+  // Its microbatches are one batch, split along the first dimension.
+  bool is_split = false;
   // The microbatches that count. Those of an evaluation that has fewer than the
   // schedule are filled up with its last.
   int active = 0;

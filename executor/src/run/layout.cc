@@ -57,13 +57,14 @@ std::string ToString(const TensorSpec& spec) {
 
 // Each tensor is its dtype, its flags, its number of dimensions, its label's
 // length, its sizes, its order if it has one, and its label. The flags are 1 if
-// it needs a gradient, and 2 if it has an order.
+// it needs a gradient, and 2 if it has an order, plus 4 times its row mark.
 std::vector<int64_t> Encode(const Layout& layout) {
   std::vector<int64_t> words = {0};
   for (const TensorSpec& spec : layout) {
     words.insert(words.end(),
                  {static_cast<int64_t>(spec.dtype),
-                  (spec.requires_grad ? 1 : 0) + (spec.order.empty() ? 0 : 2),
+                  (spec.requires_grad ? 1 : 0) + (spec.order.empty() ? 0 : 2) +
+                      4 * spec.row_mark,
                   std::ssize(spec.sizes), std::ssize(spec.label)});
     words.insert(words.end(), spec.sizes.begin(), spec.sizes.end());
     words.insert(words.end(), spec.order.begin(), spec.order.end());
@@ -105,7 +106,8 @@ absl::StatusOr<Layout> Decode(absl::Span<const int64_t> words) {
         {static_cast<c10::ScalarType>(words[0]), (words[1] & 1) != 0,
          c10::SmallVector<int64_t, 5>(sizes.begin(), sizes.end()),
          std::string(reinterpret_cast<const char*>(order.end()), words[3]),
-         c10::SmallVector<int64_t, 5>(order.begin(), order.end())});
+         c10::SmallVector<int64_t, 5>(order.begin(), order.end()),
+         static_cast<int>(words[1] / 4)});
     words.remove_prefix(label + (words[3] + 7) / 8);
   }
   return layout;

@@ -26,6 +26,9 @@ inline bool Aliases(const at::Tensor& a, const at::Tensor& b) {
          a.is_alias_of(b);
 }
 
+// Empty, or for each tensor what RowGuard knows of the batch's rows in it.
+using RowMarks = c10::SmallVector<int, 4>;
+
 struct TensorSpec {
   // Undefined for an undefined tensor.
   c10::ScalarType dtype = c10::ScalarType::Undefined;
@@ -35,6 +38,8 @@ struct TensorSpec {
   // The dimensions as they lie in memory, outermost first, or none if that is
   // their own order. The tensor travels so permuted.
   c10::SmallVector<int64_t, 5> order;
+  // One of RowMarks.
+  int row_mark = 0;
 
   bool defined() const { return dtype != c10::ScalarType::Undefined; }
   friend bool operator==(const TensorSpec&, const TensorSpec&) = default;

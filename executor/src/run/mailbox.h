@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "executor/src/run/layout.h"
 #include "pipeloom/executor/tensors.h"
 #include "pipeloom/ir/schedule.h"
 
@@ -54,7 +55,10 @@ using Labels = std::vector<std::string>;
 class Mailbox {
  public:
   explicit Mailbox(const MessageIndex& index)
-      : index_(index), boxes_(index.size()), labels_(index.size()) {}
+      : index_(index),
+        boxes_(index.size()),
+        labels_(index.size()),
+        row_marks_(index.size()) {}
 
   void Put(const Message& message, Tensors tensors) {
     boxes_[index_(message)] = std::move(tensors);
@@ -63,6 +67,9 @@ class Mailbox {
     return std::exchange(boxes_[index_(message)], {});
   }
   Labels& labels(const Message& message) { return labels_[index_(message)]; }
+  RowMarks& row_marks(const Message& message) {
+    return row_marks_[index_(message)];
+  }
   void Clear() {
     boxes_.assign(boxes_.size(), {});
     labels_.assign(labels_.size(), {});
@@ -72,6 +79,7 @@ class Mailbox {
   const MessageIndex& index_;
   std::vector<Tensors> boxes_;
   std::vector<Labels> labels_;
+  std::vector<RowMarks> row_marks_;
 };
 
 }  // namespace pipeloom::internal

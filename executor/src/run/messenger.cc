@@ -140,6 +140,7 @@ absl::Status Messenger::MatchKnownLayout(const Action& send,
       tensor = MakeFiller(spec, streams_.device());
     TensorSpec actual = SpecOf(tensor);
     actual.order = spec.order;
+    actual.row_mark = spec.row_mark;
     if (!labels.empty()) actual.label = labels[position];
     if (actual != spec) {
       return ShapeChange(absl::StrFormat("tensor %d is %s and was %s", position,
@@ -179,11 +180,13 @@ absl::Status Messenger::Hold(const PlanStep& step) {
   Slot& slot = slots_[step.index];
   Layout& layout = LayoutOf(step.action);
   if (plan_->sends_shapes || shapes_.has_host_channel()) {
+    const RowMarks& marks = mailbox_.row_marks(step.action.message());
     layout.resize(tensors.size());
     for (int position = 0; position < tensors.size(); ++position) {
       layout[position] = SpecOf(tensors[position]);
       layout[position].order = MemoryOrder(tensors[position]);
       if (!labels.empty()) layout[position].label = labels[position];
+      if (position < marks.size()) layout[position].row_mark = marks[position];
     }
   } else {
     if (HasFillers(step.action) && hosts_ != nullptr)
@@ -366,7 +369,10 @@ absl::Status Messenger::Deliver(const Message& message) {
   PIPELOOM_RETURN_IF_ERROR(AwaitSlot(slot));
   const Layout& layout = LayoutOf(receive);
   if (HasFillers(receive)) PIPELOOM_RETURN_IF_ERROR(DropFillers(slot));
+  RowMarks& marks = mailbox_.row_marks(message);
+  marks.clear();
   for (int position = 0; position < layout.size(); ++position) {
+    marks.push_back(layout[position].row_mark);
     at::Tensor& tensor = slot.tensors[position];
     if (tensor.defined()) tensor = AsSent(std::move(tensor), layout[position]);
     if (layout[position].requires_grad) tensor.set_requires_grad(true);

@@ -79,7 +79,9 @@ StageRunner::StageRunner(const Stage& stage,
     : stage_(stage),
       env_(environment),
       offloads_(HasCopies(environment.schedule)),
-      activations_(environment.schedule.num_microbatches) {
+      activations_(environment.schedule.num_microbatches),
+      row_guards_{RowGuard(environment.options.locate),
+                  RowGuard(environment.options.locate)} {
   for (int later = stage.index; later < env_.schedule.num_stages(); ++later)
     ends_here_ &= IsLocal(later);
 }
@@ -139,6 +141,8 @@ Tensors StageRunner::GatherInputs(int microbatch, const Call& call) {
   counts.clear();
   Labels& labels = activation.input_labels;
   labels.clear();
+  RowMarks& marks = activation.input_marks;
+  marks.clear();
   Tensors inputs;
   for (int producer : env_.graph.producers(stage_.index)) {
     const Message message = {producer, stage_.index, microbatch};
@@ -149,6 +153,8 @@ Tensors StageRunner::GatherInputs(int microbatch, const Call& call) {
       labels.resize(inputs.size());
       std::ranges::move(theirs, std::back_inserter(labels));
     }
+    marks.append(env_.mailbox.row_marks(message));
+    marks.resize(inputs.size() + part.size());
     counts.push_back(static_cast<int>(part.size()));
     if (inputs.empty()) {
       inputs = std::move(part);
@@ -247,6 +253,35 @@ Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
   return outputs;
 }
 
+absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
+                                              Tensors& tensors,
+                                              const StageContext& context,
+                                              const Call& call) {
+  const SideWatch side(call, context.microbatch);
+  RowGuard& rows = row_guards_[call.training ? 1 : 0];
+  std::optional<OperatorTap<RowWatch>> tap;
+  if (env_.checks_rows) {
+    rows.Begin(call, context.microbatch, tensors, activation.input_marks);
+    rows.Tap(tap);
+  }
+  tensors = CallStage(activation, std::move(tensors), context);
+  tap.reset();
+  const bool is_novel =
+      call.training &&
+      graph_sizes_
+          .insert(at::sequence_number::peek() - context.extras->first_node)
+          .second;
+  PIPELOOM_RETURN_IF_ERROR(
+      side.Check(ends_here_ && !(call.training && stage_.recompute)));
+  PIPELOOM_RETURN_IF_ERROR(rows.End(
+      {tensors.data(), tensors.size() - (activation.has_loss_out ? 1 : 0)},
+      is_novel));
+  activation.output_marks = rows.marks();
+  forwards_ = (forwards_ + 1) % env_.schedule.num_microbatches;
+  if (forwards_ == 0) rows.EndCall();
+  return is_novel;
+}
+
 absl::Status StageRunner::Forward(int microbatch, Call& call,
                                   Tensors& tensors) {
   Activation& activation = activations_[microbatch];
@@ -273,14 +308,11 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   }
   // A forward that will be repeated still records its graph, and drops it: only
   // so does it run the same kernels, and show which outputs need a gradient.
-  const SideWatch side(call, microbatch);
-  tensors = CallStage(activation, std::move(tensors), context);
-  PIPELOOM_RETURN_IF_ERROR(side.Check(ends_here_ && !recompute));
-  const bool is_new = call.training && !std::exchange(has_counted_uses_, true);
-  if (is_new) {
+  PIPELOOM_ASSIGN_OR_RETURN(const bool is_novel,
+                            CallGuarded(activation, tensors, context, call));
+  if (call.training && !std::exchange(has_counted_uses_, true))
     env_.account.CountUses(tensors);
-    hazards_.Survey(tensors);
-  }
+  if (is_novel) hazards_.Survey(tensors);
   Tensors uncut;
   if (recompute) {
     uncut = tensors;
@@ -312,7 +344,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   if (HasLoss(tensors, call))
     PIPELOOM_RETURN_IF_ERROR(
         RunLoss(activation, context, uncut, operators, call, tensors));
-  if (is_new) hazards_.Survey(tensors);
+  if (is_novel) hazards_.Survey(tensors);
   if (microbatch < call.active) env_.metrics.Add(extras, microbatch, count);
   extras = {};
   return absl::OkStatus();
@@ -439,11 +471,10 @@ absl::Status StageRunner::Backward(const Action& action, const Call& call,
 // After a backward, since that is where a function may ask for its weight.
 absl::Status StageRunner::CheckHazards(int microbatch) const {
   if (hazards_.scales_by_frequency && activations_.size() > 1 &&
-      env_.options.reduction != Reduction::kMicrobatchMean) {
+      env_.checks_rows) {
     return absl::FailedPreconditionError(
         "an embedding has scale_grad_by_freq, and would count only one "
-        "microbatch's words; turn that off, or set `reduction` to "
-        "\"microbatch_mean\"");
+        "microbatch's words; turn that off, or `check_rows` to allow it");
   }
   if (hazards_.injector.empty() || env_.weigher.is_wanted() ||
       env_.weigher.Peek(microbatch) == 1)
@@ -492,6 +523,8 @@ absl::Status StageRunner::ScatterOutputs(int microbatch,
   const std::vector<int>& consumers = env_.graph.consumers(stage_.index);
   Labels& all_labels = activation.output_labels;
   if (!all_labels.empty()) all_labels.resize(activation.num_outputs);
+  RowMarks& all_marks = activation.output_marks;
+  all_marks.resize(activation.num_outputs);
   c10::SmallVector<Tensors, 2> parts;
   Tensors handed_out;
   for (int consumer : consumers) {
@@ -499,6 +532,9 @@ absl::Status StageRunner::ScatterOutputs(int microbatch,
     Tensors& part = parts.emplace_back(route == nullptr ? outputs : Tensors());
     Labels& labels = env_.mailbox.labels({stage_.index, consumer, microbatch});
     if (route == nullptr) labels = all_labels;
+    RowMarks& marks =
+        env_.mailbox.row_marks({stage_.index, consumer, microbatch});
+    marks = route == nullptr ? all_marks : RowMarks();
     for (int index = 0; route != nullptr && index < route->size(); ++index) {
       if ((*route)[index] >= outputs.size()) {
         return absl::InvalidArgumentError(absl::StrFormat(
@@ -506,6 +542,7 @@ absl::Status StageRunner::ScatterOutputs(int microbatch,
             (*route)[index], outputs.size()));
       }
       part.push_back(outputs[(*route)[index]]);
+      marks.push_back(all_marks[(*route)[index]]);
       if (!all_labels.empty()) labels.push_back(all_labels[(*route)[index]]);
     }
     handed_out.insert(handed_out.end(), part.begin(), part.end());

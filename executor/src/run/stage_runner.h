@@ -6,9 +6,12 @@
 #include <c10/core/Device.h>
 #include <c10/util/SmallVector.h>
 
+#include <array>
+#include <cstdint>
 #include <optional>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/audit.h"
@@ -17,6 +20,7 @@
 #include "executor/src/loss/loss_study.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/offload/stash.h"
+#include "executor/src/rows/row_guard.h"
 #include "executor/src/run/batch_guard.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/mailbox.h"
@@ -41,6 +45,7 @@ struct StageEnvironment {
   RandomNumbers& random;
   Audit& audit;
   c10::Device device;
+  bool checks_rows;
 };
 
 // Methods may throw what the stage, the loss or autograd throws.
@@ -71,6 +76,8 @@ class StageRunner {
     // For each producer, how many of the inputs are its.
     c10::SmallVector<int, 2> input_counts;
     int num_outputs = 0;
+    RowMarks input_marks;
+    RowMarks output_marks;
     Labels input_labels;
     Labels output_labels;
     // Those of the earlier stages, and then with this one's. The added loss is
@@ -115,6 +122,11 @@ class StageRunner {
   // one, is the last of both `inputs` and the result.
   Tensors CallStage(Activation& activation, Tensors inputs,
                     const StageContext& context);
+  // The same under the guards. Returns whether its graph is of a new size, as
+  // when a layer has been turned on.
+  absl::StatusOr<bool> CallGuarded(Activation& activation, Tensors& tensors,
+                                   const StageContext& context,
+                                   const Call& call);
   bool HasLoss(const Tensors& outputs, const Call& call);
   // `uncut` are a recomputed stage's outputs as it gave them.
   absl::Status RunLoss(Activation& activation, const StageContext& context,
@@ -136,8 +148,13 @@ class StageRunner {
   // The B and W actions of this step so far.
   int weight_passes_ = 0;
   bool has_counted_uses_ = false;
-  // Of its first forward.
+  // The numbers of nodes that its forwards have made.
+  absl::flat_hash_set<uint64_t> graph_sizes_;
+  // Of the first forward with each of those.
   Hazards hazards_;
+  // For evaluation and for training.
+  std::array<RowGuard, 2> row_guards_;
+  int forwards_ = 0;
   // What the loss function had in the latest training step.
   bool needs_targets_ = false;
   bool needs_a_number_ = true;

@@ -134,6 +134,7 @@ Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
                                    : "the default"),
       Setting("first_step", absl::StrCat(options.first_step)),
       Setting("check_ties", on_or_off(options.check_ties)),
+      Setting("check_rows", on_or_off(options.check_rows)),
       Setting("seeding", on_or_off(options.seed.has_value())),
   };
 }
@@ -236,6 +237,8 @@ void ChooseHowToRun(const std::vector<Greeting>& greetings,
     for (const Line& line : greeting) said.emplace(line[0], line[1]);
   }
   agreement.keeps_pairs = said.contains("runs pairs");
+  agreement.checks_rows =
+      options.check_rows && !said.contains("microbatch mean");
   agreement.has_replicas =
       said.contains("replicas") || agreement.num_replicas > 1;
   agreement.can_measure = !said.contains("no clock") &&
@@ -308,6 +311,8 @@ absl::StatusOr<Agreement> GreetPipeline(const Schedule& schedule,
       absl::StrCat(options.data_parallel ? options.data_parallel->rank() : 0)));
   mine.push_back({"draw", absl::StrCat(std::random_device()())});
   DescribeTransports(options, streams, mine);
+  if (options.reduction == Reduction::kMicrobatchMean)
+    mine.push_back({"microbatch mean"});
   if (options.run_overlapped) mine.push_back({"runs pairs"});
   for (const Stage& stage : stages) {
     if (stage.unshard || stage.reshard) mine.push_back({"unshard"});

@@ -39,6 +39,8 @@ struct Agreement {
   bool last_stage_has_replicas = true;
   // Whether a replica's loss counts by the size of its batch.
   bool weighs_replicas = false;
+  // Whether a microbatch is to get what it would in the whole batch.
+  bool checks_rows = true;
   // With no backward they reduce nothing, and so need not make the same calls.
   bool replicas_apart = false;
   // Whether every rank can time its work, and there are messages to reorder.

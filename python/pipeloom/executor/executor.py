@@ -17,6 +17,7 @@ from pipeloom.executor._native import blocking, extension
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.closures import reachable
 from pipeloom.executor.finite import check_sharded_gradients
+from pipeloom.executor.frames import locate
 from pipeloom.executor.generators import Generators
 from pipeloom.executor.hooks import HookEvent, HookHandle, HookKind, Profiler, Tracer
 from pipeloom.executor.leaves import Leaves
@@ -35,7 +36,6 @@ from pipeloom.executor.options import (
 from pipeloom.executor.sharded_norm import local_part, squared_norm
 from pipeloom.executor.stage import Runner, Stage
 from pipeloom.executor.steps import Data, flatten_call, scaling, to_microbatches
-from pipeloom.executor.time_first import guard_time_first
 from pipeloom.executor.torch_versions import context_for_autograd
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
@@ -103,7 +103,6 @@ class Executor:
         self._callbacks: set[Callable[..., Any]] = set()
         self._drives_fsdp = False
         self._busy = False
-        self._has_split = False
         self._observers: weakref.WeakSet[Tracer | Profiler] = weakref.WeakSet()
         self._trains = self.schedule.has_backward
 
@@ -356,6 +355,7 @@ class Executor:
             "describe_leaf": leaves.describe,
             "gradient_of": leaves.gradient_of,
             "local_part": local_part,
+            "locate": locate,
             "squared_norm": functools.partial(squared_norm, self.device, leaves.gradient_of),
             "run_overlapped": run and functools.partial(run),
             "edit_plan": edit and (lambda plan: edit(Plan(plan))._value),
@@ -396,6 +396,7 @@ class Executor:
             "sum_in_float32": options.get("sum_in_float32", True),
             "constant_factors": options.get("constant_factors", False),
             "check_ties": options.get("check_ties", True),
+            "check_rows": options.get("check_rows", True),
             "dynamic": shapes == "dynamic",
             "costs": native_costs(options.get("costs")),
             "measure_costs": measures,
@@ -497,11 +498,6 @@ class Executor:
             if backward:
                 self._relist()
                 self._leaves.guard_wrappers(stack)
-            if split_rows is not None and len(batches) > 1 and not self._has_split:
-                self._has_split = True
-                sizes = split_rows // len(batches), -(-split_rows // len(batches))
-                for module in (m for runner in self._runners.values() for m in runner.reachable):
-                    guard_time_first(module, sizes, stack)
             self._drive_fsdp()
             if self._drives_fsdp and not backward and torch.is_inference_mode_enabled():
                 # FSDP keeps the tensors of its first gather, and a step must write to them.

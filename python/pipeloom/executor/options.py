@@ -55,6 +55,7 @@ class ExecutorOptions(TypedDict, total=False):
     exclude: Sequence[torch.Tensor]
     sum_in_float32: bool
     check_ties: bool
+    check_rows: bool
 
 
 class StepOptions(TypedDict, total=False):

@@ -86,6 +86,8 @@ class Cut:
     labels: Labels | None = None
     # Whether the model's own loss is scaled by the same numbers for any number of rows.
     constant_factors: bool = False
+    # Whether it multiplies or divides a weight by a Python number.
+    scales_weights: bool = False
     collectors: Collectors = dataclasses.field(default_factory=Collectors)
     # If the output layer is in pieces.
     head: Head | None = None

@@ -14,11 +14,11 @@ from pipeloom.executor.context import muted
 from pipeloom.executor.losses import LossFunction
 from pipeloom.pipeline.cut import Cut, Layer, cannot_cut
 from pipeloom.pipeline.draws import keeping_generators
-from pipeloom.pipeline.factors import has_constant_factors
+from pipeloom.pipeline.factors import check_factors_of_weights, has_constant_factors
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.logits import cannot_piece
 from pipeloom.pipeline.loss_weights import weights_of_loss
-from pipeloom.pipeline.proof import check_rows, find_fault
+from pipeloom.pipeline.proof import find_fault
 from pipeloom.pipeline.store import Store
 from pipeloom.pipeline.survey import Findings, Survey
 from pipeloom.pipeline.units import find_units
@@ -130,6 +130,7 @@ def cut_model(
     loss_fn: LossFunction | None,
     head: Head | None,
     studies_loss: bool,
+    checks_rows: bool,
 ) -> Cut:
     """Tries the model on the microbatches `cases`, as it is and in its other mode.
 
@@ -186,8 +187,9 @@ def cut_model(
                 break
         if fault is not None:
             raise fault
-        with in_mode(model, False):
-            check_rows(cut, cases[0])
+        if checks_rows and cut.scales_weights:
+            with in_mode(model, True):
+                check_factors_of_weights(cut, cases[0])
         verdicts = set()
         needs_proof = studies_loss and loss_fn is None and not cut.has_balance_loss
         for mode in modes if needs_proof else ():

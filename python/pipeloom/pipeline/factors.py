@@ -1,10 +1,12 @@
-"""Whether the numbers that scale a model's own loss depend on the size of its batch."""
+"""Whether the numbers that scale a model's own loss or its weights depend on the batch's size."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeloom.errors import ExecutorError
 from pipeloom.executor.batch import Batch
 from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.draws import keeping_generators
@@ -17,9 +19,14 @@ _SCALING = {torch.ops.aten.mul, torch.ops.aten.mul_, torch.ops.aten.div, torch.o
 class _Factors(TorchDispatchMode):
     """It also sees into PyTorch's own functions, some of which divide by their rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, cut: Cut, case: Batch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.found: list[float] = []
+        self._store = cut.store
+        # Those of single numbers, as a loss is.
+        self.of_numbers: list[float] = []
+        self.of_weights: defaultdict[str, list[float]] = defaultdict(list)
+        with keeping_generators(cut.store.device), self:
+            run_layers(cut, range(len(cut.layers)), (), case)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -30,16 +37,13 @@ class _Factors(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if function.overloadpacket in _SCALING and result.numel() == 1:
-            self.found.extend(each for each in args if isinstance(each, int | float))
+        if function.overloadpacket in _SCALING:
+            numbers = [each for each in args if isinstance(each, int | float)]
+            if numbers and (held := self._store.find(args[0])) is not None:
+                self.of_weights[held.name] += numbers
+            if result.numel() == 1:
+                self.of_numbers += numbers
         return result
-
-
-def _factors(cut: Cut, case: Batch) -> list[float]:
-    with keeping_generators(cut.store.device), _Factors() as factors:
-        run_layers(cut, range(len(cut.layers)), (), case)
-    found: list[float] = factors.found
-    return found
 
 
 def _with_other_rows(case: Batch) -> Batch:
@@ -57,10 +61,28 @@ def _with_other_rows(case: Batch) -> Batch:
 
 def has_constant_factors(cut: Cut, case: Batch) -> bool | None:
     """None if it has no factors at all."""
-    if not (factors := _factors(cut, case)):
+    if not (factors := _Factors(cut, case).of_numbers):
         return None
     try:
-        return factors == _factors(cut, _with_other_rows(case))
+        return factors == _Factors(cut, _with_other_rows(case)).of_numbers
     except Exception:
         # It takes no other number of rows, and so they are unproven.
         return False
+
+
+def check_factors_of_weights(cut: Cut, case: Batch) -> None:
+    """The executor sees one size of microbatch, and so cannot tell these from constants."""
+    ours = _Factors(cut, case).of_weights
+    try:
+        theirs = _Factors(cut, _with_other_rows(case)).of_weights
+    except Exception:
+        # With no other number of rows there is no whole batch to differ from.
+        return
+    for name, numbers in ours.items():
+        if len(theirs[name]) == len(numbers) and theirs[name] != numbers:
+            raise ExecutorError(
+                f"the model scales {name} by a number that depends on the batch's size, so a "
+                "microbatch would not get what it does in the whole batch. Work that number out "
+                "from one row, or turn `check_rows` off to let it see one microbatch at a time",
+                "FAILED_PRECONDITION",
+            )

@@ -95,6 +95,9 @@ class Pipeline:
             options.get("reduction") or options.get("count") or known_reduction(loss_fn)[0]
         )
         fields["max_host_memory"] = to_bytes("max_host_memory", options.get("max_host_memory"))
+        checks_rows = (
+            options.get("check_rows", True) and options.get("reduction") != "microbatch_mean"
+        )
         parts: list[Batch] = []
         self._head: Head | None = None
 
@@ -120,7 +123,13 @@ class Pipeline:
                 failure.callback(self._head.undo)
             store = Store(self.model, self.device, lambda held: source(*self._rows_of(held)))
             self._cut = cut_model(
-                self.model, store, [parts[0], parts[-1]], loss_fn, self._head, fields["tries_loss"]
+                self.model,
+                store,
+                [parts[0], parts[-1]],
+                loss_fn,
+                self._head,
+                fields["tries_loss"],
+                len(parts) > 1 and checks_rows,
             )
 
         with contextlib.ExitStack() as failure:

@@ -9,7 +9,6 @@ import torch
 
 from pipeloom.errors import ExecutorError
 from pipeloom.executor.batch import Batch
-from pipeloom.executor.time_first import guard_time_first
 from pipeloom.pipeline.cut import Cut, cannot_cut
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.journal import map_tensors, tensors_in
@@ -102,10 +101,3 @@ def find_fault(cut: Cut, cases: Sequence[Batch], name_it: bool) -> Exception | N
         if (there := trouble([0, edge, count])) is not None:
             return cannot_cut(f"cut before {cut.layers[edge].name}, it {there}")
     return cannot_cut(f"cut between all the blocks of {type(cut.model).__name__}, it {anywhere}")
-
-
-def check_rows(cut: Cut, case: Batch) -> None:
-    """With one row, no other dimension is taken for the rows."""
-    with contextlib.ExitStack() as hooks:
-        if guard_time_first(cut.model, [1], hooks):
-            run_layers(cut, range(len(cut.layers)), (), case._split(2**16, at_most=True)[0][0])

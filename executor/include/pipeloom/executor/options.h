@@ -208,6 +208,11 @@ struct ExecutorOptions {
   // Refuse two stages' equal weights that are neither tied nor part of cloned
   // layers.
   bool check_ties = true;
+  // Refuse a stage in which the rows of a batch that was split act on each
+  // other, but for batch norm. Reduction::kMicrobatchMean turns it off too.
+  bool check_rows = true;
+  // Optional, for messages: where in the trainer's code this thread is.
+  std::function<std::string()> locate;
   // For Reduction::kAuto: no number by which the loss is multiplied or divided
   // comes from the batch or its size. A loss that cannot be tried on more rows,
   // as a stage's own cannot, may have such factors only with this.

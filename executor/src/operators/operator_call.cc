@@ -1,13 +1,15 @@
-#include "executor/src/loss/operator_call.h"
+#include "executor/src/operators/operator_call.h"
 
 #include <ATen/ATen.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
-#include "executor/src/loss/loss_graph.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_split.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -16,10 +18,8 @@ OperatorCall::OperatorCall(c10::OperatorHandle handle,
                            c10::ArrayRef<const c10::IValue> arguments)
     : handle_(std::move(handle)),
       arguments_(arguments.begin(), arguments.end()),
-      name_(handle_.operator_name().name),
+      name_(NameOf(handle_)),
       node_(at::sequence_number::peek()) {
-  name_.remove_prefix(name_.find("::") + 2);
-  if (name_.ends_with('_') && !name_.ends_with("__")) name_.remove_suffix(1);
   for (const c10::IValue& argument : arguments_) {
     if (argument.isTensor()) tensors_.push_back(argument.toTensor());
     if (!argument.isList()) continue;
@@ -28,6 +28,13 @@ OperatorCall::OperatorCall(c10::OperatorHandle handle,
     }
   }
   std::erase_if(tensors_, [](const at::Tensor& t) { return !t.defined(); });
+}
+
+std::string_view OperatorCall::NameOf(const c10::OperatorHandle& handle) {
+  std::string_view name = handle.operator_name().name;
+  name.remove_prefix(name.find("::") + 2);
+  if (name.ends_with('_') && !name.ends_with("__")) name.remove_suffix(1);
+  return name;
 }
 
 bool OperatorCall::Is(std::initializer_list<std::string_view> names) const {
@@ -41,64 +48,36 @@ c10::IValue OperatorCall::operator[](std::string_view argument) const {
                                              : c10::IValue();
 }
 
-bool OperatorCall::TakesFirstDimension() const {
+bool OperatorCall::TakesDimension(int64_t dim) const {
   const c10::IValue given = (*this)[Is({"flip", "roll"}) ? "dims" : "dim"];
   std::vector<int64_t> dims;
   if (given.isInt()) dims = {given.toInt()};
   if (given.isIntList()) dims = given.toIntVector();
-  return dims.empty() || std::ranges::any_of(dims, [&](int64_t dim) {
-           return dim % std::max<int64_t>(1, tensors_[0].dim()) == 0;
+  return dims.empty() || std::ranges::any_of(dims, [&](int64_t each) {
+           return (each - dim) % std::max<int64_t>(1, tensors_[0].dim()) == 0;
          });
 }
 
-bool OperatorCall::JoinsRows() const {
+bool OperatorCall::WorksAlong() const {
+  static const auto* const kNames = new absl::flat_hash_set<std::string>(
+      absl::StrSplit("_aminmax _fft_c2c _fft_c2r _fft_r2c "
+                     "_fused_moving_avg_obs_fq_helper _log_softmax _softmax "
+                     "_unique2 amax amin aminmax argmax argmin argsort "
+                     "bincount count_nonzero cummax cummin cumprod cumsum diff "
+                     "flip histc kthvalue linalg_norm linalg_vector_norm "
+                     "log_softmax logcumsumexp logsumexp max mean median min "
+                     "mode nanmean nanmedian nanquantile nansum norm prod "
+                     "quantile roll softmax sort std std_mean sum topk "
+                     "unique_dim var var_mean",
+                     ' '));
+  return kNames->contains(name_) && !(*this)["other"].isTensor();
+}
+
+bool OperatorCall::Joins(int64_t dim) const {
   if (const c10::IValue how = (*this)["reduction"]; how.isInt())
     return how.toInt() != at::Reduction::None;
-  return !tensors_.empty() && tensors_[0].dim() > 0 &&
-         Is({"_unique2",
-             "amax",
-             "amin",
-             "aminmax",
-             "argmax",
-             "argmin",
-             "argsort",
-             "bincount",
-             "cummax",
-             "cummin",
-             "cumprod",
-             "cumsum",
-             "diff",
-             "flip",
-             "histc",
-             "kthvalue",
-             "max",
-             "mean",
-             "median",
-             "min",
-             "mode",
-             "nanmean",
-             "nanmedian",
-             "nanquantile",
-             "nansum",
-             "norm",
-             "prod",
-             "quantile",
-             "roll",
-             "softmax",
-             "log_softmax",
-             "logsumexp",
-             "sort",
-             "std",
-             "std_mean",
-             "sum",
-             "topk",
-             "unique_dim",
-             "var",
-             "var_mean",
-             "count_nonzero",
-             "linalg_norm",
-             "linalg_vector_norm"}) &&
-         !(*this)["other"].isTensor() && TakesFirstDimension();
+  return !tensors_.empty() && tensors_[0].dim() > 0 && WorksAlong() &&
+         TakesDimension(dim);
 }
 
 bool OperatorCall::PairsRows(const at::Tensor& result) const {
@@ -109,7 +88,7 @@ bool OperatorCall::PairsRows(const at::Tensor& result) const {
   if (Is({"index", "index_select"})) {
     const c10::IValue indices = (*this)["indices"];
     return first.grad_fn() && second.scalar_type() != at::kBool &&
-           (indices.isNone() ? TakesFirstDimension()
+           (indices.isNone() ? TakesDimension(0)
                              : indices.toListRef().size() == 1);
   }
   return !result.requires_grad() && result.dim() == 2 && result.size(0) > 1 &&
@@ -120,7 +99,7 @@ bool OperatorCall::PairsRows(const at::Tensor& result) const {
 bool OperatorCall::IsPlain(const at::Tensor& result) const {
   if (Is({"sum", "mean"})) return result.numel() == 1;
   if (Is({"log_softmax", "select", "slice"}))
-    return !TakesFirstDimension() || result.sizes() == tensors_[0].sizes();
+    return !TakesDimension(0) || result.sizes() == tensors_[0].sizes();
   return handle_.hasTag(at::Tag::pointwise) || (*this)["reduction"].isInt() ||
          Is({"alias", "contiguous", "detach", "flatten", "pad", "permute",
              "reshape", "square", "squeeze", "to", "transpose", "type_as",
@@ -161,10 +140,14 @@ bool OperatorCall::TakesNumber() const {
          });
 }
 
+bool IsNumber(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_complex() &&
+         tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
 std::optional<double> NumberOf(const c10::IValue& value) {
   if (value.isInt() || value.isDouble()) return value.toScalar().toDouble();
   if (!value.isTensor() || !IsNumber(value.toTensor())) return std::nullopt;
-  const at::RecordFunctionGuard unseen(false);
   return value.toTensor().item<double>();
 }
 

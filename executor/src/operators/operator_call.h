@@ -1,7 +1,7 @@
 // One call of a libtorch operator, and what it does to the rows of a batch.
 
-#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_OPERATOR_CALL_H_
-#define PIPELOOM_EXECUTOR_SRC_LOSS_OPERATOR_CALL_H_
+#ifndef PIPELOOM_EXECUTOR_SRC_OPERATORS_OPERATOR_CALL_H_
+#define PIPELOOM_EXECUTOR_SRC_OPERATORS_OPERATOR_CALL_H_
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
@@ -21,7 +21,9 @@ class OperatorCall : public at::ObserverContext {
   OperatorCall(c10::OperatorHandle handle,
                c10::ArrayRef<const c10::IValue> arguments);
 
+  const c10::OperatorHandle& handle() const { return handle_; }
   // Without "aten::", and the same in place or not.
+  static std::string_view NameOf(const c10::OperatorHandle& handle);
   std::string_view name() const { return name_; }
   bool Is(std::initializer_list<std::string_view> names) const;
   // None if it has no such argument.
@@ -31,8 +33,14 @@ class OperatorCall : public at::ObserverContext {
   // The number that its autograd node has, or would have.
   uint64_t node() const { return node_; }
 
-  // Whether it is known to carry something from one row to another.
-  bool JoinsRows() const;
+  // Whether its `dim` includes that one of its first operand's, as it does if
+  // it names none.
+  bool TakesDimension(int64_t dim) const;
+  // Whether it is known to reduce, scan or sort along its `dim`.
+  bool WorksAlong() const;
+  // Whether it is known to carry something along that dimension of its first
+  // operand, as from one row to another.
+  bool Joins(int64_t dim) const;
   // The same for one that reduces nothing.
   bool PairsRows(const at::Tensor& result) const;
   // Whether it is known not to, or else reduces everything to `result`.
@@ -46,19 +54,18 @@ class OperatorCall : public at::ObserverContext {
   bool TakesNumber() const;
 
  private:
-  // Whether its dimensions include the first, as they do if it names none.
-  bool TakesFirstDimension() const;
-
   const c10::OperatorHandle handle_;
   const std::vector<c10::IValue> arguments_;
-  std::string_view name_;
+  const std::string_view name_;
   Tensors tensors_;
   const uint64_t node_;
 };
 
+// Whether it is a Python number, or a C++ one, in the form of a tensor.
+bool IsNumber(const at::Tensor& tensor);
 // The value of a number of the host's, in either form.
 std::optional<double> NumberOf(const c10::IValue& value);
 
 }  // namespace pipeloom::internal
 
-#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_OPERATOR_CALL_H_
+#endif  // PIPELOOM_EXECUTOR_SRC_OPERATORS_OPERATOR_CALL_H_

@@ -1,0 +1,73 @@
+// Shows a watch the libtorch operators that this thread calls.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_OPERATORS_OPERATOR_TAP_H_
+#define PIPELOOM_EXECUTOR_SRC_OPERATORS_OPERATOR_TAP_H_
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
+
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "executor/src/operators/operator_call.h"
+
+namespace pipeloom::internal {
+
+// After each operator it calls `watch.See(call, outputs)`, and leaves out the
+// operators inside that one. Where `Watch::LooksInto(handle)`, it shows those
+// instead. Only a thread's innermost tap for each class of watch shows any.
+template <typename Watch>
+class OperatorTap {
+ public:
+  explicit OperatorTap(Watch& watch)
+      : watch_(watch),
+        handle_(at::addThreadLocalCallback(
+            at::RecordFunctionCallback(&Enter, &Leave)
+                .needsInputs(true)
+                .needsOutputs(true)
+                .scopes({at::RecordScope::FUNCTION}))),
+        outer_(std::exchange(Current(), this)) {}
+  ~OperatorTap() {
+    at::removeCallback(handle_);
+    Current() = outer_;
+  }
+  OperatorTap(const OperatorTap&) = delete;
+  OperatorTap& operator=(const OperatorTap&) = delete;
+
+ private:
+  static OperatorTap*& Current() {
+    thread_local OperatorTap* current = nullptr;
+    return current;
+  }
+
+  static std::unique_ptr<at::ObserverContext> Enter(
+      const at::RecordFunction& call) {
+    OperatorTap* const tap = Current();
+    if (tap == nullptr || tap->is_inside_) return nullptr;
+    const std::optional<c10::OperatorName> name = call.operator_name();
+    std::optional<c10::OperatorHandle> handle =
+        name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+    if (!handle || Watch::LooksInto(*handle)) return nullptr;
+    tap->is_inside_ = true;
+    return std::make_unique<OperatorCall>(*std::move(handle), call.inputs());
+  }
+
+  static void Leave(const at::RecordFunction& call,
+                    at::ObserverContext* context) {
+    OperatorTap* const tap = Current();
+    if (tap == nullptr || context == nullptr) return;
+    tap->is_inside_ = false;
+    const at::RecordFunctionGuard unseen(false);
+    tap->watch_.See(*static_cast<const OperatorCall*>(context), call.outputs());
+  }
+
+  Watch& watch_;
+  const at::CallbackHandle handle_;
+  OperatorTap* const outer_;
+  bool is_inside_ = false;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_OPERATORS_OPERATOR_TAP_H_

@@ -1,0 +1,128 @@
+#include "executor/src/rows/row_guard.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "absl/strings/str_cat.h"
+
+namespace pipeloom::internal {
+namespace {
+
+// A mark has these bits, and above them the rows' dimension plus one.
+enum MarkBits { kOfRows = 1, kOfSeveral = 2, kIsOuter = 4, kIsGuess = 8 };
+constexpr int kMarkShift = 4;
+
+int MarkOf(const RowNote& note) {
+  const RowAxis axis = note.axis.value_or(RowAxis{-1, false});
+  return (note.reach >= RowReach::kOwnRow ? kOfRows : 0) |
+         (note.reach >= RowReach::kJoined ? kOfSeveral : 0) |
+         (axis.is_outer ? kIsOuter : 0) | (axis.is_guess ? kIsGuess : 0) |
+         static_cast<int>(axis.dim + 1) << kMarkShift;
+}
+
+RowNote NoteOf(int mark, const at::Tensor& tensor) {
+  RowNote note;
+  if ((mark & kOfRows) != 0) note.reach = RowReach::kOwnRow;
+  if ((mark & kOfSeveral) != 0) {
+    note.reach = RowReach::kJoined;
+    note.cause = std::make_shared<const RowCause>(RowCause{
+        .text = "it applies a statistic of them from an earlier stage"});
+  }
+  const int dim = (mark >> kMarkShift) - 1;
+  if (dim >= 0 && tensor.defined() && dim < tensor.dim())
+    note.axis = {dim, (mark & kIsOuter) != 0, (mark & kIsGuess) != 0};
+  return note;
+}
+
+absl::Status RefuseRows(const std::string& why) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the stage lets the batch's rows act on each other, so a microbatch "
+      "would not get what it does in the whole batch: ",
+      why,
+      ". Make the layer work on each row alone, or turn `check_rows` off to "
+      "let it see one microbatch at a time"));
+}
+
+}  // namespace
+
+// What was not split is the same in every microbatch, and so has no rows.
+bool RowGuard::SeedBatch(const Call& call, int microbatch) {
+  if (!call.is_split) return false;
+  Tensors others;
+  ForEachTensor(call.microbatch(microbatch == 0 ? 1 : 0),
+                [&](const at::Tensor& each) { others.push_back(each); });
+  size_t position = 0;
+  ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
+    if (position == others.size()) return;
+    const at::Tensor& other = others[position++];
+    const bool has_rows = tensor.defined() && tensor.dim() > 0 &&
+                          !(Aliases(tensor, other) &&
+                            tensor.storage_offset() == other.storage_offset());
+    if (has_rows) watch_.value().Set(tensor, {RowReach::kOwnRow, RowAxis()});
+  });
+  return true;
+}
+
+void RowGuard::Begin(const Call& call, int microbatch, const Tensors& inputs,
+                     const RowMarks& marks) {
+  is_watching_ = (is_first_call_ || watches_always_ || wanted_ > 0) &&
+                 call.active > 1 && microbatch < call.active;
+  if (!is_watching_) return;
+  RowWatch& watch = watch_ ? *watch_ : watch_.emplace(locate_);
+  const int64_t rows = call.options.batch_rows.value_or(0);
+  watch.NextMicrobatch(rows <= call.active + microbatch);
+  is_watching_ = SeedBatch(call, microbatch);
+  for (size_t index = 0; index < std::min(inputs.size(), marks.size());
+       ++index) {
+    if (marks[index] == 0) continue;
+    watch.Set(inputs[index], NoteOf(marks[index], inputs[index]));
+    is_watching_ = true;
+  }
+}
+
+void RowGuard::Tap(std::optional<OperatorTap<RowWatch>>& tap) {
+  if (is_watching_) tap.emplace(watch_.value());
+}
+
+// A host that has made more or fewer may have skipped a layer.
+absl::Status RowGuard::CompareChoices() {
+  for (const auto& [why, numbers] : watch_.value().choices()) {
+    const std::vector<double>& first =
+        choices_.try_emplace(why, numbers).first->second;
+    if (first.size() == numbers.size() && first != numbers)
+      return RefuseRows(why);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
+                           bool is_novel) {
+  if (!is_watching_) {
+    // State shows only between two forwards of one call.
+    if (is_novel) wanted_ = 3;
+    return absl::OkStatus();
+  }
+  wanted_ = std::max(0, wanted_ - 1);
+  const RowWatch& watch = watch_.value();
+  watches_always_ |= watch.has_branched();
+  marks_.clear();
+  for (const at::Tensor& output : outputs) {
+    const RowNote note = watch.Find(output);
+    // What has no rows is a statistic, or a loss, which has its own checks.
+    if (note.reach == RowReach::kLayered ||
+        (note.reach == RowReach::kCoupled && note.axis))
+      return RefuseRows(note.cause->text);
+    marks_.push_back(MarkOf(note));
+  }
+  return CompareChoices();
+}
+
+void RowGuard::EndCall() {
+  is_first_call_ &= marks_.empty();
+  watch_.reset();
+  choices_.clear();
+}
+
+}  // namespace pipeloom::internal
