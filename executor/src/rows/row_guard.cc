@@ -110,9 +110,10 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
   marks_.clear();
   for (const at::Tensor& output : outputs) {
     const RowNote note = watch.Find(output);
-    // What has no rows is a statistic, or a loss, which has its own checks.
+    // A number or a vector without rows is a statistic, or a loss, which has
+    // its own checks.
     if (note.reach == RowReach::kLayered ||
-        (note.reach == RowReach::kCoupled && note.axis))
+        (note.reach == RowReach::kCoupled && (note.axis || output.dim() > 1)))
       return RefuseRows(note.cause->text);
     marks_.push_back(MarkOf(note));
   }
