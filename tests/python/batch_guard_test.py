@@ -1,5 +1,7 @@
 """Stages that write where microbatches, ranks or a recomputation would not all see it."""
 
+import itertools
+
 import pytest
 import torch
 from pipeloom import Stage
@@ -137,3 +139,45 @@ def test_a_made_up_gradient_is_refused_unless_its_weight_is_one(stage, recompute
             assert_same_gradients(parts, reference, way.mine)
         with way.refuses("InjectingBackward takes a loss beside a tensor"):
             way.start_on_whole_batch(stages).step(x, target=y)
+
+
+def test_a_weights_hook_may_only_be_linear():
+    mask = torch.arange(WIDTH) % 2
+    linear_ones = [lambda g: 0.5 * g * mask, torch.nan_to_num, lambda g: g.norm().item() and None]
+    others = {
+        "clamp": lambda g: g.clamp_(-1e9, 1e9),
+        "linalg_vector_norm": lambda g: g / g.norm(),
+        "randn_like": lambda g: g + torch.randn_like(g),
+    }
+
+    @each_way()
+    def _(way):
+        parts, reference = twins(way.size, linear)
+        for part, hook in itertools.product([*parts, *reference], linear_ones):
+            part.weight.register_hook(hook)
+        x, y = data(8)
+        mse(chain(reference, x), y).backward()
+        way.start_on_whole_batch(parts).step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
+        for name, hook in others.items():
+            way = way.again()
+            with parts[-1].bias.register_hook(hook):
+                way.start_on_whole_batch(parts, check_rows=False).step(x, target=y)
+                with way.refuses(f"'bias' .* through {name}"):
+                    way.start_on_whole_batch(parts).step(x, target=y)
+        # The guard has left the hooks as they were.
+        parts[-1].zero_grad()
+        parts[-1].weight.sum().backward()
+        assert_close(parts[-1].weight.grad, 0.5 * mask.expand(WIDTH, -1).double())
+
+
+def test_a_made_up_gradient_that_starts_later_is_refused():
+    @each_way()
+    def _(way):
+        parts, (x, y) = twins(way.size)[0], data(8)
+        trainer = way.start_on_whole_batch(parts).step(x, target=y)
+        parts[-1][0].register_forward_hook(
+            lambda _, __, hidden: Injecting.apply(hidden, hidden.square().mean())
+        )
+        with pytest.raises(Exception, match="InjectingBackward takes a loss"):
+            trainer.step(x, target=y)

@@ -436,7 +436,9 @@ def test_an_attribute_that_comes_into_use_later_fails_the_step(late):
 def test_a_weight_that_the_batchs_size_scales_is_refused():
     class Scaled(nn.Linear):
         def forward(self, x):
-            return x @ (self.weight * self.count(x) ** -0.5)
+            scaled = self.weight * self.count(x) ** -0.5
+            # Only the gradient shows it.
+            return x @ ((self.weight - scaled).detach() + scaled)
 
     @on_ranks(2)
     def _(rank):
@@ -448,8 +450,45 @@ def test_a_weight_that_the_batchs_size_scales_is_refused():
         x, y = data(8)
         start(lambda x: x[0].numel())
         start(torch.numel, check_rows=False)
-        with pytest.raises(ExecutorError, match=r"scales 0\.weight by a number that depends"):
+        with pytest.raises(ExecutorError, match=r"0\.weight is scaled by a number that depends"):
             start(torch.numel)
+
+
+class Mixing(nn.Linear):
+    mix = staticmethod(lambda x: x)
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.mix(super().forward(x))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(
+    "mix", [lambda x: x + torch.arange(len(x))[:, None], lambda x: x / len(x), lambda x: x * x[0]]
+)
+def test_rows_that_depend_on_their_place_or_their_number_are_refused(mix, rows):
+    @on_ranks(2)
+    def _(rank):
+        model = nn.Sequential(Mixing(), Mixing(), Mixing())
+        model[1].mix = mix
+        x, y = data(rows * QUICK["microbatches"])
+        Pipeline(copy.deepcopy(model), Batch(x, target=y), loss_fn=mse, check_rows=False, **QUICK)
+        with pytest.raises(ExecutorError, match="together than apart, between 1 and 2"):
+            Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK)
+
+
+def test_building_leaves_a_blocks_counter_as_it_was():
+    @on_ranks(2)
+    def _(rank):
+        model, (x, y) = nn.Sequential(Mixing(), Mixing()), data(8)
+        # Noise is no sign of rows that act on each other.
+        model[0].mix = lambda x: x + torch.randn_like(x)
+        Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK)
+        assert [each.calls for each in model] == [0, 0]
 
 
 def test_time_first_is_refused():
@@ -460,7 +499,6 @@ def test_time_first_is_refused():
             return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 
         x, y = data(8, 2)
-        batch = Batch(x, target=y)
-        Pipeline(make(True), batch, loss_fn=mse, **QUICK).step(batch)
-        with pytest.raises(ExecutorError, match="batch_first=False"):
-            Pipeline(make(False), batch, loss_fn=mse, **QUICK).step(batch)
+        Pipeline(make(True), Batch(x, target=y), loss_fn=mse, **QUICK)
+        with pytest.raises(ExecutorError, match=r"between layers\.0 and layers\.1"):
+            Pipeline(make(False), Batch(x, target=y), loss_fn=mse, **QUICK)

@@ -346,7 +346,7 @@ def test_a_contrastive_loss_that_the_stage_begins_asks_for_its_reduction(gives, 
         parts.append(lambda x: last(x) @ x.T if gives == "pairs" else (last(x), scale.exp()))
         x, y = data(12)
         with way.refuses("Set `reduction`"):
-            getattr(way.start_on_whole_batch(parts, loss), call)(x, target=y)
+            getattr(way.start_on_whole_batch(parts, loss, check_rows=False), call)(x, target=y)
 
 
 @pytest.mark.parametrize("name", ["ignores 0", "weighted"])

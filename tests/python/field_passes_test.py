@@ -453,7 +453,8 @@ def test_a_recomputed_stage_may_write_its_buffer_through_data():
         x, y = data(8)
         for part, wanted in zip(x.split(2), y.split(2), strict=True):
             (mse(chain(reference, part), wanted) / 4).backward()
-        way.start([Stage(part, recompute=True) for part in parts]).step(x, target=y)
+        stages = [Stage(part, recompute=True) for part in parts]
+        way.start(stages, check_rows=False).step(x, target=y)
         assert_same_gradients(parts, reference, way.mine)
         for index in way.mine:
             assert_close(parts[index].average, reference[index].average)

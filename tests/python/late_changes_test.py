@@ -57,8 +57,8 @@ def batch(rows=12):
     return dict(zip("xy", data(rows), strict=True))
 
 
-def build(model, example=None):
-    return Pipeline(model, example or batch(), schedule="1f1b", **QUICK)
+def build(model, example=None, **options):
+    return Pipeline(model, example or batch(), schedule="1f1b", **QUICK, **options)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def build(model, example=None):
 def test_a_collector_that_starts_to_fill_is_refused(way):
     @on_ranks(2)
     def _(rank):
-        pipeline, tapped = build(model := Net()), []
+        pipeline, tapped = build(model := Net(), split=[(0, 3), (3, 6)]), []
         pipeline.step(batch())
         model.blocks[0].way = way
         if way == "a hook":

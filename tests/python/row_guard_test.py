@@ -134,6 +134,11 @@ APART = {
     "the last token": lambda self, x: x * x[torch.arange(len(x)), x[..., 0].argmax(1)][:, None],
     "masked": lambda self, x: x.masked_scatter(x > 0, x[x > 0].tanh()),
     "a loop over rows": lambda self, x: x + torch.stack([row.softmax(0) for row in x]),
+    "rows put together again": lambda self, x: torch.cat([row[None].tanh() for row in x]),
+    "one step with time first": lambda self, x: (
+        x * self.rnn(x[:, 0].reshape(1, len(x), -1))[0].transpose(0, 1)
+    ),
+    "rows in their own order": lambda self, x: x * x[torch.arange(len(x))],
     "a guard": lambda self, x: x.clamp(max=torch.where(x.isinf().any(), 1.0, 9.0)),
     "pooling": lambda self, x: functional.avg_pool1d(x.mT, 3, 1, 1).mT,
     "experts in a loop": lambda self, x: x + experts_in_a_loop(self, x),
@@ -173,7 +178,11 @@ COUPLED = {
     "a norm of all": (lambda self, x: functional.layer_norm(x, x.shape), "layer_norm"),
     "a covariance": (lambda self, x: x @ (x.flatten(0, 1).T @ x.flatten(0, 1)), "matmul"),
     "einsum": (lambda self, x: x @ torch.einsum("bth,btd->hd", x, x), "einsum"),
-    "pairs": (lambda self, x: (x[:, None] * x[None]).tanh().sum(0), "(mul|sum) in"),
+    "pairs": (lambda self, x: x * (x[:, None] * x[None]).tanh().sum(0), "(mul|sum) in"),
+    "a mean of the rows' means": (
+        lambda self, x: x - torch.stack([row.mean(0) for row in x]).mean(0),
+        "mean in",
+    ),
     "mixup": (lambda self, x: x + x[torch.randperm(len(x))], "at random"),
     "attention": (attend, "MultiheadAttention.forward .* batch_first=False"),
     "attention's weights": (lambda self, x: attend(self, x, True), "MultiheadAttention.forward"),
@@ -224,6 +233,67 @@ def test_rows_that_act_on_each_other_are_refused_after_any_layer(name):
             for piece, target in zip(x.chunk(3), y.chunk(3), strict=True):
                 (mse(chain(reference, piece), target) / 3).backward()
             assert_same_gradients([p.inner for p in parts], [p.inner for p in reference], [0, 1])
+
+
+# One row alone does not show these.
+REORDERED = {
+    "the first row": (lambda self, x: x - x[0], "one beside another"),
+    "two rows": (lambda self, x: x * (x[0] - x[1]), "one beside another"),
+    "reversed": (lambda self, x: x * x[torch.arange(len(x)).flip(0)], "in another order"),
+    "swapped halves": (lambda self, x: x @ torch.cat(x.chunk(2)[::-1]).mT @ x, "in another order"),
+}
+
+
+@pytest.mark.parametrize("name", REORDERED)
+def test_rows_that_meet_others_are_refused(name):
+    @on_ranks(1)
+    def _(rank):
+        with pytest.raises(ExecutorError, match=REORDERED[name][1]):
+            step([Layer(heads), Layer(REORDERED[name][0])], 6)
+
+
+def through_packing(x, lengths):
+    packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(packed, True)[0]
+
+
+def is_padding(x, lengths):
+    return (torch.arange(x.size(1)) >= lengths[:, None])[..., None]
+
+
+# With whether the padding shows in the result.
+POOLED = {
+    "a maximum": (lambda x, lengths: x.amax(1), True),
+    "the last step": (lambda x, lengths: x[:, -1], True),
+    "a mean": (lambda x, lengths: x.mean(1), True),
+    "a masked maximum": (
+        lambda x, lengths: x.masked_fill(is_padding(x, lengths), -9).amax(1),
+        False,
+    ),
+    "a masked sum": (lambda x, lengths: (x * ~is_padding(x, lengths)).sum(1), False),
+}
+
+
+@pytest.mark.parametrize("name", POOLED)
+@pytest.mark.parametrize("trim", [through_packing, lambda x, lengths: x[:, : lengths.max()]])
+def test_padding_up_to_the_longest_row_is_refused_where_it_shows(name, trim):
+    pool, shows = POOLED[name]
+
+    @on_ranks(1)
+    def _(rank):
+        for lengths in torch.tensor([2, 3, 4]), torch.tensor([1, 2, 3, 1, 4, 2]):
+            (ours,), (reference,) = twins(1, linear)
+            stages = [lambda x, lengths, ours=ours: trim(ours(x), lengths), pool]
+            executor = Executor("interleaved:p=1,v=2,m=3", stages, mse, shapes="dynamic")
+            x, y = data(len(lengths), TIME)
+            batch = Batch(x, target=y[:, 0], lengths=lengths)
+            if shows:
+                with pytest.raises(ExecutorError, match="takes in padding without a mask"):
+                    executor.step(batch)
+            else:
+                executor.step(batch)
+                mse(pool(trim(reference(x), lengths), lengths), y[:, 0]).backward()
+                assert_same_gradients([ours], [reference], [0])
 
 
 class Turned(nn.Linear):
@@ -289,15 +359,19 @@ def test_a_stage_that_gives_only_its_loss_is_watched_too():
             start(COUPLED["a mean"][0]).step(batch)
 
 
-def test_a_layer_that_is_turned_on_later_is_refused():
+@pytest.mark.parametrize("later", [COUPLED["one scale"][0], running_mean])
+def test_a_layer_that_is_turned_on_later_is_refused(later):
     @each_way(interfaces=["executor"])
     def _(way):
-        parts = twins(way.size, lambda: Layer(heads))[0]
+        # The running mean makes as many nodes as before, and the scale writes to no buffer.
+        parts = twins(
+            way.size, lambda: Layer(lambda self, x: x - self.state if later is running_mean else x)
+        )[0]
         trainer, (x, y) = way.start(parts), data(8, TIME)
         for _ in range(3):
             trainer.step(x, target=y)
-        parts[-1].function = COUPLED["one scale"][0]
-        with pytest.raises(ExecutorError, match="amax"):
+        parts[-1].function = later
+        with pytest.raises(ExecutorError, match="act on each other"):
             trainer.step(x, target=y)
 
 

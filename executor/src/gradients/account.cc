@@ -32,8 +32,13 @@ Leaf Describe(const at::Tensor& tensor, Leaf leaf,
 }
 
 Account::Account(const Schedule& schedule, const std::vector<Stage>& stages,
-                 const ExecutorOptions& options, const TiedStages& tied)
-    : schedule_(schedule), stages_(stages), options_(options), tied_(tied) {
+                 const ExecutorOptions& options, const TiedStages& tied,
+                 bool checks_hooks)
+    : schedule_(schedule),
+      stages_(stages),
+      options_(options),
+      tied_(tied),
+      checks_hooks_(checks_hooks) {
   List();
 }
 
@@ -231,6 +236,7 @@ void Account::BeginAction(int stage, bool is_last) {
 }
 
 absl::Status Account::EndAction() {
+  hook_guards_.clear();
   if (is_last_) {
     for (Entry& entry : entries_) {
       if (entry.open_for == stage_) Settle(entry);
@@ -282,7 +288,11 @@ void Account::Admit(const at::Tensor& leaf, bool hooked) {
   // Backwards within a backward, as of reentrant checkpoints, hide their uses.
   if (earlier == action_ && step_ == 1) uses_[leaf.unsafeGetTensorImpl()] += 2;
   if (earlier == action_) return;
-  if (entry.listed || earlier != 0) ++reaches_.of_weights;
+  if (entry.listed || earlier != 0) {
+    ++reaches_.of_weights;
+    if (checks_hooks_ && IsWeight(entry.leaf) && HookGuard::IsNeeded(leaf))
+      hook_guards_.emplace_back(leaf, NameOf(leaf));
+  }
   const int64_t version = std::exchange(entry.version, leaf._version());
   TORCH_CHECK(!hooked || !IsWeight(entry.leaf) || earlier < first_action_ ||
                   version == entry.version || leaf.grad().defined() ||

@@ -14,6 +14,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "executor/src/autograd/running.h"
+#include "executor/src/gradients/hook_guard.h"
 #include "executor/src/gradients/weights.h"
 #include "executor/src/run/call.h"
 #include "pipeloom/executor/options.h"
@@ -32,7 +33,8 @@ class Account final : public LeafObserver {
  public:
   // All must outlive it.
   Account(const Schedule& schedule, const std::vector<Stage>& stages,
-          const ExecutorOptions& options, const TiedStages& tied);
+          const ExecutorOptions& options, const TiedStages& tied,
+          bool checks_hooks);
 
   // Reads the stages' lists, at the start and when they have changed.
   void List();
@@ -70,6 +72,8 @@ class Account final : public LeafObserver {
   // The stage's reduction starts, so no gradient may be added to it.
   void Seal(int stage);
   void Close();
+  // After a failure.
+  void Clear() { hook_guards_.clear(); }
   // Refuses a weight whose gradient was taken where we cannot find it, if it is
   // tied or `for_all` says why every gradient is needed.
   absl::Status CheckGradientsAreKnown(const char* for_all) const;
@@ -148,6 +152,7 @@ class Account final : public LeafObserver {
   const std::vector<Stage>& stages_;
   const ExecutorOptions& options_;
   const TiedStages& tied_;
+  const bool checks_hooks_;
   Weights listed_;
   // Holds the listed tensors that are no weights.
   Tensors others_;
@@ -159,6 +164,8 @@ class Account final : public LeafObserver {
   Reaches reaches_;
   Shield* shield_ = nullptr;
   absl::Status fault_;
+  // Those of the running action.
+  std::deque<HookGuard> hook_guards_;
   Tensors batch_leaves_;
   double divisor_ = 1;
   int64_t step_ = 0;

@@ -38,6 +38,8 @@ KindTable MakeKindTable() {
            {kPart,
             "slice split split_with_sizes unsafe_split "
             "unsafe_split_with_sizes"},
+           {kPad, "_pad_packed_sequence pad_sequence"},
+           {kPut, "_index_put_impl index_put masked_scatter"},
            {kPermute, "permute t transpose"},
            {kProduct,
             "addmm addmv baddbmm bmm cdist dot einsum linear matmul mm mv"},
@@ -94,6 +96,9 @@ class RowTracer {
         return Recur();
       case OperatorKind::kReshape:
         return Reshape();
+      case OperatorKind::kPut:
+        return operand_ == 0 ? To(axis_.dim) : RowFate();
+      case OperatorKind::kPad:
       case OperatorKind::kUntold:
         return {};
       case OperatorKind::kWhole:
@@ -103,7 +108,8 @@ class RowTracer {
     if (op_.handle().hasTag(at::Tag::pointwise)) return FromTheRight();
     if (op_.Joins(axis_.dim)) return Join();
     if (op_.WorksAlong()) return Drop();
-    const bool stays = result_.dim() == source_.dim() || axis_.dim == 0 ||
+    const bool stays = result_.dim() == source_.dim() ||
+                       (axis_.dim == 0 && operand_ == 0) ||
                        op_.Is({"embedding", "unfold"});
     return stays ? To(axis_.dim) : RowFate();
   }
@@ -127,12 +133,13 @@ class RowTracer {
     return RowAxis{dim, /*is_outer=*/false, axis_.is_guess};
   }
 
-  // A lone row may be broadcast, which its caller is to judge.
   RowFate FromTheRight() const {
     const int64_t dim = axis_.dim + result_.dim() - source_.dim();
     if (dim < 0) return {};
-    if (size() == 1 && !op_.Is({"expand", "repeat"}))
-      return {RowAxis{dim, axis_.is_outer, axis_.is_guess}};
+    if (size() == 1 && !op_.Is({"expand", "repeat"})) {
+      return {.axis = RowAxis{dim, axis_.is_outer, axis_.is_guess},
+              .is_broadcast = result_.size(dim) > 1};
+    }
     return size() > 1 && result_.size(dim) != size() ? RowFate{Spread(dim)}
                                                      : To(dim);
   }
@@ -320,8 +327,11 @@ class RowTracer {
   RowFate Recur() const {
     const c10::IValue rows_first = op_["batch_first"];
     if (operand_ > 0 || !rows_first.isBool() || axis_.dim > 1) return {};
-    if (axis_.dim == (rows_first.toBool() ? 1 : 0))
+    if (axis_.dim == (rows_first.toBool() ? 1 : 0)) {
+      // One step of a lone row looks the same either way.
+      if (axis_.is_guess && source_.size(1 - axis_.dim) == 1) return {};
       return {To(axis_.dim).axis, /*joins=*/true};
+    }
     const bool is_output = result_.size(0) == source_.size(0) &&
                            result_.size(1) == source_.size(1);
     // A state of as many layers as rows could be taken for outputs.
@@ -353,8 +363,9 @@ bool IsComposite(const c10::OperatorHandle& handle) {
           c10::DispatchKey::CompositeImplicitAutograd))
     return false;
   const OperatorKind kind = KindOf(handle);
-  return kind != kAttention && kind != kFlatten && kind != kLayerNorm &&
-         kind != kWhole && kind != kProduct && kind != kRecurrent;
+  return kind != kAttention && kind != kFlatten && kind != kPad &&
+         kind != kLayerNorm && kind != kWhole && kind != kProduct &&
+         kind != kRecurrent;
 }
 
 RowFate FateOfRows(const OperatorCall& op, size_t operand, RowAxis axis,

@@ -27,6 +27,8 @@ struct RowFate {
   bool joins = false;
   // The operand's positions along its rows were looked up by an index.
   bool is_indexed = false;
+  // A lone row was spread over a longer dimension.
+  bool is_broadcast = false;
 };
 
 enum class OperatorKind {
@@ -42,9 +44,12 @@ enum class OperatorKind {
   kLayerNorm,
   // Lists the elements that a mask picks.
   kList,
+  // Makes rows of one length, from sequences of several.
+  kPad,
   kPart,
   kPermute,
   kProduct,
+  kPut,
   kRecurrent,
   kReshape,
   kUntold,

@@ -11,19 +11,29 @@ namespace pipeloom::internal {
 namespace {
 
 // A mark has these bits, and above them the rows' dimension plus one.
-enum MarkBits { kOfRows = 1, kOfSeveral = 2, kIsOuter = 4, kIsGuess = 8 };
-constexpr int kMarkShift = 4;
+enum MarkBits {
+  kOfRows = 1,
+  kOfSeveral = 2,
+  kIsOuter = 4,
+  kIsGuess = 8,
+  kIsShuffled = 16,
+  kIsMasked = 32
+};
+constexpr int kMarkShift = 6;
 
 int MarkOf(const RowNote& note) {
   const RowAxis axis = note.axis.value_or(RowAxis{-1, false});
   return (note.reach >= RowReach::kOwnRow ? kOfRows : 0) |
          (note.reach >= RowReach::kJoined ? kOfSeveral : 0) |
          (axis.is_outer ? kIsOuter : 0) | (axis.is_guess ? kIsGuess : 0) |
+         (note.is_shuffled ? kIsShuffled : 0) |
+         (note.is_masked ? kIsMasked : 0) |
          static_cast<int>(axis.dim + 1) << kMarkShift;
 }
 
 RowNote NoteOf(int mark, const at::Tensor& tensor) {
-  RowNote note;
+  RowNote note = {.is_shuffled = (mark & kIsShuffled) != 0,
+                  .is_masked = (mark & kIsMasked) != 0};
   if ((mark & kOfRows) != 0) note.reach = RowReach::kOwnRow;
   if ((mark & kOfSeveral) != 0) {
     note.reach = RowReach::kJoined;
@@ -38,11 +48,11 @@ RowNote NoteOf(int mark, const at::Tensor& tensor) {
 
 absl::Status RefuseRows(const std::string& why) {
   return absl::FailedPreconditionError(absl::StrCat(
-      "the stage lets the batch's rows act on each other, so a microbatch "
-      "would not get what it does in the whole batch: ",
+      "the batch's rows may act on each other, and a microbatch has only "
+      "some: ",
       why,
-      ". Make the layer work on each row alone, or turn `check_rows` off to "
-      "let it see one microbatch at a time"));
+      ". Make the layer work on each row alone. If it does, or if it may see "
+      "one microbatch at a time, turn `check_rows` off"));
 }
 
 }  // namespace
@@ -72,7 +82,8 @@ void RowGuard::Begin(const Call& call, int microbatch, const Tensors& inputs,
   if (!is_watching_) return;
   RowWatch& watch = watch_ ? *watch_ : watch_.emplace(locate_);
   const int64_t rows = call.options.batch_rows.value_or(0);
-  watch.NextMicrobatch(rows <= call.active + microbatch);
+  watch.NextMicrobatch(rows / call.active +
+                       (microbatch < rows % call.active ? 1 : 0));
   is_watching_ = SeedBatch(call, microbatch);
   for (size_t index = 0; index < std::min(inputs.size(), marks.size());
        ++index) {

@@ -28,7 +28,8 @@ class RowGuard {
              const RowMarks& marks);
   // Until its end, a forward's operators are seen.
   void Tap(std::optional<OperatorTap<RowWatch>>& tap);
-  // `is_novel` says that no earlier forward has made such a graph.
+  // `is_novel` says that no earlier forward has made such a graph, or such
+  // writes to buffers.
   absl::Status End(absl::Span<const at::Tensor> outputs, bool is_novel);
   void EndCall();
 

@@ -1,8 +1,8 @@
 // Follows a batch's rows through a stage's operators, to find where they act on
 // each other. There a microbatch would not give what the whole batch does.
 //
-// It goes by dimensions and not by values, so one row is enough, nothing runs
-// twice and no host waits. Where it loses sight of the rows, it finds nothing.
+// It goes by dimensions and not by values, so nothing runs twice, and one row
+// is mostly enough. Where it loses sight of the rows, it finds nothing.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_ROW_WATCH_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_ROW_WATCH_H_
@@ -12,58 +12,14 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <memory>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/operators/operator_call.h"
-#include "executor/src/rows/row_axis.h"
+#include "executor/src/rows/row_note.h"
 
 namespace pipeloom::internal {
-
-// Where rows were first joined.
-struct RowCause {
-  enum class Kind {
-    kOperator,
-    // The positions that a mask picks in all rows.
-    kList,
-    // The least or the greatest of some integers, such as a length.
-    kExtreme,
-    kEarlierMicrobatch,
-  };
-
-  Kind kind = Kind::kOperator;
-  // A clause for a message.
-  std::string text;
-};
-
-// What a tensor's values depend on. A result has its operands' highest.
-enum class RowReach : uint8_t {
-  kNothing,
-  // Random integers, which may serve to shuffle rows.
-  kChance,
-  // Each element's own row.
-  kOwnRow,
-  // Several rows: a statistic, or positions among them. Those do no harm as
-  // indices, which is how a router sends rows to experts and back.
-  kJoined,
-  // That has gone into the values of rows.
-  kCoupled,
-  // And those have passed a layer with weights.
-  kLayered,
-};
-
-struct RowNote {
-  RowReach reach = RowReach::kNothing;
-  std::optional<RowAxis> axis;
-  // From kJoined on.
-  std::shared_ptr<const RowCause> cause;
-  // If it compares an extreme with a number: that number.
-  std::optional<double> threshold;
-};
 
 // It serves the forwards of one stage in one call, each under an OperatorTap.
 class RowWatch {
@@ -74,15 +30,17 @@ class RowWatch {
 
   // `locate` is ExecutorOptions'.
   explicit RowWatch(const std::function<std::string()>& locate)
-      : locate_(locate) {}
+      : scene_{locate} {}
 
   // What the latest forward has left behind is another microbatch's from now.
-  void NextMicrobatch(bool may_be_lone);
+  // `rows` are the next one's, or 0.
+  void NextMicrobatch(int64_t rows);
   void Set(const at::Tensor& tensor, const RowNote& note);
   RowNote Find(const at::Tensor& tensor) const;
 
   const Choices& choices() const { return choices_; }
-  // Whether the host has branched on an extreme, as it may in any microbatch.
+  // Whether the host has branched on the longest row, as it may in any
+  // microbatch.
   bool has_branched() const { return has_branched_; }
 
   static bool LooksInto(const c10::OperatorHandle& handle) {
@@ -101,24 +59,19 @@ class RowWatch {
     // By a digest of their offsets, sizes and strides.
     absl::flat_hash_map<uint64_t, RowNote> views;
   };
-  using Notes = c10::SmallVector<RowNote, 4>;
 
   Memory& MemoryOf(const at::Tensor& tensor);
-  std::shared_ptr<const RowCause> Blame(const OperatorCall& op, size_t operand,
-                                        std::string_view verb) const;
-  RowNote Derive(const OperatorCall& op, const Notes& operands,
-                 const at::Tensor& result, bool is_first) const;
   void Record(const OperatorCall& op, const at::Tensor& result,
               const RowNote& note);
   void RecordRead(const RowNote& read, const c10::IValue& value);
 
-  const std::function<std::string()>& locate_;
+  RowScene scene_;
+  int forwards_ = 0;
   absl::flat_hash_map<const c10::StorageImpl*, Memory> memory_;
   Choices choices_;
   // Those since the host last read a floating statistic.
   std::vector<double>* numbers_since_read_ = nullptr;
   bool has_branched_ = false;
-  bool may_be_lone_ = true;
 };
 
 }  // namespace pipeloom::internal

@@ -7,13 +7,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "executor/src/autograd/backward_pass.h"
+#include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
 namespace {
-
-int64_t VersionOf(const at::Tensor& tensor) {
-  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
-}
 
 template <typename Type>
 bool ScalesByFrequency(const torch::autograd::Node& node) {

@@ -34,7 +34,8 @@ Interpreter::Interpreter(const Schedule& schedule,
       reporter_(reporter),
       index_(schedule, rank_),
       mailbox_(index_),
-      account_(schedule, stages, options, agreement.tied),
+      account_(schedule, stages, options, agreement.tied,
+               agreement.checks_rows && schedule.num_microbatches > 1),
       audit_(streams),
       weigher_(options, schedule.num_microbatches, agreement.num_replicas),
       study_(options, schedule.num_microbatches, agreement.num_replicas,
@@ -377,6 +378,7 @@ void Interpreter::Clear() {
   joins_.clear();
   put_off_.clear();
   batch_tape_.reset();
+  account_.Clear();
   outcome_.Clear();
   meetings_.Clear();
   replicas_.Clear();

@@ -26,6 +26,17 @@ inline bool Aliases(const at::Tensor& a, const at::Tensor& b) {
          a.is_alias_of(b);
 }
 
+// It grows with each write.
+inline int64_t VersionOf(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+}
+
+inline int64_t VersionsOf(const Tensors& tensors) {
+  int64_t sum = 0;
+  for (const at::Tensor& tensor : tensors) sum += VersionOf(tensor);
+  return sum;
+}
+
 // Empty, or for each tensor what RowGuard knows of the batch's rows in it.
 using RowMarks = c10::SmallVector<int, 4>;
 

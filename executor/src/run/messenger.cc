@@ -36,14 +36,6 @@ absl::Status CheckSendable(const at::Tensor& tensor, int position,
       absl::StrFormat("tensor %d cannot be sent: %s", position, problem));
 }
 
-int64_t VersionsOf(const Tensors& tensors) {
-  int64_t sum = 0;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.defined() && !tensor.is_inference()) sum += tensor._version();
-  }
-  return sum;
-}
-
 absl::Status ShapeChange(const std::string& what) {
   return flight::WithCause(
       absl::InvalidArgumentError(absl::StrCat(

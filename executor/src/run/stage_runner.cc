@@ -258,6 +258,7 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
                                               const StageContext& context,
                                               const Call& call) {
   const SideWatch side(call, context.microbatch);
+  const int64_t versions = VersionsOf(stage_.buffers);
   RowGuard& rows = row_guards_[call.training ? 1 : 0];
   std::optional<OperatorTap<RowWatch>> tap;
   if (env_.checks_rows) {
@@ -268,8 +269,9 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
   tap.reset();
   const bool is_novel =
       call.training &&
-      graph_sizes_
-          .insert(at::sequence_number::peek() - context.extras->first_node)
+      footprints_
+          .emplace(at::sequence_number::peek() - context.extras->first_node,
+                   VersionsOf(stage_.buffers) - versions)
           .second;
   PIPELOOM_RETURN_IF_ERROR(
       side.Check(ends_here_ && !(call.training && stage_.recompute)));

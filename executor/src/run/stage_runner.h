@@ -9,6 +9,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
@@ -122,7 +123,7 @@ class StageRunner {
   // one, is the last of both `inputs` and the result.
   Tensors CallStage(Activation& activation, Tensors inputs,
                     const StageContext& context);
-  // The same under the guards. Returns whether its graph is of a new size, as
+  // The same under the guards. Returns whether its footprint is new, as
   // when a layer has been turned on.
   absl::StatusOr<bool> CallGuarded(Activation& activation, Tensors& tensors,
                                    const StageContext& context,
@@ -148,8 +149,8 @@ class StageRunner {
   // The B and W actions of this step so far.
   int weight_passes_ = 0;
   bool has_counted_uses_ = false;
-  // The numbers of nodes that its forwards have made.
-  absl::flat_hash_set<uint64_t> graph_sizes_;
+  // How many nodes its forwards have made, and how many writes to buffers.
+  absl::flat_hash_set<std::pair<uint64_t, int64_t>> footprints_;
   // Of the first forward with each of those.
   Hazards hazards_;
   // For evaluation and for training.

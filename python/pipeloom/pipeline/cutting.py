@@ -19,6 +19,7 @@ from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.logits import cannot_piece
 from pipeloom.pipeline.loss_weights import weights_of_loss
 from pipeloom.pipeline.proof import find_fault
+from pipeloom.pipeline.rows import check_rows
 from pipeloom.pipeline.store import Store
 from pipeloom.pipeline.survey import Findings, Survey
 from pipeloom.pipeline.units import find_units
@@ -38,6 +39,25 @@ def in_mode(model: nn.Module, training: bool | None) -> Iterator[None]:
             model.train(modes[model])
         for each, mode in modes.items():
             each.training = mode
+
+
+@contextlib.contextmanager
+def keeping_attributes(model: nn.Module) -> Iterator[None]:
+    """Puts back the counters, flags and kept tensors that trial runs of `model` change."""
+    plain = torch.Tensor | int | float | None
+    before = [
+        (vars(module), name, value)
+        for module in model.modules()
+        if not isinstance(module, nn.modules.lazy.LazyModuleMixin)
+        for name, value in vars(module).items()
+        if isinstance(value, plain)
+    ]
+    try:
+        yield
+    finally:
+        for attributes, name, value in before:
+            if name in attributes and isinstance(attributes[name], plain):
+                attributes[name] = value
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[object]:
@@ -187,6 +207,9 @@ def cut_model(
                 break
         if fault is not None:
             raise fault
+        if checks_rows:
+            with in_mode(model, False):
+                check_rows(cut, cases)
         if checks_rows and cut.scales_weights:
             with in_mode(model, True):
                 check_factors_of_weights(cut, cases[0])

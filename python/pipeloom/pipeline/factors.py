@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeloom.errors import ExecutorError
 from pipeloom.executor.batch import Batch
 from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.draws import keeping_generators
-from pipeloom.pipeline.journal import map_tensors, tensors_in
+from pipeloom.pipeline.journal import map_tensors
 from pipeloom.pipeline.proof import run_layers
+from pipeloom.pipeline.rows import refuse_rows, rows_of
 
 _SCALING = {torch.ops.aten.mul, torch.ops.aten.mul_, torch.ops.aten.div, torch.ops.aten.div_}
 
@@ -48,7 +48,7 @@ class _Factors(TorchDispatchMode):
 
 def _with_other_rows(case: Batch) -> Batch:
     """Batch norm needs two."""
-    rows = next(len(each) for each in tensors_in((case.args, case.kwargs)) if each.dim() > 0)
+    rows = rows_of(case)
 
     def resize(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape[:1] != (rows,):
@@ -80,9 +80,4 @@ def check_factors_of_weights(cut: Cut, case: Batch) -> None:
         return
     for name, numbers in ours.items():
         if len(theirs[name]) == len(numbers) and theirs[name] != numbers:
-            raise ExecutorError(
-                f"the model scales {name} by a number that depends on the batch's size, so a "
-                "microbatch would not get what it does in the whole batch. Work that number out "
-                "from one row, or turn `check_rows` off to let it see one microbatch at a time",
-                "FAILED_PRECONDITION",
-            )
+            raise refuse_rows(f"{name} is scaled by a number that depends on how many there are")

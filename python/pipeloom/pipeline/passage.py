@@ -66,9 +66,9 @@ class Passage(Watch):
         layers: range,
         held: Collection[Held] | None,
         on_layer: Callable[[int], object],
-        on_call: Callable[[Any], object] | None = None,
+        on_call: Callable[[Call, Any], object] | None = None,
     ) -> None:
-        """`on_call` is shown the arguments of each unit that runs."""
+        """`on_call` is shown each call of a unit that runs, and its arguments."""
         super().__init__(cut)
         self._layers, self._held, self._on_layer = layers, held, on_layer
         self._on_call = on_call
@@ -280,7 +280,7 @@ class Passage(Watch):
         given = list(leaves_of((args, kwargs)))
         versions = [(each, version_of(each)) for each in tensors_in(given)]
         if self._on_call is not None:
-            self._on_call(given)
+            self._on_call(self.call, given)
         result, passed = run_with_taps(taps, forward, args, kwargs)
         if not self._is_last:
             self._check_attributes(module, taps)

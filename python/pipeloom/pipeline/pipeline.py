@@ -21,7 +21,7 @@ from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.company import Company
-from pipeloom.pipeline.cutting import cut_model, in_mode
+from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.piece import Piece, take_own_loss
@@ -122,6 +122,7 @@ class Pipeline:
                 self._head = Head(self.model, output_pieces, self.device)
                 failure.callback(self._head.undo)
             store = Store(self.model, self.device, lambda held: source(*self._rows_of(held)))
+            trying.enter_context(keeping_attributes(self.model))
             self._cut = cut_model(
                 self.model,
                 store,
@@ -133,7 +134,7 @@ class Pipeline:
             )
 
         with contextlib.ExitStack() as failure:
-            with keeping_generators(self.device), self._casting():
+            with keeping_generators(self.device), self._casting(), contextlib.ExitStack() as trying:
                 company.together(prepare)
                 fields["sharded"] = sharding.sharded_layers(self._cut) if self._sharded else []
                 microbatch = batches.for_executor(parts[0], None)

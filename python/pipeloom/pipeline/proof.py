@@ -9,7 +9,7 @@ import torch
 
 from pipeloom.errors import ExecutorError
 from pipeloom.executor.batch import Batch
-from pipeloom.pipeline.cut import Cut, cannot_cut
+from pipeloom.pipeline.cut import Call, Cut, cannot_cut
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.journal import map_tensors, tensors_in
 from pipeloom.pipeline.passage import Passage
@@ -22,14 +22,18 @@ def _sample(result: Any) -> list[torch.Tensor]:
     return [each[:: 1 + len(each) // _SAMPLE].to("cpu", copy=True) for each in flat]
 
 
+def coarsest_rounding(cut: Cut, results: Sequence[torch.Tensor] = ()) -> float:
+    types = {each.dtype for each in (*results, *(held.tensor for held in cut.store.all))}
+    if torch.is_autocast_enabled(cut.store.device.type):
+        types.add(torch.get_autocast_dtype(cut.store.device.type))
+    return max((torch.finfo(each).eps for each in types if each.is_floating_point), default=0)
+
+
 def _agree(cut: Cut, ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
     """The same kernels have run, but an accelerator's may add in another order."""
     if [each.shape for each in ours] != [each.shape for each in theirs]:
         return False
-    types = {each.dtype for each in (*theirs, *(held.tensor for held in cut.store.all))}
-    if torch.is_autocast_enabled(cut.store.device.type):
-        types.add(torch.get_autocast_dtype(cut.store.device.type))
-    coarsest = max((torch.finfo(each).eps for each in types if each.is_floating_point), default=0)
+    coarsest = coarsest_rounding(cut, theirs)
     for a, b in zip(ours, theirs, strict=True):
         tolerance = 0.0
         if b.is_floating_point() and len(b):
@@ -45,7 +49,7 @@ def run_layers(
     layers: range,
     received: Any,
     case: Batch,
-    on_call: Callable[[Any], object] | None = None,
+    on_call: Callable[[Call, Any], object] | None = None,
 ) -> Any:
     derived = [held for held in cut.store.all if held.is_derived]
     with cut.store.lending(derived), contextlib.ExitStack() as loan:
@@ -68,7 +72,7 @@ def _run_in_pieces(cut: Cut, edges: Sequence[int], cases: Sequence[Batch]) -> li
     with keeping_generators(cut.store.device):
         for layers in itertools.starmap(range, itertools.pairwise(edges)):
             ours = run_layers(
-                cut, layers, ours, cases[0], lambda given: samples.extend(_sample(given))
+                cut, layers, ours, cases[0], lambda _, given: samples.extend(_sample(given))
             )
             if layers.stop == len(cut.layers):
                 break

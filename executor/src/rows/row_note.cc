@@ -1,0 +1,295 @@
+#include "executor/src/rows/row_note.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "executor/src/run/layout.h"
+
+namespace pipeloom::internal {
+namespace {
+
+bool IsInteger(const at::Tensor& tensor) {
+  return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false);
+}
+
+class NoteDerivation {
+ public:
+  NoteDerivation(const OperatorCall& op, absl::Span<const RowNote> operands,
+                 const at::Tensor& result, int position, RowScene& scene)
+      : op_(op),
+        kind_(KindOf(op.handle())),
+        is_pointwise_(kind_ == OperatorKind::kBroadcast ||
+                      op.handle().hasTag(at::Tag::pointwise)),
+        operands_(operands),
+        result_(result),
+        position_(position),
+        scene_(scene) {}
+
+  RowNote Derive() && {
+    for (size_t index = 0; index < operands_.size(); ++index) {
+      if (operands_[index].reach != kNothing &&
+          !IsOnlyAShape(op_, op_.tensors()[index]))
+        Take(index);
+    }
+    FollowParts();
+    if (kind_ == OperatorKind::kPad && position_ == 0)
+      note_.axis = RowAxis{op_["batch_first"].toBool() ? 0 : 1, false};
+    if (has_shuffled_ && has_ordered_ && !op_.Is({"cat", "stack"}))
+      Blame(kCoupled, "takes them beside others in another order");
+    note_.is_shuffled |= has_shuffled_ && !has_ordered_;
+    if (note_.reach == kJoined && (note_.axis || has_lost_rows_) &&
+        !IsInteger(result_))
+      note_.reach = kCoupled;
+    if (note_.reach == kCoupled &&
+        (kind_ == OperatorKind::kProduct || op_.Is({"convolution"})) &&
+        std::ranges::count(operands_, kNothing, &RowNote::reach) > 0)
+      note_.reach = kLayered;
+    if (op_.Is({"ge", "gt", "le", "lt"}) && result_.numel() == 1 &&
+        note_.Is(RowCause::Kind::kLongest))
+      note_.threshold = NumberOf(op_["other"]);
+    return std::move(note_);
+  }
+
+ private:
+  using enum RowReach;
+
+  std::string Site() const {
+    const std::string place = scene_.locate ? scene_.locate() : "";
+    return absl::StrCat(op_.name(), place.empty() ? "" : " in ", place);
+  }
+
+  std::shared_ptr<const RowCause> CauseOf(const char* verb) const {
+    using enum RowCause::Kind;
+    const bool is_longest =
+        op_.Is({"amax", "max"}) && IsInteger(op_.tensors()[0]);
+    return std::make_shared<const RowCause>(
+        RowCause{op_.Is({"nonzero"}) ? kList
+                 : is_longest        ? kLongest
+                                     : kOperator,
+                 absl::StrCat(Site(), " ", verb)});
+  }
+
+  void Blame(RowReach reach, const char* verb) {
+    if (note_.reach < reach) note_.Raise({reach, {}, CauseOf(verb)});
+  }
+
+  // Whether it says where other operands' elements go, and is not computed
+  // with.
+  bool IsAddress(size_t index) const {
+    return index > 0 && (kind_ == OperatorKind::kIndex ||
+                         (IsInteger(op_.tensors()[index]) && !is_pointwise_ &&
+                          !op_.Is({"cat", "embedding", "stack"})));
+  }
+
+  // Whether the dimension is the rows and nothing else.
+  bool IsExact(const at::Tensor& tensor, RowAxis axis) const {
+    return axis.is_outer && tensor.size(axis.dim) == scene_.rows;
+  }
+
+  void Take(size_t index) {
+    RowNote operand = operands_[index];
+    const at::Tensor& tensor = op_.tensors()[index];
+    const bool is_address = IsAddress(index);
+    if (is_address && operand.reach == kJoined)
+      operand = {kOwnRow, operand.axis};
+    if (operand.Is(RowCause::Kind::kEarlierMicrobatch) &&
+        operand.cause->text.empty() && !Aliases(tensor, result_))
+      operand.cause = CauseOf("takes what an earlier microbatch has left");
+    note_.Raise(operand);
+    FollowMask(operand, tensor);
+    if (!operand.axis) {
+      has_lost_rows_ |= operand.reach == kOwnRow && !is_address;
+      return;
+    }
+    const RowFate fate =
+        FateOfRows(op_, index, *operand.axis, result_, scene_.rows <= 1);
+    if (fate.joins) Join();
+    if (index == 0) CheckLengths(operand, tensor);
+    if (fate.axis) Place(fate);
+    if (kind_ == OperatorKind::kPart || op_.Is({"select", "unbind"})) {
+      if (!fate.axis) TakePart(operand, tensor);
+    }
+    if (fate.is_indexed && operands_.size() == 2) {
+      LookUp(tensor, *operand.axis);
+    } else if (fate.axis && !is_address) {
+      has_shuffled_ |= operand.is_shuffled;
+      has_ordered_ |= !operand.is_shuffled && operand.axis->is_outer;
+    }
+  }
+
+  void Join() {
+    if (kind_ == OperatorKind::kAttention || kind_ == OperatorKind::kRecurrent)
+      return Blame(kJoined, "takes them for time, as under batch_first=False");
+    // Sorted keys have only moved, as the rows that a router sorts by them do.
+    if (op_.Is({"sort"}) && position_ == 0 && IsInteger(result_)) return;
+    Blame(op_.Is({"topk"}) ? kCoupled : kJoined, "works across them");
+  }
+
+  // Chooses among the places to which the operands' rows have gone.
+  void Place(const RowFate& fate) {
+    const RowAxis axis = fate.axis.value();
+    const bool is_long = result_.size(axis.dim) > 1 && !fate.is_broadcast;
+    if ((is_long || (!axis.is_guess && axis.is_outer)) &&
+        std::exchange(sure_dim_, axis.dim).value_or(axis.dim) != axis.dim) {
+      Blame(kCoupled,
+            fate.is_broadcast || has_broadcast_
+                ? "spreads one over another dimension, as when a table is "
+                  "split that should be a pipeloom.Whole"
+                : "sets each against the others");
+    }
+    has_broadcast_ |= fate.is_broadcast;
+    const std::pair merit(is_long || !axis.is_guess, axis.is_outer);
+    if (fate.is_broadcast || (note_.axis && merit <= merit_)) return;
+    note_.axis = axis;
+    merit_ = merit;
+  }
+
+  void TakePart(const RowNote& operand, const at::Tensor& tensor) {
+    const RowAxis axis = operand.axis.value();
+    if (operand.Is(RowCause::Kind::kList) && op_.Is({"slice"}) &&
+        result_.numel() < tensor.numel())
+      Blame(kCoupled, "keeps only some of a list over all of them");
+    if (!IsExact(tensor, axis) || tensor.stride(axis.dim) == 0) return;
+    note_.first_row = (result_.storage_offset() - tensor.storage_offset()) /
+                      tensor.stride(axis.dim);
+  }
+
+  // By one index. One that the rows have given is a router's.
+  void LookUp(const at::Tensor& tensor, RowAxis axis) {
+    const at::Tensor& index = op_.tensors()[1];
+    if (operands_[1].reach == kChance) Blame(kCoupled, "takes them at random");
+    if (operands_[1].reach != kNothing || !IsExact(tensor, axis) ||
+        scene_.rows == 1 || index.sizes() != at::IntArrayRef{scene_.rows} ||
+        !IsInteger(index) || IsSubclass(index))
+      return;
+    note_.is_shuffled = !index.equal(at::arange(scene_.rows, index.options()));
+  }
+
+  // Rows that were taken out one by one, and may be put together again.
+  void FollowParts() {
+    std::vector<int64_t> firsts;
+    bool trains = false;
+    for (size_t index = 0; index < operands_.size(); ++index) {
+      const std::optional<int64_t> first = operands_[index].first_row;
+      if (!first || IsOnlyAShape(op_, op_.tensors()[index])) continue;
+      firsts.push_back(*first);
+      trains |= op_.tensors()[index].requires_grad();
+    }
+    if (firsts.empty() || kind_ == OperatorKind::kPad) return;
+    const bool are_one =
+        std::ranges::count(firsts, firsts[0]) == std::ssize(firsts);
+    if (op_.Is({"cat", "stack"}) && (!are_one || scene_.rows == 1)) {
+      const int64_t dim =
+          c10::maybe_wrap_dim(op_["dim"].toInt(), result_.dim());
+      const bool is_exact = result_.size(dim) == scene_.rows;
+      if (is_exact || !are_one) {
+        note_.axis = RowAxis{dim, is_exact};
+        note_.is_shuffled = is_exact && !std::ranges::is_sorted(firsts);
+        return;
+      }
+    }
+    // Masks and positions are often taken from the first row, for all.
+    if (!are_one || (note_.axis && trains && scene_.rows > 1)) {
+      has_lost_rows_ = false;
+      return Blame(kJoined, "takes one beside another");
+    }
+    if (!note_.axis) note_.first_row = firsts[0];
+  }
+
+  void FollowMask(const RowNote& operand, const at::Tensor& tensor) {
+    const bool is_mask =
+        op_.Is({"add", "mul"}) && !tensor.requires_grad() &&
+        (!tensor.is_floating_point() || tensor.numel() < result_.numel());
+    const bool keeps = is_pointwise_ || Aliases(tensor, result_) ||
+                       op_.Is({"_to_copy", "cat", "clone", "flatten"});
+    note_.is_masked |= is_mask || kind_ == OperatorKind::kPut ||
+                       op_.Is({"masked_fill", "where"}) ||
+                       (operand.is_masked && keeps);
+  }
+
+  // Whether the end of that dimension shows in the result, even if it is zeros.
+  bool FeelsLength(const at::Tensor& tensor, int64_t dim) const {
+    if (op_.Is({"select"}))
+      return op_.TakesDimension(dim) && op_["index"].toInt() < 0;
+    if (op_.Is({"convolution"})) {
+      // One that makes it longer is cut to look backwards alone.
+      const std::vector<int64_t> padding = op_["padding"].toIntVector();
+      return dim >= 2 && result_.size(dim) <= tensor.size(dim) &&
+             padding.at((dim - 2) % padding.size()) > 0;
+    }
+    // Attention leaves out a mask that would hide nothing.
+    return op_.WorksAlong() && op_.TakesDimension(dim) &&
+           !op_.Is({"cumprod", "cumsum", "nansum", "sum"}) &&
+           (!op_.Is({"_softmax"}) ||
+            std::ranges::count(tensor.sizes(), tensor.size(dim)) == 1 ||
+            tensor.size(dim) == 1);
+  }
+
+  // A batch's rows have one shape, so another length is the longest row's.
+  void CheckLengths(const RowNote& operand, const at::Tensor& tensor) {
+    if (operand.is_masked || !tensor.is_floating_point() ||
+        (!operand.axis.value().is_outer &&
+         tensor.size(operand.axis.value().dim) != scene_.rows))
+      return;
+    for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+      if (dim == operand.axis.value().dim || !FeelsLength(tensor, dim))
+        continue;
+      const std::string site = Site();
+      if (scene_.is_first) scene_.lengths[site].insert(tensor.size(dim));
+      const auto known = scene_.lengths.find(site);
+      if (known != scene_.lengths.end() &&
+          !known->second.contains(tensor.size(dim))) {
+        Blame(kCoupled,
+              "takes in padding without a mask, and how much depends on the "
+              "longest of them");
+      }
+    }
+  }
+
+  const OperatorCall& op_;
+  const OperatorKind kind_;
+  const bool is_pointwise_;
+  const absl::Span<const RowNote> operands_;
+  const at::Tensor& result_;
+  const int position_;
+  RowScene& scene_;
+
+  RowNote note_;
+  // Of the operands so far.
+  std::optional<int64_t> sure_dim_;
+  std::pair<bool, bool> merit_;
+  bool has_broadcast_ = false;
+  bool has_lost_rows_ = false;
+  bool has_shuffled_ = false;
+  bool has_ordered_ = false;
+};
+
+}  // namespace
+
+void RowNote::Raise(const RowNote& other) {
+  if (other.reach <= reach) return;
+  reach = other.reach;
+  cause = other.cause;
+}
+
+bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand) {
+  const c10::IValue out = op["out"];
+  return op.name().ends_with("_like") || op.name().starts_with("new_") ||
+         (out.isTensor() && out.toTensor().is_same(operand) &&
+          std::ranges::count_if(op.tensors(),
+                                [&](const at::Tensor& each) {
+                                  return each.is_same(operand);
+                                }) == 1) ||
+         (op.Is({"copy", "fill", "zero"}) && operand.is_same(op.tensors()[0]));
+}
+
+RowNote DeriveNote(const OperatorCall& op, absl::Span<const RowNote> operands,
+                   const at::Tensor& result, int position, RowScene& scene) {
+  return NoteDerivation(op, operands, result, position, scene).Derive();
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,94 @@
+// What is known of a batch's rows in one tensor, and how an operator's result
+// gets that from its operands.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_ROWS_ROW_NOTE_H_
+#define PIPELOOM_EXECUTOR_SRC_ROWS_ROW_NOTE_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/types/span.h"
+#include "executor/src/operators/operator_call.h"
+#include "executor/src/rows/row_axis.h"
+
+namespace pipeloom::internal {
+
+// Where rows were first joined.
+struct RowCause {
+  enum class Kind {
+    kOperator,
+    // The positions that a mask picks in all rows.
+    kList,
+    // The greatest of some integers, such as a length.
+    kLongest,
+    kEarlierMicrobatch,
+  };
+
+  Kind kind = Kind::kOperator;
+  // A clause for a message. For the last kind it is written at the first use.
+  std::string text;
+};
+
+// What a tensor's values depend on. A result has its operands' highest.
+enum class RowReach : uint8_t {
+  kNothing,
+  // Random integers, which may serve to shuffle rows.
+  kChance,
+  // Each element's own row.
+  kOwnRow,
+  // Several rows: a statistic, or positions among them. Those do no harm as
+  // indices, which is how a router sends rows to experts and back.
+  kJoined,
+  // That has gone into the values of rows.
+  kCoupled,
+  // And those have passed a layer with weights.
+  kLayered,
+};
+
+struct RowNote {
+  bool Is(RowCause::Kind kind) const { return cause && cause->kind == kind; }
+  // Takes the other's reach and cause, if that is higher.
+  void Raise(const RowNote& other);
+
+  RowReach reach = RowReach::kNothing;
+  std::optional<RowAxis> axis;
+  // From kJoined on.
+  std::shared_ptr<const RowCause> cause;
+  // If it is of some rows that were taken out: the first of them.
+  std::optional<int64_t> first_row;
+  // It has the microbatch's number of rows, in another order.
+  bool is_shuffled = false;
+  // Its padding may have been given values that do no harm.
+  bool is_masked = false;
+  // If it compares the longest with a number: that number.
+  std::optional<double> threshold;
+};
+
+// What notes need to know of the forward around them.
+struct RowScene {
+  // ExecutorOptions'.
+  const std::function<std::string()>& locate;
+  // The microbatch's, or 0 if this rank does not know.
+  int64_t rows = 0;
+  // By an operator and its place: the lengths within a row along which it has
+  // worked in the first forward.
+  absl::flat_hash_map<std::string, absl::flat_hash_set<int64_t>> lengths;
+  bool is_first = true;
+};
+
+// Whether the operand's values play no part in the result.
+bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand);
+
+// `operands` are the notes of `op.tensors()`, and `position` is the result's
+// among the operator's.
+RowNote DeriveNote(const OperatorCall& op, absl::Span<const RowNote> operands,
+                   const at::Tensor& result, int position, RowScene& scene);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_ROWS_ROW_NOTE_H_

@@ -1,0 +1,101 @@
+"""Runs two microbatches together and apart, to see whether their rows act on each other.
+
+The executor follows only operators. This also sees what Python makes of the batch's size.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeloom.errors import ExecutorError
+from pipeloom.executor.batch import Batch
+from pipeloom.pipeline.cut import Call, Cut
+from pipeloom.pipeline.draws import keeping_generators
+from pipeloom.pipeline.journal import map_tensors, tensors_in
+from pipeloom.pipeline.proof import coarsest_rounding, run_layers
+
+_SAMPLE = 1024
+# Rounding errors grow from block to block, and never by so much at once.
+_LEAP = 16
+_END = ("the result", 0)
+# By a call: for each dimension that may be the rows, and the other sizes, a sample of each row.
+_Samples = dict[Call, dict[tuple[int, torch.Size], torch.Tensor]]
+
+
+def refuse_rows(what: str) -> ExecutorError:
+    return ExecutorError(
+        f"the batch's rows act on each other, and a microbatch has only some: {what}. Make the "
+        "model work on each row alone, or turn `check_rows` off to let it see one microbatch at "
+        "a time",
+        "FAILED_PRECONDITION",
+    )
+
+
+def rows_of(case: Batch) -> int:
+    sizes = [len(each) for each in tensors_in((case.args, case.kwargs)) if each.dim() > 0]
+    return next((size for size in sizes if size != 1), 1)
+
+
+def _joined(first: Batch, second: Batch) -> Batch:
+    """What was not split is the same tensor in both."""
+    others = iter(tensors_in((second.args, second.kwargs)))
+
+    def join(tensor: torch.Tensor) -> torch.Tensor:
+        other = next(others)
+        return tensor if other is tensor else torch.cat([tensor, other])
+
+    args, kwargs = map_tensors(join, (first.args, first.kwargs))
+    return Batch._of(args, kwargs, None, None)
+
+
+def _run(cut: Cut, case: Batch) -> _Samples:
+    samples: _Samples = {}
+    rows = rows_of(case)
+
+    def sample(call: Call, value: Any) -> None:
+        hidden = (each for each in tensors_in(value) if each.is_floating_point() and each.dim() > 0)
+        tensor = next(hidden, torch.empty(0, device="cpu"))
+        for dim in (dim for dim, size in enumerate(tensor.shape[:2]) if size == rows):
+            flat = (turned := tensor.movedim(dim, 0)).reshape(rows, -1)
+            taken = flat[:, :: (flat.size(1) // _SAMPLE) | 1].to("cpu", copy=True)
+            samples.setdefault(call, {})[dim, turned.shape[1:]] = taken.double().nan_to_num(0, 0, 0)
+
+    sample(_END, run_layers(cut, range(len(cut.layers)), (), case, sample))
+    return samples
+
+
+def _first_leap(together: _Samples, apart: Sequence[_Samples], tolerance: float) -> str | None:
+    """Where they begin to differ, if they still do at the end."""
+    leap, earlier, before = None, 0.0, "the batch"
+    for call, by_shape in together.items():
+        for shape, whole in by_shape.items():
+            if all(shape in each.get(call, ()) for each in apart):
+                parts = torch.cat([each[call][shape] for each in apart])
+                error = float((parts - whole).norm() / whole.norm().clamp(min=1e-30))
+                if leap is None and error > max(tolerance, _LEAP * earlier):
+                    leap = f"between {before} and {call[0]}"
+                earlier, before = error, call[0]
+    return leap if earlier > tolerance else None
+
+
+def check_rows(cut: Cut, cases: Sequence[Batch]) -> None:
+    """The model is in evaluation mode."""
+    norms = (m for m in cut.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    if any(each.training or each.running_mean is None for each in norms):
+        return
+    # An accelerator may multiply float32 with ten bits.
+    least = 1e-3 if cut.store.device.type == "cpu" else 2e-2
+    tolerance = max(least, _LEAP * coarsest_rounding(cut))
+    with keeping_generators(cut.store.device):
+        apart = [_run(cut, each) for each in cases]
+        try:
+            together = _run(cut, _joined(*cases))
+        except Exception:
+            # With no other number of rows there is no whole batch to differ from.
+            return
+        leap = _first_leap(together, apart, tolerance)
+        # A model that draws random numbers differs from itself too.
+        if leap is not None and _first_leap(_run(cut, cases[0]), apart[:1], tolerance) is None:
+            raise refuse_rows(f"two microbatches get other values together than apart, {leap}")
