@@ -142,6 +142,29 @@ TEST_P(TrainerCases, AForgottenTieIsRefused) {
               Each(FailsWith("weight 1 of stage 0 and weight 1 of stage")));
 }
 
+TEST_P(TrainerCases, RowsThatActOnEachOtherAreRefusedUnlessAllowed) {
+  Scenario scenario = With([](StageBuilder& builder) {
+    if (!builder.last()) return DenseStage(builder);
+    builder.stage.forward = [w = builder.Weight()](const at::Tensor& x) {
+      return (x - x.mean(0)).matmul(w);
+    };
+  });
+  EXPECT_THAT(Run(scenario).statuses,
+              Each(FailsWith("mean works across them")));
+  scenario.options.check_rows = false;
+  for (const absl::Status& status : Run(scenario).statuses) EXPECT_OK(status);
+}
+
+TEST_P(TrainerCases, AHookThatClipsAWeightsGradientIsRefused) {
+  EXPECT_THAT(Run(With([](StageBuilder& builder) {
+                DenseStage(builder);
+                if (!builder.last()) return;
+                builder.stage.parameters[0].register_hook(
+                    [](const at::Tensor& g) { return g.clamp(-1, 1); });
+              })).statuses,
+              Each(FailsWith("through clamp")));
+}
+
 thread_local at::Tensor first_copy;
 
 TEST_P(TrainerCases, TiedCopiesThatPartWaysAreNoticed) {

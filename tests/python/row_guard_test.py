@@ -400,7 +400,7 @@ def test_a_table_that_was_split_because_it_is_as_long_as_the_batch_is_refused():
         table = nn.Embedding(TIME, WIDTH)
         executor = Executor("gpipe:p=1,m=4", lambda x, positions: x + table(positions), mse)
         x, y = data(TIME, TIME)
-        with pytest.raises(ExecutorError, match="pipeloom.Whole"):
+        with pytest.raises(ExecutorError, match=r"pipeloom\.Whole"):
             executor.step(Batch(x, target=y, positions=torch.arange(TIME)))
 
 

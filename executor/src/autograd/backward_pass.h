@@ -53,6 +53,13 @@ bool IsOneOf(const torch::autograd::Node& node,
              std::initializer_list<std::string_view> kinds);
 bool HasHooks(torch::autograd::Node& node);
 
+// The number of dimensions of the tensor whose gradient goes there.
+inline size_t RankAt(const torch::autograd::Edge& edge) {
+  return edge.function->input_metadata(edge.input_nr)
+      .shape_as_dim_vector()
+      .size();
+}
+
 // Of those that have a graph.
 torch::autograd::edge_list EdgesOf(const Tensors& outputs);
 

@@ -64,12 +64,6 @@ std::optional<int64_t> FieldOf(Node& node) {
   return found;
 }
 
-size_t RankAt(const Edge& edge) {
-  return edge.function->input_metadata(edge.input_nr)
-      .shape_as_dim_vector()
-      .size();
-}
-
 const Edge* OperandOf(const Node& node) {
   const auto found = std::ranges::find_if(node.next_edges(), &Edge::is_valid);
   return found == node.next_edges().end() ? nullptr : &*found;

@@ -19,9 +19,7 @@ bool ScalesByFrequency(const torch::autograd::Node& node) {
 }
 
 bool IsOneNumber(const torch::autograd::Edge& edge) {
-  return edge.is_valid() && edge.function->input_metadata(edge.input_nr)
-                                .shape_as_dim_vector()
-                                .empty();
+  return edge.is_valid() && RankAt(edge) == 0;
 }
 
 // Whether it is a mean or a sum of something that a layer has computed.
