@@ -432,8 +432,12 @@ TEST_P(TrainerCases, RanksThatDisagreeAreToldBothSides) {
       }),
       Each(FailsWith("rank 0 has executor 1, and rank 1 has executor 2")));
   EXPECT_THAT(quarrel([](SmallRank& job, SmallRank&, int rank) {
-                return rank == 0 ? job.executor().Evaluate(job.batch).status()
-                                 : job.Steps(1);
+                if (rank != 0) return job.Steps(1);
+                // A host that only sends to a device may hear of it later.
+                absl::Status status =
+                    job.executor().Evaluate(job.batch).status();
+                status.Update(job.executor().Synchronize());
+                return status;
               }),
               Each(FailsWith("rank 0 has evaluate, and rank 1 has step")));
   EXPECT_THAT(quarrel([](SmallRank& job, SmallRank&, int rank) {

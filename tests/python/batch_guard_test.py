@@ -148,6 +148,7 @@ def test_a_weights_hook_may_only_be_linear():
         "clamp": lambda g: g.clamp_(-1e9, 1e9),
         "linalg_vector_norm": lambda g: g / g.norm(),
         "randn_like": lambda g: g + torch.randn_like(g),
+        "add": lambda g: g + 0.1 * mask,
     }
 
     @each_way()
@@ -169,6 +170,60 @@ def test_a_weights_hook_may_only_be_linear():
         parts[-1].zero_grad()
         parts[-1].weight.sum().backward()
         assert_close(parts[-1].weight.grad, 0.5 * mask.expand(WIDTH, -1).double())
+
+
+def test_a_hook_may_bend_the_sum_only_after_the_last_microbatch():
+    def clip(weight):
+        nn.utils.clip_grad_norm_(weight, 0.01, foreach=True)
+
+    def scale(weight):
+        weight.grad.mul_(0.1)
+
+    @each_way(interfaces=["executor"])
+    def _(way):
+        parts, reference = twins(way.size, linear)
+        calls = itertools.count(1)
+
+        def mask_and_clip(weight):
+            weight.grad.mul_(torch.arange(WIDTH) % 2)
+            if next(calls) % 4 == 0:
+                clip(weight)
+
+        x, y = data(8)
+        mse(chain(reference, x), y).backward()
+        reference[-1].bias.grad[::2] = 0
+        clip(reference[-1].bias)
+        with parts[-1].bias.register_post_accumulate_grad_hook(mask_and_clip):
+            way.start(parts).step(x, target=y)
+        assert_same_gradients(parts, reference, way.mine)
+        for hook, name in (clip, "_foreach_norm"), (scale, "mul"):
+            way = way.again()
+            handle = parts[-1].bias.register_post_accumulate_grad_hook(hook)
+            with handle, way.refuses(f"'bias' .* through {name}"):
+                way.start(parts).step(x, target=y)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda ours, theirs: ours.lerp_(theirs, 0.1),
+        lambda ours, theirs: setattr(ours, "data", 0.9 * ours.data + 0.1 * theirs),
+        lambda ours, theirs: ours.data.copy_(0.9 * ours + 0.1 * theirs),
+        lambda ours, theirs: torch._foreach_lerp_([ours], [theirs], 0.1),
+    ],
+)
+def test_a_moving_average_of_weights_in_the_forward_is_refused(update):
+    @each_way(interfaces=["executor"])
+    def _(way):
+        parts, (x, y) = twins(way.size, linear)[0], data(8)
+        parts[0].average = nn.Parameter(parts[0].weight.detach().clone(), requires_grad=False)
+
+        @parts[0].register_forward_pre_hook
+        def _(module, args):
+            update(module.average, module.weight.data)
+
+        with way.refuses("adds to the frozen weight"):
+            way.start(parts).step(x, target=y)
 
 
 def test_a_made_up_gradient_that_starts_later_is_refused():

@@ -632,3 +632,12 @@ def test_a_large_tied_weight_starts_from_its_first_copy():
         layer.weight.detach().add_(rank)
         Executor("1f1b:p=2,m=2", Stage(layer, tied={"table": "weight"}), mse)
         assert torch.equal(layer.weight, wanted)
+
+
+def test_a_forgotten_tie_through_a_transposed_view_is_refused():
+    @each_way()
+    def _(way):
+        parts, (x, y) = twins(way.size)[0], data(8)
+        parts[-1][2].weight = nn.Parameter(parts[0][0].weight.t())
+        with way.refuses("hold the same values"):
+            way.start(parts).step(x, target=y)

@@ -4,6 +4,7 @@ import copy
 import types
 
 import pytest
+import torch
 from pipeloom import Pipeline
 from ranks import assert_close_gradients, data, linear, mse, on_ranks
 from torch import nn
@@ -139,3 +140,67 @@ def test_a_models_own_factors_are_proved_constant_or_refused(rows):
         model = Net(lambda o, t: (o - t).square().sum() / 2 * 1.0 / len(o) + batchmean(o, t))
         with pytest.raises(Exception, match="may come from the batch's size"):
             build(model, given).step(given)
+
+
+def test_a_count_of_all_labels_makes_the_models_loss_a_sum():
+    class Counted(Net):
+        def forward(self, x, y, count):
+            return super().forward(x, y) / count
+
+    @on_ranks(2)
+    def _(rank):
+        reference = copy.deepcopy(model := Counted(lambda out, y: (out - y).square().sum()))
+        # The second is the number of a microbatch's rows.
+        for count in 7, 12 // QUICK["microbatches"]:
+            given = batch() | {"count": torch.tensor(count)}
+            pipeline = build(copy.deepcopy(model), given)
+            reference.zero_grad()
+            (wanted := reference(**given)).backward()
+            assert_close(pipeline.evaluate(given).loss, wanted)
+            assert_close(pipeline.step(given).loss, wanted)
+            assert_close_gradients(pipeline, reference)
+
+
+def test_a_weight_that_the_forward_edits_is_edited_on_every_stage():
+    class Halving(Net):
+        def __init__(self):
+            super().__init__()
+            self.is_halved = False
+
+        def forward(self, x, y):
+            with torch.no_grad():
+                self.head.bias.clamp_(-0.1, 0.1)
+                if self.is_halved == self.training:
+                    self.head.weight.mul_(2 if self.training else 0.5)
+                    self.is_halved = not self.training
+            return super().forward(x, y)
+
+    @on_ranks(2)
+    def _(rank):
+        reference = copy.deepcopy(model := Halving())
+        pipeline = build(model, given := batch())
+        assert_close(model.state_dict(), reference.state_dict())
+        assert_close(pipeline.evaluate(given).loss, reference.eval()(**given))
+        reference.train()(**given).backward()
+        pipeline.step(given)
+        assert_close_gradients(pipeline, reference)
+
+
+def test_a_loss_that_spares_a_lone_row_its_statistic_is_refused():
+    def loss(output, target):
+        return mse(output, target - target.mean(0) if len(target) > 1 else target)
+
+    @on_ranks(2)
+    def _(rank):
+        with pytest.raises(Exception, match="together than apart, in the loss"):
+            build(Net(loss), batch(QUICK["microbatches"]))
+
+
+@pytest.mark.parametrize("view", [torch.detach, torch.t])
+def test_two_weights_in_one_memory_are_refused(view):
+    @on_ranks(2)
+    def _(rank):
+        model = Net()
+        model.head.weight = nn.Parameter(view(model.first.weight))
+        with pytest.raises(Exception, match=r"first\.weight and head\.weight are two tensors"):
+            build(model)

@@ -36,6 +36,7 @@ class Layer(nn.Module):
         self.rnn = nn.GRU(WIDTH, WIDTH, device=device())
         self.attention = nn.MultiheadAttention(WIDTH, 2, device=device())
         self.register_buffer("state", torch.zeros(WIDTH, device=device()))
+        self.words = torch.randn(WIDTH, WIDTH, device=device())
         self.kept = None
 
     def forward(self, x):
@@ -147,6 +148,9 @@ APART = {
     "every expert": every_expert,
     "a balance loss": balanced,
     "a log": logged,
+    "words of a bounded norm": lambda self, x: (
+        x + functional.embedding(x.argmax(-1), self.words, max_norm=1.0)
+    ),
     "a scratch buffer": through_scratch,
 }
 
@@ -392,6 +396,22 @@ def test_a_branch_by_the_longest_row_is_refused_once_microbatches_differ():
         positions[-2:] = 0
         with pytest.raises(ExecutorError, match=r"max in .*Stretching.* passes 4"):
             trainer.step(x, target=y, positions=positions)
+
+
+def test_a_branch_by_the_range_of_values_is_refused_unless_it_only_logs():
+    @on_ranks(1)
+    def _(rank):
+        part, seen = linear(), []
+        x, y = data(4)
+        x[0] *= 1000
+
+        def step(first):
+            Executor("gpipe:p=1,m=2", lambda x: part(first(x)), mse).step(Batch(x, target=y))
+
+        step(lambda x: (x.max() > 50 and seen.append(x.abs().mean())) or x)
+        assert len(seen) == 1
+        with pytest.raises(ExecutorError, match=r"max in .* passes 50"):
+            step(lambda x: x / 255 if x.max() > 50 else x)
 
 
 def test_a_table_that_was_split_because_it_is_as_long_as_the_batch_is_refused():

@@ -55,7 +55,10 @@ std::string Fingerprints(const Account& account) {
         !values.is_floating_point()) {
       continue;
     }
-    const at::Tensor sample = SampleOf(values, 64).cpu();
+    // In the order of memory, which a transposed view has too.
+    const auto order = MemoryOrder(values);
+    const at::Tensor stored = order.empty() ? values : values.permute(order);
+    const at::Tensor sample = SampleOf(stored, 64).cpu();
     const double* numbers = sample.const_data_ptr<double>();
     const auto distinct = std::set(numbers, numbers + sample.numel()).size();
     if (2 * distinct <= sample.numel() || distinct == 1 ||
@@ -66,7 +69,7 @@ std::string Fingerprints(const Account& account) {
     const bool may_be_tied = weight.numel() >= kFewestShared &&
                              weight.requires_grad() &&
                              (account.WasReached(weight) || IsSubclass(weight));
-    const std::string shape = absl::StrJoin(weight.sizes(), "x");
+    const std::string shape = absl::StrJoin(stored.sizes(), "x");
     const size_t hash = std::hash<std::string_view>()(
         {reinterpret_cast<const char*>(numbers), sample.nbytes()});
     for (const std::string& field :

@@ -291,7 +291,7 @@ void Account::Admit(const at::Tensor& leaf, bool hooked) {
   if (entry.listed || earlier != 0) {
     ++reaches_.of_weights;
     if (checks_hooks_ && IsWeight(entry.leaf) && HookGuard::IsNeeded(leaf))
-      hook_guards_.emplace_back(leaf, NameOf(leaf));
+      hook_guards_.emplace_back(leaf, NameOf(leaf), is_last_);
   }
   const int64_t version = std::exchange(entry.version, leaf._version());
   TORCH_CHECK(!hooked || !IsWeight(entry.leaf) || earlier < first_action_ ||

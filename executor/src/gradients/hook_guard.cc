@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <iterator>
 #include <memory>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -20,23 +21,70 @@ using PreHooks = std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>;
 // Follows what operators make of a gradient.
 class BendWatch {
  public:
-  explicit BendWatch(const at::Tensor& gradient) : derived_{{gradient, ""}} {}
+  // What `is_sum` holds earlier microbatches' gradients too.
+  BendWatch(const at::Tensor& gradient, bool is_sum)
+      : derived_{{gradient, ""}}, is_sum_(is_sum) {}
 
   static bool LooksInto(const c10::OperatorHandle& /*handle*/) { return false; }
 
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs) {
-    bool is_derived = false;
+    // An average over ranks may be taken again and again.
+    has_averaged_ |=
+        op.handle().operator_name().name.find("c10d") != std::string::npos;
     std::string bend = op.IsRandom() ? std::string(op.name()) : "";
-    for (const auto& [tensor, how] : derived_) {
-      if (std::ranges::none_of(op.tensors(), [&](const at::Tensor& each) {
-            return Aliases(each, tensor);
-          }))
-        continue;
-      is_derived = true;
-      if (bend.empty()) bend = how;
+    size_t count = 0;
+    for (const at::Tensor& tensor : op.tensors()) {
+      const auto is_it = [&](const auto& each) {
+        return Aliases(tensor, each.first);
+      };
+      count += std::ranges::any_of(derived_, is_it) ? 1 : 0;
+      if (bend.empty()) bend = BendOf(tensor);
     }
-    if (is_derived && bend.empty() &&
-        op.Is({"abs",
+    if (count == 0 && bend.empty()) return;
+    if (bend.empty() && Bends(op, count)) bend = op.name();
+    Tensors results;
+    for (const c10::IValue& output : outputs) {
+      if (output.isTensor()) results.push_back(output.toTensor());
+      if (output.isTensorList()) results = output.toTensorVector();
+    }
+    if (outputs.empty() && op["self"].isTensorList())
+      results = op["self"].toTensorVector();
+    for (at::Tensor& result : results)
+      derived_.emplace_back(std::move(result), bend);
+  }
+
+  // The first operator on the way to it that is not linear, if any.
+  std::string BendOf(const at::Tensor& result) const {
+    for (const auto& [tensor, how] : derived_) {
+      if (!how.empty() && Aliases(result, tensor)) return how;
+    }
+    return "";
+  }
+
+  void Check(const at::Tensor& result, const std::string& name) const {
+    const std::string bend = has_averaged_ ? "" : BendOf(result);
+    TORCH_CHECK(bend.empty(), "a hook passes the gradient of ", name,
+                " through ", bend,
+                ", and would do so for each microbatch and not once; do that "
+                "after the step, or turn `check_rows` off");
+  }
+
+ private:
+  // `count` of its operands come from the gradient.
+  bool Bends(const OperatorCall& op, size_t count) const {
+    std::string_view name = op.name();
+    if (name.starts_with("_foreach_")) name.remove_prefix(9);
+    const auto is = [&](std::initializer_list<std::string_view> names) {
+      return std::ranges::find(names, name) != names.end();
+    };
+    if (is({"add", "addcdiv", "addcmul", "lerp", "rsub", "sub"}))
+      return count < op.tensors().size() || op.tensors().size() == 1;
+    if (is({"div", "mul"})) {
+      return is_sum_ && std::ranges::any_of(op.Numbers(), [](double number) {
+               return number != 0 && number != 1;
+             });
+    }
+    return is({"abs",
                "amax",
                "clamp",
                "clamp_max",
@@ -64,24 +112,12 @@ class BendWatch {
                "std",
                "tanh",
                "topk",
-               "var"}))
-      bend = op.name();
-    for (const c10::IValue& output : outputs) {
-      if (output.isTensor() && (is_derived || !bend.empty()))
-        derived_.emplace_back(output.toTensor(), bend);
-    }
+               "var"});
   }
 
-  // The first operator on the way to it that is not linear, if any.
-  std::string BendOf(const at::Tensor& result) const {
-    for (const auto& [tensor, how] : derived_) {
-      if (!how.empty() && Aliases(result, tensor)) return how;
-    }
-    return "";
-  }
-
- private:
   std::vector<std::pair<at::Tensor, std::string>> derived_;
+  const bool is_sum_;
+  bool has_averaged_ = false;
 };
 
 struct WatchedHooks final : torch::autograd::FunctionPreHook {
@@ -90,14 +126,10 @@ struct WatchedHooks final : torch::autograd::FunctionPreHook {
 
   Tensors operator()(const Tensors& given) override {
     Tensors gradients = given;
-    BendWatch watch(given.at(0));
+    BendWatch watch(given.at(0), /*is_sum=*/false);
     const OperatorTap tap(watch);
     for (const auto& hook : hooks) gradients = (*hook)(gradients);
-    const std::string bend = watch.BendOf(gradients.at(0));
-    TORCH_CHECK(bend.empty(), "a hook passes the gradient of ", name_of_weight,
-                " through ", bend,
-                ", and would do so for each microbatch's and not for their "
-                "sum; do that after the step, or turn `check_rows` off");
+    watch.Check(gradients.at(0), name_of_weight);
     return gradients;
   }
 
@@ -105,22 +137,46 @@ struct WatchedHooks final : torch::autograd::FunctionPreHook {
   std::string name_of_weight;
 };
 
+using PostHook = torch::autograd::PostAccumulateGradHook;
+
+struct WatchedPostHook final : PostHook {
+  WatchedPostHook(std::unique_ptr<PostHook> own, std::string name)
+      : hook(std::move(own)), name_of_weight(std::move(name)) {}
+
+  void operator()(const at::Tensor& weight) override {
+    BendWatch watch(weight.grad(), /*is_sum=*/true);
+    const OperatorTap tap(watch);
+    (*hook)(weight);
+    watch.Check(weight.grad(), name_of_weight);
+  }
+
+  std::unique_ptr<PostHook> hook;
+  std::string name_of_weight;
+};
+
 }  // namespace
 
 bool HookGuard::IsNeeded(const at::Tensor& weight) {
-  return !torch::autograd::impl::hooks(weight).empty();
+  return !torch::autograd::impl::hooks(weight).empty() ||
+         torch::autograd::impl::post_acc_grad_hooks(weight) != nullptr;
 }
 
-HookGuard::HookGuard(at::Tensor weight, std::string name)
+HookGuard::HookGuard(at::Tensor weight, const std::string& name, bool is_last)
     : weight_(std::move(weight)) {
+  if (auto& post = torch::autograd::impl::post_acc_grad_hooks(weight_);
+      post != nullptr && !is_last)
+    post = std::make_unique<WatchedPostHook>(std::move(post), name);
   PreHooks& hooks = torch::autograd::impl::hooks(weight_);
-  auto watched =
-      std::make_unique<WatchedHooks>(std::exchange(hooks, {}), std::move(name));
+  if (hooks.empty()) return;
+  auto watched = std::make_unique<WatchedHooks>(std::exchange(hooks, {}), name);
   hooks.push_back(std::move(watched));
 }
 
 // Meanwhile the trainer may have cleared its hooks, or added some.
 HookGuard::~HookGuard() {
+  auto& post = torch::autograd::impl::post_acc_grad_hooks(weight_);
+  if (auto* own = dynamic_cast<WatchedPostHook*>(post.get()))
+    post = std::move(own->hook);
   PreHooks& hooks = torch::autograd::impl::hooks(weight_);
   auto* watched =
       hooks.empty() ? nullptr : dynamic_cast<WatchedHooks*>(hooks[0].get());

@@ -46,7 +46,7 @@ absl::StatusOr<std::optional<double>> CommonRatio(
     }
     return AskForReduction(absl::StrFormat(
         "in microbatch %d it divides by %g, where it has %g rows, elements or "
-        "labels, and elsewhere the proportion is another",
+        "labels, and other microbatches divide by another multiple of theirs",
         each.microbatch, divisor, count));
   }
   return ratios.contains(0) ? std::optional(ratios[0]) : std::nullopt;

@@ -522,6 +522,8 @@ class Reader {
         path.nonlinear = DependsOnBatch(*node.next_edge(1).function);
       } else if (IsNumber(divisor)) {
         path.Scale(divisor.item<double>(), /*divides=*/true, factors_);
+      } else if (factors_.IsShared(divisor)) {
+        // It scales every microbatch alike.
       } else if (divisor.defined()) {
         path.Divide(divisor.reshape({}));
         path.term.first_divisor = 0;
@@ -667,6 +669,11 @@ bool Factors::IsCount(double number) const {
   return std::ranges::any_of(reads, [&](double read) {
     return std::abs(read - number) <= 1e-4 * std::abs(read);
   });
+}
+
+bool Factors::IsShared(const at::Tensor& tensor) const {
+  return std::ranges::any_of(
+      shared, [&](const at::Tensor& each) { return Aliases(each, tensor); });
 }
 
 bool Factors::IsUnsure(double number) const {

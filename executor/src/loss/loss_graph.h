@@ -90,12 +90,16 @@ struct Factors {
   bool IsCount(double number) const;
   // Whether it may have been computed from the rows.
   bool IsUnsure(double number) const;
+  bool IsShared(const at::Tensor& tensor) const;
 
   bool are_constant = false;
   // The microbatch's.
   double rows = 0;
   // Those that the host has read from tensors.
   absl::Span<const double> reads;
+  // The batch's single numbers that every microbatch has, such as a count of
+  // all its labels.
+  absl::Span<const at::Tensor> shared;
 };
 
 // `targets` are what the loss function was given. An operation that may carry

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -44,9 +45,16 @@ bool CanTry(const LossCall& seen) {
          LossTrial::IsPossible(seen.loss, seen.outputs, seen.watch.value());
 }
 
-constexpr char kCannotTry[] =
-    "a loss that the stage computes, that draws random numbers, that is of "
-    "DTensors or whose own backward runs hooks cannot be tried on more rows";
+const char* WhyNoTrial(const LossCall& seen, const LossShape& shape) {
+  if (seen.reaches.with_effects > 0)
+    return "a loss whose own backward runs hooks cannot be tried on more rows";
+  if (IsSubclass(seen.loss) || std::ranges::any_of(seen.outputs, IsSubclass))
+    return "a loss of DTensors cannot be tried on more rows";
+  return !shape.in_stage && seen.watch.value().RecipeOf(seen.loss).is_random
+             ? "a loss that draws random numbers cannot be tried on more rows"
+             : "a loss that the stage computes cannot be tried on more rows, "
+               "as one in the loss function can";
+}
 
 // In the order in which they are supposed.
 constexpr std::array kLikeliest = {Basis::kLabels, Basis::kShiftedLabels,
@@ -208,10 +216,18 @@ bool LossStudy::HasChanged(const LossCall& seen, const LossShape& shape,
          });
 }
 
-void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch) const {
-  if (!watch && Watches())
-    watch.emplace(options_.constant_factors, count(Basis::kRows, microbatch),
-                  state_);
+void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch,
+                      const Call& call) const {
+  if (watch || !Watches()) return;
+  Tensors shared;
+  // Among replicas it could count this one's batch, or all.
+  if (call.is_split && num_replicas_ == 1) {
+    for (const auto& [name, tensor] : call.microbatch(microbatch).side) {
+      if (tensor.defined() && tensor.dim() == 0) shared.push_back(tensor);
+    }
+  }
+  watch.emplace(options_.constant_factors, count(Basis::kRows, microbatch),
+                state_, std::move(shared));
 }
 
 bool LossStudy::Watches() const {
@@ -257,12 +273,13 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
   if (shape.pairs_rows || watch.last_ranking() >= shape.first_node) {
     return AskForReduction(
         "it compares rows with each other, as a contrastive loss does, and "
-        "sees only those of one microbatch");
+        "sees only those of one microbatch, so no reduction gives the whole "
+        "batch's loss");
   }
   if (shape.has_factor && !can_try) {
     return AskForReduction(absl::StrCat(
         "it is scaled by a number that may come from the batch's size, and ",
-        kCannotTry, ". If none does, set `constant_factors`"));
+        WhyNoTrial(seen, shape), ". If none does, set `constant_factors`"));
   }
   // Where it can be tried, the recipe shows what the host has done.
   if (HasChanged(seen, shape, can_try) ||
@@ -274,8 +291,8 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
        IsSuspect(seen, shape, call)))
     shape.doubt = Doubt::kGrave;
   if (shape.doubt != Doubt::kGrave || can_try) return absl::OkStatus();
-  return AskForReduction(
-      absl::StrCat("its graph leaves that open, and ", kCannotTry));
+  return AskForReduction(absl::StrCat("its graph leaves that open, and ",
+                                      WhyNoTrial(seen, shape)));
 }
 
 absl::Status LossStudy::ObserveTraining(const LossCall& seen,

@@ -48,7 +48,8 @@ class LossStudy {
             int num_replicas, Weigher& weigher, Account& account, Audit& audit);
 
   // Starts `watch` if the loss is studied, unless it runs already.
-  void Watch(std::optional<OpWatch>& watch, int microbatch) const;
+  void Watch(std::optional<OpWatch>& watch, int microbatch,
+             const Call& call) const;
   // Whether that should come before the last stage, and not only its loss.
   bool WatchesStage(const Call& call) const {
     return weigher_.is_guess() ||

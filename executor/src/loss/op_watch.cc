@@ -15,9 +15,10 @@
 namespace pipeloom::internal {
 
 OpWatch::OpWatch(bool constant_factors, double rows,
-                 absl::Span<const Weak> state)
+                 absl::Span<const Weak> state, Tensors shared)
     : constant_factors_(constant_factors),
       rows_(rows),
+      shared_(std::move(shared)),
       tap_(std::in_place, *this) {
   for (const Weak& each : state)
     notes_.emplace(each._unsafe_get_target(),
@@ -278,7 +279,7 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
   if (!op.Is({"div", "true_divide"}) ||
       (!number && !(sums && other.isTensor())))
     return std::nullopt;
-  if (!sums) return shape;
+  if (!sums || (!number && factors().IsShared(other.toTensor()))) return shape;
   if (!number && IsSubclass(other.toTensor())) return std::nullopt;
   MeanTerm term = {.count = std::abs(number.value_or(1)),
                    .factor = number ? at::Tensor() : other.toTensor(),

@@ -35,8 +35,9 @@ class OpWatch {
       c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
   // `rows` are the microbatch's, and `state` is the previous one's State().
-  OpWatch(bool constant_factors, double rows,
-          absl::Span<const Weak> state = {});
+  // `shared` is for Factors.
+  OpWatch(bool constant_factors, double rows, absl::Span<const Weak> state = {},
+          Tensors shared = {});
 
   // The loss function's operators follow.
   void BeginLoss() { in_loss_ = true; }
@@ -51,7 +52,9 @@ class OpWatch {
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
   // The tensors by which this microbatch may act on the next.
   std::vector<Weak> State() const;
-  Factors factors() const { return {constant_factors_, rows_, reads_}; }
+  Factors factors() const {
+    return {constant_factors_, rows_, reads_, shared_};
+  }
   // The latest node at which rows may have acted on each other, in a way that
   // the graph does not show.
   std::optional<uint64_t> last_statistic() const { return last_statistic_; }
@@ -101,6 +104,7 @@ class OpWatch {
 
   const bool constant_factors_;
   const double rows_;
+  const Tensors shared_;
   std::optional<OperatorTap<OpWatch>> tap_;
   bool in_loss_ = false;
   absl::flat_hash_map<const void*, Note> notes_;

@@ -98,18 +98,19 @@ void RowGuard::Tap(std::optional<OperatorTap<RowWatch>>& tap) {
 }
 
 // A host that has made more or fewer may have skipped a layer.
-absl::Status RowGuard::CompareChoices() {
-  for (const auto& [why, numbers] : watch_.value().choices()) {
-    const std::vector<double>& first =
-        choices_.try_emplace(why, numbers).first->second;
-    if (first.size() == numbers.size() && first != numbers)
+absl::Status RowGuard::CompareChoices(int depth) {
+  for (const auto& [why, choice] : watch_.value().choices()) {
+    const auto& [first, first_depth] =
+        choices_.try_emplace(why, choice.numbers, depth).first->second;
+    if (first.size() == choice.numbers.size() && first != choice.numbers &&
+        (!choice.may_be_idle || first_depth != depth))
       return RefuseRows(why);
   }
   return absl::OkStatus();
 }
 
 absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
-                           bool is_novel) {
+                           const Tensors& weights, bool is_novel) {
   if (!is_watching_) {
     // State shows only between two forwards of one call.
     if (is_novel) wanted_ = 3;
@@ -118,6 +119,15 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
   wanted_ = std::max(0, wanted_ - 1);
   const RowWatch& watch = watch_.value();
   watches_always_ |= watch.has_branched();
+  for (const at::Tensor& weight : weights) {
+    if (weight.requires_grad() || !watch.HoldsSum(weight)) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the forward adds to the frozen weight ", ToString(SpecOf(weight)),
+        ", as for a moving average, and would do so for each microbatch and "
+        "not "
+        "once; do that between steps, or turn `check_rows` off"));
+  }
+  int depth = 0;
   marks_.clear();
   for (const at::Tensor& output : outputs) {
     const RowNote note = watch.Find(output);
@@ -127,8 +137,9 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
         (note.reach == RowReach::kCoupled && (note.axis || output.dim() > 1)))
       return RefuseRows(note.cause->text);
     marks_.push_back(MarkOf(note));
+    depth += note.depth;
   }
-  return CompareChoices();
+  return CompareChoices(depth);
 }
 
 void RowGuard::EndCall() {

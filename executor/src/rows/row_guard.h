@@ -4,8 +4,11 @@
 #define PIPELOOM_EXECUTOR_SRC_ROWS_ROW_GUARD_H_
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
@@ -30,7 +33,8 @@ class RowGuard {
   void Tap(std::optional<OperatorTap<RowWatch>>& tap);
   // `is_novel` says that no earlier forward has made such a graph, or such
   // writes to buffers.
-  absl::Status End(absl::Span<const at::Tensor> outputs, bool is_novel);
+  absl::Status End(absl::Span<const at::Tensor> outputs, const Tensors& weights,
+                   bool is_novel);
   void EndCall();
 
   // For the outputs, as they were when it last watched.
@@ -38,7 +42,7 @@ class RowGuard {
 
  private:
   bool SeedBatch(const Call& call, int microbatch);
-  absl::Status CompareChoices();
+  absl::Status CompareChoices(int depth);
 
   const std::function<std::string()>& locate_;
   std::optional<RowWatch> watch_;
@@ -47,8 +51,8 @@ class RowGuard {
   bool watches_always_ = false;
   // The forwards that are still to be watched after a novel one.
   int wanted_ = 0;
-  // Those of this call's first forward that made each.
-  RowWatch::Choices choices_;
+  // Those of this call's first forward that made each, with its outputs' depth.
+  std::map<std::string, std::pair<std::vector<double>, int>> choices_;
   RowMarks marks_;
 };
 

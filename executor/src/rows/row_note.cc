@@ -49,7 +49,8 @@ class NoteDerivation {
         std::ranges::count(operands_, kNothing, &RowNote::reach) > 0)
       note_.reach = kLayered;
     if (op_.Is({"ge", "gt", "le", "lt"}) && result_.numel() == 1 &&
-        note_.Is(RowCause::Kind::kLongest))
+        (note_.Is(RowCause::Kind::kLongest) ||
+         note_.Is(RowCause::Kind::kExtreme)))
       note_.threshold = NumberOf(op_["other"]);
     return std::move(note_);
   }
@@ -64,13 +65,12 @@ class NoteDerivation {
 
   std::shared_ptr<const RowCause> CauseOf(const char* verb) const {
     using enum RowCause::Kind;
-    const bool is_longest =
-        op_.Is({"amax", "max"}) && IsInteger(op_.tensors()[0]);
+    RowCause::Kind kind = op_.Is({"nonzero"}) ? kList : kOperator;
+    if (op_.Is({"amax", "amin", "max", "min"}) && result_.is_floating_point())
+      kind = kExtreme;
+    if (op_.Is({"amax", "max"}) && IsInteger(op_.tensors()[0])) kind = kLongest;
     return std::make_shared<const RowCause>(
-        RowCause{op_.Is({"nonzero"}) ? kList
-                 : is_longest        ? kLongest
-                                     : kOperator,
-                 absl::StrCat(Site(), " ", verb)});
+        RowCause{kind, absl::StrCat(Site(), " ", verb)});
   }
 
   void Blame(RowReach reach, const char* verb) {
@@ -100,6 +100,7 @@ class NoteDerivation {
         operand.cause->text.empty() && !Aliases(tensor, result_))
       operand.cause = CauseOf("takes what an earlier microbatch has left");
     note_.Raise(operand);
+    note_.depth = std::max(note_.depth, operand.depth + 1);
     FollowMask(operand, tensor);
     if (!operand.axis) {
       has_lost_rows_ |= operand.reach == kOwnRow && !is_address;
@@ -279,6 +280,8 @@ void RowNote::Raise(const RowNote& other) {
 bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand) {
   const c10::IValue out = op["out"];
   return op.name().ends_with("_like") || op.name().starts_with("new_") ||
+         // It gives the words that it meets what it would at any time.
+         op.Is({"embedding_renorm"}) ||
          (out.isTensor() && out.toTensor().is_same(operand) &&
           std::ranges::count_if(op.tensors(),
                                 [&](const at::Tensor& each) {

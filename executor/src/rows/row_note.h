@@ -26,6 +26,8 @@ struct RowCause {
     kList,
     // The greatest of some integers, such as a length.
     kLongest,
+    // The least or the greatest of some floating-point numbers.
+    kExtreme,
     kEarlierMicrobatch,
   };
 
@@ -65,8 +67,10 @@ struct RowNote {
   bool is_shuffled = false;
   // Its padding may have been given values that do no harm.
   bool is_masked = false;
-  // If it compares the longest with a number: that number.
+  // If it compares either of those with a number: that number.
   std::optional<double> threshold;
+  // The most operators on any way to it from the stage's inputs.
+  int depth = 0;
 };
 
 // What notes need to know of the forward around them.

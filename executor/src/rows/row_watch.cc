@@ -105,21 +105,45 @@ void RowWatch::RecordRead(const RowNote& read, const c10::IValue& value) {
   if (read.cause == nullptr || read.cause->text.empty()) return;
   if (read.threshold && value.isBool()) {
     has_branched_ = true;
-    choices_[absl::StrCat(read.cause->text,
-                          ", and the stage goes by whether that passes ",
-                          *read.threshold,
-                          ", which differs between microbatches")]
-        .push_back(value.toBool() ? 1 : 0);
+    Choice& choice = choices_[absl::StrCat(
+        read.cause->text, ", and the stage goes by whether that passes ",
+        *read.threshold, ", which differs between microbatches")];
+    choice.numbers.push_back(value.toBool() ? 1 : 0);
+    choice.may_be_idle = read.Is(RowCause::Kind::kExtreme);
   } else if (value.isDouble()) {
-    numbers_since_read_ = &choices_[absl::StrCat(
-        read.cause->text,
-        ", and once the host has read that, they meet numbers that differ "
-        "between microbatches")];
+    numbers_since_read_ =
+        &choices_[absl::StrCat(read.cause->text,
+                               ", and once the host has read that, they meet "
+                               "numbers that differ "
+                               "between microbatches")]
+             .numbers;
+  }
+}
+
+bool RowWatch::HoldsSum(const at::Tensor& tensor) const {
+  if (!CanFollow(tensor)) return false;
+  const auto memory = memory_.find(tensor.storage().unsafeGetStorageImpl());
+  return memory != memory_.end() && memory->second.holds_sum;
+}
+
+void RowWatch::RecordSums(const OperatorCall& op,
+                          const std::vector<c10::IValue>& outputs) {
+  Tensors sums;
+  if (op.Is({"_foreach_add", "_foreach_lerp"}) && outputs.empty()) {
+    sums = op["self"].toTensorVector();
+  } else if ((op.Is({"add", "lerp"}) ||
+              (op.Is({"copy"}) && HoldsSum(op.tensors().at(1)))) &&
+             !outputs.empty() && outputs[0].isTensor()) {
+    sums = {outputs[0].toTensor()};
+  }
+  for (const at::Tensor& sum : sums) {
+    if (CanFollow(sum)) MemoryOf(sum).holds_sum = true;
   }
 }
 
 void RowWatch::See(const OperatorCall& op,
                    const std::vector<c10::IValue>& outputs) {
+  RecordSums(op, outputs);
   c10::SmallVector<RowNote, 4> operands;
   for (const at::Tensor& tensor : op.tensors())
     operands.push_back(Find(tensor));

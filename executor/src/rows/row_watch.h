@@ -24,9 +24,14 @@ namespace pipeloom::internal {
 // It serves the forwards of one stage in one call, each under an OperatorTap.
 class RowWatch {
  public:
-  // By a clause on what the host has read of several rows, the numbers that it
-  // went on with.
-  using Choices = std::map<std::string, std::vector<double>>;
+  // What the host went on with, after it had read something of several rows.
+  struct Choice {
+    std::vector<double> numbers;
+    // It may only have gone to a log, unless the outputs took another way.
+    bool may_be_idle = false;
+  };
+  // By a clause for a message.
+  using Choices = std::map<std::string, Choice>;
 
   // `locate` is ExecutorOptions'.
   explicit RowWatch(const std::function<std::string()>& locate)
@@ -37,9 +42,11 @@ class RowWatch {
   void NextMicrobatch(int64_t rows);
   void Set(const at::Tensor& tensor, const RowNote& note);
   RowNote Find(const at::Tensor& tensor) const;
+  // Whether an operator has written a sum to it.
+  bool HoldsSum(const at::Tensor& tensor) const;
 
   const Choices& choices() const { return choices_; }
-  // Whether the host has branched on the longest row, as it may in any
+  // Whether the host has branched on an extreme, as it may in any
   // microbatch.
   bool has_branched() const { return has_branched_; }
 
@@ -58,11 +65,14 @@ class RowWatch {
     RowNote written;
     // By a digest of their offsets, sizes and strides.
     absl::flat_hash_map<uint64_t, RowNote> views;
+    bool holds_sum = false;
   };
 
   Memory& MemoryOf(const at::Tensor& tensor);
   void Record(const OperatorCall& op, const at::Tensor& result,
               const RowNote& note);
+  void RecordSums(const OperatorCall& op,
+                  const std::vector<c10::IValue>& outputs);
   void RecordRead(const RowNote& read, const c10::IValue& value);
 
   RowScene scene_;

@@ -277,7 +277,7 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
       side.Check(ends_here_ && !(call.training && stage_.recompute)));
   PIPELOOM_RETURN_IF_ERROR(rows.End(
       {tensors.data(), tensors.size() - (activation.has_loss_out ? 1 : 0)},
-      is_novel));
+      stage_.parameters, is_novel));
   activation.output_marks = rows.marks();
   forwards_ = (forwards_ + 1) % env_.schedule.num_microbatches;
   if (forwards_ == 0) rows.EndCall();
@@ -301,7 +301,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
   std::optional<OpWatch> operators;
   if (is_last() && env_.study.WatchesStage(call))
-    env_.study.Watch(operators, microbatch);
+    env_.study.Watch(operators, microbatch, call);
   activation.boundary.clear();
   if (!is_first()) NoteBoundary(activation, tensors);
   if (recompute) {
@@ -375,7 +375,7 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
   env_.account.TakeReaches();
-  env_.study.Watch(operators, context.microbatch);
+  env_.study.Watch(operators, context.microbatch, call);
   if (operators) operators->BeginLoss();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
   if (operators) operators->Stop();

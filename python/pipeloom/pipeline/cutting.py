@@ -20,7 +20,7 @@ from pipeloom.pipeline.logits import cannot_piece
 from pipeloom.pipeline.loss_weights import weights_of_loss
 from pipeloom.pipeline.proof import find_fault
 from pipeloom.pipeline.rows import check_rows
-from pipeloom.pipeline.store import Store
+from pipeloom.pipeline.store import Held, Store
 from pipeloom.pipeline.survey import Findings, Survey
 from pipeloom.pipeline.units import find_units
 
@@ -134,6 +134,23 @@ def _check_shared_buffers(cut: Cut) -> None:
             raise cannot_cut(f"both {users[0]} and {users[1]} update the buffer {held.name}")
 
 
+def _check_shared_memory(cut: Cut) -> None:
+    """Two weights in one piece of memory get each other's updates only while it is one."""
+    first: dict[int, tuple[Layer, Held]] = {}
+    for layer in cut.layers:
+        for held in layer.held:
+            tensor = held.tensor
+            if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
+                continue
+            place, other = first.setdefault(tensor.data_ptr(), (layer, held))
+            trains = tensor.requires_grad or other.tensor.requires_grad
+            if tensor.data_ptr() and trains and other is not held and place is not layer:
+                raise cannot_cut(
+                    f"{other.name} and {held.name} are two tensors in the same memory, and would "
+                    "train apart; let both modules use one Parameter"
+                )
+
+
 def _check_pieces(cut: Cut, head: Head, found: Findings) -> None:
     if head.labelling.source is None:
         raise cannot_piece("for the example its logits go to no cross entropy")
@@ -207,17 +224,18 @@ def cut_model(
                 break
         if fault is not None:
             raise fault
+        needs_proof = studies_loss and loss_fn is None and not cut.has_balance_loss
         if checks_rows:
             with in_mode(model, False):
-                check_rows(cut, cases)
+                check_rows(cut, cases, needs_proof)
         if checks_rows and cut.scales_weights:
             with in_mode(model, True):
                 check_factors_of_weights(cut, cases[0])
         verdicts = set()
-        needs_proof = studies_loss and loss_fn is None and not cut.has_balance_loss
         for mode in modes if needs_proof else ():
             with in_mode(model, mode):
                 verdicts.add(has_constant_factors(cut, cases[0]))
         cut.constant_factors = verdicts - {None} == {True}
     _check_shared_buffers(cut)
+    _check_shared_memory(cut)
     return cut

@@ -323,6 +323,15 @@ class Passage(Watch):
                 keywords: Any = [{}] if number in tap.module._forward_hooks_with_kwargs else []
                 hook(tap.module, args, *keywords, value)
 
+    def _edit_own_copy(self, function: Any, edited: Any, args: Any, kwargs: Any) -> None:
+        """Of a weight that an earlier stage has edited, as when it clamps a temperature."""
+        held = self.cut.store.find(edited) if isinstance(edited, torch.Tensor) else None
+        is_own = held is not None and not held.is_buffer and held in (self._held or ())
+        if is_own and all(each is edited for each in tensors_in((args, kwargs))):
+            # Earlier microbatches' graphs have saved it.
+            args, kwargs = map_tensors(lambda each: each.data, (args, kwargs))
+            function(*args, **kwargs)
+
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -343,6 +352,7 @@ class Passage(Watch):
             return function(*args, **kwargs) if place is None else place
         source = self._note(name)
         if not self._is_live:
+            self._edit_own_copy(function, edited_by(name, args, kwargs), args, kwargs)
             return self._read(source, given)[0]
         args, kwargs = map_tensors(self._real, (args, kwargs))
         result = function(*args, **kwargs)

@@ -3,6 +3,8 @@
 The executor follows only operators. This also sees what Python makes of the batch's size.
 """
 
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from pipeloom.executor.batch import Batch
 from pipeloom.pipeline.cut import Call, Cut
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.journal import map_tensors, tensors_in
+from pipeloom.pipeline.piece import loss_in
 from pipeloom.pipeline.proof import coarsest_rounding, run_layers
 
 _SAMPLE = 1024
@@ -38,13 +41,13 @@ def rows_of(case: Batch) -> int:
     return next((size for size in sizes if size != 1), 1)
 
 
-def _joined(first: Batch, second: Batch) -> Batch:
-    """What was not split is the same tensor in both."""
+def _joined(first: Batch, second: Batch, repeats: bool = False) -> Batch:
+    """What was not split is the same tensor in both. With `repeats` it is the first one twice."""
     others = iter(tensors_in((second.args, second.kwargs)))
 
     def join(tensor: torch.Tensor) -> torch.Tensor:
         other = next(others)
-        return tensor if other is tensor else torch.cat([tensor, other])
+        return tensor if other is tensor else torch.cat([tensor, tensor if repeats else other])
 
     args, kwargs = map_tensors(join, (first.args, first.kwargs))
     return Batch._of(args, kwargs, None, None)
@@ -80,22 +83,38 @@ def _first_leap(together: _Samples, apart: Sequence[_Samples], tolerance: float)
     return leap if earlier > tolerance else None
 
 
-def check_rows(cut: Cut, cases: Sequence[Batch]) -> None:
-    """The model is in evaluation mode."""
+def _where_rows_differ(cut: Cut, cases: Sequence[Batch], tolerance: float) -> str | None:
+    apart = [_run(cut, each) for each in cases]
+    leap = _first_leap(_run(cut, _joined(cases[0], cases[1])), apart, tolerance)
+    # A model that draws random numbers differs from itself too.
+    return leap if leap and not _first_leap(_run(cut, cases[0]), apart[:1], tolerance) else None
+
+
+def _spares_a_lone_row(cut: Cut, cases: Sequence[Batch], tolerance: float) -> bool:
+    """Whether its own loss is neither the same nor double for that row twice."""
+
+    def loss(case: Batch) -> float:
+        found = loss_in(run_layers(cut, range(len(cut.layers)), (), case))
+        return math.nan if found is None else float(found)
+
+    once, twice = loss(cases[0]), loss(_joined(cases[0], cases[1], repeats=True))
+    error = min(abs(twice - once), abs(twice - 2 * once))
+    return error > tolerance * abs(once) and loss(cases[0]) == once
+
+
+def check_rows(cut: Cut, cases: Sequence[Batch], checks_loss: bool) -> None:
+    """The model is in evaluation mode. `checks_loss` is for a loss of its own."""
     norms = (m for m in cut.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
     if any(each.training or each.running_mean is None for each in norms):
         return
     # An accelerator may multiply float32 with ten bits.
     least = 1e-3 if cut.store.device.type == "cpu" else 2e-2
     tolerance = max(least, _LEAP * coarsest_rounding(cut))
-    with keeping_generators(cut.store.device):
-        apart = [_run(cut, each) for each in cases]
-        try:
-            together = _run(cut, _joined(*cases))
-        except Exception:
-            # With no other number of rows there is no whole batch to differ from.
-            return
-        leap = _first_leap(together, apart, tolerance)
-        # A model that draws random numbers differs from itself too.
-        if leap is not None and _first_leap(_run(cut, cases[0]), apart[:1], tolerance) is None:
-            raise refuse_rows(f"two microbatches get other values together than apart, {leap}")
+    # Where it takes no other number of rows, there is no whole batch to differ from.
+    where = None
+    with keeping_generators(cut.store.device), contextlib.suppress(Exception):
+        where = _where_rows_differ(cut, cases, tolerance)
+        if where is None and checks_loss and rows_of(cases[0]) == 1:
+            where = "in the loss" if _spares_a_lone_row(cut, cases, tolerance) else None
+    if where is not None:
+        raise refuse_rows(f"two microbatches get other values together than apart, {where}")

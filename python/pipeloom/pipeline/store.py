@@ -128,9 +128,8 @@ class Store:
             if lender not in self._borrowed:
                 self._borrowed[lender] = self._fetch(lender).to(self.device)
             values = self._borrowed[lender]
-        else:
-            values = tensor.detach().to(self.device)
-        return held.like(values.clone() if held.is_buffer else values.detach())
+            return held.like(values.clone() if held.is_buffer else values.detach())
+        return held.like(tensor.detach().to(self.device, copy=True))
 
     @contextlib.contextmanager
     def lending(self, wanted: Iterable[Held]) -> Iterator[None]:
@@ -140,9 +139,8 @@ class Store:
                 k: v for k, v in self._borrowed.items() if k in lenders or k.is_derived
             }
         try:
-            for held, tensor in before.items():
-                if held.is_buffer or tensor.device != self.device:
-                    self._put(held, self.trial_value(held))
+            for held in before:
+                self._put(held, self.trial_value(held))
             yield
             for held, tensor in before.items():
                 if held.is_buffer:
