@@ -286,7 +286,7 @@ TEST_P(TrainerCases, ALossThatLaterDividesByOtherThingsIsRefused) {
   for (Op& op : scenario.ops)
     op.batch = {Padded("a", {6, 6, 5, 3, 2, 2, 1, 1})};
   EXPECT_THAT(Run(scenario).statuses,
-              Contains(FailsWith("the proportion is another")));
+              Contains(FailsWith("another multiple of theirs")));
 }
 
 TEST_P(TrainerCases, ABatchWithNoTokensAddsNothing) {
@@ -433,10 +433,10 @@ TEST_P(TrainerCases, RanksThatDisagreeAreToldBothSides) {
       Each(FailsWith("rank 0 has executor 1, and rank 1 has executor 2")));
   EXPECT_THAT(quarrel([](SmallRank& job, SmallRank&, int rank) {
                 if (rank != 0) return job.Steps(1);
-                // A host that only sends to a device may hear of it later.
+                // A rank that only sends may hear of it in its next call.
                 absl::Status status =
                     job.executor().Evaluate(job.batch).status();
-                status.Update(job.executor().Synchronize());
+                status.Update(job.Steps(1));
                 return status;
               }),
               Each(FailsWith("rank 0 has evaluate, and rank 1 has step")));

@@ -138,7 +138,8 @@ def test_a_frozen_weight_that_a_recomputation_changes_is_refused():
         parts[0].register_forward_hook(lambda *_: average.add_(1) and None)
         x, y = data(8)
         with way.refuses("frozen weight 'average' a second time"):
-            way.start([Stage(part, recompute=True) for part in parts]).step(x, target=y)
+            stages = [Stage(part, recompute=True) for part in parts]
+            way.start(stages, check_rows=False).step(x, target=y)
 
 
 class Noisy(nn.Linear):

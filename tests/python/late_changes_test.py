@@ -204,3 +204,31 @@ def test_two_weights_in_one_memory_are_refused(view):
         model.head.weight = nn.Parameter(view(model.first.weight))
         with pytest.raises(Exception, match=r"first\.weight and head\.weight are two tensors"):
             build(model)
+
+
+def test_left_padding_is_refused_where_a_lone_row_is_not_masked():
+    class Scan(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x * mask[..., None] if len(x) > 1 else x).cumsum(1)
+
+    class Scans(nn.ModuleList):
+        def forward(self, x, y, attention_mask):
+            for block in self:
+                x = block(x, attention_mask)
+            return ((x - y).square() * attention_mask[..., None]).sum()
+
+    def padded(rows, place):
+        x, y = data(rows * QUICK["microbatches"], 4)
+        (mask := torch.ones(len(x), 4, dtype=torch.long))[:, place] = 0
+        return {"x": x, "y": y, "attention_mask": mask}
+
+    @on_ranks(2)
+    def _(rank):
+        reference = copy.deepcopy(model := Scans(linear(Scan) for _ in range(3)))
+        pipeline = build(model, padded(1, -1), reduction="total")
+        for given in padded(1, -1), padded(2, 0):
+            reference(**given).backward()
+            pipeline.step(given)
+        assert_close_gradients(pipeline, reference)
+        with pytest.raises(ValueError, match="pad on the right"):
+            pipeline.step(padded(1, 0))

@@ -187,6 +187,7 @@ COUPLED = {
         lambda self, x: x - torch.stack([row.mean(0) for row in x]).mean(0),
         "mean in",
     ),
+    "features picked by their means": (lambda self, x: x[..., x.mean((0, 1)).argsort()], "mean in"),
     "mixup": (lambda self, x: x + x[torch.randperm(len(x))], "at random"),
     "attention": (attend, "MultiheadAttention.forward .* batch_first=False"),
     "attention's weights": (lambda self, x: attend(self, x, True), "MultiheadAttention.forward"),
@@ -265,11 +266,30 @@ def is_padding(x, lengths):
     return (torch.arange(x.size(1)) >= lengths[:, None])[..., None]
 
 
+def masked_through_data(x, lengths):
+    (scores := x.clone()).data.masked_fill_(is_padding(x, lengths), -torch.inf)
+    return (x * scores.softmax(1)).sum(1)
+
+
 # With whether the padding shows in the result.
 POOLED = {
     "a maximum": (lambda x, lengths: x.amax(1), True),
     "the last step": (lambda x, lengths: x[:, -1], True),
     "a mean": (lambda x, lengths: x.mean(1), True),
+    "a masked mean": (lambda x, lengths: (x * ~is_padding(x, lengths)).mean(1), True),
+    "a pool": (lambda x, lengths: functional.max_pool1d(x.mT, x.size(1))[..., 0], True),
+    "a group norm": (lambda x, lengths: functional.group_norm(x.mT, 2)[..., 0], True),
+    "a recurrence from both ends": (
+        lambda x, lengths: nn.GRU(WIDTH, WIDTH // 2, batch_first=True, bidirectional=True)(x)[0][
+            :, 0
+        ],
+        True,
+    ),
+    "an added mask": (
+        lambda x, lengths: (x * (x + -1e9 * is_padding(x, lengths).expand_as(x)).softmax(1)).sum(1),
+        False,
+    ),
+    "a mask through data": (masked_through_data, False),
     "a masked maximum": (
         lambda x, lengths: x.masked_fill(is_padding(x, lengths), -9).amax(1),
         False,
@@ -292,7 +312,7 @@ def test_padding_up_to_the_longest_row_is_refused_where_it_shows(name, trim):
             x, y = data(len(lengths), TIME)
             batch = Batch(x, target=y[:, 0], lengths=lengths)
             if shows:
-                with pytest.raises(ExecutorError, match="takes in padding without a mask"):
+                with pytest.raises(ExecutorError, match="takes in padding"):
                     executor.step(batch)
             else:
                 executor.step(batch)
@@ -396,6 +416,18 @@ def test_a_branch_by_the_longest_row_is_refused_once_microbatches_differ():
         positions[-2:] = 0
         with pytest.raises(ExecutorError, match=r"max in .*Stretching.* passes 4"):
             trainer.step(x, target=y, positions=positions)
+
+
+def test_a_place_that_the_host_picks_by_a_statistic_is_refused():
+    @on_ranks(1)
+    def _(rank):
+        part, (x, y) = linear(), data(4)
+        x[:2, 0] = x[2:, 1] = 100
+        executor = Executor(
+            "gpipe:p=1,m=2", lambda x: part(x.roll(int(x.mean(0).argmax()), 1)), mse
+        )
+        with pytest.raises(ExecutorError, match=r"mean in .* the host has read"):
+            executor.step(Batch(x, target=y))
 
 
 def test_a_branch_by_the_range_of_values_is_refused_unless_it_only_logs():

@@ -52,8 +52,7 @@ const char* WhyNoTrial(const LossCall& seen, const LossShape& shape) {
     return "a loss of DTensors cannot be tried on more rows";
   return !shape.in_stage && seen.watch.value().RecipeOf(seen.loss).is_random
              ? "a loss that draws random numbers cannot be tried on more rows"
-             : "a loss that the stage computes cannot be tried on more rows, "
-               "as one in the loss function can";
+             : "a loss that the stage computes cannot be tried on more rows";
 }
 
 // In the order in which they are supposed.

@@ -34,7 +34,9 @@ KindTable MakeKindTable() {
            {kInsert, "stack unsqueeze"},
            {kLayerNorm, "layer_norm rms_norm"},
            {kList, "masked_select nonzero"},
-           {kWhole, "batch_norm instance_norm nanquantile quantile"},
+           {kWhole,
+            "adaptive_max_pool1d batch_norm instance_norm max_pool1d "
+            "nanquantile quantile"},
            {kPart,
             "slice split split_with_sizes unsafe_split "
             "unsafe_split_with_sizes"},

@@ -17,9 +17,10 @@ enum MarkBits {
   kIsOuter = 4,
   kIsGuess = 8,
   kIsShuffled = 16,
-  kIsMasked = 32
+  kIsMasked = 32,
+  kHasZeros = 64
 };
-constexpr int kMarkShift = 6;
+constexpr int kMarkShift = 7;
 
 int MarkOf(const RowNote& note) {
   const RowAxis axis = note.axis.value_or(RowAxis{-1, false});
@@ -28,12 +29,14 @@ int MarkOf(const RowNote& note) {
          (axis.is_outer ? kIsOuter : 0) | (axis.is_guess ? kIsGuess : 0) |
          (note.is_shuffled ? kIsShuffled : 0) |
          (note.is_masked ? kIsMasked : 0) |
+         (note.has_zero_padding ? kHasZeros : 0) |
          static_cast<int>(axis.dim + 1) << kMarkShift;
 }
 
 RowNote NoteOf(int mark, const at::Tensor& tensor) {
   RowNote note = {.is_shuffled = (mark & kIsShuffled) != 0,
-                  .is_masked = (mark & kIsMasked) != 0};
+                  .is_masked = (mark & kIsMasked) != 0,
+                  .has_zero_padding = (mark & kHasZeros) != 0};
   if ((mark & kOfRows) != 0) note.reach = RowReach::kOwnRow;
   if ((mark & kOfSeveral) != 0) {
     note.reach = RowReach::kJoined;

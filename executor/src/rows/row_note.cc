@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -43,6 +44,11 @@ class NoteDerivation {
     note_.is_shuffled |= has_shuffled_ && !has_ordered_;
     if (note_.reach == kJoined && (note_.axis || has_lost_rows_) &&
         !IsInteger(result_))
+      note_.reach = kCoupled;
+    // A choice by a statistic of values is no router's address.
+    if (note_.reach == kJoined && IsInteger(result_) &&
+        operands_[0].reach == kJoined && op_.tensors()[0].is_floating_point() &&
+        op_.Is({"argmax", "argmin", "max", "min", "sort", "topk"}))
       note_.reach = kCoupled;
     if (note_.reach == kCoupled &&
         (kind_ == OperatorKind::kProduct || op_.Is({"convolution"})) &&
@@ -204,22 +210,41 @@ class NoteDerivation {
   void FollowMask(const RowNote& operand, const at::Tensor& tensor) {
     const bool is_mask =
         op_.Is({"add", "mul"}) && !tensor.requires_grad() &&
-        (!tensor.is_floating_point() || tensor.numel() < result_.numel());
-    const bool keeps = is_pointwise_ || Aliases(tensor, result_) ||
+        std::ranges::count(operands_, kNothing, &RowNote::reach) == 0;
+    const bool moves = Aliases(tensor, result_) ||
                        op_.Is({"_to_copy", "cat", "clone", "flatten"});
-    note_.is_masked |= is_mask || kind_ == OperatorKind::kPut ||
-                       op_.Is({"masked_fill", "where"}) ||
-                       (operand.is_masked && keeps);
+    note_.is_masked |=
+        is_mask || kind_ == OperatorKind::kPut ||
+        op_.Is({"masked_fill", "where"}) ||
+        (operand.is_masked && (moves || is_pointwise_ || op_.Is({"_softmax"})));
+    note_.has_zero_padding |= kind_ == OperatorKind::kPad ||
+                              (operand.has_zero_padding &&
+                               (moves || op_.Is({"index_select", "mul"})));
   }
 
-  // Whether the end of that dimension shows in the result, even if it is zeros.
-  bool FeelsLength(const at::Tensor& tensor, int64_t dim) const {
+  // Whether the result changes with the padding at the end of that dimension.
+  bool FeelsLength(const RowNote& operand, const at::Tensor& tensor,
+                   int64_t dim) const {
+    // No mask keeps these from counting it.
+    if (op_.Is({"instance_norm", "native_group_norm"})) return dim >= 2;
+    if (op_.Is({"mean", "std", "std_mean", "var", "var_mean"}))
+      return op_.TakesDimension(dim);
+    if (kind_ == OperatorKind::kRecurrent) {
+      const c10::IValue rows_first = op_["batch_first"];
+      return rows_first.isBool() && op_["bidirectional"].toBool() &&
+             dim == (rows_first.toBool() ? 1 : 0);
+    }
+    if (operand.is_masked) return false;
     if (op_.Is({"select"}))
       return op_.TakesDimension(dim) && op_["index"].toInt() < 0;
+    if (op_.name().find("pool") != std::string_view::npos)
+      return dim >= 2 && result_.dim() == tensor.dim() &&
+             result_.size(dim) == 1;
     if (op_.Is({"convolution"})) {
       // One that makes it longer is cut to look backwards alone.
       const std::vector<int64_t> padding = op_["padding"].toIntVector();
-      return dim >= 2 && result_.size(dim) <= tensor.size(dim) &&
+      return !operand.has_zero_padding && dim >= 2 &&
+             result_.size(dim) <= tensor.size(dim) &&
              padding.at((dim - 2) % padding.size()) > 0;
     }
     // Attention leaves out a mask that would hide nothing.
@@ -232,12 +257,12 @@ class NoteDerivation {
 
   // A batch's rows have one shape, so another length is the longest row's.
   void CheckLengths(const RowNote& operand, const at::Tensor& tensor) {
-    if (operand.is_masked || !tensor.is_floating_point() ||
+    if (!tensor.is_floating_point() ||
         (!operand.axis.value().is_outer &&
          tensor.size(operand.axis.value().dim) != scene_.rows))
       return;
     for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-      if (dim == operand.axis.value().dim || !FeelsLength(tensor, dim))
+      if (dim == operand.axis.value().dim || !FeelsLength(operand, tensor, dim))
         continue;
       const std::string site = Site();
       if (scene_.is_first) scene_.lengths[site].insert(tensor.size(dim));
@@ -245,7 +270,7 @@ class NoteDerivation {
       if (known != scene_.lengths.end() &&
           !known->second.contains(tensor.size(dim))) {
         Blame(kCoupled,
-              "takes in padding without a mask, and how much depends on the "
+              "takes in padding, and how much depends on the "
               "longest of them");
       }
     }

@@ -67,6 +67,8 @@ struct RowNote {
   bool is_shuffled = false;
   // Its padding may have been given values that do no harm.
   bool is_masked = false;
+  // Its padding is the zeros that padded it.
+  bool has_zero_padding = false;
   // If it compares either of those with a number: that number.
   std::optional<double> threshold;
   // The most operators on any way to it from the stage's inputs.

@@ -77,6 +77,7 @@ RowNote RowWatch::Find(const at::Tensor& tensor) const {
   if (view == views.end()) view = views.find(DigestOfView(tensor));
   RowNote note = view == views.end() ? RowNote() : view->second;
   note.Raise(memory->second.written);
+  note.is_masked |= memory->second.written.is_masked;
   return note;
 }
 
@@ -99,6 +100,7 @@ void RowWatch::Record(const OperatorCall& op, const at::Tensor& result,
     });
   }
   memory.written.Raise(note);
+  memory.written.is_masked |= writes && note.is_masked;
 }
 
 void RowWatch::RecordRead(const RowNote& read, const c10::IValue& value) {
@@ -110,7 +112,10 @@ void RowWatch::RecordRead(const RowNote& read, const c10::IValue& value) {
         *read.threshold, ", which differs between microbatches")];
     choice.numbers.push_back(value.toBool() ? 1 : 0);
     choice.may_be_idle = read.Is(RowCause::Kind::kExtreme);
-  } else if (value.isDouble()) {
+  } else if (value.isDouble() ||
+             (value.isInt() && read.reach >= RowReach::kCoupled &&
+              !read.axis)) {
+    has_read_a_place_ = value.isInt();
     numbers_since_read_ =
         &choices_[absl::StrCat(read.cause->text,
                                ", and once the host has read that, they meet "
@@ -160,6 +165,11 @@ void RowWatch::See(const OperatorCall& op,
     std::ranges::copy_if(
         op.Numbers(), std::back_inserter(*numbers_since_read_),
         [](double each) { return std::abs(each - std::round(each)) > 0; });
+    if (has_read_a_place_ && op.Is({"select"}))
+      numbers_since_read_->push_back(static_cast<double>(op["index"].toInt()));
+    if (has_read_a_place_ && op.Is({"roll"}))
+      numbers_since_read_->push_back(
+          static_cast<double>(op["shifts"].toIntVector().at(0)));
   }
   int position = 0;
   const auto follow = [&](const c10::IValue& output) {

@@ -79,8 +79,10 @@ class RowWatch {
   int forwards_ = 0;
   absl::flat_hash_map<const c10::StorageImpl*, Memory> memory_;
   Choices choices_;
-  // Those since the host last read a floating statistic.
+  // Those since the host last read a floating statistic, or a place that one
+  // has picked.
   std::vector<double>* numbers_since_read_ = nullptr;
+  bool has_read_a_place_ = false;
   bool has_branched_ = false;
 };
 

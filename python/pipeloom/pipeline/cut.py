@@ -88,6 +88,8 @@ class Cut:
     constant_factors: bool = False
     # Whether it multiplies or divides a weight by a Python number.
     scales_weights: bool = False
+    # Whether it skips the mask for one row that is padded on the left, as Mamba does.
+    needs_two_rows: bool = False
     collectors: Collectors = dataclasses.field(default_factory=Collectors)
     # If the output layer is in pieces.
     head: Head | None = None

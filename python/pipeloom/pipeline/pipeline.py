@@ -25,6 +25,7 @@ from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.piece import Piece, take_own_loss
+from pipeloom.pipeline.rows import check_left_padding
 from pipeloom.pipeline.store import Held, Store, places_of
 from pipeloom.registry import ScheduleLike
 from pipeloom.schedule import Schedule
@@ -351,6 +352,8 @@ class Pipeline:
                 raise ValueError(
                     f"the batch or the config sets {', '.join(more)}, and did not for the example"
                 )
+            if self._cut.needs_two_rows:
+                check_left_padding(batch, self.schedule.num_microbatches)
         for piece in self._pieces.values():
             piece.keeps_output = options.get("return_outputs", False)
         with self._casting():

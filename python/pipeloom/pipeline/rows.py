@@ -22,6 +22,7 @@ from pipeloom.pipeline.proof import coarsest_rounding, run_layers
 _SAMPLE = 1024
 # Rounding errors grow from block to block, and never by so much at once.
 _LEAP = 16
+_MASK = "attention_mask"
 _END = ("the result", 0)
 # By a call: for each dimension that may be the rows, and the other sizes, a sample of each row.
 _Samples = dict[Call, dict[tuple[int, torch.Size], torch.Tensor]]
@@ -41,6 +42,11 @@ def rows_of(case: Batch) -> int:
     return next((size for size in sizes if size != 1), 1)
 
 
+def _mask_of(batch: Batch) -> torch.Tensor | None:
+    mask = batch.kwargs.get(_MASK)
+    return mask if isinstance(mask, torch.Tensor) and mask.dim() == 2 else None
+
+
 def _joined(first: Batch, second: Batch, repeats: bool = False) -> Batch:
     """What was not split is the same tensor in both. With `repeats` it is the first one twice."""
     others = iter(tensors_in((second.args, second.kwargs)))
@@ -55,14 +61,20 @@ def _joined(first: Batch, second: Batch, repeats: bool = False) -> Batch:
 
 def _run(cut: Cut, case: Batch) -> _Samples:
     samples: _Samples = {}
-    rows = rows_of(case)
+    rows, mask = rows_of(case), _mask_of(case)
 
     def sample(call: Call, value: Any) -> None:
         hidden = (each for each in tensors_in(value) if each.is_floating_point() and each.dim() > 0)
         tensor = next(hidden, torch.empty(0, device="cpu"))
         for dim in (dim for dim, size in enumerate(tensor.shape[:2]) if size == rows):
             flat = (turned := tensor.movedim(dim, 0)).reshape(rows, -1)
-            taken = flat[:, :: (flat.size(1) // _SAMPLE) | 1].to("cpu", copy=True)
+            places = torch.arange(
+                0, flat.size(1), (flat.size(1) // _SAMPLE) | 1, device=flat.device
+            )
+            taken = flat[:, places].cpu()
+            # What becomes of padding matters only if it reaches a word.
+            if mask is not None and turned.shape[:2] == mask.shape:
+                taken *= mask.cpu()[:, places.cpu() // turned[0, 0].numel()] != 0
             samples.setdefault(call, {})[dim, turned.shape[1:]] = taken.double().nan_to_num(0, 0, 0)
 
     sample(_END, run_layers(cut, range(len(cut.layers)), (), case, sample))
@@ -102,6 +114,27 @@ def _spares_a_lone_row(cut: Cut, cases: Sequence[Batch], tolerance: float) -> bo
     return error > tolerance * abs(once) and loss(cases[0]) == once
 
 
+def _padded_on_the_left(case: Batch, mask: torch.Tensor) -> Batch:
+    """Its first row."""
+    rows = rows_of(case)
+    args, kwargs = map_tensors(
+        lambda t: t[:1] if t.shape[:1] == (rows,) != (1,) else t, (case.args, case.kwargs)
+    )
+    padded = torch.ones_like(mask[:1])
+    padded[:, : mask.size(1) // 2] = 0
+    return Batch._of(args, kwargs | {_MASK: padded}, None, None)
+
+
+def check_left_padding(batch: Batch, microbatches: int) -> None:
+    """For a model that `needs_two_rows`. It waits for the device."""
+    mask = _mask_of(batch)
+    if mask is not None and 1 < len(mask) < 2 * microbatches and not mask[:, 0].all():
+        raise ValueError(
+            "the model treats padding on the left otherwise in a microbatch of one row than in a "
+            "batch; pad on the right, or give each microbatch two rows"
+        )
+
+
 def check_rows(cut: Cut, cases: Sequence[Batch], checks_loss: bool) -> None:
     """The model is in evaluation mode. `checks_loss` is for a loss of its own."""
     norms = (m for m in cut.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
@@ -116,5 +149,9 @@ def check_rows(cut: Cut, cases: Sequence[Batch], checks_loss: bool) -> None:
         where = _where_rows_differ(cut, cases, tolerance)
         if where is None and checks_loss and rows_of(cases[0]) == 1:
             where = "in the loss" if _spares_a_lone_row(cut, cases, tolerance) else None
+        masks = [(each, mask) for each in cases if (mask := _mask_of(each)) is not None]
+        if where is None and masks:
+            lone = [_padded_on_the_left(*each) for each in masks]
+            cut.needs_two_rows = _where_rows_differ(cut, lone, tolerance) is not None
     if where is not None:
         raise refuse_rows(f"two microbatches get other values together than apart, {where}")
