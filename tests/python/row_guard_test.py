@@ -446,6 +446,21 @@ def test_a_branch_by_the_range_of_values_is_refused_unless_it_only_logs():
             step(lambda x: x / 255 if x.max() > 50 else x)
 
 
+def test_a_frozen_weight_may_have_something_merged_into_it_once():
+    @on_ranks(1)
+    def _(rank):
+        part, (x, y) = linear(), data(4)
+        part.bias.requires_grad_(False).zero_()
+
+        def merge(module, args):
+            module.bias.add_(1)
+            handle.remove()
+
+        handle = part.register_forward_pre_hook(merge)
+        loss = Executor("gpipe:p=1,m=2", part, mse).step(Batch(x, target=y)).loss
+        torch.testing.assert_close(loss, mse(x @ part.weight.T + 1, y))
+
+
 def test_a_table_that_was_split_because_it_is_as_long_as_the_batch_is_refused():
     @on_ranks(1)
     def _(rank):

@@ -123,12 +123,13 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
   const RowWatch& watch = watch_.value();
   watches_always_ |= watch.has_branched();
   for (const at::Tensor& weight : weights) {
-    if (weight.requires_grad() || !watch.HoldsSum(weight)) continue;
+    // The first may merge an adapter, once.
+    if (watch.is_first() || weight.requires_grad() || !watch.HoldsSum(weight))
+      continue;
     return absl::FailedPreconditionError(absl::StrCat(
         "the forward adds to the frozen weight ", ToString(SpecOf(weight)),
         ", as for a moving average, and would do so for each microbatch and "
-        "not "
-        "once; do that between steps, or turn `check_rows` off"));
+        "not once; do that between steps, or turn `check_rows` off"));
   }
   int depth = 0;
   marks_.clear();

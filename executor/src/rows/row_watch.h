@@ -45,6 +45,8 @@ class RowWatch {
   // Whether an operator has written a sum to it.
   bool HoldsSum(const at::Tensor& tensor) const;
 
+  // Whether this is the first forward that it sees.
+  bool is_first() const { return scene_.is_first; }
   const Choices& choices() const { return choices_; }
   // Whether the host has branched on an extreme, as it may in any
   // microbatch.
