@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 import torch
-from pipeloom import Stage
-from ranks import WIDTH, assert_same_gradients, chain, data, linear, mse, twins
+import torch.distributed as dist
+from pipeloom import Batch, Executor, ExecutorError, Stage
+from ranks import WIDTH, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
 from torch import nn
 from torch.testing import assert_close
 from trainers import each_way
@@ -224,6 +225,22 @@ def test_a_moving_average_of_weights_in_the_forward_is_refused(update):
 
         with way.refuses("adds to the frozen weight"):
             way.start(parts).step(x, target=y)
+
+
+def test_a_hook_that_averages_may_scale_the_sum_and_not_clip_it():
+    @on_ranks(1)
+    def _(rank):
+        def step(edit):
+            def average(weight):
+                dist.all_reduce(edit(weight.grad.div_(2)))
+
+            (part := linear()).bias.register_post_accumulate_grad_hook(average)
+            x, y = data(4)
+            return Executor("gpipe:p=1,m=2", part, mse).step(Batch(x, target=y))
+
+        assert step(lambda gradient: gradient).loss > 0
+        with pytest.raises(ExecutorError, match="through clamp"):
+            step(lambda gradient: gradient.clamp_(-1, 1))
 
 
 def test_a_made_up_gradient_that_starts_later_is_refused():

@@ -23,7 +23,7 @@ class BendWatch {
  public:
   // What `is_sum` holds earlier microbatches' gradients too.
   BendWatch(const at::Tensor& gradient, bool is_sum)
-      : derived_{{gradient, ""}}, is_sum_(is_sum) {}
+      : derived_{{gradient, {}}}, is_sum_(is_sum) {}
 
   static bool LooksInto(const c10::OperatorHandle& /*handle*/) { return false; }
 
@@ -31,17 +31,15 @@ class BendWatch {
     // An average over ranks may be taken again and again.
     has_averaged_ |=
         op.handle().operator_name().name.find("c10d") != std::string::npos;
-    std::string bend = op.IsRandom() ? std::string(op.name()) : "";
+    Marks marks;
+    if (op.IsRandom()) marks.bend = op.name();
     size_t count = 0;
-    for (const at::Tensor& tensor : op.tensors()) {
-      const auto is_it = [&](const auto& each) {
-        return Aliases(tensor, each.first);
-      };
-      count += std::ranges::any_of(derived_, is_it) ? 1 : 0;
-      if (bend.empty()) bend = BendOf(tensor);
-    }
-    if (count == 0 && bend.empty()) return;
-    if (bend.empty() && Bends(op, count)) bend = op.name();
+    for (const at::Tensor& tensor : op.tensors())
+      count += Gather(tensor, marks) ? 1 : 0;
+    if (count == 0 && marks.bend.empty()) return;
+    if (marks.bend.empty() && Bends(op, count)) marks.bend = op.name();
+    if (marks.scaling.empty() && is_sum_ && Scales(op))
+      marks.scaling = op.name();
     Tensors results;
     for (const c10::IValue& output : outputs) {
       if (output.isTensor()) results.push_back(output.toTensor());
@@ -50,19 +48,14 @@ class BendWatch {
     if (outputs.empty() && op["self"].isTensorList())
       results = op["self"].toTensorVector();
     for (at::Tensor& result : results)
-      derived_.emplace_back(std::move(result), bend);
-  }
-
-  // The first operator on the way to it that is not linear, if any.
-  std::string BendOf(const at::Tensor& result) const {
-    for (const auto& [tensor, how] : derived_) {
-      if (!how.empty() && Aliases(result, tensor)) return how;
-    }
-    return "";
+      derived_.emplace_back(std::move(result), marks);
   }
 
   void Check(const at::Tensor& result, const std::string& name) const {
-    const std::string bend = has_averaged_ ? "" : BendOf(result);
+    Marks marks;
+    Gather(result, marks);
+    const std::string& bend =
+        marks.bend.empty() && !has_averaged_ ? marks.scaling : marks.bend;
     TORCH_CHECK(bend.empty(), "a hook passes the gradient of ", name,
                 " through ", bend,
                 ", and would do so for each microbatch and not once; do that "
@@ -70,8 +63,34 @@ class BendWatch {
   }
 
  private:
+  // The first operators on the way to a tensor that are not linear, and that
+  // scale a sum, if any.
+  struct Marks {
+    std::string bend;
+    std::string scaling;
+  };
+
+  // Returns whether `tensor` comes from the gradient.
+  bool Gather(const at::Tensor& tensor, Marks& marks) const {
+    bool is_derived = false;
+    for (const auto& [each, own] : derived_) {
+      if (!Aliases(tensor, each)) continue;
+      is_derived = true;
+      if (marks.bend.empty()) marks.bend = own.bend;
+      if (marks.scaling.empty()) marks.scaling = own.scaling;
+    }
+    return is_derived;
+  }
+
+  static bool Scales(const OperatorCall& op) {
+    return op.Is({"_foreach_div", "_foreach_mul", "div", "mul"}) &&
+           std::ranges::any_of(op.Numbers(), [](double number) {
+             return number != 0 && number != 1;
+           });
+  }
+
   // `count` of its operands come from the gradient.
-  bool Bends(const OperatorCall& op, size_t count) const {
+  static bool Bends(const OperatorCall& op, size_t count) {
     std::string_view name = op.name();
     if (name.starts_with("_foreach_")) name.remove_prefix(9);
     const auto is = [&](std::initializer_list<std::string_view> names) {
@@ -79,11 +98,6 @@ class BendWatch {
     };
     if (is({"add", "addcdiv", "addcmul", "lerp", "rsub", "sub"}))
       return count < op.tensors().size() || op.tensors().size() == 1;
-    if (is({"div", "mul"})) {
-      return is_sum_ && std::ranges::any_of(op.Numbers(), [](double number) {
-               return number != 0 && number != 1;
-             });
-    }
     return is({"abs",
                "amax",
                "clamp",
@@ -115,7 +129,7 @@ class BendWatch {
                "var"});
   }
 
-  std::vector<std::pair<at::Tensor, std::string>> derived_;
+  std::vector<std::pair<at::Tensor, Marks>> derived_;
   const bool is_sum_;
   bool has_averaged_ = false;
 };
