@@ -61,8 +61,7 @@ absl::Status RefuseRows(const std::string& why) {
 }  // namespace
 
 // What was not split is the same in every microbatch, and so has no rows.
-bool RowGuard::SeedBatch(const Call& call, int microbatch) {
-  if (!call.is_split) return false;
+void RowGuard::SeedBatch(const Call& call, int microbatch) {
   Tensors others;
   ForEachTensor(call.microbatch(microbatch == 0 ? 1 : 0),
                 [&](const at::Tensor& each) { others.push_back(each); });
@@ -75,24 +74,26 @@ bool RowGuard::SeedBatch(const Call& call, int microbatch) {
                             tensor.storage_offset() == other.storage_offset());
     if (has_rows) watch_.value().Set(tensor, {RowReach::kOwnRow, RowAxis()});
   });
-  return true;
 }
 
 void RowGuard::Begin(const Call& call, int microbatch, const Tensors& inputs,
                      const RowMarks& marks) {
-  is_watching_ = (is_first_call_ || watches_always_ || wanted_ > 0) &&
+  const bool has_rows =
+      call.is_split ||
+      std::ranges::any_of(marks, [](int mark) { return mark != 0; });
+  is_watching_ = has_rows &&
+                 (is_first_call_ || watches_always_ || wanted_ > 0) &&
                  call.active > 1 && microbatch < call.active;
   if (!is_watching_) return;
   RowWatch& watch = watch_ ? *watch_ : watch_.emplace(locate_);
   const int64_t rows = call.options.batch_rows.value_or(0);
   watch.NextMicrobatch(rows / call.active +
                        (microbatch < rows % call.active ? 1 : 0));
-  is_watching_ = SeedBatch(call, microbatch);
+  if (call.is_split) SeedBatch(call, microbatch);
   for (size_t index = 0; index < std::min(inputs.size(), marks.size());
        ++index) {
-    if (marks[index] == 0) continue;
-    watch.Set(inputs[index], NoteOf(marks[index], inputs[index]));
-    is_watching_ = true;
+    if (marks[index] != 0)
+      watch.Set(inputs[index], NoteOf(marks[index], inputs[index]));
   }
 }
 

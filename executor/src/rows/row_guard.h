@@ -41,7 +41,7 @@ class RowGuard {
   const RowMarks& marks() const { return marks_; }
 
  private:
-  bool SeedBatch(const Call& call, int microbatch);
+  void SeedBatch(const Call& call, int microbatch);
   absl::Status CompareChoices(int depth);
 
   const std::function<std::string()>& locate_;
