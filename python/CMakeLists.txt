@@ -59,7 +59,8 @@ endif()
 
 find_library(Libtorch_PYTHON_LIBRARY torch_python HINTS ${PIPELOOM_TORCH_FOLDER}/lib REQUIRED)
 
-pipeloom_add_extension(executor bindings/executor.cc bindings/interrupt.cc bindings/measuring.cc)
+pipeloom_add_extension(executor bindings/executor.cc bindings/interrupt.cc bindings/measuring.cc
+                       bindings/trials.cc)
 pipeloom_join_sources(pipeloom_python_executor)
 target_link_libraries(pipeloom_python_executor PRIVATE pipeloom::pipeline
                                                        ${Libtorch_PYTHON_LIBRARY})

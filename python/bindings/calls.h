@@ -125,6 +125,12 @@ inline std::function<void()> Procedure(py::object function) {
   };
 }
 
+inline std::function<std::string()> Locator(py::object function) {
+  return [locate = Share(std::move(function))] {
+    return InPythonAnywhere([&] { return (*locate)().cast<std::string>(); });
+  };
+}
+
 inline Stage MakeStage(const py::dict& fields) {
   Stage stage = {
       .index = fields["index"].cast<int>(),

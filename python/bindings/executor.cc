@@ -35,6 +35,7 @@
 #include "pipeloom/executor/transports/gloo.h"
 #include "pipeloom/executor/transports/nccl.h"
 #include "pipeloom/executor/vocabulary.h"
+#include "trials.h"
 
 namespace pipeloom::python {
 namespace {
@@ -130,9 +131,7 @@ void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
       });
     };
   }
-  options.locate = [locate = Share(fields["locate"])] {
-    return InPythonAnywhere([&] { return (*locate)().cast<std::string>(); });
-  };
+  options.locate = Locator(fields["locate"]);
   if (!fields["run_overlapped"].is_none()) {
     options.run_overlapped =
         [run = Share(fields["run_overlapped"])](const OverlappedPair& pair) {
@@ -209,8 +208,10 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
   AddCallbacks(fields, options);
   AddWeightCallbacks(fields, options);
   std::vector<Stage> stages;
-  for (const py::handle stage : stage_fields)
-    stages.push_back(MakeStage(stage.cast<py::dict>()));
+  for (const py::handle stage : stage_fields) {
+    stages.emplace_back(MakeStage(stage.cast<py::dict>())).understudy =
+        MakeUnderstudy(stage["understudy"]);
+  }
   return Block(
       interruptible,
       [&](const absl::Status& why) {
@@ -447,6 +448,7 @@ PYBIND11_MODULE(_executor, module) {
   BindVocabulary(module);
   BindContext(module);
   BindLeaf(module);
+  BindTrials(module);
   module.attr("COUNT") = kCount;
   module.attr("MAX_BLOCKS") = NcclOptions().max_blocks;
   py::class_<Transport, std::shared_ptr<Transport>>(module, "Transport")

@@ -450,7 +450,7 @@ def test_a_weight_that_the_batchs_size_scales_is_refused():
         x, y = data(8)
         start(lambda x: x[0].numel())
         start(torch.numel, check_rows=False)
-        with pytest.raises(ExecutorError, match=r"0\.weight is scaled by a number that depends"):
+        with pytest.raises(ExecutorError, match=r"mul in .*Scaled.* changes with their number"):
             start(torch.numel)
 
 

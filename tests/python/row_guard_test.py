@@ -201,6 +201,12 @@ COUPLED = {
 }
 
 
+def untried(stage):
+    """Nothing shows whether an iterator has moved, so the watch alone judges this stage."""
+    unseen = iter(())
+    return lambda *args, **kwargs: unseen and stage(*args, **kwargs)
+
+
 def step(parts, rows, **options):
     x, y = data(rows, TIME)
     with Executor("interleaved:p=1,v=2,m=3", parts, mse, **options) as executor:
@@ -229,7 +235,7 @@ def test_rows_that_act_on_each_other_are_refused_after_any_layer(name):
     def _(rank):
         for (before, first), rows in itertools.product(APART.items(), (3, 9)):
             with pytest.raises(ExecutorError, match=f"stage 1.*act on each other.*{message}"):
-                step([Layer(first), Layer(function)], rows)
+                step([untried(Layer(first)), untried(Layer(function))], rows)
                 pytest.fail(f"{rows} rows have passed after {before}")
 
         parts, reference = twins(2, lambda: Layer(function))
@@ -240,7 +246,7 @@ def test_rows_that_act_on_each_other_are_refused_after_any_layer(name):
             assert_same_gradients([p.inner for p in parts], [p.inner for p in reference], [0, 1])
 
 
-# One row alone does not show these.
+# One row alone shows these only to a trial.
 REORDERED = {
     "the first row": (lambda self, x: x - x[0], "one beside another"),
     "two rows": (lambda self, x: x * (x[0] - x[1]), "one beside another"),
@@ -251,10 +257,15 @@ REORDERED = {
 
 @pytest.mark.parametrize("name", REORDERED)
 def test_rows_that_meet_others_are_refused(name):
+    function, message = REORDERED[name]
+
     @on_ranks(1)
     def _(rank):
-        with pytest.raises(ExecutorError, match=REORDERED[name][1]):
-            step([Layer(heads), Layer(REORDERED[name][0])], 6)
+        with pytest.raises(ExecutorError, match=message):
+            step([Layer(heads), untried(Layer(function))], 6)
+        if name != "two rows":
+            with pytest.raises(ExecutorError, match=message):
+                step([Layer(heads), Layer(function)], 3)
 
 
 def through_packing(x, lengths):
@@ -424,7 +435,7 @@ def test_a_place_that_the_host_picks_by_a_statistic_is_refused():
         part, (x, y) = linear(), data(4)
         x[:2, 0] = x[2:, 1] = 100
         executor = Executor(
-            "gpipe:p=1,m=2", lambda x: part(x.roll(int(x.mean(0).argmax()), 1)), mse
+            "gpipe:p=1,m=2", untried(lambda x: part(x.roll(int(x.mean(0).argmax()), 1))), mse
         )
         with pytest.raises(ExecutorError, match=r"mean in .* the host has read"):
             executor.step(Batch(x, target=y))

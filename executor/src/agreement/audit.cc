@@ -34,11 +34,14 @@ bool HalvesDiffer(absl::Span<const double> values, double tolerance) {
   return difference > tolerance * tolerance * std::abs(norm);
 }
 
+absl::Status Audit::Now(const at::Tensor& values, const Judge& judge) {
+  const at::Tensor here = values.cpu();
+  return judge(
+      {here.const_data_ptr<double>(), static_cast<size_t>(here.numel())});
+}
+
 absl::Status Audit::Require(const at::Tensor& values, Judge judge) {
-  if (values.is_cpu()) {
-    return judge(
-        {values.const_data_ptr<double>(), static_cast<size_t>(values.numel())});
-  }
+  if (values.is_cpu()) return Now(values, judge);
   parts_.push_back(values);
   next_.judges.emplace_back(values.numel(), std::move(judge));
   return absl::OkStatus();

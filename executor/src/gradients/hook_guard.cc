@@ -29,8 +29,7 @@ class BendWatch {
 
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs) {
     // An average over ranks may be taken again and again.
-    has_averaged_ |=
-        op.handle().operator_name().name.find("c10d") != std::string::npos;
+    has_averaged_ |= op.IsCollective();
     Marks marks;
     if (op.IsRandom()) marks.bend = op.name();
     size_t count = 0;
@@ -40,14 +39,7 @@ class BendWatch {
     if (marks.bend.empty() && Bends(op, count)) marks.bend = op.name();
     if (marks.scaling.empty() && is_sum_ && Scales(op))
       marks.scaling = op.name();
-    Tensors results;
-    for (const c10::IValue& output : outputs) {
-      if (output.isTensor()) results.push_back(output.toTensor());
-      if (output.isTensorList()) results = output.toTensorVector();
-    }
-    if (outputs.empty() && op["self"].isTensorList())
-      results = op["self"].toTensorVector();
-    for (at::Tensor& result : results)
+    for (at::Tensor& result : op.Results(outputs))
       derived_.emplace_back(std::move(result), marks);
   }
 

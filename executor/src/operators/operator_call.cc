@@ -14,20 +14,35 @@
 
 namespace pipeloom::internal {
 
+namespace {
+
+Tensors TensorsAmong(const std::vector<c10::IValue>& values) {
+  Tensors tensors;
+  const auto take = [&](const c10::IValue& value) {
+    if (value.isTensor() && value.toTensor().defined())
+      tensors.push_back(value.toTensor());
+  };
+  for (const c10::IValue& value : values) {
+    if (value.isList()) std::ranges::for_each(value.toListRef(), take);
+    take(value);
+  }
+  return tensors;
+}
+
+}  // namespace
+
 OperatorCall::OperatorCall(c10::OperatorHandle handle,
                            c10::ArrayRef<const c10::IValue> arguments)
     : handle_(std::move(handle)),
       arguments_(arguments.begin(), arguments.end()),
       name_(NameOf(handle_)),
-      node_(at::sequence_number::peek()) {
-  for (const c10::IValue& argument : arguments_) {
-    if (argument.isTensor()) tensors_.push_back(argument.toTensor());
-    if (!argument.isList()) continue;
-    for (const c10::IValue& each : argument.toListRef()) {
-      if (each.isTensor()) tensors_.push_back(each.toTensor());
-    }
-  }
-  std::erase_if(tensors_, [](const at::Tensor& t) { return !t.defined(); });
+      tensors_(TensorsAmong(arguments_)),
+      node_(at::sequence_number::peek()) {}
+
+Tensors OperatorCall::Results(const std::vector<c10::IValue>& outputs) const {
+  if (!outputs.empty()) return TensorsAmong(outputs);
+  const c10::IValue self = (*this)["self"];
+  return self.isTensorList() ? self.toTensorVector() : Tensors();
 }
 
 std::string_view OperatorCall::NameOf(const c10::OperatorHandle& handle) {
@@ -112,6 +127,10 @@ bool OperatorCall::IsRandom() const {
   return !(trains.isBool() && !trains.toBool()) &&
          NumberOf((*this)["dropout_p"]) != 0 &&
          NumberOf((*this)["dropout"]) != 0;
+}
+
+bool OperatorCall::IsCollective() const {
+  return handle_.operator_name().name.find("c10d") != std::string::npos;
 }
 
 bool OperatorCall::Passes(const at::Tensor& result) const {

@@ -30,6 +30,10 @@ class OperatorCall : public at::ObserverContext {
   c10::IValue operator[](std::string_view argument) const;
   // Those of its arguments that are defined.
   const Tensors& tensors() const { return tensors_; }
+  const std::vector<c10::IValue>& arguments() const { return arguments_; }
+  // The tensors among its `outputs`, or the list that it edits and does not
+  // return.
+  Tensors Results(const std::vector<c10::IValue>& outputs) const;
   // The number that its autograd node has, or would have.
   uint64_t node() const { return node_; }
 
@@ -46,6 +50,7 @@ class OperatorCall : public at::ObserverContext {
   // Whether it is known not to, or else reduces everything to `result`.
   bool IsPlain(const at::Tensor& result) const;
   bool IsRandom() const;
+  bool IsCollective() const;
   // Whether `result` is its operand, unchanged.
   bool Passes(const at::Tensor& result) const;
   // The host's numbers that it computes with. Sizes and dimensions are none.
@@ -57,7 +62,7 @@ class OperatorCall : public at::ObserverContext {
   const c10::OperatorHandle handle_;
   const std::vector<c10::IValue> arguments_;
   const std::string_view name_;
-  Tensors tensors_;
+  const Tensors tensors_;
   const uint64_t node_;
 };
 

@@ -3,81 +3,26 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <memory>
 
 #include "absl/strings/str_cat.h"
+#include "executor/src/rows/row_marks.h"
+#include "executor/src/run/replay.h"
+#include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
 namespace {
 
-// A mark has these bits, and above them the rows' dimension plus one.
-enum MarkBits {
-  kOfRows = 1,
-  kOfSeveral = 2,
-  kIsOuter = 4,
-  kIsGuess = 8,
-  kIsShuffled = 16,
-  kIsMasked = 32,
-  kHasZeros = 64
-};
-constexpr int kMarkShift = 7;
-
-int MarkOf(const RowNote& note) {
-  const RowAxis axis = note.axis.value_or(RowAxis{-1, false});
-  return (note.reach >= RowReach::kOwnRow ? kOfRows : 0) |
-         (note.reach >= RowReach::kJoined ? kOfSeveral : 0) |
-         (axis.is_outer ? kIsOuter : 0) | (axis.is_guess ? kIsGuess : 0) |
-         (note.is_shuffled ? kIsShuffled : 0) |
-         (note.is_masked ? kIsMasked : 0) |
-         (note.has_zero_padding ? kHasZeros : 0) |
-         static_cast<int>(axis.dim + 1) << kMarkShift;
-}
-
-RowNote NoteOf(int mark, const at::Tensor& tensor) {
-  RowNote note = {.is_shuffled = (mark & kIsShuffled) != 0,
-                  .is_masked = (mark & kIsMasked) != 0,
-                  .has_zero_padding = (mark & kHasZeros) != 0};
-  if ((mark & kOfRows) != 0) note.reach = RowReach::kOwnRow;
-  if ((mark & kOfSeveral) != 0) {
-    note.reach = RowReach::kJoined;
-    note.cause = std::make_shared<const RowCause>(RowCause{
-        .text = "it applies a statistic of them from an earlier stage"});
-  }
-  const int dim = (mark >> kMarkShift) - 1;
-  if (dim >= 0 && tensor.defined() && dim < tensor.dim())
-    note.axis = {dim, (mark & kIsOuter) != 0, (mark & kIsGuess) != 0};
-  return note;
-}
-
-absl::Status RefuseRows(const std::string& why) {
-  return absl::FailedPreconditionError(absl::StrCat(
-      "the batch's rows may act on each other, and a microbatch has only "
-      "some: ",
-      why,
-      ". Make the layer work on each row alone. If it does, or if it may see "
-      "one microbatch at a time, turn `check_rows` off"));
-}
+// A stage with a router may have another footprint in every forward.
+constexpr size_t kMostStageTrials = 4;
+// So many of a call's forwards are made ready for one.
+constexpr int kMostCandidates = 8;
 
 }  // namespace
 
-// What was not split is the same in every microbatch, and so has no rows.
-void RowGuard::SeedBatch(const Call& call, int microbatch) {
-  Tensors others;
-  ForEachTensor(call.microbatch(microbatch == 0 ? 1 : 0),
-                [&](const at::Tensor& each) { others.push_back(each); });
-  size_t position = 0;
-  ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
-    if (position == others.size()) return;
-    const at::Tensor& other = others[position++];
-    const bool has_rows = tensor.defined() && tensor.dim() > 0 &&
-                          !(Aliases(tensor, other) &&
-                            tensor.storage_offset() == other.storage_offset());
-    if (has_rows) watch_.value().Set(tensor, {RowReach::kOwnRow, RowAxis()});
-  });
-}
-
-void RowGuard::Begin(const Call& call, int microbatch, const Tensors& inputs,
-                     const RowMarks& marks) {
+void RowGuard::Begin(const Call& call, const StageContext& context,
+                     const Tensors& inputs, const RowMarks& marks,
+                     std::optional<Taps>& taps) {
+  const int microbatch = context.microbatch;
   const bool has_rows =
       call.is_split ||
       std::ranges::any_of(marks, [](int mark) { return mark != 0; });
@@ -85,20 +30,19 @@ void RowGuard::Begin(const Call& call, int microbatch, const Tensors& inputs,
                  (is_first_call_ || watches_always_ || wanted_ > 0) &&
                  call.active > 1 && microbatch < call.active;
   if (!is_watching_) return;
+  // A label may say anything of the rows that it came with.
+  if (stage_.understudy && may_try_ && (is_first_call_ || wanted_ > 0) &&
+      watched_ < kMostCandidates && context.input_labels.empty())
+    trial_ = StageTrial::Of(call, microbatch, inputs, marks, stage_.index == 0);
+  if (trial_) stage_.understudy->Prepare(microbatch);
+  ++watched_;
   RowWatch& watch = watch_ ? *watch_ : watch_.emplace(locate_);
-  const int64_t rows = call.options.batch_rows.value_or(0);
-  watch.NextMicrobatch(rows / call.active +
-                       (microbatch < rows % call.active ? 1 : 0));
-  if (call.is_split) SeedBatch(call, microbatch);
-  for (size_t index = 0; index < std::min(inputs.size(), marks.size());
-       ++index) {
-    if (marks[index] != 0)
-      watch.Set(inputs[index], NoteOf(marks[index], inputs[index]));
+  ShowRows(watch, call, microbatch, inputs, marks);
+  for (const at::Tensor& input : inputs) effects_.Lend(input);
+  for (const at::Tensor& buffer : stage_.buffers) {
+    if (buffer.numel() <= kMostCopied) effects_.Lend(buffer);
   }
-}
-
-void RowGuard::Tap(std::optional<OperatorTap<RowWatch>>& tap) {
-  if (is_watching_) tap.emplace(watch_.value());
+  taps.emplace(watch, effects_);
 }
 
 // A host that has made more or fewer may have skipped a layer.
@@ -113,8 +57,15 @@ absl::Status RowGuard::CompareChoices(int depth) {
   return absl::OkStatus();
 }
 
+void RowGuard::ConfirmTrial(Footprint footprint) {
+  const bool is_pure = stage_.understudy->IsRepeatable() && effects_.is_pure();
+  if (!is_pure || !tried_.insert(footprint).second) trial_.reset();
+  // A first forward may have set something up.
+  may_try_ = is_pure ? tried_.size() < kMostStageTrials : watched_ == 1;
+}
+
 absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
-                           const Tensors& weights, bool is_novel) {
+                           Footprint footprint, bool is_novel) {
   if (!is_watching_) {
     // State shows only between two forwards of one call.
     if (is_novel) wanted_ = 3;
@@ -123,32 +74,33 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
   wanted_ = std::max(0, wanted_ - 1);
   const RowWatch& watch = watch_.value();
   watches_always_ |= watch.has_branched();
-  for (const at::Tensor& weight : weights) {
-    // The first may merge an adapter, once.
-    if (watch.is_first() || weight.requires_grad() || !watch.HoldsSum(weight))
-      continue;
-    return absl::FailedPreconditionError(absl::StrCat(
-        "the forward adds to the frozen weight ", ToString(SpecOf(weight)),
-        ", as for a moving average, and would do so for each microbatch and "
-        "not once; do that between steps, or turn `check_rows` off"));
-  }
+  PIPELOOM_RETURN_IF_ERROR(edits_.Check(stage_.parameters, effects_, audit_));
+  PIPELOOM_RETURN_IF_ERROR(watch.Judge(outputs));
+  if (trial_) ConfirmTrial(footprint);
+  effects_ = {};
   int depth = 0;
   marks_.clear();
   for (const at::Tensor& output : outputs) {
     const RowNote note = watch.Find(output);
-    // A number or a vector without rows is a statistic, or a loss, which has
-    // its own checks.
-    if (note.reach == RowReach::kLayered ||
-        (note.reach == RowReach::kCoupled && (note.axis || output.dim() > 1)))
-      return RefuseRows(note.cause->text);
     marks_.push_back(MarkOf(note));
     depth += note.depth;
   }
   return CompareChoices(depth);
 }
 
+absl::Status RowGuard::Try(const StageContext& context) {
+  const StageTrial trial = std::exchange(trial_, std::nullopt).value();
+  PIPELOOM_ASSIGN_OR_RETURN(
+      tried_marks_, trial.Run(*stage_.understudy, context, locate_, &audit_));
+  may_try_ &= !tried_marks_.empty();
+  return absl::OkStatus();
+}
+
 void RowGuard::EndCall() {
   is_first_call_ &= marks_.empty();
+  is_watching_ = false;
+  watched_ = 0;
+  edits_ = {};
   watch_.reset();
   choices_.clear();
 }

@@ -3,6 +3,7 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_ROW_GUARD_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_ROW_GUARD_H_
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <optional>
@@ -10,50 +11,87 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "executor/src/operators/operator_tap.h"
+#include "executor/src/rows/effect_watch.h"
 #include "executor/src/rows/row_watch.h"
+#include "executor/src/rows/stage_trial.h"
+#include "executor/src/rows/weight_edits.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
 
+// How many nodes a forward has made, and how many writes to buffers.
+using Footprint = std::pair<uint64_t, int64_t>;
+
 // For one stage's training or evaluation. It watches the first call, and later
 // ones where the stage may have taken another path.
 class RowGuard {
  public:
-  explicit RowGuard(const std::function<std::string()>& locate)
-      : locate_(locate) {}
+  // While they last, a forward's operators are seen.
+  struct Taps {
+    Taps(RowWatch& row_watch, EffectWatch& effect_watch)
+        : rows(row_watch), effects(effect_watch) {}
 
-  // Before each forward. `marks` came with the `inputs` from earlier stages.
-  void Begin(const Call& call, int microbatch, const Tensors& inputs,
-             const RowMarks& marks);
-  // Until its end, a forward's operators are seen.
-  void Tap(std::optional<OperatorTap<RowWatch>>& tap);
-  // `is_novel` says that no earlier forward has made such a graph, or such
-  // writes to buffers.
-  absl::Status End(absl::Span<const at::Tensor> outputs, const Tensors& weights,
+    OperatorTap<RowWatch> rows;
+    OperatorTap<EffectWatch> effects;
+  };
+
+  RowGuard(const Stage& stage, const std::function<std::string()>& locate,
+           Audit& audit)
+      : stage_(stage), locate_(locate), audit_(audit) {}
+
+  // Before each forward. `marks` came with the `inputs` from earlier stages,
+  // but for an added loss at their end.
+  void Begin(const Call& call, const StageContext& context,
+             const Tensors& inputs, const RowMarks& marks,
+             std::optional<Taps>& taps);
+  // `is_novel` says that no earlier forward has had that footprint.
+  absl::Status End(absl::Span<const at::Tensor> outputs, Footprint footprint,
                    bool is_novel);
   void EndCall();
 
-  // For the outputs, as they were when it last watched.
-  const RowMarks& marks() const { return marks_; }
+  // That has seen the latest forward, or null.
+  RowWatch* watch() { return is_watching_ ? &watch_.value() : nullptr; }
+  // Whether Try() is to follow the latest forward.
+  bool wants_trial() const { return trial_.has_value(); }
+  absl::Status Try(const StageContext& context);
+
+  // For the outputs.
+  const RowMarks& marks() const {
+    return tried_marks_.size() == marks_.size() ? tried_marks_ : marks_;
+  }
 
  private:
-  void SeedBatch(const Call& call, int microbatch);
+  void ConfirmTrial(Footprint footprint);
   absl::Status CompareChoices(int depth);
 
+  const Stage& stage_;
   const std::function<std::string()>& locate_;
+  Audit& audit_;
   std::optional<RowWatch> watch_;
+  EffectWatch effects_;
+  WeightEdits edits_;
   bool is_watching_ = false;
   bool is_first_call_ = true;
   bool watches_always_ = false;
   // The forwards that are still to be watched after a novel one.
   int wanted_ = 0;
+  // In this call.
+  int watched_ = 0;
   // Those of this call's first forward that made each, with its outputs' depth.
   std::map<std::string, std::pair<std::vector<double>, int>> choices_;
+  // As they were when it last watched, and in the latest trial, which sees
+  // more.
   RowMarks marks_;
+  RowMarks tried_marks_;
+
+  std::optional<StageTrial> trial_;
+  absl::flat_hash_set<Footprint> tried_;
+  bool may_try_ = true;
 };
 
 }  // namespace pipeloom::internal

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -37,6 +38,7 @@ class NoteDerivation {
         Take(index);
     }
     FollowParts();
+    CheckNumbers();
     if (kind_ == OperatorKind::kPad && position_ == 0)
       note_.axis = RowAxis{op_["batch_first"].toBool() ? 0 : 1, false};
     if (has_shuffled_ && has_ordered_ && !op_.Is({"cat", "stack"}))
@@ -222,6 +224,17 @@ class NoteDerivation {
                                (moves || op_.Is({"index_select", "mul"})));
   }
 
+  // A factor may scale a gradient and leave the values alone.
+  void CheckNumbers() {
+    if (!scene_.numbers || !result_.is_floating_point() ||
+        !op_.Is({"div", "lerp", "mul", "pow"}))
+      return;
+    for (const double number : op_.Numbers()) {
+      if (scene_.numbers->IsNew(Site(), number, scene_.is_first))
+        Blame(kJoined, scene_.numbers->reason.c_str());
+    }
+  }
+
   // Whether the result changes with the padding at the end of that dimension.
   bool FeelsLength(const RowNote& operand, const at::Tensor& tensor,
                    int64_t dim) const {
@@ -300,6 +313,25 @@ void RowNote::Raise(const RowNote& other) {
   if (other.reach <= reach) return;
   reach = other.reach;
   cause = other.cause;
+}
+
+bool KnownNumbers::IsNew(const std::string& site, double number,
+                         bool is_first) {
+  if (is_first) by_site[site].push_back(number);
+  const auto known = by_site.find(site);
+  return !is_first && known != by_site.end() &&
+         std::ranges::all_of(known->second, [&](double each) {
+           return std::abs(each - number) > tolerance * std::abs(number);
+         });
+}
+
+absl::Status RefuseRows(const std::string& why) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the batch's rows may act on each other, and a microbatch has only "
+      "some: ",
+      why,
+      ". Make the layer work on each row alone. If it does, or if it may see "
+      "one microbatch at a time, turn `check_rows` off"));
 }
 
 bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand) {

@@ -9,9 +9,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/rows/row_axis.h"
@@ -75,6 +77,18 @@ struct RowNote {
   int depth = 0;
 };
 
+// The host's numbers that one forward has computed with, by their places, to
+// which a second on some of the same rows must keep.
+struct KnownNumbers {
+  // Records it in the first forward.
+  bool IsNew(const std::string& site, double number, bool is_first);
+
+  double tolerance = 0;
+  // Says what a new one changes with, for a message.
+  std::string reason;
+  absl::flat_hash_map<std::string, std::vector<double>> by_site;
+};
+
 // What notes need to know of the forward around them.
 struct RowScene {
   // ExecutorOptions'.
@@ -84,8 +98,13 @@ struct RowScene {
   // By an operator and its place: the lengths within a row along which it has
   // worked in the first forward.
   absl::flat_hash_map<std::string, absl::flat_hash_set<int64_t>> lengths;
+  // In a trial.
+  std::optional<KnownNumbers> numbers;
   bool is_first = true;
 };
+
+// The error for a stage whose rows act on each other.
+absl::Status RefuseRows(const std::string& why);
 
 // Whether the operand's values play no part in the result.
 bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand);

@@ -1,6 +1,7 @@
 #include "executor/src/rows/row_watch.h"
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,13 +15,6 @@
 
 namespace pipeloom::internal {
 namespace {
-
-// A compiler's stand-ins have no sizes to ask for.
-bool CanFollow(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.has_storage() && !tensor.is_meta() &&
-         tensor.layout() == at::kStrided && !tensor.is_nested() &&
-         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
-}
 
 uint64_t DigestOfView(const at::Tensor& tensor) {
   return absl::HashOf(tensor.storage_offset(),
@@ -39,7 +33,8 @@ void RowWatch::NextMicrobatch(int64_t rows) {
   scene_.rows = rows;
   scene_.is_first = forwards_++ == 0;
   choices_.clear();
-  numbers_since_read_ = nullptr;
+  axes_.clear();
+  last_read_.clear();
   absl::erase_if(memory_, [](const auto& entry) {
     return entry.second.storage.expired() ||
            entry.second.written.reach < RowReach::kOwnRow;
@@ -61,15 +56,20 @@ RowWatch::Memory& RowWatch::MemoryOf(const at::Tensor& tensor) {
 }
 
 void RowWatch::Set(const at::Tensor& tensor, const RowNote& note) {
-  if (!CanFollow(tensor)) return;
+  if (!HasPlainMemory(tensor)) return;
   Memory& memory = MemoryOf(tensor);
   memory.written = {.reach = note.reach, .cause = note.cause};
   memory.views[DigestOfView(tensor)] = note;
   memory.views[DigestOfTensor(tensor)] = note;
 }
 
+void RowWatch::Forget(const at::Tensor& tensor) {
+  if (HasPlainMemory(tensor))
+    memory_.erase(tensor.storage().unsafeGetStorageImpl());
+}
+
 RowNote RowWatch::Find(const at::Tensor& tensor) const {
-  if (!CanFollow(tensor)) return {};
+  if (!HasPlainMemory(tensor)) return {};
   const auto memory = memory_.find(tensor.storage().unsafeGetStorageImpl());
   if (memory == memory_.end()) return {};
   const auto& views = memory->second.views;
@@ -116,70 +116,70 @@ void RowWatch::RecordRead(const RowNote& read, const c10::IValue& value) {
              (value.isInt() && read.reach >= RowReach::kCoupled &&
               !read.axis)) {
     has_read_a_place_ = value.isInt();
-    numbers_since_read_ =
-        &choices_[absl::StrCat(read.cause->text,
-                               ", and once the host has read that, they meet "
-                               "numbers that differ "
-                               "between microbatches")]
-             .numbers;
+    last_read_ = absl::StrCat(read.cause->text,
+                              ", and once the host has read that, they meet "
+                              "numbers that differ between microbatches");
+    choices_.try_emplace(last_read_);
   }
 }
 
-bool RowWatch::HoldsSum(const at::Tensor& tensor) const {
-  if (!CanFollow(tensor)) return false;
-  const auto memory = memory_.find(tensor.storage().unsafeGetStorageImpl());
-  return memory != memory_.end() && memory->second.holds_sum;
+absl::Status RowWatch::Judge(absl::Span<const at::Tensor> outputs) const {
+  for (const at::Tensor& output : outputs) {
+    const RowNote note = Find(output);
+    // A number or a vector without rows is a statistic, or a loss, which has
+    // its own checks.
+    if (note.reach == RowReach::kLayered ||
+        (note.reach == RowReach::kCoupled && (note.axis || output.dim() > 1)))
+      return RefuseRows(note.cause->text);
+  }
+  return absl::OkStatus();
 }
 
-void RowWatch::RecordSums(const OperatorCall& op,
-                          const std::vector<c10::IValue>& outputs) {
-  Tensors sums;
-  if (op.Is({"_foreach_add", "_foreach_lerp"}) && outputs.empty()) {
-    sums = op["self"].toTensorVector();
-  } else if ((op.Is({"add", "lerp"}) ||
-              (op.Is({"copy"}) && HoldsSum(op.tensors().at(1)))) &&
-             !outputs.empty() && outputs[0].isTensor()) {
-    sums = {outputs[0].toTensor()};
-  }
-  for (const at::Tensor& sum : sums) {
-    if (CanFollow(sum)) MemoryOf(sum).holds_sum = true;
-  }
+void RowWatch::Keep(const at::Tensor& tensor) {
+  const std::optional<RowAxis> axis = Find(tensor).axis;
+  if (!axis) return;
+  if (const auto* node = torch::autograd::impl::grad_fn_unsafe(tensor))
+    axes_[{node->sequence_nr(), tensor.output_nr()}] = *axis;
+}
+
+std::optional<RowAxis> RowWatch::AxisAt(const torch::autograd::Node& node,
+                                        uint32_t input) const {
+  const auto found = axes_.find({node.sequence_nr(), input});
+  return found == axes_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void RowWatch::See(const OperatorCall& op,
                    const std::vector<c10::IValue>& outputs) {
-  RecordSums(op, outputs);
   c10::SmallVector<RowNote, 4> operands;
-  for (const at::Tensor& tensor : op.tensors())
+  for (const at::Tensor& tensor : op.tensors()) {
     operands.push_back(Find(tensor));
-  if (std::ranges::all_of(operands, [](const RowNote& each) {
-        return each.reach == RowReach::kNothing;
-      })) {
-    if (op.Is({"randint", "randperm"}) && !outputs.empty())
-      Set(outputs[0].toTensor(), {RowReach::kChance});
-    return;
+    Keep(tensor);
   }
+  if (op.Is({"randint", "randperm"}) && !outputs.empty())
+    return Set(outputs[0].toTensor(), {RowReach::kChance});
+  if (operands.empty() ||
+      (!scene_.numbers &&
+       std::ranges::all_of(operands, [](const RowNote& each) {
+         return each.reach == RowReach::kNothing;
+       })))
+    return;
   if (op.Is({"_local_scalar_dense"}) && !outputs.empty())
     RecordRead(operands[0], outputs[0]);
-  if (numbers_since_read_ != nullptr && operands[0].axis) {
+  if (!last_read_.empty() && operands[0].axis) {
+    std::vector<double>& numbers = choices_[last_read_].numbers;
     std::ranges::copy_if(
-        op.Numbers(), std::back_inserter(*numbers_since_read_),
+        op.Numbers(), std::back_inserter(numbers),
         [](double each) { return std::abs(each - std::round(each)) > 0; });
     if (has_read_a_place_ && op.Is({"select"}))
-      numbers_since_read_->push_back(static_cast<double>(op["index"].toInt()));
+      numbers.push_back(static_cast<double>(op["index"].toInt()));
     if (has_read_a_place_ && op.Is({"roll"}))
-      numbers_since_read_->push_back(
-          static_cast<double>(op["shifts"].toIntVector().at(0)));
+      numbers.push_back(static_cast<double>(op["shifts"].toIntVector().at(0)));
   }
   int position = 0;
-  const auto follow = [&](const c10::IValue& output) {
-    if (!output.isTensor() || !CanFollow(output.toTensor())) return;
-    const at::Tensor& result = output.toTensor();
-    Record(op, result, DeriveNote(op, operands, result, position++, scene_));
-  };
-  for (const c10::IValue& output : outputs) {
-    if (output.isList()) std::ranges::for_each(output.toListRef(), follow);
-    follow(output);
+  for (const at::Tensor& result : op.Results(outputs)) {
+    // A list's tensors are not each of all its operands.
+    if (!outputs.empty() && HasPlainMemory(result))
+      Record(op, result, DeriveNote(op, operands, result, position++, scene_));
   }
 }
 

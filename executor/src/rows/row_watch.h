@@ -1,18 +1,21 @@
 // Follows a batch's rows through a stage's operators, to find where they act on
 // each other. There a microbatch would not give what the whole batch does.
 //
-// It goes by dimensions and not by values, so nothing runs twice, and one row
-// is mostly enough. Where it loses sight of the rows, it finds nothing.
+// It goes by dimensions and not by values, so one row is mostly enough. Where
+// it loses sight of the rows, it finds nothing.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_ROW_WATCH_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_ROW_WATCH_H_
 
 #include <c10/core/StorageImpl.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -41,12 +44,17 @@ class RowWatch {
   // `rows` are the next one's, or 0.
   void NextMicrobatch(int64_t rows);
   void Set(const at::Tensor& tensor, const RowNote& note);
+  void Forget(const at::Tensor& tensor);
   RowNote Find(const at::Tensor& tensor) const;
-  // Whether an operator has written a sum to it.
-  bool HoldsSum(const at::Tensor& tensor) const;
+  // Fails if the rows have acted on each other on the way to a stage's outputs.
+  absl::Status Judge(absl::Span<const at::Tensor> outputs) const;
+  // Of the tensor whose gradient is that input of `node`, if an operator has
+  // taken it or Keep() has been shown it.
+  std::optional<RowAxis> AxisAt(const torch::autograd::Node& node,
+                                uint32_t input) const;
+  void Keep(const at::Tensor& tensor);
+  std::optional<KnownNumbers>& numbers() { return scene_.numbers; }
 
-  // Whether this is the first forward that it sees.
-  bool is_first() const { return scene_.is_first; }
   const Choices& choices() const { return choices_; }
   // Whether the host has branched on an extreme, as it may in any
   // microbatch.
@@ -67,23 +75,22 @@ class RowWatch {
     RowNote written;
     // By a digest of their offsets, sizes and strides.
     absl::flat_hash_map<uint64_t, RowNote> views;
-    bool holds_sum = false;
   };
 
   Memory& MemoryOf(const at::Tensor& tensor);
   void Record(const OperatorCall& op, const at::Tensor& result,
               const RowNote& note);
-  void RecordSums(const OperatorCall& op,
-                  const std::vector<c10::IValue>& outputs);
   void RecordRead(const RowNote& read, const c10::IValue& value);
 
   RowScene scene_;
   int forwards_ = 0;
   absl::flat_hash_map<const c10::StorageImpl*, Memory> memory_;
+  // By a node's sequence number and its input.
+  absl::flat_hash_map<std::pair<uint64_t, uint32_t>, RowAxis> axes_;
   Choices choices_;
-  // Those since the host last read a floating statistic, or a place that one
-  // has picked.
-  std::vector<double>* numbers_since_read_ = nullptr;
+  // The choice for which the host last read a floating statistic, or a place
+  // that one has picked.
+  std::string last_read_;
   bool has_read_a_place_ = false;
   bool has_branched_ = false;
 };

@@ -21,6 +21,13 @@ inline bool IsSubclass(const at::Tensor& tensor) {
   return tensor.defined() && tensor.unsafeGetTensorImpl()->is_python_dispatch();
 }
 
+// A compiler's stand-ins have no sizes to ask for.
+inline bool HasPlainMemory(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() && !tensor.is_meta() &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
 inline bool Aliases(const at::Tensor& a, const at::Tensor& b) {
   return a.defined() && b.defined() && a.has_storage() && b.has_storage() &&
          a.is_alias_of(b);

@@ -11,9 +11,7 @@
 namespace pipeloom::internal {
 namespace {
 
-// Larger buffers are tables or frozen weights, and are only watched.
-constexpr int64_t kMostCopied = 1 << 20;
-// Smaller ones are kept even if they seem unchanged.
+// Smaller buffers are kept even if they seem unchanged.
 constexpr int64_t kAlwaysKept = 1 << 14;
 constexpr int64_t kOutputSample = 256;
 

@@ -15,6 +15,9 @@
 
 namespace pipeloom::internal {
 
+// Larger buffers are tables or frozen weights, and are only watched.
+inline constexpr int64_t kMostCopied = 1 << 20;
+
 class Replay {
  public:
   // A write through `data` leaves no trace but the values. Comparing those

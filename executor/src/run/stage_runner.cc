@@ -13,6 +13,8 @@
 #include "absl/strings/str_format.h"
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/autograd/running.h"
+#include "executor/src/rows/backward_guard.h"
+#include "executor/src/rows/row_marks.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -80,8 +82,9 @@ StageRunner::StageRunner(const Stage& stage,
       env_(environment),
       offloads_(HasCopies(environment.schedule)),
       activations_(environment.schedule.num_microbatches),
-      row_guards_{RowGuard(environment.options.locate),
-                  RowGuard(environment.options.locate)} {
+      row_guards_{
+          RowGuard(stage, environment.options.locate, environment.audit),
+          RowGuard(stage, environment.options.locate, environment.audit)} {
   for (int later = stage.index; later < env_.schedule.num_stages(); ++later)
     ends_here_ &= IsLocal(later);
 }
@@ -205,11 +208,14 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
                            adds_to_weights && weight_passes_ == 0);
   if (action.kind == ActionKind::kForward) {
     PIPELOOM_RETURN_IF_ERROR(Forward(action.microbatch, call, tensors));
+    PIPELOOM_RETURN_IF_ERROR(Try(action.microbatch, call));
     return env_.account.EndAction();
   }
   StageContext context = ContextFor(action.microbatch, call);
   context.recomputing = true;
   const ContextScope scope(context);
+  std::optional<BackwardTap> tap;
+  if (activations_[action.microbatch].guards_backward) tap.emplace();
   std::optional<Tape>& tape = activations_[action.microbatch].tape;
   if (action.kind == ActionKind::kBackwardWeight) {
     const auto no_autocast = WithoutAutocast();
@@ -260,28 +266,36 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
   const SideWatch side(call, context.microbatch);
   const int64_t versions = VersionsOf(stage_.buffers);
   RowGuard& rows = row_guards_[call.training ? 1 : 0];
-  std::optional<OperatorTap<RowWatch>> tap;
-  if (env_.checks_rows) {
-    rows.Begin(call, context.microbatch, tensors, activation.input_marks);
-    rows.Tap(tap);
-  }
+  std::optional<RowGuard::Taps> taps;
+  if (env_.checks_rows)
+    rows.Begin(call, context, tensors, activation.input_marks, taps);
   tensors = CallStage(activation, std::move(tensors), context);
-  tap.reset();
-  const bool is_novel =
-      call.training &&
-      footprints_
-          .emplace(at::sequence_number::peek() - context.extras->first_node,
-                   VersionsOf(stage_.buffers) - versions)
-          .second;
+  taps.reset();
+  const Footprint footprint = {
+      at::sequence_number::peek() - context.extras->first_node,
+      VersionsOf(stage_.buffers) - versions};
+  const bool is_novel = call.training && footprints_.insert(footprint).second;
   PIPELOOM_RETURN_IF_ERROR(
       side.Check(ends_here_ && !(call.training && stage_.recompute)));
   PIPELOOM_RETURN_IF_ERROR(rows.End(
       {tensors.data(), tensors.size() - (activation.has_loss_out ? 1 : 0)},
-      stage_.parameters, is_novel));
-  activation.output_marks = rows.marks();
+      footprint, is_novel));
+  activation.guards_backward =
+      rows.watch() != nullptr && GuardBackward(*rows.watch(), tensors);
+  return is_novel;
+}
+
+absl::Status StageRunner::Try(int microbatch, const Call& call) {
+  RowGuard& rows = row_guards_[call.training ? 1 : 0];
+  if (rows.wants_trial()) {
+    const RandomNumbers::ForwardScope random(env_.random, stage_.index,
+                                             microbatch, /*is_repeated=*/false);
+    PIPELOOM_RETURN_IF_ERROR(rows.Try(ContextFor(microbatch, call)));
+  }
+  activations_[microbatch].output_marks = rows.marks();
   forwards_ = (forwards_ + 1) % env_.schedule.num_microbatches;
   if (forwards_ == 0) rows.EndCall();
-  return is_novel;
+  return absl::OkStatus();
 }
 
 absl::Status StageRunner::Forward(int microbatch, Call& call,
@@ -427,8 +441,17 @@ absl::Status StageRunner::Recompute(int microbatch, const Call& call) {
                                            microbatch, /*is_repeated=*/true);
   context.on_layer = &random.on_layer();
   const c10::AutoGradMode grad_mode(true);
+  std::optional<RowWatch> rows;
+  std::optional<OperatorTap<RowWatch>> tap;
+  if (activation.guards_backward) {
+    ShowRows(rows.emplace(env_.options.locate), call, microbatch,
+             activation.inputs, activation.input_marks);
+    tap.emplace(*rows);
+  }
   const Tensors outputs =
       CallStage(activation, std::exchange(activation.inputs, {}), context);
+  tap.reset();
+  if (rows) GuardBackward(*rows, outputs);
   activation.tape.value().SetOutputs(outputs);
   return activation.replay.Compare(
       outputs,

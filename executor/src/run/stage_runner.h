@@ -79,6 +79,8 @@ class StageRunner {
     int num_outputs = 0;
     RowMarks input_marks;
     RowMarks output_marks;
+    // Whether its backward is to run under GuardBackward().
+    bool guards_backward = false;
     Labels input_labels;
     Labels output_labels;
     // Those of the earlier stages, and then with this one's. The added loss is
@@ -128,6 +130,8 @@ class StageRunner {
   absl::StatusOr<bool> CallGuarded(Activation& activation, Tensors& tensors,
                                    const StageContext& context,
                                    const Call& call);
+  // After a forward, and outside what watches that.
+  absl::Status Try(int microbatch, const Call& call);
   bool HasLoss(const Tensors& outputs, const Call& call);
   // `uncut` are a recomputed stage's outputs as it gave them.
   absl::Status RunLoss(Activation& activation, const StageContext& context,
@@ -149,8 +153,7 @@ class StageRunner {
   // The B and W actions of this step so far.
   int weight_passes_ = 0;
   bool has_counted_uses_ = false;
-  // How many nodes its forwards have made, and how many writes to buffers.
-  absl::flat_hash_set<std::pair<uint64_t, int64_t>> footprints_;
+  absl::flat_hash_set<Footprint> footprints_;
   // Of the first forward with each of those.
   Hazards hazards_;
   // For evaluation and for training.

@@ -37,6 +37,7 @@ from pipeloom.executor.sharded_norm import local_part, squared_norm
 from pipeloom.executor.stage import Runner, Stage
 from pipeloom.executor.steps import Data, flatten_call, scaling, to_microbatches
 from pipeloom.executor.torch_versions import context_for_autograd
+from pipeloom.executor.trial import StageUnderstudy
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
 
@@ -100,7 +101,7 @@ class Executor:
         }
         # C++ holds its callbacks weakly and these hold them strongly, so that the garbage
         # collector sees a cycle through a callback that refers to its executor.
-        self._callbacks: set[Callable[..., Any]] = set()
+        self._callbacks: set[object] = set()
         self._drives_fsdp = False
         self._busy = False
         self._observers: weakref.WeakSet[Tracer | Profiler] = weakref.WeakSet()
@@ -285,7 +286,7 @@ class Executor:
             raise ExecutorError("the executor is closed", "FAILED_PRECONDITION")
         return self._native
 
-    def _lend(self, callback: Callable[..., Any]) -> Any:
+    def _lend(self, callback: object) -> Any:
         self._callbacks.add(callback)
         return weakref.proxy(callback)
 
@@ -340,6 +341,7 @@ class Executor:
         return {
             "index": runner.index,
             "forward": self._lend(runner.forward),
+            "understudy": self._lend(StageUnderstudy(runner)),
             "parameters": weights,
             "buffers": buffers,
             "tied": runner.tied.tensors,

@@ -52,7 +52,7 @@ def moved_since(earlier: dict[Generator, Any]) -> dict[Generator, Any]:
     return {each: state for each, state in earlier.items() if each.get() != state}
 
 
-def _work_of_other_threads() -> dict[int, int | None]:
+def work_of_other_threads() -> dict[int, int | None]:
     """The processor time of each, which stands still while it waits."""
     times: dict[int, int | None] = {}
     for thread in threading.enumerate():
@@ -82,13 +82,13 @@ def seed_all(seed: int) -> None:
 
 class DrawWatch:
     def __init__(self) -> None:
-        self._others = _work_of_other_threads()
+        self._others = work_of_other_threads()
         self.earlier = states()
 
     def end(self) -> tuple[set[Generator], bool]:
         """The generators that have moved, and whether only this thread can have moved them."""
         moved = set(moved_since(self.earlier))
-        return moved, bool(moved) and self._others == _work_of_other_threads()
+        return moved, bool(moved) and self._others == work_of_other_threads()
 
 
 class Generators:

@@ -1,15 +1,13 @@
 """The Python state that a recomputation must find as its forward did, and leave as it is."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from pipeloom.executor import generators
-from pipeloom.executor.closures import reachable
-
-# Larger buffers are tables or frozen weights.
-_MOST_COPIED = 1 << 20
+from pipeloom.executor._native import extension
 
 
 def frozen(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -18,17 +16,26 @@ def frozen(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {k: w for k, w in weights if type(w) is torch.nn.Parameter and not w.requires_grad}
 
 
+def is_copied(buffer: torch.Tensor) -> bool:
+    return buffer.numel() <= extension.MOST_COPIED
+
+
+def _put_back(entries: dict[str, Any], earlier: dict[str, Any]) -> None:
+    for name in entries.keys() - earlier.keys():
+        del entries[name]
+    entries.update(earlier)
+
+
 @contextlib.contextmanager
-def leaving_no_trace(function: object) -> Iterator[None]:
-    """Meanwhile its modules' buffers are copies. Afterwards their attributes are as before."""
-    roots = reachable(function, torch.nn.Module)
+def leaving_no_trace(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Meanwhile the modules' buffers are copies. Afterwards their attributes are as before."""
     with contextlib.ExitStack() as stack:
         for module in dict.fromkeys(each for root in roots for each in root.modules()):
             buffers = module._buffers
-            stack.callback(vars(module).update, vars(module).copy())
-            stack.callback(buffers.update, buffers.copy())
+            for entries in vars(module), buffers:
+                stack.callback(_put_back, entries, entries.copy())
             for name, each in buffers.items():
-                if each is not None and each.numel() <= _MOST_COPIED:
+                if each is not None and is_copied(each):
                     buffers[name] = each.clone()
         yield
 

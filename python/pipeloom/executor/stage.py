@@ -183,7 +183,8 @@ class Runner:
             targets, side = extension.batch()
             old, rebuild = flatten(target)
             target, kwargs = rebuild(targets[: len(old)]), with_tensors(kwargs, side, FOR_LOSS)
-        state = leaving_no_trace(self.loss_fn) if trial else contextlib.nullcontext()
+        modules = reachable(self.loss_fn, torch.nn.Module) if trial else None
+        state = leaving_no_trace(modules) if modules else contextlib.nullcontext()
         with self._generators.watching(self.index + 1), state:
             loss = take_loss(self.call_loss(output, target, **kwargs))
         return loss.full_tensor() if plain and is_dtensor(loss) else loss

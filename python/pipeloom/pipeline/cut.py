@@ -86,8 +86,6 @@ class Cut:
     labels: Labels | None = None
     # Whether the model's own loss is scaled by the same numbers for any number of rows.
     constant_factors: bool = False
-    # Whether it multiplies or divides a weight by a Python number.
-    scales_weights: bool = False
     # Whether it skips the mask for one row that is padded on the left, as Mamba does.
     needs_two_rows: bool = False
     collectors: Collectors = dataclasses.field(default_factory=Collectors)

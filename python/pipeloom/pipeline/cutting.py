@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -12,9 +11,10 @@ from torch import nn
 from pipeloom.executor.batch import Batch
 from pipeloom.executor.context import muted
 from pipeloom.executor.losses import LossFunction
+from pipeloom.executor.trial import uncompiled
 from pipeloom.pipeline.cut import Cut, Layer, cannot_cut
 from pipeloom.pipeline.draws import keeping_generators
-from pipeloom.pipeline.factors import check_factors_of_weights, has_constant_factors
+from pipeloom.pipeline.factors import has_constant_factors
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.logits import cannot_piece
 from pipeloom.pipeline.loss_weights import weights_of_loss
@@ -22,6 +22,7 @@ from pipeloom.pipeline.proof import find_fault
 from pipeloom.pipeline.rows import check_rows
 from pipeloom.pipeline.store import Held, Store
 from pipeloom.pipeline.survey import Findings, Survey
+from pipeloom.pipeline.trial import try_model
 from pipeloom.pipeline.units import find_units
 
 
@@ -58,14 +59,6 @@ def keeping_attributes(model: nn.Module) -> Iterator[None]:
         for attributes, name, value in before:
             if name in attributes and isinstance(attributes[name], plain):
                 attributes[name] = value
-
-
-def _uncompiled() -> contextlib.AbstractContextManager[object]:
-    """Dynamo would trace what watches a block. It is slow to import, and unused until then."""
-    if "torch._dynamo" not in sys.modules:
-        return contextlib.nullcontext()
-    stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
-    return stance
 
 
 def _make_layers(cut: Cut, found: Findings) -> None:
@@ -182,7 +175,7 @@ def cut_model(
         torch.inference_mode(False),
         torch.no_grad(),
         muted(),
-        _uncompiled(),
+        uncompiled(),
         store.lending(derived),
         keeping_generators(store.device),
     ):
@@ -228,9 +221,8 @@ def cut_model(
         if checks_rows:
             with in_mode(model, False):
                 check_rows(cut, cases, needs_proof)
-        if checks_rows and cut.scales_weights:
             with in_mode(model, True):
-                check_factors_of_weights(cut, cases[0])
+                try_model(cut, cases)
         verdicts = set()
         for mode in modes if needs_proof else ():
             with in_mode(model, mode):

@@ -1,6 +1,5 @@
-"""Whether the numbers that scale a model's own loss or its weights depend on the batch's size."""
+"""Whether the numbers that scale a model's own loss depend on the batch's size."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.journal import map_tensors
 from pipeloom.pipeline.proof import run_layers
-from pipeloom.pipeline.rows import refuse_rows, rows_of
+from pipeloom.pipeline.rows import rows_of
 
 _SCALING = {torch.ops.aten.mul, torch.ops.aten.mul_, torch.ops.aten.div, torch.ops.aten.div_}
 
@@ -21,10 +20,8 @@ class _Factors(TorchDispatchMode):
 
     def __init__(self, cut: Cut, case: Batch) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._store = cut.store
         # Those of single numbers, as a loss is.
         self.of_numbers: list[float] = []
-        self.of_weights: defaultdict[str, list[float]] = defaultdict(list)
         with keeping_generators(cut.store.device), self:
             run_layers(cut, range(len(cut.layers)), (), case)
 
@@ -37,12 +34,8 @@ class _Factors(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if function.overloadpacket in _SCALING:
-            numbers = [each for each in args if isinstance(each, int | float)]
-            if numbers and (held := self._store.find(args[0])) is not None:
-                self.of_weights[held.name] += numbers
-            if result.numel() == 1:
-                self.of_numbers += numbers
+        if function.overloadpacket in _SCALING and result.numel() == 1:
+            self.of_numbers += [each for each in args if isinstance(each, int | float)]
         return result
 
 
@@ -68,16 +61,3 @@ def has_constant_factors(cut: Cut, case: Batch) -> bool | None:
     except Exception:
         # It takes no other number of rows, and so they are unproven.
         return False
-
-
-def check_factors_of_weights(cut: Cut, case: Batch) -> None:
-    """The executor sees one size of microbatch, and so cannot tell these from constants."""
-    ours = _Factors(cut, case).of_weights
-    try:
-        theirs = _Factors(cut, _with_other_rows(case)).of_weights
-    except Exception:
-        # With no other number of rows there is no whole batch to differ from.
-        return
-    for name, numbers in ours.items():
-        if len(theirs[name]) == len(numbers) and theirs[name] != numbers:
-            raise refuse_rows(f"{name} is scaled by a number that depends on how many there are")

@@ -3,7 +3,6 @@
 The executor follows only operators. This also sees what Python makes of the batch's size.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch import nn
 
 from pipeloom.errors import ExecutorError
 from pipeloom.executor.batch import Batch
+from pipeloom.executor.trial import on_other_rows
 from pipeloom.pipeline.cut import Call, Cut
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.journal import map_tensors, tensors_in
@@ -28,7 +28,7 @@ _END = ("the result", 0)
 _Samples = dict[Call, dict[tuple[int, torch.Size], torch.Tensor]]
 
 
-def refuse_rows(what: str) -> ExecutorError:
+def _refuse_rows(what: str) -> ExecutorError:
     return ExecutorError(
         f"the batch's rows act on each other, and a microbatch has only some: {what}. Make the "
         "model work on each row alone, or turn `check_rows` off to let it see one microbatch at "
@@ -143,9 +143,8 @@ def check_rows(cut: Cut, cases: Sequence[Batch], checks_loss: bool) -> None:
     # An accelerator may multiply float32 with ten bits.
     least = 1e-3 if cut.store.device.type == "cpu" else 2e-2
     tolerance = max(least, _LEAP * coarsest_rounding(cut))
-    # Where it takes no other number of rows, there is no whole batch to differ from.
     where = None
-    with keeping_generators(cut.store.device), contextlib.suppress(Exception):
+    with keeping_generators(cut.store.device), on_other_rows():
         where = _where_rows_differ(cut, cases, tolerance)
         if where is None and checks_loss and rows_of(cases[0]) == 1:
             where = "in the loss" if _spares_a_lone_row(cut, cases, tolerance) else None
@@ -154,4 +153,4 @@ def check_rows(cut: Cut, cases: Sequence[Batch], checks_loss: bool) -> None:
             lone = [_padded_on_the_left(*each) for each in masks]
             cut.needs_two_rows = _where_rows_differ(cut, lone, tolerance) is not None
     if where is not None:
-        raise refuse_rows(f"two microbatches get other values together than apart, {where}")
+        raise _refuse_rows(f"two microbatches get other values together than apart, {where}")

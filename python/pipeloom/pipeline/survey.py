@@ -217,8 +217,6 @@ class Survey(Watch):
         if describes(function, name):
             place = self.where_is(name) if given and self.cut.store.find(given[0]) else None
             return function(*args, **kwargs) if place is None else place
-        if len(given) == 1 and re.search("mul|div", name) and self.cut.store.find(given[0]):
-            self.cut.scales_weights = True
         if self.is_inside:
             return self._inside(function, args, kwargs, given)
         follows = self._use(given)

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -24,6 +25,7 @@ namespace pipeloom {
 
 namespace internal {
 class Extras;
+class Understudy;
 class Weigher;
 }  // namespace internal
 
@@ -71,8 +73,8 @@ struct StageContext {
   int64_t step = 0;
   // False in Evaluate().
   bool training = true;
-  // True when a forward is being repeated for its backward, and when a loss
-  // function is tried on two microbatches at once.
+  // True when a forward is being repeated for its backward, and when a stage or
+  // a loss function is tried on two microbatches at once.
   bool recomputing = false;
   // The factor by which the backward multiplies this microbatch's loss. Code
   // that calls backward() itself, or makes up a gradient, needs it.
@@ -252,6 +254,9 @@ struct Stage {
   // State that a forward may change, such as batch-norm statistics. It starts
   // from replica 0's, and a recomputation leaves it as it is.
   Tensors buffers;
+
+  // Python's way to run it in a trial.
+  std::shared_ptr<internal::Understudy> understudy;
 };
 
 namespace internal {

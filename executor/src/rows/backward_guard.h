@@ -1,0 +1,32 @@
+// Follows the rows through the trainer's own code in a backward: custom
+// functions, and hooks on activations.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_ROWS_BACKWARD_GUARD_H_
+#define PIPELOOM_EXECUTOR_SRC_ROWS_BACKWARD_GUARD_H_
+
+#include <ATen/record_function.h>
+
+#include "executor/src/rows/row_watch.h"
+
+namespace pipeloom::internal {
+
+// Makes the backward from `outputs` throw if that code lets the rows act on
+// each other. `watch` has just seen their forward. Returns whether there is any
+// such code, and the backward then has to run under a BackwardTap.
+bool GuardBackward(RowWatch& watch, const Tensors& outputs);
+
+// It slows every node down.
+class BackwardTap {
+ public:
+  BackwardTap();
+  ~BackwardTap();
+  BackwardTap(const BackwardTap&) = delete;
+  BackwardTap& operator=(const BackwardTap&) = delete;
+
+ private:
+  at::CallbackHandle handle_;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_ROWS_BACKWARD_GUARD_H_

@@ -1,0 +1,62 @@
+#include "executor/src/rows/effect_watch.h"
+
+#include <torch/csrc/autograd/function.h>
+
+#include <algorithm>
+
+#include "executor/src/run/layout.h"
+
+namespace pipeloom::internal {
+
+EffectWatch::Memory& EffectWatch::MemoryOf(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  return memory_
+      .try_emplace(storage.unsafeGetStorageImpl(),
+                   Memory{storage.getWeakStorageImpl()})
+      .first->second;
+}
+
+const EffectWatch::Memory* EffectWatch::Find(const at::Tensor& tensor) const {
+  if (!HasPlainMemory(tensor)) return nullptr;
+  const auto found = memory_.find(tensor.storage().unsafeGetStorageImpl());
+  return found == memory_.end() ? nullptr : &found->second;
+}
+
+void EffectWatch::Lend(const at::Tensor& tensor) {
+  if (HasPlainMemory(tensor)) MemoryOf(tensor).is_own = true;
+}
+
+bool EffectWatch::HasSet(const at::Tensor& tensor) const {
+  const Memory* memory = Find(tensor);
+  return memory != nullptr && memory->is_set;
+}
+
+bool EffectWatch::HoldsSum(const at::Tensor& tensor) const {
+  const Memory* memory = Find(tensor);
+  return memory != nullptr && memory->holds_sum;
+}
+
+void EffectWatch::See(const OperatorCall& op,
+                      const std::vector<c10::IValue>& outputs) {
+  is_pure_ &= !op.IsCollective() && !torch::autograd::get_current_node();
+  const bool sums = op.Is({"_foreach_add", "_foreach_lerp", "add", "lerp"}) ||
+                    (op.Is({"copy"}) && HoldsSum(op.tensors().at(1)));
+  // A compiled region writes to memory that no operator has made.
+  const bool edits = op.handle().schema().is_mutable() && op["out"].isNone();
+  for (const at::Tensor& result : op.Results(outputs)) {
+    if (!HasPlainMemory(result)) continue;
+    Memory& memory = MemoryOf(result);
+    memory.holds_sum |= sums;
+    const bool is_new =
+        op.Is({"lift_fresh"}) ||
+        std::ranges::none_of(op.tensors(), [&](const at::Tensor& each) {
+          return Aliases(each, result);
+        });
+    memory.is_own |= is_new;
+    // That gives the words that it meets what it would at any time.
+    memory.is_set |= is_new || (edits && !op.Is({"embedding_renorm"}));
+    is_pure_ &= memory.is_own || !edits;
+  }
+}
+
+}  // namespace pipeloom::internal

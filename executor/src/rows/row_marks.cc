@@ -1,0 +1,85 @@
+#include "executor/src/rows/row_marks.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <memory>
+
+namespace pipeloom::internal {
+namespace {
+
+// A mark has these bits, and above them the rows' dimension plus one.
+enum MarkBits {
+  kOfRows = 1,
+  kOfSeveral = 2,
+  kIsOuter = 4,
+  kIsGuess = 8,
+  kIsShuffled = 16,
+  kIsMasked = 32,
+  kHasZeros = 64
+};
+constexpr int kMarkShift = 7;
+
+void ShowBatch(RowWatch& watch, const Call& call, int microbatch) {
+  Tensors others;
+  ForEachTensor(call.microbatch(microbatch == 0 ? 1 : 0),
+                [&](const at::Tensor& each) { others.push_back(each); });
+  size_t position = 0;
+  ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
+    if (position < others.size() && AreParts(tensor, others[position++]))
+      watch.Set(tensor, {RowReach::kOwnRow, RowAxis()});
+  });
+}
+
+}  // namespace
+
+int MarkOf(const RowNote& note) {
+  const RowAxis axis = note.axis.value_or(RowAxis{-1, false});
+  return (note.reach >= RowReach::kOwnRow ? kOfRows : 0) |
+         (note.reach >= RowReach::kJoined ? kOfSeveral : 0) |
+         (axis.is_outer ? kIsOuter : 0) | (axis.is_guess ? kIsGuess : 0) |
+         (note.is_shuffled ? kIsShuffled : 0) |
+         (note.is_masked ? kIsMasked : 0) |
+         (note.has_zero_padding ? kHasZeros : 0) |
+         static_cast<int>(axis.dim + 1) << kMarkShift;
+}
+
+RowNote NoteOf(int mark, const at::Tensor& tensor) {
+  RowNote note = {.is_shuffled = (mark & kIsShuffled) != 0,
+                  .is_masked = (mark & kIsMasked) != 0,
+                  .has_zero_padding = (mark & kHasZeros) != 0};
+  if ((mark & kOfRows) != 0) note.reach = RowReach::kOwnRow;
+  if ((mark & kOfSeveral) != 0) {
+    note.reach = RowReach::kJoined;
+    note.cause = std::make_shared<const RowCause>(RowCause{
+        .text = "it applies a statistic of them from an earlier stage"});
+  }
+  const int dim = (mark >> kMarkShift) - 1;
+  if (dim >= 0 && tensor.defined() && dim < tensor.dim())
+    note.axis = {dim, (mark & kIsOuter) != 0, (mark & kIsGuess) != 0};
+  return note;
+}
+
+int64_t RowsIn(const Call& call, int microbatch) {
+  const int64_t rows = call.options.batch_rows.value_or(0);
+  return rows / call.active + (microbatch < rows % call.active ? 1 : 0);
+}
+
+bool AreParts(const at::Tensor& tensor, const at::Tensor& other) {
+  return tensor.defined() && tensor.dim() > 0 &&
+         !(Aliases(tensor, other) &&
+           tensor.storage_offset() == other.storage_offset());
+}
+
+void ShowRows(RowWatch& watch, const Call& call, int microbatch,
+              const Tensors& inputs, const RowMarks& marks) {
+  watch.NextMicrobatch(RowsIn(call, microbatch));
+  if (call.is_split) ShowBatch(watch, call, microbatch);
+  for (size_t index = 0; index < std::min(inputs.size(), marks.size());
+       ++index) {
+    if (marks[index] != 0)
+      watch.Set(inputs[index], NoteOf(marks[index], inputs[index]));
+  }
+}
+
+}  // namespace pipeloom::internal

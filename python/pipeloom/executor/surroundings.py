@@ -1,0 +1,232 @@
+"""All the Python state that a stage could change, so that a forward can be seen to change none."""
+
+import collections
+import contextvars
+import enum
+import functools
+import logging
+import numbers
+import re
+import sys
+import sysconfig
+import threading
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from pipeloom.executor.replay import is_copied
+from pipeloom.executor.splitting import is_block_mask
+
+# More objects are data, and take too long to look through.
+_MOST_OBJECTS = 500_000
+# What their code keeps to itself is no state of the trainer's.
+_LIBRARIES = sys.stdlib_module_names | {"einops", "numpy", "pipeloom", "torch", "triton"}
+# Code that uses these acts outside the process's memory. An installed package's leads to much that
+# no forward calls, and is taken to keep quiet.
+_INSTALLED = sysconfig.get_path("purelib")
+_OUTWARD = {"_exit", "kill", "open", "print", "sleep", "write"}
+# The flag of a class that is not written in Python.
+_IMMUTABLE_TYPE = 1 << 8
+_VALUES = (types.NoneType, numbers.Number, str, bytes)
+_STATELESS = (
+    *_VALUES,
+    contextvars.ContextVar,
+    enum.Enum,
+    logging.Logger,
+    range,
+    re.Pattern,
+    slice,
+    type(threading.RLock()),
+    torch.device,
+    torch.dtype,
+    torch.finfo,
+    torch.jit.ScriptFunction,
+    torch.memory_format,
+    types.EllipsisType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+)
+_MUTABLE = (collections.deque, dict, list, set, types.CellType)
+# What a callable of each kind leads to.
+_CALLABLES: dict[type, tuple[str, ...]] = {
+    classmethod: ("__func__",),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    type(functools.cache(id)): ("__wrapped__",),
+    types.BuiltinFunctionType: ("__self__",),
+    types.MethodType: ("__self__", "__func__"),
+}
+
+
+class _OpaqueError(Exception):
+    """Something has state that cannot be seen, as an iterator, a queue or a file has."""
+
+
+def _is_library(name: object) -> bool:
+    return str(name).partition(".")[0] in _LIBRARIES
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _names_in(each)
+
+
+def _names_of(function: types.FunctionType) -> list[str]:
+    if _is_library(function.__globals__.get("__name__")):
+        return []
+    names = list(_names_in(function.__code__))
+    if _OUTWARD.intersection(names) and not function.__code__.co_filename.startswith(_INSTALLED):
+        raise _OpaqueError
+    return names
+
+
+def _of_function(function: types.FunctionType) -> list[Any]:
+    if _is_library(function.__globals__.get("__name__")) and hasattr(function, "__wrapped__"):
+        return [function.__wrapped__]
+    own = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
+    return [*own, *map(function.__globals__.get, _names_of(function))]
+
+
+def _of_instance(value: object) -> list[Any]:
+    kind = type(value)
+    if isinstance(value, torch.nn.Module):
+        return [kind, vars(value)]
+    # Operators, kernels and the compiler's wrappers.
+    if re.match(r"torch\._[a-z]|triton|typing", kind.__module__):
+        return []
+    is_ours = kind.__module__.startswith("pipeloom")
+    # Queues, events and barriers have one.
+    waits = isinstance(value, threading.Condition)
+    is_native = kind.__new__ is not object.__new__ or any(
+        each.__flags__ & _IMMUTABLE_TYPE for each in kind.__mro__[:-1]
+    )
+    if is_native or is_ours or waits or is_block_mask(value):
+        raise _OpaqueError
+    state = object.__getstate__(value)
+    parts: Any = state if isinstance(state, tuple) else [state]
+    return [kind, *(each for part in parts for each in (part or {}).values())]
+
+
+def _contents(value: Any) -> list[Any]:
+    """What it holds now. Modules and classes are read by the names that code uses."""
+    if isinstance(value, dict | types.MappingProxyType):
+        return [each for entry in list(value.items()) for each in entry]
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
+        return list(value)
+    if isinstance(value, torch.Tensor):
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+            raise _OpaqueError
+        return [value.data_ptr(), 0 if value.is_inference() else value._version]
+    if isinstance(value, types.FunctionType):
+        return _of_function(value)
+    if isinstance(value, types.CellType):
+        return [value.cell_contents] if value != types.CellType() else []
+    if type(value) in _CALLABLES:
+        return [getattr(value, name) for name in _CALLABLES[type(value)]]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, type(threading.Lock())):
+        return [value.locked()]
+    if isinstance(value, types.SimpleNamespace | threading.local):
+        return [vars(value)]
+    if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        return [hash(value.tobytes())] if value.size <= _MOST_OBJECTS else []
+    return _of_instance(value)
+
+
+def _is_same(earlier: object, now: object) -> bool:
+    is_value = type(earlier) is type(now) and isinstance(now, _VALUES)
+    return earlier is now or (is_value and earlier == now)
+
+
+def _are_same(earlier: list[Any], now: list[Any]) -> bool:
+    return len(earlier) == len(now) and all(map(_is_same, earlier, now))
+
+
+class Surroundings:
+    """Everything that `roots` lead to, through attributes, closures and global names."""
+
+    def __init__(self, *roots: object) -> None:
+        self.modules: list[torch.nn.Module] = []
+        self._seen: dict[int, tuple[Any, list[Any]]] = {}
+        self._names = {"__call__", "__getattr__", "apply", "forward"}
+        # Of the trainer's modules and classes.
+        self._spaces: list[Any] = []
+        self._named: list[Any] = []
+        try:
+            pending = list(roots)
+            while pending:
+                self._walk(pending)
+                self._named = self._read_spaces()
+                pending = [each for each in self._named if self._is_new(each)]
+            self._is_known = True
+        except _OpaqueError:
+            self._is_known = False
+
+    def _is_new(self, value: object) -> bool:
+        # Unlike isinstance(), this asks no proxy for its class.
+        return id(value) not in self._seen and not issubclass(type(value), _STATELESS)
+
+    def _walk(self, pending: list[Any]) -> None:
+        while pending:
+            if not self._is_new(value := pending.pop()):
+                continue
+            if len(self._seen) + len(pending) > _MOST_OBJECTS:
+                raise _OpaqueError
+            if isinstance(value, type | types.ModuleType):
+                self._seen[id(value)] = (), [value]
+                is_class = isinstance(value, type)
+                if not _is_library(value.__module__ if is_class else value.__name__):
+                    self._spaces.append(value)
+                    pending += value.__bases__ if is_class else ()
+                continue
+            contents = _contents(value)
+            self._seen[id(value)] = value, contents
+            pending += contents
+            if isinstance(value, torch.nn.Module):
+                self.modules.append(value)
+            elif isinstance(value, types.FunctionType):
+                self._names.update(_names_of(value))
+
+    def _read_spaces(self) -> list[Any]:
+        spaces = map(vars, self._spaces)
+        return [each for space in spaces for name, each in space.items() if name in self._names]
+
+    def is_unchanged(self) -> bool:
+        """But for its modules' attributes and small buffers, which can be put back."""
+        if not (self._is_known and _are_same(self._named, self._read_spaces())):
+            return False
+        own: Iterable[object] = (
+            each
+            for module in self.modules
+            for each in (vars(module), module._buffers, *filter(is_copied, module.buffers(False)))
+        )
+        spared = set(map(id, own))
+        return all(
+            key in spared or id(value) != key or _are_same(contents, _contents(value))
+            for key, (value, contents) in self._seen.items()
+        )
+
+    def put_back(self) -> None:
+        """Its lists, sets, dicts and closures. A forward may log only now and then."""
+        for value, contents in self._seen.values():
+            if not isinstance(value, _MUTABLE) or _are_same(contents, _contents(value)):
+                continue
+            if isinstance(value, types.CellType):
+                value.cell_contents = next(iter(contents), None)
+                continue
+            value.clear()
+            if isinstance(value, dict):
+                for key, each in zip(contents[::2], contents[1::2], strict=True):
+                    value[key] = each
+            else:
+                (value.update if isinstance(value, set) else value.extend)(contents)

@@ -1,0 +1,369 @@
+"""What a stage's operators do not show is found by trying it, and the trial leaves no trace."""
+
+import copy
+import random
+import threading
+
+import pytest
+import torch
+from pipeloom import Batch, Executor, ExecutorError, Pipeline, Stage, stage_context
+from ranks import (
+    WIDTH,
+    assert_same_gradients,
+    chain,
+    data,
+    device,
+    everywhere,
+    linear,
+    mse,
+    on_ranks,
+    twins,
+)
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from trainers import each_way
+from whole_models import QUICK
+
+TIME = 4
+
+
+class Layer(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.inner, self.calls = function, linear(), 0
+        self.table = torch.randn(16, 1, WIDTH, device=device())
+
+    def forward(self, x):
+        return self.function(self, self.inner(x))
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factors = (factor,)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factors[0], None
+
+
+def hooked(x, hook):
+    if x.requires_grad:
+        x.register_hook(hook)
+    return x
+
+
+def warmed(self):
+    self.calls += 1
+    return 1 - 1e-9 * self.calls
+
+
+def hook_that_warms_up(self, x):
+    factor = warmed(self)
+    return hooked(x, lambda gradient: factor * gradient)
+
+
+def through_numpy(self, x):
+    values = x.detach().numpy()
+    return x * torch.from_numpy(values - values.mean(0))
+
+
+def in_training(self, x):
+    x = functional.dropout(x, 0.5, self.training) + self.training * torch.randn_like(x)
+    return x + self.table[: len(x)] if self.training else x
+
+
+# With what the refusal says.
+HIDDEN = {
+    "a division by the rows": (lambda self, x: x / len(x), "div in .* their number"),
+    "a table by the row": (lambda self, x: x + self.table[: len(x)], "other values"),
+    "the same behind dropout": (in_training, "other values"),
+    "another path for one row": (lambda self, x: x.tanh() if len(x) == 1 else x, "other values"),
+    "a kernel that is not seen": (through_numpy, "other values"),
+    "a function's factor": (
+        lambda self, x: ScaleGradient.apply(x, x.numel() ** -0.5),
+        "ScaleGradientBackward takes a factor",
+    ),
+    "a counter": (lambda self, x: x * warmed(self), r"mul in .*Layer\.calls"),
+    "a counter in a function": (lambda self, x: ScaleGradient.apply(x, warmed(self)), "calls"),
+    "a counter in a hook": (hook_that_warms_up, r"hook takes .*Layer\.calls"),
+}
+
+
+def start(parts, **options):
+    return Executor("interleaved:p=1,v=2,m=3", parts, mse, **options)
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_what_operators_hide_is_refused_on_any_stage(name, recompute):
+    function, message = HIDDEN[name]
+
+    @on_ranks(1)
+    def _(rank):
+        for place, rows in (0, 3), (1, 3), (1, 4), (0, 7):
+            if rows > 3 and name == "another path for one row":
+                continue
+            parts = [linear(), linear()]
+            parts[place] = Stage(Layer(function), recompute=recompute)
+            x, y = data(rows, TIME)
+            with pytest.raises(ExecutorError, match=f"stage {place}.*{message}.*`check_rows`"):
+                start(parts).step(Batch(x, target=y))
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_whole_model_is_tried_too(name):
+    @on_ranks(2)
+    def _(rank):
+        model = nn.Sequential(Layer(lambda self, x: x), Layer(HIDDEN[name][0]))
+        x, y = data(4, TIME)
+        with pytest.raises(ExecutorError, match=r"act on each other|two runs .* different results"):
+            Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK | {"microbatches": 4})
+
+
+@everywhere
+def test_values_that_differ_fail_the_first_step_on_every_rank(on):
+    @each_way(on=on, interfaces=["executor"])
+    def _(way):
+        parts = [linear() for _ in range(way.size - 1)] + [Layer(HIDDEN["a table by the row"][0])]
+        x, y = data(8, TIME)
+        with way.refuses("other values"):
+            way.start(parts).step(x, target=y)
+
+
+def test_a_counter_that_decides_only_later_is_refused_then():
+    def switching(self, x):
+        self.calls += 1
+        return x.tanh() if self.calls > 6 else x
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = start([linear(), Layer(switching)]), data(6, TIME)
+        for _ in range(2):
+            executor.step(Batch(x, target=y))
+        with pytest.raises(ExecutorError, match=r"Layer\.calls"):
+            executor.step(Batch(x, target=y))
+
+
+def test_a_compiled_stage_is_tried_uncompiled_and_tells_the_next_where_the_rows_are():
+    compiled = []
+
+    def hiding(graph, examples):
+        compiled.append(graph)
+
+        def run(*args):
+            torch._C._autograd._enable_record_function(False)
+            results = graph(*args)
+            torch._C._autograd._enable_record_function(True)
+            return results
+
+        return run
+
+    @on_ranks(1)
+    def _(rank):
+        def step(first, second):
+            torch._dynamo.reset()
+            compiled.clear()
+            parts = [torch.compile(Layer(first), backend=hiding, fullgraph=True), Layer(second)]
+            x, y = data(6, TIME)
+            start(parts).step(Batch(x, target=y))
+
+        def turn(self, x):
+            return x.transpose(0, 1).tanh()
+
+        step(turn, turn)
+        assert len(compiled) == 1
+        with pytest.raises(ExecutorError, match=r"stage 0.*softmax"):
+            step(lambda self, x: x.softmax(0), lambda self, x: x)
+        with pytest.raises(ExecutorError, match=r"stage 1.*softmax"):
+            step(turn, lambda self, x: turn(self, x.softmax(1)))
+
+
+class Busy(nn.Module):
+    """It draws, counts, and keeps statistics and a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.utils.parametrizations.spectral_norm(linear())
+        self.norm, self.calls = nn.InstanceNorm1d(TIME, track_running_stats=True), 0
+        self.attention = nn.MultiheadAttention(WIDTH, 2, 0.3, batch_first=True)
+
+    def forward(self, x):
+        self.calls += 1
+        x = self.kept = self.norm(self.inner(x))
+        x = functional.dropout(x + self.attention(x, x, x, need_weights=False)[0], 0.3)
+        return x * (1 + torch.rand(len(x), 1, 1)) + random.random() * (self.calls < 0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_trial_changes_nothing(training):
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(6, TIME)
+        ours, theirs = twins(2, Busy)
+        after = []
+        for parts, checks in (ours, True), (theirs, False):
+            random.seed(0)
+            executor = start(parts, seed=0, check_rows=checks)
+            run = executor.step if training else executor.evaluate
+            after.append((run(Batch(x, target=y)).loss, random.random()))
+        assert after[0] == after[1]
+        assert_same_gradients(ours, theirs, [0, 1])
+        for part, wanted in zip(ours, theirs, strict=True):
+            assert part.calls == 3
+            assert_close((part.state_dict(), part.kept), (wanted.state_dict(), wanted.kept))
+
+
+def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_microbatch(capfd):
+    @on_ranks(1)
+    def _(rank):
+        part, (x, y) = linear(), data(6)
+        log, counts, total, hidden = [], {"calls": 0}, torch.zeros(()), torch.zeros(())
+        words, gate, calls = iter(range(9)), threading.Semaphore(0), 0
+        generator = torch.Generator().manual_seed(0)
+
+        def count():
+            nonlocal calls
+            calls += 1
+
+        for effect in (
+            lambda: log.append(stage_context().microbatch),
+            lambda: counts.update(calls=counts["calls"] + 1),
+            lambda: total.add_(1),
+            lambda: hidden.data.add_(1),
+            lambda: next(words),
+            gate.release,
+            count,
+            lambda: torch.rand((), generator=generator),
+            lambda: print("a forward"),
+            lambda: (3 * part.bias.sum()).backward(),
+        ):
+            part.zero_grad()
+            stages = [lambda x, effect=effect: (effect(), x)[1], linear()]
+            start(stages).step(Batch(x, target=y))
+        assert log == [0, 1, 2]
+        assert [counts["calls"], total, hidden, next(words), gate._value, calls] == [3] * 6
+        fresh = torch.Generator().manual_seed(0)
+        assert torch.rand((), generator=generator) == torch.rand(4, generator=fresh)[3]
+        assert_close(part.bias.grad, torch.full((WIDTH,), 9.0))
+
+    assert capfd.readouterr().out.count("a forward") == 3
+
+
+def test_what_only_a_trial_logs_is_taken_back():
+    @on_ranks(1)
+    def _(rank):
+        log, (x, y) = ["before"], data(6)
+        stages = [lambda x: (len(x) > 2 and log.append(len(x))) or x, linear()]
+        start(stages).step(Batch(x, target=y))
+        assert log == ["before"]
+
+
+def test_a_stage_that_takes_only_a_microbatchs_rows_trains():
+    @on_ranks(1)
+    def _(rank):
+        parts, reference = twins(2, lambda: Layer(lambda self, x: x.view(2, TIME, WIDTH)))
+        x, y = data(6, TIME)
+        start(parts).step(Batch(x, target=y))
+        mse(torch.cat([chain(reference, each) for each in x.chunk(3)]), y).backward()
+        assert_same_gradients(parts, reference, [0, 1])
+
+
+def test_a_trial_that_has_no_memory_says_so():
+    def large(self, x):
+        if len(x) > 2:
+            raise torch.OutOfMemoryError
+        return x
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(6, TIME)
+        with pytest.warns(UserWarning, match="no memory to try"):
+            start([Layer(large), linear()]).step(Batch(x, target=y))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_rounding_is_no_difference(dtype):
+    def quantised(self, x):
+        # As another kernel may, for another number of rows.
+        values = x.detach().nextafter(2 * x.detach()) if len(x) > 2 else x.detach()
+        steps = (values / (4 * torch.finfo(dtype).eps)).round() % 2
+        return x + (steps - x).detach()
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = (each.to(dtype) for each in data(6, 512))
+        parts = [Layer(lambda self, x: x.tanh()).to(dtype), Layer(quantised).to(dtype)]
+        assert start(parts).step(Batch(x, target=y)).loss > 0
+
+
+class Bent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, bend):
+        ctx.bend = bend
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return ctx.bend(gradient * weight, x), (gradient * x).sum((0, 1)), None
+
+
+def through_a_module(bend):
+    module = nn.Identity()
+    module.register_full_backward_hook(lambda _, given, __: (bend(given[0], given[0]),))
+    return lambda self, x: module(x)
+
+
+PLACES = {
+    "a function": lambda bend: lambda self, x: Bent.apply(x, self.inner.bias, bend),
+    "a hook": lambda bend: lambda self, x: hooked(x, lambda g: bend(g, x.detach())).tanh(),
+    "a module's hook": through_a_module,
+}
+
+
+BENDS = {
+    "linalg_vector_norm": lambda g, x: g / g.norm(),
+    "mean": lambda g, x: g * (x > 0).double().mean((0, 1)),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("name", "recompute"), [("linalg_vector_norm", False), ("mean", True)])
+def test_rows_that_meet_in_the_backward_are_refused(place, name, recompute):
+    @each_way(interfaces=["executor"])
+    def _(way):
+        def step(bend):
+            parts = twins(way.size, lambda: Layer(PLACES[place](bend)))[0]
+            reference = copy.deepcopy(parts)
+            way.start([Stage(each, recompute=recompute) for each in parts]).step(x, target=y)
+            mse(chain(reference, x), y).backward()
+            assert_same_gradients(parts, reference, way.mine)
+
+        x, y = data(4, TIME)
+        step(lambda g, x: g.clamp(-1e-3, 1e-3) / (1 + g.norm(dim=-1, keepdim=True)))
+        with way.refuses(f"in the backward, {name} in"):
+            step(BENDS[name])
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_forward_may_clamp_a_weight_and_not_decay_it(through_data):
+    def editing(edit):
+        def function(self, x):
+            if through_data:
+                self.inner.bias.data = edit(self.inner.bias.data)
+            else:
+                self.inner.bias.data.copy_(edit(self.inner.bias.data))
+            return x
+
+        return [Layer(function), linear()]
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(6, TIME)
+        start(editing(lambda bias: bias.clamp(-0.1, 0.1))).step(Batch(x, target=y))
+        with pytest.raises(ExecutorError, match="moves the weight"):
+            start(editing(lambda bias: 0.99 * bias)).step(Batch(x, target=y))
