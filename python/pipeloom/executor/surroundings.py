@@ -35,7 +35,7 @@ _STATELESS = (
     *_VALUES,
     contextvars.ContextVar,
     enum.Enum,
-    logging.Logger,
+    logging.Filterer,
     range,
     re.Pattern,
     slice,
