@@ -5,7 +5,7 @@ import types
 
 import pytest
 import torch
-from pipeloom import Pipeline
+from pipeloom import Batch, Pipeline
 from ranks import assert_close_gradients, data, linear, mse, on_ranks
 from torch import nn
 from torch.nn import functional
@@ -232,3 +232,14 @@ def test_left_padding_is_refused_where_a_lone_row_is_not_masked():
         assert_close_gradients(pipeline, reference)
         with pytest.raises(ValueError, match="pad on the right"):
             pipeline.step(padded(1, 0))
+
+
+def test_ranks_that_come_to_pass_different_batches_are_refused():
+    @on_ranks(2)
+    def _(rank):
+        x, y = data(8)
+        model = nn.Sequential(linear(), linear())
+        pipeline = Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK)
+        pipeline.step(Batch(x, target=y))
+        with pytest.raises(ValueError, match="different batches"):
+            pipeline.step(Batch(x.roll(rank, 0), target=y.roll(rank, 0)))

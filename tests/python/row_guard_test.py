@@ -410,6 +410,55 @@ def test_a_layer_that_is_turned_on_later_is_refused(later):
             trainer.step(x, target=y)
 
 
+def test_an_operator_that_is_new_is_watched_though_it_makes_no_node():
+    @on_ranks(1)
+    def _(rank):
+        part, (x, y) = Layer(lambda self, x: x / self.words[0, 0]), data(4, TIME)
+        executor = Executor("gpipe:p=1,m=2", untried(part), mse)
+        for _ in range(3):
+            executor.step(Batch(x, target=y))
+        part.function = lambda self, x: x / x.detach().amax()
+        with pytest.raises(ExecutorError, match="amax"):
+            executor.step(Batch(x, target=y))
+
+
+def test_a_loop_that_ends_when_all_rows_are_done_is_refused():
+    def doubling(x):
+        while not (x.norm(dim=-1) > 8).all():
+            x = 2 * x
+        return x
+
+    @on_ranks(1)
+    def _(rank):
+        (x, y), scale = data(2), nn.Parameter(torch.ones(()))
+        executor = Executor("gpipe:p=1,m=2", untried(lambda x: doubling(scale * x)), mse)
+        with pytest.raises(ExecutorError, match=r"all in .*doubling.* passes 8"):
+            executor.step(Batch(x * torch.tensor([[1.0], [100]]), target=y))
+
+
+def test_a_last_stage_may_multiply_weights_with_each_other():
+    def orthogonal():
+        layer = nn.utils.parametrizations.orthogonal(linear())
+        return nn.Sequential(linear(), nn.Tanh(), layer)
+
+    @on_ranks(1)
+    def _(rank):
+        parts, reference = twins(2, orthogonal)
+        x, y = step(parts, 6)
+        mse(chain(reference, x), y).backward()
+        assert_same_gradients(parts, reference, [0, 1])
+
+
+def test_a_mask_that_was_split_because_it_is_as_long_as_the_batch_is_refused():
+    @on_ranks(1)
+    def _(rank):
+        part, (x, y) = linear(), data(TIME, TIME)
+        attention = functional.scaled_dot_product_attention
+        executor = Executor("gpipe:p=1,m=4", lambda x, mask: attention(part(x), x, x, mask), mse)
+        with pytest.raises(ExecutorError, match=r"pipeloom\.Whole"):
+            executor.step(Batch(x, target=y, mask=torch.ones(TIME, TIME).tril().bool()))
+
+
 def test_a_branch_by_the_longest_row_is_refused_once_microbatches_differ():
     class Stretching(nn.Linear):
         def forward(self, x, positions):

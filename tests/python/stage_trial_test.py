@@ -1,6 +1,8 @@
 """What a stage's operators do not show is found by trying it, and the trial leaves no trace."""
 
-import copy
+import contextlib
+import io
+import logging
 import random
 import threading
 
@@ -31,7 +33,7 @@ TIME = 4
 class Layer(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function, self.inner, self.calls = function, linear(), 0
+        self.function, self.inner, self.calls, self.log = function, linear(), 0, []
         self.table = torch.randn(16, 1, WIDTH, device=device())
 
     def forward(self, x):
@@ -75,9 +77,24 @@ def in_training(self, x):
     return x + self.table[: len(x)] if self.training else x
 
 
+def with_a_learnt_step(self, x):
+    step = self.inner.bias[:1].abs().float()
+    quantise = torch._fake_quantize_learnable_per_tensor_affine
+    return quantise(x.float(), step, 0 * step, -8, 7, x.numel() ** -0.5).to(x.dtype)
+
+
+def talkative(self, x):
+    if x.isnan().any():
+        print("not a number")
+    self.log.append(len(x))
+    self.inner.bias.data.clamp_(-1, 1)
+    return x / len(x)
+
+
 # With what the refusal says.
 HIDDEN = {
     "a division by the rows": (lambda self, x: x / len(x), "div in .* their number"),
+    "the same beside a log and a clamp": (talkative, "div in .* their number"),
     "a table by the row": (lambda self, x: x + self.table[: len(x)], "other values"),
     "the same behind dropout": (in_training, "other values"),
     "another path for one row": (lambda self, x: x.tanh() if len(x) == 1 else x, "other values"),
@@ -86,6 +103,7 @@ HIDDEN = {
         lambda self, x: ScaleGradient.apply(x, x.numel() ** -0.5),
         "ScaleGradientBackward takes a factor",
     ),
+    "an operator's own factor": (with_a_learnt_step, "learnable.* their number"),
     "a counter": (lambda self, x: x * warmed(self), r"mul in .*Layer\.calls"),
     "a counter in a function": (lambda self, x: ScaleGradient.apply(x, warmed(self)), "calls"),
     "a counter in a hook": (hook_that_warms_up, r"hook takes .*Layer\.calls"),
@@ -182,47 +200,61 @@ def test_a_compiled_stage_is_tried_uncompiled_and_tells_the_next_where_the_rows_
 
 
 class Busy(nn.Module):
-    """It draws, counts, and keeps statistics and a tensor."""
+    """It draws, counts, logs, and keeps statistics and a tensor."""
 
     def __init__(self):
         super().__init__()
         self.inner = nn.utils.parametrizations.spectral_norm(linear())
         self.norm, self.calls = nn.InstanceNorm1d(TIME, track_running_stats=True), 0
+        self.sizes = []
         self.attention = nn.MultiheadAttention(WIDTH, 2, 0.3, batch_first=True)
 
     def forward(self, x):
         self.calls += 1
+        self.sizes.append(len(x))
+        logging.getLogger("busy").warning("a log's line")
+        print("a printed line")
         x = self.kept = self.norm(self.inner(x))
         x = functional.dropout(x + self.attention(x, x, x, need_weights=False)[0], 0.3)
         return x * (1 + torch.rand(len(x), 1, 1)) + random.random() * (self.calls < 0)
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_a_trial_changes_nothing(training):
+def test_a_trial_changes_nothing(training, tmp_path):
     @on_ranks(1)
     def _(rank):
         x, y = data(6, TIME)
         ours, theirs = twins(2, Busy)
         after = []
+        logging.getLogger("busy").addHandler(logging.FileHandler(tmp_path / "log"))
         for parts, checks in (ours, True), (theirs, False):
             random.seed(0)
             executor = start(parts, seed=0, check_rows=checks)
             run = executor.step if training else executor.evaluate
-            after.append((run(Batch(x, target=y)).loss, random.random()))
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                after.append((run(Batch(x, target=y)).loss, random.random(), printed.getvalue()))
+        assert (tmp_path / "log").read_text().count("line") == 12
         assert after[0] == after[1]
         assert_same_gradients(ours, theirs, [0, 1])
         for part, wanted in zip(ours, theirs, strict=True):
-            assert part.calls == 3
+            assert (part.calls, part.sizes) == (3, [2, 2, 2])
             assert_close((part.state_dict(), part.kept), (wanted.state_dict(), wanted.kept))
 
 
-def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_microbatch(capfd):
+def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_microbatch(tmp_path):
     @on_ranks(1)
     def _(rank):
         part, (x, y) = linear(), data(6)
         log, counts, total, hidden = [], {"calls": 0}, torch.zeros(()), torch.zeros(())
         words, gate, calls = iter(range(9)), threading.Semaphore(0), 0
         generator = torch.Generator().manual_seed(0)
+
+        marked = torch.zeros(())
+        marked.calls = 0
+
+        def write():
+            with open(tmp_path / "log", "a") as file:
+                file.write(".")
 
         def count():
             nonlocal calls
@@ -237,7 +269,8 @@ def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_micr
             gate.release,
             count,
             lambda: torch.rand((), generator=generator),
-            lambda: print("a forward"),
+            lambda: setattr(marked, "calls", marked.calls + 1),
+            write,
             lambda: (3 * part.bias.sum()).backward(),
         ):
             part.zero_grad()
@@ -248,8 +281,7 @@ def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_micr
         fresh = torch.Generator().manual_seed(0)
         assert torch.rand((), generator=generator) == torch.rand(4, generator=fresh)[3]
         assert_close(part.bias.grad, torch.full((WIDTH,), 9.0))
-
-    assert capfd.readouterr().out.count("a forward") == 3
+        assert (marked.calls, (tmp_path / "log").read_text()) == (3, "...")
 
 
 def test_what_only_a_trial_logs_is_taken_back():
@@ -259,6 +291,33 @@ def test_what_only_a_trial_logs_is_taken_back():
         stages = [lambda x: (len(x) > 2 and log.append(len(x))) or x, linear()]
         start(stages).step(Batch(x, target=y))
         assert log == ["before"]
+
+
+def test_noise_must_differ_between_microbatches():
+    def noisy(x, seed):
+        generator = torch.Generator().manual_seed(seed)
+        return x + torch.randn(x.shape, generator=generator)
+
+    def dropping(x, seed):
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            return functional.dropout(x)
+
+    @on_ranks(1)
+    def _(rank):
+        def step(first, loss=mse):
+            stages = [lambda x: first(part(x)), linear()]
+            executor = Executor("interleaved:p=1,v=2,m=3", stages, loss, reduction="mean")
+            executor.step(Batch(x, target=y))
+
+        part, (x, y) = linear(), data(6, TIME)
+        step(lambda x: x + noisy(x.new_zeros(WIDTH), 0))
+        for draw in noisy, dropping:
+            step(lambda x, draw=draw: draw(x, stage_context().microbatch))
+            with pytest.raises(ExecutorError, match=r"stage 0.* draws the same numbers"):
+                step(lambda x, draw=draw: draw(x, 0))
+        with pytest.raises(ExecutorError, match=r"stage 1.* draws the same numbers"):
+            step(lambda x: x, lambda x, y: mse(noisy(x, 0), y))
 
 
 def test_a_stage_that_takes_only_a_microbatchs_rows_trains():
@@ -299,56 +358,6 @@ def test_rounding_is_no_difference(dtype):
         assert start(parts).step(Batch(x, target=y)).loss > 0
 
 
-class Bent(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight, bend):
-        ctx.bend = bend
-        ctx.save_for_backward(x, weight)
-        return x * weight
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x, weight = ctx.saved_tensors
-        return ctx.bend(gradient * weight, x), (gradient * x).sum((0, 1)), None
-
-
-def through_a_module(bend):
-    module = nn.Identity()
-    module.register_full_backward_hook(lambda _, given, __: (bend(given[0], given[0]),))
-    return lambda self, x: module(x)
-
-
-PLACES = {
-    "a function": lambda bend: lambda self, x: Bent.apply(x, self.inner.bias, bend),
-    "a hook": lambda bend: lambda self, x: hooked(x, lambda g: bend(g, x.detach())).tanh(),
-    "a module's hook": through_a_module,
-}
-
-
-BENDS = {
-    "linalg_vector_norm": lambda g, x: g / g.norm(),
-    "mean": lambda g, x: g * (x > 0).double().mean((0, 1)),
-}
-
-
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize(("name", "recompute"), [("linalg_vector_norm", False), ("mean", True)])
-def test_rows_that_meet_in_the_backward_are_refused(place, name, recompute):
-    @each_way(interfaces=["executor"])
-    def _(way):
-        def step(bend):
-            parts = twins(way.size, lambda: Layer(PLACES[place](bend)))[0]
-            reference = copy.deepcopy(parts)
-            way.start([Stage(each, recompute=recompute) for each in parts]).step(x, target=y)
-            mse(chain(reference, x), y).backward()
-            assert_same_gradients(parts, reference, way.mine)
-
-        x, y = data(4, TIME)
-        step(lambda g, x: g.clamp(-1e-3, 1e-3) / (1 + g.norm(dim=-1, keepdim=True)))
-        with way.refuses(f"in the backward, {name} in"):
-            step(BENDS[name])
-
-
 @pytest.mark.parametrize("through_data", [False, True])
 def test_a_forward_may_clamp_a_weight_and_not_decay_it(through_data):
     def editing(edit):
@@ -365,5 +374,5 @@ def test_a_forward_may_clamp_a_weight_and_not_decay_it(through_data):
     def _(rank):
         x, y = data(6, TIME)
         start(editing(lambda bias: bias.clamp(-0.1, 0.1))).step(Batch(x, target=y))
-        with pytest.raises(ExecutorError, match="moves the weight"):
+        with pytest.raises(ExecutorError, match=r"moves the weight|other values"):
             start(editing(lambda bias: 0.99 * bias)).step(Batch(x, target=y))

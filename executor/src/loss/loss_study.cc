@@ -269,7 +269,9 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
         "it is neither a mean nor plainly a sum over its microbatch");
   }
   const OpWatch& watch = seen.watch.value();
-  if (shape.pairs_rows || watch.last_ranking() >= shape.first_node) {
+  // A graph does not tell a product of weights and constants from one of rows.
+  if ((shape.pairs_rows && !seen.has_rows_apart) ||
+      watch.last_ranking() >= shape.first_node) {
     return AskForReduction(
         "it compares rows with each other, as a contrastive loss does, and "
         "sees only those of one microbatch, so no reduction gives the whole "

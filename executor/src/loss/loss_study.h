@@ -33,6 +33,8 @@ struct LossCall {
   Account::Reaches reaches;
   // There is one if the study watches.
   const std::optional<OpWatch>& watch;
+  // The stage's own guard has followed the rows all the way to `outputs`.
+  bool has_rows_apart;
 };
 
 // A bit for each Basis up to kSum.

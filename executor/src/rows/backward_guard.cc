@@ -4,100 +4,165 @@
 #include <torch/csrc/autograd/function_hook.h>
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <stdexcept>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "executor/src/autograd/backward_pass.h"
+#include "executor/src/gradients/bend_watch.h"
 #include "executor/src/operators/operator_tap.h"
 
 namespace pipeloom::internal {
 namespace {
 
-// One node's view of the rows. The watch also knows what the forward has saved.
-struct NodeRows {
-  // A gradient has its rows where its tensor has them.
-  void Show(const Tensors& gradients) const {
-    for (size_t index = 0; index < std::min(gradients.size(), axes.size());
+// Whether it is 1 / sqrt(k * elements) for a small whole k, as in LSQ, and not
+// a number that people write.
+bool ComesFromCount(double factor, int64_t elements) {
+  const double multiple = 1 / (factor * factor) / static_cast<double>(elements);
+  const auto is_whole = [](double number) {
+    return std::abs(number - std::round(number)) < 1e-9 * number;
+  };
+  return elements > 1 && multiple < 1e5 && is_whole(multiple) &&
+         !is_whole(1e4 * factor);
+}
+
+// Follows one node's hooks and its own backward.
+class NodeWatch {
+ public:
+  // `rows` knows what the forward has saved. The node's gradients have their
+  // rows at `axes`, or are all a weight's.
+  NodeWatch(std::shared_ptr<RowWatch> rows,
+            std::vector<std::optional<RowAxis>> axes, const std::string& name)
+      : rows_(std::move(rows)),
+        axes_(std::move(axes)),
+        what_(absl::StrCat(name, " or its hook passes a weight's gradient")) {}
+
+  void Show(const Tensors& gradients) {
+    const bool has_rows = std::ranges::any_of(axes_, &Axis::has_value);
+    for (size_t index = 0; index < std::min(gradients.size(), axes_.size());
          ++index) {
-      if (!axes[index] || !gradients[index].defined()) continue;
-      watch->Forget(gradients[index]);
-      watch->Set(gradients[index], {RowReach::kOwnRow, axes[index]});
+      const at::Tensor& gradient = gradients[index];
+      if (!HasPlainMemory(gradient)) continue;
+      rows_->Forget(gradient);
+      if (!has_rows) bends_.Follow(gradient);
+      if (!axes_[index]) continue;
+      rows_->Set(gradient, {RowReach::kOwnRow, axes_[index]});
+      elements_ = gradient.numel();
     }
   }
 
-  // Those of weights are sums over the rows.
-  void Check(const Tensors& gradients) const {
+  // After each part, so that it keeps no gradient.
+  void Check(const Tensors& gradients) {
+    const BendWatch bends = std::exchange(bends_, BendWatch());
     for (const at::Tensor& gradient : gradients) {
-      const RowNote note = watch->Find(gradient);
-      if (note.axis && note.reach >= RowReach::kCoupled) {
-        throw std::runtime_error(std::string(
-            RefuseRows(absl::StrCat("in the backward, ", note.cause->text))
-                .message()));
-      }
+      const RowNote note = rows_->Find(gradient);
+      if (note.axis && note.reach >= RowReach::kCoupled)
+        Refuse(note.cause->text);
+      if (note.axis) continue;
+      bends.Check(gradient, what_);
+      if (note.reach >= RowReach::kJoined && !counter_.empty())
+        Refuse(absl::StrCat(counter_, " takes a factor from their number"));
     }
   }
 
-  std::shared_ptr<RowWatch> watch;
-  std::vector<std::optional<RowAxis>> axes;
+  static bool LooksInto(const c10::OperatorHandle& handle) {
+    return RowWatch::LooksInto(handle);
+  }
+  void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs) {
+    rows_->See(op, outputs);
+    bends_.See(op, outputs);
+    // A sum over the rows is a weight's gradient.
+    for (const at::Tensor& result : op.Results(outputs)) {
+      const RowNote note = rows_->Find(result);
+      if (note.reach == RowReach::kJoined && !note.axis) bends_.Follow(result);
+    }
+    for (const double number : op.Numbers()) {
+      if (op.Is({"div", "mul"}) &&
+          ComesFromCount(op.Is({"mul"}) ? number : 1 / number, elements_))
+        counter_ = op.name();
+    }
+  }
+
+ private:
+  using Axis = std::optional<RowAxis>;
+
+  [[noreturn]] static void Refuse(const std::string& why) {
+    throw std::runtime_error(std::string(
+        RefuseRows(absl::StrCat("in the backward, ", why)).message()));
+  }
+
+  const std::shared_ptr<RowWatch> rows_;
+  const std::vector<Axis> axes_;
+  const std::string what_;
+  BendWatch bends_;
+  // Of a gradient with rows, and the operator that has divided by them.
+  int64_t elements_ = 0;
+  std::string counter_;
 };
 
 using BeforeHook = torch::autograd::FunctionPreHook;
 using AfterHook = torch::autograd::FunctionPostHook;
 
 struct RowsBefore final : BeforeHook {
-  RowsBefore(NodeRows own, std::vector<std::unique_ptr<BeforeHook>> theirs)
-      : rows(std::move(own)), hooks(std::move(theirs)) {}
+  RowsBefore(std::shared_ptr<NodeWatch> own,
+             std::vector<std::unique_ptr<BeforeHook>> theirs)
+      : watch(std::move(own)), hooks(std::move(theirs)) {}
 
   Tensors operator()(const Tensors& given) override {
     Tensors gradients = given;
-    rows.Show(gradients);
-    const OperatorTap tap(*rows.watch);
+    watch->Show(gradients);
+    const OperatorTap tap(*watch);
     for (const auto& hook : hooks) gradients = (*hook)(gradients);
-    rows.Check(gradients);
+    watch->Check(gradients);
+    if (precedes_code) watch->Show(gradients);
     return gradients;
   }
 
-  NodeRows rows;
+  std::shared_ptr<NodeWatch> watch;
   std::vector<std::unique_ptr<BeforeHook>> hooks;
+  // The node's own backward is followed too.
+  bool precedes_code = false;
 };
 
 // It also marks a node whose own operators are followed.
 struct RowsAfter final : AfterHook {
-  RowsAfter(NodeRows own, std::vector<std::unique_ptr<AfterHook>> theirs)
-      : rows(std::move(own)), hooks(std::move(theirs)) {}
+  RowsAfter(std::shared_ptr<NodeWatch> own,
+            std::vector<std::unique_ptr<AfterHook>> theirs)
+      : watch(std::move(own)), hooks(std::move(theirs)) {}
 
   Tensors operator()(const Tensors& results, const Tensors& given) override {
     Tensors gradients = results;
-    const OperatorTap tap(*rows.watch);
+    const OperatorTap tap(*watch);
     for (const auto& hook : hooks) gradients = (*hook)(gradients, given);
-    rows.Check(gradients);
+    watch->Check(gradients);
     return gradients;
   }
 
-  NodeRows rows;
+  std::shared_ptr<NodeWatch> watch;
   std::vector<std::unique_ptr<AfterHook>> hooks;
 };
 
 template <typename Wrapper, typename Hooks>
-void WrapHooks(Hooks& hooks, const NodeRows& rows) {
-  auto wrapper = std::make_unique<Wrapper>(rows, std::exchange(hooks, {}));
-  hooks.push_back(std::move(wrapper));
+Wrapper& WrapHooks(Hooks& hooks, const std::shared_ptr<NodeWatch>& watch) {
+  auto wrapper = std::make_unique<Wrapper>(watch, std::exchange(hooks, {}));
+  return static_cast<Wrapper&>(*hooks.emplace_back(std::move(wrapper)));
 }
 
 // The others only run libtorch's derivatives.
 bool HasOwnBackward(torch::autograd::Node& node) {
   return !IsBuiltIn(node) && dynamic_cast<TameNode*>(&node) == nullptr &&
          !IsOneOf(node, {"CheckpointFunction", "CompiledFunction",
-                         "torch::autograd::CopySlices"});
+                         "WeightGradients", "torch::autograd::CopySlices"});
 }
 
 struct NodeTap final : at::ObserverContext {
-  explicit NodeTap(RowWatch& watch) : tap(std::in_place, watch) {}
-  std::optional<OperatorTap<RowWatch>> tap;
+  explicit NodeTap(NodeWatch& watch) : tap(std::in_place, watch) {}
+  std::optional<OperatorTap<NodeWatch>> tap;
 };
 
 std::unique_ptr<at::ObserverContext> TapNode(
@@ -108,7 +173,7 @@ std::unique_ptr<at::ObserverContext> TapNode(
           ? nullptr
           : dynamic_cast<RowsAfter*>(node->post_hooks()[0].get());
   if (after == nullptr) return nullptr;
-  return std::make_unique<NodeTap>(*after->rows.watch);
+  return std::make_unique<NodeTap>(*after->watch);
 }
 
 void UntapNode(const at::RecordFunction& /*function*/,
@@ -119,24 +184,31 @@ void UntapNode(const at::RecordFunction& /*function*/,
 }  // namespace
 
 bool GuardBackward(RowWatch& watch, const Tensors& outputs) {
-  for (const at::Tensor& output : outputs) watch.Keep(output);
+  bool has_sight = false;
+  for (const at::Tensor& output : outputs)
+    has_sight |= watch.Keep(output).reach >= RowReach::kOwnRow;
   std::shared_ptr<RowWatch> copy;
   SurveyGraph(EdgesOf(outputs), [&](torch::autograd::Node& node) {
     const bool is_custom = HasOwnBackward(node);
     if (!is_custom && !HasHooks(node)) return;
-    NodeRows rows;
-    for (uint32_t input = 0; input < node.num_inputs(); ++input)
-      rows.axes.push_back(watch.AxisAt(node, input));
-    if (std::ranges::count(rows.axes, true,
-                           &std::optional<RowAxis>::has_value) == 0)
-      return;
+    std::vector<std::optional<RowAxis>> axes;
+    bool has_rows = false;
+    bool is_of_weights = true;
+    for (uint32_t input = 0; input < node.num_inputs(); ++input) {
+      const std::optional<RowNote> note = watch.NoteAt(node, input);
+      axes.push_back(note ? note->axis : std::nullopt);
+      has_rows |= axes.back().has_value();
+      is_of_weights &= note && note->reach == RowReach::kNothing;
+    }
+    if (!has_rows && !(is_of_weights && has_sight)) return;
     if (copy == nullptr) copy = std::make_shared<RowWatch>(watch);
-    rows.watch = copy;
+    const auto own =
+        std::make_shared<NodeWatch>(copy, std::move(axes), node.name());
     if (!node.tensor_pre_hooks().empty())
-      WrapHooks<RowsBefore>(node.tensor_pre_hooks(), rows);
+      WrapHooks<RowsBefore>(node.tensor_pre_hooks(), own);
     if (is_custom || !node.pre_hooks().empty())
-      WrapHooks<RowsBefore>(node.pre_hooks(), rows);
-    if (is_custom) WrapHooks<RowsAfter>(node.post_hooks(), rows);
+      WrapHooks<RowsBefore>(node.pre_hooks(), own).precedes_code = is_custom;
+    if (is_custom) WrapHooks<RowsAfter>(node.post_hooks(), own);
   });
   return copy != nullptr;
 }

@@ -1,5 +1,5 @@
 // Follows the rows through the trainer's own code in a backward: custom
-// functions, and hooks on activations.
+// functions, and hooks on what is no leaf.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_BACKWARD_GUARD_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_BACKWARD_GUARD_H_
@@ -11,8 +11,9 @@
 namespace pipeloom::internal {
 
 // Makes the backward from `outputs` throw if that code lets the rows act on
-// each other. `watch` has just seen their forward. Returns whether there is any
-// such code, and the backward then has to run under a BackwardTap.
+// each other, or is not linear in a weight's gradient. `watch` has just seen
+// their forward. Returns whether there is any such code, and the backward then
+// has to run under a BackwardTap.
 bool GuardBackward(RowWatch& watch, const Tensors& outputs);
 
 // It slows every node down.

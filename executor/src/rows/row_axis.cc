@@ -316,7 +316,11 @@ class RowTracer {
   // The operands are the queries, the keys, the values and a mask.
   RowFate Attend() const {
     const int64_t from_end = source_.dim() - 1 - axis_.dim;
-    if (operand_ > 2 || from_end == 0) return {};
+    // A mask that has them for its queries was a table, and has been split.
+    if (operand_ > 2)
+      return {.joins = source_.dim() == 2 && from_end == 1 &&
+                       op_.tensors()[0].size(-2) > size()};
+    if (from_end == 0) return {};
     // Behind a lone head, a lone row was taken for that.
     const bool is_time =
         from_end == 1 || (from_end == 2 && axis_.dim > 0 && axis_.is_guess &&

@@ -20,8 +20,7 @@ constexpr int kMostCandidates = 8;
 }  // namespace
 
 void RowGuard::Begin(const Call& call, const StageContext& context,
-                     const Tensors& inputs, const RowMarks& marks,
-                     std::optional<Taps>& taps) {
+                     const Tensors& inputs, const RowMarks& marks, Taps& taps) {
   const int microbatch = context.microbatch;
   const bool has_rows =
       call.is_split ||
@@ -29,29 +28,45 @@ void RowGuard::Begin(const Call& call, const StageContext& context,
   is_watching_ = has_rows &&
                  (is_first_call_ || watches_always_ || wanted_ > 0) &&
                  call.active > 1 && microbatch < call.active;
-  if (!is_watching_) return;
+  const bool is_first = !std::exchange(has_begun_, true);
+  if (is_watching_) Watch(call, context, inputs, marks, taps);
+  if (is_watching_ || (is_first && has_rows && call.active > 1))
+    taps.census.emplace(census_);
+}
+
+void RowGuard::Watch(const Call& call, const StageContext& context,
+                     const Tensors& inputs, const RowMarks& marks, Taps& taps) {
+  const int microbatch = context.microbatch;
   // A label may say anything of the rows that it came with.
   if (stage_.understudy && may_try_ && (is_first_call_ || wanted_ > 0) &&
       watched_ < kMostCandidates && context.input_labels.empty())
     trial_ = StageTrial::Of(call, microbatch, inputs, marks, stage_.index == 0);
   if (trial_) stage_.understudy->Prepare(microbatch);
   ++watched_;
+  effects_ = {};
   RowWatch& watch = watch_ ? *watch_ : watch_.emplace(locate_);
   ShowRows(watch, call, microbatch, inputs, marks);
   for (const at::Tensor& input : inputs) effects_.Lend(input);
+  for (const at::Tensor& weight : stage_.parameters) effects_.Lend(weight);
   for (const at::Tensor& buffer : stage_.buffers) {
     if (buffer.numel() <= kMostCopied) effects_.Lend(buffer);
   }
-  taps.emplace(watch, effects_);
+  draws_.NextMicrobatch(microbatch, RowsIn(call, microbatch));
+  taps.draws.emplace(draws_);
+  taps.rows.emplace(watch);
+  taps.effects.emplace(effects_);
 }
 
-// A host that has made more or fewer may have skipped a layer.
 absl::Status RowGuard::CompareChoices(int depth) {
   for (const auto& [why, choice] : watch_.value().choices()) {
     const auto& [first, first_depth] =
         choices_.try_emplace(why, choice.numbers, depth).first->second;
-    if (first.size() == choice.numbers.size() && first != choice.numbers &&
-        (!choice.may_be_idle || first_depth != depth))
+    // A host that has made more or fewer may have skipped a layer, or have left
+    // a loop.
+    const auto [theirs, ours] = std::ranges::mismatch(first, choice.numbers);
+    if (theirs != first.end() && ours != choice.numbers.end() &&
+        (choice.may_be_idle ? first_depth != depth
+                            : first.size() == choice.numbers.size()))
       return RefuseRows(why);
   }
   return absl::OkStatus();
@@ -59,13 +74,14 @@ absl::Status RowGuard::CompareChoices(int depth) {
 
 void RowGuard::ConfirmTrial(Footprint footprint) {
   const bool is_pure = stage_.understudy->IsRepeatable() && effects_.is_pure();
-  if (!is_pure || !tried_.insert(footprint).second) trial_.reset();
+  if (!is_pure || !tried_.emplace(footprint, kinds_).second) trial_.reset();
   // A first forward may have set something up.
   may_try_ = is_pure ? tried_.size() < kMostStageTrials : watched_ == 1;
 }
 
 absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
                            Footprint footprint, bool is_novel) {
+  is_novel |= std::exchange(kinds_, census_.kinds()) != census_.kinds();
   if (!is_watching_) {
     // State shows only between two forwards of one call.
     if (is_novel) wanted_ = 3;
@@ -77,21 +93,28 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
   PIPELOOM_RETURN_IF_ERROR(edits_.Check(stage_.parameters, effects_, audit_));
   PIPELOOM_RETURN_IF_ERROR(watch.Judge(outputs));
   if (trial_) ConfirmTrial(footprint);
-  effects_ = {};
   int depth = 0;
   marks_.clear();
+  has_sight_ = true;
   for (const at::Tensor& output : outputs) {
     const RowNote note = watch.Find(output);
     marks_.push_back(MarkOf(note));
     depth += note.depth;
+    has_sight_ &= note.axis || !output.defined() || !output.requires_grad();
   }
   return CompareChoices(depth);
 }
 
 absl::Status RowGuard::Try(const StageContext& context) {
   const StageTrial trial = std::exchange(trial_, std::nullopt).value();
+  std::vector<std::pair<at::Tensor, at::Tensor>> edited;
+  for (const at::Tensor& weight : stage_.parameters) {
+    if (effects_.HasSet(weight))
+      edited.emplace_back(weight.variable_data(), weight.detach().clone());
+  }
   PIPELOOM_ASSIGN_OR_RETURN(
       tried_marks_, trial.Run(*stage_.understudy, context, locate_, &audit_));
+  for (const auto& [weight, values] : edited) weight.copy_(values);
   may_try_ &= !tried_marks_.empty();
   return absl::OkStatus();
 }
@@ -100,7 +123,10 @@ void RowGuard::EndCall() {
   is_first_call_ &= marks_.empty();
   is_watching_ = false;
   watched_ = 0;
+  effects_ = {};
   edits_ = {};
+  draws_ = {};
+  has_begun_ = false;
   watch_.reset();
   choices_.clear();
 }

@@ -14,7 +14,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "executor/src/operators/census.h"
 #include "executor/src/operators/operator_tap.h"
+#include "executor/src/rows/draw_watch.h"
 #include "executor/src/rows/effect_watch.h"
 #include "executor/src/rows/row_watch.h"
 #include "executor/src/rows/stage_trial.h"
@@ -33,11 +35,17 @@ class RowGuard {
  public:
   // While they last, a forward's operators are seen.
   struct Taps {
-    Taps(RowWatch& row_watch, EffectWatch& effect_watch)
-        : rows(row_watch), effects(effect_watch) {}
+    // Only `draws` goes on through the loss.
+    void EndStage() {
+      effects.reset();
+      rows.reset();
+      census.reset();
+    }
 
-    OperatorTap<RowWatch> rows;
-    OperatorTap<EffectWatch> effects;
+    std::optional<OperatorTap<DrawWatch>> draws;
+    std::optional<Census::Scope> census;
+    std::optional<OperatorTap<RowWatch>> rows;
+    std::optional<OperatorTap<EffectWatch>> effects;
   };
 
   RowGuard(const Stage& stage, const std::function<std::string()>& locate,
@@ -47,8 +55,7 @@ class RowGuard {
   // Before each forward. `marks` came with the `inputs` from earlier stages,
   // but for an added loss at their end.
   void Begin(const Call& call, const StageContext& context,
-             const Tensors& inputs, const RowMarks& marks,
-             std::optional<Taps>& taps);
+             const Tensors& inputs, const RowMarks& marks, Taps& taps);
   // `is_novel` says that no earlier forward has had that footprint.
   absl::Status End(absl::Span<const at::Tensor> outputs, Footprint footprint,
                    bool is_novel);
@@ -59,13 +66,19 @@ class RowGuard {
   // Whether Try() is to follow the latest forward.
   bool wants_trial() const { return trial_.has_value(); }
   absl::Status Try(const StageContext& context);
+  // After the loss.
+  const absl::Status& CheckDraws() const { return draws_.status(); }
 
+  // Whether it knew where the rows are in each output that has a graph.
+  bool has_sight() const { return has_sight_; }
   // For the outputs.
   const RowMarks& marks() const {
     return tried_marks_.size() == marks_.size() ? tried_marks_ : marks_;
   }
 
  private:
+  void Watch(const Call& call, const StageContext& context,
+             const Tensors& inputs, const RowMarks& marks, Taps& taps);
   void ConfirmTrial(Footprint footprint);
   absl::Status CompareChoices(int depth);
 
@@ -75,9 +88,15 @@ class RowGuard {
   std::optional<RowWatch> watch_;
   EffectWatch effects_;
   WeightEdits edits_;
+  DrawWatch draws_;
+  // Of each call's first forward, and of all that are watched.
+  Census census_;
+  size_t kinds_ = 0;
+  bool has_begun_ = false;
   bool is_watching_ = false;
   bool is_first_call_ = true;
   bool watches_always_ = false;
+  bool has_sight_ = false;
   // The forwards that are still to be watched after a novel one.
   int wanted_ = 0;
   // In this call.
@@ -90,7 +109,8 @@ class RowGuard {
   RowMarks tried_marks_;
 
   std::optional<StageTrial> trial_;
-  absl::flat_hash_set<Footprint> tried_;
+  // With the number of kinds of operators so far.
+  absl::flat_hash_set<std::pair<Footprint, size_t>> tried_;
   bool may_try_ = true;
 };
 

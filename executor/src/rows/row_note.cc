@@ -60,6 +60,7 @@ class NoteDerivation {
         (note_.Is(RowCause::Kind::kLongest) ||
          note_.Is(RowCause::Kind::kExtreme)))
       note_.threshold = NumberOf(op_["other"]);
+    FollowVerdict();
     return std::move(note_);
   }
 
@@ -74,7 +75,8 @@ class NoteDerivation {
   std::shared_ptr<const RowCause> CauseOf(const char* verb) const {
     using enum RowCause::Kind;
     RowCause::Kind kind = op_.Is({"nonzero"}) ? kList : kOperator;
-    if (op_.Is({"amax", "amin", "max", "min"}) && result_.is_floating_point())
+    if (op_.Is({"all"}) ||
+        (op_.Is({"amax", "amin", "max", "min"}) && result_.is_floating_point()))
       kind = kExtreme;
     if (op_.Is({"amax", "max"}) && IsInteger(op_.tensors()[0])) kind = kLongest;
     return std::make_shared<const RowCause>(
@@ -116,7 +118,7 @@ class NoteDerivation {
     }
     const RowFate fate =
         FateOfRows(op_, index, *operand.axis, result_, scene_.rows <= 1);
-    if (fate.joins) Join();
+    if (fate.joins) Join(index);
     if (index == 0) CheckLengths(operand, tensor);
     if (fate.axis) Place(fate);
     if (kind_ == OperatorKind::kPart || op_.Is({"select", "unbind"})) {
@@ -130,7 +132,10 @@ class NoteDerivation {
     }
   }
 
-  void Join() {
+  void Join(size_t index) {
+    if (kind_ == OperatorKind::kAttention && index > 2)
+      return Blame(kJoined,
+                   "has a mask that was split, and should be a pipeloom.Whole");
     if (kind_ == OperatorKind::kAttention || kind_ == OperatorKind::kRecurrent)
       return Blame(kJoined, "takes them for time, as under batch_first=False");
     // Sorted keys have only moved, as the rows that a router sorts by them do.
@@ -224,12 +229,23 @@ class NoteDerivation {
                                (moves || op_.Is({"index_select", "mul"})));
   }
 
+  // That all activations pass a bound says that their extreme does.
+  void FollowVerdict() {
+    if (op_.Is({"ge", "gt", "le", "lt"}) && op_.tensors()[0].requires_grad())
+      note_.bound = NumberOf(op_["other"]).value_or(0);
+    const RowNote& operand = operands_[0];
+    if (!op_.Is({"all"}) || !operand.bound || !operand.axis || note_.axis)
+      return;
+    Blame(kJoined, "works across them");
+    note_.threshold = operand.bound;
+  }
+
   // A factor may scale a gradient and leave the values alone.
   void CheckNumbers() {
-    if (!scene_.numbers || !result_.is_floating_point() ||
-        !op_.Is({"div", "lerp", "mul", "pow"}))
-      return;
+    if (!scene_.numbers || !result_.is_floating_point()) return;
+    const bool scales = op_.Is({"div", "mul", "pow"});
     for (const double number : op_.Numbers()) {
+      if (!scales && std::abs(number - std::round(number)) < 1e-9) continue;
       if (scene_.numbers->IsNew(Site(), number, scene_.is_first))
         Blame(kJoined, scene_.numbers->reason.c_str());
     }

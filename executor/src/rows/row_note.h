@@ -73,6 +73,8 @@ struct RowNote {
   bool has_zero_padding = false;
   // If it compares either of those with a number: that number.
   std::optional<double> threshold;
+  // If it compares activations with a number: that number.
+  std::optional<double> bound;
   // The most operators on any way to it from the stage's inputs.
   int depth = 0;
 };

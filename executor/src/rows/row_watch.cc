@@ -33,7 +33,7 @@ void RowWatch::NextMicrobatch(int64_t rows) {
   scene_.rows = rows;
   scene_.is_first = forwards_++ == 0;
   choices_.clear();
-  axes_.clear();
+  by_node_.clear();
   last_read_.clear();
   absl::erase_if(memory_, [](const auto& entry) {
     return entry.second.storage.expired() ||
@@ -135,26 +135,25 @@ absl::Status RowWatch::Judge(absl::Span<const at::Tensor> outputs) const {
   return absl::OkStatus();
 }
 
-void RowWatch::Keep(const at::Tensor& tensor) {
-  const std::optional<RowAxis> axis = Find(tensor).axis;
-  if (!axis) return;
+RowNote RowWatch::Keep(const at::Tensor& tensor) {
+  RowNote note = Find(tensor);
+  if (!HasPlainMemory(tensor) || IsSubclass(tensor)) return note;
   if (const auto* node = torch::autograd::impl::grad_fn_unsafe(tensor))
-    axes_[{node->sequence_nr(), tensor.output_nr()}] = *axis;
+    by_node_[{node->sequence_nr(), tensor.output_nr()}] = note;
+  return note;
 }
 
-std::optional<RowAxis> RowWatch::AxisAt(const torch::autograd::Node& node,
+std::optional<RowNote> RowWatch::NoteAt(const torch::autograd::Node& node,
                                         uint32_t input) const {
-  const auto found = axes_.find({node.sequence_nr(), input});
-  return found == axes_.end() ? std::nullopt : std::optional(found->second);
+  const auto found = by_node_.find({node.sequence_nr(), input});
+  return found == by_node_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void RowWatch::See(const OperatorCall& op,
                    const std::vector<c10::IValue>& outputs) {
   c10::SmallVector<RowNote, 4> operands;
-  for (const at::Tensor& tensor : op.tensors()) {
-    operands.push_back(Find(tensor));
-    Keep(tensor);
-  }
+  for (const at::Tensor& tensor : op.tensors())
+    operands.push_back(Keep(tensor));
   if (op.Is({"randint", "randperm"}) && !outputs.empty())
     return Set(outputs[0].toTensor(), {RowReach::kChance});
   if (operands.empty() ||

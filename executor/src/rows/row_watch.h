@@ -50,9 +50,9 @@ class RowWatch {
   absl::Status Judge(absl::Span<const at::Tensor> outputs) const;
   // Of the tensor whose gradient is that input of `node`, if an operator has
   // taken it or Keep() has been shown it.
-  std::optional<RowAxis> AxisAt(const torch::autograd::Node& node,
+  std::optional<RowNote> NoteAt(const torch::autograd::Node& node,
                                 uint32_t input) const;
-  void Keep(const at::Tensor& tensor);
+  RowNote Keep(const at::Tensor& tensor);
   std::optional<KnownNumbers>& numbers() { return scene_.numbers; }
 
   const Choices& choices() const { return choices_; }
@@ -86,7 +86,7 @@ class RowWatch {
   int forwards_ = 0;
   absl::flat_hash_map<const c10::StorageImpl*, Memory> memory_;
   // By a node's sequence number and its input.
-  absl::flat_hash_map<std::pair<uint64_t, uint32_t>, RowAxis> axes_;
+  absl::flat_hash_map<std::pair<uint64_t, uint32_t>, RowNote> by_node_;
   Choices choices_;
   // The choice for which the host last read a floating statistic, or a place
   // that one has picked.

@@ -262,15 +262,15 @@ Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
 absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
                                               Tensors& tensors,
                                               const StageContext& context,
-                                              const Call& call) {
+                                              const Call& call,
+                                              RowGuard::Taps& taps) {
   const SideWatch side(call, context.microbatch);
   const int64_t versions = VersionsOf(stage_.buffers);
   RowGuard& rows = row_guards_[call.training ? 1 : 0];
-  std::optional<RowGuard::Taps> taps;
   if (env_.checks_rows)
     rows.Begin(call, context, tensors, activation.input_marks, taps);
   tensors = CallStage(activation, std::move(tensors), context);
-  taps.reset();
+  taps.EndStage();
   const Footprint footprint = {
       at::sequence_number::peek() - context.extras->first_node,
       VersionsOf(stage_.buffers) - versions};
@@ -287,6 +287,7 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
 
 absl::Status StageRunner::Try(int microbatch, const Call& call) {
   RowGuard& rows = row_guards_[call.training ? 1 : 0];
+  PIPELOOM_RETURN_IF_ERROR(rows.CheckDraws());
   if (rows.wants_trial()) {
     const RandomNumbers::ForwardScope random(env_.random, stage_.index,
                                              microbatch, /*is_repeated=*/false);
@@ -322,10 +323,12 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
     activation.inputs = tensors;
     activation.replay.Before(stage_.buffers);
   }
+  RowGuard::Taps taps;
   // A forward that will be repeated still records its graph, and drops it: only
   // so does it run the same kernels, and show which outputs need a gradient.
-  PIPELOOM_ASSIGN_OR_RETURN(const bool is_novel,
-                            CallGuarded(activation, tensors, context, call));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const bool is_novel,
+      CallGuarded(activation, tensors, context, call, taps));
   if (call.training && !std::exchange(has_counted_uses_, true))
     env_.account.CountUses(tensors);
   if (is_novel) hazards_.Survey(tensors);
@@ -412,7 +415,8 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                           tensors,
                           {activation.extras.first_node, first_node},
                           env_.account.TakeReaches(),
-                          operators},
+                          operators,
+                          row_guards_[call.training ? 1 : 0].has_sight()},
                          call));
   if (loss.dim() != 0) loss = loss.reshape({});
   const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);

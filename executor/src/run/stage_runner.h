@@ -129,7 +129,7 @@ class StageRunner {
   // when a layer has been turned on.
   absl::StatusOr<bool> CallGuarded(Activation& activation, Tensors& tensors,
                                    const StageContext& context,
-                                   const Call& call);
+                                   const Call& call, RowGuard::Taps& taps);
   // After a forward, and outside what watches that.
   absl::Status Try(int microbatch, const Call& call);
   bool HasLoss(const Tensors& outputs, const Call& call);

@@ -6,13 +6,14 @@ import enum
 import functools
 import logging
 import numbers
+import pathlib
 import re
 import sys
 import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _LIBRARIES = sys.stdlib_module_names | {"einops", "numpy", "pipeloom", "torch", 
 # Code that uses these acts outside the process's memory. An installed package's leads to much that
 # no forward calls, and is taken to keep quiet.
 _INSTALLED = sysconfig.get_path("purelib")
-_OUTWARD = {"_exit", "kill", "open", "print", "sleep", "write"}
+_OUTWARD = {"_exit", "kill", "open", "sleep", "write", "write_text"}
 # The flag of a class that is not written in Python.
 _IMMUTABLE_TYPE = 1 << 8
 _VALUES = (types.NoneType, numbers.Number, str, bytes)
@@ -36,6 +37,7 @@ _STATELESS = (
     contextvars.ContextVar,
     enum.Enum,
     logging.Filterer,
+    pathlib.PurePath,
     range,
     re.Pattern,
     slice,
@@ -43,8 +45,11 @@ _STATELESS = (
     torch.device,
     torch.dtype,
     torch.finfo,
+    torch.iinfo,
     torch.jit.ScriptFunction,
+    torch.layout,
     torch.memory_format,
+    torch.qscheme,
     types.EllipsisType,
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
@@ -52,6 +57,7 @@ _STATELESS = (
     types.WrapperDescriptorType,
 )
 _MUTABLE = (collections.deque, dict, list, set, types.CellType)
+_OF_ANY_MODULE = vars(torch.nn.Module()).keys()
 # What a callable of each kind leads to.
 _CALLABLES: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
@@ -100,8 +106,8 @@ def _of_instance(value: object) -> list[Any]:
     kind = type(value)
     if isinstance(value, torch.nn.Module):
         return [kind, vars(value)]
-    # Operators, kernels and the compiler's wrappers.
-    if re.match(r"torch\._[a-z]|triton|typing", kind.__module__):
+    # Operators, kernels, the compiler's wrappers and NumPy's types.
+    if re.match(r"torch\._[a-z]|triton|typing|numpy($|\.dtypes)", kind.__module__):
         return []
     is_ours = kind.__module__.startswith("pipeloom")
     # Queues, events and barriers have one.
@@ -125,7 +131,7 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
             raise _OpaqueError
-        return [value.data_ptr(), 0 if value.is_inference() else value._version]
+        return [value.data_ptr(), 0 if value.is_inference() else value._version, vars(value)]
     if isinstance(value, types.FunctionType):
         return _of_function(value)
     if isinstance(value, types.CellType):
@@ -201,20 +207,29 @@ class Surroundings:
         spaces = map(vars, self._spaces)
         return [each for space in spaces for name, each in space.items() if name in self._names]
 
-    def is_unchanged(self) -> bool:
-        """But for its modules' attributes and small buffers, which can be put back."""
+    def changes(self) -> list[tuple[torch.nn.Module, str]] | None:
+        """The attributes of its modules whose lists, sets or dicts have changed.
+
+        None if anything else has, but for the attributes themselves and small buffers.
+        """
         if not (self._is_known and _are_same(self._named, self._read_spaces())):
-            return False
-        own: Iterable[object] = (
-            each
-            for module in self.modules
-            for each in (vars(module), module._buffers, *filter(is_copied, module.buffers(False)))
-        )
-        spared = set(map(id, own))
-        return all(
-            key in spared or id(value) != key or _are_same(contents, _contents(value))
+            return None
+        changed = {
+            key
             for key, (value, contents) in self._seen.items()
-        )
+            if id(value) == key and not _are_same(contents, _contents(value))
+        }
+        logs = [
+            (module, name)
+            for module in self.modules
+            for name, each in vars(module).items()
+            if id(each) in changed and isinstance(each, _MUTABLE) and name not in _OF_ANY_MODULE
+        ]
+        changed -= {id(getattr(module, name)) for module, name in logs}
+        for module in self.modules:
+            small = filter(is_copied, module.buffers(recurse=False))
+            changed -= set(map(id, (vars(module), module._buffers, *small)))
+        return None if changed else logs
 
     def put_back(self) -> None:
         """Its lists, sets, dicts and closures. A forward may log only now and then."""

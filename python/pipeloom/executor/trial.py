@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import sys
 import threading
 import warnings
@@ -16,14 +17,15 @@ from pipeloom.executor._native import extension
 from pipeloom.executor.batch import Tensors, flatten, with_tensors
 from pipeloom.executor.closures import reachable
 from pipeloom.executor.replay import leaving_no_trace
+from pipeloom.executor.silence import silence
 from pipeloom.executor.stage import Runner
 from pipeloom.executor.surroundings import Surroundings
 
 # By the name of what has kept them for the backward.
 Numbers = dict[str, list[float]]
 Counts = dict[tuple[torch.nn.Module, str], float]
-# The compiler's stance is the whole process's.
-_stance = threading.RLock()
+# The compiler's stance and the standard streams are the whole process's.
+_one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -32,7 +34,7 @@ def uncompiled() -> Iterator[None]:
     if "torch._dynamo" not in sys.modules:
         yield
         return
-    with _stance, torch.compiler.set_stance("force_eager"):
+    with _one_at_a_time, torch.compiler.set_stance("force_eager"):
         yield
 
 
@@ -92,8 +94,11 @@ def _numbers_of(modules: Iterable[torch.nn.Module]) -> Counts:
 class Understudy(abc.ABC):
     """See understudy.h."""
 
-    def __init__(self, modules: Sequence[torch.nn.Module] = ()) -> None:
-        self._modules = modules
+    def __init__(self, modules: Sequence[torch.nn.Module] = (), draws: bool = False) -> None:
+        """`draws` says that it is known to, from the generator of Python or NumPy."""
+        self._modules, self._draws = modules, draws
+        # The attributes whose containers a forward adds to.
+        self._logs: Sequence[tuple[torch.nn.Module, str]] = ()
         self._counts: Counts = {}
 
     @abc.abstractmethod
@@ -104,7 +109,10 @@ class Understudy(abc.ABC):
     ) -> tuple[Tensors, Numbers, bool, str] | None:
         earlier, states = _numbers_of(self._modules), generators.states()
         dropping = torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_backward)
-        with leaving_no_trace(self._modules), on_other_rows(), uncompiled(), dropping:
+        undoing = leaving_no_trace(self._modules)
+        with _one_at_a_time, undoing, on_other_rows(), uncompiled(), silence(), dropping:
+            for module, name in self._logs:
+                setattr(module, name, copy.copy(getattr(module, name)))
             for (module, name), count in self._counts.items() if is_second else ():
                 setattr(module, name, count)
             with KeptNumbers() as kept:
@@ -113,7 +121,8 @@ class Understudy(abc.ABC):
             moved = {key: each for key, each in now.items() if earlier.get(key, each) != each}
             self._counts = moved | self._counts
             names = ", ".join(sorted({f"{type(m).__name__}.{name}" for m, name in self._counts}))
-            return outputs, kept.numbers, bool(generators.moved_since(states)), names
+            draws = self._draws or bool(generators.moved_since(states))
+            return outputs, kept.numbers, draws, names
         return None
 
 
@@ -139,9 +148,10 @@ class StageUnderstudy(Understudy):
 
     def is_repeatable(self) -> bool:
         before, self._before = self._before, None
-        if before is None or not before.is_unchanged():
+        if before is None or (logs := before.changes()) is None:
             return False
-        self._modules, self._states = before.modules, generators.moved_since(self._states)
+        self._modules, self._logs = before.modules, logs
+        self._states = generators.moved_since(self._states)
         return True
 
     def _forward(self, inputs: Tensors, microbatch: int, kept: KeptNumbers) -> Tensors:

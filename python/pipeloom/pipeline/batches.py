@@ -1,6 +1,7 @@
 """From what a trainer gives a Pipeline to what its executor takes."""
 
 import inspect
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from pipeloom.pipeline.logits import TARGET
 from pipeloom.pipeline.piece import ARGUMENTS
 
 BatchLike = Mapping[str, Any] | Batch
+_SAMPLE = 1024
 
 
 def _takes_labels(model: torch.nn.Module) -> bool:
@@ -75,3 +77,12 @@ def switches_of(batch: Batch, model: nn.Module) -> set[str]:
     settings = getattr(getattr(model, "config", None), "__dict__", {}) | batch.kwargs
     named = ((name.lstrip("_"), value) for name, value in settings.items())
     return {name for name, value in named if name.startswith("output_") and value is True}
+
+
+def digest_of(batch: Batch) -> int:
+    """Of its tensors' shapes and some of their values. It waits for the device."""
+    parts = []
+    for tensor in tensors_in((batch.args, batch.kwargs, batch.target)):
+        flat = tensor.detach().flatten() if tensor.layout == torch.strided else torch.empty(0)
+        parts.append((tuple(tensor.shape), flat[:: len(flat) // _SAMPLE | 1].tolist()))
+    return sum(zlib.crc32(repr(each).encode()) for each in parts)

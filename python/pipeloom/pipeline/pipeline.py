@@ -100,6 +100,7 @@ class Pipeline:
             options.get("check_rows", True) and options.get("reduction") != "microbatch_mean"
         )
         parts: list[Batch] = []
+        self._calls = 0
         self._head: Head | None = None
 
         def prepare() -> None:
@@ -342,6 +343,20 @@ class Pipeline:
             self._others = []
             vars(self.model)["_lacks_other_ranks_weights"] = True
 
+    def _compare_batches(self, batch: Batch) -> None:
+        """In the first call, the second, the fourth and so on."""
+        self._calls += 1
+        if self._calls.bit_count() > 1:
+            return
+        company = self._company
+        digests = company.together(lambda: (company.replica, batches.digest_of(batch)))
+        if len(set(digests)) > len(dict(digests)):
+            raise ValueError(
+                "the ranks of a pipeline were given different batches, so one's inputs would meet "
+                "another's targets; give them the same, as with a sampler that goes by the "
+                "replica and not by the rank, and seed every rank alike"
+            )
+
     def _run(self, call: Callable[..., StepResult], given: BatchLike, options: Any) -> StepResult:
         own_loss = self._loss_fn is None
         with self.executor._failing_peers():
@@ -354,6 +369,7 @@ class Pipeline:
                 )
             if self._cut.needs_two_rows:
                 check_left_padding(batch, self.schedule.num_microbatches)
+        self._compare_batches(batch)
         for piece in self._pieces.values():
             piece.keeps_output = options.get("return_outputs", False)
         with self._casting():

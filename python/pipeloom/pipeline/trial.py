@@ -23,7 +23,7 @@ def _without_graph(tensor: torch.Tensor) -> torch.Tensor:
 
 class _ModelUnderstudy(Understudy):
     def __init__(self, cut: Cut, keywords: dict[str, object]) -> None:
-        super().__init__(list(cut.model.modules()))
+        super().__init__(list(cut.model.modules()), cut.draws_on_host)
         self._cut, self._keywords = cut, keywords
 
     def _forward(self, inputs: Tensors, microbatch: int, kept: KeptNumbers) -> Tensors:

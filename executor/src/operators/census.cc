@@ -1,0 +1,35 @@
+#include "executor/src/operators/census.h"
+
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include "absl/hash/hash.h"
+
+namespace pipeloom::internal {
+namespace {
+
+thread_local Census* current_census = nullptr;
+
+}  // namespace
+
+Census::Scope::Scope(Census& census)
+    : handle_(at::addThreadLocalCallback(
+          at::RecordFunctionCallback(
+              [](const at::RecordFunction& call)
+                  -> std::unique_ptr<at::ObserverContext> {
+                if (current_census != nullptr) {
+                  current_census->names_.insert(
+                      absl::HashOf(std::string_view(call.name())));
+                }
+                return nullptr;
+              })
+              .scopes({at::RecordScope::FUNCTION}))),
+      outer_(std::exchange(current_census, &census)) {}
+
+Census::Scope::~Scope() {
+  at::removeCallback(handle_);
+  current_census = outer_;
+}
+
+}  // namespace pipeloom::internal
