@@ -1,5 +1,7 @@
 #include "trials.h"
 
+#include <ATen/record_function.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -66,6 +68,10 @@ std::shared_ptr<internal::Understudy> MakeUnderstudy(py::object object) {
 void BindTrials(py::module_& module) {
   module.attr("MOST_COPIED") = internal::kMostCopied;
   module.def("try_model", &TryModel);
+  module.def("unseen", [](const py::function& work) {
+    const at::RecordFunctionGuard unseen(false);
+    return work();
+  });
 }
 
 }  // namespace pipeloom::python

@@ -11,6 +11,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
+from pipeloom.executor._native import extension
+
 _Value = TypeVar("_Value")
 
 
@@ -126,7 +128,9 @@ class Store:
         if tensor.is_meta:
             lender = held if held.is_derived else self._lender[held]
             if lender not in self._borrowed:
-                self._borrowed[lender] = self._fetch(lender).to(self.device)
+                # A trial would take the random numbers of a new weight for dropout's.
+                fetched = extension.unseen(lambda: self._fetch(lender))
+                self._borrowed[lender] = fetched.to(self.device)
             values = self._borrowed[lender]
             return held.like(values.clone() if held.is_buffer else values.detach())
         return held.like(tensor.detach().to(self.device, copy=True))
