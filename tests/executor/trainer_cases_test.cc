@@ -155,6 +155,19 @@ TEST_P(TrainerCases, RowsThatActOnEachOtherAreRefusedUnlessAllowed) {
   for (const absl::Status& status : Run(scenario).statuses) EXPECT_OK(status);
 }
 
+TEST_P(TrainerCases, AHookThatNormalisesAnActivationsGradientIsRefused) {
+  EXPECT_THAT(
+      Run(With([](StageBuilder& builder) {
+        if (!builder.last()) return DenseStage(builder);
+        builder.stage.forward = [w = builder.Weight()](const at::Tensor& x) {
+          const at::Tensor y = x.matmul(w);
+          y.register_hook([](const at::Tensor& g) { return g / g.norm(); });
+          return y.tanh();
+        };
+      })).statuses,
+      Each(FailsWith("in the backward")));
+}
+
 TEST_P(TrainerCases, AHookThatClipsAWeightsGradientIsRefused) {
   EXPECT_THAT(Run(With([](StageBuilder& builder) {
                 DenseStage(builder);

@@ -16,6 +16,7 @@
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/gradients/bend_watch.h"
 #include "executor/src/operators/operator_tap.h"
+#include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
 namespace {

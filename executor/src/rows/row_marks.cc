@@ -26,7 +26,8 @@ void ShowBatch(RowWatch& watch, const Call& call, int microbatch) {
                 [&](const at::Tensor& each) { others.push_back(each); });
   size_t position = 0;
   ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
-    if (position < others.size() && AreParts(tensor, others[position++]))
+    if (position == others.size()) return;
+    if (AreParts(tensor, others[position++]))
       watch.Set(tensor, {RowReach::kOwnRow, RowAxis()});
   });
 }

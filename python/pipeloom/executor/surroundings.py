@@ -145,7 +145,8 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, types.SimpleNamespace | threading.local):
         return [vars(value)]
     if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        return [hash(value.tobytes())] if value.size <= _MOST_OBJECTS else []
+        array: Any = value
+        return [hash(array.tobytes())] if array.size <= _MOST_OBJECTS else []
     return _of_instance(value)
 
 
