@@ -422,6 +422,26 @@ def test_an_operator_that_is_new_is_watched_though_it_makes_no_node():
             executor.step(Batch(x, target=y))
 
 
+@pytest.mark.parametrize("on_the_host", [False, True])
+def test_a_buffer_may_count_calls_unless_the_outputs_go_by_it(on_the_host):
+    def counting(use):
+        def function(self, x):
+            self.calls += 1
+            return use(self.norm(x), float(self.calls) if on_the_host else self.calls)
+
+        layer = Layer(function)
+        layer.norm = nn.BatchNorm1d(TIME, momentum=None)
+        layer.register_buffer("calls", torch.zeros(()))
+        return [layer, linear()]
+
+    @on_ranks(1)
+    def _(rank):
+        step(parts := counting(lambda x, calls: x), 6)
+        assert parts[0].calls == parts[0].norm.num_batches_tracked == 3
+        with pytest.raises(ExecutorError, match="counts its calls"):
+            step(counting(lambda x, calls: x * (1 - 1e-9 * calls)), 6)
+
+
 def test_a_loop_that_ends_when_all_rows_are_done_is_refused():
     def doubling(x):
         while not (x.norm(dim=-1) > 8).all():

@@ -1,10 +1,13 @@
 """What a stage's operators do not show is found by trying it, and the trial leaves no trace."""
 
+import argparse
 import contextlib
+import functools
 import io
 import logging
 import random
 import threading
+import weakref
 
 import pytest
 import torch
@@ -30,10 +33,18 @@ from whole_models import QUICK
 TIME = 4
 
 
+class Schedule:
+    calls = 0
+
+    def __init__(self):
+        self.calls = 0
+
+
 class Layer(nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function, self.inner, self.calls, self.log = function, linear(), 0, []
+        self.schedule = Schedule()
         self.table = torch.randn(16, 1, WIDTH, device=device())
 
     def forward(self, x):
@@ -49,6 +60,17 @@ class ScaleGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient * ctx.factors[0], None
+
+
+class SavedScale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(factor)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
 
 
 def hooked(x, hook):
@@ -74,6 +96,7 @@ def through_numpy(self, x):
 
 def in_training(self, x):
     x = functional.dropout(x, 0.5, self.training) + self.training * torch.randn_like(x)
+    x = x[:, torch.randperm(TIME)]
     return x + self.table[: len(x)] if self.training else x
 
 
@@ -106,6 +129,12 @@ HIDDEN = {
     "an operator's own factor": (with_a_learnt_step, "learnable.* their number"),
     "a counter": (lambda self, x: x * warmed(self), r"mul in .*Layer\.calls"),
     "a counter in a function": (lambda self, x: ScaleGradient.apply(x, warmed(self)), "calls"),
+    "a counter in a saved tensor": (
+        lambda self, x: SavedScale.apply(x, torch.tensor(warmed(self))),
+        r"saved for the backward .*Layer\.calls",
+    ),
+    "a counter of a class": (lambda self, x: x * warmed(Schedule), r"Schedule\.calls"),
+    "a counter of an object": (lambda self, x: x * warmed(self.schedule), r"Schedule\.calls"),
     "a counter in a hook": (hook_that_warms_up, r"hook takes .*Layer\.calls"),
 }
 
@@ -165,38 +194,21 @@ def test_a_counter_that_decides_only_later_is_refused_then():
             executor.step(Batch(x, target=y))
 
 
-def test_a_compiled_stage_is_tried_uncompiled_and_tells_the_next_where_the_rows_are():
-    compiled = []
+def test_a_compiled_stage_is_tried_uncompiled_and_tells_the_next_rank_where_the_rows_are():
+    def turn(self, x):
+        return x.transpose(0, 1).tanh()
 
-    def hiding(graph, examples):
-        compiled.append(graph)
-
-        def run(*args):
-            torch._C._autograd._enable_record_function(False)
-            results = graph(*args)
-            torch._C._autograd._enable_record_function(True)
-            return results
-
-        return run
-
-    @on_ranks(1)
+    @on_ranks(2)
     def _(rank):
-        def step(first, second):
-            torch._dynamo.reset()
-            compiled.clear()
-            parts = [torch.compile(Layer(first), backend=hiding, fullgraph=True), Layer(second)]
-            x, y = data(6, TIME)
-            start(parts).step(Batch(x, target=y))
+        def step(second):
+            part = torch.compile(Layer((turn, second)[rank]), fullgraph=True)
+            x, y = data(4, TIME)
+            Executor("1f1b:p=2,m=2", part, mse).step(Batch(x, target=y))
 
-        def turn(self, x):
-            return x.transpose(0, 1).tanh()
-
-        step(turn, turn)
-        assert len(compiled) == 1
-        with pytest.raises(ExecutorError, match=r"stage 0.*softmax"):
-            step(lambda self, x: x.softmax(0), lambda self, x: x)
-        with pytest.raises(ExecutorError, match=r"stage 1.*softmax"):
-            step(turn, lambda self, x: turn(self, x.softmax(1)))
+        step(lambda self, x: turn(self, x.softmax(0)))
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+        with pytest.raises(ExecutorError, match=r"stage 1, microbatch 0.*softmax"):
+            step(lambda self, x: turn(self, x.softmax(1)))
 
 
 class Busy(nn.Module):
@@ -206,11 +218,12 @@ class Busy(nn.Module):
         super().__init__()
         self.inner = nn.utils.parametrizations.spectral_norm(linear())
         self.norm, self.calls = nn.InstanceNorm1d(TIME, track_running_stats=True), 0
-        self.sizes = []
+        self.sizes, self.schedule = [], Schedule()
         self.attention = nn.MultiheadAttention(WIDTH, 2, 0.3, batch_first=True)
 
     def forward(self, x):
         self.calls += 1
+        warmed(self.schedule)
         self.sizes.append(len(x))
         logging.getLogger("busy").warning("a log's line")
         print("a printed line")
@@ -237,7 +250,7 @@ def test_a_trial_changes_nothing(training, tmp_path):
         assert after[0] == after[1]
         assert_same_gradients(ours, theirs, [0, 1])
         for part, wanted in zip(ours, theirs, strict=True):
-            assert (part.calls, part.sizes) == (3, [2, 2, 2])
+            assert (part.calls, part.schedule.calls, part.sizes) == (3, 3, [2, 2, 2])
             assert_close((part.state_dict(), part.kept), (wanted.state_dict(), wanted.kept))
 
 
@@ -284,13 +297,34 @@ def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_micr
         assert (marked.calls, (tmp_path / "log").read_text()) == (3, "...")
 
 
-def test_what_only_a_trial_logs_is_taken_back():
+def test_what_only_a_trial_does_is_taken_back_and_what_a_cache_keeps_of_it_is_real():
+    @functools.cache
+    def table(rows):
+        return torch.randn(WIDTH, generator=torch.Generator().manual_seed(rows))
+
     @on_ranks(1)
     def _(rank):
-        log, (x, y) = ["before"], data(6)
-        stages = [lambda x: (len(x) > 2 and log.append(len(x))) or x, linear()]
-        start(stages).step(Batch(x, target=y))
-        assert log == ["before"]
+        log, meter, total = ["before"], argparse.Namespace(count=0), torch.zeros(())
+
+        def first(x):
+            if len(x) > 2:
+                log.append(table(len(x)))
+                meter.count += 1
+                total.add_(1)
+            return x
+
+        x, y = data(6)
+        start([first, linear()]).step(Batch(x, target=y))
+        assert (log, meter.count, total, table.cache_info().currsize) == (["before"], 0, 0, 1)
+        assert_close(table(4), table.__wrapped__(4))
+
+
+def test_a_stage_may_hold_a_proxy_whose_object_is_gone():
+    @on_ranks(1)
+    def _(rank):
+        part, (x, y) = linear(), data(6)
+        vars(part)["trainer"] = weakref.proxy(nn.Identity())
+        assert start([part, linear()]).step(Batch(x, target=y)).loss > 0
 
 
 def test_noise_must_differ_between_microbatches():
@@ -301,7 +335,7 @@ def test_noise_must_differ_between_microbatches():
     def dropping(x, seed):
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            return functional.dropout(x)
+            return functional.dropout(x.transpose(0, 1)).transpose(0, 1)
 
     @on_ranks(1)
     def _(rank):
@@ -311,7 +345,7 @@ def test_noise_must_differ_between_microbatches():
             executor.step(Batch(x, target=y))
 
         part, (x, y) = linear(), data(6, TIME)
-        step(lambda x: x + noisy(x.new_zeros(WIDTH), 0))
+        step(lambda x: x + noisy(x.new_zeros(2, WIDTH), 0).sum(0))
         for draw in noisy, dropping:
             step(lambda x, draw=draw: draw(x, stage_context().microbatch))
             with pytest.raises(ExecutorError, match=r"stage 0.* draws the same numbers"):

@@ -4,15 +4,15 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <optional>
+#include <utility>
 
+#include "absl/hash/hash.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
 namespace {
 
-// A loop that draws until it gets something else must end.
-constexpr int kMostDraws = 4096;
+constexpr int64_t kMostDrawn = 1 << 26;
 // Among fewer elements, hardly any lies within a rounding error of a step.
 constexpr int64_t kFewChoices = 1024;
 
@@ -50,20 +50,38 @@ Tensors WithoutDropout(const OperatorCall& op) {
   return op.Results(stack);
 }
 
-// A value that it could have drawn.
-std::optional<double> TypicalDraw(const OperatorCall& op) {
-  const auto given = [&](const char* name, double otherwise) {
-    return NumberOf(op[name]).value_or(otherwise);
-  };
-  if (op.Is({"bernoulli"})) return 1;
-  if (op.Is({"randint", "randint_like"})) return given("low", 0);
-  if (op.Is({"exponential", "normal", "rand", "rand_like", "randn",
-             "randn_like", "uniform"}))
-    return given("mean", 0) + (given("from", 0) + given("to", 1)) / 2;
-  return std::nullopt;
+size_t DigestOfDraw(const OperatorCall& op) {
+  return absl::HashOf(op.name(), op.Numbers(), NumberOf(op["high"]),
+                      NumberOf(op["n"]), NumberOf(op["to"]));
 }
 
 }  // namespace
+
+void Calm::BeginSecond(int64_t rows, int64_t all_rows) {
+  rows_ = rows;
+  all_rows_ = all_rows;
+}
+
+bool Calm::Record(const OperatorCall& op, const at::Tensor& result) {
+  elements_ += result.numel();
+  if (elements_ > kMostDrawn) return false;
+  draws_.push_back({DigestOfDraw(op), result.variable_data().clone()});
+  return true;
+}
+
+bool Calm::Repeat(const OperatorCall& op, const at::Tensor& result) {
+  if (draws_.empty() || draws_.front().digest != DigestOfDraw(op)) return false;
+  at::Tensor values = std::move(draws_.front().values);
+  draws_.pop_front();
+  for (int64_t dim = 0; dim < std::min(values.dim(), result.dim()); ++dim) {
+    // Rows that are flattened with something else may lie in any order.
+    if (values.size(dim) == all_rows_ && result.size(dim) == rows_)
+      values = values.narrow(dim, all_rows_ - rows_, rows_);
+  }
+  if (values.sizes() != result.sizes()) return false;
+  result.variable_data().copy_(values);
+  return true;
+}
 
 void Calm::See(const OperatorCall& op,
                const std::vector<c10::IValue>& outputs) {
@@ -74,12 +92,13 @@ void Calm::See(const OperatorCall& op,
   }
   if (!op.IsRandom() || results.empty()) return;
   const c10::NoGradGuard no_grad;
-  const std::optional<double> typical = TypicalDraw(op);
   const Tensors steady = WithoutDropout(op);
-  if (++draws_ > kMostDraws || (!typical && steady.empty())) {
-    is_erratic_ = true;
-  } else if (typical) {
-    results[0].variable_data().fill_(*typical);
+  if (op.Is({"bernoulli"}) && op.handle().schema().is_mutable()) {
+    results[0].variable_data().fill_(1);
+  } else if (steady.empty()) {
+    is_erratic_ =
+        is_erratic_ || !HasPlainMemory(results[0]) ||
+        !(rows_ == 0 ? Record(op, results[0]) : Repeat(op, results[0]));
   }
   for (size_t index = 0; index < steady.size(); ++index)
     results.at(index).variable_data().copy_(steady[index]);

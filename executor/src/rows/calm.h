@@ -4,6 +4,8 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_CALM_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_CALM_H_
 
+#include <cstdint>
+#include <deque>
 #include <vector>
 
 #include "executor/src/operators/operator_call.h"
@@ -11,13 +13,17 @@
 
 namespace pipeloom::internal {
 
-// Under an OperatorTap, it overwrites what random operators give: dropout drops
-// nothing, and noise is the same everywhere.
+// Under an OperatorTap, it overwrites what random operators give. Dropout drops
+// nothing. Any other draw of the first forward stands, since a cache may keep
+// it, and the second gets the same.
 class Calm {
  public:
+  // The second has the last `rows` of the first's `all_rows`.
+  void BeginSecond(int64_t rows, int64_t all_rows);
+
   // Whether chance is left, or batch norm, or a choice that may go another way
   // for a rounding error.
-  bool is_erratic() const { return is_erratic_; }
+  bool is_erratic() const { return is_erratic_ || !draws_.empty(); }
   // How far rounding may move the outputs, as a share of their norm.
   double tolerance() const { return tolerance_; }
 
@@ -27,9 +33,24 @@ class Calm {
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
  private:
+  struct Draw {
+    // Of the operator, and of its numbers, such as bounds.
+    size_t digest;
+    at::Tensor values;
+  };
+
+  // These return whether they could.
+  bool Record(const OperatorCall& op, const at::Tensor& result);
+  bool Repeat(const OperatorCall& op, const at::Tensor& result);
+
   bool is_erratic_ = false;
   double tolerance_ = 1e-6;
-  int draws_ = 0;
+  // Both are 0 in the first forward.
+  int64_t rows_ = 0;
+  int64_t all_rows_ = 0;
+  // Those that the second has yet to repeat.
+  std::deque<Draw> draws_;
+  int64_t elements_ = 0;
 };
 
 }  // namespace pipeloom::internal

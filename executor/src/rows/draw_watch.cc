@@ -16,8 +16,8 @@ void DrawWatch::See(const OperatorCall& op,
   if (!op.IsRandom()) return;
   const Tensors results = op.Results(outputs);
   // What has no rows may be meant for all of them.
-  if (results.empty() || !HasPlainMemory(results[0]) || results[0].dim() == 0 ||
-      results[0].numel() == 0 || results[0].size(0) != rows_)
+  if (results.empty() || !HasPlainMemory(results[0]) ||
+      results[0].numel() == 0 || !rows_->FitsRows(results[0].sizes()))
     return;
   const c10::IValue given = op["generator"];
   at::Generator generator =

@@ -4,23 +4,21 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_DRAW_WATCH_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_DRAW_WATCH_H_
 
-#include <cstdint>
-#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "executor/src/operators/operator_call.h"
-#include "executor/src/rows/row_axis.h"
+#include "executor/src/rows/row_watch.h"
 
 namespace pipeloom::internal {
 
 // It serves the forwards of one stage in one call, each under an OperatorTap.
 class DrawWatch {
  public:
-  void NextMicrobatch(int microbatch, int64_t rows) {
+  void NextMicrobatch(int microbatch, const RowWatch& rows) {
     microbatch_ = microbatch;
-    rows_ = rows;
+    rows_ = &rows;
   }
   const absl::Status& status() const { return status_; }
 
@@ -31,7 +29,7 @@ class DrawWatch {
 
  private:
   int microbatch_ = 0;
-  int64_t rows_ = 0;
+  const RowWatch* rows_ = nullptr;
   // By a digest of a generator's state after a draw: the microbatch that drew.
   absl::flat_hash_map<size_t, int> drawn_;
   absl::Status status_;

@@ -38,9 +38,14 @@ bool EffectWatch::HoldsSum(const at::Tensor& tensor) const {
 
 void EffectWatch::See(const OperatorCall& op,
                       const std::vector<c10::IValue>& outputs) {
-  is_pure_ &= !op.IsCollective() && !torch::autograd::get_current_node();
-  const bool sums = op.Is({"_foreach_add", "_foreach_lerp", "add", "lerp"}) ||
-                    (op.Is({"copy"}) && HoldsSum(op.tensors().at(1)));
+  // A compiler traces backwards and collectives with stand-ins.
+  if (!op.tensors().empty() && std::ranges::all_of(op.tensors(), IsSubclass))
+    return;
+  is_pure_ &= !op.IsCollective() &&
+              !(torch::autograd::get_current_node() && !op.tensors().empty());
+  const bool sums =
+      op.Is({"_foreach_add", "_foreach_lerp", "add", "lerp", "sub"}) ||
+      (op.Is({"copy"}) && HoldsSum(op.tensors().at(1)));
   // A compiled region writes to memory that no operator has made.
   const bool edits = op.handle().schema().is_mutable() && op["out"].isNone();
   for (const at::Tensor& result : op.Results(outputs)) {

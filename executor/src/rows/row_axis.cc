@@ -363,6 +363,11 @@ OperatorKind KindOf(const c10::OperatorHandle& handle) {
   return found == kKinds->end() ? OperatorKind::kOther : found->second;
 }
 
+bool IsPointwise(const OperatorCall& op) {
+  return KindOf(op.handle()) == OperatorKind::kBroadcast ||
+         op.handle().hasTag(at::Tag::pointwise);
+}
+
 bool IsComposite(const c10::OperatorHandle& handle) {
   using enum OperatorKind;
   if (!handle.hasKernelForDispatchKey(

@@ -58,6 +58,7 @@ enum class OperatorKind {
 };
 
 OperatorKind KindOf(const c10::OperatorHandle& handle);
+bool IsPointwise(const OperatorCall& op);
 // Whether it only calls other operators, and has no rule of its own here.
 bool IsComposite(const c10::OperatorHandle& handle);
 

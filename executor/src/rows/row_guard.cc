@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <memory>
 
 #include "absl/strings/str_cat.h"
 #include "executor/src/rows/row_marks.h"
@@ -34,6 +35,23 @@ void RowGuard::Begin(const Call& call, const StageContext& context,
     taps.census.emplace(census_);
 }
 
+// The buffers of one number that the call's first forward has added to.
+void RowGuard::ShowCounters() {
+  RowWatch& watch = watch_.value();
+  for (const at::Tensor& buffer : stage_.buffers) {
+    if (watched_ == 2 && buffer.numel() == 1 && effects_.HoldsSum(buffer) &&
+        watch.Find(buffer).reach == RowReach::kNothing)
+      counters_.push_back(buffer);
+  }
+  for (const at::Tensor& buffer : counters_) {
+    watch.Set(buffer, {.reach = RowReach::kJoined,
+                       .cause = std::make_shared<const RowCause>(RowCause{
+                           .text = "it goes by a buffer that counts its calls, "
+                                   "and so moves on with each microbatch where "
+                                   "stage_context().step would not"})});
+  }
+}
+
 void RowGuard::Watch(const Call& call, const StageContext& context,
                      const Tensors& inputs, const RowMarks& marks, Taps& taps) {
   const int microbatch = context.microbatch;
@@ -43,15 +61,16 @@ void RowGuard::Watch(const Call& call, const StageContext& context,
     trial_ = StageTrial::Of(call, microbatch, inputs, marks, stage_.index == 0);
   if (trial_) stage_.understudy->Prepare(microbatch);
   ++watched_;
-  effects_ = {};
   RowWatch& watch = watch_ ? *watch_ : watch_.emplace(locate_);
   ShowRows(watch, call, microbatch, inputs, marks);
+  ShowCounters();
+  effects_ = {};
   for (const at::Tensor& input : inputs) effects_.Lend(input);
   for (const at::Tensor& weight : stage_.parameters) effects_.Lend(weight);
   for (const at::Tensor& buffer : stage_.buffers) {
     if (buffer.numel() <= kMostCopied) effects_.Lend(buffer);
   }
-  draws_.NextMicrobatch(microbatch, RowsIn(call, microbatch));
+  draws_.NextMicrobatch(microbatch, watch);
   taps.draws.emplace(draws_);
   taps.rows.emplace(watch);
   taps.effects.emplace(effects_);
@@ -124,6 +143,7 @@ void RowGuard::EndCall() {
   is_watching_ = false;
   watched_ = 0;
   effects_ = {};
+  counters_.clear();
   edits_ = {};
   draws_ = {};
   has_begun_ = false;

@@ -79,6 +79,7 @@ class RowGuard {
  private:
   void Watch(const Call& call, const StageContext& context,
              const Tensors& inputs, const RowMarks& marks, Taps& taps);
+  void ShowCounters();
   void ConfirmTrial(Footprint footprint);
   absl::Status CompareChoices(int depth);
 
@@ -87,6 +88,7 @@ class RowGuard {
   Audit& audit_;
   std::optional<RowWatch> watch_;
   EffectWatch effects_;
+  Tensors counters_;
   WeightEdits edits_;
   DrawWatch draws_;
   // Of each call's first forward, and of all that are watched.

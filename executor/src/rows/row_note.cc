@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "executor/src/rows/row_padding.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -24,8 +24,6 @@ class NoteDerivation {
                  const at::Tensor& result, int position, RowScene& scene)
       : op_(op),
         kind_(KindOf(op.handle())),
-        is_pointwise_(kind_ == OperatorKind::kBroadcast ||
-                      op.handle().hasTag(at::Tag::pointwise)),
         operands_(operands),
         result_(result),
         position_(position),
@@ -90,9 +88,10 @@ class NoteDerivation {
   // Whether it says where other operands' elements go, and is not computed
   // with.
   bool IsAddress(size_t index) const {
-    return index > 0 && (kind_ == OperatorKind::kIndex ||
-                         (IsInteger(op_.tensors()[index]) && !is_pointwise_ &&
-                          !op_.Is({"cat", "embedding", "stack"})));
+    return index > 0 &&
+           (kind_ == OperatorKind::kIndex ||
+            (IsInteger(op_.tensors()[index]) && !IsPointwise(op_) &&
+             !op_.Is({"cat", "embedding", "stack"})));
   }
 
   // Whether the dimension is the rows and nothing else.
@@ -111,7 +110,7 @@ class NoteDerivation {
       operand.cause = CauseOf("takes what an earlier microbatch has left");
     note_.Raise(operand);
     note_.depth = std::max(note_.depth, operand.depth + 1);
-    FollowMask(operand, tensor);
+    FollowMask(op_, operands_, index, result_, note_);
     if (!operand.axis) {
       has_lost_rows_ |= operand.reach == kOwnRow && !is_address;
       return;
@@ -214,21 +213,6 @@ class NoteDerivation {
     if (!note_.axis) note_.first_row = firsts[0];
   }
 
-  void FollowMask(const RowNote& operand, const at::Tensor& tensor) {
-    const bool is_mask =
-        op_.Is({"add", "mul"}) && !tensor.requires_grad() &&
-        std::ranges::count(operands_, kNothing, &RowNote::reach) == 0;
-    const bool moves = Aliases(tensor, result_) ||
-                       op_.Is({"_to_copy", "cat", "clone", "flatten"});
-    note_.is_masked |=
-        is_mask || kind_ == OperatorKind::kPut ||
-        op_.Is({"masked_fill", "where"}) ||
-        (operand.is_masked && (moves || is_pointwise_ || op_.Is({"_softmax"})));
-    note_.has_zero_padding |= kind_ == OperatorKind::kPad ||
-                              (operand.has_zero_padding &&
-                               (moves || op_.Is({"index_select", "mul"})));
-  }
-
   // That all activations pass a bound says that their extreme does.
   void FollowVerdict() {
     if (op_.Is({"ge", "gt", "le", "lt"}) && op_.tensors()[0].requires_grad())
@@ -251,39 +235,6 @@ class NoteDerivation {
     }
   }
 
-  // Whether the result changes with the padding at the end of that dimension.
-  bool FeelsLength(const RowNote& operand, const at::Tensor& tensor,
-                   int64_t dim) const {
-    // No mask keeps these from counting it.
-    if (op_.Is({"instance_norm", "native_group_norm"})) return dim >= 2;
-    if (op_.Is({"mean", "std", "std_mean", "var", "var_mean"}))
-      return op_.TakesDimension(dim);
-    if (kind_ == OperatorKind::kRecurrent) {
-      const c10::IValue rows_first = op_["batch_first"];
-      return rows_first.isBool() && op_["bidirectional"].toBool() &&
-             dim == (rows_first.toBool() ? 1 : 0);
-    }
-    if (operand.is_masked) return false;
-    if (op_.Is({"select"}))
-      return op_.TakesDimension(dim) && op_["index"].toInt() < 0;
-    if (op_.name().find("pool") != std::string_view::npos)
-      return dim >= 2 && result_.dim() == tensor.dim() &&
-             result_.size(dim) == 1;
-    if (op_.Is({"convolution"})) {
-      // One that makes it longer is cut to look backwards alone.
-      const std::vector<int64_t> padding = op_["padding"].toIntVector();
-      return !operand.has_zero_padding && dim >= 2 &&
-             result_.size(dim) <= tensor.size(dim) &&
-             padding.at((dim - 2) % padding.size()) > 0;
-    }
-    // Attention leaves out a mask that would hide nothing.
-    return op_.WorksAlong() && op_.TakesDimension(dim) &&
-           !op_.Is({"cumprod", "cumsum", "nansum", "sum"}) &&
-           (!op_.Is({"_softmax"}) ||
-            std::ranges::count(tensor.sizes(), tensor.size(dim)) == 1 ||
-            tensor.size(dim) == 1);
-  }
-
   // A batch's rows have one shape, so another length is the longest row's.
   void CheckLengths(const RowNote& operand, const at::Tensor& tensor) {
     if (!tensor.is_floating_point() ||
@@ -291,7 +242,8 @@ class NoteDerivation {
          tensor.size(operand.axis.value().dim) != scene_.rows))
       return;
     for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-      if (dim == operand.axis.value().dim || !FeelsLength(operand, tensor, dim))
+      if (dim == operand.axis.value().dim ||
+          !FeelsLength(op_, operand, result_, dim))
         continue;
       const std::string site = Site();
       if (scene_.is_first) scene_.lengths[site].insert(tensor.size(dim));
@@ -307,7 +259,6 @@ class NoteDerivation {
 
   const OperatorCall& op_;
   const OperatorKind kind_;
-  const bool is_pointwise_;
   const absl::Span<const RowNote> operands_;
   const at::Tensor& result_;
   const int position_;

@@ -34,6 +34,7 @@ void RowWatch::NextMicrobatch(int64_t rows) {
   scene_.is_first = forwards_++ == 0;
   choices_.clear();
   by_node_.clear();
+  shapes_.clear();
   last_read_.clear();
   absl::erase_if(memory_, [](const auto& entry) {
     return entry.second.storage.expired() ||
@@ -55,10 +56,24 @@ RowWatch::Memory& RowWatch::MemoryOf(const at::Tensor& tensor) {
       .first->second;
 }
 
+void RowWatch::RecordShape(const at::Tensor& tensor, const RowNote& note) {
+  if (!note.axis) return;
+  for (int64_t dims = note.axis->dim + 1; dims <= tensor.dim(); ++dims)
+    shapes_.insert(
+        absl::HashOf(absl::MakeConstSpan(tensor.sizes()).first(dims)));
+}
+
+bool RowWatch::FitsRows(at::IntArrayRef sizes) const {
+  absl::Span<const int64_t> first = absl::MakeConstSpan(sizes);
+  while (!first.empty() && first.back() == 1) first.remove_suffix(1);
+  return shapes_.contains(absl::HashOf(first));
+}
+
 void RowWatch::Set(const at::Tensor& tensor, const RowNote& note) {
   if (!HasPlainMemory(tensor)) return;
   Memory& memory = MemoryOf(tensor);
   memory.written = {.reach = note.reach, .cause = note.cause};
+  RecordShape(tensor, note);
   memory.views[DigestOfView(tensor)] = note;
   memory.views[DigestOfTensor(tensor)] = note;
 }
@@ -86,6 +101,7 @@ void RowWatch::Record(const OperatorCall& op, const at::Tensor& result,
   Memory& memory = MemoryOf(result);
   memory.views[DigestOfView(result)] = note;
   memory.views[DigestOfTensor(result)] = note;
+  RecordShape(result, note);
   const bool writes = op.handle().schema().is_mutable();
   if (!writes && std::ranges::any_of(op.tensors(), [&](const at::Tensor& each) {
         return Aliases(each, result);
@@ -164,7 +180,9 @@ void RowWatch::See(const OperatorCall& op,
     return;
   if (op.Is({"_local_scalar_dense"}) && !outputs.empty())
     RecordRead(operands[0], outputs[0]);
-  if (!last_read_.empty() && operands[0].axis) {
+  // Without a momentum, batch norm reads its count of calls.
+  if (!last_read_.empty() && operands[0].axis &&
+      !op.Is({"batch_norm", "instance_norm"})) {
     std::vector<double>& numbers = choices_[last_read_].numbers;
     std::ranges::copy_if(
         op.Numbers(), std::back_inserter(numbers),

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/rows/row_note.h"
 
@@ -53,6 +54,9 @@ class RowWatch {
   std::optional<RowNote> NoteAt(const torch::autograd::Node& node,
                                 uint32_t input) const;
   RowNote Keep(const at::Tensor& tensor);
+  // Whether a tensor of those sizes would have something for each row, going by
+  // the shapes that it has seen the rows in.
+  bool FitsRows(at::IntArrayRef sizes) const;
   std::optional<KnownNumbers>& numbers() { return scene_.numbers; }
 
   const Choices& choices() const { return choices_; }
@@ -80,6 +84,7 @@ class RowWatch {
   Memory& MemoryOf(const at::Tensor& tensor);
   void Record(const OperatorCall& op, const at::Tensor& result,
               const RowNote& note);
+  void RecordShape(const at::Tensor& tensor, const RowNote& note);
   void RecordRead(const RowNote& read, const c10::IValue& value);
 
   RowScene scene_;
@@ -87,6 +92,8 @@ class RowWatch {
   absl::flat_hash_map<const c10::StorageImpl*, Memory> memory_;
   // By a node's sequence number and its input.
   absl::flat_hash_map<std::pair<uint64_t, uint32_t>, RowNote> by_node_;
+  // Digests of their first sizes, from the rows' own on.
+  absl::flat_hash_set<size_t> shapes_;
   Choices choices_;
   // The choice for which the host last read a floating statistic, or a place
   // that one has picked.

@@ -164,6 +164,7 @@ absl::StatusOr<RowMarks> StageTrial::Run(
   numbers.reason = absl::StrCat("takes a factor that ", suspects);
   // A number that the host has read from a row is rounded like the row.
   numbers.tolerance = run->counters.empty() ? calm.tolerance() : 0;
+  calm.BeginSecond(rows_, joined_rows_);
   run = RunOnce(stage, context, /*is_joined=*/false, watch, calm);
   if (!run || run->outputs.size() != joined.size()) return RowMarks();
   PIPELOOM_RETURN_IF_ERROR(watch.Judge(run->outputs));

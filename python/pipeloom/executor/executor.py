@@ -35,9 +35,9 @@ from pipeloom.executor.options import (
 )
 from pipeloom.executor.sharded_norm import local_part, squared_norm
 from pipeloom.executor.stage import Runner, Stage
+from pipeloom.executor.stage_trial import StageUnderstudy
 from pipeloom.executor.steps import Data, flatten_call, scaling, to_microbatches
 from pipeloom.executor.torch_versions import context_for_autograd
-from pipeloom.executor.trial import StageUnderstudy
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
 

@@ -11,7 +11,7 @@ def locate() -> str:
     frame = inspect.currentframe()
     while frame is not None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if module in _CALLERS and code.co_name != "__torch_function__":
+        if module in _CALLERS:
             break
         is_layer = code.co_name == "forward" and module.startswith(("torch.nn.", "torch.ao."))
         if is_layer or module.partition(".")[0] not in ("torch", "pipeloom", "einops"):

@@ -1,5 +1,6 @@
 """The Python state that a recomputation must find as its forward did, and leave as it is."""
 
+import collections
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -8,6 +9,9 @@ import torch
 
 from pipeloom.executor import generators
 from pipeloom.executor._native import extension
+
+_CONTAINERS = (collections.Counter, collections.defaultdict, collections.deque, dict, list, set)
+_OF_ANY_MODULE = vars(torch.nn.Module()).keys()
 
 
 def frozen(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -20,6 +24,12 @@ def is_copied(buffer: torch.Tensor) -> bool:
     return buffer.numel() <= extension.MOST_COPIED
 
 
+def containers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The lists, sets and dicts among its own attributes, such as logs and caches."""
+    own = ((name, each) for name, each in vars(module).items() if name not in _OF_ANY_MODULE)
+    return {name: each for name, each in own if type(each) in _CONTAINERS}
+
+
 def _put_back(entries: dict[str, Any], earlier: dict[str, Any]) -> None:
     for name in entries.keys() - earlier.keys():
         del entries[name]
@@ -28,12 +38,13 @@ def _put_back(entries: dict[str, Any], earlier: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def leaving_no_trace(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Meanwhile the modules' buffers are copies. Afterwards their attributes are as before."""
+    """Meanwhile the modules' buffers and containers are copies. Then all attributes go back."""
     with contextlib.ExitStack() as stack:
         for module in dict.fromkeys(each for root in roots for each in root.modules()):
             buffers = module._buffers
             for entries in vars(module), buffers:
                 stack.callback(_put_back, entries, entries.copy())
+            vars(module).update({k: each.copy() for k, each in containers_of(module).items()})
             for name, each in buffers.items():
                 if each is not None and is_copied(each):
                     buffers[name] = each.clone()

@@ -14,13 +14,14 @@ import threading
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from pipeloom.executor.replay import is_copied
+from pipeloom.executor.replay import containers_of, is_copied
 from pipeloom.executor.splitting import is_block_mask
 
+_Found = TypeVar("_Found")
 # More objects are data, and take too long to look through.
 _MOST_OBJECTS = 500_000
 # What their code keeps to itself is no state of the trainer's.
@@ -57,7 +58,6 @@ _STATELESS = (
     types.WrapperDescriptorType,
 )
 _MUTABLE = (collections.deque, dict, list, set, types.CellType)
-_OF_ANY_MODULE = vars(torch.nn.Module()).keys()
 # What a callable of each kind leads to.
 _CALLABLES: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
@@ -118,8 +118,8 @@ def _of_instance(value: object) -> list[Any]:
     if is_native or is_ours or waits or is_block_mask(value):
         raise _OpaqueError
     state = object.__getstate__(value)
-    parts: Any = state if isinstance(state, tuple) else [state]
-    return [kind, *(each for part in parts for each in (part or {}).values())]
+    slots = state[1].values() if isinstance(state, tuple) else ()
+    return [kind, getattr(value, "__dict__", None), *slots]
 
 
 def _contents(value: Any) -> list[Any]:
@@ -131,9 +131,12 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
             raise _OpaqueError
-        return [value.data_ptr(), 0 if value.is_inference() else value._version, vars(value)]
+        own = (each for name, each in vars(value).items() if not name.startswith("_dynamo"))
+        return [value.data_ptr(), 0 if value.is_inference() else value._version, *own]
     if isinstance(value, types.FunctionType):
         return _of_function(value)
+    if isinstance(value, torch.Generator):
+        return []
     if isinstance(value, types.CellType):
         return [value.cell_contents] if value != types.CellType() else []
     if type(value) in _CALLABLES:
@@ -163,7 +166,6 @@ class Surroundings:
     """Everything that `roots` lead to, through attributes, closures and global names."""
 
     def __init__(self, *roots: object) -> None:
-        self.modules: list[torch.nn.Module] = []
         self._seen: dict[int, tuple[Any, list[Any]]] = {}
         self._names = {"__call__", "__getattr__", "apply", "forward"}
         # Of the trainer's modules and classes.
@@ -176,7 +178,7 @@ class Surroundings:
                 self._named = self._read_spaces()
                 pending = [each for each in self._named if self._is_new(each)]
             self._is_known = True
-        except _OpaqueError:
+        except (_OpaqueError, ReferenceError):
             self._is_known = False
 
     def _is_new(self, value: object) -> bool:
@@ -199,41 +201,38 @@ class Surroundings:
             contents = _contents(value)
             self._seen[id(value)] = value, contents
             pending += contents
-            if isinstance(value, torch.nn.Module):
-                self.modules.append(value)
-            elif isinstance(value, types.FunctionType):
+            if isinstance(value, types.FunctionType):
                 self._names.update(_names_of(value))
 
     def _read_spaces(self) -> list[Any]:
         spaces = map(vars, self._spaces)
         return [each for space in spaces for name, each in space.items() if name in self._names]
 
-    def changes(self) -> list[tuple[torch.nn.Module, str]] | None:
-        """The attributes of its modules whose lists, sets or dicts have changed.
+    def of_kind(self, kind: type[_Found]) -> list[_Found]:
+        return [value for value, _ in self._seen.values() if issubclass(type(value), kind)]
 
-        None if anything else has, but for the attributes themselves and small buffers.
-        """
+    def is_unchanged(self, may_set: bool) -> bool:
+        """But for its modules' small buffers, and with `may_set` for their attributes."""
         if not (self._is_known and _are_same(self._named, self._read_spaces())):
-            return None
-        changed = {
-            key
+            return False
+        spared: set[int] = set()
+        for module in self.of_kind(torch.nn.Module):
+            spared.update(map(id, filter(is_copied, module.buffers(recurse=False))))
+            own = vars(module), module._buffers, *containers_of(module).values()
+            spared.update(map(id, own if may_set else ()))
+        return all(
+            key in spared or id(value) != key or _are_same(contents, _contents(value))
             for key, (value, contents) in self._seen.items()
-            if id(value) == key and not _are_same(contents, _contents(value))
-        }
-        logs = [
-            (module, name)
-            for module in self.modules
-            for name, each in vars(module).items()
-            if id(each) in changed and isinstance(each, _MUTABLE) and name not in _OF_ANY_MODULE
-        ]
-        changed -= {id(getattr(module, name)) for module, name in logs}
-        for module in self.modules:
-            small = filter(is_copied, module.buffers(recurse=False))
-            changed -= set(map(id, (vars(module), module._buffers, *small)))
-        return None if changed else logs
+        )
+
+    def holders(self) -> list[Any]:
+        """Its classes, and the instances of those that are no modules."""
+        classes = dict.fromkeys(each for each in self._spaces if isinstance(each, type))
+        plain = (v for v in self.of_kind(object) if type(v) in classes and hasattr(v, "__dict__"))
+        return [*classes, *(each for each in plain if not isinstance(each, torch.nn.Module))]
 
     def put_back(self) -> None:
-        """Its lists, sets, dicts and closures. A forward may log only now and then."""
+        """Its lists, sets, dicts, attributes and closures. A forward may log only now and then."""
         for value, contents in self._seen.values():
             if not isinstance(value, _MUTABLE) or _are_same(contents, _contents(value)):
                 continue

@@ -8,8 +8,9 @@ from torch.utils import _pytree as pytree
 from pipeloom.executor._native import extension
 from pipeloom.executor.batch import Batch, Tensors, named_tensors, with_tensors
 from pipeloom.executor.frames import locate
+from pipeloom.executor.kept_numbers import KeptNumbers
 from pipeloom.executor.splitting import is_block_mask
-from pipeloom.executor.trial import KeptNumbers, Understudy
+from pipeloom.executor.trial import Understudy
 from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.journal import map_tensors, tensors_in
 from pipeloom.pipeline.piece import ARGUMENTS
