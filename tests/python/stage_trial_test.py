@@ -201,7 +201,7 @@ def test_a_compiled_stage_is_tried_uncompiled_and_tells_the_next_rank_where_the_
     @on_ranks(2)
     def _(rank):
         def step(second):
-            part = torch.compile(Layer((turn, second)[rank]), fullgraph=True)
+            part = torch.compile([Layer(turn), Layer(second)][rank], fullgraph=True)
             x, y = data(4, TIME)
             Executor("1f1b:p=2,m=2", part, mse).step(Batch(x, target=y))
 
