@@ -413,7 +413,7 @@ TEST_P(TrainerCases, ABackwardEditsItsGradientInPlace) {
 TEST_P(TrainerCases, RecomputationLeavesBuffersAloneOrIsRefused) {
   bool recompute = false;
   bool listed = true;
-  const Scenario scenario = With([&](StageBuilder& builder) {
+  Scenario scenario = With([&](StageBuilder& builder) {
     const at::Tensor calls = at::zeros({}, at::kDouble).to(builder.device());
     builder.weights[absl::StrCat(builder.index(), ".calls")] = calls;
     builder.stage.recompute = recompute;
@@ -422,6 +422,8 @@ TEST_P(TrainerCases, RecomputationLeavesBuffersAloneOrIsRefused) {
       return x.matmul(w).tanh() + calls.add_(1);
     };
   });
+  EXPECT_THAT(Run(scenario).statuses, Contains(FailsWith("counts its calls")));
+  scenario.options.check_rows = false;
   const Outcome expected = Run(scenario);
   recompute = true;
   EXPECT_TRUE(Agree(Run(scenario), expected));
