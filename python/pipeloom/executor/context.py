@@ -43,7 +43,7 @@ class _Fields(NamedTuple):
     microbatch: int
     step: int
     training: bool
-    # Also in a backward, as while a checkpoint repeats its forward.
+    # Also in a trial, and in a backward, as while a checkpoint repeats its forward.
     recomputing: bool
     loss_weight: float
 
