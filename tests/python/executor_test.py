@@ -1,5 +1,6 @@
 """pipeloom.Executor, on Gloo ranks and on the simulated accelerator."""
 
+import contextlib
 import contextvars
 import copy
 import gc
@@ -504,11 +505,19 @@ def test_nothing_outlives_its_use():
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="this Gloo does not name its threads")
 def test_gloos_threads_change_their_policy_only_on_request():
+    def of_threads(read):
+        found = {}
+        for task in Path("/proc/self/task").iterdir():
+            # A thread may end meanwhile.
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                found[int(task.name)] = read(task)
+        return found
+
     def threads():
-        return {int(t.name): (t / "comm").read_text() for t in Path("/proc/self/task").iterdir()}
+        return of_threads(lambda task: (task / "comm").read_text())
 
     def not_default():
-        policies = {thread: os.sched_getscheduler(thread) for thread in threads()}
+        policies = of_threads(lambda task: os.sched_getscheduler(int(task.name)))
         return {thread: each for thread, each in policies.items() if each != os.SCHED_OTHER}
 
     if os.sched_getscheduler(0) != os.SCHED_OTHER:
