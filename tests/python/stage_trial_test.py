@@ -408,5 +408,7 @@ def test_a_forward_may_clamp_a_weight_and_not_decay_it(through_data):
     def _(rank):
         x, y = data(6, TIME)
         start(editing(lambda bias: bias.clamp(-0.1, 0.1))).step(Batch(x, target=y))
-        with pytest.raises(ExecutorError, match=r"moves the weight|other values"):
+        with pytest.raises(
+            ExecutorError, match="moves the weight" if through_data else "other values"
+        ):
             start(editing(lambda bias: 0.99 * bias)).step(Batch(x, target=y))

@@ -56,17 +56,16 @@ class Root final : public Node {
   Tensors gradients_;
 };
 
-bool RunsForeignCode(Node& node) {
-  return !(IsBuiltIn(node) || dynamic_cast<TameNode*>(&node) != nullptr) ||
-         HasHooks(node);
-}
-
 }  // namespace
 
 // By the mangled name, which unlike Node::name() takes no allocation.
 bool IsBuiltIn(const Node& node) {
   return std::string_view(typeid(node).name())
       .starts_with("N5torch8autograd9generated");
+}
+
+bool IsCustom(const Node& node) {
+  return !IsBuiltIn(node) && dynamic_cast<const TameNode*>(&node) == nullptr;
 }
 
 bool IsOneOf(const Node& node, std::initializer_list<std::string_view> kinds) {
@@ -95,7 +94,7 @@ GraphSurvey SurveyGraph(const autograd::edge_list& edges,
         continue;
       }
       survey.runs_foreign_code =
-          survey.runs_foreign_code || RunsForeignCode(*node);
+          survey.runs_foreign_code || IsCustom(*node) || HasHooks(*node);
       if (visit) visit(*node);
       pending.push_back(&node->next_edges());
     }

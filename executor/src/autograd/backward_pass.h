@@ -48,6 +48,8 @@ class TameNode : public torch::autograd::Node {
 
 // Whether it is the derivative of one of libtorch's own operators.
 bool IsBuiltIn(const torch::autograd::Node& node);
+// Whether it is neither that nor one of ours.
+bool IsCustom(const torch::autograd::Node& node);
 // By its name, up to "Backward".
 bool IsOneOf(const torch::autograd::Node& node,
              std::initializer_list<std::string_view> kinds);

@@ -156,7 +156,7 @@ Wrapper& WrapHooks(Hooks& hooks, const std::shared_ptr<NodeWatch>& watch) {
 
 // The others only run libtorch's derivatives.
 bool HasOwnBackward(torch::autograd::Node& node) {
-  return !IsBuiltIn(node) && dynamic_cast<TameNode*>(&node) == nullptr &&
+  return IsCustom(node) &&
          !IsOneOf(node, {"CheckpointFunction", "CompiledFunction",
                          "WeightGradients", "torch::autograd::CopySlices"});
 }

@@ -8,31 +8,17 @@
 
 namespace pipeloom::internal {
 
-EffectWatch::Memory& EffectWatch::MemoryOf(const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.storage();
-  return memory_
-      .try_emplace(storage.unsafeGetStorageImpl(),
-                   Memory{storage.getWeakStorageImpl()})
-      .first->second;
-}
-
-const EffectWatch::Memory* EffectWatch::Find(const at::Tensor& tensor) const {
-  if (!HasPlainMemory(tensor)) return nullptr;
-  const auto found = memory_.find(tensor.storage().unsafeGetStorageImpl());
-  return found == memory_.end() ? nullptr : &found->second;
-}
-
 void EffectWatch::Lend(const at::Tensor& tensor) {
-  if (HasPlainMemory(tensor)) MemoryOf(tensor).is_own = true;
+  if (HasPlainMemory(tensor)) memory_[tensor].is_own = true;
 }
 
 bool EffectWatch::HasSet(const at::Tensor& tensor) const {
-  const Memory* memory = Find(tensor);
+  const Memory* memory = memory_.Find(tensor);
   return memory != nullptr && memory->is_set;
 }
 
 bool EffectWatch::HoldsSum(const at::Tensor& tensor) const {
-  const Memory* memory = Find(tensor);
+  const Memory* memory = memory_.Find(tensor);
   return memory != nullptr && memory->holds_sum;
 }
 
@@ -50,7 +36,7 @@ void EffectWatch::See(const OperatorCall& op,
   const bool edits = op.handle().schema().is_mutable() && op["out"].isNone();
   for (const at::Tensor& result : op.Results(outputs)) {
     if (!HasPlainMemory(result)) continue;
-    Memory& memory = MemoryOf(result);
+    Memory& memory = memory_[result];
     memory.holds_sum |= sums;
     const bool is_new =
         op.Is({"lift_fresh"}) ||

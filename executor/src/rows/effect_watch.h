@@ -3,12 +3,10 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_EFFECT_WATCH_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_EFFECT_WATCH_H_
 
-#include <c10/core/StorageImpl.h>
-
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "executor/src/operators/operator_call.h"
+#include "executor/src/rows/by_memory.h"
 #include "executor/src/rows/row_axis.h"
 
 namespace pipeloom::internal {
@@ -33,17 +31,12 @@ class EffectWatch {
 
  private:
   struct Memory {
-    // It keeps the address from being used again.
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     bool is_own = false;
     bool is_set = false;
     bool holds_sum = false;
   };
 
-  Memory& MemoryOf(const at::Tensor& tensor);
-  const Memory* Find(const at::Tensor& tensor) const;
-
-  absl::flat_hash_map<const c10::StorageImpl*, Memory> memory_;
+  ByMemory<Memory> memory_;
   bool is_pure_ = true;
 };
 

@@ -36,24 +36,13 @@ void RowWatch::NextMicrobatch(int64_t rows) {
   by_node_.clear();
   shapes_.clear();
   last_read_.clear();
-  absl::erase_if(memory_, [](const auto& entry) {
-    return entry.second.storage.expired() ||
-           entry.second.written.reach < RowReach::kOwnRow;
-  });
   const auto cause = std::make_shared<const RowCause>(
       RowCause{.kind = RowCause::Kind::kEarlierMicrobatch});
-  for (auto& [address, memory] : memory_) {
-    memory.written = {.reach = RowReach::kJoined, .cause = cause};
-    memory.views.clear();
-  }
-}
-
-RowWatch::Memory& RowWatch::MemoryOf(const at::Tensor& tensor) {
-  const c10::Storage& storage = tensor.storage();
-  return memory_
-      .try_emplace(storage.unsafeGetStorageImpl(),
-                   Memory{storage.getWeakStorageImpl()})
-      .first->second;
+  memory_.Filter([&](Memory& memory) {
+    if (memory.written.reach < RowReach::kOwnRow) return false;
+    memory = {.written = {.reach = RowReach::kJoined, .cause = cause}};
+    return true;
+  });
 }
 
 void RowWatch::RecordShape(const at::Tensor& tensor, const RowNote& note) {
@@ -71,34 +60,30 @@ bool RowWatch::FitsRows(at::IntArrayRef sizes) const {
 
 void RowWatch::Set(const at::Tensor& tensor, const RowNote& note) {
   if (!HasPlainMemory(tensor)) return;
-  Memory& memory = MemoryOf(tensor);
+  Memory& memory = memory_[tensor];
   memory.written = {.reach = note.reach, .cause = note.cause};
   RecordShape(tensor, note);
   memory.views[DigestOfView(tensor)] = note;
   memory.views[DigestOfTensor(tensor)] = note;
 }
 
-void RowWatch::Forget(const at::Tensor& tensor) {
-  if (HasPlainMemory(tensor))
-    memory_.erase(tensor.storage().unsafeGetStorageImpl());
-}
+void RowWatch::Forget(const at::Tensor& tensor) { memory_.Erase(tensor); }
 
 RowNote RowWatch::Find(const at::Tensor& tensor) const {
-  if (!HasPlainMemory(tensor)) return {};
-  const auto memory = memory_.find(tensor.storage().unsafeGetStorageImpl());
-  if (memory == memory_.end()) return {};
-  const auto& views = memory->second.views;
+  const Memory* memory = memory_.Find(tensor);
+  if (memory == nullptr) return {};
+  const auto& views = memory->views;
   auto view = views.find(DigestOfTensor(tensor));
   if (view == views.end()) view = views.find(DigestOfView(tensor));
   RowNote note = view == views.end() ? RowNote() : view->second;
-  note.Raise(memory->second.written);
-  note.is_masked |= memory->second.written.is_masked;
+  note.Raise(memory->written);
+  note.is_masked |= memory->written.is_masked;
   return note;
 }
 
 void RowWatch::Record(const OperatorCall& op, const at::Tensor& result,
                       const RowNote& note) {
-  Memory& memory = MemoryOf(result);
+  Memory& memory = memory_[result];
   memory.views[DigestOfView(result)] = note;
   memory.views[DigestOfTensor(result)] = note;
   RecordShape(result, note);

@@ -7,7 +7,6 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_ROW_WATCH_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_ROW_WATCH_H_
 
-#include <c10/core/StorageImpl.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <cstdint>
@@ -21,6 +20,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "executor/src/operators/operator_call.h"
+#include "executor/src/rows/by_memory.h"
 #include "executor/src/rows/row_note.h"
 
 namespace pipeloom::internal {
@@ -70,18 +70,13 @@ class RowWatch {
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
  private:
-  // A tensor is known by its memory, as `data` and a tape's aliases are made by
-  // no operator.
   struct Memory {
-    // It keeps the address from being used again.
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     // What has been written to any part of it.
     RowNote written;
     // By a digest of their offsets, sizes and strides.
     absl::flat_hash_map<uint64_t, RowNote> views;
   };
 
-  Memory& MemoryOf(const at::Tensor& tensor);
   void Record(const OperatorCall& op, const at::Tensor& result,
               const RowNote& note);
   void RecordShape(const at::Tensor& tensor, const RowNote& note);
@@ -89,7 +84,7 @@ class RowWatch {
 
   RowScene scene_;
   int forwards_ = 0;
-  absl::flat_hash_map<const c10::StorageImpl*, Memory> memory_;
+  ByMemory<Memory> memory_;
   // By a node's sequence number and its input.
   absl::flat_hash_map<std::pair<uint64_t, uint32_t>, RowNote> by_node_;
   // Digests of their first sizes, from the rows' own on.

@@ -38,8 +38,7 @@ bool IsLoss(const torch::autograd::Edge& edge) {
 
 // Wrappers pass on as many tensors as they take.
 bool MayInject(torch::autograd::Node& node) {
-  return !IsBuiltIn(node) && dynamic_cast<TameNode*>(&node) == nullptr &&
-         node.num_inputs() == 1 &&
+  return IsCustom(node) && node.num_inputs() == 1 &&
          !IsOneOf(node, {"CheckpointFunction", "CompiledFunction",
                          "WeightGradients", "_Graph"}) &&
          !absl::StrContains(node.name(), "CopySlices") &&

@@ -1,6 +1,6 @@
 """Runs two microbatches together and apart, to see whether their rows act on each other.
 
-The executor follows only operators. This also sees what Python makes of the batch's size.
+Unlike trial.py it does so in evaluation mode, and compares block by block.
 """
 
 import math
