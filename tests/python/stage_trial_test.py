@@ -297,6 +297,19 @@ def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_micr
         assert (marked.calls, (tmp_path / "log").read_text()) == (3, "...")
 
 
+def test_a_trial_does_not_overwrite_what_a_stage_has_saved(tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        def dumping(x):
+            x = functional.dropout(x)
+            torch.save(x, tmp_path / str(stage_context().microbatch))
+            return x
+
+        x, y = data(6, TIME)
+        start([dumping, linear()]).step(Batch(x, target=y))
+        assert all((torch.load(tmp_path / str(each)) == 0).any() for each in range(3))
+
+
 def test_what_only_a_trial_does_is_taken_back_and_what_a_cache_keeps_of_it_is_real():
     @functools.cache
     def table(rows):

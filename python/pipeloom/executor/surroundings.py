@@ -29,7 +29,18 @@ _LIBRARIES = sys.stdlib_module_names | {"einops", "numpy", "pipeloom", "torch", 
 # Code that uses these acts outside the process's memory. An installed package's leads to much that
 # no forward calls, and is taken to keep quiet.
 _INSTALLED = sysconfig.get_path("purelib")
-_OUTWARD = {"_exit", "kill", "open", "sleep", "write", "write_text"}
+_OUTWARD = {
+    "_exit",
+    "dump",
+    "kill",
+    "open",
+    "sleep",
+    "tofile",
+    "write",
+    "write_bytes",
+    "write_text",
+}
+_OUTWARD |= {"save", "save_file", "save_image", "savefig", "savetxt", "savez", "savez_compressed"}
 # The flag of a class that is not written in Python.
 _IMMUTABLE_TYPE = 1 << 8
 _VALUES = (types.NoneType, numbers.Number, str, bytes)
