@@ -46,11 +46,8 @@ ContextScope::~ContextScope() {
 }
 
 LeafWatch::LeafWatch()
-    : handle_(at::addThreadLocalCallback(
-          at::RecordFunctionCallback(&BeforeNode)
-              .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {}
-
-LeafWatch::~LeafWatch() { at::removeCallback(handle_); }
+    : ScopedCallback(at::RecordScope::BACKWARD_FUNCTION,
+                     at::RecordFunctionCallback(&BeforeNode)) {}
 
 }  // namespace internal
 

@@ -3,11 +3,11 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_AUTOGRAD_RUNNING_H_
 #define PIPELOOM_EXECUTOR_SRC_AUTOGRAD_RUNNING_H_
 
-#include <ATen/record_function.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <memory>
 
+#include "executor/src/operators/scoped_callback.h"
 #include "pipeloom/executor/stage.h"
 
 namespace pipeloom::internal {
@@ -53,15 +53,8 @@ class ContextScope {
 
 // Shows the running call's observer the leaves of each backward that the
 // trainer's code starts, whose graph we never see. It slows every node down.
-class LeafWatch {
- public:
+struct LeafWatch : ScopedCallback {
   LeafWatch();
-  ~LeafWatch();
-  LeafWatch(const LeafWatch&) = delete;
-  LeafWatch& operator=(const LeafWatch&) = delete;
-
- private:
-  at::CallbackHandle handle_;
 };
 
 }  // namespace pipeloom::internal

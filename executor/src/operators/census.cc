@@ -14,22 +14,18 @@ thread_local Census* current_census = nullptr;
 }  // namespace
 
 Census::Scope::Scope(Census& census)
-    : handle_(at::addThreadLocalCallback(
-          at::RecordFunctionCallback(
-              [](const at::RecordFunction& call)
-                  -> std::unique_ptr<at::ObserverContext> {
-                if (current_census != nullptr) {
-                  current_census->names_.insert(
-                      absl::HashOf(std::string_view(call.name())));
-                }
-                return nullptr;
-              })
-              .scopes({at::RecordScope::FUNCTION}))),
+    : callback_(at::RecordScope::FUNCTION,
+                at::RecordFunctionCallback(
+                    [](const at::RecordFunction& call)
+                        -> std::unique_ptr<at::ObserverContext> {
+                      if (current_census != nullptr) {
+                        current_census->names_.insert(
+                            absl::HashOf(std::string_view(call.name())));
+                      }
+                      return nullptr;
+                    })),
       outer_(std::exchange(current_census, &census)) {}
 
-Census::Scope::~Scope() {
-  at::removeCallback(handle_);
-  current_census = outer_;
-}
+Census::Scope::~Scope() { current_census = outer_; }
 
 }  // namespace pipeloom::internal

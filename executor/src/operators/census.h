@@ -3,11 +3,10 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_OPERATORS_CENSUS_H_
 #define PIPELOOM_EXECUTOR_SRC_OPERATORS_CENSUS_H_
 
-#include <ATen/record_function.h>
-
 #include <cstddef>
 
 #include "absl/container/flat_hash_set.h"
+#include "executor/src/operators/scoped_callback.h"
 
 namespace pipeloom::internal {
 
@@ -19,11 +18,9 @@ class Census {
    public:
     explicit Scope(Census& census);
     ~Scope();
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
 
    private:
-    const at::CallbackHandle handle_;
+    const ScopedCallback callback_;
     Census* const outer_;
   };
 

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "executor/src/operators/operator_call.h"
+#include "executor/src/operators/scoped_callback.h"
 
 namespace pipeloom::internal {
 
@@ -22,18 +23,12 @@ class OperatorTap {
  public:
   explicit OperatorTap(Watch& watch)
       : watch_(watch),
-        handle_(at::addThreadLocalCallback(
-            at::RecordFunctionCallback(&Enter, &Leave)
-                .needsInputs(true)
-                .needsOutputs(true)
-                .scopes({at::RecordScope::FUNCTION}))),
+        callback_(at::RecordScope::FUNCTION,
+                  at::RecordFunctionCallback(&Enter, &Leave)
+                      .needsInputs(true)
+                      .needsOutputs(true)),
         outer_(std::exchange(Current(), this)) {}
-  ~OperatorTap() {
-    at::removeCallback(handle_);
-    Current() = outer_;
-  }
-  OperatorTap(const OperatorTap&) = delete;
-  OperatorTap& operator=(const OperatorTap&) = delete;
+  ~OperatorTap() { Current() = outer_; }
 
  private:
   static OperatorTap*& Current() {
@@ -63,7 +58,7 @@ class OperatorTap {
   }
 
   Watch& watch_;
-  const at::CallbackHandle handle_;
+  const ScopedCallback callback_;
   OperatorTap* const outer_;
   bool is_inside_ = false;
 };

@@ -215,10 +215,7 @@ bool GuardBackward(RowWatch& watch, const Tensors& outputs) {
 }
 
 BackwardTap::BackwardTap()
-    : handle_(at::addThreadLocalCallback(
-          at::RecordFunctionCallback(&TapNode, &UntapNode)
-              .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {}
-
-BackwardTap::~BackwardTap() { at::removeCallback(handle_); }
+    : ScopedCallback(at::RecordScope::BACKWARD_FUNCTION,
+                     at::RecordFunctionCallback(&TapNode, &UntapNode)) {}
 
 }  // namespace pipeloom::internal

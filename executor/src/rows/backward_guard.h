@@ -4,8 +4,7 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_BACKWARD_GUARD_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_BACKWARD_GUARD_H_
 
-#include <ATen/record_function.h>
-
+#include "executor/src/operators/scoped_callback.h"
 #include "executor/src/rows/row_watch.h"
 
 namespace pipeloom::internal {
@@ -17,15 +16,8 @@ namespace pipeloom::internal {
 bool GuardBackward(RowWatch& watch, const Tensors& outputs);
 
 // It slows every node down.
-class BackwardTap {
- public:
+struct BackwardTap : ScopedCallback {
   BackwardTap();
-  ~BackwardTap();
-  BackwardTap(const BackwardTap&) = delete;
-  BackwardTap& operator=(const BackwardTap&) = delete;
-
- private:
-  at::CallbackHandle handle_;
 };
 
 }  // namespace pipeloom::internal
