@@ -5,7 +5,7 @@ import copy
 import pipeloom
 import pytest
 import torch
-from pipeloom import Batch, Executor
+from pipeloom import Batch, Executor, ExecutorError
 from ranks import WIDTH, Opaque, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
 from torch import nn
 from torch.nn import functional
@@ -100,6 +100,19 @@ def test_a_coupling_that_no_value_shows_is_refused_in_the_first_step(name):
         for make in zeroed, linear:
             with refused():
                 step(start(make(), HIDDEN[name]), *data(8))
+
+
+def test_halves_of_a_lone_row_are_refused():
+    def preference(output, target):
+        scores, half = (output * target).sum(1), len(output) // 2
+        return (scores[:half] - scores[half:]).sigmoid().mean()
+
+    @on_ranks(1)
+    def _(rank):
+        with pytest.raises(ExecutorError, match="a mean over nothing"):
+            Executor("gpipe:p=1,m=4", linear(), preference).step(
+                Batch(data(4)[0], target=data(4)[1])
+            )
 
 
 def errors(output, target):

@@ -172,6 +172,16 @@ absl::Status LossStudy::TryAlone(const LossCall& seen, const Call& call) {
   return absl::OkStatus();
 }
 
+absl::Status LossStudy::TryEmpty(const LossCall& seen, const Call& call) {
+  if (std::isfinite(seen.loss.item<double>())) return absl::OkStatus();
+  const auto twice = Try(seen, Partner::kItself, call);
+  if (!twice.ok() || !std::isfinite(twice->both.value.item<double>()))
+    return absl::OkStatus();
+  return AskForReduction(
+      "it is a mean over nothing, but not on the same rows twice, so it pairs "
+      "rows with each other, and no reduction gives the whole batch's loss");
+}
+
 absl::Status LossStudy::TryWithPrevious(const LossCall& seen,
                                         const Call& call) {
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
@@ -311,8 +321,9 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     return absl::OkStatus();
   }
   const bool is_guess = weigher_.is_guess();
-  if (is_guess && !Recount(shape, microbatch, call)) return absl::OkStatus();
   const bool can_try = !shape.in_stage && CanTry(seen);
+  if (is_guess && !Recount(shape, microbatch, call))
+    return can_try ? TryEmpty(seen, call) : absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(Suspect(seen, shape, can_try, call));
   const bool needs_trial = can_try && shape.doubt != Doubt::kNone;
   // A divisor that cannot be seen may come to matter, as when padding starts.

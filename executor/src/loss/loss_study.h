@@ -106,6 +106,8 @@ class LossStudy {
                                   const Call& call);
   // Sets `tried_kind_`, unless the loss shows nothing.
   absl::Status TryAlone(const LossCall& seen, const Call& call);
+  // For a mean that divides by 0.
+  absl::Status TryEmpty(const LossCall& seen, const Call& call);
   absl::Status TryWithPrevious(const LossCall& seen, const Call& call);
   absl::Status EndCall();
 
