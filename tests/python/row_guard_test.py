@@ -456,6 +456,25 @@ def test_a_loop_that_ends_when_all_rows_are_done_is_refused():
             executor.step(Batch(x * torch.tensor([[1.0], [100]]), target=y))
 
 
+@pytest.mark.parametrize(
+    "is_done", [lambda x: torch.allclose(x, x / 2, atol=1), lambda x: (x.abs() < 1).all()]
+)
+def test_so_is_a_solver_that_keeps_no_graph(is_done):
+    def solving(x):
+        with torch.no_grad():
+            root = x.clone()
+            while not is_done(root):
+                root = root / 2
+        return x * root
+
+    @on_ranks(1)
+    def _(rank):
+        (x, y), scale = data(2), nn.Parameter(torch.ones(()))
+        executor = Executor("gpipe:p=1,m=2", untried(lambda x: solving(scale * x)), mse)
+        with pytest.raises(ExecutorError, match=r"all(close)? in .* passes 1"):
+            executor.step(Batch(x * torch.tensor([[1.0], [100]]), target=y))
+
+
 def test_a_last_stage_may_multiply_weights_with_each_other():
     def orthogonal():
         layer = nn.utils.parametrizations.orthogonal(linear())

@@ -5,12 +5,16 @@ import contextlib
 import functools
 import io
 import logging
+import os
 import random
+import re
+import sys
 import threading
 import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from pipeloom import Batch, Executor, ExecutorError, Pipeline, Stage, stage_context
 from ranks import (
     WIDTH,
@@ -25,6 +29,8 @@ from ranks import (
     twins,
 )
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.testing import assert_close
 from trainers import each_way
@@ -46,6 +52,8 @@ class Layer(nn.Module):
         self.function, self.inner, self.calls, self.log = function, linear(), 0, []
         self.schedule = Schedule()
         self.table = torch.randn(16, 1, WIDTH, device=device())
+        if function is behind_zeros:
+            self.gate = nn.Parameter(torch.zeros(WIDTH, device=device()))
 
     def forward(self, x):
         return self.function(self, self.inner(x))
@@ -114,12 +122,30 @@ def talkative(self, x):
     return x / len(x)
 
 
+def behind_zeros(self, x):
+    return x + self.gate * self.table[: len(x)]
+
+
+def behind_batch_norm(self, x):
+    return functional.batch_norm(x, None, None, training=True) + self.table[: len(x)]
+
+
+def beside_a_dump(self, x):
+    if x.isnan().any():
+        with open("never", "wb") as file:
+            torch.save(x, file)
+    return x / len(x)
+
+
 # With what the refusal says.
 HIDDEN = {
     "a division by the rows": (lambda self, x: x / len(x), "div in .* their number"),
     "the same beside a log and a clamp": (talkative, "div in .* their number"),
     "a table by the row": (lambda self, x: x + self.table[: len(x)], "other values"),
     "the same behind dropout": (in_training, "other values"),
+    "the same behind zeros": (behind_zeros, "other values"),
+    "the same behind batch norm": (behind_batch_norm, "other values"),
+    "a division beside a dump that is not made": (beside_a_dump, "div in .* their number"),
     "another path for one row": (lambda self, x: x.tanh() if len(x) == 1 else x, "other values"),
     "a kernel that is not seen": (through_numpy, "other values"),
     "a function's factor": (
@@ -207,8 +233,21 @@ def test_a_compiled_stage_is_tried_uncompiled_and_tells_the_next_rank_where_the_
 
         step(lambda self, x: turn(self, x.softmax(0)))
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
-        with pytest.raises(ExecutorError, match=r"stage 1, microbatch 0.*softmax"):
+        with pytest.raises(ExecutorError, match=r"stage 1.*softmax"):
             step(lambda self, x: turn(self, x.softmax(1)))
+
+
+def test_a_stage_is_tried_again_once_it_knows_where_the_rows_are(tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        def unseen(x):
+            if stage_context().microbatch == 0:
+                (tmp_path / "kernel").write_text("compiled")
+            return torch.from_numpy(x.detach().numpy().copy()) + bias
+
+        bias, (x, y) = linear().bias, data(6, TIME)
+        with pytest.raises(ExecutorError, match=r"stage 1, microbatch 1.*their number"):
+            start([unseen, Layer(lambda self, x: x / len(x))]).step(Batch(x, target=y))
 
 
 class Busy(nn.Module):
@@ -233,20 +272,20 @@ class Busy(nn.Module):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_a_trial_changes_nothing(training, tmp_path):
+def test_a_trial_changes_nothing(training):
     @on_ranks(1)
     def _(rank):
         x, y = data(6, TIME)
         ours, theirs = twins(2, Busy)
         after = []
-        logging.getLogger("busy").addHandler(logging.FileHandler(tmp_path / "log"))
+        logging.getLogger("busy").addHandler(logging.StreamHandler(log := io.StringIO()))
         for parts, checks in (ours, True), (theirs, False):
             random.seed(0)
             executor = start(parts, seed=0, check_rows=checks)
             run = executor.step if training else executor.evaluate
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 after.append((run(Batch(x, target=y)).loss, random.random(), printed.getvalue()))
-        assert (tmp_path / "log").read_text().count("line") == 12
+        assert log.getvalue().count("line") == 12
         assert after[0] == after[1]
         assert_same_gradients(ours, theirs, [0, 1])
         for part, wanted in zip(ours, theirs, strict=True):
@@ -300,14 +339,123 @@ def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_micr
 def test_a_trial_does_not_overwrite_what_a_stage_has_saved(tmp_path):
     @on_ranks(1)
     def _(rank):
+        # As a package's writer is, under any name.
+        keep = torch.compiler.disable(torch.save)
+
         def dumping(x):
             x = functional.dropout(x)
-            torch.save(x, tmp_path / str(stage_context().microbatch))
+            keep(x, tmp_path / str(stage_context().microbatch))
             return x
 
         x, y = data(6, TIME)
         start([dumping, linear()]).step(Batch(x, target=y))
         assert all((torch.load(tmp_path / str(each)) == 0).any() for each in range(3))
+
+
+def test_a_branch_that_only_a_trial_takes_does_not_leave_the_process(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        alone = [dist.new_group([each]) for each in range(2)][rank]
+        for effect in (
+            lambda x: torch.save(x, tmp_path / "saved"),
+            lambda x: (tmp_path / "text").write_text("text"),
+            lambda x: os.close(os.open(tmp_path / "opened", os.O_CREAT)),
+            # No other rank would come.
+            lambda x: rank or dist.all_reduce(x.detach()),
+        ):
+            stages = [lambda x, effect=effect: (len(x) > 2 and effect(x), x)[1], linear()]
+            x, y = data(6, TIME)
+            start(stages, group=alone).step(Batch(x, target=y))
+        dist.all_reduce(total := torch.ones(()))
+        assert (total, list(tmp_path.iterdir()), sys.getprofile()) == (2, [], None)
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, rows: table[rows],
+        lambda table, rows: table.T[None][..., rows][0].T,
+        lambda table, rows: functional.embedding(rows, table),
+        lambda table, rows: table.index_select(dim=0, index=rows),
+        lambda table, rows: torch.gather(table, 0, rows[:, None].expand(-1, WIDTH)),
+    ],
+)
+def test_a_trial_stays_inside_a_table_for_one_microbatch(look_up):
+    @on_ranks(1)
+    def _(rank):
+        table, (x, y) = torch.randn(2, WIDTH), data(6)
+        start([lambda x: x + look_up(table, torch.arange(len(x))), linear()]).step(
+            Batch(x, target=y)
+        )
+        # It has not ended at the table.
+        stages = [lambda x: (x + look_up(table, torch.arange(len(x)))) / len(x), linear()]
+        with pytest.raises(ExecutorError, match="their number"):
+            start(stages).step(Batch(x, target=y))
+
+
+@pytest.mark.parametrize("draw", [functional.dropout, lambda ones: ones.bernoulli_(0.5)])
+def test_a_mask_that_a_cache_keeps_of_a_trial_is_real(draw):
+    @on_ranks(1)
+    def _(rank):
+        mask = functools.cache(lambda rows: draw(torch.ones(rows, 64)))
+        x, y = data(6)
+        start([lambda x: (mask(len(x)), x)[1], linear()]).step(Batch(x, target=y))
+        assert mask.cache_info().currsize == 2
+        assert (mask(4) == 0).any()
+
+
+def sharded(function, reshards, **options):
+    part = nn.Sequential(Layer(lambda self, x: x), Layer(function))
+    mesh = init_device_mesh("cpu", (2,))
+    for each in *part, part:
+        fully_shard(each, mesh=mesh, reshard_after_forward=reshards, **options)
+    return part
+
+
+def step_as_a_replica(part, **options):
+    torch.manual_seed(1)
+    x, y = data(6, TIME)
+    executor = start([part, linear()], group=dist.new_subgroups(1)[0], **options)
+    for _ in range(2):
+        executor.step(Batch(x, target=y))
+    return part
+
+
+@pytest.mark.parametrize("reshards", [False, True])
+def test_a_stage_under_fsdp_is_tried_with_no_collective(reshards):
+    @on_ranks(2)
+    def _(rank):
+        # Only one replica tries.
+        def uneven(self, x):
+            log.extend([0] * rank)
+            return functional.dropout(x.tanh())
+
+        parts = []
+        for checks in True, False:
+            log = []
+            torch.manual_seed(0)
+            parts.append(step_as_a_replica(sharded(uneven, reshards), check_rows=checks))
+        for ours, theirs in zip(*(each.parameters() for each in parts), strict=True):
+            assert torch.equal(ours.grad.to_local(), theirs.grad.to_local())
+
+
+@pytest.mark.parametrize("reshards", [False, True])
+@pytest.mark.parametrize("name", ["a function's factor", "the same behind zeros", "compiled"])
+def test_what_operators_hide_is_refused_under_fsdp(name, reshards, tmp_path):
+    function, message = HIDDEN.get(name, (lambda self, x: x - x.mean(0), "mean in"))
+
+    @on_ranks(2)
+    def _(rank):
+        policy = MixedPrecisionPolicy(torch.float32, output_dtype=torch.float64)
+        part = sharded(function, reshards, mp_policy=policy)
+        if name == "compiled":
+            part[1].compile()
+        with pytest.raises(ExecutorError) as error:
+            step_as_a_replica(part)
+        (tmp_path / str(rank)).write_text(str(error.value))
+
+    # The first replica to fail cuts the other off.
+    assert any(re.search(message, (tmp_path / rank).read_text()) for rank in "01")
 
 
 def test_what_only_a_trial_does_is_taken_back_and_what_a_cache_keeps_of_it_is_real():

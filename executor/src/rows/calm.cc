@@ -25,7 +25,6 @@ double ToleranceFor(const at::Tensor& tensor) {
 }
 
 bool Jumps(const OperatorCall& op, const at::Tensor& result) {
-  if (op.Is({"batch_norm"})) return op["training"].toBool();
   if (op.tensors().empty() || !op.tensors()[0].is_floating_point() ||
       op.tensors()[0].numel() <= kFewChoices)
     return false;
@@ -62,6 +61,23 @@ void Calm::BeginSecond(int64_t rows, int64_t all_rows) {
   all_rows_ = all_rows;
 }
 
+bool Calm::TakesRows(const OperatorCall& op) const {
+  return !op.tensors().empty() &&
+         watch_.Find(op.tensors()[0]).reach >= RowReach::kOwnRow;
+}
+
+bool Calm::DropNothing(const OperatorCall& op, const Tensors& results) const {
+  if (op.Is({"bernoulli"}) && results[0].is_same(blank_)) {
+    results[0].variable_data().fill_(1);
+    return true;
+  }
+  if (!TakesRows(op)) return false;
+  const Tensors steady = WithoutDropout(op);
+  for (size_t index = 0; index < steady.size(); ++index)
+    results.at(index).variable_data().copy_(steady[index]);
+  return !steady.empty();
+}
+
 bool Calm::Record(const OperatorCall& op, const at::Tensor& result) {
   elements_ += result.numel();
   if (elements_ > kMostDrawn) return false;
@@ -90,18 +106,14 @@ void Calm::See(const OperatorCall& op,
     tolerance_ = std::max(tolerance_, ToleranceFor(result));
     is_erratic_ |= Jumps(op, result);
   }
-  if (!op.IsRandom() || results.empty()) return;
+  if (!results.empty() && TakesRows(op) && IsOnlyAShape(op, op.tensors()[0]))
+    blank_ = results[0];
+  const bool normalises = op.Is({"batch_norm"}) && op["training"].toBool();
+  if (!(normalises || op.IsRandom()) || results.empty()) return;
   const c10::NoGradGuard no_grad;
-  const Tensors steady = WithoutDropout(op);
-  if (op.Is({"bernoulli"}) && op.handle().schema().is_mutable()) {
-    results[0].variable_data().fill_(1);
-  } else if (steady.empty()) {
-    is_erratic_ =
-        is_erratic_ || !HasPlainMemory(results[0]) ||
-        !(rows_ == 0 ? Record(op, results[0]) : Repeat(op, results[0]));
-  }
-  for (size_t index = 0; index < steady.size(); ++index)
-    results.at(index).variable_data().copy_(steady[index]);
+  if (!normalises && DropNothing(op, results)) return;
+  is_erratic_ = is_erratic_ || !HasPlainMemory(results[0]) ||
+                !(rows_ == 0 ? Record(op, results[0]) : Repeat(op, results[0]));
 }
 
 }  // namespace pipeloom::internal

@@ -10,18 +10,22 @@
 
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/rows/row_axis.h"
+#include "executor/src/rows/row_watch.h"
 
 namespace pipeloom::internal {
 
 // Under an OperatorTap, it overwrites what random operators give. Dropout drops
-// nothing. Any other draw of the first forward stands, since a cache may keep
-// it, and the second gets the same.
+// nothing of the rows. Any other draw of the first forward stands, since a
+// cache may keep it, and the second gets the same. So it does for batch norm.
 class Calm {
  public:
+  // `rows` sees the same forwards.
+  explicit Calm(const RowWatch& rows) : watch_(rows) {}
+
   // The second has the last `rows` of the first's `all_rows`.
   void BeginSecond(int64_t rows, int64_t all_rows);
 
-  // Whether chance is left, or batch norm, or a choice that may go another way
+  // Whether chance is left, or a choice that may go another way
   // for a rounding error.
   bool is_erratic() const { return is_erratic_ || !draws_.empty(); }
   // How far rounding may move the outputs, as a share of their norm.
@@ -39,10 +43,15 @@ class Calm {
     at::Tensor values;
   };
 
+  bool TakesRows(const OperatorCall& op) const;
   // These return whether they could.
+  bool DropNothing(const OperatorCall& op, const Tensors& results) const;
   bool Record(const OperatorCall& op, const at::Tensor& result);
   bool Repeat(const OperatorCall& op, const at::Tensor& result);
 
+  const RowWatch& watch_;
+  // The latest tensor that was made like one with rows, as dropout's mask is.
+  at::Tensor blank_;
   bool is_erratic_ = false;
   double tolerance_ = 1e-6;
   // Both are 0 in the first forward.

@@ -3,10 +3,36 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
+#include <memory>
+#include <string_view>
 
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
+namespace {
+
+thread_local int open_fsdp_ranges = 0;
+
+struct FsdpRange : at::ObserverContext {};
+
+std::unique_ptr<at::ObserverContext> OpenRange(
+    const at::RecordFunction& range) {
+  if (!std::string_view(range.name()).starts_with("FSDP::")) return nullptr;
+  ++open_fsdp_ranges;
+  return std::make_unique<FsdpRange>();
+}
+
+void CloseRange(const at::RecordFunction& /*range*/,
+                at::ObserverContext* context) {
+  if (context != nullptr) --open_fsdp_ranges;
+}
+
+}  // namespace
+
+EffectWatch::Scope::Scope(EffectWatch& watch)
+    : operators_(watch),
+      ranges_(at::RecordScope::USER_SCOPE,
+              at::RecordFunctionCallback(&OpenRange, &CloseRange)) {}
 
 void EffectWatch::Lend(const at::Tensor& tensor) {
   if (HasPlainMemory(tensor)) memory_[tensor].is_own = true;
@@ -27,6 +53,8 @@ void EffectWatch::See(const OperatorCall& op,
   // A compiler traces backwards and collectives with stand-ins.
   if (!op.tensors().empty() && std::ranges::all_of(op.tensors(), IsSubclass))
     return;
+  // FSDP also casts the inputs, whose copies are then the forward's own.
+  if (open_fsdp_ranges > 0 && !op.Is({"_to_copy"})) return;
   is_pure_ &= !op.IsCollective() &&
               !(torch::autograd::get_current_node() && !op.tensors().empty());
   const bool sums =

@@ -6,14 +6,27 @@
 #include <vector>
 
 #include "executor/src/operators/operator_call.h"
+#include "executor/src/operators/operator_tap.h"
+#include "executor/src/operators/scoped_callback.h"
 #include "executor/src/rows/by_memory.h"
 #include "executor/src/rows/row_axis.h"
 
 namespace pipeloom::internal {
 
-// It serves one forward, under an OperatorTap.
+// It serves one forward.
 class EffectWatch {
  public:
+  // While it lasts, the watch sees this thread's operators. It leaves out how
+  // FSDP gathers weights, which a trial does without.
+  class Scope {
+   public:
+    explicit Scope(EffectWatch& watch);
+
+   private:
+    OperatorTap<EffectWatch> operators_;
+    const ScopedCallback ranges_;
+  };
+
   // Writes to it are the forward's own affair.
   void Lend(const at::Tensor& tensor);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "executor/src/rows/row_marks.h"
 #include "executor/src/run/replay.h"
@@ -17,6 +18,8 @@ namespace {
 constexpr size_t kMostStageTrials = 4;
 // So many of a call's forwards are made ready for one.
 constexpr int kMostCandidates = 8;
+// The first forwards may set something up, or compile.
+constexpr int kMostSetUps = 2;
 
 }  // namespace
 
@@ -26,24 +29,25 @@ void RowGuard::Begin(const Call& call, const StageContext& context,
   const bool has_rows =
       call.is_split ||
       std::ranges::any_of(marks, [](int mark) { return mark != 0; });
-  is_watching_ = has_rows &&
-                 (is_first_call_ || watches_always_ || wanted_ > 0) &&
-                 call.active > 1 && microbatch < call.active;
-  const bool is_first = !std::exchange(has_begun_, true);
-  if (is_watching_) Watch(call, context, inputs, marks, taps);
-  if (is_watching_ || (is_first && has_rows && call.active > 1))
+  call_->is_watching = has_rows &&
+                       (is_first_call_ || watches_always_ || wanted_ > 0) &&
+                       call.active > 1 && microbatch < call.active;
+  const bool is_first = !std::exchange(call_->has_begun, true);
+  if (call_->is_watching) Watch(call, context, inputs, marks, taps);
+  if (call_->is_watching || (is_first && has_rows && call.active > 1))
     taps.census.emplace(census_);
 }
 
 // The buffers of one number that the call's first forward has added to.
 void RowGuard::ShowCounters() {
-  RowWatch& watch = watch_.value();
+  RowWatch& watch = call_->watch.value();
   for (const at::Tensor& buffer : stage_.buffers) {
-    if (watched_ == 2 && buffer.numel() == 1 && effects_.HoldsSum(buffer) &&
+    if (call_->watched == 2 && buffer.numel() == 1 &&
+        call_->effects.HoldsSum(buffer) &&
         watch.Find(buffer).reach == RowReach::kNothing)
-      counters_.push_back(buffer);
+      call_->counters.push_back(buffer);
   }
-  for (const at::Tensor& buffer : counters_) {
+  for (const at::Tensor& buffer : call_->counters) {
     watch.Set(buffer, {.reach = RowReach::kJoined,
                        .cause = std::make_shared<const RowCause>(RowCause{
                            .text = "it goes by a buffer that counts its calls, "
@@ -57,29 +61,32 @@ void RowGuard::Watch(const Call& call, const StageContext& context,
   const int microbatch = context.microbatch;
   // A label may say anything of the rows that it came with.
   if (stage_.understudy && may_try_ && (is_first_call_ || wanted_ > 0) &&
-      watched_ < kMostCandidates && context.input_labels.empty())
+      call_->watched < kMostCandidates && context.input_labels.empty())
     trial_ = StageTrial::Of(call, microbatch, inputs, marks, stage_.index == 0);
   if (trial_) stage_.understudy->Prepare(microbatch);
-  ++watched_;
-  RowWatch& watch = watch_ ? *watch_ : watch_.emplace(locate_);
+  input_marks_ = absl::HashOf(absl::MakeConstSpan(marks));
+  ++call_->watched;
+  RowWatch& watch =
+      call_->watch ? *call_->watch : call_->watch.emplace(locate_);
   ShowRows(watch, call, microbatch, inputs, marks);
   ShowCounters();
-  effects_ = {};
-  for (const at::Tensor& input : inputs) effects_.Lend(input);
-  for (const at::Tensor& weight : stage_.parameters) effects_.Lend(weight);
+  call_->effects = {};
+  for (const at::Tensor& input : inputs) call_->effects.Lend(input);
+  for (const at::Tensor& weight : stage_.parameters)
+    call_->effects.Lend(weight);
   for (const at::Tensor& buffer : stage_.buffers) {
-    if (buffer.numel() <= kMostCopied) effects_.Lend(buffer);
+    if (buffer.numel() <= kMostCopied) call_->effects.Lend(buffer);
   }
-  draws_.NextMicrobatch(microbatch, watch);
-  taps.draws.emplace(draws_);
+  call_->draws.NextMicrobatch(microbatch, watch);
+  taps.draws.emplace(call_->draws);
   taps.rows.emplace(watch);
-  taps.effects.emplace(effects_);
+  taps.effects.emplace(call_->effects);
 }
 
 absl::Status RowGuard::CompareChoices(int depth) {
-  for (const auto& [why, choice] : watch_.value().choices()) {
+  for (const auto& [why, choice] : call_->watch.value().choices()) {
     const auto& [first, first_depth] =
-        choices_.try_emplace(why, choice.numbers, depth).first->second;
+        call_->choices.try_emplace(why, choice.numbers, depth).first->second;
     // A host that has made more or fewer may have skipped a layer, or have left
     // a loop.
     const auto [theirs, ours] = std::ranges::mismatch(first, choice.numbers);
@@ -92,24 +99,27 @@ absl::Status RowGuard::CompareChoices(int depth) {
 }
 
 void RowGuard::ConfirmTrial(Footprint footprint) {
-  const bool is_pure = stage_.understudy->IsRepeatable() && effects_.is_pure();
-  if (!is_pure || !tried_.emplace(footprint, kinds_).second) trial_.reset();
-  // A first forward may have set something up.
-  may_try_ = is_pure ? tried_.size() < kMostStageTrials : watched_ == 1;
+  const bool is_pure =
+      stage_.understudy->IsRepeatable() && call_->effects.is_pure();
+  if (!is_pure || !tried_.emplace(footprint, kinds_, input_marks_).second)
+    trial_.reset();
+  if (!is_pure) ++with_effects_;
+  may_try_ = tried_.size() < kMostStageTrials && with_effects_ <= kMostSetUps;
 }
 
 absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
                            Footprint footprint, bool is_novel) {
   is_novel |= std::exchange(kinds_, census_.kinds()) != census_.kinds();
-  if (!is_watching_) {
+  if (!call_->is_watching) {
     // State shows only between two forwards of one call.
     if (is_novel) wanted_ = 3;
     return absl::OkStatus();
   }
   wanted_ = std::max(0, wanted_ - 1);
-  const RowWatch& watch = watch_.value();
+  const RowWatch& watch = call_->watch.value();
   watches_always_ |= watch.has_branched();
-  PIPELOOM_RETURN_IF_ERROR(edits_.Check(stage_.parameters, effects_, audit_));
+  PIPELOOM_RETURN_IF_ERROR(
+      call_->edits.Check(stage_.parameters, call_->effects, audit_));
   PIPELOOM_RETURN_IF_ERROR(watch.Judge(outputs));
   if (trial_) ConfirmTrial(footprint);
   int depth = 0;
@@ -128,7 +138,7 @@ absl::Status RowGuard::Try(const StageContext& context) {
   const StageTrial trial = std::exchange(trial_, std::nullopt).value();
   std::vector<std::pair<at::Tensor, at::Tensor>> edited;
   for (const at::Tensor& weight : stage_.parameters) {
-    if (effects_.HasSet(weight))
+    if (call_->effects.HasSet(weight))
       edited.emplace_back(weight.variable_data(), weight.detach().clone());
   }
   PIPELOOM_ASSIGN_OR_RETURN(
@@ -140,15 +150,7 @@ absl::Status RowGuard::Try(const StageContext& context) {
 
 void RowGuard::EndCall() {
   is_first_call_ &= marks_.empty();
-  is_watching_ = false;
-  watched_ = 0;
-  effects_ = {};
-  counters_.clear();
-  edits_ = {};
-  draws_ = {};
-  has_begun_ = false;
-  watch_.reset();
-  choices_.clear();
+  call_ = std::make_unique<InCall>();
 }
 
 }  // namespace pipeloom::internal

@@ -6,8 +6,10 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -45,7 +47,7 @@ class RowGuard {
     std::optional<OperatorTap<DrawWatch>> draws;
     std::optional<Census::Scope> census;
     std::optional<OperatorTap<RowWatch>> rows;
-    std::optional<OperatorTap<EffectWatch>> effects;
+    std::optional<EffectWatch::Scope> effects;
   };
 
   RowGuard(const Stage& stage, const std::function<std::string()>& locate,
@@ -62,12 +64,14 @@ class RowGuard {
   void EndCall();
 
   // That has seen the latest forward, or null.
-  RowWatch* watch() { return is_watching_ ? &watch_.value() : nullptr; }
+  RowWatch* watch() {
+    return call_->is_watching ? &call_->watch.value() : nullptr;
+  }
   // Whether Try() is to follow the latest forward.
   bool wants_trial() const { return trial_.has_value(); }
   absl::Status Try(const StageContext& context);
   // After the loss.
-  const absl::Status& CheckDraws() const { return draws_.status(); }
+  const absl::Status& CheckDraws() const { return call_->draws.status(); }
 
   // Whether it knew where the rows are in each output that has a graph.
   bool has_sight() const { return has_sight_; }
@@ -77,6 +81,20 @@ class RowGuard {
   }
 
  private:
+  struct InCall {
+    std::optional<RowWatch> watch;
+    // Of the latest forward.
+    EffectWatch effects;
+    bool is_watching = false;
+    Tensors counters;
+    WeightEdits edits;
+    DrawWatch draws;
+    bool has_begun = false;
+    int watched = 0;
+    // Those of the first forward that made each, with its outputs' depth.
+    std::map<std::string, std::pair<std::vector<double>, int>> choices;
+  };
+
   void Watch(const Call& call, const StageContext& context,
              const Tensors& inputs, const RowMarks& marks, Taps& taps);
   void ShowCounters();
@@ -86,33 +104,27 @@ class RowGuard {
   const Stage& stage_;
   const std::function<std::string()>& locate_;
   Audit& audit_;
-  std::optional<RowWatch> watch_;
-  EffectWatch effects_;
-  Tensors counters_;
-  WeightEdits edits_;
-  DrawWatch draws_;
+  std::unique_ptr<InCall> call_ = std::make_unique<InCall>();
   // Of each call's first forward, and of all that are watched.
   Census census_;
   size_t kinds_ = 0;
-  bool has_begun_ = false;
-  bool is_watching_ = false;
   bool is_first_call_ = true;
   bool watches_always_ = false;
   bool has_sight_ = false;
   // The forwards that are still to be watched after a novel one.
   int wanted_ = 0;
-  // In this call.
-  int watched_ = 0;
-  // Those of this call's first forward that made each, with its outputs' depth.
-  std::map<std::string, std::pair<std::vector<double>, int>> choices_;
   // As they were when it last watched, and in the latest trial, which sees
   // more.
   RowMarks marks_;
   RowMarks tried_marks_;
 
   std::optional<StageTrial> trial_;
+  // A digest of the latest forward's, which an earlier stage's trial improves.
+  size_t input_marks_ = 0;
   // With the number of kinds of operators so far.
-  absl::flat_hash_set<std::pair<Footprint, size_t>> tried_;
+  absl::flat_hash_set<std::tuple<Footprint, size_t, size_t>> tried_;
+  // The forwards that could not have been repeated.
+  int with_effects_ = 0;
   bool may_try_ = true;
 };
 

@@ -18,6 +18,11 @@ bool IsInteger(const at::Tensor& tensor) {
   return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false);
 }
 
+std::string SiteOf(const OperatorCall& op, const RowScene& scene) {
+  const std::string place = scene.locate ? scene.locate() : "";
+  return absl::StrCat(op.name(), place.empty() ? "" : " in ", place);
+}
+
 class NoteDerivation {
  public:
   NoteDerivation(const OperatorCall& op, absl::Span<const RowNote> operands,
@@ -31,9 +36,10 @@ class NoteDerivation {
 
   RowNote Derive() && {
     for (size_t index = 0; index < operands_.size(); ++index) {
-      if (operands_[index].reach != kNothing &&
-          !IsOnlyAShape(op_, op_.tensors()[index]))
-        Take(index);
+      const at::Tensor& tensor = op_.tensors()[index];
+      if (IsOnlyAShape(op_, tensor)) continue;
+      note_.is_learnt |= operands_[index].is_learnt || tensor.requires_grad();
+      if (operands_[index].reach != kNothing) Take(index);
     }
     FollowParts();
     CheckNumbers();
@@ -65,11 +71,6 @@ class NoteDerivation {
  private:
   using enum RowReach;
 
-  std::string Site() const {
-    const std::string place = scene_.locate ? scene_.locate() : "";
-    return absl::StrCat(op_.name(), place.empty() ? "" : " in ", place);
-  }
-
   std::shared_ptr<const RowCause> CauseOf(const char* verb) const {
     using enum RowCause::Kind;
     RowCause::Kind kind = op_.Is({"nonzero"}) ? kList : kOperator;
@@ -78,7 +79,7 @@ class NoteDerivation {
       kind = kExtreme;
     if (op_.Is({"amax", "max"}) && IsInteger(op_.tensors()[0])) kind = kLongest;
     return std::make_shared<const RowCause>(
-        RowCause{kind, absl::StrCat(Site(), " ", verb)});
+        RowCause{kind, absl::StrCat(SiteOf(op_, scene_), " ", verb)});
   }
 
   void Blame(RowReach reach, const char* verb) {
@@ -215,7 +216,8 @@ class NoteDerivation {
 
   // That all activations pass a bound says that their extreme does.
   void FollowVerdict() {
-    if (op_.Is({"ge", "gt", "le", "lt"}) && op_.tensors()[0].requires_grad())
+    if (op_.Is({"ge", "gt", "le", "lt"}) && note_.is_learnt &&
+        op_.tensors()[0].is_floating_point())
       note_.bound = NumberOf(op_["other"]).value_or(0);
     const RowNote& operand = operands_[0];
     if (!op_.Is({"all"}) || !operand.bound || !operand.axis || note_.axis)
@@ -230,7 +232,7 @@ class NoteDerivation {
     const bool scales = op_.Is({"div", "mul", "pow"});
     for (const double number : op_.Numbers()) {
       if (!scales && std::abs(number - std::round(number)) < 1e-9) continue;
-      if (scene_.numbers->IsNew(Site(), number, scene_.is_first))
+      if (scene_.numbers->IsNew(SiteOf(op_, scene_), number, scene_.is_first))
         Blame(kJoined, scene_.numbers->reason.c_str());
     }
   }
@@ -245,7 +247,7 @@ class NoteDerivation {
       if (dim == operand.axis.value().dim ||
           !FeelsLength(op_, operand, result_, dim))
         continue;
-      const std::string site = Site();
+      const std::string site = SiteOf(op_, scene_);
       if (scene_.is_first) scene_.lengths[site].insert(tensor.size(dim));
       const auto known = scene_.lengths.find(site);
       if (known != scene_.lengths.end() &&
@@ -317,6 +319,20 @@ bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand) {
 RowNote DeriveNote(const OperatorCall& op, absl::Span<const RowNote> operands,
                    const at::Tensor& result, int position, RowScene& scene) {
   return NoteDerivation(op, operands, result, position, scene).Derive();
+}
+
+RowNote NoteOfVerdict(const OperatorCall& op,
+                      absl::Span<const RowNote> operands,
+                      const RowScene& scene) {
+  if (std::ranges::none_of(operands, [](const RowNote& each) {
+        return each.is_learnt && each.axis;
+      }))
+    return {};
+  return {.reach = RowReach::kJoined,
+          .cause = std::make_shared<const RowCause>(
+              RowCause{RowCause::Kind::kExtreme,
+                       absl::StrCat(SiteOf(op, scene), " works across them")}),
+          .threshold = NumberOf(op["atol"])};
 }
 
 }  // namespace pipeloom::internal

@@ -67,6 +67,8 @@ struct RowNote {
   std::optional<int64_t> first_row;
   // It has the microbatch's number of rows, in another order.
   bool is_shuffled = false;
+  // It comes from something that takes a gradient, and so is no mask.
+  bool is_learnt = false;
   // Its padding may have been given values that do no harm.
   bool is_masked = false;
   // Its padding is the zeros that padded it.
@@ -115,6 +117,10 @@ bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand);
 // among the operator's.
 RowNote DeriveNote(const OperatorCall& op, absl::Span<const RowNote> operands,
                    const at::Tensor& result, int position, RowScene& scene);
+// The same for one that tells the host whether all elements pass a bound.
+RowNote NoteOfVerdict(const OperatorCall& op,
+                      absl::Span<const RowNote> operands,
+                      const RowScene& scene);
 
 }  // namespace pipeloom::internal
 

@@ -165,6 +165,10 @@ void RowWatch::See(const OperatorCall& op,
     return;
   if (op.Is({"_local_scalar_dense"}) && !outputs.empty())
     RecordRead(operands[0], outputs[0]);
+  if (op.Is({"allclose"}) && !outputs.empty()) {
+    // It reads whether all differences are below a bound.
+    RecordRead(NoteOfVerdict(op, operands, scene_), outputs[0]);
+  }
   // Without a momentum, batch norm reads its count of calls.
   if (!last_read_.empty() && operands[0].axis &&
       !op.Is({"batch_norm", "instance_norm"})) {

@@ -147,7 +147,7 @@ absl::StatusOr<RowMarks> StageTrial::Run(
     Understudy& stage, const StageContext& context,
     const std::function<std::string()>& locate, Audit* audit) const {
   RowWatch watch(locate);
-  Calm calm;
+  Calm calm(watch);
   KnownNumbers& numbers = watch.numbers().emplace();
   std::optional<Understudy::Result> run =
       RunOnce(stage, context, /*is_joined=*/true, watch, calm);

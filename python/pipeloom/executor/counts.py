@@ -12,7 +12,7 @@ class Counts:
     """The attributes of `holders` that are numbers, as they are now."""
 
     def __init__(self, holders: Iterable[Any]) -> None:
-        named = ((holder, *entry) for holder in holders for entry in vars(holder).items())
+        named = ((holder, *entry) for holder in holders for entry in vars(holder).copy().items())
         self._entries = [entry for entry in named if type(entry[2]) in (int, float)]
 
     def moved(self) -> "Counts":

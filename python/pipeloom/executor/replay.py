@@ -26,7 +26,7 @@ def is_copied(buffer: torch.Tensor) -> bool:
 
 def containers_of(module: torch.nn.Module) -> dict[str, Any]:
     """The lists, sets and dicts among its own attributes, such as logs and caches."""
-    own = ((name, each) for name, each in vars(module).items() if name not in _OF_ANY_MODULE)
+    own = ((name, each) for name, each in vars(module).copy().items() if name not in _OF_ANY_MODULE)
     return {name: each for name, each in own if type(each) in _CONTAINERS}
 
 

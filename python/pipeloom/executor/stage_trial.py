@@ -13,7 +13,9 @@ from pipeloom.executor._native import extension
 from pipeloom.executor.batch import Tensors, flatten, with_tensors
 from pipeloom.executor.counts import Counts
 from pipeloom.executor.kept_numbers import KeptNumbers, Numbers
+from pipeloom.executor.outward import count_writes, staying_inside
 from pipeloom.executor.stage import Runner
+from pipeloom.executor.stand_ins import StandIns
 from pipeloom.executor.surroundings import Surroundings
 from pipeloom.executor.trial import Understudy
 
@@ -29,7 +31,8 @@ class StageUnderstudy(Understudy):
     def __init__(self, runner: Runner) -> None:
         super().__init__()
         self._runner = runner
-        self._before: tuple[Surroundings, Counts, object] | None = None
+        self._stand_ins = StandIns(runner.wrappers.states)
+        self._before: tuple[Surroundings, Counts, object, object] | None = None
         self._has_run = False
         # Of the generators that the real forward has drawn from, as it found them.
         self._states: dict[generators.Generator, Any] = {}
@@ -40,18 +43,24 @@ class StageUnderstudy(Understudy):
 
     def _surroundings(self, microbatch: int) -> Surroundings:
         batch = self._runner.call.batches[microbatch]
-        return Surroundings(self._function(), batch.args, batch.kwargs)
+        return Surroundings(
+            (self._function(), batch.args, batch.kwargs), self._stand_ins.changed_by_fsdp()
+        )
 
     def prepare(self, microbatch: int) -> None:
-        if self._runner.wrappers.sharded:
+        if self._stand_ins.states is not self._runner.wrappers.states:
+            self._stand_ins = StandIns(self._runner.wrappers.states)
+        if not self._stand_ins.are_possible():
             return
         before, self._states = self._surroundings(microbatch), generators.states()
-        self._before = before, Counts(before.holders()), generators.work_of_other_threads()
+        others = generators.work_of_other_threads()
+        self._before = before, Counts(before.holders()), others, count_writes()
 
     def is_repeatable(self) -> bool:
         if self._before is None:
             return False
-        (before, counts, others), self._before = self._before, None
+        (before, counts, others, writes), self._before = self._before, None
+        has_written = count_writes() != writes
         # A loader's thread may have moved them, or a rank that is one.
         is_main = threading.current_thread() is threading.main_thread()
         is_alone = is_main and others == generators.work_of_other_threads()
@@ -62,7 +71,7 @@ class StageUnderstudy(Understudy):
         is_unchanged = before.is_unchanged(may_set=self._has_run)
         now.put_back()
         self._has_run, self._holders = True, moved.holders()
-        if not is_unchanged:
+        if has_written or not is_unchanged:
             return False
         self._modules = before.of_kind(torch.nn.Module)
         self._states = generators.moved_since(self._states)
@@ -72,7 +81,8 @@ class StageUnderstudy(Understudy):
         runner = self._runner
         args = runner.call.rebuild_args[microbatch](inputs) if runner.index == 0 else inputs
         kwargs = with_tensors(runner.call.batches[microbatch].kwargs, extension.batch()[1])
-        output = self._function()(*args, **kwargs)
+        with self._stand_ins.in_place(self._modules), staying_inside():
+            output = self._function()(*args, **kwargs)
         outputs = flatten(output)[0] if runner.is_last else runner.boundary.pack(output)[0]
         kept.take_graph(outputs)
         return outputs

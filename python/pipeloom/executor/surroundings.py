@@ -9,11 +9,10 @@ import numbers
 import pathlib
 import re
 import sys
-import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -26,21 +25,10 @@ _Found = TypeVar("_Found")
 _MOST_OBJECTS = 500_000
 # What their code keeps to itself is no state of the trainer's.
 _LIBRARIES = sys.stdlib_module_names | {"einops", "numpy", "pipeloom", "torch", "triton"}
-# Code that uses these acts outside the process's memory. An installed package's leads to much that
-# no forward calls, and is taken to keep quiet.
-_INSTALLED = sysconfig.get_path("purelib")
-_OUTWARD = {
-    "_exit",
-    "dump",
-    "kill",
-    "open",
-    "sleep",
-    "tofile",
-    "write",
-    "write_bytes",
-    "write_text",
-}
-_OUTWARD |= {"save", "save_file", "save_image", "savefig", "savetxt", "savez", "savez_compressed"}
+# Operators, kernels, the compiler's wrappers, FSDP's state and NumPy's types.
+_INERT = re.compile(
+    r"torch\.(_[a-z]|distributed\.(_composable|device_mesh|fsdp))|triton|typing|numpy($|\.dtypes)"
+)
 # The flag of a class that is not written in Python.
 _IMMUTABLE_TYPE = 1 << 8
 _VALUES = (types.NoneType, numbers.Number, str, bytes)
@@ -86,7 +74,7 @@ class _OpaqueError(Exception):
     """Something has state that cannot be seen, as an iterator, a queue or a file has."""
 
 
-def _is_library(name: object) -> bool:
+def is_library(name: object) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
@@ -98,16 +86,12 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _names_of(function: types.FunctionType) -> list[str]:
-    if _is_library(function.__globals__.get("__name__")):
-        return []
-    names = list(_names_in(function.__code__))
-    if _OUTWARD.intersection(names) and not function.__code__.co_filename.startswith(_INSTALLED):
-        raise _OpaqueError
-    return names
+    is_own = not is_library(function.__globals__.get("__name__"))
+    return list(_names_in(function.__code__)) if is_own else []
 
 
 def _of_function(function: types.FunctionType) -> list[Any]:
-    if _is_library(function.__globals__.get("__name__")) and hasattr(function, "__wrapped__"):
+    if is_library(function.__globals__.get("__name__")) and hasattr(function, "__wrapped__"):
         return [function.__wrapped__]
     own = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
     return [*own, *map(function.__globals__.get, _names_of(function))]
@@ -117,8 +101,7 @@ def _of_instance(value: object) -> list[Any]:
     kind = type(value)
     if isinstance(value, torch.nn.Module):
         return [kind, vars(value)]
-    # Operators, kernels, the compiler's wrappers and NumPy's types.
-    if re.match(r"torch\._[a-z]|triton|typing|numpy($|\.dtypes)", kind.__module__):
+    if _INERT.match(kind.__module__) or kind.__name__ == "ProcessGroup":
         return []
     is_ours = kind.__module__.startswith("pipeloom")
     # Queues, events and barriers have one.
@@ -142,7 +125,7 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, torch.Tensor):
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
             raise _OpaqueError
-        own = (each for name, each in vars(value).items() if not name.startswith("_dynamo"))
+        own = (each for name, each in vars(value).copy().items() if not name.startswith("_dynamo"))
         return [value.data_ptr(), 0 if value.is_inference() else value._version, *own]
     if isinstance(value, types.FunctionType):
         return _of_function(value)
@@ -176,8 +159,8 @@ def _are_same(earlier: list[Any], now: list[Any]) -> bool:
 class Surroundings:
     """Everything that `roots` lead to, through attributes, closures and global names."""
 
-    def __init__(self, *roots: object) -> None:
-        self._seen: dict[int, tuple[Any, list[Any]]] = {}
+    def __init__(self, roots: Iterable[object], left_out: Iterable[object]) -> None:
+        self._seen: dict[int, tuple[Any, list[Any]]] = {id(each): ((), [each]) for each in left_out}
         self._names = {"__call__", "__getattr__", "apply", "forward"}
         # Of the trainer's modules and classes.
         self._spaces: list[Any] = []
@@ -205,9 +188,9 @@ class Surroundings:
             if isinstance(value, type | types.ModuleType):
                 self._seen[id(value)] = (), [value]
                 is_class = isinstance(value, type)
-                if not _is_library(value.__module__ if is_class else value.__name__):
+                if not is_library(value.__module__ if is_class else value.__name__):
                     self._spaces.append(value)
-                    pending += value.__bases__ if is_class else ()
+                pending += value.__bases__ if is_class else ()
                 continue
             contents = _contents(value)
             self._seen[id(value)] = value, contents
@@ -216,7 +199,8 @@ class Surroundings:
                 self._names.update(_names_of(value))
 
     def _read_spaces(self) -> list[Any]:
-        spaces = map(vars, self._spaces)
+        # Another thread may be adding to one.
+        spaces = (vars(each).copy() for each in self._spaces)
         return [each for space in spaces for name, each in space.items() if name in self._names]
 
     def of_kind(self, kind: type[_Found]) -> list[_Found]:

@@ -48,6 +48,13 @@ def fsdp_param_groups(state: Any) -> list[Any]:
     return list(state._fsdp_param_groups)
 
 
+def drop_fsdp_param_groups(state: Any) -> None:
+    if _RELEASE < (2, 12):
+        state._fsdp_param_group = None
+    else:
+        state._fsdp_param_groups = []
+
+
 def layout_to_lists(layout: Any) -> list[list[list[int]]]:
     """A `DeviceMesh._layout` as `[sizes, strides]` for each of the mesh's dimensions."""
     from torch.distributed._pycute import flatten

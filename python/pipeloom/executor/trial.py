@@ -12,6 +12,7 @@ import torch
 from pipeloom.executor import generators
 from pipeloom.executor.batch import Tensors
 from pipeloom.executor.counts import Counts
+from pipeloom.executor.in_range import InRange
 from pipeloom.executor.kept_numbers import KeptNumbers, Numbers
 from pipeloom.executor.replay import leaving_no_trace
 from pipeloom.executor.silence import silence
@@ -74,7 +75,7 @@ class Understudy(abc.ABC):
             try:
                 if is_second and self._counts is not None:
                     self._counts.put_back()
-                with kept:
+                with kept, InRange():
                     outputs = self._forward(inputs, microbatch, kept)
                 self._counts = self._counts or earlier.moved().now()
             finally:

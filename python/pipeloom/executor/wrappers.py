@@ -1,7 +1,7 @@
 """Drives the DDP and FSDP2 modules inside a stage, so that each reduces once in a step.
 
 Left alone, both reduce at the end of every backward, which for a split one is before the weights
-have their gradients. All that leans on their internals is here.
+have their gradients. All that leans on their internals is here and in stand_ins.py.
 """
 
 import contextlib
@@ -125,7 +125,7 @@ class Wrappers:
         # The module is slow to import, and nothing is sharded without it.
         fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
         self.sharded: list[Any] = [each for each in modules if isinstance(each, fsdp)]
-        self._states = list(dict.fromkeys(each._get_fsdp_state() for each in self.sharded))
+        self.states = list(dict.fromkeys(each._get_fsdp_state() for each in self.sharded))
         self._syncing: list[DistributedDataParallel] = []
         self._gathers: list[Any] = []
         self._absences: list[_Absences] = []
@@ -226,7 +226,7 @@ class Wrappers:
             group.post_backward()
 
     def finish_reduction(self) -> None:
-        for state in self._states:
+        for state in self.states:
             if state._is_root:
                 state._root_post_backward_final_callback()
         while self._absences:
@@ -255,11 +255,11 @@ class Wrappers:
         self._absences += (_Absences(each, over[1:], over[0]) for over, each in by_groups.items())
 
     def _streams(self) -> Iterator[torch.Stream]:
-        for context in {id(state._comm_ctx): state._comm_ctx for state in self._states}.values():
+        for context in {id(state._comm_ctx): state._comm_ctx for state in self.states}.values():
             yield from (each for each in vars(context).values() if isinstance(each, torch.Stream))
 
     def _groups(self) -> list[Any]:
-        return [group for state in self._states for group in fsdp_param_groups(state)]
+        return [group for state in self.states for group in fsdp_param_groups(state)]
 
     def _finish_gathers(self) -> None:
         for gather in self._gathers:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from pipeloom.executor._native import extension
+from pipeloom.executor.stand_ins import is_blank, noise
 
 _Value = TypeVar("_Value")
 
@@ -113,6 +114,7 @@ class Store:
             if held.tensor.is_meta
         }
         self._borrowed: dict[Held, torch.Tensor] = {}
+        self._fills_blanks = False
 
     def find(self, tensor: torch.Tensor) -> Held | None:
         held = self._known.get(tensor)
@@ -132,8 +134,21 @@ class Store:
                 fetched = extension.unseen(lambda: self._fetch(lender))
                 self._borrowed[lender] = fetched.to(self.device)
             values = self._borrowed[lender]
-            return held.like(values.clone() if held.is_buffer else values.detach())
-        return held.like(tensor.detach().to(self.device, copy=True))
+            lent = held.like(values.clone() if held.is_buffer else values.detach())
+        else:
+            lent = held.like(tensor.detach().to(self.device, copy=True))
+        if self._fills_blanks and extension.unseen(lambda: is_blank(lent)):
+            return held.like(extension.unseen(lambda: noise(lent.shape, lent)))
+        return lent
+
+    @contextlib.contextmanager
+    def without_blanks(self) -> Iterator[None]:
+        """Meanwhile it lends noise for a weight of zeros."""
+        self._fills_blanks = True
+        try:
+            yield
+        finally:
+            self._fills_blanks = False
 
     @contextlib.contextmanager
     def lending(self, wanted: Iterable[Held]) -> Iterator[None]:

@@ -42,4 +42,5 @@ def try_model(cut: Cut, cases: Sequence[Batch]) -> None:
     parts = [{ARGUMENTS: each.args, **each.kwargs} for each in cases]
     if not any(map(is_block_mask, pytree.tree_leaves(parts, is_leaf=is_block_mask))):
         understudy, rows = _ModelUnderstudy(cut, parts[0]), sum(map(rows_of, cases))
-        extension.try_model(understudy, list(map(named_tensors, parts)), rows, locate)
+        with cut.store.without_blanks():
+            extension.try_model(understudy, list(map(named_tensors, parts)), rows, locate)

@@ -108,6 +108,8 @@ def _of_transport(transport: Transport, accelerator: bool) -> Iterator[Check]:
     for generator in pipeloom.generators():
         yield training(generator.name, generator.name)
     yield training("bf16", "interleaved", dtype=torch.bfloat16, drop_in=True)
+    yield training("whole-batch", "zb-v", whole_batch=True)
+    yield training("whole-batch-bf16", "1f1b", whole_batch=True, dtype=torch.bfloat16)
     yield training("changing-shapes", "zb-v", changing_shapes=True)
     yield training("tied-weights", "zb-h1", tied=True)
     yield training("recomputation", "interleaved-zb", recompute=True)
@@ -120,6 +122,7 @@ def _of_transport(transport: Transport, accelerator: bool) -> Iterator[Check]:
     fsdp2: dict[str, Any] = {"replicas": "fsdp2", "drop_in": True, "steps": 5}
     yield training("ddp", "1f1b", **ddp)
     yield training("fsdp2", "zb-v", **fsdp2)
+    yield training("whole-batch-fsdp2", "1f1b", whole_batch=True, replicas="fsdp2")
     if accelerator:
         links: dict[str, Any] = {"ordered": True, "steps": 5, "inspect": _has_links}
         yield training("links", "interleaved-zb", **links)

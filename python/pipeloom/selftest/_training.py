@@ -1,6 +1,7 @@
 """Trains the model on a pipeline and unpipelined, and compares every loss and gradient."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -43,6 +44,8 @@ class Training:
     replicas: Literal["pipeloom", "ddp", "fsdp2"] | None = None
     # Through pipeloom.pipelining, and not Executor.
     drop_in: bool = False
+    # The executor splits the batch, reads the loss and tries the stages.
+    whole_batch: bool = False
     # Is shown the executor after the last step.
     inspect: Callable[[Context, Executor], None] | None = None
 
@@ -69,6 +72,10 @@ class Training:
         if self.tied:
             model[-1].head = nn.Parameter(model[0].get_parameter("embedding").detach().clone())
         modules = {index: self._wrap(context, model[index]) for index in mine}
+        # A trial takes back all other notes.
+        note_rows = functools.cache(lambda index, rows: None)
+        for index in mine if self.whole_batch else ():
+            model[index].register_forward_pre_hook(lambda _, x, i=index: note_rows(i, len(x[0])))
         executor, run = self._pipeline(context, schedule, modules, group)
         # Nothing is read until the end, so the host runs as far ahead as it can.
         actual = []
@@ -86,6 +93,10 @@ class Training:
         for number, (found, expected) in enumerate(zip(actual, wanted, strict=True)):
             for what, value in expected.items():
                 context.expect_close(f"in step {number}, {what}", found.get(what), value, tolerance)
+        if self.whole_batch:
+            context.expect(
+                note_rows.cache_info().currsize == 2 * len(mine), "a stage was not tried"
+            )
         if self.inspect is not None:
             self.inspect(context, executor)
         executor.close()
@@ -168,11 +179,15 @@ class Training:
 
             return runtime.executor, run_drop_in
 
-        options["reduction"] = "microbatch_mean"
+        if not self.whole_batch:
+            options["reduction"] = "microbatch_mean"
         numbered = {i: Stage(module, **settings[i]) for i, module in modules.items()}
         executor = Executor(schedule, numbered, _model.loss, group=group, **options)
 
         def run(microbatches: Microbatches) -> StepResult:
+            if self.whole_batch:
+                x, y = map(torch.cat, zip(*microbatches, strict=True))
+                return executor.step(Batch(x, target=y), **step_options)
             batches = [Batch(x, target=y) for x, y in microbatches]
             if schedule.has_backward:
                 return executor.step(batches, **step_options)

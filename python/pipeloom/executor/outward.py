@@ -1,0 +1,69 @@
+"""Keeps a trial from repeating what reaches beyond the process's memory."""
+
+import contextlib
+import pathlib
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from pipeloom.executor.surroundings import is_library
+
+_OUTWARD = re.compile(
+    r"_exit|dump|imwrite|kill|open|sleep|tofile|write(_bytes|_text|lines)?"
+    r"|save(_file|_image|fig|txt|z|z_compressed)?"
+)
+_COLLECTIVE = re.compile(r"all_to_all|barrier|broadcast|gather|recv|reduce|scatter|send")
+_C10D = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
+_INSTALLED = sysconfig.get_path("purelib")
+
+
+class _Stop(BaseException):
+    """No `except Exception` of the trainer's holds it up."""
+
+
+def count_writes() -> list[bytes]:
+    """This thread's so far, to any file, pipe or terminal and from any language."""
+    with contextlib.suppress(OSError):
+        return re.findall(rb"syscw: \d+", pathlib.Path("/proc/thread-self/io").read_bytes())
+    return []
+
+
+def _is_the_trainers(frame: types.FrameType | None) -> bool:
+    """A package may be compiling a kernel, which must not be cut short."""
+    if frame is None or frame.f_code.co_filename.startswith(_INSTALLED):
+        return False
+    return not is_library(frame.f_globals.get("__name__"))
+
+
+def _stop_if_outward(frame: types.FrameType, event: str, native: Any) -> None:
+    if event == "call":
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
+        if module in _C10D and _COLLECTIVE.search(name):
+            raise _Stop
+        is_silenced = module == "pipeloom.executor.silence"
+        if _OUTWARD.fullmatch(name) and not is_silenced and _is_the_trainers(frame.f_back):
+            raise _Stop
+    elif event == "c_call" and _OUTWARD.fullmatch(native.__name__) and _is_the_trainers(frame):
+        raise _Stop
+
+
+@contextlib.contextmanager
+def staying_inside() -> Iterator[None]:
+    """Fails before a collective, or before the trainer's code opens, saves or sleeps.
+
+    This is for a branch that only a trial takes, since a forward that is seen to write has none.
+    """
+    # A profiler of C's could not be put back.
+    if sys.getprofile() is not None:
+        yield
+        return
+    sys.setprofile(_stop_if_outward)
+    try:
+        yield
+    except _Stop:
+        raise RuntimeError("the trial would have reached outside the process") from None
+    finally:
+        sys.setprofile(None)
