@@ -1,11 +1,12 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from pipeloom._core import Costs, LayerCosts, Plan, Schedule
 
+_Result = TypeVar("_Result")
 _Tensors = list[torch.Tensor | None]
 
 COUNT: str
@@ -22,7 +23,7 @@ def try_model(
     locate: Callable[[], str],
     /,
 ) -> None: ...
-def unseen(work: Callable[[], torch.Tensor], /) -> torch.Tensor: ...
+def unseen(work: Callable[[], _Result], /) -> _Result: ...
 def begin_layer(layer: int, /) -> None: ...
 def microbatches_of(fields: dict[str, Any], /) -> int: ...
 def loss_weight() -> float: ...

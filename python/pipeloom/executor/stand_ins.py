@@ -30,7 +30,8 @@ def _places_of(record: Any) -> Iterator[tuple[torch.nn.Module, str]]:
 
 
 def _tiled(record: Any) -> torch.Tensor:
-    shard, shape = record.sharded_param._local_tensor.detach(), record._orig_size
+    shard: torch.Tensor = record.sharded_param._local_tensor.detach()
+    shape = record._orig_size
     shard = shard.to(record.device, record.param_dtype, non_blocking=True).flatten()
     if len(shard) == 0:
         return noise(shape, shard)
