@@ -372,6 +372,28 @@ def test_a_weight_that_one_replica_uses_or_none(how):
             assert_same_gradients(parts, reference, way.mine, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("thaws", [False, True])
+def test_a_weight_that_thaws_or_freezes_under_ddp_is_averaged_or_left_out(thaws):
+    @each_way(4)
+    def _(way):
+        parts, reference = twins(way.size, Branched)
+        both, stages = nn.ModuleList([*parts, *reference]), list(parts)
+        for index in way.mine:
+            parts[index].trunk.weight.requires_grad_(not thaws)
+            stages[index] = DistributedDataParallel(parts[index], process_group=way.replicas)
+        trainer = way.start(stages)
+        for trains, uses in (not thaws, True), (thaws, True), (thaws, False), (not thaws, True):
+            both.zero_grad()
+            for part in both:
+                part.trunk.weight.requires_grad_(trains)
+            x, y = data(2, 8)
+            for replica in range(2):
+                output = chain(reference, x[replica], uses=uses or replica == 0)
+                (mse(output, y[replica]) / 2).backward()
+            trainer.step(x[way.replica], target=y[way.replica], uses=uses or way.replica == 0)
+            assert_same_gradients(parts, reference, way.mine)
+
+
 def test_an_expert_shard_with_no_token_still_joins_the_norm():
     class Experts(nn.Module):
         def __init__(self, table):

@@ -5,6 +5,7 @@ have their gradients. All that leans on their internals is here and in stand_ins
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -87,8 +88,34 @@ def _groups_of(info: Any, *kinds: str) -> list[Any]:
     return [each for each in found if each is not None]
 
 
-def _reduce_now(ddp: DistributedDataParallel) -> None:
-    """Runs DDP's own reducer, with its buckets and hooks, on the gradients as they stand."""
+def _in_buckets(ddp: DistributedDataParallel) -> set[int]:
+    """Which weights needed a gradient when it was made."""
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return {id(weight) for bucket in buckets for weight in bucket.parameters()}
+
+
+def _average_without_buckets(weights: Sequence[torch.Tensor], group: Any) -> None:
+    for weight in weights:
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight, dtype=getattr(weight, "grad_dtype", None))
+        torch.distributed.all_reduce(weight.grad.div_(group.size()), group=group)
+
+
+def _run_reducer(ddp: DistributedDataParallel, weights: Sequence[torch.Tensor]) -> None:
+    with torch.enable_grad():
+        root = _Touch.apply(*weights)
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([root] if ddp.find_unused_parameters else [])
+        root.backward()
+    # This happens once, and broadcasts. A later forward would do it outside the fence.
+    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
+
+
+def _reduce_now(ddp: DistributedDataParallel, in_buckets: set[int]) -> None:
+    """Runs DDP's own reducer, with its buckets and hooks, on the gradients as they stand.
+
+    That serves only while just the weights `in_buckets` need a gradient.
+    """
     weights = [weight for weight in _averaged_by(ddp) if weight.requires_grad]
     if not weights:
         return
@@ -102,14 +129,11 @@ def _reduce_now(ddp: DistributedDataParallel) -> None:
         [ddp.process_group],
         weights[0].device,
     )
-    with torch.enable_grad():
-        root = _Touch.apply(*weights)
-        ddp.reducer.prepare_for_forward()
-        ddp.reducer.prepare_for_backward([root] if ddp.find_unused_parameters else [])
-        root.backward()
+    if set(map(id, weights)) == in_buckets:
+        _run_reducer(ddp, weights)
+    else:
+        _average_without_buckets(weights, ddp.process_group)
     absences.drop_gradients()
-    # This happens once, and broadcasts. A later forward would do it outside the fence.
-    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
     ddp.require_forward_param_sync = True
 
 
@@ -127,6 +151,7 @@ class Wrappers:
         self.sharded: list[Any] = [each for each in modules if isinstance(each, fsdp)]
         self.states = list(dict.fromkeys(each._get_fsdp_state() for each in self.sharded))
         self._syncing: list[DistributedDataParallel] = []
+        self._in_buckets = functools.cache(_in_buckets)
         self._gathers: list[Any] = []
         self._absences: list[_Absences] = []
 
@@ -219,7 +244,7 @@ class Wrappers:
 
     def start_reduction(self) -> None:
         for ddp in self._syncing:
-            _reduce_now(ddp)
+            _reduce_now(ddp, self._in_buckets(ddp))
         self._fill_in_gradients()
         self._set_final(True)
         for group in self._groups():
