@@ -1,6 +1,7 @@
 """What a model starts to do, or has done to it, after its Pipeline is built."""
 
 import copy
+import io
 import types
 
 import pytest
@@ -243,3 +244,43 @@ def test_ranks_that_come_to_pass_different_batches_are_refused():
         pipeline.step(Batch(x, target=y))
         with pytest.raises(ValueError, match="different batches"):
             pipeline.step(Batch(x.roll(rank, 0), target=y.roll(rank, 0)))
+
+
+def test_what_would_silently_miss_other_ranks_weights_is_refused():
+    @on_ranks(2)
+    def _(rank):
+        x, y = data(8)
+        average = copy.deepcopy(model := nn.Sequential(linear(), linear()))
+        pipeline = Pipeline(model, Batch(x, target=y), loss_fn=mse, schedule="1f1b", **QUICK)
+        pipeline.step(Batch(x, target=y))
+        ours, theirs = average[1 - rank].weight.data, model[1 - rank].weight
+        whole = list(average.state_dict().values()), list(model.state_dict().values())
+        for update in (
+            lambda: ours.add_(0.1 * theirs.detach().data),
+            lambda: ours.copy_(theirs),
+            lambda: ours - theirs,
+            lambda: torch.zeros(()).__iadd__(theirs.norm()),
+            lambda: torch.neg(theirs.data, out=ours),
+            lambda: torch._foreach_lerp_(*whole, 0.1),
+            lambda: theirs.cpu(),
+        ):
+            with pytest.raises(RuntimeError, match="only its own stages' weights"):
+                update()
+        with pytest.raises(RuntimeError, match="the pipeline's `save`"):
+            torch.save(model.state_dict(), io.BytesIO())
+        for owner in model, pipeline:
+            with pytest.raises(RuntimeError, match="give `max_grad_norm`"):
+                nn.utils.clip_grad_norm_(owner.parameters(), 1)
+
+        # These are right on each rank's own part.
+        nn.utils.clip_grad_value_(model.parameters(), 1)
+        own = copy.deepcopy(model)
+        torch.optim.AdamW(model.parameters()).step()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(own.parameters()), list(model.parameters()), 1)
+        assert_close(own[rank].weight, model[rank].weight)
+        model.load_state_dict(average.state_dict())
+        model.zero_grad()
+        pipeline.step(Batch(x, target=y))
+        mse(average(x), y).backward()
+        assert_close_gradients(pipeline, average)

@@ -19,6 +19,7 @@ from pipeloom.executor._native import extension
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
+from pipeloom.pipeline.absent import Absent, refuse_clipping
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
@@ -230,7 +231,9 @@ class Pipeline:
         return ((held.name, held.tensor) for held in self._held if held.is_buffer)
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        return (weight for _, weight in self.named_parameters())
+        if self.schedule.num_ranks > 1:
+            refuse_clipping()
+        yield from (weight for _, weight in self.named_parameters())
 
     @property
     def step_count(self) -> int:
@@ -339,7 +342,7 @@ class Pipeline:
     def _release_others(self) -> None:
         """From now on they would be stale."""
         if self._others:
-            self._cut.store.release(self._others)
+            self._cut.store.release(self._others, Absent.like)
             self._others = []
             vars(self.model)["_lacks_other_ranks_weights"] = True
 

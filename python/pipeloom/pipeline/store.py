@@ -183,9 +183,9 @@ class Store:
                 values = self._fetch(held) if tensor.is_meta else tensor.detach()
                 self._put(held, held.like(values.to(home)))
 
-    def release(self, others: Iterable[Held]) -> None:
+    def release(self, others: Iterable[Held], absent: Callable[[torch.Tensor], Any]) -> None:
         for held in others:
-            self._put(held, held.like(torch.empty_like(held.tensor, device="meta")))
+            self._put(held, held.like(absent(held.tensor)))
 
     def notice(self, replaced: Iterable[Held]) -> None:
         """After a wrapper or the model itself has replaced their tensors."""
