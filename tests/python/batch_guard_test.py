@@ -253,3 +253,34 @@ def test_a_made_up_gradient_that_starts_later_is_refused():
         )
         with pytest.raises(Exception, match="InjectingBackward takes a loss"):
             trainer.step(x, target=y)
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+def test_ranks_whose_inputs_and_targets_both_differ_are_refused(call):
+    @on_ranks(3)
+    def _(rank):
+        x, y = data(8)
+        other_x, other_y = x.roll(rank, 0), y.roll(rank, 0)
+        parts, reference = twins(3)
+        for given in (
+            Batch(other_x, target=y),
+            Batch(x, target=y.roll(2 - rank, 0)),
+            Batch(x * (rank == 0), target=y * (rank == 2)),
+            Batch(other_x, target=y if rank == 2 else None),
+            Batch(other_x, target=other_y) if rank == 1 else Batch(x, target=y),
+        ):
+            with Executor("1f1b:p=3,m=4", parts[rank], mse, share_loss=True) as executor:
+                assert_close(getattr(executor, call)(given).loss, mse(chain(reference, x), y))
+
+        def run():
+            with Executor("1f1b:p=3,m=4", parts[rank], mse) as executor:
+                for given in Batch(x, target=y), Batch(other_x, target=other_y):
+                    getattr(executor, call)(given)
+                executor.step(Batch(x, target=y))
+
+        # An earlier rank of an evaluation does not wait to hear of it.
+        is_told = call == "step" or rank == 2
+        with pytest.raises(
+            ExecutorError, match="0 and 2 were given different" if is_told else None
+        ):
+            run()

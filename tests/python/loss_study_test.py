@@ -102,6 +102,36 @@ def test_a_coupling_that_no_value_shows_is_refused_in_the_first_step(name):
                 step(start(make(), HIDDEN[name]), *data(8))
 
 
+class Counting(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.calls = way, 0
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, output, target):
+        self.calls += 1
+        self.count += 1
+        now = {"attribute": self.calls, "buffer": self.count.clone()}.get(self.way)
+        now = pipeloom.stage_context().step if now is None else now
+        return mse(output, target) + 1e-5 * now * output.abs().mean()
+
+
+@pytest.mark.parametrize("microbatches", [2, 4])
+def test_a_loss_may_go_by_the_step_and_not_by_its_calls_however_slowly(microbatches):
+    def train(way):
+        executor = Executor(f"1f1b:p=1,m={microbatches}", linear(), Counting(way))
+        for _ in range(3):
+            x, y = data(8)
+            executor.step(Batch(x, target=y))
+
+    @on_ranks(1)
+    def _(rank):
+        train("step")
+        for way in "attribute", "buffer":
+            with pytest.raises(ExecutorError, match="as if it counted its calls"):
+                train(way)
+
+
 def test_halves_of_a_lone_row_are_refused():
     def preference(output, target):
         scores, half = (output * target).sum(1), len(output) // 2

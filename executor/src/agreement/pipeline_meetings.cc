@@ -1,11 +1,13 @@
 #include "executor/src/agreement/pipeline_meetings.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "executor/src/agreement/batch_prints.h"
 #include "executor/src/loss/divisors.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -26,6 +28,8 @@ enum Question {
   kBatchRows,
   kActive,
   kInputRows,
+  kInputsPrint,
+  kTargetsPrint,
   // One rank's yes is enough for these.
   kSharesOverflow,
   kStagesSkip,
@@ -131,6 +135,17 @@ absl::Status PipelineMeetings::Meet(const Call& call, Ballot& ballot) {
   });
 }
 
+// In the first call, the second, the fourth and so on.
+void PipelineMeetings::CastPrints(const Call& call, Ballot& ballot) {
+  if (!std::has_single_bit(++calls_) || first_rank_ == last_rank_ ||
+      (rank_ != first_rank_ && rank_ != last_rank_))
+    return;
+  if (const auto prints = PrintsOf(call, /*may_wait=*/calls_ == 1)) {
+    ballot.votes[kInputsPrint].Cast(AsVote(prints->inputs), rank_);
+    ballot.votes[kTargetsPrint].Cast(AsVote(prints->targets), rank_);
+  }
+}
+
 absl::Status PipelineMeetings::Open(Purpose purpose, int64_t step) {
   Ballot ballot = Begin(purpose, step);
   PIPELOOM_RETURN_IF_ERROR(forum_.Meet(ballot));
@@ -179,6 +194,7 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
       rows += RowsOf(call.microbatch(index).inputs).value_or(1);
     cast(kInputRows, static_cast<double>(rows));
   }
+  if (standing.compares_batches) CastPrints(call, ballot);
   if (!follows_ || rank_ == 0) {
     const uint64_t signature = call.training ? 0 : call.Signature();
     affirm(kForgetsShapes,
@@ -233,6 +249,15 @@ absl::Status PipelineMeetings::Agree(const Ballot& ballot, Call& call) {
       votes[kBatchRows], [](double n) { return absl::StrCat(n, " rows"); });
   dissent.Check("the number of microbatches", votes[kActive]);
   PIPELOOM_RETURN_IF_ERROR(dissent.status());
+  // One alone may be augmented at random, or be a placeholder.
+  if (votes[kInputsPrint].differ() && votes[kTargetsPrint].differ()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "ranks %d and %d were given different batches, so one's inputs would "
+        "meet the other's targets; let the sampler go by the replica and not "
+        "by the rank, and seed every rank alike, or give the targets to the "
+        "last stage's rank alone",
+        first_rank_, last_rank_));
+  }
 
   call.active = static_cast<int>(votes[kActive].value_or(call.active));
   if (!votes[kBatchRows].empty())

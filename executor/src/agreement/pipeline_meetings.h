@@ -24,6 +24,7 @@ struct Standing {
   // Its weights are others than in its last training step, or differently
   // frozen.
   bool weights_changed = false;
+  bool compares_batches = false;
 };
 
 class PipelineMeetings {
@@ -53,6 +54,7 @@ class PipelineMeetings {
 
  private:
   Ballot Begin(Purpose purpose, int64_t step) const;
+  void CastPrints(const Call& call, Ballot& ballot);
   absl::Status Meet(const Call& call, Ballot& ballot);
   absl::Status Agree(const Ballot& ballot, Call& call);
 
@@ -63,6 +65,7 @@ class PipelineMeetings {
   Forum forum_;
   Weigher& weigher_;
   Minutes minutes_;
+  uint64_t calls_ = 0;
   bool follows_ = false;
   bool meets_at_close_ = true;
   bool has_trained_ = false;

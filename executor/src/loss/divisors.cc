@@ -59,8 +59,10 @@ absl::Status AskForReduction(const std::string& why) {
       "cannot tell how the loss function would weigh the whole batch: ", why,
       ". Set `reduction`: \"mean\" for a mean over rows, \"token_mean\" for "
       "one over the labels that are not negative, with `count` if it shifts, "
-      "masks or weighs them in any other way, \"total\" for a sum, "
-      "\"per_token\" or \"microbatch_mean\""));
+      "masks or weighs them in any other way, \"total\" for a sum, or "
+      "\"per_token\". If its rows act on each other, none of these is the "
+      "whole batch's loss, and \"microbatch_mean\" lets it see one microbatch "
+      "at a time"));
 }
 
 absl::Status Divisors::Compare() {

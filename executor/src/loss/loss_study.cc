@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -195,6 +196,24 @@ absl::Status LossStudy::TryWithPrevious(const LossCall& seen,
   });
 }
 
+absl::Status LossStudy::TryAgain() {
+  const Account::Shield shield(account_);
+  const auto repeat = trial_.RepeatPrevious();
+  if (!repeat.ok()) return absl::OkStatus();
+  // An accelerator may add the same numbers up in another order.
+  const double tolerance =
+      repeat->has_other_recipe || repeat->values.is_cpu() ? 0 : 1e-3;
+  return audit_.Require(
+      repeat->values, [tolerance](absl::Span<const double> values) {
+        if (!HalvesDiffer(values, tolerance)) return absl::OkStatus();
+        return AskForReduction(absl::StrFormat(
+            "for the same rows it gives %.9g and a microbatch later %.9g, as "
+            "if it counted its calls where stage_context().step would count "
+            "steps, or kept other state",
+            values[0], values[1]));
+      });
+}
+
 bool LossStudy::IsSuspect(const LossCall& seen, const LossShape& shape,
                           const Call& call) {
   const Recipe recipe = seen.watch.value().RecipeOf(seen.loss);
@@ -293,11 +312,13 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
         WhyNoTrial(seen, shape), ". If none does, set `constant_factors`"));
   }
   // Where it can be tried, the recipe shows what the host has done.
-  if (HasChanged(seen, shape, can_try) ||
+  const bool has_changed = HasChanged(seen, shape, can_try);
+  const bool takes_statistic = watch.last_statistic() >= shape.first_node;
+  may_keep_state_ |= has_changed || (takes_statistic && !state_.empty());
+  if (has_changed ||
       (weigher_.is_guess() &&
        DoubtsNumbers(shape, seen.microbatch, seen.outputs)) ||
-      watch.last_statistic() >= shape.first_node ||
-      (!can_try && watch.last_echo() >= shape.first_node) ||
+      takes_statistic || (!can_try && watch.last_echo() >= shape.first_node) ||
       (can_try && shape.doubt == Doubt::kNone && !tries_this_step_ &&
        IsSuspect(seen, shape, call)))
     shape.doubt = Doubt::kGrave;
@@ -339,6 +360,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     const auto [basis, is_exact] = BasisOf(shape, microbatch, call);
     weigher_.Settle(basis, is_exact);
   } else if (can_try && tries_this_step_) {
+    if (may_keep_state_) PIPELOOM_RETURN_IF_ERROR(TryAgain());
     PIPELOOM_RETURN_IF_ERROR(TryWithPrevious(seen, call));
   } else if ((shape.kind == LossShape::Kind::kSum) != weigher_.is_total()) {
     return AskForReduction(
@@ -448,7 +470,8 @@ absl::Status LossStudy::EndCall() {
   trial_.Clear();
   first_form_.reset();
   state_.clear();
-  tries_this_step_ = false;
+  // State shows only between two microbatches that are both tried.
+  tries_this_step_ = std::exchange(may_keep_state_, false);
   losses_seen_ = 0;
   return divisors_.Compare();
 }

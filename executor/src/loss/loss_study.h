@@ -109,6 +109,8 @@ class LossStudy {
   // For a mean that divides by 0.
   absl::Status TryEmpty(const LossCall& seen, const Call& call);
   absl::Status TryWithPrevious(const LossCall& seen, const Call& call);
+  // Refuses a function that has changed its mind about the previous microbatch.
+  absl::Status TryAgain();
   absl::Status EndCall();
 
   const ExecutorOptions& options_;
@@ -134,6 +136,7 @@ class LossStudy {
   std::optional<Form> first_form_;
   std::vector<OpWatch::Weak> state_;
   bool tries_this_step_ = false;
+  bool may_keep_state_ = false;
   // A loss before any training could be neither read nor tried.
   bool is_unread_ = false;
 };

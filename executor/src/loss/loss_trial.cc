@@ -106,9 +106,24 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   context.recomputing = true;
   context.extras = nullptr;
   const ContextScope scope(context);
+  OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
+  watch.BeginLoss();
   const at::Tensor loss = function_(second.outputs, batch.targets, context);
+  watch.Stop();
   second.outputs.clear();
-  return TrialLoss::Of(loss, leaves, first_node);
+  TrialLoss result = TrialLoss::Of(loss, leaves, first_node);
+  result.recipe = watch.RecipeOf(loss).digest;
+  return result;
+}
+
+absl::StatusOr<LossTrial::Repeat> LossTrial::RepeatPrevious() const {
+  if (!previous_) return absl::NotFoundError("nothing has been tried");
+  return Catching([&]() -> absl::StatusOr<Repeat> {
+    const TrialLoss& earlier = previous_.value().alone;
+    const TrialLoss again = LossOf(nullptr, previous_.value());
+    return Repeat{at::stack({earlier.value, again.value}),
+                  again.recipe != earlier.recipe};
+  });
 }
 
 LossTrial::Piece LossTrial::Own(const Tensors& outputs) const {

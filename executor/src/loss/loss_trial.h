@@ -37,6 +37,14 @@ class LossTrial {
   // and behind the partner's.
   absl::StatusOr<TrialResult> Run(const Tensors& outputs, Partner partner,
                                   const Call& call);
+  struct Repeat {
+    // The earlier and the later, in float64.
+    at::Tensor values;
+    // It has taken other numbers from the host, or other operators.
+    bool has_other_recipe;
+  };
+  // Calls the function again on the piece last tried, if there is one.
+  absl::StatusOr<Repeat> RepeatPrevious() const;
   void Clear() { previous_.reset(); }
 
  private:

@@ -28,6 +28,8 @@ struct TrialLoss {
   // The relative errors of the value and of the gradients.
   double precision = 0;
   double gradient_precision = 0;
+  // The digest of its Recipe.
+  uint64_t recipe = 0;
 };
 
 // In rising order.

@@ -32,20 +32,19 @@ Basis FirstBasis(Reduction reduction) {
   return Basis::kFixed;
 }
 
-// What a microbatch is counted in: its targets, or else its labels.
-Tensors TargetsOf(const Batch& batch) {
-  const auto labels = batch.side.find("labels");
-  return RowsOf(batch.targets) || labels == batch.side.end()
-             ? batch.targets
-             : Tensors{labels->second};
-}
-
 bool AllEqual(const std::vector<double>& values) {
   return std::ranges::adjacent_find(values, std::not_equal_to()) ==
          values.end();
 }
 
 }  // namespace
+
+Tensors TargetsOf(const Batch& batch) {
+  const auto labels = batch.side.find("labels");
+  return RowsOf(batch.targets) || labels == batch.side.end()
+             ? batch.targets
+             : Tensors{labels->second};
+}
 
 at::Tensor LabelsOf(const Batch& batch) {
   for (const at::Tensor& target : TargetsOf(batch)) {

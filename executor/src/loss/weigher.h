@@ -34,6 +34,8 @@ struct Tally {
   double weight = 1;
 };
 
+// What a microbatch is counted in: its targets, or else its labels.
+Tensors TargetsOf(const Batch& batch);
 // The labels that a microbatch is counted in, if it has any.
 at::Tensor LabelsOf(const Batch& batch);
 

@@ -75,7 +75,8 @@ double Interpreter::DivisorOf(const Call& call) const {
 }
 
 absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
-  Standing standing = {.timed_steps = timed_steps};
+  Standing standing = {.timed_steps = timed_steps,
+                       .compares_batches = agreement_.checks_rows};
   if (call.training) {
     const uint64_t digest = account_.Digest(account_.listed().all);
     standing.weights_changed = std::exchange(weights_digest_, digest) != digest;

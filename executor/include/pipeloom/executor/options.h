@@ -209,7 +209,8 @@ struct ExecutorOptions {
   // layers.
   bool check_ties = true;
   // Refuse a stage in which the rows of a batch that was split act on each
-  // other, but for batch norm. Reduction::kMicrobatchMean turns it off too.
+  // other, but for batch norm, and ranks that hold different batches.
+  // Reduction::kMicrobatchMean turns it off too.
   bool check_rows = true;
   // Optional, for messages: where in the trainer's code this thread is.
   std::function<std::string()> locate;
