@@ -190,6 +190,7 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       .sum_in_float32 = fields["sum_in_float32"].cast<bool>(),
       .check_ties = fields["check_ties"].cast<bool>(),
       .check_rows = fields["check_rows"].cast<bool>(),
+      .check_clipping = fields["check_clipping"].cast<bool>(),
       .constant_factors = fields["constant_factors"].cast<bool>(),
       .max_host_memory =
           fields["max_host_memory"].cast<std::optional<int64_t>>()};

@@ -284,3 +284,24 @@ def test_ranks_whose_inputs_and_targets_both_differ_are_refused(call):
             ExecutorError, match="0 and 2 were given different" if is_told else None
         ):
             run()
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("queues", [False, True])
+def test_a_loss_may_take_what_an_earlier_stage_has_left_only_for_its_own_microbatch(queues, call):
+    @on_ranks(1)
+    def _(rank):
+        (parts, reference), kept = twins(2), []
+        parts[0].register_forward_hook(lambda _, args, output: kept.append(output.detach()))
+
+        def loss(output, target):
+            return mse(output, 2 * (kept.pop(0) if queues else kept[-1]))
+
+        x, y = data(8)
+        run = getattr(Executor("looped-bfs:p=1,v=2,m=4", parts, loss, reduction="mean"), call)
+        if queues:
+            wanted = mse(chain(reference, x), 2 * reference[0](x))
+            assert_close(run(Batch(x, target=y)).loss, wanted)
+            return
+        with pytest.raises(ExecutorError, match="stage 0 has left behind for microbatch 3"):
+            run(Batch(x, target=y))

@@ -6,9 +6,10 @@ import types
 
 import pytest
 import torch
-from pipeloom import Batch, Pipeline
+from pipeloom import Batch, ExecutorError, Pipeline
 from ranks import assert_close_gradients, data, linear, mse, on_ranks
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 from torch.testing import assert_close
 from whole_models import FAMILIES, QUICK
@@ -268,12 +269,8 @@ def test_what_would_silently_miss_other_ranks_weights_is_refused():
                 update()
         with pytest.raises(RuntimeError, match="the pipeline's `save`"):
             torch.save(model.state_dict(), io.BytesIO())
-        for owner in model, pipeline:
-            with pytest.raises(RuntimeError, match="give `max_grad_norm`"):
-                nn.utils.clip_grad_norm_(owner.parameters(), 1)
 
         # These are right on each rank's own part.
-        nn.utils.clip_grad_value_(model.parameters(), 1)
         own = copy.deepcopy(model)
         torch.optim.AdamW(model.parameters()).step()
         with torch.no_grad():
@@ -284,3 +281,46 @@ def test_what_would_silently_miss_other_ranks_weights_is_refused():
         pipeline.step(Batch(x, target=y))
         mse(average(x), y).backward()
         assert_close_gradients(pipeline, average)
+
+
+def test_an_optimiser_from_before_the_pipeline_is_refused_weights_that_it_replaces():
+    @on_ranks(2)
+    def _(rank):
+        x, y = data(8)
+        optimizer = torch.optim.SGD((model := nn.Sequential(linear(), linear())).parameters(), 1)
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))
+        Pipeline(model, Batch(x, target=y), loss_fn=mse, mesh=mesh, shard=True, **QUICK)
+        with pytest.raises(RuntimeError, match="make the optimiser afterwards"):
+            optimizer.step()
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+@pytest.mark.parametrize("way", ["a hook", "an attribute", "a hook's own tensor"])
+def test_what_a_loss_function_takes_from_a_block_is_carried_to_it_or_refused(way, schedule):
+    def make():
+        model, kept = nn.Sequential(*(linear(Block) for _ in range(4))), {}
+        for block in model:
+            block.register_forward_pre_hook(lambda _, args: (*args, None))
+        model[0].requires_grad_(False).register_forward_hook(
+            {
+                "a hook": lambda _, args, output: kept.update(feature=output),
+                "an attribute": lambda block, args, output: setattr(block, "feature", 2 * output),
+                "a hook's own tensor": lambda _, args, output: kept.update(feature=2 * output),
+            }[way]
+        )
+        return model, lambda output, _: mse(output, (vars(model[0]) | kept)["feature"])
+
+    @on_ranks(2)
+    def _(rank):
+        (model, loss_fn), (reference, reference_loss) = make(), make()
+        reference.load_state_dict(model.state_dict())
+        x, y = data(8)
+        options = QUICK | {"loss_fn": loss_fn, "schedule": schedule, "reduction": "mean"}
+        if way != "a hook":
+            with pytest.raises(ExecutorError, match="or the loss, through an attribute"):
+                Pipeline(model, Batch(x, target=y), **options)
+            return
+        pipeline = Pipeline(model, Batch(x, target=y), **options)
+        pipeline.step(Batch(y, target=y))
+        reference_loss(reference(y), y).backward()
+        assert_close_gradients(pipeline, reference)

@@ -242,3 +242,30 @@ def test_the_readmes_sample():
         names = {"model": model, "example": batch, "loader": [batch], "torch": torch}
         exec("import pipeloom\n" + sample, names)
         assert names["loss"].item() == pytest.approx(reference(**batch).loss.item())
+
+
+def test_each_rank_gets_its_own_extra_back_and_other_ranks_get_all_or_a_refusal(tmp_path):
+    def build():
+        x, y = torch.randn(2, 6, 4)
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+        return Pipeline(model, Batch(x, target=y), loss_fn=nn.MSELoss(), schedule="1f1b", **QUICK)
+
+    def by_name(*ranks):
+        return {"averages": {f"of {rank}": torch.ones(2) * rank for rank in ranks}, "at": ranks[0]}
+
+    @on_ranks(2)
+    def _(rank):
+        pipeline = build()
+        for name, extra in ("named", by_name(rank)), ("clash", {"head": torch.ones(2) * rank}):
+            pipeline.save(tmp_path / name, extra=extra)
+            assert_close(pipeline.load(tmp_path / name), extra)
+        pipeline.save(tmp_path / "first", extra=None if rank else 7)
+        assert pipeline.load(tmp_path / "first") == 7
+
+    @on_ranks(3)
+    def _(rank):
+        pipeline = build()
+        assert_close(pipeline.load(tmp_path / "named"), by_name(0, 1))
+        with pytest.raises(ValueError, match=r"extra\['head'\] differs between the ranks"):
+            pipeline.load(tmp_path / "clash")
+        assert_close(pipeline.load(tmp_path / "clash", first_extra=True), {"head": torch.zeros(2)})

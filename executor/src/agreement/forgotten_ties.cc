@@ -9,6 +9,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -32,6 +33,7 @@ enum Field {
   kObject,
   kMayBeTied,
   kIsReused,
+  kIsListed,
   kName,
   kNumFields
 };
@@ -42,13 +44,13 @@ constexpr int64_t kFewestShared = 4;
 
 // Leaves out weights such as zeros, an identity or a ramp, which are equal by
 // design.
-std::string Fingerprints(const Account& account) {
+std::string Fingerprints(const Account& account, const Tensors& weights) {
   TensorSet tied;
   for (const TiedWeight& weight : account.listed().tied) {
     for (const at::Tensor& copy : weight.copies) tied.Add(copy);
   }
   std::string text;
-  for (const at::Tensor& weight : account.AllWeights()) {
+  for (const at::Tensor& weight : weights) {
     const at::Tensor values = account.Values(weight);
     if (tied.Has(weight) || IsSubclass(values) || values.is_meta() ||
         !values.has_storage() || values.storage().nbytes() == 0 ||
@@ -78,11 +80,23 @@ std::string Fingerprints(const Account& account) {
           absl::StrFormat("%d/%p", getpid(), weight.unsafeGetTensorImpl()),
           std::string(may_be_tied ? "yes" : ""),
           std::string(account.IsReused(weight) ? "yes" : ""),
+          std::string(account.IsListed(weight) ? "yes" : ""),
           account.NameOf(weight)}) {
       text.append(field).push_back('\0');
     }
   }
   return text;
+}
+
+std::vector<Print> ReadPrints(const std::string& text) {
+  const std::vector<std::string> fields =
+      absl::StrSplit(text, absl::ByChar('\0'));
+  std::vector<Print> prints;
+  for (auto next = fields.begin(); fields.end() - next >= kNumFields;
+       next += kNumFields) {
+    prints.emplace_back(next, next + kNumFields);
+  }
+  return prints;
 }
 
 struct Place {
@@ -141,18 +155,37 @@ bool AreClones(const Place& a, const Place& b, size_t places) {
 
 }  // namespace
 
-absl::Status CheckForgottenTies(const Account& account, Transport& pipeline,
-                                Streams& streams) {
+absl::Status ForgottenTies::CheckLateLeaves(const Account& account) {
+  const Tensors unlisted = account.Unlisted();
+  if (unlisted.size() <= most_unlisted_) return absl::OkStatus();
+  const size_t known = std::exchange(most_unlisted_, unlisted.size());
+  const Tensors late(unlisted.begin() + static_cast<ptrdiff_t>(known),
+                     unlisted.end());
+  for (const Print& print : ReadPrints(Fingerprints(account, late))) {
+    const auto found = names_.find(print[kValues]);
+    if (found == names_.end() || print[kMayBeTied].empty()) continue;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "%s holds what %s started from, so it is a copy that has not been "
+        "trained; let that stage give a penalty on it to add_loss, list both "
+        "in `tied`, or turn check_ties off",
+        print[kName], found->second));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ForgottenTies::Check(const Account& account, Transport& pipeline,
+                                  Streams& streams) {
+  most_unlisted_ = account.Unlisted().size();
   PIPELOOM_ASSIGN_OR_RETURN(
       const std::vector<std::string> texts,
-      AllGather(Fingerprints(account), pipeline, streams));
+      AllGather(Fingerprints(account, account.AllWeights()), pipeline,
+                streams));
   std::map<std::string, std::vector<Print>> stages;
   for (const std::string& text : texts) {
-    const std::vector<std::string> fields =
-        absl::StrSplit(text, absl::ByChar('\0'));
-    for (auto next = fields.begin(); fields.end() - next >= kNumFields;
-         next += kNumFields) {
-      stages[next[kStage]].emplace_back(next, next + kNumFields);
+    for (const Print& print : ReadPrints(text)) {
+      stages[print[kStage]].push_back(print);
+      if (!print[kIsListed].empty() && !print[kMayBeTied].empty())
+        names_.emplace(print[kValues], print[kName]);
     }
   }
   std::map<std::string, std::vector<Place>> equal;

@@ -30,6 +30,8 @@ enum Question {
   kInputRows,
   kInputsPrint,
   kTargetsPrint,
+  kRescaledStep,
+  kRescaling,
   // One rank's yes is enough for these.
   kSharesOverflow,
   kStagesSkip,
@@ -69,6 +71,36 @@ absl::Status CheckSameCall(const Ballot& ballot) {
   dissent.Check("the call", ballot.votes[kPurpose], PurposeName);
   dissent.Check("the step's number", ballot.votes[kStepNumber]);
   return dissent.status();
+}
+
+absl::Status CheckSameBatch(const Ballot& ballot) {
+  const Votes& inputs = ballot.votes[kInputsPrint];
+  // One alone may be augmented at random, or be a placeholder.
+  if (!inputs.differ() || !ballot.votes[kTargetsPrint].differ())
+    return absl::OkStatus();
+  const auto [one, other] = std::minmax(inputs.low_rank, inputs.high_rank);
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "ranks %d and %d were given different batches, so one's inputs would "
+      "meet the other's targets; let the sampler go by the replica and not by "
+      "the rank and seed every rank alike, or give made-up targets to the last "
+      "stage's rank alone. If a trainable encoder makes both, put it in the "
+      "pipeline",
+      one, other));
+}
+
+absl::Status CheckSameRescaling(const Ballot& ballot) {
+  const Votes& steps = ballot.votes[kRescaledStep];
+  const Votes& factors = ballot.votes[kRescaling];
+  // One device may be further behind than another.
+  if (!factors.differ() || steps.differ() ||
+      !FactorsDiffer(factors.low, factors.high))
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "after step %.0f the gradients were multiplied by %.3g on rank %d and by "
+      "%.3g on rank %d, as when clip_grad_norm_ goes by one rank's norm; give "
+      "`max_grad_norm` to the step, or turn `check_clipping` off",
+      steps.high, factors.low, factors.low_rank, factors.high,
+      factors.high_rank));
 }
 
 bool SideNeedsGradient(const Call& call) {
@@ -194,6 +226,10 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
       rows += RowsOf(call.microbatch(index).inputs).value_or(1);
     cast(kInputRows, static_cast<double>(rows));
   }
+  if (call.training && standing.rescaling) {
+    cast(kRescaledStep, static_cast<double>(standing.rescaling->step));
+    cast(kRescaling, standing.rescaling->factor);
+  }
   if (standing.compares_batches) CastPrints(call, ballot);
   if (!follows_ || rank_ == 0) {
     const uint64_t signature = call.training ? 0 : call.Signature();
@@ -249,15 +285,8 @@ absl::Status PipelineMeetings::Agree(const Ballot& ballot, Call& call) {
       votes[kBatchRows], [](double n) { return absl::StrCat(n, " rows"); });
   dissent.Check("the number of microbatches", votes[kActive]);
   PIPELOOM_RETURN_IF_ERROR(dissent.status());
-  // One alone may be augmented at random, or be a placeholder.
-  if (votes[kInputsPrint].differ() && votes[kTargetsPrint].differ()) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "ranks %d and %d were given different batches, so one's inputs would "
-        "meet the other's targets; let the sampler go by the replica and not "
-        "by the rank, and seed every rank alike, or give the targets to the "
-        "last stage's rank alone",
-        first_rank_, last_rank_));
-  }
+  PIPELOOM_RETURN_IF_ERROR(CheckSameBatch(ballot));
+  PIPELOOM_RETURN_IF_ERROR(CheckSameRescaling(ballot));
 
   call.active = static_cast<int>(votes[kActive].value_or(call.active));
   if (!votes[kBatchRows].empty())

@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "executor/src/agreement/forum.h"
 #include "executor/src/agreement/minutes.h"
+#include "executor/src/gradients/rescaling.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/program.h"
@@ -25,6 +26,7 @@ struct Standing {
   // frozen.
   bool weights_changed = false;
   bool compares_batches = false;
+  std::optional<Rescaling> rescaling;
 };
 
 class PipelineMeetings {

@@ -6,6 +6,9 @@
 
 #include <c10/core/StorageImpl.h>
 
+#include <utility>
+#include <vector>
+
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/run/layout.h"
 
@@ -16,7 +19,9 @@ class ByMemory {
  public:
   // It must have plain memory.
   Facts& operator[](const at::Tensor& tensor) {
-    const c10::Storage& storage = tensor.storage();
+    return (*this)[tensor.storage()];
+  }
+  Facts& operator[](const c10::Storage& storage) {
     return entries_
         .try_emplace(storage.unsafeGetStorageImpl(),
                      Entry{storage.getWeakStorageImpl()})
@@ -32,6 +37,17 @@ class ByMemory {
   void Erase(const at::Tensor& tensor) {
     if (HasPlainMemory(tensor))
       entries_.erase(tensor.storage().unsafeGetStorageImpl());
+  }
+
+  // The live memory for which `holds(facts)`.
+  template <typename Holds>
+  std::vector<c10::Storage> Where(Holds holds) const {
+    std::vector<c10::Storage> found;
+    for (const auto& [address, entry] : entries_) {
+      if (auto live = entry.storage.lock(); live && holds(entry.facts))
+        found.emplace_back(std::move(live));
+    }
+    return found;
   }
 
   // Keeps the live memory for which `keep(facts)` holds. It may edit them.

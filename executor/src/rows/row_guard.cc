@@ -79,6 +79,8 @@ void RowGuard::Watch(const Call& call, const StageContext& context,
   }
   call_->draws.NextMicrobatch(microbatch, watch);
   taps.draws.emplace(call_->draws);
+  leftovers_.Begin(context, inputs);
+  taps.leftovers.emplace(leftovers_);
   taps.rows.emplace(watch);
   taps.effects.emplace(call_->effects);
 }
@@ -132,6 +134,12 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
     has_sight_ &= note.axis || !output.defined() || !output.requires_grad();
   }
   return CompareChoices(depth);
+}
+
+absl::Status RowGuard::CheckResults(const Tensors& results) {
+  if (!call_->is_watching) return absl::OkStatus();
+  PIPELOOM_RETURN_IF_ERROR(call_->draws.status());
+  return leftovers_.End(results, call_->watch.value());
 }
 
 absl::Status RowGuard::Try(const StageContext& context) {

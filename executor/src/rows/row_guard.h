@@ -20,6 +20,7 @@
 #include "executor/src/operators/operator_tap.h"
 #include "executor/src/rows/draw_watch.h"
 #include "executor/src/rows/effect_watch.h"
+#include "executor/src/rows/leftovers.h"
 #include "executor/src/rows/row_watch.h"
 #include "executor/src/rows/stage_trial.h"
 #include "executor/src/rows/weight_edits.h"
@@ -37,7 +38,7 @@ class RowGuard {
  public:
   // While they last, a forward's operators are seen.
   struct Taps {
-    // Only `draws` goes on through the loss.
+    // The first two go on through the loss.
     void EndStage() {
       effects.reset();
       rows.reset();
@@ -45,14 +46,15 @@ class RowGuard {
     }
 
     std::optional<OperatorTap<DrawWatch>> draws;
+    std::optional<OperatorTap<Leftovers>> leftovers;
     std::optional<Census::Scope> census;
     std::optional<OperatorTap<RowWatch>> rows;
     std::optional<EffectWatch::Scope> effects;
   };
 
   RowGuard(const Stage& stage, const std::function<std::string()>& locate,
-           Audit& audit)
-      : stage_(stage), locate_(locate), audit_(audit) {}
+           Audit& audit, Leftovers& leftovers)
+      : stage_(stage), locate_(locate), audit_(audit), leftovers_(leftovers) {}
 
   // Before each forward. `marks` came with the `inputs` from earlier stages,
   // but for an added loss at their end.
@@ -71,7 +73,7 @@ class RowGuard {
   bool wants_trial() const { return trial_.has_value(); }
   absl::Status Try(const StageContext& context);
   // After the loss.
-  const absl::Status& CheckDraws() const { return call_->draws.status(); }
+  absl::Status CheckResults(const Tensors& results);
 
   // Whether it knew where the rows are in each output that has a graph.
   bool has_sight() const { return has_sight_; }
@@ -104,6 +106,7 @@ class RowGuard {
   const Stage& stage_;
   const std::function<std::string()>& locate_;
   Audit& audit_;
+  Leftovers& leftovers_;
   std::unique_ptr<InCall> call_ = std::make_unique<InCall>();
   // Of each call's first forward, and of all that are watched.
   Census census_;

@@ -81,6 +81,12 @@ RowNote RowWatch::Find(const at::Tensor& tensor) const {
   return note;
 }
 
+std::vector<c10::Storage> RowWatch::OwnRows() const {
+  return memory_.Where([](const Memory& memory) {
+    return memory.written.reach == RowReach::kOwnRow;
+  });
+}
+
 void RowWatch::Record(const OperatorCall& op, const at::Tensor& result,
                       const RowNote& note) {
   Memory& memory = memory_[result];

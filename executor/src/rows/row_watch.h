@@ -47,6 +47,8 @@ class RowWatch {
   void Set(const at::Tensor& tensor, const RowNote& note);
   void Forget(const at::Tensor& tensor);
   RowNote Find(const at::Tensor& tensor) const;
+  // What is left of the rows of the latest forward.
+  std::vector<c10::Storage> OwnRows() const;
   // Fails if the rows have acted on each other on the way to a stage's outputs.
   absl::Status Judge(absl::Span<const at::Tensor> outputs) const;
   // Of the tensor whose gradient is that input of `node`, if an operator has

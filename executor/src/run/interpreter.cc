@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "executor/src/agreement/forgotten_ties.h"
 #include "executor/src/autograd/running.h"
 #include "executor/src/run/receive_backlog.h"
 #include "flight/cause.h"
@@ -37,6 +36,7 @@ Interpreter::Interpreter(const Schedule& schedule,
       account_(schedule, stages, options, agreement.tied,
                agreement.checks_rows && schedule.num_microbatches > 1),
       audit_(streams),
+      rescaling_(streams),
       weigher_(options, schedule.num_microbatches, agreement.num_replicas),
       study_(options, schedule.num_microbatches, agreement.num_replicas,
              weigher_, account_, audit_),
@@ -46,10 +46,19 @@ Interpreter::Interpreter(const Schedule& schedule,
                 Forum(*options.transport, hosts, streams), weigher_, recorder),
       replicas_(options, agreement, account_, weigher_, study_, audit_, streams,
                 recorder),
-      environment_{schedule, index_.graph(),     options,
-                   mailbox_, account_,           weigher_,
-                   study_,   outcome_.metrics(), random_,
-                   audit_,   streams.device(),   agreement.checks_rows},
+      environment_{schedule,
+                   index_.graph(),
+                   options,
+                   mailbox_,
+                   account_,
+                   weigher_,
+                   study_,
+                   outcome_.metrics(),
+                   random_,
+                   audit_,
+                   leftovers_,
+                   streams.device(),
+                   agreement.checks_rows},
       runners_(schedule.num_stages()),
       shapes_(schedule.num_ranks(), agreement.host_channel ? hosts : nullptr,
               streams),
@@ -85,6 +94,8 @@ absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
                          replicas_.agree_on_basis() &&
                          !meetings_.wants_weights());
   }
+  PIPELOOM_RETURN_IF_ERROR(rescaling_.Compare(audit_));
+  standing.rescaling = rescaling_.latest();
   PIPELOOM_RETURN_IF_ERROR(meetings_.Open(call, program, standing));
   weigher_.SetScale(call.training ? call.options.loss_scale *
                                         call.options.weight * DivisorOf(call)
@@ -162,20 +173,27 @@ absl::Status Interpreter::CloseCompute(Call& call) {
   return absl::OkStatus();
 }
 
+bool Interpreter::ChecksTies(const Call& call) const {
+  return call.training && options_.check_ties && schedule_.num_stages() > 1;
+}
+
 absl::Status Interpreter::EndCall(Call& call) {
   watchdog_.SetActivity("the end of a step");
   PIPELOOM_RETURN_IF_ERROR(CloseCompute(call));
   outcome_.Finish(call);
   if (call.training) collectives_.EndStep(call);
+  if (call.training && options_.check_clipping && schedule_.num_ranks() > 1)
+    rescaling_.Keep(account_, call.step);
+  leftovers_ = {};
   audit_.Submit();
   const bool is_new = call.training && std::exchange(has_new_weights_, false);
   // Before the meeting, so that no other rank ends a step that fails here.
   if (is_new) PIPELOOM_RETURN_IF_ERROR(audit_.Review(/*wait=*/true));
   PIPELOOM_RETURN_IF_ERROR(meetings_.Close(call, side_inputs_reached_));
   has_trained_ |= call.training;
-  if (!is_new || !options_.check_ties || schedule_.num_stages() == 1)
-    return absl::OkStatus();
-  return CheckForgottenTies(account_, *options_.transport, streams_);
+  if (!ChecksTies(call)) return absl::OkStatus();
+  return is_new ? ties_.Check(account_, *options_.transport, streams_)
+                : ties_.CheckLateLeaves(account_);
 }
 
 absl::Status Interpreter::RunSteps(const Plan& plan, Call& call) {
@@ -344,6 +362,9 @@ absl::Status Interpreter::RunCompute(const Action& action, Call& call) {
     }
     return status;
   }));
+  // No other rank has ended its step by now.
+  if (action.microbatch == 0 && ChecksTies(call) && !has_new_weights_)
+    PIPELOOM_RETURN_IF_ERROR(ties_.CheckLateLeaves(account_));
   return runner.Scatter(action, std::move(tensors));
 }
 
@@ -380,6 +401,7 @@ void Interpreter::Clear() {
   put_off_.clear();
   batch_tape_.reset();
   account_.Clear();
+  rescaling_.Clear();
   outcome_.Clear();
   meetings_.Clear();
   replicas_.Clear();

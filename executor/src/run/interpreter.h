@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "executor/src/agreement/forgotten_ties.h"
 #include "executor/src/agreement/pipeline_meetings.h"
 #include "executor/src/agreement/replica_meetings.h"
 #include "executor/src/gradients/collectives.h"
@@ -72,6 +73,7 @@ class Interpreter {
   // collectives that close a step.
   absl::Status CloseCompute(Call& call);
   absl::Status EndCall(Call& call);
+  bool ChecksTies(const Call& call) const;
   double DivisorOf(const Call& call) const;
 
   const Schedule& schedule_;
@@ -86,6 +88,9 @@ class Interpreter {
   Mailbox mailbox_;
   Account account_;
   Audit audit_;
+  RescalingWatch rescaling_;
+  ForgottenTies ties_;
+  Leftovers leftovers_;
   Weigher weigher_;
   LossStudy study_;
   CallOutcome outcome_;

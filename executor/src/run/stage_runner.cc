@@ -82,9 +82,10 @@ StageRunner::StageRunner(const Stage& stage,
       env_(environment),
       offloads_(HasCopies(environment.schedule)),
       activations_(environment.schedule.num_microbatches),
-      row_guards_{
-          RowGuard(stage, environment.options.locate, environment.audit),
-          RowGuard(stage, environment.options.locate, environment.audit)} {
+      row_guards_{RowGuard(stage, environment.options.locate, environment.audit,
+                           environment.leftovers),
+                  RowGuard(stage, environment.options.locate, environment.audit,
+                           environment.leftovers)} {
   for (int later = stage.index; later < env_.schedule.num_stages(); ++later)
     ends_here_ &= IsLocal(later);
 }
@@ -208,7 +209,7 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
                            adds_to_weights && weight_passes_ == 0);
   if (action.kind == ActionKind::kForward) {
     PIPELOOM_RETURN_IF_ERROR(Forward(action.microbatch, call, tensors));
-    PIPELOOM_RETURN_IF_ERROR(Try(action.microbatch, call));
+    PIPELOOM_RETURN_IF_ERROR(Try(action.microbatch, call, tensors));
     return env_.account.EndAction();
   }
   StageContext context = ContextFor(action.microbatch, call);
@@ -285,9 +286,10 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
   return is_novel;
 }
 
-absl::Status StageRunner::Try(int microbatch, const Call& call) {
+absl::Status StageRunner::Try(int microbatch, const Call& call,
+                              const Tensors& results) {
   RowGuard& rows = row_guards_[call.training ? 1 : 0];
-  PIPELOOM_RETURN_IF_ERROR(rows.CheckDraws());
+  PIPELOOM_RETURN_IF_ERROR(rows.CheckResults(results));
   if (rows.wants_trial()) {
     const RandomNumbers::ForwardScope random(env_.random, stage_.index,
                                              microbatch, /*is_repeated=*/false);

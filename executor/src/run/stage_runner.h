@@ -45,6 +45,7 @@ struct StageEnvironment {
   Metrics& metrics;
   RandomNumbers& random;
   Audit& audit;
+  Leftovers& leftovers;
   c10::Device device;
   bool checks_rows;
 };
@@ -131,7 +132,7 @@ class StageRunner {
                                    const StageContext& context,
                                    const Call& call, RowGuard::Taps& taps);
   // After a forward, and outside what watches that.
-  absl::Status Try(int microbatch, const Call& call);
+  absl::Status Try(int microbatch, const Call& call, const Tensors& results);
   bool HasLoss(const Tensors& outputs, const Call& call);
   // `uncut` are a recomputed stage's outputs as it gave them.
   absl::Status RunLoss(Activation& activation, const StageContext& context,

@@ -399,6 +399,7 @@ class Executor:
             "constant_factors": options.get("constant_factors", False),
             "check_ties": options.get("check_ties", True),
             "check_rows": options.get("check_rows", True),
+            "check_clipping": options.get("check_clipping", True),
             "dynamic": shapes == "dynamic",
             "costs": native_costs(options.get("costs")),
             "measure_costs": measures,

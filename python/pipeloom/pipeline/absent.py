@@ -1,7 +1,6 @@
-"""What a model has in place of other ranks' weights, and the uses of it that are refused."""
+"""Weights that this rank does not train, and the uses of them that are refused."""
 
 import copy
-import sys
 from typing import Any
 
 import torch
@@ -15,15 +14,6 @@ _REMEDY = (
 )
 
 
-def refuse_clipping() -> None:
-    """If PyTorch's function is what has called the caller."""
-    if sys._getframe(2).f_code.co_qualname.startswith("clip_grad_norm_"):
-        raise RuntimeError(
-            "clip_grad_norm_ would see only this rank's gradients, and clip by their norm; give "
-            "`max_grad_norm` to the pipeline's `step`"
-        )
-
-
 def _loses_a_write(edited: Any, operands: list[Any]) -> bool:
     """PyTorch skips a write that takes a meta tensor."""
     if isinstance(edited, list | tuple):
@@ -32,6 +22,18 @@ def _loses_a_write(edited: Any, operands: list[Any]) -> bool:
         return any(_loses_a_write(first, others) for first, *others in pairs)
     is_real = isinstance(edited, torch.Tensor) and not edited.is_meta
     return is_real and any(isinstance(each, Absent) for each in operands)
+
+
+class Replaced(torch.nn.Parameter):
+    """What a weight becomes once the model has another in its place."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "grad":
+            raise RuntimeError(
+                "the pipeline has replaced this weight, so it gets no gradient; make the optimiser "
+                "afterwards, from `pipeline.parameters()`"
+            )
+        return super().__getattribute__(name)
 
 
 class Absent(torch.Tensor):
@@ -57,16 +59,6 @@ class Absent(torch.Tensor):
         except RuntimeError as error:
             error.add_note(_REMEDY)
             raise
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        if self.requires_grad:
-            refuse_clipping()
-        return None
-
-    @grad.setter
-    def grad(self, _: torch.Tensor | None) -> None:
-        """It keeps none, so an optimiser leaves it alone."""
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         twin = self.like(self).requires_grad_(self.requires_grad)

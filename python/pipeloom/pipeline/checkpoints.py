@@ -7,6 +7,8 @@ folder is a whole checkpoint at every moment.
 import contextlib
 import copy
 import dataclasses
+import functools
+import hashlib
 import io
 import os
 import pickle
@@ -22,12 +24,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from pipeloom.errors import ExecutorError
+from pipeloom.pipeline import extras
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.entries import Entries
 
 VERSION = 1
 _INDEX = ".metadata"
 _HEADER = "pipeloom"
+# The header has the leader's `extra`. A rank that has another stores it under its replica and rank.
+_EXTRA = "extra."
 _DATA = re.compile(r"data-[0-9a-f]{32}")
 
 
@@ -52,8 +57,24 @@ def _pack(value: object) -> bytes:
     return file.getvalue()
 
 
-def _unpack(data: bytes) -> Any:
+def _unpack(data: bytes | bytearray) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _as_entry(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _read_entry(folder: Path, stored: Mapping[str, Any], key: str) -> Any:
+    data = bytearray(stored[key].size[0])
+    with _reporting(folder):
+        state = {key: torch.frombuffer(data, dtype=torch.uint8)}
+        dcp.load(state, checkpoint_id=folder, no_dist=True)
+    return _unpack(data)
+
+
+def _own_extra(company: Company) -> str:
+    return f"{_EXTRA}{company.replica}.{company.rank}"
 
 
 def _groups_by_name(
@@ -93,11 +114,12 @@ def save(
     entries: Entries,
     optimizer: torch.optim.Optimizer | None,
     facts: Mapping[str, Any],
+    layout: str,
 ) -> None:
-    """`facts` are the leader's, and `load` returns them."""
+    """`load` returns `facts`. `layout` tells which rank has which layers."""
     tensors, state = entries.tensors, entries.state
 
-    def prepare() -> tuple[str, dict[str, Any]]:
+    def prepare() -> tuple[str, dict[str, Any], bytes]:
         weights = {}
         for name, group in _groups_by_name(optimizer, tensors).items() if optimizer else ():
             assert optimizer is not None
@@ -120,7 +142,7 @@ def save(
         name = f"data-{uuid.uuid4().hex}"
         if company.leads:
             (folder / name).mkdir(parents=True)
-        return name, plain[0]
+        return name, plain[0], hashlib.sha256(_pack(facts["extra"])).digest()
 
     def check_shared() -> None:
         if not data.is_dir():
@@ -130,11 +152,14 @@ def save(
     data = folder / prepared[0][0]
     try:
         company.together(check_shared)
+        extra = _pack(facts["extra"])
+        if facts["extra"] is not None and hashlib.sha256(extra).digest() != prepared[0][2]:
+            state[_own_extra(company)] = _as_entry(extra)
         if company.leads:
-            weights = {name: each for _, own in prepared for name, each in own.items()}
+            weights = {name: each for _, own, _ in prepared for name, each in own.items()}
             kind = optimizer and type(optimizer).__name__
             header = {"version": VERSION, "optimizer": kind, "weights": weights, **facts}
-            state[_HEADER] = torch.frombuffer(bytearray(_pack(header)), dtype=torch.uint8)
+            state[_HEADER] = _as_entry(_pack(header | {"layout": layout}))
         with _reporting(folder):
             dcp.save(state, checkpoint_id=data, process_group=company.everyone)
     except BaseException:
@@ -157,10 +182,7 @@ def _read_header(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise ExecutorError(f"{folder / _INDEX} is damaged: {error!r}", "DATA_LOSS") from error
     if _HEADER not in stored:
         raise _refusal(folder, "this checkpoint was not written by Pipeline.save()")
-    state = {_HEADER: torch.empty(stored[_HEADER].size, dtype=torch.uint8)}
-    with _reporting(folder):
-        dcp.load(state, checkpoint_id=folder, no_dist=True)
-    header = _unpack(bytes(state[_HEADER].tolist()))
+    header = _read_entry(folder, stored, _HEADER)
     if header["version"] > VERSION:
         raise _refusal(
             folder, f"it has version {header['version']}, and this release reads up to {VERSION}"
@@ -184,8 +206,9 @@ def load(
     entries: Entries,
     shapes: Mapping[str, torch.Size],
     optimizer: torch.optim.Optimizer | None,
+    layout: str | None,
 ) -> dict[str, Any]:
-    """`shapes` are those of the whole model's tensors."""
+    """`shapes` are those of the whole model's tensors. Without `layout`, `extra` is the leader's."""
     tensors, state = entries.tensors, entries.state
     header: dict[str, Any] = {}
     groups: dict[str, dict[str, Any]] = {}
@@ -196,6 +219,12 @@ def load(
         read, stored = _read_header(folder)
         header.update(read)
         _check_model(folder, stored, shapes)
+        others = sorted(key for key in stored if key.startswith(_EXTRA) and layout is not None)
+        if header.get("layout") != layout:
+            each = (_read_entry(folder, stored, key) for key in others)
+            header["extra"] = functools.reduce(extras.join, each, header["extra"])
+        elif _own_extra(company) in others:
+            header["extra"] = _read_entry(folder, stored, _own_extra(company))
         if optimizer is None:
             return
         if header["optimizer"] != type(optimizer).__name__:

@@ -17,7 +17,7 @@ from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.factors import has_constant_factors
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.logits import cannot_piece
-from pipeloom.pipeline.loss_weights import weights_of_loss
+from pipeloom.pipeline.loss_weights import survey_loss
 from pipeloom.pipeline.proof import find_fault
 from pipeloom.pipeline.rows import check_rows
 from pipeloom.pipeline.store import Held, Store
@@ -88,7 +88,8 @@ def _add_findings(cut: Cut, found: Findings, all_taps: bool) -> None:
         if layer_at[made] != layer_at[used]:
             raise cannot_cut(
                 f"{found.visits[made].call[0]} hands a tensor to {found.visits[used].call[0]}, or "
-                "to the code after it, through a cache, a list or another shared object"
+                "to the code after it or the loss, through an attribute, a cache, a list or "
+                "another shared object"
             )
     # An attribute that nothing reads is a placeholder on later stages, and so is never stale.
     tapped = {name for name, (_, tap, _) in found.taps.items() if all_taps or tap.attribute}
@@ -185,7 +186,7 @@ def cut_model(
                 survey = Survey(cut)
                 result = survey.through(cases[0].args, cases[0].kwargs)
                 if mode is None and loss_fn is not None:
-                    of_loss = weights_of_loss(store, loss_fn, result, cases[0])
+                    of_loss = survey_loss(survey, loss_fn, result, cases[0])
                 del result
                 findings.append(survey.found)
         # Training may skip blocks at random, and may put them under checkpoints.

@@ -1,4 +1,4 @@
-"""Finds the model's weights that a loss function uses, as a fused cross entropy does the head."""
+"""Finds what a loss function uses of the model, as a fused cross entropy does the head."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from torch.overrides import TorchFunctionMode
 from pipeloom.errors import ExecutorError
 from pipeloom.executor.batch import Batch
 from pipeloom.executor.losses import LossFunction
-from pipeloom.pipeline.journal import map_tensors
+from pipeloom.pipeline.journal import map_tensors, tensors_in
 from pipeloom.pipeline.store import Held, Store
+from pipeloom.pipeline.survey import Survey
 
 
 class _Uses(TorchFunctionMode):
@@ -19,9 +20,11 @@ class _Uses(TorchFunctionMode):
         self.used: dict[Held, None] = {}
         # Those that it has got from elsewhere than their module.
         self.captured: list[Held] = []
+        self.others: list[torch.Tensor] = []
 
     def _present(self, tensor: torch.Tensor) -> torch.Tensor:
         if (held := self._store.find(tensor)) is None:
+            self.others.append(tensor)
             return tensor
         self.used[held] = None
         if tensor is not held.tensor:
@@ -35,7 +38,9 @@ class _Uses(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def weights_of_loss(store: Store, loss_fn: LossFunction, output: Any, case: Batch) -> list[Held]:
+def survey_loss(survey: Survey, loss_fn: LossFunction, output: Any, case: Batch) -> list[Held]:
+    """Returns the weights that it uses, and tells `survey` of any other tensor."""
+    store = survey.cut.store
     with _Uses(store) as uses:
         loss_fn(output, case.target, **case.loss_kwargs)
     if uses.used:
@@ -47,4 +52,6 @@ def weights_of_loss(store: Store, loss_fn: LossFunction, output: Any, case: Batc
             "have it look the weight up on its module in each call",
             "INVALID_ARGUMENT",
         )
+    given = set(map(id, tensors_in(output)))
+    survey.use_afterwards([each for each in uses.others if id(each) not in given])
     return list(uses.used)

@@ -6,6 +6,7 @@ import functools
 import os
 import pathlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -19,7 +20,7 @@ from pipeloom.executor._native import extension
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
-from pipeloom.pipeline.absent import Absent, refuse_clipping
+from pipeloom.pipeline.absent import Absent, Replaced
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
@@ -101,6 +102,7 @@ class Pipeline:
             options.get("check_rows", True) and options.get("reduction") != "microbatch_mean"
         )
         parts: list[Batch] = []
+        originals: list[weakref.ref[nn.Parameter]] = []
         self._calls = 0
         self._head: Head | None = None
 
@@ -111,6 +113,7 @@ class Pipeline:
                 )
             )
             self.model = sources.open_model(model, dtype)
+            originals.extend(map(weakref.ref, self.model.parameters()))
             batch = batches.as_batch(
                 example, self.model, self.device, loss_fn is None, output_pieces != 1
             )
@@ -152,6 +155,14 @@ class Pipeline:
             self._head.drop_wholes()
             vars(self.model)["_lacks_other_ranks_weights"] = True
         self._places = places_of(self.model)
+        self._mark_replaced([each() for each in originals])
+
+    def _mark_replaced(self, originals: list[nn.Parameter | None]) -> None:
+        """An optimiser that was made of them would silently leave them out."""
+        present = set(map(id, self.model.parameters()))
+        for each in originals:
+            if type(each) is nn.Parameter and each.requires_grad and id(each) not in present:
+                each.__class__ = Replaced
 
     def _start(self, options: ExecutorOptions) -> None:
         cut, company, own_loss = self._cut, self._company, self._loss_fn is None
@@ -231,9 +242,7 @@ class Pipeline:
         return ((held.name, held.tensor) for held in self._held if held.is_buffer)
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        if self.schedule.num_ranks > 1:
-            refuse_clipping()
-        yield from (weight for _, weight in self.named_parameters())
+        return (weight for _, weight in self.named_parameters())
 
     @property
     def step_count(self) -> int:
@@ -259,13 +268,15 @@ class Pipeline:
     def save(
         self, folder: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
     ) -> None:
-        """Replaces the checkpoint in `folder`. `load` returns the first rank's `extra`."""
+        """Replaces the checkpoint in `folder`. `load` returns `extra`."""
         # Slow to import.
         from pipeloom.pipeline import checkpoints
 
         self.executor.synchronize()
         facts = {"step": self.step_count, "seed": self._seed, "extra": extra}
-        checkpoints.save(pathlib.Path(folder), self._company, self._entries(), optimizer, facts)
+        checkpoints.save(
+            pathlib.Path(folder), self._company, self._entries(), optimizer, facts, self._layout()
+        )
 
     def load(
         self,
@@ -273,6 +284,7 @@ class Pipeline:
         optimizer: torch.optim.Optimizer | None = None,
         *,
         missing_ok: bool = False,
+        first_extra: bool = False,
     ) -> Any:
         """Resumes from a checkpoint of any ranks and schedule, and returns its `extra`."""
         from pipeloom.pipeline import checkpoints
@@ -284,7 +296,8 @@ class Pipeline:
             raise FileNotFoundError(f"{path} holds no checkpoint")
         stored = (self._rows_of(held)[0] for held in self._cut.store.all if not held.is_derived)
         shapes = {held.name: held.tensor.shape for held in stored}
-        facts = checkpoints.load(path, self._company, self._entries(), shapes, optimizer)
+        layout = None if first_extra else self._layout()
+        facts = checkpoints.load(path, self._company, self._entries(), shapes, optimizer, layout)
         self._release_others()
         self._seed = facts["seed"]
         self.executor._open().resume(facts["step"], self._seed)
@@ -329,6 +342,11 @@ class Pipeline:
 
         tensors = {held.name: held.tensor for held in self._held}
         return Entries(tensors, self._head.rows if self._head else {})
+
+    def _layout(self) -> str:
+        replicas = self._company.replicas.size() if self._company.replicas else 1
+        ends = [each.end for each in self.split]
+        return repr((replicas, self._sharded, list(self.schedule.placement), ends))
 
     def _check_weights(self) -> None:
         if changed := self._places ^ places_of(self.model):

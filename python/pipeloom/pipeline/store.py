@@ -179,9 +179,14 @@ class Store:
         for held in sorted(self.all, key=kept.__contains__):
             tensor = held.tensor
             home = self.device if held in kept else torch.device("cpu")
-            if tensor.device != home and (held in kept or not tensor.is_meta):
-                values = self._fetch(held) if tensor.is_meta else tensor.detach()
-                self._put(held, held.like(values.to(home)))
+            if tensor.device == home or (held not in kept and tensor.is_meta):
+                continue
+            values = (self._fetch(held) if tensor.is_meta else tensor.detach()).to(home)
+            # As Module.to does, so that an optimiser which is already there has the weight.
+            if held.is_buffer or not torch._has_compatible_shallow_copy_type(tensor, values):
+                self._put(held, held.like(values))
+            else:
+                tensor.grad, tensor.data = None, values
 
     def release(self, others: Iterable[Held], absent: Callable[[torch.Tensor], Any]) -> None:
         for held in others:

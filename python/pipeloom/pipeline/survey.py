@@ -115,6 +115,17 @@ class Survey(Watch):
         self.cut.edits_inputs |= any(version_of(each) != version for each, version in versions)
         return result
 
+    def use_afterwards(self, tensors: list[torch.Tensor]) -> None:
+        """For those that a loss function takes from a hook or an attribute."""
+        self._use(tensors)
+        for name, made in (each for tensor in tensors for each in self._names.get(tensor) or ()):
+            if name in self.found.taps:
+                module, tap, _ = self.found.taps[name]
+                self.found.taps[name] = module, tap, True
+                # A later stage has it only while the model's forward runs.
+                if tap.attribute is not None:
+                    self.found.leaks.add((made, self._place))
+
     @property
     def _place(self) -> int:
         return max(len(self.found.visits) - 1, 0)

@@ -212,6 +212,9 @@ struct ExecutorOptions {
   // other, but for batch norm, and ranks that hold different batches.
   // Reduction::kMicrobatchMean turns it off too.
   bool check_rows = true;
+  // Refuse a step if, after an earlier one, ranks have multiplied all their
+  // gradients by different factors, as when each clips by its own norm.
+  bool check_clipping = true;
   // Optional, for messages: where in the trainer's code this thread is.
   std::function<std::string()> locate;
   // For Reduction::kAuto: no number by which the loss is multiplied or divided

@@ -1,0 +1,81 @@
+"""What a trainer does between steps that is right for a whole model, and wrong for a part."""
+
+import pytest
+import torch
+from pipeloom import Batch, Executor, ExecutorError
+from ranks import data, device, mse, on_ranks, twins
+from torch import nn
+from trainers import each_way
+
+
+def clip_together(weights):
+    torch._foreach_mul_([each.grad for each in weights], 0.3)
+
+
+def clip_each(weights):
+    for each in weights:
+        each.grad.data.div_(each.grad.norm())
+
+
+def decay(weights):
+    for each in weights:
+        each.grad.add_(each.detach())
+
+
+def clip_by_own_norm(weights):
+    norm = torch.cat([each.grad.flatten() for each in weights]).norm()
+    for each in weights:
+        each.grad.data.mul_(1e-3 / norm)
+
+
+def train(way, edit, dtype=None, **options):
+    parts = nn.ModuleList(twins(way.size)[0]).to(dtype)
+    trainer = way.start(parts, **options)
+    for _ in range(4):
+        x, y = (each.to(dtype) for each in data(8))
+        trainer.step(x, target=y)
+        edit([each for index in way.mine for each in parts[index].parameters()])
+        parts.zero_grad()
+        trainer.executor.synchronize()
+    return trainer.executor.step_count
+
+
+@pytest.mark.parametrize("on", ["cpu", "sim"])
+def test_ranks_that_each_clip_by_their_own_norm_are_refused(on):
+    @each_way(on=on)
+    def _(way):
+        with way.refuses(r"after step \d the gradients were multiplied by .* on rank \d and by"):
+            train(way, clip_by_own_norm)
+
+
+def test_other_edits_of_the_gradients_are_not():
+    @each_way()
+    def _(way):
+        for edit in clip_together, clip_each, decay:
+            assert train(way, edit) == 4
+        assert train(way, clip_together, torch.bfloat16) == 4
+        assert train(way, clip_by_own_norm, check_clipping=False) == 4
+
+
+def test_a_late_penalty_on_a_stale_copy_of_another_ranks_weights_is_refused():
+    @on_ranks(2)
+    def _(rank):
+        model, own = nn.ModuleList(twins(2)[0]), nn.Parameter(torch.randn(9, device=device()))
+        penalised = []
+
+        def loss(output, target):
+            return mse(output, target) + sum(each.square().sum() for each in penalised)
+
+        executor = Executor("1f1b:p=2,m=2", model[rank], loss, reduction="mean")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        x, y = data(8)
+
+        def step(*more):
+            penalised.extend(more)
+            executor.step(Batch(x, target=y))
+            optimizer.step()
+
+        step()
+        step(own, *model[1].parameters())
+        with pytest.raises(ExecutorError, match="of stage 0 started from" if rank else None):
+            step(*model[0].parameters())
