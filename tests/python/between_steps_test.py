@@ -1,11 +1,16 @@
 """What a trainer does between steps that is right for a whole model, and wrong for a part."""
 
+import copy
+
 import pytest
 import torch
-from pipeloom import Batch, Executor, ExecutorError
-from ranks import data, device, mse, on_ranks, twins
+from pipeloom import Batch, Executor, ExecutorError, Pipeline
+from ranks import data, device, mse, on_ranks, twins, whole
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing import assert_close
 from trainers import each_way
+from whole_models import DECODER, QUICK, make, tokens
 
 
 def clip_together(weights):
@@ -79,3 +84,25 @@ def test_a_late_penalty_on_a_stale_copy_of_another_ranks_weights_is_refused():
         step(own, *model[1].parameters())
         with pytest.raises(ExecutorError, match="of stage 0 started from" if rank else None):
             step(*model[0].parameters())
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_one_optimiser_takes_sharded_weights_and_a_tied_one_that_stays_whole(kind):
+    @on_ranks(4)
+    def _(rank):
+        model = make("CausalLM", "llama", tie_word_embeddings=True, **DECODER).eval()
+        reference, batch = copy.deepcopy(model), tokens(9)
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+        with Pipeline(model, batch, mesh=mesh, shard=True, **QUICK) as pipeline:
+            ours, theirs = (
+                torch.optim.AdamW(each.parameters(), eps=1e-3, **{kind: True})
+                for each in (pipeline, reference)
+            )
+            scaler = torch.amp.GradScaler("cpu")
+            pipeline.step(batch, scaler=scaler)
+            scaler.unscale_(ours)
+            scaler.step(ours)
+            reference(**batch).loss.backward()
+            theirs.step()
+            for name, weight in pipeline.named_parameters():
+                assert_close(whole(weight), reference.get_parameter(name), rtol=1e-4, atol=1e-6)

@@ -50,3 +50,38 @@ def test_a_loss_function_is_tried_though_the_model_gives_a_loss_of_its_own():
     @on_ranks(2)
     def _(rank):
         train(make("CausalLM", "llama", **DECODER), [tokens(9), tokens(7)], loss)
+
+
+def counted(batch):
+    return batch | {"num_items_in_batch": 2 * (batch["labels"][:, 1:] >= 0).sum()}
+
+
+@pytest.mark.parametrize("trains_with_count", [False, True])
+def test_an_evaluation_may_reduce_otherwise_than_training(trains_with_count):
+    @on_ranks(2)
+    def _(rank):
+        reference = copy.deepcopy(model := make("CausalLM", "llama", **DECODER).eval())
+        forms = (counted, dict) if trains_with_count else (dict, counted)
+        pipeline = Pipeline(model, forms[0](tokens(9)), **QUICK)
+        for _ in range(2):
+            reference(**(batch := forms[0](tokens(9)))).loss.backward()
+            pipeline.step(batch)
+            for form in *forms, *forms:
+                batch = form(tokens(9))
+                assert_close(
+                    pipeline.evaluate(batch).loss,
+                    reference(**batch).loss,
+                    check_dtype=False,
+                    rtol=1e-5,
+                    atol=0,
+                )
+        assert_close_gradients(pipeline, reference, rtol=1e-4, atol=1e-7)
+
+
+def test_a_count_that_the_example_lacked_is_refused_beside_a_balance_loss():
+    @on_ranks(2)
+    def _(rank):
+        model = make("CausalLM", "mixtral", num_local_experts=4, **DECODER, **EXPERTS)
+        pipeline = Pipeline(model, tokens(9), **QUICK)
+        with pytest.raises(ValueError, match="num_items_in_batch, which the example lacked"):
+            pipeline.step(counted(tokens(9)))

@@ -30,8 +30,8 @@ bool IsAcrossReplicas(CollectiveKind kind) {
 std::string Drifted(const TiedWeight& tied) {
   return absl::StrCat(
       " no longer equals the other copies of the tied weight \"", tied.name,
-      "\"; give all the same optimiser settings, and call align_weights() "
-      "after loading one of them");
+      "\"; give all the same optimiser settings, clip with `max_grad_norm`, "
+      "and call align_weights() after loading one of them");
 }
 
 }  // namespace

@@ -41,6 +41,10 @@ std::pair<Fit, std::string> JudgeNow(const TrialResult& result,
   return {judge.FitOf(known), judge.Describe(known)};
 }
 
+bool CountsLabels(const LossShape& shape) {
+  return std::ranges::any_of(shape.means, &MeanTerm::over_labels);
+}
+
 bool CanTry(const LossCall& seen) {
   return seen.reaches.with_effects == 0 &&
          LossTrial::IsPossible(seen.loss, seen.outputs, seen.watch.value());
@@ -341,6 +345,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     divisors_.Add(microbatch, {});
     return absl::OkStatus();
   }
+  counts_labels_ = CountsLabels(shape);
   const bool is_guess = weigher_.is_guess();
   const bool can_try = !shape.in_stage && CanTry(seen);
   if (is_guess && !Recount(shape, microbatch, call))
@@ -431,9 +436,20 @@ absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
   return true;
 }
 
+bool LossStudy::IsAnotherLoss(const LossCall& seen) const {
+  const std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
+  return shape &&
+         ((shape->kind == LossShape::Kind::kSum) != weigher_.is_total() ||
+          (counts_labels_ && !CountsLabels(*shape)));
+}
+
 absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
                                           const Call& call) {
   if (seen.microbatch >= call.active) return absl::OkStatus();
+  if (seen.microbatch == 0 && !weigher_.is_guess() && IsAnotherLoss(seen)) {
+    weigher_.Unsettle(call);
+    ruled_out_.reset();
+  }
   PIPELOOM_RETURN_IF_ERROR(RuleOut({}, "earlier evaluations fit no weights"));
   PIPELOOM_ASSIGN_OR_RETURN(const bool is_read, ReadEvaluation(seen, call));
   const bool can_try = !stage_gives_a_number_ && CanTry(seen);
@@ -481,8 +497,8 @@ absl::Status LossStudy::EndEvaluation(const Call& call) {
       call.active > 1 || (options_.share_loss && options_.data_parallel);
   if (std::exchange(is_unread_, false) && weights_matter) {
     return AskForReduction(
-        "it cannot be tried on more rows, and this evaluation, which comes "
-        "before any training, shows no plain mean or sum");
+        "it cannot be tried on more rows, and this evaluation, whose loss no "
+        "training has shown, has no plain mean or sum");
   }
   return EndCall();
 }

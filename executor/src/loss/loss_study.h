@@ -79,6 +79,8 @@ class LossStudy {
   }
   absl::Status ObserveTraining(const LossCall& seen, const Call& call);
   absl::Status ObserveEvaluation(const LossCall& seen, const Call& call);
+  // Whether an evaluation plainly reduces otherwise than training does.
+  bool IsAnotherLoss(const LossCall& seen) const;
   // Returns whether the operators have shown all that there is to know.
   absl::StatusOr<bool> ReadEvaluation(const LossCall& seen, const Call& call);
   absl::Status RuleOutByTrial(const LossCall& seen, const Call& call);
@@ -130,6 +132,8 @@ class LossStudy {
   bool has_evaluated_a_pair_ = false;
   bool stage_gives_a_number_ = false;
   bool stage_has_a_part_ = false;
+  // The latest training loss is a cross entropy's own mean.
+  bool counts_labels_ = false;
 
   // The rest is of one call.
   int losses_seen_ = 0;

@@ -258,12 +258,27 @@ void Weigher::Recount(int64_t ignore_index, at::Tensor class_weights,
   }
   ignore_index_ = ignore_index;
   class_weights_ = std::move(class_weights);
-  Revise([&] {
-    for (const Basis basis : {Basis::kLabels, Basis::kShiftedLabels})
-      CountLabels(call, basis, /*may_stay=*/false);
-    AddUp();
-    mean_totals_ = totals_;
-  });
+  Revise([&] { CountAllLabels(call); });
+}
+
+void Weigher::CountAllLabels(const Call& call) {
+  for (const Basis basis : {Basis::kLabels, Basis::kShiftedLabels})
+    CountLabels(call, basis, /*may_stay=*/false);
+  AddUp();
+  mean_totals_ = totals_;
+}
+
+void Weigher::Unsettle(const Call& call) {
+  basis_of_training_ = basis_;
+  is_guess_ = true;
+  on_device_ = false;
+  CountAllLabels(call);
+}
+
+void Weigher::EndCall() {
+  if (!basis_of_training_) return;
+  basis_ = std::exchange(basis_of_training_, std::nullopt).value();
+  is_guess_ = false;
 }
 
 void Weigher::Settle(Basis basis, bool is_exact) {

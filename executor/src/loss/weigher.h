@@ -81,6 +81,10 @@ class Weigher {
   void Settle(Basis basis, bool is_exact);
   // Changes the guess, for the rest of an evaluation.
   void Suppose(Basis basis) { basis_ = basis; }
+  // Makes it a guess again until EndCall(), for an evaluation of another loss
+  // than training's. It waits for the device.
+  void Unsettle(const Call& call);
+  void EndCall();
   // A backward will take the guessed weight.
   void RelyOnGuess() { was_read_ = true; }
   double count(Basis basis, int microbatch) const {
@@ -121,6 +125,7 @@ class Weigher {
   double HostWeight(int microbatch, Basis basis) const;
   at::Tensor LabelCount(const Batch& batch, bool shifted) const;
   void CountLabels(const Call& call, Basis basis, bool may_stay);
+  void CountAllLabels(const Call& call);
   void AddUp();
   // Runs `change`, and notes whether that has moved a weight.
   template <typename Change>
@@ -143,6 +148,7 @@ class Weigher {
 
   // The rest is of one call.
   int active_ = 0;
+  std::optional<Basis> basis_of_training_;
   std::array<std::vector<double>, kCounted> counts_;
   Totals totals_ = {};
   Totals mean_totals_ = {};

@@ -181,6 +181,7 @@ absl::Status Interpreter::EndCall(Call& call) {
   watchdog_.SetActivity("the end of a step");
   PIPELOOM_RETURN_IF_ERROR(CloseCompute(call));
   outcome_.Finish(call);
+  weigher_.EndCall();
   if (call.training) collectives_.EndStep(call);
   if (call.training && options_.check_clipping && schedule_.num_ranks() > 1)
     rescaling_.Keep(account_, call.step);

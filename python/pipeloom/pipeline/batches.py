@@ -72,6 +72,15 @@ def count_labels(labels: Labels, batch: Batch) -> torch.Tensor | float:
     return counted.sum()
 
 
+def numbers_in(batch: Batch) -> set[str]:
+    """The keywords that are one number, by which a model may divide its loss."""
+    return {
+        name
+        for name, value in batch.kwargs.items()
+        if type(value) in (int, float) or (torch.is_tensor(value) and value.numel() == 1)
+    }
+
+
 def switches_of(batch: Batch, model: nn.Module) -> set[str]:
     """Those that may have the blocks hand out more than their results."""
     settings = getattr(getattr(model, "config", None), "__dict__", {}) | batch.kwargs

@@ -208,7 +208,7 @@ def load(
     optimizer: torch.optim.Optimizer | None,
     layout: str | None,
 ) -> dict[str, Any]:
-    """`shapes` are those of the whole model's tensors. Without `layout`, `extra` is the leader's."""
+    """`shapes` are of the whole model's tensors. Without `layout`, `extra` is the leader's."""
     tensors, state = entries.tensors, entries.state
     header: dict[str, Any] = {}
     groups: dict[str, dict[str, Any]] = {}

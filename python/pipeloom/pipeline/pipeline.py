@@ -17,6 +17,7 @@ from torch import nn
 from pipeloom.costs import Costs, LayerCosts, Path
 from pipeloom.executor import Batch, Executor, ExecutorOptions, Stage, StepOptions, StepResult
 from pipeloom.executor._native import extension
+from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
@@ -104,6 +105,7 @@ class Pipeline:
         parts: list[Batch] = []
         originals: list[weakref.ref[nn.Parameter]] = []
         self._calls = 0
+        self._between_calls = contextlib.ExitStack()
         self._head: Head | None = None
 
         def prepare() -> None:
@@ -118,6 +120,7 @@ class Pipeline:
                 example, self.model, self.device, loss_fn is None, output_pieces != 1
             )
             fields["other_bytes"] = batches.bytes_of(batch)
+            self._example_names = {k for k, v in batch.kwargs.items() if v is not None}
             self._switches = batches.switches_of(batch, self.model)
             parts.extend(batch.split(extension.microbatches_of(fields)))
             if training is not None:
@@ -177,6 +180,8 @@ class Pipeline:
         if self._sharded:
             assert company.replica_mesh is not None
             sharding.shard(cut, list(self._pieces.values()), company.replica_mesh)
+            # GradScaler takes the first gradient's mesh for all.
+            self._held.sort(key=lambda each: not is_dtensor(each.tensor))
         stages = {
             index: Stage(
                 piece,
@@ -188,12 +193,9 @@ class Pipeline:
         }
         self._labels = cut.labels if own_loss else None
         # No microbatch can give the whole batch's balance loss, which is weighed like the labels.
-        if (
-            self._labels
-            and cut.has_balance_loss
-            and not options.get("reduction")
-            and not options.get("count")
-        ):
+        is_told = options.get("reduction") or options.get("count")
+        self._counts_unasked = self._labels is not None and cut.has_balance_loss and not is_told
+        if self._labels and self._counts_unasked:
             options["count"] = functools.partial(batches.count_labels, self._labels)
         options.setdefault("constant_factors", cut.constant_factors)
         options.update(
@@ -317,7 +319,7 @@ class Pipeline:
         hub.export(pathlib.Path(folder), self._company, self.model, stored, own, self._head)
 
     def close(self) -> None:
-        with contextlib.closing(self._company):
+        with contextlib.closing(self._company), self._between_calls:
             self.executor.close()
 
     def __enter__(self) -> Self:
@@ -364,6 +366,20 @@ class Pipeline:
             self._others = []
             vars(self.model)["_lacks_other_ranks_weights"] = True
 
+    def _check_batch(self, batch: Batch) -> None:
+        if more := batches.switches_of(batch, self.model) - self._switches:
+            raise ValueError(
+                f"the batch or the config sets {', '.join(more)}, and did not for the example"
+            )
+        if self._counts_unasked and (more := batches.numbers_in(batch) - self._example_names):
+            raise ValueError(
+                f"the batch has {', '.join(more)}, which the example lacked, so the model's loss "
+                "may no longer be a mean beside a balance loss; leave it out, and give the step "
+                "its share of an accumulation as `weight`"
+            )
+        if self._cut.needs_two_rows:
+            check_left_padding(batch, self.schedule.num_microbatches)
+
     def _compare_batches(self, batch: Batch) -> None:
         """In the first call, the second, the fourth and so on."""
         self._calls += 1
@@ -380,16 +396,12 @@ class Pipeline:
 
     def _run(self, call: Callable[..., StepResult], given: BatchLike, options: Any) -> StepResult:
         own_loss = self._loss_fn is None
+        self._between_calls.close()
         with self.executor._failing_peers():
             batch = batches.as_batch(
                 given, self.model, self.device, own_loss, self._head is not None
             )
-            if more := batches.switches_of(batch, self.model) - self._switches:
-                raise ValueError(
-                    f"the batch or the config sets {', '.join(more)}, and did not for the example"
-                )
-            if self._cut.needs_two_rows:
-                check_left_padding(batch, self.schedule.num_microbatches)
+            self._check_batch(batch)
         self._compare_batches(batch)
         for piece in self._pieces.values():
             piece.keeps_output = options.get("return_outputs", False)
@@ -399,4 +411,5 @@ class Pipeline:
             result = dataclasses.replace(result, outputs=[each[1] for each in result.outputs])
         if self._sharded:
             result = sharding.over_replicas(result, self._company.replicas)
+            self._between_calls.enter_context(sharding.mixing(self.parameters()))
         return result

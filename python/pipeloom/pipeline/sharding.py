@@ -1,8 +1,9 @@
 """Puts a rank's stages under FSDP2."""
 
+import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pipeloom.executor import StepResult
+from pipeloom.executor.boundary import is_dtensor
 from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.piece import Piece
 
@@ -55,6 +57,14 @@ def shard(cut: Cut, pieces: Sequence[Piece], mesh: "DeviceMesh") -> None:
                 DistributedDataParallel(nn.ParameterList(whole), process_group=mesh.get_group()),
             )
     cut.store.notice(cut.store.all)
+
+
+def mixing(weights: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Lets one kernel of an optimiser take both the sharded weights and the whole ones."""
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    is_mixed = len({is_dtensor(each) for each in weights if each.requires_grad}) > 1
+    return implicit_replication() if is_mixed else contextlib.nullcontext()
 
 
 def over_replicas(result: StepResult, group: dist.ProcessGroup | None) -> StepResult:
