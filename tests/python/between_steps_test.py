@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from pipeloom import Batch, Executor, ExecutorError, Pipeline
-from ranks import data, device, mse, on_ranks, twins, whole
+from ranks import assert_close_gradients, data, device, mse, on_ranks, twins, whole
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
@@ -106,3 +106,40 @@ def test_one_optimiser_takes_sharded_weights_and_a_tied_one_that_stays_whole(kin
             theirs.step()
             for name, weight in pipeline.named_parameters():
                 assert_close(whole(weight), reference.get_parameter(name), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("checks", [False, True])
+def test_a_pipeline_refuses_pytorchs_clipping_at_once(checks):
+    @on_ranks(2)
+    def _(rank):
+        model, batch = make("CausalLM", "llama", **DECODER), tokens(9)
+        pipeline = Pipeline(model, batch, check_clipping=checks, **QUICK)
+        pipeline.step(batch)
+        own = nn.utils.get_total_norm([each.grad for each in pipeline.parameters()])
+        for owner in model, pipeline:
+            if checks:
+                with pytest.raises(RuntimeError, match="give `max_grad_norm`"):
+                    nn.utils.clip_grad_norm_(owner.parameters(), 1e9)
+            else:
+                assert_close(nn.utils.clip_grad_norm_(owner.parameters(), 1e9), own)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_tied_weight_that_thaws_is_averaged_over_replicas(shard, schedule):
+    @on_ranks(4)
+    def _(rank):
+        model = make("CausalLM", "llama", tie_word_embeddings=True, **DECODER).eval()
+        model.lm_head.requires_grad_(False)
+        reference, batches = copy.deepcopy(model), [tokens(9), tokens(9)]
+        both = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+        own = batches[mesh["dp"].get_local_rank()]
+        pipeline = Pipeline(model, own, mesh=mesh, shard=shard, schedule=schedule, **QUICK)
+        for trains in False, True, False:
+            for each in model, reference:
+                each.zero_grad()
+                each.lm_head.requires_grad_(trains)
+            reference(**both).loss.backward()
+            pipeline.step(own)
+            assert_close_gradients(pipeline, reference, rtol=1e-4, atol=1e-6)

@@ -419,7 +419,7 @@ def test_a_first_evaluation_of_a_stages_unclear_loss_asks_for_the_reduction():
         stages = [lambda x, labels: x] * (way.size - 1) + [
             lambda x, labels: entropy(x, labels).sqrt()
         ]
-        with way.refuses("shows no plain mean or sum. Set `reduction`"):
+        with way.refuses("has no plain mean or sum. Set `reduction`"):
             x, labels = padded()
             way.start_on_whole_batch(stages, lambda loss, _: loss).evaluate(x, labels=labels)
 

@@ -132,6 +132,23 @@ def test_a_loss_may_go_by_the_step_and_not_by_its_calls_however_slowly(microbatc
                 train(way)
 
 
+def test_a_sum_may_have_a_term_over_a_constant_and_not_over_its_rows():
+    def smoothed(output, target, divisor):
+        return 0.9 * (output * target).sum() + 1 / divisor * output.square().sum()
+
+    @on_ranks(1)
+    def _(rank):
+        (stage,), (reference,) = twins(1)
+        x, y = data(8)
+        step(start(stage, lambda output, target: smoothed(output, target, 470)), x, y)
+        smoothed(reference(x), y, 470).backward()
+        assert_same_gradients([stage], [reference], [0])
+        with refused():
+            step(start(stage, lambda output, target: smoothed(output, target, len(output))), x, y)
+        with refused():
+            step(start(stage, lambda o, y: smoothed(o, y, 470), in_stage=True), x, y)
+
+
 def test_halves_of_a_lone_row_are_refused():
     def preference(output, target):
         scores, half = (output * target).sum(1), len(output) // 2

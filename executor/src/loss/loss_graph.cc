@@ -353,6 +353,14 @@ class Reader {
   LossShape Finish() {
     using enum LossShape::Kind;
     shape_.is_void = is_void_;
+    // Beside a sum, one over a Python number may be a sum with a factor.
+    if (sums_ && !shape_.means.empty() &&
+        std::ranges::all_of(shape_.means, [](const MeanTerm& term) {
+          return term.first_divisor > 0 && !term.factor.defined();
+        })) {
+      shape_.means.clear();
+      scaled_sums_ = true;
+    }
     const bool others = unread_ || curved_ || scaled_sums_ || hidden_mean_;
     if (!shape_.means.empty()) {
       shape_.kind = sums_ ? kUnsure : kMean;

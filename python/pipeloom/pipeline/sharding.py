@@ -38,6 +38,20 @@ def sharded_layers(cut: Cut) -> list[bool]:
     return [covered.issuperset(layer.held) for layer in cut.layers]
 
 
+def _averager_of(weights: list[torch.Tensor], mesh: "DeviceMesh") -> nn.Module:
+    """Frozen weights need one too, since they may thaw."""
+    listed, spare = (
+        nn.ParameterList(weights),
+        nn.Parameter(torch.zeros(1, device=weights[0].device)),
+    )
+    # DDP refuses a module with nothing to train.
+    if not any(each.requires_grad for each in weights):
+        listed.append(spare)
+    averager = DistributedDataParallel(listed, process_group=mesh.get_group())
+    spare.requires_grad_(False)
+    return averager
+
+
 def shard(cut: Cut, pieces: Sequence[Piece], mesh: "DeviceMesh") -> None:
     """The other weights stay whole, and a DDP module that is never called averages them."""
     from torch.distributed.fsdp import fully_shard
@@ -51,11 +65,8 @@ def shard(cut: Cut, pieces: Sequence[Piece], mesh: "DeviceMesh") -> None:
             fully_shard(module, mesh=mesh, reshard_after_forward=False)
         if own:
             fully_shard(piece, mesh=mesh, ignored_params=set(nn.ParameterList(whole)))
-        if any(each.requires_grad for each in whole):
-            piece.add_module(
-                "replicated",
-                DistributedDataParallel(nn.ParameterList(whole), process_group=mesh.get_group()),
-            )
+        if whole:
+            piece.add_module("replicated", _averager_of(whole, mesh))
     cut.store.notice(cut.store.all)
 
 
