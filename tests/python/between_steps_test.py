@@ -1,6 +1,8 @@
 """What a trainer does between steps that is right for a whole model, and wrong for a part."""
 
 import copy
+import math
+import sys
 
 import pytest
 import torch
@@ -108,20 +110,23 @@ def test_one_optimiser_takes_sharded_weights_and_a_tied_one_that_stays_whole(kin
                 assert_close(whole(weight), reference.get_parameter(name), rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("checks", [False, True])
-def test_a_pipeline_refuses_pytorchs_clipping_at_once(checks):
-    @on_ranks(2)
-    def _(rank):
-        model, batch = make("CausalLM", "llama", **DECODER), tokens(9)
-        pipeline = Pipeline(model, batch, check_clipping=checks, **QUICK)
-        pipeline.step(batch)
-        own = nn.utils.get_total_norm([each.grad for each in pipeline.parameters()])
-        for owner in model, pipeline:
-            if checks:
-                with pytest.raises(RuntimeError, match="give `max_grad_norm`"):
-                    nn.utils.clip_grad_norm_(owner.parameters(), 1e9)
-            else:
-                assert_close(nn.utils.clip_grad_norm_(owner.parameters(), 1e9), own)
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="it has no sys.monitoring")
+def test_pytorchs_clipping_of_all_a_ranks_weights_is_refused_at_once():
+    @each_way()
+    def _(way):
+        parts, (x, y) = nn.ModuleList(twins(way.size)[0]), data(8)
+        trainer = way.start(parts)
+        trainer.step(x, target=y)
+        own = [each for index in way.mine for each in parts[index].parameters()]
+        for given in parts.parameters(), own:
+            with pytest.raises(RuntimeError, match="give `max_grad_norm`"):
+                nn.utils.clip_grad_norm_(given, 1e9)
+        norm = nn.utils.get_total_norm([each.grad for each in own])
+        assert_close(nn.utils.clip_grad_norm_(own, math.inf), norm)
+        assert_close(nn.utils.clip_grad_norm_(own[0], 1e9), own[0].grad.norm())
+        trainer.executor.close()
+        with way.start(parts, check_clipping=False).executor:
+            assert_close(nn.utils.clip_grad_norm_(own, 1e9), norm)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from pipeloom.costs import Costs, native_costs
 from pipeloom.errors import ExecutorError
-from pipeloom.executor import groups
+from pipeloom.executor import groups, own_norm
 from pipeloom.executor._native import blocking, extension
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.closures import reachable
@@ -138,6 +138,8 @@ class Executor:
         self._native: extension.Executor | None = blocking(
             extension.Executor, self.schedule._value, stage_fields, fields
         )
+        if fields["check_clipping"] and self.schedule.num_ranks > 1:
+            own_norm.watch(self, self._runners.values())
 
     def step(self, data: Data = None, /, **options: Unpack[StepOptions]) -> StepResult:
         """Runs every forward and backward, and adds to the weights' gradients.
@@ -229,6 +231,7 @@ class Executor:
         finally:
             for observer in self._observers:
                 observer.close()
+            own_norm.forget(self)
             self._native = None
 
     def __enter__(self) -> Self:

@@ -1,7 +1,6 @@
 """Weights that this rank does not train, and the uses of them that are refused."""
 
 import copy
-import sys
 from typing import Any
 
 import torch
@@ -13,18 +12,6 @@ _REMEDY = (
     "this rank has only its own stages' weights, and this uses another rank's; go over "
     "`pipeline.named_parameters()` by name, and keep a teacher or an average outside the model"
 )
-
-
-def refuse_clipping() -> None:
-    """If PyTorch's function has called the caller.
-
-    The executor would see that only after an update, and only once some rank's norm is clipped.
-    """
-    if sys._getframe(2).f_code.co_qualname.startswith("clip_grad_norm_"):
-        raise RuntimeError(
-            "clip_grad_norm_ would go by the norm of this rank's gradients alone; give "
-            "`max_grad_norm` to the step, or turn `check_clipping` off"
-        )
 
 
 def _loses_a_write(edited: Any, operands: list[Any]) -> bool:
@@ -52,8 +39,6 @@ class Replaced(torch.nn.Parameter):
 class Absent(torch.Tensor):
     """A meta tensor. What is computed from it outside a stage is one too."""
 
-    checks_clipping = False
-
     @classmethod
     def like(cls, tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(tensor, device="meta").as_subclass(cls)
@@ -74,16 +59,6 @@ class Absent(torch.Tensor):
         except RuntimeError as error:
             error.add_note(_REMEDY)
             raise
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        if self.checks_clipping and self.requires_grad:
-            refuse_clipping()
-        return None
-
-    @grad.setter
-    def grad(self, _: torch.Tensor | None) -> None:
-        """It keeps none, so an optimiser leaves it alone."""
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         twin = self.like(self).requires_grad_(self.requires_grad)

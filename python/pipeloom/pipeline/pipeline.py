@@ -21,7 +21,7 @@ from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
-from pipeloom.pipeline.absent import Absent, Replaced, refuse_clipping
+from pipeloom.pipeline.absent import Absent, Replaced
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
@@ -105,7 +105,6 @@ class Pipeline:
         parts: list[Batch] = []
         originals: list[weakref.ref[nn.Parameter]] = []
         self._calls = 0
-        self._checks_clipping = options.get("check_clipping", True) and company.size > 1
         self._between_calls = contextlib.ExitStack()
         self._head: Head | None = None
 
@@ -245,9 +244,7 @@ class Pipeline:
         return ((held.name, held.tensor) for held in self._held if held.is_buffer)
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        if self._checks_clipping:
-            refuse_clipping()
-        yield from (weight for _, weight in self.named_parameters())
+        return (weight for _, weight in self.named_parameters())
 
     @property
     def step_count(self) -> int:
@@ -366,8 +363,6 @@ class Pipeline:
         """From now on they would be stale."""
         if self._others:
             self._cut.store.release(self._others, Absent.like)
-            for held in self._others:
-                vars(held.tensor)["checks_clipping"] = self._checks_clipping
             self._others = []
             vars(self.model)["_lacks_other_ranks_weights"] = True
 
