@@ -191,6 +191,7 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       .check_ties = fields["check_ties"].cast<bool>(),
       .check_rows = fields["check_rows"].cast<bool>(),
       .check_clipping = fields["check_clipping"].cast<bool>(),
+      .device = fields["device"].cast<c10::Device>(),
       .constant_factors = fields["constant_factors"].cast<bool>(),
       .max_host_memory =
           fields["max_host_memory"].cast<std::optional<int64_t>>()};

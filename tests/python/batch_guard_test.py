@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from pipeloom import Batch, Executor, ExecutorError, Stage
+from pipeloom import Batch, Executor, ExecutorError, Stage, Whole
 from ranks import WIDTH, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
 from torch import nn
 from torch.testing import assert_close
@@ -305,3 +305,12 @@ def test_a_loss_may_take_what_an_earlier_stage_has_left_only_for_its_own_microba
             return
         with pytest.raises(ExecutorError, match="stage 0 has left behind for microbatch 3"):
             run(Batch(x, target=y))
+
+
+@pytest.mark.parametrize("boxes", [(), (1, 4), (8, 4)])
+def test_a_list_of_each_rows_tensors_is_refused(boxes):
+    x, targets = torch.zeros(4, WIDTH), [{"boxes": torch.zeros(boxes)} for _ in range(4)]
+    with pytest.raises(ValueError, match="the target has a list with an entry for each of the 4"):
+        Batch(x, target={"images": targets}).split(2)
+    assert Batch(x, target=Whole(targets)).split(2)[1].target is targets
+    assert [len(each) for each in Batch(x, target=[x] * 4).split(2)[1].target] == [2] * 4

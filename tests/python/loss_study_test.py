@@ -5,8 +5,20 @@ import copy
 import pipeloom
 import pytest
 import torch
-from pipeloom import Batch, Executor, ExecutorError
-from ranks import WIDTH, Opaque, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
+import torch.distributed as dist
+from pipeloom import Batch, Executor, ExecutorError, Stage
+from ranks import (
+    WIDTH,
+    Opaque,
+    assert_same_gradients,
+    chain,
+    data,
+    device,
+    linear,
+    mse,
+    on_ranks,
+    twins,
+)
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -147,6 +159,53 @@ def test_a_sum_may_have_a_term_over_a_constant_and_not_over_its_rows():
             step(start(stage, lambda output, target: smoothed(output, target, len(output))), x, y)
         with refused():
             step(start(stage, lambda o, y: smoothed(o, y, 470), in_stage=True), x, y)
+
+
+MASKED_MEANS = {
+    "a quotient": lambda errors, mask: (errors * mask).sum() / mask.sum(),
+    "a reciprocal": lambda errors, mask: (errors * mask).sum() * (1 / mask.sum()),
+    "weights": lambda errors, mask: (errors * (mask / mask.sum())).sum(),
+}
+
+
+@pytest.mark.parametrize("on", ["cpu", "sim"])
+@pytest.mark.parametrize("place", ["loss", "stage", "recomputed stage"])
+@pytest.mark.parametrize("name", MASKED_MEANS)
+def test_a_mean_by_hand_over_a_microbatch_without_labels_adds_nothing(name, place, on):
+    def loss(output, labels):
+        return MASKED_MEANS[name]((output.sum(1) - labels).square(), labels >= 0)
+
+    @on_ranks(1, on)
+    def _(rank):
+        (first, last), reference = twins(2)
+        functions = (lambda x, y: last(x), loss)
+        if place != "loss":
+            functions = (lambda x, y: loss(last(x), y), lambda loss, _: loss)
+        stages = [lambda x, y: first(x), Stage(functions[0], recompute="recomputed" in place)]
+        is_read = (name, place) == ("a quotient", "loss")
+        options = {"reduction": None if is_read else "token_mean"}
+        # Stages that are functions show no device.
+        options |= {} if place == "stage" else {"device": device()}
+        executor = Executor("zb-v:p=1,m=4", stages, functions[1], **options)
+        for empty in 1, 0, 2:
+            x, y = data(8)[0], torch.arange(8, device=device())
+            y = y.masked_fill(y // 2 == empty, -100)
+            (wanted := loss(chain(reference, x), y)).backward()
+            assert_close(step(executor, x, y).loss, wanted)
+            assert_same_gradients([first, last], reference, [0, 1])
+
+
+@pytest.mark.parametrize("kind", [int, torch.as_tensor])
+def test_a_sum_over_a_count_that_may_be_one_replicas_is_refused(kind):
+    @on_ranks(2)
+    def _(rank):
+        def loss(output, target, items):
+            return (output - target).square().sum() / items
+
+        executor = Executor("gpipe:p=1,m=2", linear(), loss, data_parallel=dist.group.WORLD)
+        x, y = data(8)
+        with pytest.raises(ExecutorError, match=r"may count this replica's batch|connection"):
+            executor.step(Batch(x, target=y, loss_kwargs={"items": kind(22)}))
 
 
 def test_halves_of_a_lone_row_are_refused():

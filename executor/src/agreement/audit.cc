@@ -41,7 +41,7 @@ absl::Status Audit::Now(const at::Tensor& values, const Judge& judge) {
 }
 
 absl::Status Audit::Require(const at::Tensor& values, Judge judge) {
-  if (values.is_cpu()) return Now(values, judge);
+  if (values.is_cpu() || streams_.on_host()) return Now(values, judge);
   parts_.push_back(values);
   next_.judges.emplace_back(values.numel(), std::move(judge));
   return absl::OkStatus();

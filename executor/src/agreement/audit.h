@@ -34,8 +34,8 @@ class Audit {
 
   // Waits for the device, and shows the float64 `values` to `judge`.
   static absl::Status Now(const at::Tensor& values, const Judge& judge);
-  // Shows the float64 `values` to `judge`: at once if they are on the CPU, and
-  // otherwise in the first Review() after they have arrived.
+  // Shows the float64 `values` to `judge`: at once if they or the executor are
+  // on the CPU, and otherwise in the first Review() after they have arrived.
   absl::Status Require(const at::Tensor& values, Judge judge);
   // Starts to copy all of this call's values to the host.
   void Submit();

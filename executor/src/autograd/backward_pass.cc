@@ -75,7 +75,11 @@ bool IsOneOf(const Node& node, std::initializer_list<std::string_view> kinds) {
 }
 
 bool HasHooks(Node& node) {
-  return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+  const auto is_tame = [](const auto& hook) {
+    return dynamic_cast<TameHook*>(hook.get()) != nullptr;
+  };
+  return !node.pre_hooks().empty() ||
+         !std::ranges::all_of(node.post_hooks(), is_tame) ||
          !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
 }
 

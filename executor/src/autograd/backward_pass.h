@@ -46,6 +46,9 @@ class TameNode : public torch::autograd::Node {
   using Node::Node;
 };
 
+// The same for our own hooks, which HasHooks() leaves out.
+struct TameHook : torch::autograd::FunctionPostHook {};
+
 // Whether it is the derivative of one of libtorch's own operators.
 bool IsBuiltIn(const torch::autograd::Node& node);
 // Whether it is neither that nor one of ours.

@@ -361,6 +361,12 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     if (!tried_kind_) return absl::OkStatus();
   }
   shape.kind = tried_kind_.value_or(shape.kind);
+  if (num_replicas_ > 1 && shape.kind == LossShape::Kind::kSum &&
+      !shape.means.empty()) {
+    return AskForReduction(
+        "it is a sum over a number that may count this replica's batch, for "
+        "which \"sum\" is right, or all replicas', for which \"total\" is");
+  }
   if (is_guess) {
     const auto [basis, is_exact] = BasisOf(shape, microbatch, call);
     weigher_.Settle(basis, is_exact);

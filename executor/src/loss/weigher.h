@@ -67,6 +67,9 @@ class Weigher {
   // For LossWeight.
   double Read(int microbatch);
   std::optional<double> Peek(int microbatch) const;
+  bool MayBeEmpty(int microbatch) const {
+    return is_mean() && (on_device_ || count(basis_, microbatch) == 0);
+  }
   // The gradient from which `loss`'s backward starts.
   at::Tensor Seed(int microbatch, const at::Tensor& loss) const;
   // The same for a term with another basis, which the host can count.

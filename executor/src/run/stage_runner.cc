@@ -13,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/autograd/running.h"
+#include "executor/src/loss/empty_mean.h"
 #include "executor/src/rows/backward_guard.h"
 #include "executor/src/rows/row_marks.h"
 #include "executor/src/run/layout.h"
@@ -423,6 +424,8 @@ absl::Status StageRunner::RunLoss(Activation& activation,
   if (loss.dim() != 0) loss = loss.reshape({});
   const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);
   activation.has_terms_apart = terms.size() > 1;
+  if (env_.weigher.MayBeEmpty(microbatch))
+    KeepZeroGradients(terms[0], activation.extras.first_node);
   if (call.training)
     (activation.loss_tape ? activation.loss_tape : activation.tape)
         ->SetOutputs(terms);
@@ -458,6 +461,10 @@ absl::Status StageRunner::Recompute(int microbatch, const Call& call) {
       CallStage(activation, std::exchange(activation.inputs, {}), context);
   tap.reset();
   if (rows) GuardBackward(*rows, outputs);
+  if (is_last() && env_.weigher.MayBeEmpty(microbatch)) {
+    for (const at::Tensor& output : outputs)
+      KeepZeroGradients(output, extras.first_node);
+  }
   activation.tape.value().SetOutputs(outputs);
   return activation.replay.Compare(
       outputs,

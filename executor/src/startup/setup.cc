@@ -32,6 +32,7 @@ Tensors WeightsOf(const Stage& stage) {
 c10::Device GuessDevice(const std::vector<Stage>& stages,
                         const ExecutorOptions& options) {
   if (options.data_parallel != nullptr) return options.data_parallel->device();
+  if (options.device && !options.device->is_cpu()) return *options.device;
   for (const Stage& stage : stages) {
     for (const at::Tensor& weight : WeightsOf(stage)) {
       if (weight.defined() && !weight.is_cpu() && !weight.is_meta())

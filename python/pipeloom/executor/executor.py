@@ -403,6 +403,7 @@ class Executor:
             "check_ties": options.get("check_ties", True),
             "check_rows": options.get("check_rows", True),
             "check_clipping": options.get("check_clipping", True),
+            "device": self.device,
             "dynamic": shapes == "dynamic",
             "costs": native_costs(options.get("costs")),
             "measure_costs": measures,

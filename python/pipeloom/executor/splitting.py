@@ -56,11 +56,22 @@ def _holds_rows(leaf: Any, rows: int) -> bool:
     return any(_rows(each) == rows for each in fields.values())
 
 
+def _lists_rows(value: Any, rows: int) -> bool:
+    """Whether it has a list of each row's tensors, such as a detector's boxes."""
+    if isinstance(value, list) and len(value) == rows:
+        tensors = (each for each in pytree.tree_leaves(value) if isinstance(each, torch.Tensor))
+        if any(_rows(each) != rows for each in tensors):
+            return True
+    parts = value.values() if isinstance(value, Mapping) else value
+    is_nested = isinstance(value, list | tuple | Mapping) and not _is_plain_list(value)
+    return is_nested and any(_lists_rows(each, rows) for each in parts)
+
+
 class _Value:
     """One argument, taken apart."""
 
     def __init__(self, name: str, value: Any, is_keyword: bool = False) -> None:
-        self.name = name
+        self.name, self._value = name, value
         self.is_keyword = is_keyword
         simple = value is None or isinstance(value, torch.Tensor)
         self.spec: pytree.TreeSpec | None
@@ -69,6 +80,11 @@ class _Value:
         )
 
     def split(self, rows: int | None, count: int) -> Sequence[Any]:
+        if self.spec is not None and count > 1 and rows and _lists_rows(self._value, rows):
+            raise ValueError(
+                f"{self.name} has a list with an entry for each of the {rows} rows, and only "
+                f"tensors are split; stack or pad them into tensors, {_REMEDY}"
+            )
         pieces = [self._split_leaf(leaf, rows, count) for leaf in self.leaves]
         if self.spec is None:
             return pieces[0]

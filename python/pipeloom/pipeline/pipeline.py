@@ -121,6 +121,7 @@ class Pipeline:
             )
             fields["other_bytes"] = batches.bytes_of(batch)
             self._example_names = {k for k, v in batch.kwargs.items() if v is not None}
+            self._has_numbers = bool(batches.numbers_in(batch))
             self._switches = batches.switches_of(batch, self.model)
             parts.extend(batch.split(extension.microbatches_of(fields)))
             if training is not None:
@@ -197,7 +198,9 @@ class Pipeline:
         self._counts_unasked = self._labels is not None and cut.has_balance_loss and not is_told
         if self._labels and self._counts_unasked:
             options["count"] = functools.partial(batches.count_labels, self._labels)
-        options.setdefault("constant_factors", cut.constant_factors)
+        # Such a number may count one replica's labels, or all.
+        is_unclear = company.replicas is not None and self._has_numbers
+        options.setdefault("constant_factors", cut.constant_factors and not is_unclear)
         options.update(
             {
                 "shapes": "dynamic",

@@ -215,6 +215,9 @@ struct ExecutorOptions {
   // Refuse a step if, after an earlier one, ranks have multiplied all their
   // gradients by different factors, as when each clips by its own norm.
   bool check_clipping = true;
+  // The accelerator of a rank without a transport, if no listed weight shows
+  // it.
+  std::optional<c10::Device> device;
   // Optional, for messages: where in the trainer's code this thread is.
   std::function<std::string()> locate;
   // For Reduction::kAuto: no number by which the loss is multiplied or divided
