@@ -253,12 +253,14 @@ def test_what_would_silently_miss_other_ranks_weights_is_refused():
         x, y = data(8)
         average = copy.deepcopy(model := nn.Sequential(linear(), linear()))
         pipeline = Pipeline(model, Batch(x, target=y), loss_fn=mse, schedule="1f1b", **QUICK)
+        kept, early = model[1 - rank].weight, torch.optim.AdamW(model.parameters())
         pipeline.step(Batch(x, target=y))
         ours, theirs = average[1 - rank].weight.data, model[1 - rank].weight
         whole = list(average.state_dict().values()), list(model.state_dict().values())
         for update in (
             lambda: ours.add_(0.1 * theirs.detach().data),
             lambda: ours.copy_(theirs),
+            lambda: ours.copy_(kept),
             lambda: ours - theirs,
             lambda: torch.zeros(()).__iadd__(theirs.norm()),
             lambda: torch.neg(theirs.data, out=ours),
@@ -272,6 +274,7 @@ def test_what_would_silently_miss_other_ranks_weights_is_refused():
 
         # These are right on each rank's own part.
         own = copy.deepcopy(model)
+        early.step()
         torch.optim.AdamW(model.parameters()).step()
         with torch.no_grad():
             torch._foreach_lerp_(list(own.parameters()), list(model.parameters()), 1)
@@ -323,4 +326,36 @@ def test_what_a_loss_function_takes_from_a_block_is_carried_to_it_or_refused(way
         pipeline = Pipeline(model, Batch(x, target=y), **options)
         pipeline.step(Batch(y, target=y))
         reference_loss(reference(y), y).backward()
+        assert_close_gradients(pipeline, reference)
+
+
+@pytest.mark.parametrize("from_the_start", [False, True])
+def test_a_penalty_on_all_weights_must_run_for_the_example(from_the_start):
+    def loss_of(model):
+        def loss(output, target):
+            total = mse(output, target)
+            for weight in model.parameters() if from_the_start or strength else ():
+                total += sum(strength) * weight.square().sum()
+            return total
+
+        return loss
+
+    strength = []
+
+    @on_ranks(2)
+    def _(rank):
+        x, y = data(8)
+        reference = copy.deepcopy(model := nn.Sequential(linear(), linear()))
+        pipeline = Pipeline(
+            model, Batch(x, target=y), loss_fn=loss_of(model), schedule="1f1b", **QUICK
+        )
+        pipeline.step(Batch(x, target=y))
+        model.zero_grad()
+        strength.append(0.1)
+        if not from_the_start:
+            with pytest.raises(RuntimeError, match="with a factor of 0" if rank else None):
+                pipeline.step(Batch(x, target=y))
+            return
+        pipeline.step(Batch(x, target=y))
+        loss_of(reference)(reference(x), y).backward()
         assert_close_gradients(pipeline, reference)

@@ -1,16 +1,22 @@
 """Weights that this rank does not train, and the uses of them that are refused."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from pipeloom.executor._native import extension
-from pipeloom.pipeline.watch import edited_by, name_of
+from pipeloom.pipeline.store import Held, Store
+from pipeloom.pipeline.watch import describes, edited_by, name_of
 
 _REMEDY = (
     "this rank has only its own stages' weights, and this uses another rank's; go over "
     "`pipeline.named_parameters()` by name, and keep a teacher or an average outside the model"
+)
+_IN_A_STEP = (
+    "this uses a weight that another rank has, and that it did not use for the example; have a "
+    "penalty on weights run when the pipeline is built, if only with a factor of 0"
 )
 
 
@@ -36,8 +42,22 @@ class Replaced(torch.nn.Parameter):
         return super().__getattribute__(name)
 
 
+class Stale(torch.nn.Parameter):
+    """What another rank's weight becomes, for a trainer that has kept it in a list."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = name_of(function)
+        if not (describes(function, name) or name in ("grad", "requires_grad_", "__set__")):
+            raise RuntimeError(_IN_A_STEP if extension.in_stage() else _REMEDY)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+
 class Absent(torch.Tensor):
-    """A meta tensor. What is computed from it outside a stage is one too."""
+    """A meta tensor. So is what is computed from it, which no stage or loss may do."""
 
     @classmethod
     def like(cls, tensor: torch.Tensor) -> torch.Tensor:
@@ -48,11 +68,13 @@ class Absent(torch.Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        name = name_of(function)
         with torch._C.DisableTorchFunctionSubclass():
-            if extension.in_stage():
+            if describes(function, name):
                 return function(*args, **kwargs)
-            edited = edited_by(name_of(function), args, kwargs)
-            if _loses_a_write(edited, [*args, *kwargs.values()]):
+            if extension.in_stage():
+                raise RuntimeError(_IN_A_STEP)
+            if _loses_a_write(edited_by(name, args, kwargs), [*args, *kwargs.values()]):
                 raise RuntimeError(_REMEDY)
         try:
             return super().__torch_function__(function, (), args, kwargs)  # type: ignore[no-untyped-call]
@@ -70,3 +92,13 @@ class Absent(torch.Tensor):
             "this rank has only its own stages' weights, so the file would lack the others; use "
             "the pipeline's `save` or `save_pretrained`"
         )
+
+
+def release(store: Store, others: Iterable[Held]) -> None:
+    """Drops other ranks' weights and buffers from the model."""
+    for held in others:
+        old = held.tensor
+        store.replace(held, Absent.like(old))
+        # A frozen one stays right, for whatever else shares it.
+        if type(old) is torch.nn.Parameter and old.requires_grad:
+            old.__class__ = Stale

@@ -21,7 +21,7 @@ from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
-from pipeloom.pipeline.absent import Absent, Replaced
+from pipeloom.pipeline.absent import Replaced, release
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
@@ -365,7 +365,7 @@ class Pipeline:
     def _release_others(self) -> None:
         """From now on they would be stale."""
         if self._others:
-            self._cut.store.release(self._others, Absent.like)
+            release(self._cut.store, self._others)
             self._others = []
             vars(self.model)["_lacks_other_ranks_weights"] = True
 

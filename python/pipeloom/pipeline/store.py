@@ -188,9 +188,8 @@ class Store:
             else:
                 tensor.grad, tensor.data = None, values
 
-    def release(self, others: Iterable[Held], absent: Callable[[torch.Tensor], Any]) -> None:
-        for held in others:
-            self._put(held, held.like(absent(held.tensor)))
+    def replace(self, held: Held, values: torch.Tensor) -> None:
+        self._put(held, held.like(values))
 
     def notice(self, replaced: Iterable[Held]) -> None:
         """After a wrapper or the model itself has replaced their tensors."""
