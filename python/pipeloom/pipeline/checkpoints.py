@@ -118,8 +118,10 @@ def save(
 ) -> None:
     """`load` returns `facts`. `layout` tells which rank has which layers."""
     tensors, state = entries.tensors, entries.state
+    digest = b""
 
     def prepare() -> tuple[str, dict[str, Any], bytes]:
+        nonlocal digest
         weights = {}
         for name, group in _groups_by_name(optimizer, tensors).items() if optimizer else ():
             assert optimizer is not None
@@ -142,7 +144,9 @@ def save(
         name = f"data-{uuid.uuid4().hex}"
         if company.leads:
             (folder / name).mkdir(parents=True)
-        return name, plain[0], hashlib.sha256(_pack(facts["extra"])).digest()
+        state[_own_extra(company)] = _as_entry(extra := _pack(facts["extra"]))
+        digest = hashlib.sha256(extra).digest()
+        return name, plain[0], digest
 
     def check_shared() -> None:
         if not data.is_dir():
@@ -152,9 +156,8 @@ def save(
     data = folder / prepared[0][0]
     try:
         company.together(check_shared)
-        extra = _pack(facts["extra"])
-        if facts["extra"] is not None and hashlib.sha256(extra).digest() != prepared[0][2]:
-            state[_own_extra(company)] = _as_entry(extra)
+        if facts["extra"] is None or digest == prepared[0][2]:
+            del state[_own_extra(company)]
         if company.leads:
             weights = {name: each for _, own, _ in prepared for name, each in own.items()}
             kind = optimizer and type(optimizer).__name__
