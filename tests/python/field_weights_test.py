@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from pipeloom import Executor, Stage
+from pipeloom import Batch, Executor, Stage
 from ranks import (
     WIDTH,
     assert_same_gradients,
@@ -392,6 +392,30 @@ def test_a_weight_that_thaws_or_freezes_under_ddp_is_averaged_or_left_out(thaws)
                 (mse(output, y[replica]) / 2).backward()
             trainer.step(x[way.replica], target=y[way.replica], uses=uses or way.replica == 0)
             assert_same_gradients(parts, reference, way.mine)
+
+
+def test_a_sparse_embedding_under_ddp_is_averaged_though_one_replica_skips_it():
+    class Lookup(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.layer = nn.Embedding(9, WIDTH, sparse=True), linear()
+
+        def forward(self, x, looks_up):
+            return self.layer(x + self.table(torch.tensor(3)) if looks_up else x)
+
+    @on_ranks(2)
+    def _(rank):
+        (part,), (reference,) = twins(1, Lookup)
+        executor = Executor("gpipe:p=1,m=2", DistributedDataParallel(part), mse)
+        for uses in [True, True], [True, False]:
+            nn.ModuleList([part, reference]).zero_grad()
+            x, y = data(2, 4)
+            for replica in range(2):
+                (mse(reference(x[replica], uses[replica]), y[replica]) / 2).backward()
+            executor.step(Batch(x[rank], target=y[rank], looks_up=uses[rank]))
+            assert part.table.weight.grad.is_sparse
+            for ours, theirs in zip(part.parameters(), reference.parameters(), strict=True):
+                assert_close(ours.grad.to_dense(), theirs.grad.to_dense())
 
 
 def test_an_expert_shard_with_no_token_still_joins_the_norm():

@@ -88,16 +88,23 @@ def _groups_of(info: Any, *kinds: str) -> list[Any]:
     return [each for each in found if each is not None]
 
 
+def _sparse_in(ddp: DistributedDataParallel) -> set[int]:
+    kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
+    return {id(each.weight) for each in ddp.modules() if isinstance(each, kinds) and each.sparse}
+
+
 def _in_buckets(ddp: DistributedDataParallel) -> set[int]:
-    """Which weights needed a gradient when it was made."""
-    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    """Which weights needed a gradient when it was made. With a sparse one it cannot be asked."""
+    buckets = [] if _sparse_in(ddp) else ddp.reducer._get_zeros_like_grad_buckets()
     return {id(weight) for bucket in buckets for weight in bucket.parameters()}
 
 
-def _average_without_buckets(weights: Sequence[torch.Tensor], group: Any) -> None:
+def _average_without_buckets(ddp: DistributedDataParallel, weights: Sequence[torch.Tensor]) -> None:
+    group, sparse = ddp.process_group, _sparse_in(ddp)
     for weight in weights:
         if weight.grad is None:
-            weight.grad = torch.zeros_like(weight, dtype=getattr(weight, "grad_dtype", None))
+            zeros = torch.zeros_like(weight, dtype=getattr(weight, "grad_dtype", None))
+            weight.grad = zeros.to_sparse(1) if id(weight) in sparse else zeros
         torch.distributed.all_reduce(weight.grad.div_(group.size()), group=group)
 
 
@@ -132,7 +139,7 @@ def _reduce_now(ddp: DistributedDataParallel, in_buckets: set[int]) -> None:
     if set(map(id, weights)) == in_buckets:
         _run_reducer(ddp, weights)
     else:
-        _average_without_buckets(weights, ddp.process_group)
+        _average_without_buckets(ddp, weights)
     absences.drop_gradients()
     ddp.require_forward_param_sync = True
 
