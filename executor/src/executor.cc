@@ -79,6 +79,7 @@ struct Executor::State {
     if (busy.exchange(true))
       return absl::FailedPreconditionError(
           "the executor is already inside a call");
+    const internal::UpdateGuard::Pause pause;
     watchdog.Enter(first, activity);
     const auto transports = internal::TransportsOf(options);
     for (const auto& transport : transports) transport->SuspendTimeout(true);
@@ -330,10 +331,10 @@ Executor::~Executor() {
     [[maybe_unused]] const State* const left = state_.release();
     return;
   }
-  if (state_->streams.on_host()) return;
   if (const absl::Status last = Finish(); !last.ok())
     IgnoringErrors(
         [&] { TORCH_WARN("the last step failed: ", last.message()); });
+  if (state_->streams.on_host()) return;
   // One that has failed elsewhere may still be closing its transports.
   if (!status().ok()) Synchronize().IgnoreError();
   // Destroying an event makes its device current, and then the one that it
@@ -391,16 +392,22 @@ absl::Status Executor::AlignWeights() {
 
 absl::Status Executor::Synchronize() {
   return state_->Watched(/*first=*/false, "the end of a step", [&] {
+    PIPELOOM_RETURN_IF_ERROR(
+        state_->interpreter->updates().Verdict(/*is_over=*/false));
     PIPELOOM_RETURN_IF_ERROR(state_->watchdog.AwaitDevice());
     return state_->interpreter->audit().Review(/*wait=*/true);
   });
 }
 
 absl::Status Executor::Finish() {
+  if (getpid() != state_->process || !status().ok()) return absl::OkStatus();
+  const internal::UpdateGuard::Pause pause;
+  internal::UpdateGuard& updates = state_->interpreter->updates();
+  const absl::Status update = updates.Verdict(/*is_over=*/true);
+  updates.Clear();
+  if (!update.ok()) return state_->watchdog.FailAndWait(update);
   // On the CPU a step leaves nothing behind, and peers may be gone by now.
-  const bool is_over = getpid() != state_->process ||
-                       state_->streams.on_host() || !status().ok();
-  return is_over ? absl::OkStatus() : Synchronize();
+  return state_->streams.on_host() ? absl::OkStatus() : Synchronize();
 }
 
 absl::StatusOr<std::vector<std::string>> Executor::Gather(

@@ -190,7 +190,7 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       .sum_in_float32 = fields["sum_in_float32"].cast<bool>(),
       .check_ties = fields["check_ties"].cast<bool>(),
       .check_rows = fields["check_rows"].cast<bool>(),
-      .check_clipping = fields["check_clipping"].cast<bool>(),
+      .check_updates = fields["check_updates"].cast<bool>(),
       .device = fields["device"].cast<c10::Device>(),
       .constant_factors = fields["constant_factors"].cast<bool>(),
       .max_host_memory =

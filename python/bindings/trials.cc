@@ -11,6 +11,7 @@
 #include "calls.h"
 #include "executor/src/rows/stage_trial.h"
 #include "executor/src/run/replay.h"
+#include "executor/src/updates/update_guard.h"
 #include "pipeloom/executor/catch.h"
 
 namespace pipeloom::python {
@@ -68,6 +69,12 @@ std::shared_ptr<internal::Understudy> MakeUnderstudy(py::object object) {
 void BindTrials(py::module_& module) {
   module.attr("MOST_COPIED") = internal::kMostCopied;
   module.def("try_model", &TryModel);
+  module.def("before_update", [](const Tensors& gradients) {
+    return Get(WithoutGil([&] {
+      return Catching(
+          [&] { return internal::UpdateGuard::BeforeUpdate(gradients); });
+    }));
+  });
   module.def("unseen", [](const py::function& work) {
     const at::RecordFunctionGuard unseen(false);
     return work();

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/nn/utils/clip_grad.h>
 #include <unistd.h>
 
 #include <array>
@@ -23,6 +24,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "pipeloom/ir/status_macros.h"
 #include "tests/support/status.h"
 #include "tests/torch_support/scenario.h"
 #include "tests/torch_support/sim_cluster.h"
@@ -131,6 +133,19 @@ TEST_P(TrainerCases, TheLossesOwnWeightIsClipped) {
   };
   Clipped(scenario);
   EXPECT_TRUE(Matches(scenario));
+}
+
+TEST_P(TrainerCases, ClippingByOneRanksNormIsRefused) {
+  const auto train = [](ExecutorOptions options, int /*rank*/) -> absl::Status {
+    SmallRank rank("zb-v:p=2,m=4", std::move(options));
+    PIPELOOM_RETURN_IF_ERROR(rank.Steps(1));
+    Tensors weights;
+    for (const auto& [stage, own] : rank.weights) weights.push_back(own[0]);
+    torch::nn::utils::clip_grad_norm_(weights, 1e9);
+    return rank.Steps(1);
+  };
+  EXPECT_THAT(OnRanks(train),
+              Each(FailsWith("from this rank's gradients alone")));
 }
 
 TEST_P(TrainerCases, AForgottenTieIsRefused) {

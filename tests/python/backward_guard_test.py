@@ -139,3 +139,18 @@ def test_a_backward_that_divides_a_weights_gradient_by_the_root_of_a_count_is_re
         check_a_step(way, dividing(lambda g: g.size(-1)))
         with way.refuses("div takes a factor from their number"):
             check_a_step(way, dividing(torch.numel))
+
+
+def test_an_activations_gradient_may_be_clipped_only_without_replicas():
+    def clipped(self, x):
+        return hooked(x, lambda gradient: gradient.clamp(-1e-3, 1e-3))
+
+    @each_way(interfaces=["executor"])
+    def _(way):
+        check_a_step(way, clipped)
+
+    @each_way(4, interfaces=["executor"])
+    def _(way):
+        parts, (x, y) = twins(way.size, lambda: Layer(clipped))[0], data(4, TIME)
+        with way.refuses("as many times too large as there are replicas|(?i:connection)"):
+            way.start(parts, data_parallel=way.replicas).step(x, target=y)

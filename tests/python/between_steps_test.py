@@ -1,8 +1,6 @@
 """What a trainer does between steps that is right for a whole model, and wrong for a part."""
 
 import copy
-import math
-import sys
 
 import pytest
 import torch
@@ -11,57 +9,7 @@ from ranks import assert_close_gradients, data, device, mse, on_ranks, twins, wh
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
-from trainers import each_way
 from whole_models import DECODER, QUICK, make, tokens
-
-
-def clip_together(weights):
-    torch._foreach_mul_([each.grad for each in weights], 0.3)
-
-
-def clip_each(weights):
-    for each in weights:
-        each.grad.data.div_(each.grad.norm())
-
-
-def decay(weights):
-    for each in weights:
-        each.grad.add_(each.detach())
-
-
-def clip_by_own_norm(weights):
-    norm = torch.cat([each.grad.flatten() for each in weights]).norm()
-    for each in weights:
-        each.grad.data.mul_(1e-3 / norm)
-
-
-def train(way, edit, dtype=None, **options):
-    parts = nn.ModuleList(twins(way.size)[0]).to(dtype)
-    trainer = way.start(parts, **options)
-    for _ in range(4):
-        x, y = (each.to(dtype) for each in data(8))
-        trainer.step(x, target=y)
-        edit([each for index in way.mine for each in parts[index].parameters()])
-        parts.zero_grad()
-        trainer.executor.synchronize()
-    return trainer.executor.step_count
-
-
-@pytest.mark.parametrize("on", ["cpu", "sim"])
-def test_ranks_that_each_clip_by_their_own_norm_are_refused(on):
-    @each_way(on=on)
-    def _(way):
-        with way.refuses(r"after step \d the gradients were multiplied by .* on rank \d and by"):
-            train(way, clip_by_own_norm)
-
-
-def test_other_edits_of_the_gradients_are_not():
-    @each_way()
-    def _(way):
-        for edit in clip_together, clip_each, decay:
-            assert train(way, edit) == 4
-        assert train(way, clip_together, torch.bfloat16) == 4
-        assert train(way, clip_by_own_norm, check_clipping=False) == 4
 
 
 def test_a_late_penalty_on_a_stale_copy_of_another_ranks_weights_is_refused():
@@ -108,25 +56,6 @@ def test_one_optimiser_takes_sharded_weights_and_a_tied_one_that_stays_whole(kin
             theirs.step()
             for name, weight in pipeline.named_parameters():
                 assert_close(whole(weight), reference.get_parameter(name), rtol=1e-4, atol=1e-6)
-
-
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="it has no sys.monitoring")
-def test_pytorchs_clipping_of_all_a_ranks_weights_is_refused_at_once():
-    @each_way()
-    def _(way):
-        parts, (x, y) = nn.ModuleList(twins(way.size)[0]), data(8)
-        trainer = way.start(parts)
-        trainer.step(x, target=y)
-        own = [each for index in way.mine for each in parts[index].parameters()]
-        for given in parts.parameters(), own:
-            with pytest.raises(RuntimeError, match="give `max_grad_norm`"):
-                nn.utils.clip_grad_norm_(given, 1e9)
-        norm = nn.utils.get_total_norm([each.grad for each in own])
-        assert_close(nn.utils.clip_grad_norm_(own, math.inf), norm)
-        assert_close(nn.utils.clip_grad_norm_(own[0], 1e9), own[0].grad.norm())
-        trainer.executor.close()
-        with way.start(parts, check_clipping=False).executor:
-            assert_close(nn.utils.clip_grad_norm_(own, 1e9), norm)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])

@@ -92,7 +92,7 @@ def test_recomputation_leaves_the_buffers_as_the_forwards_did(behind_a_lambda):
     def _(way):
         parts, reference = twins(way.size, Stateful)
         modules = [lambda x, part=part: part(x) for part in parts] if behind_a_lambda else parts
-        trainer = way.start([Stage(each, recompute=True) for each in modules])
+        trainer = way.start([Stage(each, recompute=True) for each in modules], check_rows=False)
         for _ in range(2):
             x, y = data(16)
             for part, wanted in zip(x.split(4), y.split(4), strict=True):

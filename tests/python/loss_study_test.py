@@ -23,7 +23,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from trainers import each_way
+from trainers import Way, each_way
 
 
 def start(stage, loss, in_stage=False, **options):
@@ -140,7 +140,7 @@ def test_a_loss_may_go_by_the_step_and_not_by_its_calls_however_slowly(microbatc
     def _(rank):
         train("step")
         for way in "attribute", "buffer":
-            with pytest.raises(ExecutorError, match="as if it counted its calls"):
+            with pytest.raises(ExecutorError, match=r"the loss goes by Counting\.c"):
                 train(way)
 
 
@@ -195,16 +195,25 @@ def test_a_mean_by_hand_over_a_microbatch_without_labels_adds_nothing(name, plac
             assert_same_gradients([first, last], reference, [0, 1])
 
 
+OVER_A_COUNT = {
+    "the sum": lambda errors, items: errors.sum() / items,
+    "each element": lambda errors, items: (errors / items).sum(),
+    "one term of two": lambda errors, items: errors.sum() / int(items) + errors.sqrt().sum(),
+    "fused": lambda errors, items: Opaque.apply(errors.sum() / items),
+}
+
+
 @pytest.mark.parametrize("kind", [int, torch.as_tensor])
-def test_a_sum_over_a_count_that_may_be_one_replicas_is_refused(kind):
+@pytest.mark.parametrize("name", OVER_A_COUNT)
+def test_a_sum_over_a_count_that_may_be_one_replicas_is_refused(name, kind):
     @on_ranks(2)
     def _(rank):
         def loss(output, target, items):
-            return (output - target).square().sum() / items
+            return OVER_A_COUNT[name]((output - target).square(), items)
 
         executor = Executor("gpipe:p=1,m=2", linear(), loss, data_parallel=dist.group.WORLD)
         x, y = data(8)
-        with pytest.raises(ExecutorError, match=r"may count this replica's batch|connection"):
+        with pytest.raises(ExecutorError, match=r"counts this replica's batch|connection"):
             executor.step(Batch(x, target=y, loss_kwargs={"items": kind(22)}))
 
 
@@ -250,16 +259,6 @@ class Centred(nn.Module):
         return loss
 
 
-class Annealed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, output, target):
-        self.calls += 1
-        return mse(output, target) + self.calls * output.abs().mean()
-
-
 EVERYWHERE = {
     **{
         name: HIDDEN[name]
@@ -277,7 +276,6 @@ EVERYWHERE = {
     "same class": same_class,
     "one list": lambda o, t: (t[:, 0] * o[:, 0].reshape(1, -1).log_softmax(1)).mean(),
     "a running centre": Centred(),
-    "a counter": Annealed(),
 }
 
 
@@ -583,3 +581,40 @@ def test_closing_tells_of_a_last_step_that_the_device_shows_to_be_wrong():
         with refused():
             executor.close()
         executor.close()
+
+
+@pytest.mark.parametrize("on", ["cpu", "sim"])
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("first_rows", [(2, 5), (6, 6), (0, 0)])
+def test_a_mean_over_a_mask_among_the_targets_is_the_whole_batchs(first_rows, replicas, on):
+    def loss(output, target):
+        values, mask = target
+        mask = mask.view(-1).to(output.dtype)
+        return torch.sum((output - values).square().view(-1) * mask) / mask.sum()
+
+    @on_ranks(2 * replicas, on)
+    def _(rank):
+        way = Way("zb-v", "executor")
+        parts, reference = twins(way.size)
+        trainer = way.start(parts, loss, data_parallel=way.replicas, share_loss=True)
+        lengths = torch.tensor([*first_rows, 6, 1, 3, 3, 0, 4, 5, 2, 6, 6, 1, 1, 2, 6])
+        for step in range(3):
+            x, y = data(8 * replicas)
+            mask = (torch.arange(WIDTH) < lengths.roll(step)[: len(x), None]).to(device())
+            (wanted := loss(chain(reference, x), (y, mask))).backward()
+            x, *target = (each.chunk(replicas)[way.replica] for each in (x, y, mask))
+            assert_close(trainer.step(x, target=tuple(target)).loss, wanted)
+            assert_same_gradients(parts, reference, way.mine)
+            assert_close(trainer.evaluate(x, target=tuple(target)).loss, wanted)
+            torch.nn.ModuleList(parts + reference).zero_grad()
+
+
+@pytest.mark.parametrize("rows", [4, 8])
+@pytest.mark.parametrize("loss", [functional.mse_loss, nn.L1Loss(), nn.MSELoss(reduction="sum")])
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_column_of_outputs_against_a_vector_of_targets_is_refused(loss, rows):
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(rows)
+        with pytest.raises((ExecutorError, ValueError), match=r"for both|the same shape"):
+            Executor("gpipe:p=1,m=4", linear(outputs=1), loss).step(Batch(x, target=y[:, 0]))

@@ -438,8 +438,9 @@ def test_a_buffer_may_count_calls_unless_the_outputs_go_by_it(on_the_host):
     def _(rank):
         step(parts := counting(lambda x, calls: x), 6)
         assert parts[0].calls == parts[0].norm.num_batches_tracked == 3
+        first, second = counting(lambda x, calls: x * (1 - 1e-9 * calls))
         with pytest.raises(ExecutorError, match="counts its calls"):
-            step(counting(lambda x, calls: x * (1 - 1e-9 * calls)), 6)
+            step([untried(first), second], 6)
 
 
 def test_a_loop_that_ends_when_all_rows_are_done_is_refused():
@@ -543,6 +544,29 @@ def test_a_branch_by_the_range_of_values_is_refused_unless_it_only_logs():
         assert len(seen) == 1
         with pytest.raises(ExecutorError, match=r"max in .* passes 50"):
             step(lambda x: x / 255 if x.max() > 50 else x)
+
+
+def test_a_branch_by_any_value_is_refused_unless_it_treats_only_those_that_pass():
+    def picking(x):
+        large = x > 50
+        return torch.where(large, x / 255, x) if large.any() else x
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(4)
+        x[0] = 1000
+
+        def check(guard):
+            parts, reference = twins(2, linear)
+            executor = Executor("gpipe:p=1,m=2", lambda x: parts[1](guard(parts[0](x))), mse)
+            executor.step(Batch(x, target=y))
+            mse(reference[1](guard(reference[0](x))), y).backward()
+            assert_same_gradients(parts, reference, [0, 1])
+
+        check(picking)
+        check(lambda x: x.clamp(-50, 50) if (x.abs() > 50).any() else x)
+        with pytest.raises(ExecutorError, match=r"any in .* passes 50"):
+            check(lambda x: x.clamp(-1, 1) if (x.abs() > 50).any() else x)
 
 
 def test_a_frozen_weight_may_have_something_merged_into_it_once():

@@ -208,8 +208,7 @@ absl::Status ForgottenTies::Check(const Account& account, Transport& pipeline,
       return absl::FailedPreconditionError(absl::StrFormat(
           "%s and %s hold the same values, and would train apart; list both "
           "in `tied` if the model shares them, let each stage give a penalty "
-          "on "
-          "its weights to add_loss, or turn check_ties off",
+          "on its weights to add_loss, or turn check_ties off",
           a.print()[kName], b.print()[kName]));
     }
   }

@@ -97,8 +97,8 @@ absl::Status CheckSameRescaling(const Ballot& ballot) {
     return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrFormat(
       "after step %.0f the gradients were multiplied by %.3g on rank %d and by "
-      "%.3g on rank %d, as when clip_grad_norm_ goes by one rank's norm; give "
-      "`max_grad_norm` to the step, or turn `check_clipping` off",
+      "%.3g on rank %d, as when each clips by its own norm; give "
+      "`max_grad_norm` to the step, or turn `check_updates` off",
       steps.high, factors.low, factors.low_rank, factors.high,
       factors.high_rank));
 }

@@ -10,10 +10,10 @@
 #include "absl/status/status.h"
 #include "executor/src/agreement/forum.h"
 #include "executor/src/agreement/minutes.h"
-#include "executor/src/gradients/rescaling.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/program.h"
+#include "executor/src/updates/rescaling.h"
 #include "pipeloom/ir/schedule.h"
 
 namespace pipeloom::internal {

@@ -1,6 +1,7 @@
 #include "executor/src/gradients/bend_watch.h"
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 
 #include "executor/src/run/layout.h"
@@ -92,6 +93,16 @@ void BendWatch::See(const OperatorCall& op,
   if (marks.scaling.empty() && is_sum_ && Scales(op)) marks.scaling = op.name();
   for (at::Tensor& result : op.Results(outputs))
     derived_.emplace_back(std::move(result), marks);
+}
+
+std::string BendWatch::Clipping(const at::Tensor& result) const {
+  Marks marks;
+  Gather(result, marks);
+  const bool clips = std::ranges::any_of(
+      std::array{"clamp", "clamp_max", "clamp_min", "clip", "norm", "sign",
+                 "tanh"},
+      [&](const char* end) { return marks.bend.ends_with(end); });
+  return clips ? marks.bend : "";
 }
 
 void BendWatch::Check(const at::Tensor& result, const std::string& what) const {

@@ -23,7 +23,10 @@ class BendWatch {
   // Throws if `result` is not linear in those. The message begins with `what`.
   void Check(const at::Tensor& result, const std::string& what) const;
 
-  static bool LooksInto(const c10::OperatorHandle& /*handle*/) { return false; }
+  // The operator by which `result` was first bounded or normalised, if any.
+  std::string Clipping(const at::Tensor& result) const;
+
+  static bool LooksInto(const OperatorCall& /*op*/) { return false; }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
  private:

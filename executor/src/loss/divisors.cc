@@ -46,8 +46,9 @@ absl::StatusOr<std::optional<double>> CommonRatio(
     }
     return AskForReduction(absl::StrFormat(
         "in microbatch %d it divides by %g, where it has %g rows, elements or "
-        "labels, and other microbatches divide by another multiple of theirs",
-        each.microbatch, divisor, count));
+        "labels, and elsewhere by another multiple of theirs, %g",
+        each.microbatch, divisor, count,
+        ratios.contains(each.term) ? ratios[each.term] : 1));
   }
   return ratios.contains(0) ? std::optional(ratios[0]) : std::nullopt;
 }

@@ -242,6 +242,8 @@ struct Below {
   bool joins_rows = false;
   // They may have been divided by a count.
   bool divided = false;
+  // By one that is the same for all.
+  bool divided_alike = false;
   // By a tensor that may depend on the other rows.
   bool weighted = false;
   // A mask has picked some of them.
@@ -353,11 +355,15 @@ class Reader {
   LossShape Finish() {
     using enum LossShape::Kind;
     shape_.is_void = is_void_;
+    shape_.may_divide_by_count |= unread_;
     // Beside a sum, one over a Python number may be a sum with a factor.
     if (sums_ && !shape_.means.empty() &&
         std::ranges::all_of(shape_.means, [](const MeanTerm& term) {
           return term.first_divisor > 0 && !term.factor.defined();
         })) {
+      shape_.may_divide_by_count |= std::ranges::any_of(
+          shape_.means,
+          [](const MeanTerm& term) { return IsReciprocal(1 / term.count); });
       shape_.means.clear();
       scaled_sums_ = true;
     }
@@ -454,6 +460,7 @@ class Reader {
     const bool plain =
         path.doubt == Doubt::kNone && !below.divided && !below.weighted;
     (plain ? sums_ : scaled_sums_) = true;
+    shape_.may_divide_by_count |= below.divided_alike;
     sum_multipliers_.insert(sum_multipliers_.end(), path.multipliers.begin(),
                             path.multipliers.end());
   }
@@ -613,6 +620,13 @@ class Reader {
                         DependsOnBatch(node);
     below.selected |= IsOneOf(node, {"Index", "MaskedSelect"});
     below.divided |= reduction == at::Reduction::Mean || IsOneOf(node, {"Div"});
+    if (auto* quotient = As<nodes::DivBackward0>(node);
+        quotient != nullptr && !node.should_compute_output(1)) {
+      const at::Tensor divisor = Saved(quotient->other_, node);
+      below.divided_alike |= IsNumber(divisor)
+                                 ? IsReciprocal(1 / divisor.item<double>())
+                                 : divisor.defined() && divisor.dim() == 0;
+    }
     if (auto* product = As<nodes::MulBackward0>(node)) {
       const at::Tensor factor = ConstantOf(*product);
       const auto is_factor = [&](const at::Tensor& target) {

@@ -67,6 +67,9 @@ struct LossShape {
   std::vector<double> scales;
   // One of those numbers may have come from the batch's size.
   bool has_factor = false;
+  // A sum that is not among `means` is divided by a single number, or its
+  // elements are, or some term cannot be seen into.
+  bool may_divide_by_count = false;
   // Every term is multiplied by 0.
   bool is_void = false;
 };

@@ -61,8 +61,9 @@ const char* WhyNoTrial(const LossCall& seen, const LossShape& shape) {
 }
 
 // In the order in which they are supposed.
-constexpr std::array kLikeliest = {Basis::kLabels, Basis::kShiftedLabels,
-                                   Basis::kElements, Basis::kRows, Basis::kSum};
+constexpr std::array kLikeliest = {Basis::kLabels,   Basis::kShiftedLabels,
+                                   Basis::kElements, Basis::kRows,
+                                   Basis::kSum,      Basis::kMask};
 
 }  // namespace
 
@@ -112,11 +113,18 @@ std::pair<Basis, bool> LossStudy::BasisOf(const LossShape& shape,
   if (shape.kind == LossShape::Kind::kSum) return {kSum, false};
   if (shape.means.empty()) return {kLabels, false};
   const MeanTerm& term = shape.means[0];
-  auto order = term.factor.defined() || term.over_selection
-                   ? std::array{kLabels, kShiftedLabels, kElements, kRows}
-                   : std::array{kElements, kRows, kLabels, kShiftedLabels};
+  auto order =
+      term.factor.defined() || term.over_selection
+          ? std::array{kLabels, kShiftedLabels, kElements, kRows, kMask}
+          : std::array{kElements, kRows, kLabels, kShiftedLabels, kMask};
   if (AreShifted(term.labels, LabelsOf(call.microbatch(microbatch))))
     std::swap(order[0], order[1]);
+  // A row that is full fits both, and labels that show no padding need a mask.
+  const Totals& totals = weigher_.totals();
+  if (order[0] == kLabels && !term.over_labels &&
+      weigher_.MaskOf(call.microbatch(microbatch)).defined() &&
+      totals[static_cast<int>(kLabels)] == totals[static_cast<int>(kElements)])
+    std::ranges::rotate(order, order.end() - 1);
   const auto find = [&](double number) {
     return std::ranges::find_if(order, [&](Basis basis) {
       return IsNear(number, count(basis, microbatch), term.precision);
@@ -291,6 +299,8 @@ bool LossStudy::Recount(const LossShape& shape, int microbatch,
   const MeanTerm& term = shape.means[0];
   if (term.over_labels)
     weigher_.Recount(term.ignore_index, term.class_weights, call);
+  if (DivisorOf(term) == 0 && count(Basis::kMask, microbatch) == 0)
+    weigher_.Suppose(Basis::kMask);
   return DivisorOf(term) != 0 &&
          !(term.factor.defined() && count(Basis::kLabels, microbatch) == 0);
 }
@@ -362,9 +372,10 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   }
   shape.kind = tried_kind_.value_or(shape.kind);
   if (num_replicas_ > 1 && shape.kind == LossShape::Kind::kSum &&
-      !shape.means.empty()) {
+      (shape.may_divide_by_count || !shape.means.empty())) {
     return AskForReduction(
-        "it is a sum over a number that may count this replica's batch, for "
+        "it is a sum that may be over a number that counts this replica's "
+        "batch, for "
         "which \"sum\" is right, or all replicas', for which \"total\" is");
   }
   if (is_guess) {
@@ -479,7 +490,10 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, const Call& call) {
     const auto [fit, how] = JudgeNow(result, WeightsOf(result, basis));
     has_evaluated_a_pair_ |=
         fit != Fit::kUnknown && result.microbatches[0] != seen.microbatch;
-    refuted[static_cast<int>(basis)] = fit < Fit::kWell;
+    // A target of zeros need be no mask.
+    refuted[static_cast<int>(basis)] =
+        fit < Fit::kWell || (basis == Basis::kMask && fit == Fit::kUnknown &&
+                             weigher_.totals()[static_cast<int>(basis)] <= 0);
     nearly[static_cast<int>(basis)] = fit == Fit::kNearly;
     if (fit == Fit::kBad) why = how;
   }

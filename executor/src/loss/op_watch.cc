@@ -25,8 +25,8 @@ OpWatch::OpWatch(bool constant_factors, double rows,
                    Note{each, /*is_statistic=*/true});
 }
 
-bool OpWatch::LooksInto(const c10::OperatorHandle& handle) {
-  return !handle.operator_name().name.starts_with("aten::");
+bool OpWatch::LooksInto(const Op& op) {
+  return !op.handle().operator_name().name.starts_with("aten::");
 }
 
 void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
@@ -36,10 +36,9 @@ void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
   }
   // tolist() and numpy() call the second.
   if (op.Is({"item", "resolve_neg"})) RecordRead(op, outputs);
-  for (const c10::IValue& output : outputs) {
-    if (output.isTensor() && output.toTensor().defined() &&
-        !op.Passes(output.toTensor()))
-      Record(op, output.toTensor());
+  if (outputs.empty()) return;
+  for (const at::Tensor& result : op.Results(outputs)) {
+    if (!op.Passes(result)) Record(op, result);
   }
 }
 

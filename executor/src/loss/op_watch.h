@@ -90,7 +90,7 @@ class OpWatch {
     Recipe recipe;
   };
 
-  static bool LooksInto(const c10::OperatorHandle& handle);
+  static bool LooksInto(const Op& op);
   void See(const Op& op, const std::vector<c10::IValue>& outputs);
 
   const Note* Find(const at::Tensor& tensor) const;

@@ -32,9 +32,29 @@ Basis FirstBasis(Reduction reduction) {
   return Basis::kFixed;
 }
 
+// The bases that are counted in the elements of a tensor.
+constexpr std::array kOfValues = {Basis::kLabels, Basis::kShiftedLabels,
+                                  Basis::kMask};
+
 bool AllEqual(const std::vector<double>& values) {
   return std::ranges::adjacent_find(values, std::not_equal_to()) ==
          values.end();
+}
+
+bool CanBeMask(const at::Tensor& tensor) {
+  return HasPlainMemory(tensor) && !IsSubclass(tensor) && !tensor.is_complex();
+}
+
+// The first of the later targets that is all zeros and ones, or else the last.
+// It waits for the device.
+size_t LikeliestMask(const Tensors& targets) {
+  for (size_t index = 1; index + 1 < targets.size(); ++index) {
+    const at::Tensor& each = targets[index];
+    if (CanBeMask(each) &&
+        each.eq(0).logical_or_(each.eq(1)).all().item<bool>())
+      return index;
+  }
+  return std::max<size_t>(targets.size(), 2) - 1;
 }
 
 }  // namespace
@@ -74,7 +94,22 @@ Weigher::Weigher(const ExecutorOptions& options, int num_microbatches,
   }
 }
 
-at::Tensor Weigher::LabelCount(const Batch& batch, bool shifted) const {
+at::Tensor Weigher::MaskOf(const Batch& batch) const {
+  const auto named = batch.side.find("loss_mask");
+  const at::Tensor mask = named != batch.side.end() ? named->second
+                          : mask_target_ < batch.targets.size()
+                              ? batch.targets[mask_target_]
+                              : at::Tensor();
+  return CanBeMask(mask) ? mask : at::Tensor();
+}
+
+at::Tensor Weigher::LabelCount(const Batch& batch, Basis basis) const {
+  if (basis == Basis::kMask) {
+    const at::Tensor mask = MaskOf(batch);
+    return mask.defined() ? mask.detach().sum(at::kDouble).nan_to_num_(0, 0, 0)
+                          : mask;
+  }
+  const bool shifted = basis == Basis::kShiftedLabels;
   if (options_.count && !shifted) return options_.count(batch).reshape({});
   at::Tensor labels = LabelsOf(batch);
   if (!labels.defined()) return {};
@@ -84,14 +119,13 @@ at::Tensor Weigher::LabelCount(const Batch& batch, bool shifted) const {
   return CountOfLabels(labels, counted, class_weights_);
 }
 
-// Where there are no labels, the elements stand in.
+// Where there are no labels or no mask, the elements stand in.
 void Weigher::CountLabels(const Call& call, Basis basis, bool may_stay) {
   std::vector<double>& counts = counts_[Index(basis)];
   counts = counts_[Index(Basis::kElements)];
   Tensors parts;
   for (int index = 0; index < call.active; ++index) {
-    parts.push_back(
-        LabelCount(call.microbatch(index), basis == Basis::kShiftedLabels));
+    parts.push_back(LabelCount(call.microbatch(index), basis));
     if (!parts.back().defined()) return;
   }
   parts.resize(size_, at::zeros_like(parts[0]));
@@ -112,7 +146,10 @@ void Weigher::AddUp() {
 
 absl::StatusOr<Tally> Weigher::Count(const Call& call) {
   device_counts_ = device_total_ = at::Tensor();
-  if (is_guess_) basis_ = Basis::kLabels;
+  if (is_guess_) {
+    basis_ = Basis::kLabels;
+    mask_target_ = LikeliestMask(call.microbatch(0).targets);
+  }
   Tally tally = {.basis = basis_, .is_guess = is_guess_};
   const std::optional<double>& tokens = call.options.token_count;
   const bool per_token = options_.reduction == Reduction::kPerToken;
@@ -155,7 +192,7 @@ absl::StatusOr<Tally> Weigher::Count(const Call& call) {
   // A replica may still be guessing.
   const bool counts_all = is_guess_ || (checks && call.training &&
                                         !may_use_device_ && num_replicas_ > 1);
-  for (const Basis basis : {Basis::kLabels, Basis::kShiftedLabels}) {
+  for (const Basis basis : kOfValues) {
     if (basis == basis_ || counts_all) CountLabels(call, basis, may_stay);
   }
   AddUp();
@@ -262,7 +299,7 @@ void Weigher::Recount(int64_t ignore_index, at::Tensor class_weights,
 }
 
 void Weigher::CountAllLabels(const Call& call) {
-  for (const Basis basis : {Basis::kLabels, Basis::kShiftedLabels})
+  for (const Basis basis : kOfValues)
     CountLabels(call, basis, /*may_stay=*/false);
   AddUp();
   mean_totals_ = totals_;

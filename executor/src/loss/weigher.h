@@ -15,9 +15,17 @@
 
 namespace pipeloom::internal {
 
-// What a microbatch's weight is proportional to. The first four are counted.
-enum class Basis { kRows, kElements, kLabels, kShiftedLabels, kSum, kFixed };
-inline constexpr int kCounted = 4;
+// What a microbatch's weight is proportional to. The first five are counted.
+enum class Basis {
+  kRows,
+  kElements,
+  kLabels,
+  kShiftedLabels,
+  kMask,
+  kSum,
+  kFixed
+};
+inline constexpr int kCounted = 5;
 using Totals = std::array<double, kCounted>;
 
 // What the last stage's rank tells the others of a call.
@@ -82,7 +90,7 @@ class Weigher {
                const Call& call);
   // `is_exact` if the loss divides by the very count, and not by a multiple.
   void Settle(Basis basis, bool is_exact);
-  // Changes the guess, for the rest of an evaluation.
+  // Changes the guess, for the rest of a call.
   void Suppose(Basis basis) { basis_ = basis; }
   // Makes it a guess again until EndCall(), for an evaluation of another loss
   // than training's. It waits for the device.
@@ -93,6 +101,8 @@ class Weigher {
   double count(Basis basis, int microbatch) const {
     return counts_[Index(basis)][microbatch];
   }
+  // What may be the weights of a masked mean, if anything.
+  at::Tensor MaskOf(const Batch& batch) const;
   const at::Tensor& device_counts() const { return device_counts_; }
 
   // The step's loss on this pipeline, from those of the microbatches.
@@ -126,7 +136,7 @@ class Weigher {
     return basis < Basis::kSum ? static_cast<int>(basis) : 0;
   }
   double HostWeight(int microbatch, Basis basis) const;
-  at::Tensor LabelCount(const Batch& batch, bool shifted) const;
+  at::Tensor LabelCount(const Batch& batch, Basis basis) const;
   void CountLabels(const Call& call, Basis basis, bool may_stay);
   void CountAllLabels(const Call& call);
   void AddUp();
@@ -146,6 +156,7 @@ class Weigher {
   // Beside this one, no negative label counts.
   int64_t ignore_index_ = -1;
   at::Tensor class_weights_;
+  size_t mask_target_ = 1;
   bool is_wanted_ = false;
   bool may_use_device_ = false;
 

@@ -134,6 +134,10 @@ bool OperatorCall::IsCollective() const {
 }
 
 bool OperatorCall::Passes(const at::Tensor& result) const {
+  if (Is({"broadcast_tensors"})) {
+    return std::ranges::any_of(
+        tensors_, [&](const at::Tensor& each) { return each.is_same(result); });
+  }
   return !tensors_.empty() && result.is_same(tensors_[0]) &&
          !handle_.schema().is_mutable() && !Is({"lift_fresh"});
 }

@@ -16,7 +16,7 @@
 namespace pipeloom::internal {
 
 // After each operator it calls `watch.See(call, outputs)`, and leaves out the
-// operators inside that one. Where `Watch::LooksInto(handle)`, it shows those
+// operators inside that one. Where `Watch::LooksInto(call)`, it shows those
 // instead. Only a thread's innermost tap for each class of watch shows any.
 template <typename Watch>
 class OperatorTap {
@@ -43,9 +43,11 @@ class OperatorTap {
     const std::optional<c10::OperatorName> name = call.operator_name();
     std::optional<c10::OperatorHandle> handle =
         name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-    if (!handle || Watch::LooksInto(*handle)) return nullptr;
+    if (!handle) return nullptr;
+    auto op = std::make_unique<OperatorCall>(*std::move(handle), call.inputs());
+    if (Watch::LooksInto(*op)) return nullptr;
     tap->is_inside_ = true;
-    return std::make_unique<OperatorCall>(*std::move(handle), call.inputs());
+    return op;
   }
 
   static void Leave(const at::RecordFunction& call,

@@ -38,10 +38,12 @@ class NodeWatch {
   // `rows` knows what the forward has saved. The node's gradients have their
   // rows at `axes`, or are all a weight's.
   NodeWatch(std::shared_ptr<RowWatch> rows,
-            std::vector<std::optional<RowAxis>> axes, const std::string& name)
+            std::vector<std::optional<RowAxis>> axes, const std::string& name,
+            bool has_replicas)
       : rows_(std::move(rows)),
         axes_(std::move(axes)),
-        what_(absl::StrCat(name, " or its hook passes a weight's gradient")) {}
+        what_(absl::StrCat(name, " or its hook passes a weight's gradient")),
+        has_replicas_(has_replicas) {}
 
   void Show(const Tensors& gradients) {
     const bool has_rows = std::ranges::any_of(axes_, &Axis::has_value);
@@ -52,6 +54,7 @@ class NodeWatch {
       rows_->Forget(gradient);
       if (!has_rows) bends_.Follow(gradient);
       if (!axes_[index]) continue;
+      if (has_replicas_) of_rows_.Follow(gradient);
       rows_->Set(gradient, {RowReach::kOwnRow, axes_[index]});
       elements_ = gradient.numel();
     }
@@ -60,7 +63,14 @@ class NodeWatch {
   // After each part, so that it keeps no gradient.
   void Check(const Tensors& gradients) {
     const BendWatch bends = std::exchange(bends_, BendWatch());
+    const BendWatch of_rows = std::exchange(of_rows_, BendWatch());
     for (const at::Tensor& gradient : gradients) {
+      const std::string clipping = of_rows.Clipping(gradient);
+      TORCH_CHECK(clipping.empty(), "an activation's gradient goes through ",
+                  clipping,
+                  ", and until they are averaged it is as many times too large "
+                  "as there are replicas; multiply the bound by their number, "
+                  "and turn `check_rows` off");
       const RowNote note = rows_->Find(gradient);
       if (note.axis && note.reach >= RowReach::kCoupled)
         Refuse(note.cause->text);
@@ -71,12 +81,13 @@ class NodeWatch {
     }
   }
 
-  static bool LooksInto(const c10::OperatorHandle& handle) {
-    return RowWatch::LooksInto(handle);
+  static bool LooksInto(const OperatorCall& op) {
+    return RowWatch::LooksInto(op);
   }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs) {
     rows_->See(op, outputs);
     bends_.See(op, outputs);
+    of_rows_.See(op, outputs);
     // A sum over the rows is a weight's gradient.
     for (const at::Tensor& result : op.Results(outputs)) {
       const RowNote note = rows_->Find(result);
@@ -100,7 +111,9 @@ class NodeWatch {
   const std::shared_ptr<RowWatch> rows_;
   const std::vector<Axis> axes_;
   const std::string what_;
+  const bool has_replicas_;
   BendWatch bends_;
+  BendWatch of_rows_;
   // Of a gradient with rows, and the operator that has divided by them.
   int64_t elements_ = 0;
   std::string counter_;
@@ -184,7 +197,7 @@ void UntapNode(const at::RecordFunction& /*function*/,
 
 }  // namespace
 
-bool GuardBackward(RowWatch& watch, const Tensors& outputs) {
+bool GuardBackward(RowWatch& watch, const Tensors& outputs, bool has_replicas) {
   bool has_sight = false;
   for (const at::Tensor& output : outputs)
     has_sight |= watch.Keep(output).reach >= RowReach::kOwnRow;
@@ -203,8 +216,8 @@ bool GuardBackward(RowWatch& watch, const Tensors& outputs) {
     }
     if (!has_rows && !(is_of_weights && has_sight)) return;
     if (copy == nullptr) copy = std::make_shared<RowWatch>(watch);
-    const auto own =
-        std::make_shared<NodeWatch>(copy, std::move(axes), node.name());
+    const auto own = std::make_shared<NodeWatch>(copy, std::move(axes),
+                                                 node.name(), has_replicas);
     if (!node.tensor_pre_hooks().empty())
       WrapHooks<RowsBefore>(node.tensor_pre_hooks(), own);
     if (is_custom || !node.pre_hooks().empty())

@@ -10,10 +10,10 @@
 namespace pipeloom::internal {
 
 // Makes the backward from `outputs` throw if that code lets the rows act on
-// each other, or is not linear in a weight's gradient. `watch` has just seen
-// their forward. Returns whether there is any such code, and the backward then
-// has to run under a BackwardTap.
-bool GuardBackward(RowWatch& watch, const Tensors& outputs);
+// each other, is not linear in a weight's gradient, or clips an activation's
+// among replicas. `watch` has just seen their forward. Returns whether there is
+// any such code, and the backward then has to run under a BackwardTap.
+bool GuardBackward(RowWatch& watch, const Tensors& outputs, bool has_replicas);
 
 // It slows every node down.
 struct BackwardTap : ScopedCallback {

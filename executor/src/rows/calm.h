@@ -31,8 +31,8 @@ class Calm {
   // How far rounding may move the outputs, as a share of their norm.
   double tolerance() const { return tolerance_; }
 
-  static bool LooksInto(const c10::OperatorHandle& handle) {
-    return IsComposite(handle);
+  static bool LooksInto(const OperatorCall& op) {
+    return IsComposite(op.handle());
   }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 

@@ -22,8 +22,8 @@ class DrawWatch {
   }
   const absl::Status& status() const { return status_; }
 
-  static bool LooksInto(const c10::OperatorHandle& handle) {
-    return IsComposite(handle);
+  static bool LooksInto(const OperatorCall& op) {
+    return IsComposite(op.handle());
   }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 

@@ -37,8 +37,8 @@ class EffectWatch {
   bool HasSet(const at::Tensor& tensor) const;
   bool HoldsSum(const at::Tensor& tensor) const;
 
-  static bool LooksInto(const c10::OperatorHandle& handle) {
-    return IsComposite(handle);
+  static bool LooksInto(const OperatorCall& op) {
+    return IsComposite(op.handle());
   }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 

@@ -22,8 +22,8 @@ class Leftovers {
   // After the stage, which `rows` has seen, and any loss.
   absl::Status End(const Tensors& results, const RowWatch& rows);
 
-  static bool LooksInto(const c10::OperatorHandle& handle) {
-    return IsComposite(handle);
+  static bool LooksInto(const OperatorCall& op) {
+    return IsComposite(op.handle());
   }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 

@@ -74,7 +74,7 @@ class NoteDerivation {
   std::shared_ptr<const RowCause> CauseOf(const char* verb) const {
     using enum RowCause::Kind;
     RowCause::Kind kind = op_.Is({"nonzero"}) ? kList : kOperator;
-    if (op_.Is({"all"}) ||
+    if (op_.Is({"all", "any"}) ||
         (op_.Is({"amax", "amin", "max", "min"}) && result_.is_floating_point()))
       kind = kExtreme;
     if (op_.Is({"amax", "max"}) && IsInteger(op_.tensors()[0])) kind = kLongest;
@@ -214,13 +214,14 @@ class NoteDerivation {
     if (!note_.axis) note_.first_row = firsts[0];
   }
 
-  // That all activations pass a bound says that their extreme does.
+  // That all activations or any pass a bound says that their extreme does.
   void FollowVerdict() {
     if (op_.Is({"ge", "gt", "le", "lt"}) && note_.is_learnt &&
         op_.tensors()[0].is_floating_point())
       note_.bound = NumberOf(op_["other"]).value_or(0);
     const RowNote& operand = operands_[0];
-    if (!op_.Is({"all"}) || !operand.bound || !operand.axis || note_.axis)
+    if (!op_.Is({"all", "any"}) || !operand.bound || !operand.axis ||
+        note_.axis)
       return;
     Blame(kJoined, "works across them");
     note_.threshold = operand.bound;

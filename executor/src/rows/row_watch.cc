@@ -36,6 +36,7 @@ void RowWatch::NextMicrobatch(int64_t rows) {
   by_node_.clear();
   shapes_.clear();
   last_read_.clear();
+  last_branch_ = {};
   const auto cause = std::make_shared<const RowCause>(
       RowCause{.kind = RowCause::Kind::kEarlierMicrobatch});
   memory_.Filter([&](Memory& memory) {
@@ -114,9 +115,12 @@ void RowWatch::RecordRead(const RowNote& read, const c10::IValue& value) {
   if (read.cause == nullptr || read.cause->text.empty()) return;
   if (read.threshold && value.isBool()) {
     has_branched_ = true;
-    Choice& choice = choices_[absl::StrCat(
-        read.cause->text, ", and the stage goes by whether that passes ",
-        *read.threshold, ", which differs between microbatches")];
+    last_branch_ = {
+        absl::StrCat(read.cause->text,
+                     ", and the stage goes by whether that passes ",
+                     *read.threshold, ", which differs between microbatches"),
+        *read.threshold};
+    Choice& choice = choices_[last_branch_.first];
     choice.numbers.push_back(value.toBool() ? 1 : 0);
     choice.may_be_idle = read.Is(RowCause::Kind::kExtreme);
   } else if (value.isDouble() ||
@@ -128,6 +132,22 @@ void RowWatch::RecordRead(const RowNote& read, const c10::IValue& value) {
                               "numbers that differ between microbatches");
     choices_.try_emplace(last_read_);
   }
+}
+
+// A branch only saves work if it goes on to pick the very elements that have
+// passed its bound, as a router does, or to clamp them to that.
+void RowWatch::ExcuseBranch(const OperatorCall& op,
+                            absl::Span<const RowNote> operands) {
+  const auto& [why, bound] = last_branch_;
+  const auto is_bound = [bound = bound](std::optional<double> number) {
+    return number && std::abs(*number) == std::abs(bound);
+  };
+  const bool clamps = op.Is({"clamp", "clamp_max", "clamp_min"}) &&
+                      std::ranges::all_of(op.Numbers(), is_bound);
+  const bool picks = op.Is({"_index_put_impl", "index", "index_put",
+                            "masked_fill", "nonzero", "where"}) &&
+                     std::ranges::any_of(operands, is_bound, &RowNote::bound);
+  if (clamps || picks) choices_.erase(why);
 }
 
 absl::Status RowWatch::Judge(absl::Span<const at::Tensor> outputs) const {
@@ -169,6 +189,7 @@ void RowWatch::See(const OperatorCall& op,
          return each.reach == RowReach::kNothing;
        })))
     return;
+  if (!last_branch_.first.empty()) ExcuseBranch(op, operands);
   if (op.Is({"_local_scalar_dense"}) && !outputs.empty())
     RecordRead(operands[0], outputs[0]);
   if (op.Is({"allclose"}) && !outputs.empty()) {

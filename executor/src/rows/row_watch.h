@@ -66,8 +66,8 @@ class RowWatch {
   // microbatch.
   bool has_branched() const { return has_branched_; }
 
-  static bool LooksInto(const c10::OperatorHandle& handle) {
-    return IsComposite(handle);
+  static bool LooksInto(const OperatorCall& op) {
+    return IsComposite(op.handle());
   }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
@@ -83,6 +83,7 @@ class RowWatch {
               const RowNote& note);
   void RecordShape(const at::Tensor& tensor, const RowNote& note);
   void RecordRead(const RowNote& read, const c10::IValue& value);
+  void ExcuseBranch(const OperatorCall& op, absl::Span<const RowNote> operands);
 
   RowScene scene_;
   int forwards_ = 0;
@@ -95,6 +96,8 @@ class RowWatch {
   // The choice for which the host last read a floating statistic, or a place
   // that one has picked.
   std::string last_read_;
+  // The latest choice by a bound, and that bound.
+  std::pair<std::string, double> last_branch_;
   bool has_read_a_place_ = false;
   bool has_branched_ = false;
 };

@@ -26,14 +26,6 @@ at::Tensor MadeUpLike(const at::Tensor& own) {
   return own.requires_grad() ? own.detach().roll(1, -1).mul_(0.75) : own;
 }
 
-// What a difference between the two runs may come from.
-std::string Suspects(const std::string& counters) {
-  if (counters.empty()) return "changes with their number";
-  return absl::StrCat("changes with their number or with ", counters,
-                      ", which moves on with each microbatch where "
-                      "stage_context().step would not");
-}
-
 }  // namespace
 
 StageTrial::Operand StageTrial::OfBatch(const at::Tensor& own,
@@ -158,14 +150,19 @@ absl::StatusOr<RowMarks> StageTrial::Run(
     joined.push_back(Keep(output, watch));
 
   const bool draws = run->draws;
-  const std::string suspects = Suspects(run->counters);
   numbers.by_site.insert(run->numbers.begin(), run->numbers.end());
   if (draws) numbers.by_site.clear();
-  numbers.reason = absl::StrCat("takes a factor that ", suspects);
+  numbers.reason = "takes a factor that changes with their number";
   // A number that the host has read from a row is rounded like the row.
-  numbers.tolerance = run->counters.empty() ? calm.tolerance() : 0;
+  numbers.tolerance = calm.tolerance();
   calm.BeginSecond(rows_, joined_rows_);
   run = RunOnce(stage, context, /*is_joined=*/false, watch, calm);
+  if (run && !run->counters.empty()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "it goes by ", run->counters,
+        ", now or after a warm-up, which moves on with each microbatch; use "
+        "stage_context().step, or turn `check_rows` off"));
+  }
   if (!run || run->outputs.size() != joined.size()) return RowMarks();
   PIPELOOM_RETURN_IF_ERROR(watch.Judge(run->outputs));
   for (const auto& [name, kept] : run->numbers) {
@@ -189,8 +186,7 @@ absl::StatusOr<RowMarks> StageTrial::Run(
     const absl::Status differs = RefuseRows(
         absl::StrCat("output ", index,
                      " has other values behind other rows than alone, so "
-                     "it depends on them or on its place, or ",
-                     suspects));
+                     "it depends on them, on its place or on their number"));
     const auto judge = [differs, tolerance = calm.tolerance()](
                            absl::Span<const double> values) {
       return HalvesDiffer(values, tolerance) ? differs : absl::OkStatus();

@@ -20,7 +20,7 @@ class Understudy {
     std::map<std::string, std::vector<double>> numbers;
     // It has drawn from the language's own generators.
     bool draws = false;
-    // The names of the numbers that it keeps and has changed.
+    // The counts of calls that it goes by, if it `is_second`.
     std::string counters;
   };
 
@@ -31,8 +31,8 @@ class Understudy {
   virtual void Prepare(int microbatch) = 0;
   virtual bool IsRepeatable() = 0;
   // Runs the stage as it is after that, with no compiled code, saving nothing
-  // for a backward and leaving no trace. A run that `is_second` finds the
-  // counters as the stage's very first run has left them. Empty if it fails.
+  // for a backward and leaving no trace. Empty if it fails. The run that
+  // `is_second` is on the microbatch alone.
   virtual std::optional<Result> Run(const Tensors& inputs,
                                     const StageContext& context,
                                     bool is_second) = 0;

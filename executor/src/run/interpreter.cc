@@ -36,7 +36,7 @@ Interpreter::Interpreter(const Schedule& schedule,
       account_(schedule, stages, options, agreement.tied,
                agreement.checks_rows && schedule.num_microbatches > 1),
       audit_(streams),
-      rescaling_(streams),
+      updates_(options, account_, streams),
       weigher_(options, schedule.num_microbatches, agreement.num_replicas),
       study_(options, schedule.num_microbatches, agreement.num_replicas,
              weigher_, account_, audit_),
@@ -58,7 +58,8 @@ Interpreter::Interpreter(const Schedule& schedule,
                    audit_,
                    leftovers_,
                    streams.device(),
-                   agreement.checks_rows},
+                   agreement.checks_rows,
+                   agreement.num_replicas > 1},
       runners_(schedule.num_stages()),
       shapes_(schedule.num_ranks(), agreement.host_channel ? hosts : nullptr,
               streams),
@@ -94,8 +95,8 @@ absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
                          replicas_.agree_on_basis() &&
                          !meetings_.wants_weights());
   }
-  PIPELOOM_RETURN_IF_ERROR(rescaling_.Compare(audit_));
-  standing.rescaling = rescaling_.latest();
+  PIPELOOM_RETURN_IF_ERROR(updates_.BeginCall(call.training, audit_));
+  standing.rescaling = updates_.rescaling();
   PIPELOOM_RETURN_IF_ERROR(meetings_.Open(call, program, standing));
   weigher_.SetScale(call.training ? call.options.loss_scale *
                                         call.options.weight * DivisorOf(call)
@@ -183,8 +184,8 @@ absl::Status Interpreter::EndCall(Call& call) {
   outcome_.Finish(call);
   weigher_.EndCall();
   if (call.training) collectives_.EndStep(call);
-  if (call.training && options_.check_clipping && schedule_.num_ranks() > 1)
-    rescaling_.Keep(account_, call.step);
+  if (call.training && options_.check_updates && schedule_.num_ranks() > 1)
+    updates_.EndStep(call.step);
   leftovers_ = {};
   audit_.Submit();
   const bool is_new = call.training && std::exchange(has_new_weights_, false);
@@ -402,7 +403,7 @@ void Interpreter::Clear() {
   put_off_.clear();
   batch_tape_.reset();
   account_.Clear();
-  rescaling_.Clear();
+  updates_.Clear();
   outcome_.Clear();
   meetings_.Clear();
   replicas_.Clear();

@@ -27,6 +27,7 @@
 #include "executor/src/run/stage_runner.h"
 #include "executor/src/run/streams.h"
 #include "executor/src/run/watchdog.h"
+#include "executor/src/updates/update_guard.h"
 
 namespace pipeloom::internal {
 
@@ -41,6 +42,7 @@ class Interpreter {
 
   Account& account() { return account_; }
   Audit& audit() { return audit_; }
+  UpdateGuard& updates() { return updates_; }
   RandomNumbers& random() { return random_; }
   PipelineMeetings& meetings() { return meetings_; }
   ReplicaMeetings& replicas() { return replicas_; }
@@ -88,7 +90,7 @@ class Interpreter {
   Mailbox mailbox_;
   Account account_;
   Audit audit_;
-  RescalingWatch rescaling_;
+  UpdateGuard updates_;
   ForgottenTies ties_;
   Leftovers leftovers_;
   Weigher weigher_;

@@ -283,7 +283,8 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
       {tensors.data(), tensors.size() - (activation.has_loss_out ? 1 : 0)},
       footprint, is_novel));
   activation.guards_backward =
-      rows.watch() != nullptr && GuardBackward(*rows.watch(), tensors);
+      rows.watch() != nullptr &&
+      GuardBackward(*rows.watch(), tensors, env_.has_replicas);
   return is_novel;
 }
 
@@ -460,7 +461,7 @@ absl::Status StageRunner::Recompute(int microbatch, const Call& call) {
   const Tensors outputs =
       CallStage(activation, std::exchange(activation.inputs, {}), context);
   tap.reset();
-  if (rows) GuardBackward(*rows, outputs);
+  if (rows) GuardBackward(*rows, outputs, env_.has_replicas);
   if (is_last() && env_.weigher.MayBeEmpty(microbatch)) {
     for (const at::Tensor& output : outputs)
       KeepZeroGradients(output, extras.first_node);

@@ -48,6 +48,7 @@ struct StageEnvironment {
   Leftovers& leftovers;
   c10::Device device;
   bool checks_rows;
+  bool has_replicas;
 };
 
 // Methods may throw what the stage, the loss or autograd throws.

@@ -135,7 +135,7 @@ Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
       Setting("first_step", absl::StrCat(options.first_step)),
       Setting("check_ties", on_or_off(options.check_ties)),
       Setting("check_rows", on_or_off(options.check_rows)),
-      Setting("check_clipping", on_or_off(options.check_clipping)),
+      Setting("check_updates", on_or_off(options.check_updates)),
       Setting("seeding", on_or_off(options.seed.has_value())),
   };
 }

@@ -15,13 +15,14 @@ _local = threading.local()
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
+def muted(recomputing: bool = False) -> Iterator[None]:
     """For a model's code that is only being tried, or that another stage has run for real."""
-    before, _local.muted = _is_muted(), True
+    before = _is_muted(), getattr(_local, "recomputing", False)
+    _local.muted, _local.recomputing = True, recomputing
     try:
         yield
     finally:
-        _local.muted = before
+        _local.muted, _local.recomputing = before
 
 
 def _is_muted() -> bool:
@@ -64,7 +65,8 @@ def stage_context() -> StageContext:
     """Tells the stage or the loss that calls it what it is being run for."""
     if _is_muted() and not extension.in_stage():
         return StageContext(0, 0, 0, True, True, 1.0)
-    return StageContext(*extension.context())
+    context = StageContext(*extension.context())
+    return context._replace(recomputing=True) if getattr(_local, "recomputing", False) else context
 
 
 def add_loss(loss: torch.Tensor, reduction: Literal["loss", "mean", "sum"] | None = None) -> None:

@@ -30,9 +30,9 @@ class Counts:
     def holders(self) -> list[Any]:
         return [holder for holder, _, _ in self._entries]
 
-    def names(self) -> str:
-        kinds = ((h if isinstance(h, type) else type(h), k) for h, k, _ in self._entries)
-        return ", ".join(sorted({f"{kind.__name__}.{name}" for kind, name in kinds}))
+    def rises(self) -> list[tuple[Any, str, float]]:
+        """Each holder and name whose number has moved since, and by how much."""
+        return [(h, k, vars(h)[k] - n) for h, k, n in self.moved()._entries]
 
     @staticmethod
     def _with(entries: Iterable[tuple[Any, str, float]]) -> "Counts":

@@ -12,15 +12,17 @@ import torch.distributed as dist
 
 from pipeloom.costs import Costs, native_costs
 from pipeloom.errors import ExecutorError
-from pipeloom.executor import groups, own_norm
+from pipeloom.executor import groups, optimizers
 from pipeloom.executor._native import blocking, extension
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.closures import reachable
+from pipeloom.executor.collected_terms import refuse_loss_over_own_modules
 from pipeloom.executor.finite import check_sharded_gradients
 from pipeloom.executor.frames import locate
 from pipeloom.executor.generators import Generators
 from pipeloom.executor.hooks import HookEvent, HookHandle, HookKind, Profiler, Tracer
 from pipeloom.executor.leaves import Leaves
+from pipeloom.executor.loss_checks import LossChecks
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import (
     ExecutorOptions,
@@ -38,6 +40,7 @@ from pipeloom.executor.stage import Runner, Stage
 from pipeloom.executor.stage_trial import StageUnderstudy
 from pipeloom.executor.steps import Data, flatten_call, scaling, to_microbatches
 from pipeloom.executor.torch_versions import context_for_autograd
+from pipeloom.executor.wrappers import Wrappers
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
 
@@ -124,6 +127,7 @@ class Executor:
                 "FSDP2 has a gradient divide factor of its own, so the whole batch's loss is "
                 'unclear; set `reduction`: "sum" leaves a sum to that factor, and "mean" a mean'
             )
+        self._loss_to_check: tuple[LossFunction | None, ExecutorOptions] = loss_fn, options
         self._scalers = reachable(loss_fn, torch.amp.GradScaler)
         # With our own communicators, a stage's collectives are still on the trainer's group.
         own = options.get("transport") == "nccl"
@@ -138,8 +142,8 @@ class Executor:
         self._native: extension.Executor | None = blocking(
             extension.Executor, self.schedule._value, stage_fields, fields
         )
-        if fields["check_clipping"] and self.schedule.num_ranks > 1:
-            own_norm.watch(self, self._runners.values())
+        if fields["check_updates"] and self.schedule.num_ranks > 1:
+            optimizers.watch()
 
     def step(self, data: Data = None, /, **options: Unpack[StepOptions]) -> StepResult:
         """Runs every forward and backward, and adds to the weights' gradients.
@@ -231,7 +235,6 @@ class Executor:
         finally:
             for observer in self._observers:
                 observer.close()
-            own_norm.forget(self)
             self._native = None
 
     def __enter__(self) -> Self:
@@ -322,6 +325,21 @@ class Executor:
                 "started; wrap its module before the first step, or list the group in stage_groups"
             )
 
+    def _check_loss(self) -> None:
+        """When training starts, from when a refusal reaches the peers."""
+        (loss_fn, options), self._loss_to_check = self._loss_to_check, (None, {})
+        if loss_fn is None:
+            return
+        last = self._runners.get(self.schedule.num_stages - 1)
+        own = [module for runner in self._runners.values() for module in runner.reachable]
+        is_part = options.get("check_ties", True) and self.schedule.num_ranks > 1
+        is_split = self.schedule.num_microbatches > 1 and options.get("check_rows", True)
+        if last is not None:
+            is_studied = is_split and options.get("reduction") is None and not Wrappers(loss_fn)
+            last.loss_checks = LossChecks(loss_fn, own if is_part else None, is_studied)
+        elif is_part:
+            refuse_loss_over_own_modules(loss_fn, own)
+
     def _check_tied(self) -> None:
         for runner in self._runners.values():
             runner.tied.check(runner.module, runner.loss_fn)
@@ -402,7 +420,7 @@ class Executor:
             "constant_factors": options.get("constant_factors", False),
             "check_ties": options.get("check_ties", True),
             "check_rows": options.get("check_rows", True),
-            "check_clipping": options.get("check_clipping", True),
+            "check_updates": options.get("check_updates", True),
             "device": self.device,
             "dynamic": shapes == "dynamic",
             "costs": native_costs(options.get("costs")),
@@ -503,6 +521,7 @@ class Executor:
             fields |= {"batch_rows": rows or split_rows, "divide_afterwards": divide_afterwards}
             call.returns_outputs = fields["return_outputs"]
             if backward:
+                self._check_loss()
                 self._relist()
                 self._leaves.guard_wrappers(stack)
             self._drive_fsdp()

@@ -12,8 +12,10 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import torch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +91,20 @@ class DrawWatch:
         """The generators that have moved, and whether only this thread can have moved them."""
         moved = set(moved_since(self.earlier))
         return moved, bool(moved) and self._others == work_of_other_threads()
+
+
+@contextlib.contextmanager
+def replaying(tensors: Iterable[torch.Tensor | None]) -> Iterator[None]:
+    """Takes back what this thread draws on the host, and on the device of `tensors`."""
+    watch = DrawWatch()
+    devices = {each.device for each in tensors if each is not None and not each.is_cpu}
+    try:
+        with torch.random.fork_rng(devices, device_type=next((d.type for d in devices), "cpu")):
+            yield
+    finally:
+        moved, alone = watch.end()
+        for each in moved if alone else ():
+            each.set(watch.earlier[each])
 
 
 class Generators:

@@ -15,6 +15,7 @@ class KeptNumbers(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.numbers: Numbers = {}
+        self.nodes = 0
         # By their identity: the tensors that were made of one.
         self._wrapped: dict[int, tuple[torch.Tensor, float]] = {}
 
@@ -44,5 +45,6 @@ class KeptNumbers(torch.overrides.TorchFunctionMode):
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
+                self.nodes += 1
                 pending += (each for each, _ in node.next_functions)
                 self._take(node.name(), getattr(node, "__dict__", None))

@@ -36,6 +36,20 @@ def take_loss(result: object) -> torch.Tensor:
     return loss
 
 
+def refuse_pairs(loss_fn: object, output: object, target: object) -> None:
+    """A module whose reduction is known is never tried, and may broadcast rows against rows."""
+    if not isinstance(loss_fn, nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss):
+        return
+    if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
+        return
+    short, long = sorted((output.shape, target.shape), key=len)
+    if 0 < len(short) < len(long) and short[0] == long[0] and long[-len(short)] == 1:
+        raise ValueError(
+            f"the output has the shape {list(output.shape)} and the target {list(target.shape)}, "
+            "so the loss sets each row against every other's target; give them the same shape"
+        )
+
+
 def known_reduction(loss_fn: object) -> tuple[Reduction | None, Count | None]:
     """That of one of PyTorch's own loss modules, where the graph would show it too late."""
     if type(loss_fn).__module__ != nn.MSELoss.__module__:

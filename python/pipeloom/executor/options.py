@@ -56,7 +56,7 @@ class ExecutorOptions(TypedDict, total=False):
     sum_in_float32: bool
     check_ties: bool
     check_rows: bool
-    check_clipping: bool
+    check_updates: bool
 
 
 class StepOptions(TypedDict, total=False):

@@ -78,23 +78,26 @@ def is_library(name: object) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def _names_in_code(code: types.CodeType, strings: bool) -> Iterator[str]:
     yield from code.co_names
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
-            yield from _names_in(each)
+            yield from _names_in_code(each, strings)
+        elif strings and isinstance(each, str):
+            yield each
 
 
-def _names_of(function: types.FunctionType) -> list[str]:
+def names_in(function: types.FunctionType, strings: bool = False) -> list[str]:
+    """The globals and attributes that it uses, if it is the trainer's."""
     is_own = not is_library(function.__globals__.get("__name__"))
-    return list(_names_in(function.__code__)) if is_own else []
+    return list(_names_in_code(function.__code__, strings)) if is_own else []
 
 
 def _of_function(function: types.FunctionType) -> list[Any]:
     if is_library(function.__globals__.get("__name__")) and hasattr(function, "__wrapped__"):
         return [function.__wrapped__]
     own = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
-    return [*own, *map(function.__globals__.get, _names_of(function))]
+    return [*own, *map(function.__globals__.get, names_in(function))]
 
 
 def _of_instance(value: object) -> list[Any]:
@@ -196,7 +199,7 @@ class Surroundings:
             self._seen[id(value)] = value, contents
             pending += contents
             if isinstance(value, types.FunctionType):
-                self._names.update(_names_of(value))
+                self._names.update(names_in(value))
 
     def _read_spaces(self) -> list[Any]:
         # Another thread may be adding to one.

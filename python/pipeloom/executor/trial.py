@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from pipeloom.executor import generators
+from pipeloom.executor._native import extension
 from pipeloom.executor.batch import Tensors
+from pipeloom.executor.counters import Counters, Outcome
 from pipeloom.executor.counts import Counts
 from pipeloom.executor.in_range import InRange
 from pipeloom.executor.kept_numbers import KeptNumbers, Numbers
@@ -18,7 +20,7 @@ from pipeloom.executor.replay import leaving_no_trace
 from pipeloom.executor.silence import silence
 
 # The compiler's stance and the standard streams are the whole process's.
-_one_at_a_time = threading.RLock()
+one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -27,7 +29,7 @@ def uncompiled() -> Iterator[None]:
     if "torch._dynamo" not in sys.modules:
         yield
         return
-    with _one_at_a_time, torch.compiler.set_stance("force_eager"):
+    with one_at_a_time, torch.compiler.set_stance("force_eager"):
         yield
 
 
@@ -50,16 +52,27 @@ def on_other_rows() -> Iterator[None]:
         return
 
 
+@contextlib.contextmanager
+def unnoticed(
+    modules: Sequence[torch.nn.Module], holders: Sequence[object]
+) -> Iterator[KeptNumbers]:
+    """For a call that is only tried. `holders` are other objects whose numbers it moves on."""
+    earlier, kept = Counts([*modules, *holders]), KeptNumbers()
+    dropping = torch.autograd.graph.saved_tensors_hooks(kept.take_saved, _refuse_backward)
+    with one_at_a_time, leaving_no_trace(modules), uncompiled(), silence(), dropping:
+        try:
+            yield kept
+        finally:
+            earlier.moved().put_back()
+
+
 class Understudy(abc.ABC):
     """See understudy.h."""
 
     def __init__(self, modules: Sequence[torch.nn.Module] = (), draws: bool = False) -> None:
         """`draws` says that it is known to, from the generator of Python or NumPy."""
         self._modules, self._draws = modules, draws
-        # Other objects whose numbers a forward moves on.
         self._holders: Sequence[object] = ()
-        # As the very first run has left them.
-        self._counts: Counts | None = None
 
     @abc.abstractmethod
     def _forward(self, inputs: Tensors, microbatch: int, kept: KeptNumbers) -> Tensors: ...
@@ -67,19 +80,23 @@ class Understudy(abc.ABC):
     def run(
         self, inputs: Tensors, microbatch: int, is_second: bool
     ) -> tuple[Tensors, Numbers, bool, str] | None:
-        earlier, states = Counts([*self._modules, *self._holders]), generators.states()
-        kept = KeptNumbers()
-        dropping = torch.autograd.graph.saved_tensors_hooks(kept.take_saved, _refuse_backward)
-        undoing = leaving_no_trace(self._modules)
-        with _one_at_a_time, undoing, on_other_rows(), uncompiled(), silence(), dropping:
-            try:
-                if is_second and self._counts is not None:
-                    self._counts.put_back()
-                with kept, InRange():
-                    outputs = self._forward(inputs, microbatch, kept)
-                self._counts = self._counts or earlier.moved().now()
-            finally:
-                earlier.moved().put_back()
-            draws = self._draws or bool(generators.moved_since(states))
-            return outputs, kept.numbers, draws, self._counts.names()
-        return None
+        states, outputs = generators.states(), None
+        with on_other_rows(), unnoticed(self._modules, self._holders) as kept:
+            counters = extension.unseen(lambda: Counters(self._modules, self._holders))
+            with kept, InRange():
+                outputs = self._forward(inputs, microbatch, kept)
+            extension.unseen(counters.see_call)
+        if outputs is None:
+            return None
+        draws = self._draws or bool(generators.moved_since(states))
+
+        def repeat(calls: int) -> Outcome:
+            copies = [None if each is None else each.clone() for each in inputs]
+            with unnoticed(self._modules, self._holders) as own, generators.replaying(outputs):
+                counters.leap(calls)
+                with own, InRange():
+                    again = self._forward(copies, microbatch, own)
+            return Outcome(again, (own.nodes, own.numbers))
+
+        names = extension.unseen(lambda: counters.that_matter(repeat)) if is_second else ""
+        return outputs, kept.numbers, draws, names

@@ -5,7 +5,6 @@ have their gradients. All that leans on their internals is here and in stand_ins
 """
 
 import contextlib
-import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -158,7 +157,8 @@ class Wrappers:
         self.sharded: list[Any] = [each for each in modules if isinstance(each, fsdp)]
         self.states = list(dict.fromkeys(each._get_fsdp_state() for each in self.sharded))
         self._syncing: list[DistributedDataParallel] = []
-        self._in_buckets = functools.cache(_in_buckets)
+        # Asking takes a copy of the buckets, for which there is room before any gradient is.
+        self._in_buckets = {ddp: _in_buckets(ddp) for ddp in self._replicated if check}
         self._gathers: list[Any] = []
         self._absences: list[_Absences] = []
 
@@ -251,7 +251,7 @@ class Wrappers:
 
     def start_reduction(self) -> None:
         for ddp in self._syncing:
-            _reduce_now(ddp, self._in_buckets(ddp))
+            _reduce_now(ddp, self._in_buckets[ddp])
         self._fill_in_gradients()
         self._set_final(True)
         for group in self._groups():

@@ -102,3 +102,11 @@ def release(store: Store, others: Iterable[Held]) -> None:
         # A frozen one stays right, for whatever else shares it.
         if type(old) is torch.nn.Parameter and old.requires_grad:
             old.__class__ = Stale
+
+
+def mark_replaced(model: torch.nn.Module, originals: Iterable[torch.nn.Parameter | None]) -> None:
+    """An optimiser that was made of them would silently leave them out."""
+    present = set(map(id, model.parameters()))
+    for each in originals:
+        if type(each) is torch.nn.Parameter and each.requires_grad and id(each) not in present:
+            each.__class__ = Replaced

@@ -21,7 +21,7 @@ from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
-from pipeloom.pipeline.absent import Replaced, release
+from pipeloom.pipeline.absent import mark_replaced, release
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
@@ -159,14 +159,7 @@ class Pipeline:
             self._head.drop_wholes()
             vars(self.model)["_lacks_other_ranks_weights"] = True
         self._places = places_of(self.model)
-        self._mark_replaced([each() for each in originals])
-
-    def _mark_replaced(self, originals: list[nn.Parameter | None]) -> None:
-        """An optimiser that was made of them would silently leave them out."""
-        present = set(map(id, self.model.parameters()))
-        for each in originals:
-            if type(each) is nn.Parameter and each.requires_grad and id(each) not in present:
-                each.__class__ = Replaced
+        mark_replaced(self.model, [each() for each in originals])
 
     def _start(self, options: ExecutorOptions) -> None:
         cut, company, own_loss = self._cut, self._company, self._loss_fn is None

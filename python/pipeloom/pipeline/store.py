@@ -50,6 +50,10 @@ class Held:
         tensor: torch.Tensor = getattr(*self.places[0])
         return tensor
 
+    @property
+    def is_single_buffer(self) -> bool:
+        return self.is_buffer and self.tensor.numel() == 1
+
     def put(self, tensor: torch.Tensor) -> None:
         for module, key in self.places:
             tensors: Any = module._buffers if self.is_buffer else module._parameters
@@ -114,7 +118,7 @@ class Store:
             if held.tensor.is_meta
         }
         self._borrowed: dict[Held, torch.Tensor] = {}
-        self._fills_blanks = False
+        self._is_trying = False
 
     def find(self, tensor: torch.Tensor) -> Held | None:
         held = self._known.get(tensor)
@@ -137,18 +141,19 @@ class Store:
             lent = held.like(values.clone() if held.is_buffer else values.detach())
         else:
             lent = held.like(tensor.detach().to(self.device, copy=True))
-        if self._fills_blanks and extension.unseen(lambda: is_blank(lent)):
+        if self._is_trying and extension.unseen(lambda: is_blank(lent)):
             return held.like(extension.unseen(lambda: noise(lent.shape, lent)))
         return lent
 
     @contextlib.contextmanager
-    def without_blanks(self) -> Iterator[None]:
-        """Meanwhile it lends noise for a weight of zeros."""
-        self._fills_blanks = True
-        try:
-            yield
-        finally:
-            self._fills_blanks = False
+    def trying(self) -> Iterator[None]:
+        """Meanwhile it lends noise for a weight of zeros, and buffers of one number can count."""
+        with self.lending(each for each in self.all if each.is_single_buffer):
+            self._is_trying = True
+            try:
+                yield
+            finally:
+                self._is_trying = False
 
     @contextlib.contextmanager
     def lending(self, wanted: Iterable[Held]) -> Iterator[None]:
@@ -167,6 +172,8 @@ class Store:
                     self._put(held, tensor)
                     if not torch.equal(after, self.trial_value(held)):
                         self.changing.add(held)
+                    if self._is_trying and held.is_single_buffer:
+                        before[held] = after
         finally:
             for held, tensor in before.items():
                 self._put(held, tensor)

@@ -42,5 +42,5 @@ def try_model(cut: Cut, cases: Sequence[Batch]) -> None:
     parts = [{ARGUMENTS: each.args, **each.kwargs} for each in cases]
     if not any(map(is_block_mask, pytree.tree_leaves(parts, is_leaf=is_block_mask))):
         understudy, rows = _ModelUnderstudy(cut, parts[0]), sum(map(rows_of, cases))
-        with cut.store.without_blanks():
+        with cut.store.trying():
             extension.try_model(understudy, list(map(named_tensors, parts)), rows, locate)

@@ -69,8 +69,8 @@ class Executor {
 
   // Waits until the device has done all earlier steps, or they have failed.
   absl::Status Synchronize();
-  // The same after the last step, but it does nothing on the CPU, after a
-  // failure or in a forked child.
+  // The same after the last step and its update, but it waits for no peer on
+  // the CPU, and does nothing after a failure or in a forked child.
   absl::Status Finish();
 
   // Under Shapes::kStatic, makes the next step learn the shapes again. Every

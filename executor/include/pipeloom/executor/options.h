@@ -212,9 +212,9 @@ struct ExecutorOptions {
   // other, but for batch norm, and ranks that hold different batches.
   // Reduction::kMicrobatchMean turns it off too.
   bool check_rows = true;
-  // Refuse a step if, after an earlier one, ranks have multiplied all their
-  // gradients by different factors, as when each clips by its own norm.
-  bool check_clipping = true;
+  // Fail the next call if an update has gone by a number from this rank's
+  // gradients alone, as clipping by their norm does.
+  bool check_updates = true;
   // The accelerator of a rank without a transport, if no listed weight shows
   // it.
   std::optional<c10::Device> device;

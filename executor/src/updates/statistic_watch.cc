@@ -1,0 +1,222 @@
+#include "executor/src/updates/statistic_watch.h"
+
+#include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "executor/src/rows/row_note.h"
+#include "executor/src/run/layout.h"
+#include "pipeloom/executor/catch.h"
+
+namespace pipeloom::internal {
+namespace {
+
+constexpr int kBitsInWord = 64;
+
+bool HasElements(const at::Tensor& tensor) {
+  return HasPlainMemory(tensor) && !IsSubclass(tensor) && tensor.numel() > 0;
+}
+
+// Whether each result comes from the same place in each of its lists.
+bool GoesByPlace(const OperatorCall& op) {
+  return std::ranges::any_of(
+      std::array{"_foreach_", "_fused_", "_amp_foreach_"},
+      [&](const char* prefix) { return op.name().starts_with(prefix); });
+}
+
+Tensors OperandsAt(const OperatorCall& op, size_t place) {
+  Tensors operands;
+  for (const c10::IValue& argument : op.arguments()) {
+    if (argument.isTensor()) operands.push_back(argument.toTensor());
+    if (argument.isTensorList() && place < argument.toListRef().size())
+      operands.push_back(argument.toListRef()[place].toTensor());
+  }
+  return operands;
+}
+
+c10::intrusive_ptr<c10d::ProcessGroup> GroupOf(const OperatorCall& op) {
+  c10::IValue group = op["process_group"];
+  if (group.isNone()) group = op["group_name"];
+  if (group.isNone()) return nullptr;
+  return group.isString() ? c10d::resolve_process_group(group.toStringRef())
+                          : group.toCustomClass<c10d::ProcessGroup>();
+}
+
+std::string Where(const std::string& place) {
+  return place.empty() ? "after a step" : absl::StrCat("in ", place);
+}
+
+}  // namespace
+
+StatisticWatch::StatisticWatch(const Tensors& weights, const Tensors& gradients,
+                               std::vector<const void*> own_groups,
+                               std::function<std::string()> locate)
+    : own_groups_(std::move(own_groups)), locate_(std::move(locate)) {
+  for (const at::Tensor& weight : weights) {
+    if (HasElements(weight)) memory_[weight].has_weight = true;
+  }
+  for (const at::Tensor& gradient : gradients) {
+    if (!HasElements(gradient)) continue;
+    Span span = SpanOf(gradient);
+    span.lineage.sources.resize(num_gradients_ / kBitsInWord);
+    span.lineage.sources.push_back(1ULL << (num_gradients_++ % kBitsInWord));
+    memory_[gradient].has_gradient = true;
+    memory_[gradient].spans.push_back(std::move(span));
+  }
+}
+
+StatisticWatch::Span StatisticWatch::SpanOf(const at::Tensor& tensor) {
+  const int64_t begin = tensor.storage_offset() * tensor.element_size();
+  const size_t size = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize());
+  return {begin, begin + static_cast<int64_t>(size)};
+}
+
+int64_t StatisticWatch::Count(const Lineage& lineage) {
+  int64_t count = 0;
+  for (const uint64_t word : lineage.sources) count += std::popcount(word);
+  return count;
+}
+
+void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
+  into.sources.resize(std::max(into.sources.size(), from.sources.size()));
+  for (size_t word = 0; word < from.sources.size(); ++word)
+    into.sources[word] |= from.sources[word];
+  if (!into.use) into.use = from.use;
+}
+
+// A statistic of one layer's gradients is that of the unsplit model.
+bool StatisticWatch::IsOfMost(const Lineage& lineage) const {
+  return Count(lineage) > std::max<int64_t>(1, num_gradients_ / 2);
+}
+
+StatisticWatch::Lineage StatisticWatch::Read(const at::Tensor& tensor) const {
+  Lineage lineage;
+  const Memory* memory = HasElements(tensor) ? memory_.Find(tensor) : nullptr;
+  if (memory == nullptr) return lineage;
+  const Span read = SpanOf(tensor);
+  for (const Span& span : memory->spans) {
+    if (span.end <= read.begin || read.end <= span.begin) continue;
+    // A part of a stack may be of any one of them.
+    const bool is_part = span.begin < read.begin || read.end < span.end;
+    Merge(is_part && Count(span.lineage) > 1 ? Lineage{.use = span.lineage.use}
+                                             : span.lineage,
+          lineage);
+  }
+  return lineage;
+}
+
+StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
+                                               const Tensors& operands) {
+  Lineage lineage;
+  bool takes_statistic = false;
+  for (const at::Tensor& operand : operands) {
+    if (IsOnlyAShape(op, operand)) continue;
+    const Lineage own = Read(operand);
+    takes_statistic |= IsOfMost(own) && operand.numel() == 1;
+    Merge(own, lineage);
+  }
+  if (takes_statistic && !lineage.use)
+    lineage.use = std::make_shared<std::string>(locate_ ? locate_() : "");
+  const auto is_infinite = [](double number) { return std::isinf(number); };
+  if (takes_statistic && op.Is({"div", "mul"}) &&
+      std::ranges::any_of(op.Numbers(), is_infinite)) {
+    measured_ = lineage.use;
+    return {};
+  }
+  return lineage;
+}
+
+void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
+  if (!HasElements(tensor) ||
+      (lineage.sources.empty() && !lineage.use && !memory_.Find(tensor)))
+    return;
+  Memory& memory = memory_[tensor];
+  has_seen_update_ |= memory.has_weight;
+  if ((memory.has_weight || memory.has_gradient) && !applied_)
+    applied_ = lineage.use;
+  // What the trainer computes with its weights is no statistic of gradients.
+  if (memory.has_weight || memory.has_gradient) return;
+  Span written = SpanOf(tensor);
+  std::erase_if(memory.spans, [&](const Span& span) {
+    return written.begin <= span.begin && span.end <= written.end;
+  });
+  written.lineage = std::move(lineage);
+  memory.spans.push_back(std::move(written));
+}
+
+bool StatisticWatch::LeavesStage(const OperatorCall& op) const {
+  bool leaves = true;
+  IgnoringErrors([&] {
+    const auto group = GroupOf(op);
+    const auto backend =
+        group ? group->getBackend(op.tensors().at(0).device().type()) : nullptr;
+    leaves = backend && std::ranges::count(own_groups_, backend.get()) == 0;
+  });
+  return leaves;
+}
+
+bool StatisticWatch::LooksInto(const OperatorCall& op) {
+  return std::ranges::any_of(op.tensors(), IsSubclass);
+}
+
+void StatisticWatch::See(const OperatorCall& op,
+                         const std::vector<c10::IValue>& outputs) {
+  if (op.tensors().empty()) return;
+  if (op.IsCollective() && LeavesStage(op)) {
+    // Numbers, and stacks of one for each gradient, may now be all ranks'.
+    measured_.reset();
+    memory_.Filter([&](const Memory& memory) {
+      return memory.has_weight || memory.has_gradient ||
+             std::ranges::any_of(memory.spans, [&](const Span& span) {
+               return span.end - span.begin >
+                      num_gradients_ * int64_t{sizeof(double)};
+             });
+    });
+    return;
+  }
+  const Tensors results = op.Results(outputs);
+  const bool edits = op.handle().schema().is_mutable();
+  const bool by_place = GoesByPlace(op);
+  const Lineage of_all = by_place ? Lineage() : Derive(op, op.tensors());
+  for (size_t place = 0; place < results.size(); ++place) {
+    const Tensors operands = by_place ? OperandsAt(op, place) : op.tensors();
+    const auto is_viewed = [&](const at::Tensor& operand) {
+      return Aliases(operand, results[place]);
+    };
+    if (edits || std::ranges::none_of(operands, is_viewed))
+      Write(results[place], by_place ? Derive(op, operands) : of_all);
+  }
+}
+
+bool StatisticWatch::Apply(const Tensors& gradients) {
+  Lineage lineage;
+  for (const at::Tensor& gradient : gradients) Merge(Read(gradient), lineage);
+  if (!applied_) applied_ = lineage.use;
+  return IsOfMost(lineage);
+}
+
+absl::Status StatisticWatch::Verdict(bool is_over) const {
+  if (applied_) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        Where(*applied_),
+        ", the update goes by a number that is worked out from this rank's "
+        "gradients alone, such as their norm. To clip, give `max_grad_norm` to "
+        "the step; otherwise reduce that number over the pipeline's group, or "
+        "turn `check_updates` off"));
+  }
+  if (!is_over || !measured_) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      Where(*measured_),
+      ", clipping to an infinite bound has measured this rank's gradients "
+      "alone. Give the step an infinite `max_grad_norm` and read its "
+      "`grad_norm`, or turn `check_updates` off"));
+}
+
+}  // namespace pipeloom::internal

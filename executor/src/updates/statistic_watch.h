@@ -1,0 +1,83 @@
+// Follows a rank's gradients through the trainer's code after a step, and finds
+// a number that is worked out from most of them and then goes into a weight.
+// The unsplit model would have worked it out from all ranks'.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_UPDATES_STATISTIC_WATCH_H_
+#define PIPELOOM_EXECUTOR_SRC_UPDATES_STATISTIC_WATCH_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "executor/src/operators/operator_call.h"
+#include "executor/src/rows/by_memory.h"
+
+namespace pipeloom::internal {
+
+// It sees tensors alone, and loses a number that the host computes with.
+class StatisticWatch {
+ public:
+  // All are this rank's parts. `locate` may be empty. A collective over any
+  // other group than `own_groups`, which are Transport::origin()s, is taken to
+  // bring in the other stages' share.
+  StatisticWatch(const Tensors& weights, const Tensors& gradients,
+                 std::vector<const void*> own_groups,
+                 std::function<std::string()> locate);
+
+  // A DTensor's operators come down to those of its parts.
+  static bool LooksInto(const OperatorCall& op);
+  void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
+
+  // For the gradients that an optimiser is about to apply. Returns whether they
+  // come from most of the rank's.
+  bool Apply(const Tensors& gradients);
+
+  bool has_seen_update() const { return has_seen_update_; }
+  // With `is_over`, no reduction is still to come.
+  absl::Status Verdict(bool is_over) const;
+
+ private:
+  // Where the trainer's code has used such a number.
+  using Use = std::shared_ptr<const std::string>;
+  struct Lineage {
+    // A bit for each gradient.
+    std::vector<uint64_t> sources;
+    Use use;
+  };
+  // Some bytes of a piece of memory.
+  struct Span {
+    int64_t begin;
+    int64_t end;
+    Lineage lineage;
+  };
+  struct Memory {
+    bool has_weight = false;
+    bool has_gradient = false;
+    std::vector<Span> spans;
+  };
+
+  static Span SpanOf(const at::Tensor& tensor);
+  static int64_t Count(const Lineage& lineage);
+  static void Merge(const Lineage& from, Lineage& into);
+  bool IsOfMost(const Lineage& lineage) const;
+  Lineage Read(const at::Tensor& tensor) const;
+  Lineage Derive(const OperatorCall& op, const Tensors& operands);
+  void Write(const at::Tensor& tensor, Lineage lineage);
+  bool LeavesStage(const OperatorCall& op) const;
+
+  const std::vector<const void*> own_groups_;
+  const std::function<std::string()> locate_;
+  int64_t num_gradients_ = 0;
+  ByMemory<Memory> memory_;
+  bool has_seen_update_ = false;
+  Use applied_;
+  // Clipping to an infinite bound, which serves only to get the norm.
+  Use measured_;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_UPDATES_STATISTIC_WATCH_H_

@@ -1,0 +1,162 @@
+#include "executor/src/updates/update_guard.h"
+
+#include <ATen/record_function.h>
+
+#include <algorithm>
+#include <bit>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "executor/src/operators/operator_tap.h"
+#include "executor/src/updates/statistic_watch.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+
+struct Interlude {
+  // The next call may come from another thread than the one that is watched.
+  // The watch calls Python, whose garbage collector may end an executor.
+  std::recursive_mutex mutex;
+  std::optional<GradientSamples> samples;
+  std::optional<StatisticWatch> watch;
+};
+
+namespace {
+
+// The most steps of an accumulation that are watched in a row.
+constexpr int kMostStepsWatched = 64;
+
+// A static executor outlasts the main thread's relay.
+thread_local bool relay_is_gone = false;
+
+// Shows a thread's operators to the interludes of all its executors.
+class Relay {
+ public:
+  static Relay& OfThisThread() {
+    // The thread's callbacks are made first, and so outlive the tap.
+    at::hasThreadLocalCallbacks();
+    thread_local Relay relay;
+    return relay;
+  }
+
+  ~Relay() { relay_is_gone = true; }
+
+  void Add(const std::shared_ptr<Interlude>& interlude) {
+    interludes_.push_back(interlude);
+  }
+
+  // Calls `visit` on each that is not over.
+  template <typename Visit>
+  void ForEach(Visit visit) const {
+    for (const std::weak_ptr<Interlude>& each : std::vector(interludes_)) {
+      if (const std::shared_ptr<Interlude> interlude = each.lock()) {
+        const std::lock_guard lock(interlude->mutex);
+        visit(*interlude);
+      }
+    }
+  }
+
+  void AddPauses(int count) {
+    pauses_ += count;
+    std::erase_if(interludes_, [](const auto& each) { return each.expired(); });
+    const bool watches = std::ranges::any_of(interludes_, [](const auto& each) {
+      const std::shared_ptr<Interlude> interlude = each.lock();
+      return interlude && interlude->watch;
+    });
+    if (!watches || pauses_ > 0) {
+      tap_.reset();
+    } else if (!tap_) {
+      tap_.emplace(*this);
+    }
+  }
+
+  static bool LooksInto(const OperatorCall& op) {
+    return StatisticWatch::LooksInto(op);
+  }
+  void See(const OperatorCall& op,
+           const std::vector<c10::IValue>& outputs) const {
+    ForEach([&](Interlude& each) {
+      if (each.watch) each.watch->See(op, outputs);
+    });
+  }
+
+ private:
+  std::vector<std::weak_ptr<Interlude>> interludes_;
+  int pauses_ = 0;
+  std::optional<OperatorTap<Relay>> tap_;
+};
+
+// Those that stay within one rank's stages and their replicas.
+std::vector<const void*> OwnGroups(const ExecutorOptions& options) {
+  std::vector<const void*> origins;
+  if (options.data_parallel) origins.push_back(options.data_parallel->origin());
+  for (const ShardGroup& group : options.shard_groups)
+    origins.push_back(group.transport->origin());
+  for (const StageGroup& group : options.stage_groups)
+    origins.push_back(group.transport->origin());
+  return origins;
+}
+
+}  // namespace
+
+UpdateGuard::Pause::Pause() {
+  if (!relay_is_gone) Relay::OfThisThread().AddPauses(1);
+}
+
+UpdateGuard::Pause::~Pause() {
+  if (!relay_is_gone) Relay::OfThisThread().AddPauses(-1);
+}
+
+absl::Status UpdateGuard::BeginCall(bool training, Audit& audit) {
+  PIPELOOM_RETURN_IF_ERROR(Verdict(/*is_over=*/training));
+  if (!interlude_) return absl::OkStatus();
+  const std::shared_ptr<Interlude> interlude = interlude_;
+  if (training) interlude_.reset();
+  const std::lock_guard lock(interlude->mutex);
+  if (interlude->watch && interlude->watch->has_seen_update()) patience_ = 0;
+  auto samples = std::exchange(interlude->samples, std::nullopt);
+  return samples ? samples->Compare(audit, rescaling_) : absl::OkStatus();
+}
+
+void UpdateGuard::EndStep(int64_t step) {
+  if (std::has_single_bit(++steps_)) patience_ = kMostStepsWatched;
+  Tensors weights = account_.AllWeights();
+  std::erase_if(weights,
+                [](const auto& each) { return !each.requires_grad(); });
+  interlude_ = std::make_shared<Interlude>();
+  interlude_->samples.emplace(account_, weights, step, streams_);
+  if (patience_ > 0) {
+    --patience_;
+    Tensors gradients;
+    for (at::Tensor& weight : weights) {
+      gradients.push_back(account_.Gradient(weight));
+      weight = account_.Values(weight);
+    }
+    interlude_->watch.emplace(weights, gradients, OwnGroups(options_),
+                              options_.locate);
+  }
+  Relay::OfThisThread().Add(interlude_);
+}
+
+absl::Status UpdateGuard::Verdict(bool is_over) const {
+  if (!interlude_ || !interlude_->watch) return absl::OkStatus();
+  const std::lock_guard lock(interlude_->mutex);
+  return interlude_->watch->Verdict(is_over);
+}
+
+absl::StatusOr<bool> UpdateGuard::BeforeUpdate(const Tensors& gradients) {
+  const at::RecordFunctionGuard unseen(false);
+  absl::Status verdict;
+  bool are_most = false;
+  Relay::OfThisThread().ForEach([&](Interlude& each) {
+    if (each.samples) each.samples->TakeAgainIfAmong(gradients);
+    if (!each.watch) return;
+    are_most |= each.watch->Apply(gradients);
+    verdict.Update(each.watch->Verdict(/*is_over=*/false));
+  });
+  PIPELOOM_RETURN_IF_ERROR(verdict);
+  return are_most;
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,67 @@
+// Refuses an update, between steps, that takes one rank's gradients for the
+// whole model's.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_UPDATES_UPDATE_GUARD_H_
+#define PIPELOOM_EXECUTOR_SRC_UPDATES_UPDATE_GUARD_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "executor/src/agreement/audit.h"
+#include "executor/src/gradients/account.h"
+#include "executor/src/updates/rescaling.h"
+
+namespace pipeloom::internal {
+
+// The time from a training step's end to the next one's start.
+struct Interlude;
+
+// A StatisticWatch follows the update after the first step, the second, the
+// fourth and so on, on the thread that made the call. GradientSamples serve
+// after every step. Methods may throw what libtorch throws.
+class UpdateGuard {
+ public:
+  // Lasts for each call of any executor, whose operators are not the trainer's.
+  class Pause {
+   public:
+    Pause();
+    ~Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+  };
+
+  // All must outlive it.
+  UpdateGuard(const ExecutorOptions& options, const Account& account,
+              Streams& streams)
+      : options_(options), account_(account), streams_(streams) {}
+
+  absl::Status BeginCall(bool training, Audit& audit);
+  void EndStep(int64_t step);
+  // Of the latest step's update. With `is_over`, nothing is to follow it.
+  absl::Status Verdict(bool is_over) const;
+  // Of the latest step that the audit has seen to.
+  const std::optional<Rescaling>& rescaling() const { return rescaling_; }
+  void Clear() { interlude_.reset(); }
+
+  // Optional, for an optimiser on this thread that is about to apply these
+  // parts of gradients. It fails before the weights would go wrong, and returns
+  // whether they were seen to come from most of some rank's gradients.
+  static absl::StatusOr<bool> BeforeUpdate(const Tensors& gradients);
+
+ private:
+  const ExecutorOptions& options_;
+  const Account& account_;
+  Streams& streams_;
+  uint64_t steps_ = 0;
+  // For how many more steps to watch, until one is followed by an update.
+  int patience_ = 0;
+  std::shared_ptr<Interlude> interlude_;
+  std::optional<Rescaling> rescaling_;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_UPDATES_UPDATE_GUARD_H_

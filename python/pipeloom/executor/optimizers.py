@@ -1,0 +1,39 @@
+"""Has every optimiser checked before it updates a rank's part of a model."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from pipeloom.errors import ExecutorError
+from pipeloom.executor._native import extension
+from pipeloom.executor.optimizer_trial import couples_weights, is_running
+from pipeloom.executor.sharded_norm import local_part
+
+_passed: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or is_running():
+        return
+    gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
+    are_most = extension.before_update([local_part(each) for each in gradients if each is not None])
+    if not are_most or optimizer in _passed:
+        return
+    if couples_weights(optimizer, takes_closure=any(map(callable, (*args[1:], *kwargs.values())))):
+        raise ExecutorError(
+            f"{type(optimizer).__name__} moves a weight by other weights' gradients, as through "
+            "their norm or a common step size, and has only this rank's. If it clips, turn that "
+            "off and give `max_grad_norm` to the step; otherwise have it reduce what it shares "
+            "over the pipeline's group, or turn `check_updates` off",
+            "FAILED_PRECONDITION",
+        )
+    _passed.add(optimizer)
+
+
+@functools.cache
+def watch() -> None:
+    """From now on, for the whole process."""
+    register_optimizer_step_pre_hook(_before_step)
