@@ -63,7 +63,7 @@ def test_a_stage_that_will_go_by_its_count_is_refused_in_the_first_step(name, in
     def _(rank):
         model = nn.Sequential(block(), Counting(LATE[name], in_buffer), block())
         x, y = data(8)
-        with pytest.raises(Exception, match="goes by Counting.calls"):
+        with pytest.raises(Exception, match=r"goes by Counting\.calls"):
             Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK)
         assert model[1].calls == 0
 
@@ -106,5 +106,5 @@ def test_so_it_is_with_a_loss(on):
         mse(reference(x), y).backward()
         assert_same_gradients([part], [reference], [0])
         assert (loss.calls, loss.seen) == (4, [0, 1, 2, 3])
-        with pytest.raises(ExecutorError, match="goes by LateTerm.calls"):
+        with pytest.raises(ExecutorError, match=r"goes by LateTerm\.calls"):
             Executor("gpipe:p=1,m=4", part, LateTerm(0.5)).step(Batch(x, target=y))

@@ -35,7 +35,7 @@ def clip_each_in_one_kernel(weights):
 
 def clip_each_from_a_stack(weights):
     norms = torch.stack([each.grad.norm() for each in weights])
-    for each, norm in zip(weights, norms):
+    for each, norm in zip(weights, norms, strict=True):
         each.grad.div_(norm)
 
 
@@ -158,7 +158,7 @@ def test_the_views_of_a_flat_buffer_are_told_apart():
         part, (x, y) = twins(2)[0][rank], data(8)
         weights = list(part.parameters())
         flat = torch.zeros(sum(sizes := [each.numel() for each in weights]))
-        for weight, view in zip(weights, flat.split(sizes)):
+        for weight, view in zip(weights, flat.split(sizes), strict=True):
             weight.grad = view.view_as(weight)
         executor = Executor("1f1b:p=2,m=2", part, mse)
         executor.step(Batch(x, target=y))
@@ -255,7 +255,7 @@ def test_an_optimiser_that_couples_its_weights_is_refused_before_it_moves_any(on
         warm_up(optimizer)
         trainer = way.start(parts)
         trainer.step(x, target=y)
-        for master, weight in zip(updated, weights):
+        for master, weight in zip(updated, weights, strict=True):
             master.grad = weight.grad.clone()
         with pytest.raises(ExecutorError, match="Normalised moves a weight by other weights'"):
             optimizer.step()

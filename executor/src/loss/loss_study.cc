@@ -4,32 +4,17 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "executor/src/loss/basis_of.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
 namespace {
-
-// Waits for the device.
-double DivisorOf(const MeanTerm& term) {
-  return term.count * (term.factor.defined() ? term.factor.item<double>() : 1);
-}
-
-// Whether a cross entropy counts the batch's `own` labels from the second on.
-bool AreShifted(const at::Tensor& given, const at::Tensor& own) {
-  return given.defined() && own.defined() && own.dim() > 1 &&
-         given.numel() % own.size(0) == 0 && given.numel() > own.size(0) &&
-         given.reshape({own.size(0), -1})
-             .slice(1, 0, own.size(1) - 1)
-             .ge(0)
-             .equal(own.flatten(1).slice(1, 1).to(given.options()).ge(0));
-}
 
 // Waits for the device.
 std::pair<Fit, std::string> JudgeNow(const TrialResult& result,
@@ -60,11 +45,6 @@ const char* WhyNoTrial(const LossCall& seen, const LossShape& shape) {
              : "a loss that the stage computes cannot be tried on more rows";
 }
 
-// In the order in which they are supposed.
-constexpr std::array kLikeliest = {Basis::kLabels,   Basis::kShiftedLabels,
-                                   Basis::kElements, Basis::kRows,
-                                   Basis::kSum,      Basis::kMask};
-
 }  // namespace
 
 LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
@@ -78,63 +58,6 @@ LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
       audit_(audit),
       trial_(options.loss),
       divisors_(num_microbatches, num_replicas, weigher, audit) {}
-
-bool LossStudy::DoubtsNumbers(const LossShape& shape, int microbatch,
-                              const Tensors& outputs) const {
-  const auto is_count = [&](double number, double precision = 1e-4) {
-    return std::ranges::any_of(kLikeliest, [&](Basis basis) {
-      return basis != Basis::kSum &&
-             IsNear(number, count(basis, microbatch), precision);
-    });
-  };
-  if (shape.kind == LossShape::Kind::kSum) {
-    // A half makes the mean of two.
-    const bool halved = std::ranges::count(shape.multipliers, 0.5) > 0;
-    return halved && is_count(2);
-  }
-  // A mean times its count is a sum.
-  if (std::ranges::any_of(shape.multipliers, is_count)) return true;
-  // So is a sum over a constant.
-  return !std::ranges::all_of(shape.means, [&](const MeanTerm& term) {
-    if (!term.first_divisor) return true;
-    return term.factor.defined()
-               ? is_count(term.factor.item<double>(), term.precision) ||
-                     is_count(DivisorOf(term), term.precision)
-               : is_count(term.count) || is_count(*term.first_divisor) ||
-                     (!outputs.empty() && outputs[0].defined() &&
-                      term.count == static_cast<double>(outputs[0].numel()));
-  });
-}
-
-std::pair<Basis, bool> LossStudy::BasisOf(const LossShape& shape,
-                                          int microbatch,
-                                          const Call& call) const {
-  using enum Basis;
-  if (shape.kind == LossShape::Kind::kSum) return {kSum, false};
-  if (shape.means.empty()) return {kLabels, false};
-  const MeanTerm& term = shape.means[0];
-  auto order =
-      term.factor.defined() || term.over_selection
-          ? std::array{kLabels, kShiftedLabels, kElements, kRows, kMask}
-          : std::array{kElements, kRows, kLabels, kShiftedLabels, kMask};
-  if (AreShifted(term.labels, LabelsOf(call.microbatch(microbatch))))
-    std::swap(order[0], order[1]);
-  // A row that is full fits both, and labels that show no padding need a mask.
-  const Totals& totals = weigher_.totals();
-  if (order[0] == kLabels && !term.over_labels &&
-      weigher_.MaskOf(call.microbatch(microbatch)).defined() &&
-      totals[static_cast<int>(kLabels)] == totals[static_cast<int>(kElements)])
-    std::ranges::rotate(order, order.end() - 1);
-  const auto find = [&](double number) {
-    return std::ranges::find_if(order, [&](Basis basis) {
-      return IsNear(number, count(basis, microbatch), term.precision);
-    });
-  };
-  const auto* found = find(DivisorOf(term));
-  const bool is_exact = found != order.end();
-  if (!is_exact && term.first_divisor > 0) found = find(*term.first_divisor);
-  return {found != order.end() ? *found : order[0], is_exact};
-}
 
 at::Tensor LossStudy::WeightsOf(const TrialResult& result, Basis basis) const {
   const at::TensorOptions float64 = result.both.value.options();
@@ -234,9 +157,10 @@ bool LossStudy::IsSuspect(const LossCall& seen, const LossShape& shape,
       known != suspects_.end())
     return known->second;
   if (!std::isfinite(seen.loss.item<double>())) return false;
-  const Basis basis = weigher_.is_guess()
-                          ? BasisOf(shape, seen.microbatch, call).first
-                          : weigher_.basis();
+  const Basis basis =
+      weigher_.is_guess()
+          ? BasisOf(shape, weigher_, seen.microbatch, call).first
+          : weigher_.basis();
   // With nothing else against it, it need not work on other rows.
   const auto result = Try(seen, Partner::kMadeUp, call);
   return suspects_[recipe.outline] =
@@ -331,7 +255,7 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
   may_keep_state_ |= has_changed || (takes_statistic && !state_.empty());
   if (has_changed ||
       (weigher_.is_guess() &&
-       DoubtsNumbers(shape, seen.microbatch, seen.outputs)) ||
+       DoubtsNumbers(shape, weigher_, seen.microbatch, seen.outputs)) ||
       takes_statistic || (!can_try && watch.last_echo() >= shape.first_node) ||
       (can_try && shape.doubt == Doubt::kNone && !tries_this_step_ &&
        IsSuspect(seen, shape, call)))
@@ -379,7 +303,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
         "which \"sum\" is right, or all replicas', for which \"total\" is");
   }
   if (is_guess) {
-    const auto [basis, is_exact] = BasisOf(shape, microbatch, call);
+    const auto [basis, is_exact] = BasisOf(shape, weigher_, microbatch, call);
     weigher_.Settle(basis, is_exact);
   } else if (can_try && tries_this_step_) {
     if (may_keep_state_) PIPELOOM_RETURN_IF_ERROR(TryAgain());
@@ -441,10 +365,10 @@ absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
   } else if (!Recount(*shape, microbatch, call)) {
     return true;
   } else if (shape->has_factor ||
-             DoubtsNumbers(*shape, microbatch, seen.outputs)) {
+             DoubtsNumbers(*shape, weigher_, microbatch, seen.outputs)) {
     return false;
   } else if (ruled_out_.count() + 1 < ruled_out_.size()) {
-    const Basis basis = BasisOf(*shape, microbatch, call).first;
+    const Basis basis = BasisOf(*shape, weigher_, microbatch, call).first;
     PIPELOOM_RETURN_IF_ERROR(
         RuleOut(Bases().set().reset(static_cast<int>(basis)),
                 "earlier evaluations fit other weights"));

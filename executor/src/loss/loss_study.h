@@ -6,7 +6,6 @@
 #include <bitset>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -89,12 +88,6 @@ class LossStudy {
   bool Recount(const LossShape& shape, int microbatch, const Call& call);
   // Whether the bases that are left would weigh this evaluation alike.
   bool BasesAgree(const Call& call) const;
-  // Whether the shape's numbers could mean something else than it says.
-  bool DoubtsNumbers(const LossShape& shape, int microbatch,
-                     const Tensors& outputs) const;
-  // What the shape counts, and whether it divides by that very count.
-  std::pair<Basis, bool> BasisOf(const LossShape& shape, int microbatch,
-                                 const Call& call) const;
   // Raises the shape's doubt, and fails if no trial could lift it.
   absl::Status Suspect(const LossCall& seen, LossShape& shape, bool can_try,
                        const Call& call);

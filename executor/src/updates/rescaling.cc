@@ -67,6 +67,7 @@ GradientSamples::GradientSamples(const Account& account, const Tensors& weights,
                                  int64_t step, Streams& streams)
     : step_(step), stream_(streams.stream(StreamId::kCompute)) {
   std::vector<std::pair<int64_t, size_t>> heap;
+  heap.reserve(weights.size());
   for (size_t index = 0; index < weights.size(); ++index)
     heap.emplace_back(weights[index].numel(), index);
   std::ranges::make_heap(heap, std::greater());

@@ -1,10 +1,9 @@
-"""Refuses a loss that gathers its terms from the model's modules, of which a rank runs only some."""
+"""Refuses a loss that gathers terms from the model's modules, of which a rank runs only some."""
 
 import contextlib
 import dis
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,20 +17,20 @@ _REMEDY = "let each stage give its share to add_loss, or turn `check_ties` off"
 
 
 @functools.lru_cache(maxsize=1024)
-def _left_by(kind: type[nn.Module]) -> dict[str, set[types.CodeType]]:
-    """The attributes that its forward sets, or a method which that names, and where."""
+def _set_in(code: types.CodeType) -> set[str]:
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
+
+
+def _left_by(module: nn.Module) -> set[str]:
+    """The attributes that its forward sets, or a method which that names."""
 
     def code_of(name: str) -> list[types.CodeType]:
-        method: Any = inspect.getattr_static(kind, name, None)
-        return [inspect.unwrap(method).__code__] if inspect.isfunction(method) else []
+        method: Any = inspect.unwrap(getattr(type(module), name, id))
+        return [method.__code__] if inspect.isfunction(method) else []
 
     forward = code_of("forward")
-    left: dict[str, set[types.CodeType]] = {}
-    for code in forward + [c for f in forward for name in f.co_names for c in code_of(name)]:
-        for each in dis.get_instructions(code):
-            if each.opname == "STORE_ATTR":
-                left.setdefault(each.argval, set()).add(code)
-    return left
+    named = [code for each in forward for name in each.co_names for code in code_of(name)]
+    return {name for code in forward + named for name in _set_in(code)}
 
 
 def _all_of(roots: Iterable[nn.Module]) -> list[nn.Module]:
@@ -57,7 +56,7 @@ def refuse_loss_over_own_modules(loss_fn: object, stages: Iterable[nn.Module]) -
     # The first weight often only shows the device.
     takes_weights = names & {"parameters", "named_parameters"} and "next" not in names
     takes_terms = names & {"modules", "named_modules"} and any(
-        names & _left_by(type(each)).keys() for each in own
+        names & _left_by(each) for each in own
     )
     if takes_weights or takes_terms:
         raise ValueError(
@@ -69,28 +68,27 @@ def refuse_loss_over_own_modules(loss_fn: object, stages: Iterable[nn.Module]) -
 @contextlib.contextmanager
 def refusing_absent_terms(loss_fn: object, stages: Iterable[nn.Module]) -> Iterator[None]:
     """Around a loss. It fails if that looks for what another rank's forward would have left."""
-    own, read = set(_all_of(stages)), list[tuple[nn.Module, str]]()
+    own, read = set(_all_of(stages)), set[tuple[nn.Module, str]]()
 
     def watch(module: nn.Module, name: str) -> Any:
-        setters = left.get(module, {}).get(name)
-        if setters and sys._getframe(1).f_code not in setters:
-            read.append((module, name))
+        read.add((module, name))
         return object.__getattribute__(module, name)
 
-    left = {
-        module: unset
+    unset = [
+        (module, name)
         for module in _all_of(reachable(loss_fn, nn.Module))
         if module not in own and type(module).__getattribute__ is object.__getattribute__
-        if (unset := {k: v for k, v in _left_by(type(module)).items() if _is_unset(module, k)})
-    }
+        for name in sorted(_left_by(module))
+        if _is_unset(module, name)
+    ]
     with contextlib.ExitStack() as stack:
-        for module in left:
+        for module in dict(unset):
             kind = type(module)
             stack.callback(object.__setattr__, module, "__class__", kind)
             module.__class__ = type(kind.__name__, (kind,), {"__getattribute__": watch})
         yield
-    for module, name in read:
-        if _is_unset(module, name):
+    for module, name in unset:
+        if (module, name) in read and (module, "forward") not in read and _is_unset(module, name):
             raise RuntimeError(
                 f"the loss reads {type(module).__name__}.{name}, which a forward sets, from a "
                 f"module that does not run on this rank; {_REMEDY}"

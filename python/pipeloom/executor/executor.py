@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack, get_args
@@ -10,13 +9,12 @@ from typing import Any, Literal, Self, Unpack, get_args
 import torch
 import torch.distributed as dist
 
-from pipeloom.costs import Costs, native_costs
+from pipeloom.costs import Costs
 from pipeloom.errors import ExecutorError
 from pipeloom.executor import groups, optimizers
 from pipeloom.executor._native import blocking, extension
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.closures import reachable
-from pipeloom.executor.collected_terms import refuse_loss_over_own_modules
 from pipeloom.executor.finite import check_sharded_gradients
 from pipeloom.executor.frames import locate
 from pipeloom.executor.generators import Generators
@@ -26,21 +24,19 @@ from pipeloom.executor.loss_checks import LossChecks
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import (
     ExecutorOptions,
-    Reduction,
     Seconds,
     StepOptions,
     StepResult,
     check_choice,
     check_names,
-    to_bytes,
     to_seconds,
 )
+from pipeloom.executor.settings import settings
 from pipeloom.executor.sharded_norm import local_part, squared_norm
 from pipeloom.executor.stage import Runner, Stage
 from pipeloom.executor.stage_trial import StageUnderstudy
 from pipeloom.executor.steps import Data, flatten_call, scaling, to_microbatches
 from pipeloom.executor.torch_versions import context_for_autograd
-from pipeloom.executor.wrappers import Wrappers
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
 
@@ -127,7 +123,9 @@ class Executor:
                 "FSDP2 has a gradient divide factor of its own, so the whole batch's loss is "
                 'unclear; set `reduction`: "sum" leaves a sum to that factor, and "mean" a mean'
             )
-        self._loss_to_check: tuple[LossFunction | None, ExecutorOptions] = loss_fn, options
+        self._loss_checks = None if loss_fn is None else LossChecks(loss_fn, self.schedule, options)
+        if last in self._runners:
+            self._runners[last].loss_checks = self._loss_checks
         self._scalers = reachable(loss_fn, torch.amp.GradScaler)
         # With our own communicators, a stage's collectives are still on the trainer's group.
         own = options.get("transport") == "nccl"
@@ -138,7 +136,9 @@ class Executor:
         )
 
         stage_fields = [self._describe(runner) for runner in self._runners.values()]
-        fields = self._settings(group, options) | self._callback_fields(options)
+        counts, stage_groups = self._count is not None, self._stage_groups.values()
+        fields = settings(options, group, self.device, self._reduction, counts, stage_groups)
+        fields |= self._callback_fields(options)
         self._native: extension.Executor | None = blocking(
             extension.Executor, self.schedule._value, stage_fields, fields
         )
@@ -325,21 +325,6 @@ class Executor:
                 "started; wrap its module before the first step, or list the group in stage_groups"
             )
 
-    def _check_loss(self) -> None:
-        """When training starts, from when a refusal reaches the peers."""
-        (loss_fn, options), self._loss_to_check = self._loss_to_check, (None, {})
-        if loss_fn is None:
-            return
-        last = self._runners.get(self.schedule.num_stages - 1)
-        own = [module for runner in self._runners.values() for module in runner.reachable]
-        is_part = options.get("check_ties", True) and self.schedule.num_ranks > 1
-        is_split = self.schedule.num_microbatches > 1 and options.get("check_rows", True)
-        if last is not None:
-            is_studied = is_split and options.get("reduction") is None and not Wrappers(loss_fn)
-            last.loss_checks = LossChecks(loss_fn, own if is_part else None, is_studied)
-        elif is_part:
-            refuse_loss_over_own_modules(loss_fn, own)
-
     def _check_tied(self) -> None:
         for runner in self._runners.values():
             runner.tied.check(runner.module, runner.loss_fn)
@@ -387,70 +372,6 @@ class Executor:
         if last is not None and last.loss_fn is not None:
             callbacks["loss"] = functools.partial(last.loss, options.get("share_loss", False))
         return {name: each and self._lend(each) for name, each in callbacks.items()}
-
-    def _settings(
-        self, group: dist.ProcessGroup | None, options: ExecutorOptions
-    ) -> dict[str, Any]:
-        given = options.get("timeout")
-        timeout = to_seconds(
-            "timeout", groups.default_timeout(group, self.device) if given is None else given
-        )
-        first_timeout = to_seconds("first_step_timeout", options.get("first_step_timeout", 900))
-        # The last is the default.
-        reductions = (*get_args(Reduction), None)
-        if self._reduction is not None:
-            check_choice("reduction", self._reduction, get_args(Reduction))
-        shapes = check_choice("shapes", options.get("shapes", "static"), ("static", "dynamic"))
-        kind = check_choice("transport", options.get("transport", "c10d"), ("c10d", "nccl"))
-        connect = functools.partial(
-            groups.make_transport,
-            device=self.device,
-            kind=kind,
-            timeout=max(timeout, first_timeout),
-        )
-        measures = options.get("measure_costs")
-        if measures is None and options.get("costs") is not None:
-            measures = False
-        if (streams := options.get("streams")) is not None:
-            check_choice("streams", streams, ("one", "link"))
-        return {
-            "reduction": reductions.index(self._reduction),
-            "counts": self._count is not None,
-            "sum_in_float32": options.get("sum_in_float32", True),
-            "constant_factors": options.get("constant_factors", False),
-            "check_ties": options.get("check_ties", True),
-            "check_rows": options.get("check_rows", True),
-            "check_updates": options.get("check_updates", True),
-            "device": self.device,
-            "dynamic": shapes == "dynamic",
-            "costs": native_costs(options.get("costs")),
-            "measure_costs": measures,
-            "job_size": dist.get_world_size() if dist.is_initialized() else 1,
-            "max_message_buffers": options.get("max_message_buffers"),
-            "max_host_memory": to_bytes("max_host_memory", options.get("max_host_memory")),
-            "streams": streams,
-            "share_loss": options.get("share_loss", False),
-            "seed": options.get("seed"),
-            "first_step": options.get("first_step", 0),
-            "timeout": timeout,
-            "first_step_timeout": first_timeout,
-            "flight_record": os.fsencode(options.get("flight_record") or ""),
-            "transport": connect(group, carries_messages=True),
-            "data_parallel": connect(options.get("data_parallel")),
-            "shard_groups": [
-                (connect(each.group), each.replicated) for each in options.get("shard_groups", ())
-            ],
-            "stage_groups": [
-                (
-                    connect(
-                        each, kind="c10d", device=groups.device_of_collectives(each, self.device)
-                    ),
-                    only_reduces,
-                    replicas,
-                )
-                for each, only_reduces, replicas in self._stage_groups.values()
-            ],
-        }
 
     @contextlib.contextmanager
     def _failing_peers(self) -> Iterator[None]:
@@ -520,8 +441,10 @@ class Executor:
             fields = self._step_fields(options)
             fields |= {"batch_rows": rows or split_rows, "divide_afterwards": divide_afterwards}
             call.returns_outputs = fields["return_outputs"]
+            if backward and self._loss_checks is not None:
+                own = (each for runner in self._runners.values() for each in runner.reachable)
+                self._loss_checks.begin_step(own, has_last)
             if backward:
-                self._check_loss()
                 self._relist()
                 self._leaves.guard_wrappers(stack)
             self._drive_fsdp()

@@ -1,8 +1,7 @@
 """The checks of a loss function that need to see its Python."""
 
-import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,38 +12,48 @@ from pipeloom.errors import ExecutorError
 from pipeloom.executor import generators
 from pipeloom.executor._native import extension
 from pipeloom.executor.aftermath import Aftermath, restoring
-from pipeloom.executor.collected_terms import refusing_absent_terms
+from pipeloom.executor.collected_terms import refuse_loss_over_own_modules, refusing_absent_terms
 from pipeloom.executor.context import muted
 from pipeloom.executor.counters import Counters, Outcome
 from pipeloom.executor.losses import LossFunction, refuse_pairs, take_loss
+from pipeloom.executor.options import ExecutorOptions
 from pipeloom.executor.outward import staying_inside
 from pipeloom.executor.surroundings import Surroundings
 from pipeloom.executor.trial import unnoticed
+from pipeloom.executor.wrappers import Wrappers
+from pipeloom.schedule import Schedule
 
 
 class LossChecks:
-    def __init__(
-        self, loss_fn: LossFunction, stages: Sequence[nn.Module] | None, rows: bool
-    ) -> None:
-        """`stages` are the rank's, if terms from others are refused. `rows` is `check_rows`."""
-        self._loss_fn, self._stages, self._rows = loss_fn, stages, rows
+    def __init__(self, loss_fn: LossFunction, schedule: Schedule, options: ExecutorOptions) -> None:
+        self._loss_fn = loss_fn
+        self._checks_terms = options.get("check_ties", True) and schedule.num_ranks > 1
+        is_split = schedule.num_microbatches > 1 and options.get("check_rows", True)
+        self._checks_rows = is_split and options.get("reduction") is None
+        self._stages: list[nn.Module] | None = None
         self._calls = 0
 
+    def begin_step(self, stages: Iterable[nn.Module], has_last: bool) -> None:
+        """`stages` are this rank's."""
+        is_first, self._stages = self._stages is None, list(stages)
+        if is_first and self._checks_terms and not has_last:
+            refuse_loss_over_own_modules(self._loss_fn, self._stages)
+
     def call(self, function: LossFunction, /, *args: Any, **kwargs: Any) -> Any:
-        """For a training step's own calls."""
+        """Checks training's first call, the second, the fourth and so on."""
         self._calls += 1
         if self._calls.bit_count() > 1:
             return function(*args, **kwargs)
-        with contextlib.ExitStack() as stack:
-            # Ranks that are threads may share one model.
-            if self._stages is not None and threading.current_thread() is threading.main_thread():
-                stack.enter_context(refusing_absent_terms(self._loss_fn, self._stages))
-            if self._rows:
-                refuse_pairs(self._loss_fn, *args)
-            # The first may set something up.
-            if not (self._rows and self._calls == 2):
-                return function(*args, **kwargs)
-        return self._call_and_check_counters(function, args, kwargs)
+        if self._checks_rows:
+            refuse_pairs(self._loss_fn, *args)
+        # The first may set something up.
+        if self._checks_rows and self._calls == 2 and not Wrappers(self._loss_fn):
+            return self._call_and_check_counters(function, args, kwargs)
+        # Ranks that are threads may share one model.
+        if not self._checks_terms or threading.current_thread() is not threading.main_thread():
+            return function(*args, **kwargs)
+        with refusing_absent_terms(self._loss_fn, self._stages or ()):
+            return function(*args, **kwargs)
 
     def _call_and_check_counters(self, function: LossFunction, args: Any, kwargs: Any) -> Any:
         before = Surroundings([self._loss_fn], ())

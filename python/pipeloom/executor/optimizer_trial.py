@@ -4,7 +4,6 @@ That shows what no watch on operators can: sums that Python adds up, and fused k
 """
 
 import collections
-import contextlib
 import copy
 import enum
 import functools
@@ -124,7 +123,7 @@ def _train(
     with generators.replaying(goals):
         for step in range(_STEPS):
             find_gradients(step)
-            closure = [functools.partial(find_gradients, step)] if takes_closure else []
+            closure: Any = [functools.partial(find_gradients, step)] if takes_closure else []
             miniature.optimizer.step(*closure)
     return groups
 
@@ -155,9 +154,9 @@ def couples_weights(optimizer: Optimizer, takes_closure: bool) -> bool:
         return False
     _thread.runs = True
     try:
-        with one_at_a_time, uncompiled(), silence(), contextlib.suppress(Exception):
-            with staying_inside():
-                return _couples_weights(optimizer, takes_closure)
+        with one_at_a_time, uncompiled(), silence(), staying_inside():
+            return _couples_weights(optimizer, takes_closure)
+    except Exception:
         return False
     finally:
         _thread.runs = False

@@ -1,0 +1,82 @@
+#include "executor/src/loss/basis_of.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+namespace pipeloom::internal {
+namespace {
+
+// Whether a cross entropy counts the batch's `own` labels from the second on.
+bool AreShifted(const at::Tensor& given, const at::Tensor& own) {
+  return given.defined() && own.defined() && own.dim() > 1 &&
+         given.numel() % own.size(0) == 0 && given.numel() > own.size(0) &&
+         given.reshape({own.size(0), -1})
+             .slice(1, 0, own.size(1) - 1)
+             .ge(0)
+             .equal(own.flatten(1).slice(1, 1).to(given.options()).ge(0));
+}
+
+}  // namespace
+
+double DivisorOf(const MeanTerm& term) {
+  return term.count * (term.factor.defined() ? term.factor.item<double>() : 1);
+}
+
+bool DoubtsNumbers(const LossShape& shape, const Weigher& weigher,
+                   int microbatch, const Tensors& outputs) {
+  const auto is_count = [&](double number, double precision = 1e-4) {
+    return std::ranges::any_of(kLikeliest, [&](Basis basis) {
+      return basis != Basis::kSum &&
+             IsNear(number, weigher.count(basis, microbatch), precision);
+    });
+  };
+  if (shape.kind == LossShape::Kind::kSum) {
+    // A half makes the mean of two.
+    const bool halved = std::ranges::count(shape.multipliers, 0.5) > 0;
+    return halved && is_count(2);
+  }
+  // A mean times its count is a sum.
+  if (std::ranges::any_of(shape.multipliers, is_count)) return true;
+  // So is a sum over a constant.
+  return !std::ranges::all_of(shape.means, [&](const MeanTerm& term) {
+    if (!term.first_divisor) return true;
+    return term.factor.defined()
+               ? is_count(term.factor.item<double>(), term.precision) ||
+                     is_count(DivisorOf(term), term.precision)
+               : is_count(term.count) || is_count(*term.first_divisor) ||
+                     (!outputs.empty() && outputs[0].defined() &&
+                      term.count == static_cast<double>(outputs[0].numel()));
+  });
+}
+
+std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
+                               int microbatch, const Call& call) {
+  using enum Basis;
+  if (shape.kind == LossShape::Kind::kSum) return {kSum, false};
+  if (shape.means.empty()) return {kLabels, false};
+  const MeanTerm& term = shape.means[0];
+  auto order =
+      term.factor.defined() || term.over_selection
+          ? std::array{kLabels, kShiftedLabels, kElements, kRows, kMask}
+          : std::array{kElements, kRows, kLabels, kShiftedLabels, kMask};
+  if (AreShifted(term.labels, LabelsOf(call.microbatch(microbatch))))
+    std::swap(order[0], order[1]);
+  // A row that is full fits both, and labels that show no padding need a mask.
+  const Totals& totals = weigher.totals();
+  if (order[0] == kLabels && !term.over_labels &&
+      weigher.MaskOf(call.microbatch(microbatch)).defined() &&
+      totals[static_cast<int>(kLabels)] == totals[static_cast<int>(kElements)])
+    std::ranges::rotate(order, order.end() - 1);
+  const auto find = [&](double number) {
+    return std::ranges::find_if(order, [&](Basis basis) {
+      return IsNear(number, weigher.count(basis, microbatch), term.precision);
+    });
+  };
+  const auto* found = find(DivisorOf(term));
+  const bool is_exact = found != order.end();
+  if (!is_exact && term.first_divisor > 0) found = find(*term.first_divisor);
+  return {found != order.end() ? *found : order[0], is_exact};
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,33 @@
+// Finds which of the weigher's counts a loss divides by. Each function waits
+// for the device.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_BASIS_OF_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_BASIS_OF_H_
+
+#include <array>
+#include <utility>
+
+#include "executor/src/loss/loss_graph.h"
+#include "executor/src/loss/weigher.h"
+#include "executor/src/run/call.h"
+
+namespace pipeloom::internal {
+
+// In the order in which they are supposed.
+inline constexpr std::array kLikeliest = {
+    Basis::kLabels, Basis::kShiftedLabels, Basis::kElements,
+    Basis::kRows,   Basis::kSum,           Basis::kMask};
+
+double DivisorOf(const MeanTerm& term);
+
+// Whether the shape's numbers could mean something else than it says.
+bool DoubtsNumbers(const LossShape& shape, const Weigher& weigher,
+                   int microbatch, const Tensors& outputs);
+
+// What the shape counts, and whether it divides by that very count.
+std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
+                               int microbatch, const Call& call);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_BASIS_OF_H_
