@@ -108,3 +108,18 @@ def test_so_it_is_with_a_loss(on):
         assert (loss.calls, loss.seen) == (4, [0, 1, 2, 3])
         with pytest.raises(ExecutorError, match=r"goes by LateTerm\.calls"):
             Executor("gpipe:p=1,m=4", part, LateTerm(0.5)).step(Batch(x, target=y))
+
+
+def test_a_stage_that_appends_to_a_log_is_tried_and_the_log_stays_whole():
+    @on_ranks(1)
+    def _(rank):
+        log, (x, y) = [], data(8)
+
+        def step(use):
+            part = Counting(lambda *args: log.append(args[2]) or use(*args))
+            Executor("gpipe:p=1,m=4", part, mse).step(Batch(x, target=y))
+
+        step(lambda layer, x, calls: layer(x))
+        assert log == [1, 2, 3, 4]
+        with pytest.raises(ExecutorError, match=r"goes by Counting\.calls"):
+            step(thaw)

@@ -23,6 +23,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from trainers import Way, each_way
 
 
@@ -618,3 +619,17 @@ def test_a_column_of_outputs_against_a_vector_of_targets_is_refused(loss, rows):
         x, y = data(rows)
         with pytest.raises((ExecutorError, ValueError), match=r"for both|the same shape"):
             Executor("gpipe:p=1,m=4", linear(outputs=1), loss).step(Batch(x, target=y[:, 0]))
+
+
+def test_a_step_may_run_under_a_dispatch_mode():
+    def loss(output, target):
+        return 0.5 * (output - target).square().sum() / len(output)
+
+    @on_ranks(1)
+    def _(rank):
+        (stage,), (reference,) = twins(1)
+        x, y = data(8)
+        with FlopCounterMode(display=False):
+            Executor("gpipe:p=1,m=4", lambda x: 1.5 * stage(x), loss).step(Batch(x, target=y))
+        loss(1.5 * reference(x), y).backward()
+        assert_same_gradients([stage], [reference], [0])

@@ -69,7 +69,7 @@ def ascend(weights):
 
 
 def clip_on_the_host(weights):
-    norm = math.hypot(*(each.grad.norm().item() for each in weights))
+    norm = host_norm(weights)
     for each in weights:
         each.grad.data.mul_(1e-3 / norm)
 
@@ -297,3 +297,76 @@ def test_lbfgs_is_refused():
 
         with pytest.raises(ExecutorError, match=OWN_NUMBER):
             optimizer.step(closure)
+
+
+def host_norm(weights):
+    return math.hypot(*(each.grad.norm().item() for each in weights))
+
+
+def fold_into_the_rate(weights, step):
+    rate = 1e-3 / host_norm(weights)
+    for each in weights:
+        each.data.add_(each.grad, alpha=-rate)
+
+
+def clip_a_flat_copy(weights, step):
+    flat = torch.cat([each.grad.flatten() for each in weights])
+    flat.mul_(1e-3 / flat.norm().item())
+    for each, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+        each.data.sub_(part.view_as(each))
+
+
+def skip_nans(weights, step):
+    if step == 6 and dist.get_rank() == 0:
+        weights[0].grad[0].mul_(math.nan)
+    if not all(each.grad.isfinite().all() for each in weights):
+        for each in weights:
+            each.grad.zero_()
+    torch.optim.Adam(weights).step()
+
+
+def log_and_follow_each_ranks_own_rate(weights, step):
+    host_norm(weights)
+    torch.optim.SGD(weights, 0.01 * (1 + dist.get_rank()) / (1 + step)).step()
+
+
+def update_by_hand(way, update):
+    parts = nn.ModuleList(twins(way.size)[0])
+    trainer = way.start(parts)
+    for step in range(8):
+        x, y = data(8)
+        trainer.step(x, target=y)
+        update(own_weights(way, parts), step)
+        parts.zero_grad()
+    return trainer.executor.step_count
+
+
+@pytest.mark.parametrize("on", ["cpu", "sim"])
+@pytest.mark.parametrize("update", [fold_into_the_rate, clip_a_flat_copy, skip_nans])
+def test_hosts_that_read_their_gradients_and_then_update_differently_are_refused(update, on):
+    @each_way(on=on)
+    def _(way):
+        with way.refuses("rank 0 has skipped" if update is skip_nans else "has rescaled its"):
+            update_by_hand(way, update)
+
+
+def test_they_may_log_them_and_have_rates_of_their_own():
+    @each_way()
+    def _(way):
+        assert update_by_hand(way, log_and_follow_each_ranks_own_rate) == 8
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_optimiser_is_checked_too():
+    @on_ranks(2)
+    def _(rank):
+        (parts, reference), (x, y) = twins(2), data(8)
+        executor = Executor("1f1b:p=2,m=2", parts[rank], mse)
+        executor.step(Batch(x, target=y))
+        mse(chain(reference, x), y).backward()
+        torch.compile(torch.optim.Adam(parts[rank].parameters()).step, backend="aot_eager")()
+        torch.optim.Adam(reference[rank].parameters()).step()
+        assert_close(parts[rank].state_dict(), reference[rank].state_dict())
+        executor.step(Batch(x, target=y))
+        with pytest.raises(ExecutorError, match="Normalised moves a weight"):
+            torch.compile(Normalised(parts[rank].parameters(), 99).step, backend="aot_eager")()

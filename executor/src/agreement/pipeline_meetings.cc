@@ -32,6 +32,8 @@ enum Question {
   kTargetsPrint,
   kRescaledStep,
   kRescaling,
+  kStepBeforeReaction,
+  kReaction,
   // One rank's yes is enough for these.
   kSharesOverflow,
   kStagesSkip,
@@ -88,13 +90,29 @@ absl::Status CheckSameBatch(const Ballot& ballot) {
       one, other));
 }
 
+// One device may be further behind than another.
+bool DifferAfterOneStep(const Votes& steps, const Votes& factors) {
+  return factors.differ() && !steps.differ() &&
+         FactorsDiffer(factors.low, factors.high);
+}
+
+absl::Status CheckSameReaction(const Ballot& ballot) {
+  const Votes& factors = ballot.votes[kReaction];
+  if (!DifferAfterOneStep(ballot.votes[kStepBeforeReaction], factors))
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "each host has read its own gradients, and then rank %d has %s its "
+      "update "
+      "and rank %d has not done the same; go by the step's `grad_norm`, which "
+      "`max_grad_norm` gives, or turn `check_updates` off",
+      factors.low_rank, factors.low == 0 ? "skipped" : "rescaled",
+      factors.high_rank));
+}
+
 absl::Status CheckSameRescaling(const Ballot& ballot) {
   const Votes& steps = ballot.votes[kRescaledStep];
   const Votes& factors = ballot.votes[kRescaling];
-  // One device may be further behind than another.
-  if (!factors.differ() || steps.differ() ||
-      !FactorsDiffer(factors.low, factors.high))
-    return absl::OkStatus();
+  if (!DifferAfterOneStep(steps, factors)) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrFormat(
       "after step %.0f the gradients were multiplied by %.3g on rank %d and by "
       "%.3g on rank %d, as when each clips by its own norm; give "
@@ -230,6 +248,10 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
     cast(kRescaledStep, static_cast<double>(standing.rescaling->step));
     cast(kRescaling, standing.rescaling->factor);
   }
+  if (standing.reaction) {
+    cast(kStepBeforeReaction, static_cast<double>(standing.reaction->step));
+    cast(kReaction, standing.reaction->factor);
+  }
   if (standing.compares_batches) CastPrints(call, ballot);
   if (!follows_ || rank_ == 0) {
     const uint64_t signature = call.training ? 0 : call.Signature();
@@ -287,6 +309,7 @@ absl::Status PipelineMeetings::Agree(const Ballot& ballot, Call& call) {
   PIPELOOM_RETURN_IF_ERROR(dissent.status());
   PIPELOOM_RETURN_IF_ERROR(CheckSameBatch(ballot));
   PIPELOOM_RETURN_IF_ERROR(CheckSameRescaling(ballot));
+  PIPELOOM_RETURN_IF_ERROR(CheckSameReaction(ballot));
 
   call.active = static_cast<int>(votes[kActive].value_or(call.active));
   if (!votes[kBatchRows].empty())

@@ -27,6 +27,7 @@ struct Standing {
   bool weights_changed = false;
   bool compares_batches = false;
   std::optional<Rescaling> rescaling;
+  std::optional<Rescaling> reaction;
 };
 
 class PipelineMeetings {

@@ -525,7 +525,7 @@ class Reader {
     } else if (auto* product = As<nodes::MulBackward0>(node)) {
       const at::Tensor factor = ConstantOf(*product);
       if (IsNumber(factor)) {
-        path.Scale(factor.item<double>(), /*divides=*/false, factors_);
+        path.Scale(ValueOf(factor), /*divides=*/false, factors_);
       } else {
         const bool counts = factor.defined() && !factor.is_floating_point();
         path.doubt =
@@ -536,7 +536,7 @@ class Reader {
       if (node.should_compute_output(1)) {
         path.nonlinear = DependsOnBatch(*node.next_edge(1).function);
       } else if (IsNumber(divisor)) {
-        path.Scale(divisor.item<double>(), /*divides=*/true, factors_);
+        path.Scale(ValueOf(divisor), /*divides=*/true, factors_);
       } else if (factors_.IsShared(divisor)) {
         // It scales every microbatch alike.
       } else if (divisor.defined()) {
@@ -624,7 +624,7 @@ class Reader {
         quotient != nullptr && !node.should_compute_output(1)) {
       const at::Tensor divisor = Saved(quotient->other_, node);
       below.divided_alike |= IsNumber(divisor)
-                                 ? IsReciprocal(1 / divisor.item<double>())
+                                 ? IsReciprocal(1 / ValueOf(divisor))
                                  : divisor.defined() && divisor.dim() == 0;
     }
     if (auto* product = As<nodes::MulBackward0>(node)) {
@@ -633,7 +633,7 @@ class Reader {
         return Aliases(target, factor);
       };
       if (IsNumber(factor)) {
-        below.divided |= IsReciprocal(factor.item<double>());
+        below.divided |= IsReciprocal(ValueOf(factor));
       } else if (factor.defined()) {
         below.weighted |= factor.is_floating_point() &&
                           std::ranges::none_of(targets_, is_factor);

@@ -168,10 +168,16 @@ bool IsNumber(const at::Tensor& tensor) {
          tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+double ValueOf(const at::Tensor& number) {
+  // A dispatch mode would be handed a Python number, which has no item().
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
+  return number.item<double>();
+}
+
 std::optional<double> NumberOf(const c10::IValue& value) {
   if (value.isInt() || value.isDouble()) return value.toScalar().toDouble();
   if (!value.isTensor() || !IsNumber(value.toTensor())) return std::nullopt;
-  return value.toTensor().item<double>();
+  return ValueOf(value.toTensor());
 }
 
 }  // namespace pipeloom::internal

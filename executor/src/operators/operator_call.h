@@ -68,6 +68,7 @@ class OperatorCall : public at::ObserverContext {
 
 // Whether it is a Python number, or a C++ one, in the form of a tensor.
 bool IsNumber(const at::Tensor& tensor);
+double ValueOf(const at::Tensor& number);
 // The value of a number of the host's, in either form.
 std::optional<double> NumberOf(const c10::IValue& value);
 

@@ -97,6 +97,7 @@ absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
   }
   PIPELOOM_RETURN_IF_ERROR(updates_.BeginCall(call.training, audit_));
   standing.rescaling = updates_.rescaling();
+  standing.reaction = updates_.reaction();
   PIPELOOM_RETURN_IF_ERROR(meetings_.Open(call, program, standing));
   weigher_.SetScale(call.training ? call.options.loss_scale *
                                         call.options.weight * DivisorOf(call)

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <map>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <utility>
 
@@ -40,6 +41,17 @@ Tensors OperandsAt(const OperatorCall& op, size_t place) {
   return operands;
 }
 
+// The host's number by which it scales an operand, if any.
+std::optional<double> FactorOf(const OperatorCall& op, size_t place) {
+  const bool divides = op.Is({"_foreach_div", "div"});
+  const bool scales = divides || op.Is({"_foreach_mul", "mul"});
+  c10::IValue value = op["alpha"];
+  if (scales) value = op.arguments().at(1);
+  if (value.isList()) value = c10::IValue(value.toListRef()[place]);
+  const std::optional<double> number = NumberOf(value);
+  return number && divides ? 1 / *number : number;
+}
+
 c10::intrusive_ptr<c10d::ProcessGroup> GroupOf(const OperatorCall& op) {
   c10::IValue group = op["process_group"];
   if (group.isNone()) group = op["group_name"];
@@ -64,11 +76,13 @@ StatisticWatch::StatisticWatch(const Tensors& weights, const Tensors& gradients,
   for (const at::Tensor& gradient : gradients) {
     if (!HasElements(gradient)) continue;
     Span span = SpanOf(gradient);
+    span.lineage.is_of_gradients = true;
     span.lineage.sources.resize(num_gradients_ / kBitsInWord);
     span.lineage.sources.push_back(1ULL << (num_gradients_++ % kBitsInWord));
     memory_[gradient].has_gradient = true;
     memory_[gradient].spans.push_back(std::move(span));
   }
+  factors_.resize(num_gradients_);
 }
 
 StatisticWatch::Span StatisticWatch::SpanOf(const at::Tensor& tensor) {
@@ -89,6 +103,8 @@ void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
   for (size_t word = 0; word < from.sources.size(); ++word)
     into.sources[word] |= from.sources[word];
   if (!into.use) into.use = from.use;
+  into.is_of_gradients |= from.is_of_gradients;
+  into.is_computed |= from.is_computed;
 }
 
 // A statistic of one layer's gradients is that of the unsplit model.
@@ -105,15 +121,16 @@ StatisticWatch::Lineage StatisticWatch::Read(const at::Tensor& tensor) const {
     if (span.end <= read.begin || read.end <= span.begin) continue;
     // A part of a stack may be of any one of them.
     const bool is_part = span.begin < read.begin || read.end < span.end;
-    Merge(is_part && Count(span.lineage) > 1 ? Lineage{.use = span.lineage.use}
-                                             : span.lineage,
-          lineage);
+    Lineage own = span.lineage;
+    if (is_part && Count(own) > 1) own.sources.clear();
+    Merge(own, lineage);
   }
   return lineage;
 }
 
 StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
-                                               const Tensors& operands) {
+                                               const Tensors& operands,
+                                               size_t place) {
   Lineage lineage;
   bool takes_statistic = false;
   for (const at::Tensor& operand : operands) {
@@ -122,6 +139,12 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
     takes_statistic |= IsOfMost(own) && operand.numel() == 1;
     Merge(own, lineage);
   }
+  if (!lineage.is_of_gradients) return lineage;
+  if (const auto factor = FactorOf(op, place); factor && !lineage.is_computed)
+    NoteFactor(lineage, *factor);
+  lineage.is_computed |=
+      !op.Is({"_foreach_copy", "_to_copy", "cat", "clone", "contiguous", "copy",
+              "flatten", "flatten_dense_tensors", "reshape", "to"});
   if (takes_statistic && !lineage.use)
     lineage.use = std::make_shared<std::string>(locate_ ? locate_() : "");
   const auto is_infinite = [](double number) { return std::isinf(number); };
@@ -133,16 +156,39 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
   return lineage;
 }
 
+void StatisticWatch::NoteFactor(const Lineage& copy, double factor) {
+  for (size_t word = 0; word < copy.sources.size(); ++word) {
+    for (uint64_t bits = copy.sources[word]; bits != 0; bits &= bits - 1) {
+      auto& first = factors_[word * kBitsInWord + std::countr_zero(bits)];
+      if (!first) first = std::abs(factor);
+    }
+  }
+}
+
+std::optional<double> StatisticWatch::HostFactor() const {
+  if (!has_applied_gradient_) return 0;
+  std::map<double, int64_t> counts;
+  for (const std::optional<double>& factor : factors_) {
+    const double number = factor.value_or(1);
+    if (std::isfinite(number) && 2 * ++counts[number] > num_gradients_)
+      return number;
+  }
+  return std::nullopt;
+}
+
 void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
   if (!HasElements(tensor) ||
-      (lineage.sources.empty() && !lineage.use && !memory_.Find(tensor)))
+      (!lineage.is_of_gradients && !memory_.Find(tensor)))
     return;
   Memory& memory = memory_[tensor];
   has_seen_update_ |= memory.has_weight;
+  has_applied_gradient_ |= memory.has_weight && lineage.is_of_gradients;
   if ((memory.has_weight || memory.has_gradient) && !applied_)
     applied_ = lineage.use;
   // What the trainer computes with its weights is no statistic of gradients.
-  if (memory.has_weight || memory.has_gradient) return;
+  if (memory.has_weight) return;
+  // A gradient stays itself until it is zeroed.
+  if (memory.has_gradient && lineage.is_of_gradients) return;
   Span written = SpanOf(tensor);
   std::erase_if(memory.spans, [&](const Span& span) {
     return written.begin <= span.begin && span.end <= written.end;
@@ -181,17 +227,19 @@ void StatisticWatch::See(const OperatorCall& op,
     });
     return;
   }
+  if (op.Is({"_local_scalar_dense", "is_nonzero", "item"}))
+    Merge(Read(op.tensors()[0]), read_);
   const Tensors results = op.Results(outputs);
   const bool edits = op.handle().schema().is_mutable();
   const bool by_place = GoesByPlace(op);
-  const Lineage of_all = by_place ? Lineage() : Derive(op, op.tensors());
+  const Lineage of_all = by_place ? Lineage() : Derive(op, op.tensors(), 0);
   for (size_t place = 0; place < results.size(); ++place) {
     const Tensors operands = by_place ? OperandsAt(op, place) : op.tensors();
     const auto is_viewed = [&](const at::Tensor& operand) {
       return Aliases(operand, results[place]);
     };
     if (edits || std::ranges::none_of(operands, is_viewed))
-      Write(results[place], by_place ? Derive(op, operands) : of_all);
+      Write(results[place], by_place ? Derive(op, operands, place) : of_all);
   }
 }
 

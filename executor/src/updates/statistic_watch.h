@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,7 @@
 
 namespace pipeloom::internal {
 
-// It sees tensors alone, and loses a number that the host computes with.
+// It loses a number that the host computes with, but sees what comes of that.
 class StatisticWatch {
  public:
   // All are this rank's parts. `locate` may be empty. A collective over any
@@ -36,6 +37,12 @@ class StatisticWatch {
   bool Apply(const Tensors& gradients);
 
   bool has_seen_update() const { return has_seen_update_; }
+  // Whether the host has read something of most gradients.
+  bool host_has_looked() const { return IsOfMost(read_); }
+  // The first number of the host's by which most gradients were multiplied, 1
+  // if there was none, and 0 if none has gone into a weight. It is empty if
+  // they have had no one number.
+  std::optional<double> HostFactor() const;
   // With `is_over`, no reduction is still to come.
   absl::Status Verdict(bool is_over) const;
 
@@ -43,9 +50,12 @@ class StatisticWatch {
   // Where the trainer's code has used such a number.
   using Use = std::shared_ptr<const std::string>;
   struct Lineage {
-    // A bit for each gradient.
+    bool is_of_gradients = false;
+    // A bit for each that it is known to be of.
     std::vector<uint64_t> sources;
     Use use;
+    // It is no mere copy of them.
+    bool is_computed = false;
   };
   // Some bytes of a piece of memory.
   struct Span {
@@ -64,7 +74,9 @@ class StatisticWatch {
   static void Merge(const Lineage& from, Lineage& into);
   bool IsOfMost(const Lineage& lineage) const;
   Lineage Read(const at::Tensor& tensor) const;
-  Lineage Derive(const OperatorCall& op, const Tensors& operands);
+  // `place` is the operands' in the lists of an operator that takes such.
+  Lineage Derive(const OperatorCall& op, const Tensors& operands, size_t place);
+  void NoteFactor(const Lineage& copy, double factor);
   void Write(const at::Tensor& tensor, Lineage lineage);
   bool LeavesStage(const OperatorCall& op) const;
 
@@ -73,6 +85,10 @@ class StatisticWatch {
   int64_t num_gradients_ = 0;
   ByMemory<Memory> memory_;
   bool has_seen_update_ = false;
+  bool has_applied_gradient_ = false;
+  Lineage read_;
+  // By gradient.
+  std::vector<std::optional<double>> factors_;
   Use applied_;
   // Clipping to an infinite bound, which serves only to get the norm.
   Use measured_;

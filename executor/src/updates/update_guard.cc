@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "executor/src/operators/operator_tap.h"
-#include "executor/src/updates/statistic_watch.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -110,16 +109,30 @@ UpdateGuard::Pause::~Pause() {
 
 absl::Status UpdateGuard::BeginCall(bool training, Audit& audit) {
   PIPELOOM_RETURN_IF_ERROR(Verdict(/*is_over=*/training));
+  reaction_.reset();
   if (!interlude_) return absl::OkStatus();
   const std::shared_ptr<Interlude> interlude = interlude_;
   if (training) interlude_.reset();
   const std::lock_guard lock(interlude->mutex);
-  if (interlude->watch && interlude->watch->has_seen_update()) patience_ = 0;
+  if (training && interlude->watch) Conclude(*interlude->watch);
   auto samples = std::exchange(interlude->samples, std::nullopt);
   return samples ? samples->Compare(audit, rescaling_) : absl::OkStatus();
 }
 
+void UpdateGuard::Conclude(const StatisticWatch& watch) {
+  const std::optional<double> factor = watch.HostFactor();
+  // A search for NaNs ends at the first.
+  const bool may_react = host_has_looked_ || watch.host_has_looked();
+  if (may_react && factor && host_factor_)
+    reaction_ = {host_factor_->step, *factor / host_factor_->factor};
+  if (factor > 0) host_factor_ = {step_, *factor};
+  if (!watch.has_seen_update() && !watch.host_has_looked()) return;
+  host_has_looked_ = watch.host_has_looked();
+  patience_ = host_has_looked_ ? kMostStepsWatched : 0;
+}
+
 void UpdateGuard::EndStep(int64_t step) {
+  step_ = step;
   if (std::has_single_bit(++steps_)) patience_ = kMostStepsWatched;
   Tensors weights = account_.AllWeights();
   std::erase_if(weights,

@@ -13,6 +13,7 @@
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/updates/rescaling.h"
+#include "executor/src/updates/statistic_watch.h"
 
 namespace pipeloom::internal {
 
@@ -20,8 +21,9 @@ namespace pipeloom::internal {
 struct Interlude;
 
 // A StatisticWatch follows the update after the first step, the second, the
-// fourth and so on, on the thread that made the call. GradientSamples serve
-// after every step. Methods may throw what libtorch throws.
+// fourth and so on, and after any whose gradients the host has looked at, on
+// the thread that made the call. GradientSamples serve after every step.
+// Methods may throw what libtorch throws.
 class UpdateGuard {
  public:
   // Lasts for each call of any executor, whose operators are not the trainer's.
@@ -44,6 +46,9 @@ class UpdateGuard {
   absl::Status Verdict(bool is_over) const;
   // Of the latest step that the audit has seen to.
   const std::optional<Rescaling>& rescaling() const { return rescaling_; }
+  // If this rank's host has looked at its gradients: how the factor that it
+  // gave the latest update compares with that of the update after `step`.
+  const std::optional<Rescaling>& reaction() const { return reaction_; }
   void Clear() { interlude_.reset(); }
 
   // Optional, for an optimiser on this thread that is about to apply these
@@ -52,6 +57,8 @@ class UpdateGuard {
   static absl::StatusOr<bool> BeforeUpdate(const Tensors& gradients);
 
  private:
+  void Conclude(const StatisticWatch& watch);
+
   const ExecutorOptions& options_;
   const Account& account_;
   Streams& streams_;
@@ -60,6 +67,11 @@ class UpdateGuard {
   int patience_ = 0;
   std::shared_ptr<Interlude> interlude_;
   std::optional<Rescaling> rescaling_;
+  int64_t step_ = 0;
+  bool host_has_looked_ = false;
+  // StatisticWatch::HostFactor(), when it was last above 0.
+  std::optional<Rescaling> host_factor_;
+  std::optional<Rescaling> reaction_;
 };
 
 }  // namespace pipeloom::internal

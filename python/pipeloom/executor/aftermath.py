@@ -34,7 +34,7 @@ class Aftermath:
         moved = self._counts.moved() if is_alone else Counts(())
         now = moved.now()
         moved.put_back()
-        is_unchanged = self._before.is_unchanged(may_set)
+        is_unchanged = self._before.is_unchanged(may_set, may_log=is_alone)
         now.put_back()
         self.holders = moved.holders()
         return is_unchanged and not has_written

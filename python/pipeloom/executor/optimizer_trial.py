@@ -33,6 +33,11 @@ def is_running() -> bool:
     return getattr(_thread, "runs", False)
 
 
+def needs_trial(optimizer: Optimizer) -> bool:
+    is_pytorchs = type(optimizer).__module__.startswith("torch.optim.")
+    return not is_pytorchs or isinstance(optimizer, torch.optim.LBFGS)
+
+
 class _Miniature:
     """Shares nothing that a step could change with the original."""
 
@@ -148,9 +153,8 @@ def _couples_weights(optimizer: Optimizer, takes_closure: bool) -> bool:
 
 def couples_weights(optimizer: Optimizer, takes_closure: bool) -> bool:
     """False too if it cannot be tried, or if it calls a collective, which may well be the cure."""
-    is_pytorchs = type(optimizer).__module__.startswith("torch.optim.")
     # Under a profiler, nothing would stop it before a collective.
-    if (is_pytorchs and not isinstance(optimizer, torch.optim.LBFGS)) or sys.getprofile():
+    if not needs_trial(optimizer) or sys.getprofile():
         return False
     _thread.runs = True
     try:

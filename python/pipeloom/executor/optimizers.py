@@ -9,14 +9,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pipeloom.errors import ExecutorError
 from pipeloom.executor._native import extension
-from pipeloom.executor.optimizer_trial import couples_weights, is_running
+from pipeloom.executor.optimizer_trial import couples_weights, is_running, needs_trial
 from pipeloom.executor.sharded_norm import local_part
 
 _passed: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or is_running():
+def _check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if is_running():
         return
     gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
     are_most = extension.before_update([local_part(each) for each in gradients if each is not None])
@@ -31,6 +31,16 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
             "FAILED_PRECONDITION",
         )
     _passed.add(optimizer)
+
+
+# Unlike torch.compiler.disable, this imports the compiler only when it is called.
+_check_uncompiled = torch._disable_dynamo(_check)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    # The executor's next call will do for one that needs no trial, and its graph stays whole.
+    if not torch.compiler.is_compiling() or needs_trial(optimizer):
+        _check_uncompiled(optimizer, args, kwargs)
 
 
 @functools.cache

@@ -209,8 +209,9 @@ class Surroundings:
     def of_kind(self, kind: type[_Found]) -> list[_Found]:
         return [value for value, _ in self._seen.values() if issubclass(type(value), kind)]
 
-    def is_unchanged(self, may_set: bool) -> bool:
-        """But for its modules' small buffers, and with `may_set` for their attributes."""
+    def is_unchanged(self, may_set: bool, may_log: bool) -> bool:
+        """But for its modules' small buffers, with `may_set` for their attributes, and with
+        `may_log` for lists that have grown."""
         if not (self._is_known and _are_same(self._named, self._read_spaces())):
             return False
         spared: set[int] = set()
@@ -218,8 +219,12 @@ class Surroundings:
             spared.update(map(id, filter(is_copied, module.buffers(recurse=False))))
             own = vars(module), module._buffers, *containers_of(module).values()
             spared.update(map(id, own if may_set else ()))
+
+        def now(value: Any, length: int) -> list[Any]:
+            return value[:length] if may_log and type(value) is list else _contents(value)
+
         return all(
-            key in spared or id(value) != key or _are_same(contents, _contents(value))
+            key in spared or id(value) != key or _are_same(contents, now(value, len(contents)))
             for key, (value, contents) in self._seen.items()
         )
 
