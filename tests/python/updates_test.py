@@ -305,6 +305,7 @@ def host_norm(weights):
 
 def fold_into_the_rate(weights, step):
     rate = 1e-3 / host_norm(weights)
+    print([(each.grad / 2).mean() for each in weights])
     for each in weights:
         each.data.add_(each.grad, alpha=-rate)
 

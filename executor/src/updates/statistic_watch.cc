@@ -82,7 +82,6 @@ StatisticWatch::StatisticWatch(const Tensors& weights, const Tensors& gradients,
     memory_[gradient].has_gradient = true;
     memory_[gradient].spans.push_back(std::move(span));
   }
-  factors_.resize(num_gradients_);
 }
 
 StatisticWatch::Span StatisticWatch::SpanOf(const at::Tensor& tensor) {
@@ -104,6 +103,7 @@ void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
     into.sources[word] |= from.sources[word];
   if (!into.use) into.use = from.use;
   into.is_of_gradients |= from.is_of_gradients;
+  if (!into.factor) into.factor = from.factor;
   into.is_computed |= from.is_computed;
 }
 
@@ -140,8 +140,8 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
     Merge(own, lineage);
   }
   if (!lineage.is_of_gradients) return lineage;
-  if (const auto factor = FactorOf(op, place); factor && !lineage.is_computed)
-    NoteFactor(lineage, *factor);
+  if (!lineage.is_computed && !lineage.factor)
+    lineage.factor = FactorOf(op, place);
   lineage.is_computed |=
       !op.Is({"_foreach_copy", "_to_copy", "cat", "clone", "contiguous", "copy",
               "flatten", "flatten_dense_tensors", "reshape", "to"});
@@ -156,22 +156,12 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
   return lineage;
 }
 
-void StatisticWatch::NoteFactor(const Lineage& copy, double factor) {
-  for (size_t word = 0; word < copy.sources.size(); ++word) {
-    for (uint64_t bits = copy.sources[word]; bits != 0; bits &= bits - 1) {
-      auto& first = factors_[word * kBitsInWord + std::countr_zero(bits)];
-      if (!first) first = std::abs(factor);
-    }
-  }
-}
-
 std::optional<double> StatisticWatch::HostFactor() const {
-  if (!has_applied_gradient_) return 0;
-  std::map<double, int64_t> counts;
-  for (const std::optional<double>& factor : factors_) {
-    const double number = factor.value_or(1);
-    if (std::isfinite(number) && 2 * ++counts[number] > num_gradients_)
-      return number;
+  if (factors_.empty()) return 0;
+  std::map<double, size_t> counts;
+  for (const double factor : factors_) {
+    if (std::isfinite(factor) && 2 * ++counts[factor] > factors_.size())
+      return factor;
   }
   return std::nullopt;
 }
@@ -182,17 +172,24 @@ void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
     return;
   Memory& memory = memory_[tensor];
   has_seen_update_ |= memory.has_weight;
-  has_applied_gradient_ |= memory.has_weight && lineage.is_of_gradients;
+  if (memory.has_weight && lineage.is_of_gradients)
+    factors_.push_back(std::abs(lineage.factor.value_or(1)));
   if ((memory.has_weight || memory.has_gradient) && !applied_)
     applied_ = lineage.use;
   // What the trainer computes with its weights is no statistic of gradients.
   if (memory.has_weight) return;
-  // A gradient stays itself until it is zeroed.
-  if (memory.has_gradient && lineage.is_of_gradients) return;
   Span written = SpanOf(tensor);
-  std::erase_if(memory.spans, [&](const Span& span) {
+  const auto is_covered = [&](const Span& span) {
     return written.begin <= span.begin && span.end <= written.end;
-  });
+  };
+  // A gradient stays itself until it is zeroed.
+  if (memory.has_gradient && lineage.is_of_gradients) {
+    for (Span& span : memory.spans) {
+      if (is_covered(span)) span.lineage.factor = lineage.factor;
+    }
+    return;
+  }
+  std::erase_if(memory.spans, is_covered);
   written.lineage = std::move(lineage);
   memory.spans.push_back(std::move(written));
 }

@@ -56,6 +56,8 @@ class StatisticWatch {
     Use use;
     // It is no mere copy of them.
     bool is_computed = false;
+    // The host's number by which such a copy was first multiplied.
+    std::optional<double> factor;
   };
   // Some bytes of a piece of memory.
   struct Span {
@@ -76,7 +78,6 @@ class StatisticWatch {
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.
   Lineage Derive(const OperatorCall& op, const Tensors& operands, size_t place);
-  void NoteFactor(const Lineage& copy, double factor);
   void Write(const at::Tensor& tensor, Lineage lineage);
   bool LeavesStage(const OperatorCall& op) const;
 
@@ -85,10 +86,9 @@ class StatisticWatch {
   int64_t num_gradients_ = 0;
   ByMemory<Memory> memory_;
   bool has_seen_update_ = false;
-  bool has_applied_gradient_ = false;
   Lineage read_;
-  // By gradient.
-  std::vector<std::optional<double>> factors_;
+  // Of each write of gradients to a weight.
+  std::vector<double> factors_;
   Use applied_;
   // Clipping to an infinite bound, which serves only to get the norm.
   Use measured_;
