@@ -26,9 +26,10 @@ class PythonUnderstudy final : public internal::Understudy {
     InPython([&] { object_->attr("prepare")(microbatch); });
   }
 
-  bool IsRepeatable() override {
-    return InPython(
-        [&] { return object_->attr("is_repeatable")().cast<bool>(); });
+  bool IsRepeatable(bool has_collectives) override {
+    return InPython([&] {
+      return object_->attr("is_repeatable")(has_collectives).cast<bool>();
+    });
   }
 
   std::optional<Result> Run(const Tensors& inputs, const StageContext& context,

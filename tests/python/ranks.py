@@ -167,6 +167,12 @@ def chain(parts, *args, **kwargs):
     return output
 
 
+def untried(stage):
+    """Nothing shows whether an iterator has moved, so the watch alone judges this stage."""
+    unseen = iter(())
+    return lambda *args, **kwargs: unseen and stage(*args, **kwargs)
+
+
 def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 

@@ -17,6 +17,7 @@ from ranks import (
     mse,
     on_ranks,
     twins,
+    untried,
 )
 from torch import nn
 from torch.nn import functional
@@ -199,12 +200,6 @@ COUPLED = {
     "memory": (with_memory, "an earlier microbatch has left"),
     "a running mean": (running_mean, "an earlier microbatch has left"),
 }
-
-
-def untried(stage):
-    """Nothing shows whether an iterator has moved, so the watch alone judges this stage."""
-    unseen = iter(())
-    return lambda *args, **kwargs: unseen and stage(*args, **kwargs)
 
 
 def step(parts, rows, **options):

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import functools
 import io
 import logging
@@ -27,8 +28,10 @@ from ranks import (
     mse,
     on_ranks,
     twins,
+    untried,
 )
 from torch import nn
+from torch.distributed import _functional_collectives as funcol
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
@@ -415,12 +418,12 @@ def test_a_stage_under_fsdp_is_tried_with_no_collective(reshards):
     def _(rank):
         # Only one replica tries.
         def uneven(self, x):
-            log.extend([0] * rank)
+            log.update(range(len(log) + rank))
             return functional.dropout(x.tanh())
 
         parts = []
         for checks in True, False:
-            log = []
+            log = set()
             torch.manual_seed(0)
             parts.append(step_as_a_replica(sharded(uneven, reshards), check_rows=checks))
         for ours, theirs in zip(*(each.parameters() for each in parts), strict=True):
@@ -561,3 +564,46 @@ def test_a_forward_may_clamp_a_weight_and_not_decay_it(through_data):
             ExecutorError, match="moves the weight" if through_data else "other values"
         ):
             start(editing(lambda bias: 0.99 * bias)).step(Batch(x, target=y))
+
+
+def summed(x):
+    dist.all_reduce(total := x.detach().clone())
+    return x + (total - x.detach())
+
+
+def gathered_and_scattered(x):
+    own = x.detach().transpose(0, 1).contiguous()
+    dist.all_gather(parts := [torch.empty_like(own) for _ in range(2)], own)
+    dist.all_gather_into_tensor(whole := torch.cat(parts).zero_(), own)
+    dist.reduce_scatter_tensor(total := torch.empty_like(own), whole)
+    return x + total.transpose(0, 1)
+
+
+COLLECTIVES = {
+    "all-reduce": summed,
+    "functional": lambda x: x + 1 * funcol.all_reduce(x.detach(), "sum", dist.group.WORLD),
+    "sequence parallel": gathered_and_scattered,
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_a_stage_with_collectives_is_tried_without_its_peers(name):
+    collective = COLLECTIVES[name]
+
+    @on_ranks(2)
+    def _(rank):
+        alone = [dist.new_group([each]) for each in range(2)][rank]
+        x, y = data(4, TIME)
+
+        def step(function, tries):
+            part = Layer(lambda self, x: function(self, collective(x)))
+            reference = copy.deepcopy(part)
+            executor = Executor("gpipe:p=1,m=2", part if tries else untried(part), mse, group=alone)
+            executor.step(Batch(x, target=y))
+            mse(reference(x), y).backward()
+            assert_same_gradients([part], [reference], [0])
+
+        step(lambda self, x: x.tanh(), tries=rank == 0)
+        with pytest.raises(ExecutorError, match="changes with their number"):
+            step(lambda self, x: ScaleGradient.apply(x, 1 / len(x)), tries=True)

@@ -55,8 +55,8 @@ void EffectWatch::See(const OperatorCall& op,
     return;
   // FSDP also casts the inputs, whose copies are then the forward's own.
   if (open_fsdp_ranges > 0 && !op.Is({"_to_copy"})) return;
-  is_pure_ &= !op.IsCollective() &&
-              !(torch::autograd::get_current_node() && !op.tensors().empty());
+  has_collectives_ |= op.IsCollective();
+  is_pure_ &= !torch::autograd::get_current_node() || op.tensors().empty();
   const bool sums =
       op.Is({"_foreach_add", "_foreach_lerp", "add", "lerp", "sub"}) ||
       (op.Is({"copy"}) && HoldsSum(op.tensors().at(1)));

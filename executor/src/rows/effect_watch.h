@@ -30,9 +30,10 @@ class EffectWatch {
   // Writes to it are the forward's own affair.
   void Lend(const at::Tensor& tensor);
 
-  // Whether it has called no collective, run no backward and written to nothing
+  // Whether it has run no backward and written to nothing
   // that it has neither made nor been lent.
   bool is_pure() const { return is_pure_; }
+  bool has_collectives() const { return has_collectives_; }
   // Whether an operator has written to it, and whether a sum.
   bool HasSet(const at::Tensor& tensor) const;
   bool HoldsSum(const at::Tensor& tensor) const;
@@ -51,6 +52,7 @@ class EffectWatch {
 
   ByMemory<Memory> memory_;
   bool is_pure_ = true;
+  bool has_collectives_ = false;
 };
 
 }  // namespace pipeloom::internal

@@ -102,7 +102,8 @@ absl::Status RowGuard::CompareChoices(int depth) {
 
 void RowGuard::ConfirmTrial(Footprint footprint) {
   const bool is_pure =
-      stage_.understudy->IsRepeatable() && call_->effects.is_pure();
+      stage_.understudy->IsRepeatable(call_->effects.has_collectives()) &&
+      call_->effects.is_pure();
   if (!is_pure || !tried_.emplace(footprint, kinds_, input_marks_).second)
     trial_.reset();
   if (!is_pure) ++with_effects_;

@@ -27,9 +27,9 @@ class Understudy {
   virtual ~Understudy() = default;
 
   // Around a real forward. The second returns whether that has done nothing
-  // that a repeat could not take back.
+  // that a repeat could not take back. A repeat calls no collective.
   virtual void Prepare(int microbatch) = 0;
-  virtual bool IsRepeatable() = 0;
+  virtual bool IsRepeatable(bool has_collectives) = 0;
   // Runs the stage as it is after that, with no compiled code, saving nothing
   // for a backward and leaving no trace. Empty if it fails. The run that
   // `is_second` is on the microbatch alone.

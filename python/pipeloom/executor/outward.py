@@ -1,6 +1,7 @@
 """Keeps a trial from repeating what reaches beyond the process's memory."""
 
 import contextlib
+import functools
 import pathlib
 import re
 import sys
@@ -9,6 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from pipeloom.executor.no_peers import NoPeers
 from pipeloom.executor.surroundings import is_library
 
 _OUTWARD = re.compile(
@@ -38,10 +40,10 @@ def _is_the_trainers(frame: types.FrameType | None) -> bool:
     return not is_library(frame.f_globals.get("__name__"))
 
 
-def _stop_if_outward(frame: types.FrameType, event: str, native: Any) -> None:
+def _stop_if_outward(has_peers: bool, frame: types.FrameType, event: str, native: Any) -> None:
     if event == "call":
         name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
-        if module in _C10D and _COLLECTIVE.search(name):
+        if has_peers and module in _C10D and _COLLECTIVE.search(name):
             raise _Stop
         is_silenced = module == "pipeloom.executor.silence"
         if _OUTWARD.fullmatch(name) and not is_silenced and _is_the_trainers(frame.f_back):
@@ -51,19 +53,20 @@ def _stop_if_outward(frame: types.FrameType, event: str, native: Any) -> None:
 
 
 @contextlib.contextmanager
-def staying_inside() -> Iterator[None]:
+def staying_inside(answers_collectives: bool = False) -> Iterator[None]:
     """Fails before a collective, or before the trainer's code opens, saves or sleeps.
 
     This is for a branch that only a trial takes, since a forward that is seen to write has none.
     """
-    # A profiler of C's could not be put back.
-    if sys.getprofile() is not None:
-        yield
-        return
-    sys.setprofile(_stop_if_outward)
-    try:
-        yield
-    except _Stop:
-        raise RuntimeError("the trial would have reached outside the process") from None
-    finally:
-        sys.setprofile(None)
+    with NoPeers() if answers_collectives else contextlib.nullcontext():
+        # A profiler of C's could not be put back.
+        if sys.getprofile() is not None:
+            yield
+            return
+        sys.setprofile(functools.partial(_stop_if_outward, not answers_collectives))
+        try:
+            yield
+        except _Stop:
+            raise RuntimeError("the trial would have reached outside the process") from None
+        finally:
+            sys.setprofile(None)

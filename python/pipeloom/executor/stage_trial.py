@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from torch.nn import SyncBatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from pipeloom.executor import generators
@@ -24,7 +25,7 @@ class StageUnderstudy(Understudy):
         self._runner = runner
         self._stand_ins = StandIns(runner.wrappers.states)
         self._aftermath: Aftermath | None = None
-        self._has_run = False
+        self._has_run = self._has_collectives = False
         # Of the generators that the real forward has drawn from, as it found them.
         self._states: dict[generators.Generator, Any] = {}
 
@@ -46,7 +47,7 @@ class StageUnderstudy(Understudy):
         self._states = generators.states()
         self._aftermath = Aftermath(self._surroundings(microbatch))
 
-    def is_repeatable(self) -> bool:
+    def is_repeatable(self, has_collectives: bool) -> bool:
         aftermath, self._aftermath = self._aftermath, None
         if aftermath is None:
             return False
@@ -54,6 +55,10 @@ class StageUnderstudy(Understudy):
         may_set, self._has_run = self._has_run, True
         if not aftermath.is_undoable(may_set):
             return False
+        # A trial would take it for rows that act on each other.
+        if has_collectives and any(isinstance(each, SyncBatchNorm) for each in aftermath.modules):
+            return False
+        self._has_collectives = has_collectives
         self._modules, self._holders = aftermath.modules, aftermath.holders
         self._states = generators.moved_since(self._states)
         return True
@@ -62,7 +67,7 @@ class StageUnderstudy(Understudy):
         runner = self._runner
         args = runner.call.rebuild_args[microbatch](inputs) if runner.index == 0 else inputs
         kwargs = with_tensors(runner.call.batches[microbatch].kwargs, extension.batch()[1])
-        with self._stand_ins.in_place(self._modules), staying_inside():
+        with self._stand_ins.in_place(self._modules), staying_inside(self._has_collectives):
             output = self._function()(*args, **kwargs)
         outputs = flatten(output)[0] if runner.is_last else runner.boundary.pack(output)[0]
         kept.take_graph(outputs)
