@@ -362,6 +362,7 @@ void BindLeaf(py::module_& module) {
       .def_readwrite("role", &Leaf::role)
       .def_readwrite("name", &Leaf::name)
       .def_readwrite("kind", &Leaf::kind)
+      .def_readwrite("shared_as", &Leaf::shared_as)
       .def_readwrite("sharding", &Leaf::sharding)
       .def_readwrite("averaged_by_stage", &Leaf::averaged_by_stage)
       .def_readwrite("summed_by_stage", &Leaf::summed_by_stage)

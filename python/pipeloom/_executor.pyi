@@ -56,6 +56,7 @@ class Leaf:
     role: Role
     name: str
     kind: str
+    shared_as: str
     sharding: str
     averaged_by_stage: bool
     summed_by_stage: bool

@@ -123,3 +123,19 @@ def test_a_stage_that_appends_to_a_log_is_tried_and_the_log_stays_whole():
         assert log == [1, 2, 3, 4]
         with pytest.raises(ExecutorError, match=r"goes by Counting\.calls"):
             step(thaw)
+
+
+def test_so_is_one_whose_hook_keeps_activations_in_a_dict():
+    @on_ranks(1)
+    def _(rank):
+        kept, (x, y) = {}, data(8)
+
+        def step(use):
+            part = Counting(use)
+            part.register_forward_hook(lambda *args: kept.update(output=args[2]))
+            Executor("gpipe:p=1,m=2", part, mse).step(Batch(x, target=y))
+
+        step(lambda layer, x, calls: layer(x))
+        assert len(kept["output"]) == 4
+        with pytest.raises(ExecutorError, match=r"goes by Counting\.calls"):
+            step(thaw)

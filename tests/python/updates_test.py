@@ -371,3 +371,20 @@ def test_a_compiled_optimiser_is_checked_too():
         executor.step(Batch(x, target=y))
         with pytest.raises(ExecutorError, match="Normalised moves a weight"):
             torch.compile(Normalised(parts[rank].parameters(), 99).step, backend="aot_eager")()
+
+
+def test_a_statistic_of_one_kind_of_weights_is_refused():
+    @each_way()
+    def _(way):
+        with way.refuses(OWN_NUMBER):
+            train(way, lambda weights: clip_by_pytorch(weights[1::2]))
+
+
+def test_so_is_an_optimiser_that_would_couple_this_ranks_one_weight_to_others():
+    @on_ranks(2)
+    def _(rank):
+        part, (x, y) = twins(2)[0][rank], data(8)
+        executor = Executor("1f1b:p=2,m=2", part, mse)
+        executor.step(Batch(x, target=y))
+        with pytest.raises(ExecutorError, match="Normalised moves a weight"):
+            Normalised([part[0].weight], span=99).step()

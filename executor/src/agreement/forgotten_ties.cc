@@ -33,6 +33,7 @@ enum Field {
   kObject,
   kMayBeTied,
   kIsReused,
+  kIsShared,
   kIsListed,
   kName,
   kNumFields
@@ -43,7 +44,7 @@ using Print = std::vector<std::string>;
 constexpr int64_t kFewestShared = 4;
 
 // Leaves out weights such as zeros, an identity or a ramp, which are equal by
-// design.
+// design, unless blocks are known to share them.
 std::string Fingerprints(const Account& account, const Tensors& weights) {
   TensorSet tied;
   for (const TiedWeight& weight : account.listed().tied) {
@@ -63,23 +64,27 @@ std::string Fingerprints(const Account& account, const Tensors& weights) {
     const at::Tensor sample = SampleOf(stored, 64).cpu();
     const double* numbers = sample.const_data_ptr<double>();
     const auto distinct = std::set(numbers, numbers + sample.numel()).size();
-    if (2 * distinct <= sample.numel() || distinct == 1 ||
+    const bool is_by_design =
+        2 * distinct <= sample.numel() || distinct == 1 ||
         std::is_sorted(numbers, numbers + sample.numel()) ||
-        std::is_sorted(numbers, numbers + sample.numel(), std::greater())) {
-      continue;
-    }
-    const bool may_be_tied = weight.numel() >= kFewestShared &&
-                             weight.requires_grad() &&
-                             (account.WasReached(weight) || IsSubclass(weight));
+        std::is_sorted(numbers, numbers + sample.numel(), std::greater());
+    const Leaf& leaf = account.LeafOf(weight);
+    const std::string shared_as = is_by_design ? leaf.shared_as : "";
+    if (is_by_design && shared_as.empty()) continue;
+    const bool may_be_tied =
+        (weight.numel() >= kFewestShared || is_by_design) &&
+        weight.requires_grad() &&
+        (account.WasReached(weight) || IsSubclass(weight));
     const std::string shape = absl::StrJoin(stored.sizes(), "x");
     const size_t hash = std::hash<std::string_view>()(
         {reinterpret_cast<const char*>(numbers), sample.nbytes()});
     for (const std::string& field :
          {absl::StrCat(account.StageOf(weight)), shape,
-          absl::StrCat(shape, "/", hash), account.LeafOf(weight).kind,
+          absl::StrCat(shape, "/", hash, shared_as), leaf.kind,
           absl::StrFormat("%d/%p", getpid(), weight.unsafeGetTensorImpl()),
           std::string(may_be_tied ? "yes" : ""),
           std::string(account.IsReused(weight) ? "yes" : ""),
+          std::string(is_by_design ? "yes" : ""),
           std::string(account.IsListed(weight) ? "yes" : ""),
           account.NameOf(weight)}) {
       text.append(field).push_back('\0');
@@ -144,8 +149,8 @@ bool RepeatsAllInCommon(const Place& a, const Place& b) {
 // Layers that were copied, or drawn from one seed, are equal all along. So is a
 // weight that every layer sets by one formula, which many `places` then have.
 bool AreClones(const Place& a, const Place& b, size_t places) {
-  if (a.print()[kKind] != b.print()[kKind] || RepeatsAllInCommon(a, b) ||
-      RepeatsAllInCommon(b, a)) {
+  if (!a.print()[kIsShared].empty() || a.print()[kKind] != b.print()[kKind] ||
+      RepeatsAllInCommon(a, b) || RepeatsAllInCommon(b, a)) {
     return false;
   }
   const Surroundings around(a, b);

@@ -107,9 +107,16 @@ void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
   into.is_computed |= from.is_computed;
 }
 
-// A statistic of one layer's gradients is that of the unsplit model.
-bool StatisticWatch::IsOfMost(const Lineage& lineage) const {
-  return Count(lineage) > std::max<int64_t>(1, num_gradients_ / 2);
+// A statistic of one block's gradients is that of the unsplit model. One of a
+// kind of weights, such as all biases, would have gone on beyond this rank.
+bool StatisticWatch::IsWide(const Lineage& lineage) const {
+  const std::vector<uint64_t>& words = lineage.sources;
+  const auto first = std::ranges::find_if(words, std::identity());
+  if (first == words.end()) return false;
+  const int64_t extent = (words.end() - first) * kBitsInWord -
+                         std::countr_zero(*first) -
+                         std::countl_zero(words.back());
+  return extent > std::max<int64_t>(1, num_gradients_ / 2);
 }
 
 StatisticWatch::Lineage StatisticWatch::Read(const at::Tensor& tensor) const {
@@ -136,7 +143,7 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
   for (const at::Tensor& operand : operands) {
     if (IsOnlyAShape(op, operand)) continue;
     const Lineage own = Read(operand);
-    takes_statistic |= IsOfMost(own) && operand.numel() == 1;
+    takes_statistic |= IsWide(own) && operand.numel() == 1;
     Merge(own, lineage);
   }
   if (!lineage.is_of_gradients) return lineage;
@@ -244,7 +251,7 @@ bool StatisticWatch::Apply(const Tensors& gradients) {
   Lineage lineage;
   for (const at::Tensor& gradient : gradients) Merge(Read(gradient), lineage);
   if (!applied_) applied_ = lineage.use;
-  return IsOfMost(lineage);
+  return lineage.is_of_gradients;
 }
 
 absl::Status StatisticWatch::Verdict(bool is_over) const {

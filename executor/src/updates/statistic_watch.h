@@ -1,5 +1,5 @@
 // Follows a rank's gradients through the trainer's code after a step, and finds
-// a number that is worked out from most of them and then goes into a weight.
+// a number that is worked out from all over them and then goes into a weight.
 // The unsplit model would have worked it out from all ranks'.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_UPDATES_STATISTIC_WATCH_H_
@@ -33,12 +33,12 @@ class StatisticWatch {
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
   // For the gradients that an optimiser is about to apply. Returns whether they
-  // come from most of the rank's.
+  // come from the rank's.
   bool Apply(const Tensors& gradients);
 
   bool has_seen_update() const { return has_seen_update_; }
-  // Whether the host has read something of most gradients.
-  bool host_has_looked() const { return IsOfMost(read_); }
+  // Whether the host has read something of gradients from all over the rank.
+  bool host_has_looked() const { return IsWide(read_); }
   // The first number of the host's by which most gradients were multiplied, 1
   // if there was none, and 0 if none has gone into a weight. It is empty if
   // they have had no one number.
@@ -51,7 +51,7 @@ class StatisticWatch {
   using Use = std::shared_ptr<const std::string>;
   struct Lineage {
     bool is_of_gradients = false;
-    // A bit for each that it is known to be of.
+    // A bit for each that it is known to be of. The last word is not 0.
     std::vector<uint64_t> sources;
     Use use;
     // It is no mere copy of them.
@@ -74,7 +74,7 @@ class StatisticWatch {
   static Span SpanOf(const at::Tensor& tensor);
   static int64_t Count(const Lineage& lineage);
   static void Merge(const Lineage& from, Lineage& into);
-  bool IsOfMost(const Lineage& lineage) const;
+  bool IsWide(const Lineage& lineage) const;
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.
   Lineage Derive(const OperatorCall& op, const Tensors& operands, size_t place);

@@ -161,15 +161,15 @@ absl::Status UpdateGuard::Verdict(bool is_over) const {
 absl::StatusOr<bool> UpdateGuard::BeforeUpdate(const Tensors& gradients) {
   const at::RecordFunctionGuard unseen(false);
   absl::Status verdict;
-  bool are_most = false;
+  bool are_ours = false;
   Relay::OfThisThread().ForEach([&](Interlude& each) {
     if (each.samples) each.samples->TakeAgainIfAmong(gradients);
     if (!each.watch) return;
-    are_most |= each.watch->Apply(gradients);
+    are_ours |= each.watch->Apply(gradients);
     verdict.Update(each.watch->Verdict(/*is_over=*/false));
   });
   PIPELOOM_RETURN_IF_ERROR(verdict);
-  return are_most;
+  return are_ours;
 }
 
 }  // namespace pipeloom::internal

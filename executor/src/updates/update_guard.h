@@ -53,7 +53,7 @@ class UpdateGuard {
 
   // Optional, for an optimiser on this thread that is about to apply these
   // parts of gradients. It fails before the weights would go wrong, and returns
-  // whether they were seen to come from most of some rank's gradients.
+  // whether they were seen to come from some rank's gradients.
   static absl::StatusOr<bool> BeforeUpdate(const Tensors& gradients);
 
  private:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +22,13 @@ class Aftermath:
         self.modules = before.of_kind(torch.nn.Module)
         # The other objects whose numbers it has moved on.
         self.holders: list[Any] = []
+        # The lists and dicts that it has filled, beside its modules' own.
+        self.containers: list[Any] = []
         self._before, self._counts = before, Counts(before.holders())
         self._others, self._writes = generators.work_of_other_threads(), count_writes()
 
     def is_undoable(self, may_set: bool) -> bool:
-        """With `may_set`, it may have set its modules' attributes."""
+        """With `may_set`, it may have set attributes, and filled lists and dicts."""
         has_written = count_writes() != self._writes
         # A loader's thread may have moved them, or a rank that is one.
         is_main = threading.current_thread() is threading.main_thread()
@@ -34,10 +36,16 @@ class Aftermath:
         moved = self._counts.moved() if is_alone else Counts(())
         now = moved.now()
         moved.put_back()
-        is_unchanged = self._before.is_unchanged(may_set, may_log=is_alone)
+        changed = self._before.changed(may_set)
         now.put_back()
         self.holders = moved.holders()
-        return is_unchanged and not has_written
+        self.containers = changed or []
+        kinds = (dict, list) if may_set and is_alone else ()
+        return (
+            changed is not None
+            and not has_written
+            and all(isinstance(each, kinds) for each in changed)
+        )
 
 
 def _write_back(tensor: torch.Tensor, values: torch.Tensor, version: int) -> None:
@@ -46,8 +54,8 @@ def _write_back(tensor: torch.Tensor, values: torch.Tensor, version: int) -> Non
 
 
 @contextlib.contextmanager
-def restoring(before: Surroundings) -> Iterator[None]:
-    """For what a repeat does and the real call has not, as it may do it only now and then."""
+def restoring(before: Surroundings, containers: Sequence[object]) -> Iterator[None]:
+    """For a repeat, which may do more than fill the `containers` that the real call has."""
     others = generators.work_of_other_threads()
     try:
         with contextlib.ExitStack() as stack:
@@ -60,5 +68,4 @@ def restoring(before: Surroundings) -> Iterator[None]:
             yield
     finally:
         # What another thread has written must stay.
-        if others == generators.work_of_other_threads():
-            before.put_back()
+        before.put_back(None if others == generators.work_of_other_threads() else containers)

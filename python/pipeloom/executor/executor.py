@@ -112,7 +112,10 @@ class Executor:
             raise NotImplementedError(
                 "data_parallel cannot average DTensor weights; replicate them with FSDP2 instead"
             )
-        self._leaves = Leaves(self._runners, options.get("gradient_of"), options.get("exclude", ()))
+        checks_ties = options.get("check_ties", True) and self.schedule.num_ranks > 1
+        self._leaves = Leaves(
+            self._runners, options.get("gradient_of"), options.get("exclude", ()), checks_ties
+        )
         self._reduction, self._count = options.get("reduction"), options.get("count")
         if self._reduction is None and self._count is None:
             self._reduction, self._count = known_reduction(loss_fn)

@@ -10,6 +10,7 @@ from torch import nn
 from pipeloom.executor._native import extension
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.closures import reachable
+from pipeloom.executor.shared_layers import shared_places
 from pipeloom.executor.stage import Runner
 from pipeloom.executor.wrappers import Wrappers
 
@@ -35,6 +36,7 @@ class Leaves:
         runners: Mapping[int, Runner],
         gradient_of: GradientOf,
         exclude: Iterable[torch.Tensor],
+        checks_ties: bool,
     ) -> None:
         self._runners = runners
         self._gradient_of = gradient_of
@@ -45,6 +47,8 @@ class Leaves:
         self._averaged: set[int] = set()
         self._stand_ins: dict[int, Any] = {}
         self._undriven: list[Wrappers] = []
+        stages = [each for runner in runners.values() for each in runner.reachable]
+        self._shared = shared_places(stages) if checks_ties else {}
 
     def lists(self, runner: Runner) -> tuple[list[torch.Tensor], list[torch.Tensor]] | None:
         """A stage's parameters and buffers, unless they are those of the last call."""
@@ -99,6 +103,7 @@ class Leaves:
         elif isinstance(tensor, nn.Parameter):
             leaf.role = extension.Role.WEIGHT
         leaf.name, leaf.kind = self._names.get(id(tensor), (leaf.name, ""))
+        leaf.shared_as = self._shared.get(id(tensor), "")
         leaf.averaged_by_stage = id(tensor) in self._averaged
         leaf.has_own_gradient = self._gradient_of is not None or hasattr(tensor, "main_grad")
         if is_dtensor(tensor):

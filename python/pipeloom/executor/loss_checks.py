@@ -66,7 +66,7 @@ class LossChecks:
 
         def repeat(calls: int) -> Outcome:
             with (
-                restoring(Surroundings([self._loss_fn], ())),
+                restoring(Surroundings([self._loss_fn], ()), aftermath.containers),
                 unnoticed(aftermath.modules, aftermath.holders),
                 generators.replaying(each for each in loss if isinstance(each, torch.Tensor)),
                 muted(recomputing=True),

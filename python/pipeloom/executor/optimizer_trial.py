@@ -22,7 +22,8 @@ from pipeloom.executor.silence import silence
 from pipeloom.executor.trial import one_at_a_time, uncompiled
 
 # An estimate of the step size takes some steps to leave its start.
-_STEPS = 12
+_STEPS = 64
+_GROUPS = 4
 _WEIGHTS_IN_A_GROUP = 4
 _LONGEST_SIDE = 8
 _CONSTANTS = (types.NoneType, numbers.Number, str, enum.Enum, type, torch.dtype, torch.device)
@@ -38,6 +39,10 @@ def needs_trial(optimizer: Optimizer) -> bool:
     return not is_pytorchs or isinstance(optimizer, torch.optim.LBFGS)
 
 
+def _size(group: dict[str, Any]) -> int:
+    return sum(each.grad is not None for each in group["params"])
+
+
 class _Miniature:
     """Shares nothing that a step could change with the original."""
 
@@ -50,6 +55,9 @@ class _Miniature:
         shape = [min(side, _LONGEST_SIDE) for side in like.shape]
         noise = torch.randn(shape, generator=self._random, device="cpu")
         return noise.to(like.device, torch.promote_types(like.dtype, torch.float32))
+
+    def _weight_like(self, weight: torch.Tensor) -> torch.Tensor:
+        return (self.noise(weight) / 50).requires_grad_()
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, _CONSTANTS):
@@ -95,12 +103,17 @@ class _Miniature:
     def _make_optimizer(self, optimizer: Optimizer) -> Optimizer:
         # A wrapper shares these with the optimiser inside it.
         self._copies.setdefault(id(optimizer.state), collections.defaultdict(dict))
+        largest = sorted(optimizer.param_groups, key=_size, reverse=True)[:_GROUPS]
         for group in optimizer.param_groups:
             weights = [each for each in group["params"] if each.grad is not None]
             for weight in weights:
-                self._copies.setdefault(id(weight), (self.noise(weight) / 50).requires_grad_())
+                self._copies.setdefault(id(weight), self._weight_like(weight))
             few = [self._copy(each) for each in weights[:_WEIGHTS_IN_A_GROUP]]
-            self._copies.setdefault(id(group["params"]), few)
+            # Its other weights may all be on other ranks.
+            while group is largest[0] and 0 < len(few) < _WEIGHTS_IN_A_GROUP:
+                few.append(self._weight_like(few[len(few) - len(weights)]))
+            is_kept = any(group is each for each in largest)
+            self._copies.setdefault(id(group["params"]), few if is_kept else [])
         hooks = {name: collections.OrderedDict[int, Any]() for name in vars(optimizer)}
         fresh = {name: each for name, each in hooks.items() if name.endswith("_hooks")}
         twin: Optimizer = self._fill(object.__new__(type(optimizer)), optimizer, fresh)
@@ -134,18 +147,13 @@ def _train(
 
 
 def _couples_weights(optimizer: Optimizer, takes_closure: bool) -> bool:
-    sizes = [sum(w.grad is not None for w in group["params"]) for group in optimizer.param_groups]
+    sizes = list(map(_size, optimizer.param_groups))
     train = functools.partial(_train, optimizer, takes_closure)
     largest = sizes.index(max(sizes))
     calm, disturbed = train(None), train(largest)
-    disturbed[largest][0] = calm[largest][0]
-    # Of the weights in groups whose last has moved. Neighbours may belong together, as LoRA's do.
-    moved = sum(
-        size
-        for size, ours, theirs in zip(sizes, calm, disturbed, strict=True)
-        if size and not torch.equal(ours[-1], theirs[-1])
-    )
-    if 2 * moved < sum(sizes):
+    # The last of each group, since neighbours may belong together, as LoRA's do.
+    lasts = [(n, a[-1], b[-1]) for n, a, b in zip(sizes, calm, disturbed, strict=True) if a]
+    if 2 * sum(n for n, a, b in lasts if not torch.equal(a, b)) < sum(n for n, _, _ in lasts):
         return False
     pairs = zip(calm, train(None), strict=True)
     return all(all(map(torch.equal, ours, again)) for ours, again in pairs)

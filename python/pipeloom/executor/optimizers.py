@@ -19,8 +19,8 @@ def _check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if is_running():
         return
     gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
-    are_most = extension.before_update([local_part(each) for each in gradients if each is not None])
-    if not are_most or optimizer in _passed:
+    are_ours = extension.before_update([local_part(each) for each in gradients if each is not None])
+    if not are_ours or optimizer in _passed:
         return
     if couples_weights(optimizer, takes_closure=any(map(callable, (*args[1:], *kwargs.values())))):
         raise ExecutorError(

@@ -58,7 +58,7 @@ def staying_inside(answers_collectives: bool = False) -> Iterator[None]:
 
     This is for a branch that only a trial takes, since a forward that is seen to write has none.
     """
-    with NoPeers() if answers_collectives else contextlib.nullcontext():
+    with NoPeers() if answers_collectives else contextlib.nullcontext():  # type: ignore[no-untyped-call]
         # A profiler of C's could not be put back.
         if sys.getprofile() is not None:
             yield

@@ -25,6 +25,7 @@ class StageUnderstudy(Understudy):
         self._runner = runner
         self._stand_ins = StandIns(runner.wrappers.states)
         self._aftermath: Aftermath | None = None
+        self._containers: list[Any] = []
         self._has_run = self._has_collectives = False
         # Of the generators that the real forward has drawn from, as it found them.
         self._states: dict[generators.Generator, Any] = {}
@@ -58,7 +59,7 @@ class StageUnderstudy(Understudy):
         # A trial would take it for rows that act on each other.
         if has_collectives and any(isinstance(each, SyncBatchNorm) for each in aftermath.modules):
             return False
-        self._has_collectives = has_collectives
+        self._has_collectives, self._containers = has_collectives, aftermath.containers
         self._modules, self._holders = aftermath.modules, aftermath.holders
         self._states = generators.moved_since(self._states)
         return True
@@ -76,7 +77,8 @@ class StageUnderstudy(Understudy):
     def run(
         self, inputs: Tensors, microbatch: int, is_second: bool
     ) -> tuple[Tensors, Numbers, bool, str] | None:
-        with restoring(self._surroundings(microbatch)), contextlib.ExitStack() as stack:
+        before = self._surroundings(microbatch)
+        with restoring(before, self._containers), contextlib.ExitStack() as stack:
             for generator, state in self._states.items():
                 stack.callback(generator.set, generator.get())
                 generator.set(state)

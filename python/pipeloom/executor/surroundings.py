@@ -209,24 +209,21 @@ class Surroundings:
     def of_kind(self, kind: type[_Found]) -> list[_Found]:
         return [value for value, _ in self._seen.values() if issubclass(type(value), kind)]
 
-    def is_unchanged(self, may_set: bool, may_log: bool) -> bool:
-        """But for its modules' small buffers, with `may_set` for their attributes, and with
-        `may_log` for lists that have grown."""
+    def changed(self, may_set: bool) -> list[Any] | None:
+        """None if it cannot tell. It leaves out its modules' small buffers, and with `may_set`
+        their attributes."""
         if not (self._is_known and _are_same(self._named, self._read_spaces())):
-            return False
+            return None
         spared: set[int] = set()
         for module in self.of_kind(torch.nn.Module):
             spared.update(map(id, filter(is_copied, module.buffers(recurse=False))))
             own = vars(module), module._buffers, *containers_of(module).values()
             spared.update(map(id, own if may_set else ()))
-
-        def now(value: Any, length: int) -> list[Any]:
-            return value[:length] if may_log and type(value) is list else _contents(value)
-
-        return all(
-            key in spared or id(value) != key or _are_same(contents, now(value, len(contents)))
+        return [
+            value
             for key, (value, contents) in self._seen.items()
-        )
+            if key not in spared and id(value) == key and not _are_same(contents, _contents(value))
+        ]
 
     def holders(self) -> list[Any]:
         """Its classes, and the instances of those that are no modules."""
@@ -234,9 +231,10 @@ class Surroundings:
         plain = (v for v in self.of_kind(object) if type(v) in classes and hasattr(v, "__dict__"))
         return [*classes, *(each for each in plain if not isinstance(each, torch.nn.Module))]
 
-    def put_back(self) -> None:
+    def put_back(self, only: Iterable[object] | None = None) -> None:
         """Its lists, sets, dicts, attributes and closures. A forward may log only now and then."""
-        for value, contents in self._seen.values():
+        keys = self._seen.keys() if only is None else self._seen.keys() & set(map(id, only))
+        for value, contents in (self._seen[key] for key in keys):
             if not isinstance(value, _MUTABLE) or _are_same(contents, _contents(value)):
                 continue
             if isinstance(value, types.CellType):

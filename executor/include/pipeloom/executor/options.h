@@ -96,6 +96,9 @@ struct Leaf {
   std::string name;
   // Such as its layer's class. Equal weights of two kinds are no clones.
   std::string kind;
+  // Where the model holds it, if several blocks do so alike. Two ranks' copies
+  // with the same are taken for one weight, even if they start as constants.
+  std::string shared_as;
   // Which part of the whole this rank holds. Tied copies must agree on it.
   std::string sharding;
   // Its stage averages it over replicas, in `reduce_grad`.
