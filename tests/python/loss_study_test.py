@@ -633,3 +633,17 @@ def test_a_step_may_run_under_a_dispatch_mode():
             Executor("gpipe:p=1,m=4", lambda x: 1.5 * stage(x), loss).step(Batch(x, target=y))
         loss(1.5 * reference(x), y).backward()
         assert_same_gradients([stage], [reference], [0])
+
+
+def test_advantages_that_are_normalised_only_over_several_rows_are_refused():
+    def loss(output, target):
+        wanted, advantages = target
+        if len(advantages) > 1:
+            advantages = (advantages - advantages.mean()) / advantages.std()
+        return ((output - wanted).square().mean(1) * advantages).mean()
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(4)
+        with refused():
+            Executor("gpipe:p=1,m=4", linear(), loss).step(Batch(x, target=(y, y[:, 0])))

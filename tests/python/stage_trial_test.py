@@ -607,3 +607,31 @@ def test_a_stage_with_collectives_is_tried_without_its_peers(name):
         step(lambda self, x: x.tanh(), tries=rank == 0)
         with pytest.raises(ExecutorError, match="changes with their number"):
             step(lambda self, x: ScaleGradient.apply(x, 1 / len(x)), tries=True)
+
+
+def test_a_mask_that_is_skipped_for_a_lone_row_is_refused_before_any_padding():
+    @on_ranks(1)
+    def _(rank):
+        part, (x, y), mask = linear(), data(4, TIME), torch.ones(4, TIME, dtype=torch.long)
+
+        def step(fewest):
+            def stage(x, mask):
+                return part(x * mask[..., None] if len(x) >= fewest else x).cumsum(1)
+
+            Executor("gpipe:p=1,m=4", stage, mse).step(Batch(x, target=y, mask=mask))
+
+        step(1)
+        assert mask.all()
+        with pytest.raises(ExecutorError, match="other values"):
+            step(2)
+
+
+def test_a_global_that_is_only_named_like_an_attribute_does_not_keep_a_stage_from_its_trial():
+    script = {"tanh": iter(()), "Alias": list[int] | None, "ScaleGradient": ScaleGradient}
+    function = eval("lambda self, x: Alias and ScaleGradient.apply(x.tanh(), 1 / len(x))", script)
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(6, TIME)
+        with pytest.raises(ExecutorError, match="changes with their number"):
+            start([linear(), Layer(function)]).step(Batch(x, target=y))

@@ -252,6 +252,7 @@ def test_an_optimiser_that_couples_its_weights_is_refused_before_it_moves_any(on
         weights = own_weights(way, parts)
         updated = [each.detach().clone() for each in weights] if masters else weights
         optimizer = Normalised(updated, span=99)
+        optimizer.model, optimizer.closure = parts, lambda: parts
         warm_up(optimizer)
         trainer = way.start(parts)
         trainer.step(x, target=y)

@@ -152,7 +152,11 @@ absl::Status LossStudy::TryAgain() {
 bool LossStudy::IsSuspect(const LossCall& seen, const LossShape& shape,
                           const Call& call) {
   const Recipe recipe = seen.watch.value().RecipeOf(seen.loss);
-  if (recipe.is_plain) return false;
+  // A statistic of a further target, such as advantages, is often left out for
+  // a lone row.
+  if (recipe.is_plain && (count(Basis::kRows, seen.microbatch) > 1 ||
+                          call.microbatch(seen.microbatch).targets.size() < 2))
+    return false;
   if (const auto known = suspects_.find(recipe.outline);
       known != suspects_.end())
     return known->second;

@@ -63,7 +63,10 @@ void RowGuard::Watch(const Call& call, const StageContext& context,
   if (stage_.understudy && may_try_ && (is_first_call_ || wanted_ > 0) &&
       call_->watched < kMostCandidates && context.input_labels.empty())
     trial_ = StageTrial::Of(call, microbatch, inputs, marks, stage_.index == 0);
-  if (trial_) stage_.understudy->Prepare(microbatch);
+  if (trial_) {
+    trial_->PadLoneRow();
+    stage_.understudy->Prepare(microbatch);
+  }
   input_marks_ = absl::HashOf(absl::MakeConstSpan(marks));
   ++call_->watched;
   RowWatch& watch =

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "executor/src/autograd/running.h"
 #include "executor/src/operators/operator_tap.h"
@@ -75,6 +76,18 @@ std::optional<StageTrial> StageTrial::Of(const Call& call, int microbatch,
     operand.other = MadeUpLike(operand.own);
   }
   return trial;
+}
+
+void StageTrial::PadLoneRow() {
+  for (auto& [name, side] : side_) {
+    if (rows_ > 1 || !side.other.defined() || side.own.dim() != 2 ||
+        side.own.size(1) < 2 || side.own.requires_grad() ||
+        !absl::StrContains(name, "mask"))
+      continue;
+    side.other = side.other.clone();
+    for (const at::Tensor& mask : {side.own, side.other})
+      mask.select(1, 0).zero_();
+  }
 }
 
 at::Tensor StageTrial::Operand::Make(bool is_joined, RowWatch& watch) const {

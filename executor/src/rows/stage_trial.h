@@ -36,6 +36,10 @@ class StageTrial {
                                const std::function<std::string()>& locate,
                                Audit* audit) const;
 
+  // Masks the first position, since a stage may skip its mask for one row, and
+  // later batches may be padded.
+  void PadLoneRow();
+
  private:
   struct Operand {
     // A copy, with the rows of `other` to go before its own.

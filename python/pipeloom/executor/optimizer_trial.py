@@ -87,10 +87,13 @@ class _Miniature:
             isinstance(value, types.FunctionType) and not value.__closure__
         ):
             return value
-        if isinstance(value, torch.nn.Module):
-            raise TypeError("a model has no miniature")
-        # This fails for what has state of its own in C, such as a closure or a process group.
-        return self._fill(object.__new__(type(value)), value, {})
+        try:
+            blank: object = object.__new__(type(value))
+        except TypeError:
+            blank = None
+        # A step that uses a model, a closure or a process group fails on what stands for it.
+        is_plain = hasattr(blank, "__dict__") and not isinstance(value, torch.nn.Module)
+        return self._fill(blank, value, {}) if is_plain else object()
 
     def _fill(self, twin: Any, value: object, fresh: dict[str, Any]) -> Any:
         self._copies[id(value)] = twin

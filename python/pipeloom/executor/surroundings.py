@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import dis
 import enum
 import functools
 import logging
@@ -31,6 +32,7 @@ _INERT = re.compile(
 )
 # The flag of a class that is not written in Python.
 _IMMUTABLE_TYPE = 1 << 8
+_USES_GLOBAL = {"DELETE_GLOBAL", "LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"}
 _VALUES = (types.NoneType, numbers.Number, str, bytes)
 _STATELESS = (
     *_VALUES,
@@ -41,6 +43,7 @@ _STATELESS = (
     range,
     re.Pattern,
     slice,
+    type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
     type(threading.RLock()),
     torch.device,
     torch.dtype,
@@ -50,10 +53,14 @@ _STATELESS = (
     torch.layout,
     torch.memory_format,
     torch.qscheme,
+    types.CodeType,
     types.EllipsisType,
+    types.GenericAlias,
     types.GetSetDescriptorType,
     types.MemberDescriptorType,
     types.MethodDescriptorType,
+    types.NotImplementedType,
+    types.UnionType,
     types.WrapperDescriptorType,
 )
 _MUTABLE = (collections.deque, dict, list, set, types.CellType)
@@ -93,11 +100,20 @@ def names_in(function: types.FunctionType, strings: bool = False) -> list[str]:
     return list(_names_in_code(function.__code__, strings)) if is_own else []
 
 
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """Its other names are attributes, which a script may well have globals of too."""
+    own = (each.argval for each in dis.get_instructions(code) if each.opname in _USES_GLOBAL)
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return (*own, *(name for each in inner for name in _globals_in(each)))
+
+
 def _of_function(function: types.FunctionType) -> list[Any]:
     if is_library(function.__globals__.get("__name__")) and hasattr(function, "__wrapped__"):
         return [function.__wrapped__]
     own = function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
-    return [*own, *map(function.__globals__.get, names_in(function))]
+    names = _globals_in(function.__code__) if names_in(function) else ()
+    return [*own, *map(function.__globals__.get, names)]
 
 
 def _of_instance(value: object) -> list[Any]:
