@@ -1,5 +1,6 @@
 """Counts of calls that take effect only after a warm-up, and those that never do."""
 
+import contextlib
 import copy
 
 import pipeloom
@@ -139,3 +140,19 @@ def test_so_is_one_whose_hook_keeps_activations_in_a_dict():
         assert len(kept["output"]) == 4
         with pytest.raises(ExecutorError, match=r"goes by Counting\.calls"):
             step(thaw)
+
+
+def test_so_is_one_that_prints(tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(8)
+
+        def step(use):
+            part = Counting(lambda *args: print(args[2], flush=True) or use(*args))
+            Executor("gpipe:p=1,m=4", part, mse).step(Batch(x, target=y))
+
+        with (tmp_path / "out").open("w") as out, contextlib.redirect_stdout(out):
+            step(lambda layer, x, calls: layer(x))
+            assert (tmp_path / "out").read_text().split() == ["1", "2", "3", "4"]
+            with pytest.raises(ExecutorError, match=r"goes by Counting\.calls"):
+                step(thaw)

@@ -9,7 +9,7 @@ import torch
 
 from pipeloom.executor import generators
 from pipeloom.executor.counts import Counts
-from pipeloom.executor.outward import count_writes
+from pipeloom.executor.outward import Writes
 from pipeloom.executor.surroundings import Surroundings
 
 _MOST_KEPT = 4096
@@ -25,11 +25,11 @@ class Aftermath:
         # The lists and dicts that it has filled, beside its modules' own.
         self.containers: list[Any] = []
         self._before, self._counts = before, Counts(before.holders())
-        self._others, self._writes = generators.work_of_other_threads(), count_writes()
+        self._others, self.writes = generators.work_of_other_threads(), Writes()
 
     def is_undoable(self, may_set: bool) -> bool:
         """With `may_set`, it may have set attributes, and filled lists and dicts."""
-        has_written = count_writes() != self._writes
+        has_written = self.writes.any()
         # A loader's thread may have moved them, or a rank that is one.
         is_main = threading.current_thread() is threading.main_thread()
         is_alone = is_main and self._others == generators.work_of_other_threads()

@@ -6,9 +6,10 @@ import pathlib
 import re
 import sys
 import sysconfig
+import threading
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 from pipeloom.executor.no_peers import NoPeers
 from pipeloom.executor.surroundings import is_library
@@ -26,11 +27,56 @@ class _Stop(BaseException):
     """No `except Exception` of the trainer's holds it up."""
 
 
-def count_writes() -> list[bytes]:
+def _count_writes() -> int:
     """This thread's so far, to any file, pipe or terminal and from any language."""
     with contextlib.suppress(OSError):
-        return re.findall(rb"syscw: \d+", pathlib.Path("/proc/thread-self/io").read_bytes())
-    return []
+        counts = pathlib.Path("/proc/thread-self/io").read_bytes()
+        return sum(map(int, re.findall(rb"syscw: (\d+)", counts)))
+    return 0
+
+
+class _Printer:
+    """A standard stream that tells `writes` of its own."""
+
+    def __init__(self, stream: TextIO, writes: "Writes") -> None:
+        self.write, self.flush = writes.excusing(stream.write), writes.excusing(stream.flush)
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class Writes:
+    """This thread's from now on."""
+
+    def __init__(self) -> None:
+        self._count, self._thread = _count_writes(), threading.get_ident()
+
+    def any(self) -> bool:
+        return _count_writes() != self._count
+
+    def excusing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            before, result = _count_writes(), function(*args)
+            if threading.get_ident() == self._thread:
+                self._count += _count_writes() - before
+            return result
+
+        return call
+
+    @contextlib.contextmanager
+    def excusing_prints(self) -> Iterator[None]:
+        """A trial drops what it prints. Ranks that are threads share the streams."""
+        with contextlib.ExitStack() as stack:
+            is_main = threading.current_thread() is threading.main_thread()
+            for stream, redirect in (
+                (sys.stdout, contextlib.redirect_stdout),
+                (sys.stderr, contextlib.redirect_stderr),
+            ):
+                if is_main and stream is not None:
+                    printer: Any = _Printer(stream, self)
+                    stack.enter_context(redirect(printer))
+            yield
 
 
 def _is_the_trainers(frame: types.FrameType | None) -> bool:

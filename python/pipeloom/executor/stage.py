@@ -48,6 +48,9 @@ class Stage:
     get_mesh: GetMesh | None = None
 
 
+_NOTHING = contextlib.nullcontext()
+
+
 @dataclasses.dataclass
 class Call:
     """One step's data. Only its tensors pass through C++."""
@@ -87,6 +90,8 @@ class Runner:
         self.defers_reduction = True
         # Is shown the tensors that the next forward takes and gives.
         self.check_once: Callable[[Tensors, Tensors], None] | None = None
+        # The next forward runs inside it.
+        self.around_once: contextlib.AbstractContextManager[None] = _NOTHING
         self.loss_checks: LossChecks | None = None
         self.use(stage.module)
         self.tied = TiedWeights(index, stage.tied, stage.module)
@@ -157,7 +162,8 @@ class Runner:
         else:
             args = self.boundary.unpack(inputs, labels)
         before = kept_in(call.batches[microbatch].kwargs)
-        with self._generators.watching(None if recomputing else self.index):
+        around, self.around_once = self.around_once, _NOTHING
+        with self._generators.watching(None if recomputing else self.index), around:
             output = self._call_module(args, microbatch, recomputing)
         if before:
             refuse_new_tensors(before, call.batches, microbatch, self.is_last)

@@ -47,6 +47,7 @@ class StageUnderstudy(Understudy):
             return
         self._states = generators.states()
         self._aftermath = Aftermath(self._surroundings(microbatch))
+        self._runner.around_once = self._aftermath.writes.excusing_prints()
 
     def is_repeatable(self, has_collectives: bool) -> bool:
         aftermath, self._aftermath = self._aftermath, None
