@@ -113,35 +113,6 @@ def test_a_recomputed_stage_keeps_what_its_backward_writes_to_a_buffer():
             trainer.step(x, target=y)
 
 
-class Injecting(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, hidden, balance):
-        return hidden.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient, gradient.new_ones(())
-
-
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("stage", [0, -1])
-def test_a_made_up_gradient_is_refused_unless_its_weight_is_one(stage, recompute):
-    @each_way()
-    def _(way):
-        parts, reference = twins(way.size)
-        for model in parts, reference:
-            model[stage][0].register_forward_hook(
-                lambda _, __, hidden: Injecting.apply(hidden, 0.1 * hidden.square().mean())
-            )
-        stages, (x, y) = [Stage(part, recompute=recompute) for part in parts], data(8)
-        if way.interface == "pipelining":
-            mse(chain(reference, x), y).backward()
-            way.start(stages).step(x, target=y)
-            assert_same_gradients(parts, reference, way.mine)
-        with way.refuses("InjectingBackward takes a loss beside a tensor"):
-            way.start_on_whole_batch(stages).step(x, target=y)
-
-
 def test_a_weights_hook_may_only_be_linear():
     mask = torch.arange(WIDTH) % 2
     linear_ones = [lambda g: 0.5 * g * mask, torch.nan_to_num, lambda g: g.norm().item() and None]
@@ -241,18 +212,6 @@ def test_a_hook_that_averages_may_scale_the_sum_and_not_clip_it():
         assert step(lambda gradient: gradient).loss > 0
         with pytest.raises(ExecutorError, match="through clamp"):
             step(lambda gradient: gradient.clamp_(-1, 1))
-
-
-def test_a_made_up_gradient_that_starts_later_is_refused():
-    @each_way()
-    def _(way):
-        parts, (x, y) = twins(way.size)[0], data(8)
-        trainer = way.start_on_whole_batch(parts).step(x, target=y)
-        parts[-1][0].register_forward_hook(
-            lambda _, __, hidden: Injecting.apply(hidden, hidden.square().mean())
-        )
-        with pytest.raises(Exception, match="InjectingBackward takes a loss"):
-            trainer.step(x, target=y)
 
 
 @pytest.mark.parametrize("call", ["step", "evaluate"])

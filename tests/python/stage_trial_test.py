@@ -314,7 +314,7 @@ def test_a_stage_whose_effects_cannot_be_taken_back_is_called_once_for_each_micr
             lambda: torch.rand((), generator=generator),
             lambda: setattr(marked, "calls", marked.calls + 1),
             write,
-            lambda: (3 * part.bias.sum()).backward(),
+            lambda: (9 * stage_context().loss_weight * part.bias.sum()).backward(),
         ):
             part.zero_grad()
             stages = [lambda x, effect=effect: (effect(), x)[1], linear()]

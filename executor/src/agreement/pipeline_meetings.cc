@@ -230,7 +230,7 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
     affirm(kStagesSkip, !options.stages_reduce);
     affirm(kWeightsChanged, standing.weights_changed);
     affirm(kSideNeedsGradient, SideNeedsGradient(call));
-    affirm(kWantsWeights, weigher_.is_wanted());
+    affirm(kWantsWeights, weigher_.reads() > 0);
     affirm(kReplicasCompare,
            call.has_last_stage && weigher_.replicas_compare());
   }
@@ -340,7 +340,7 @@ absl::Status PipelineMeetings::Close(
   Ballot ballot;
   if (weigher_.was_read()) ballot.votes[kReadAGuess].Cast(1, rank_);
   if (weigher_.guessed_wrong()) ballot.votes[kGuessedWrong].Cast(1, rank_);
-  if (weigher_.is_wanted()) ballot.votes[kWantsWeights].Cast(1, rank_);
+  if (weigher_.reads() > 0) ballot.votes[kWantsWeights].Cast(1, rank_);
   const auto votes_on = [&](const std::string& name) -> Votes& {
     return ballot.votes[kFirstSideInput +
                         std::hash<std::string>()(name) % kSideInputSlots];

@@ -23,6 +23,7 @@
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -55,6 +56,8 @@ class Sink : public TameNode {
   }
 
   std::string name() const override { return "pipeloom::Sink"; }
+
+  bool has_gradients() const { return !gradients_.empty(); }
 
   // Returns undefined if none has come.
   at::Tensor Take(uint32_t input) {
@@ -474,6 +477,12 @@ void Tape::SetOutputs(const Tensors& outputs) {
       state_->outputs[i] = autograd::impl::gradient_edge(outputs[i]);
     }
   }
+}
+
+bool Tape::HasInputGradients() const {
+  return std::ranges::any_of(state_->inputs, [](const auto& sink) {
+    return sink && sink->has_gradients();
+  });
 }
 
 void Tape::ForEachNode(const std::function<void(Node&)>& visit) const {

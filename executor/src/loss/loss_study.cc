@@ -204,7 +204,7 @@ bool LossStudy::Watches() const {
 
 absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   if (options_.reduction != Reduction::kAuto) return absl::OkStatus();
-  if (seen.reaches.of_weights > 0 && !weigher_.was_read() &&
+  if (seen.reaches.of_weights > 0 && !seen.has_asked &&
       weigher_.Peek(seen.microbatch) != 1) {
     return AskForReduction(
         "it runs a backward of its own into weights, and has not asked for "

@@ -30,6 +30,8 @@ struct LossCall {
   FirstNodes first_nodes;
   // Those of the backwards that it ran by itself.
   Account::Reaches reaches;
+  // Whether it has read loss_weight.
+  bool has_asked;
   // There is one if the study watches.
   const std::optional<OpWatch>& watch;
   // The stage's own guard has followed the rows all the way to `outputs`.

@@ -240,7 +240,8 @@ std::optional<double> Weigher::Peek(int microbatch) const {
 }
 
 double Weigher::Read(int microbatch) {
-  was_read_ = is_wanted_ = true;
+  was_read_ = true;
+  ++reads_;
   if (!on_device_) return scale_ * HostWeight(microbatch, basis_);
   TORCH_CHECK(device_counts_.defined(),
               "loss_weight depends on labels that the last stage counts on its "

@@ -123,9 +123,9 @@ class Weigher {
   }
   bool is_guess() const { return is_guess_; }
   bool on_device() const { return on_device_; }
-  // Whether a stage has read a weight, in this call and ever.
+  // Whether a stage has read a weight in this call, and how often ever.
   bool was_read() const { return was_read_; }
-  bool is_wanted() const { return is_wanted_; }
+  int64_t reads() const { return reads_; }
   // Whether the first loss has changed this call's weights.
   bool guessed_wrong() const { return guessed_wrong_; }
   // The replicas have the same basis, and no host needs the counts.
@@ -157,7 +157,7 @@ class Weigher {
   int64_t ignore_index_ = -1;
   at::Tensor class_weights_;
   size_t mask_target_ = 1;
-  bool is_wanted_ = false;
+  int64_t reads_ = 0;
   bool may_use_device_ = false;
 
   // The rest is of one call.

@@ -2,9 +2,6 @@
 
 #include <torch/csrc/autograd/generated/Functions.h>
 
-#include <algorithm>
-
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/run/layout.h"
@@ -13,40 +10,9 @@ namespace pipeloom::internal {
 namespace {
 
 template <typename Type>
-bool ScalesByFrequency(const torch::autograd::Node& node) {
+bool IsScaling(const torch::autograd::Node& node) {
   const auto* embedding = dynamic_cast<const Type*>(&node);
   return embedding != nullptr && embedding->scale_grad_by_freq;
-}
-
-bool IsOneNumber(const torch::autograd::Edge& edge) {
-  return edge.is_valid() && RankAt(edge) == 0;
-}
-
-// Whether it is a mean or a sum of something that a layer has computed.
-bool IsLoss(const torch::autograd::Edge& edge) {
-  if (!IsOneNumber(edge)) return false;
-  torch::autograd::Node& node = *edge.function;
-  if (std::ranges::any_of(node.next_edges(), IsLoss)) return true;
-  if (!IsOneOf(node, {"Mean", "MseLoss", "NllLoss", "Sum"})) return false;
-  bool has_layer = false;
-  SurveyGraph(node.next_edges(), [&](torch::autograd::Node& each) {
-    has_layer |= dynamic_cast<TameNode*>(&each) != nullptr ||
-                 IsOneOf(each, {"Addmm", "Bmm", "Convolution", "Mm"});
-  });
-  return has_layer;
-}
-
-// Wrappers pass on as many tensors as they take.
-bool MayInject(torch::autograd::Node& node) {
-  return IsCustom(node) && node.num_inputs() == 1 &&
-         !IsOneOf(node, {"CheckpointFunction", "CompiledFunction",
-                         "WeightGradients", "_Graph"}) &&
-         !absl::StrContains(node.name(), "CopySlices") &&
-         std::ranges::any_of(node.next_edges(),
-                             [](const auto& edge) {
-                               return edge.is_valid() && !IsOneNumber(edge);
-                             }) &&
-         std::ranges::any_of(node.next_edges(), IsLoss);
 }
 
 }  // namespace
@@ -76,14 +42,14 @@ absl::Status SideWatch::Check(bool may_edit_its_own) const {
   return absl::OkStatus();
 }
 
-void Hazards::Survey(const Tensors& outputs) {
+bool ScalesByFrequency(const Tensors& outputs) {
   namespace nodes = torch::autograd::generated;
+  bool scales = false;
   SurveyGraph(EdgesOf(outputs), [&](torch::autograd::Node& node) {
-    scales_by_frequency |=
-        ScalesByFrequency<nodes::EmbeddingBackward0>(node) ||
-        ScalesByFrequency<nodes::EmbeddingBagBackward0>(node);
-    if (injector.empty() && MayInject(node)) injector = node.name();
+    scales |= IsScaling<nodes::EmbeddingBackward0>(node) ||
+              IsScaling<nodes::EmbeddingBagBackward0>(node);
   });
+  return scales;
 }
 
 }  // namespace pipeloom::internal

@@ -7,7 +7,6 @@
 #include <c10/util/SmallVector.h>
 
 #include <cstdint>
-#include <string>
 
 #include "absl/status/status.h"
 #include "executor/src/run/call.h"
@@ -29,16 +28,8 @@ class SideWatch {
   c10::SmallVector<int64_t, 8> versions_;
 };
 
-// What a forward's graph has that would mean something else in a microbatch.
-struct Hazards {
-  void Survey(const Tensors& outputs);
-
-  // An embedding's gradient depends on the other rows' words.
-  bool scales_by_frequency = false;
-  // The name of a custom function that takes a reduced loss beside a tensor. It
-  // is there to make up a gradient for one of them, which nothing would weigh.
-  std::string injector;
-};
+// Whether an embedding's gradient depends on the other rows' words.
+bool ScalesByFrequency(const Tensors& outputs);
 
 }  // namespace pipeloom::internal
 

@@ -83,6 +83,7 @@ StageRunner::StageRunner(const Stage& stage,
       env_(environment),
       offloads_(HasCopies(environment.schedule)),
       activations_(environment.schedule.num_microbatches),
+      seed_guard_(environment.weigher, environment.schedule.num_microbatches),
       row_guards_{RowGuard(stage, environment.options.locate, environment.audit,
                            environment.leftovers),
                   RowGuard(stage, environment.options.locate, environment.audit,
@@ -208,6 +209,7 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
     weight_passes_ = (weight_passes_ + 1) % env_.schedule.num_microbatches;
   env_.account.BeginAction(stage_.index,
                            adds_to_weights && weight_passes_ == 0);
+  seed_guard_.BeginAction();
   if (action.kind == ActionKind::kForward) {
     PIPELOOM_RETURN_IF_ERROR(Forward(action.microbatch, call, tensors));
     PIPELOOM_RETURN_IF_ERROR(Try(action.microbatch, call, tensors));
@@ -226,6 +228,8 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
     PIPELOOM_RETURN_IF_ERROR(Backward(action, call, tensors));
   }
   if (adds_to_weights) tape.reset();
+  PIPELOOM_RETURN_IF_ERROR(
+      seed_guard_.EndBackward(action.microbatch, adds_to_weights));
   return env_.account.EndAction();
 }
 
@@ -271,12 +275,21 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
   RowGuard& rows = row_guards_[call.training ? 1 : 0];
   if (env_.checks_rows)
     rows.Begin(call, context, tensors, activation.input_marks, taps);
+  env_.account.TakeReaches();
   tensors = CallStage(activation, std::move(tensors), context);
   taps.EndStage();
   const Footprint footprint = {
       at::sequence_number::peek() - context.extras->first_node,
       VersionsOf(stage_.buffers) - versions};
   const bool is_novel = call.training && footprints_.insert(footprint).second;
+  if (call.training) {
+    seed_guard_.EndForward(context.microbatch, footprint, tensors);
+    if (env_.account.TakeReaches().of_weights > 0 ||
+        activation.tape.value().HasInputGradients()) {
+      PIPELOOM_RETURN_IF_ERROR(
+          seed_guard_.CheckOwnBackward(context.microbatch, stage_.recompute));
+    }
+  }
   PIPELOOM_RETURN_IF_ERROR(
       side.Check(ends_here_ && !(call.training && stage_.recompute)));
   PIPELOOM_RETURN_IF_ERROR(rows.End(
@@ -335,7 +348,7 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
       CallGuarded(activation, tensors, context, call, taps));
   if (call.training && !std::exchange(has_counted_uses_, true))
     env_.account.CountUses(tensors);
-  if (is_novel) hazards_.Survey(tensors);
+  if (is_novel) PIPELOOM_RETURN_IF_ERROR(CheckEmbeddings(tensors));
   Tensors uncut;
   if (recompute) {
     uncut = tensors;
@@ -367,7 +380,8 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   if (HasLoss(tensors, call))
     PIPELOOM_RETURN_IF_ERROR(
         RunLoss(activation, context, uncut, operators, call, tensors));
-  if (is_novel) hazards_.Survey(tensors);
+  if (is_novel) PIPELOOM_RETURN_IF_ERROR(CheckEmbeddings(tensors));
+  if (call.training) seed_guard_.EndLoss(microbatch, tensors);
   if (microbatch < call.active) env_.metrics.Add(extras, microbatch, count);
   extras = {};
   return absl::OkStatus();
@@ -395,7 +409,7 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                                   std::optional<OpWatch>& operators, Call& call,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
-  env_.account.TakeReaches();
+  const int64_t reads = env_.weigher.reads();
   env_.study.Watch(operators, context.microbatch, call);
   if (operators) operators->BeginLoss();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
@@ -419,6 +433,7 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                           tensors,
                           {activation.extras.first_node, first_node},
                           env_.account.TakeReaches(),
+                          env_.weigher.reads() > reads,
                           operators,
                           row_guards_[call.training ? 1 : 0].has_sight()},
                          call));
@@ -504,26 +519,16 @@ absl::Status StageRunner::Backward(const Action& action, const Call& call,
   gradients = Spread(std::move(gradients), activation.watched);
   if (activation.has_loss_in) activation.loss_gradient = PopBack(gradients);
   if (replay) PIPELOOM_RETURN_IF_ERROR(replay->EndBackward());
-  return CheckHazards(action.microbatch);
+  return absl::OkStatus();
 }
 
-// After a backward, since that is where a function may ask for its weight.
-absl::Status StageRunner::CheckHazards(int microbatch) const {
-  if (hazards_.scales_by_frequency && activations_.size() > 1 &&
-      env_.checks_rows) {
-    return absl::FailedPreconditionError(
-        "an embedding has scale_grad_by_freq, and would count only one "
-        "microbatch's words; turn that off, or `check_rows` to allow it");
-  }
-  if (hazards_.injector.empty() || env_.weigher.is_wanted() ||
-      env_.weigher.Peek(microbatch) == 1)
+absl::Status StageRunner::CheckEmbeddings(const Tensors& outputs) const {
+  if (activations_.size() == 1 || !env_.checks_rows ||
+      !ScalesByFrequency(outputs))
     return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "%s takes a loss beside a tensor, as a function does that makes up a "
-      "gradient, and nothing has asked for this microbatch's weight; give that "
-      "loss to add_loss, or multiply the gradient by "
-      "stage_context().loss_weight",
-      hazards_.injector));
+  return absl::FailedPreconditionError(
+      "an embedding has scale_grad_by_freq, and would count only one "
+      "microbatch's words; turn that off, or `check_rows` to allow it");
 }
 
 absl::Status StageRunner::Scatter(const Action& action, Tensors tensors) {

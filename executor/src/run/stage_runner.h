@@ -19,6 +19,7 @@
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/extras.h"
 #include "executor/src/loss/loss_study.h"
+#include "executor/src/loss/seed_guard.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/offload/stash.h"
 #include "executor/src/rows/row_guard.h"
@@ -142,7 +143,7 @@ class StageRunner {
   absl::Status Recompute(int microbatch, const Call& call);
   absl::Status Backward(const Action& action, const Call& call,
                         Tensors& gradients);
-  absl::Status CheckHazards(int microbatch) const;
+  absl::Status CheckEmbeddings(const Tensors& outputs) const;
   absl::Status ScatterOutputs(int microbatch, const Tensors& outputs);
 
   const Stage& stage_;
@@ -156,8 +157,7 @@ class StageRunner {
   int weight_passes_ = 0;
   bool has_counted_uses_ = false;
   absl::flat_hash_set<Footprint> footprints_;
-  // Of the first forward with each of those.
-  Hazards hazards_;
+  SeedGuard seed_guard_;
   // For evaluation and for training.
   std::array<RowGuard, 2> row_guards_;
   int forwards_ = 0;

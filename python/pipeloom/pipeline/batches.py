@@ -1,12 +1,10 @@
 """From what a trainer gives a Pipeline to what its executor takes."""
 
 import inspect
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from pipeloom.executor.batch import Batch
 from pipeloom.pipeline.cut import Labels
@@ -15,7 +13,6 @@ from pipeloom.pipeline.logits import TARGET
 from pipeloom.pipeline.piece import ARGUMENTS
 
 BatchLike = Mapping[str, Any] | Batch
-_SAMPLE = 1024
 
 
 def _takes_labels(model: torch.nn.Module) -> bool:
@@ -70,28 +67,3 @@ def count_labels(labels: Labels, batch: Batch) -> torch.Tensor | float:
         return 1
     counted: torch.Tensor = batch.target[..., labels.shift :] != labels.ignored
     return counted.sum()
-
-
-def numbers_in(batch: Batch) -> set[str]:
-    """The keywords that are one number, by which a model may divide its loss."""
-    return {
-        name
-        for name, value in batch.kwargs.items()
-        if type(value) in (int, float) or (torch.is_tensor(value) and value.numel() == 1)
-    }
-
-
-def switches_of(batch: Batch, model: nn.Module) -> set[str]:
-    """Those that may have the blocks hand out more than their results."""
-    settings = getattr(getattr(model, "config", None), "__dict__", {}) | batch.kwargs
-    named = ((name.lstrip("_"), value) for name, value in settings.items())
-    return {name for name, value in named if name.startswith("output_") and value is True}
-
-
-def digest_of(batch: Batch) -> int:
-    """Of its tensors' shapes and some of their values. It waits for the device."""
-    parts = []
-    for tensor in tensors_in((batch.args, batch.kwargs, batch.target)):
-        flat = tensor.detach().flatten() if tensor.layout == torch.strided else torch.empty(0)
-        parts.append((tuple(tensor.shape), flat[:: len(flat) // _SAMPLE | 1].tolist()))
-    return sum(zlib.crc32(repr(each).encode()) for each in parts)

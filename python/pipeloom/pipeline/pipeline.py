@@ -23,13 +23,14 @@ from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
 from pipeloom.pipeline.absent import mark_replaced, release
 from pipeloom.pipeline.batches import BatchLike
+from pipeloom.pipeline.changes import BatchCheck, WeightCheck
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.piece import Piece, take_own_loss
 from pipeloom.pipeline.rows import check_left_padding
-from pipeloom.pipeline.store import Held, Store, places_of
+from pipeloom.pipeline.store import Held, Store
 from pipeloom.registry import ScheduleLike
 from pipeloom.schedule import Schedule
 from pipeloom.tuning import LayerRange
@@ -104,7 +105,6 @@ class Pipeline:
         )
         parts: list[Batch] = []
         originals: list[weakref.ref[nn.Parameter]] = []
-        self._calls = 0
         self._between_calls = contextlib.ExitStack()
         self._head: Head | None = None
 
@@ -120,9 +120,7 @@ class Pipeline:
                 example, self.model, self.device, loss_fn is None, output_pieces != 1
             )
             fields["other_bytes"] = batches.bytes_of(batch)
-            self._example_names = {k for k, v in batch.kwargs.items() if v is not None}
-            self._has_numbers = bool(batches.numbers_in(batch))
-            self._switches = batches.switches_of(batch, self.model)
+            self._batch_check = BatchCheck(batch, self.model, company)
             parts.extend(batch.split(extension.microbatches_of(fields)))
             if training is not None:
                 self.model.train(training)
@@ -158,7 +156,7 @@ class Pipeline:
         if self._head is not None:
             self._head.drop_wholes()
             vars(self.model)["_lacks_other_ranks_weights"] = True
-        self._places = places_of(self.model)
+        self._check_weights = WeightCheck(self.model)
         mark_replaced(self.model, [each() for each in originals])
 
     def _start(self, options: ExecutorOptions) -> None:
@@ -192,7 +190,7 @@ class Pipeline:
         if self._labels and self._counts_unasked:
             options["count"] = functools.partial(batches.count_labels, self._labels)
         # Such a number may count one replica's labels, or all.
-        is_unclear = company.replicas is not None and self._has_numbers
+        is_unclear = company.replicas is not None and self._batch_check.has_numbers
         options.setdefault("constant_factors", cut.constant_factors and not is_unclear)
         options.update(
             {
@@ -346,49 +344,12 @@ class Pipeline:
         ends = [each.end for each in self.split]
         return repr((replicas, self._sharded, list(self.schedule.placement), ends))
 
-    def _check_weights(self) -> None:
-        if changed := self._places ^ places_of(self.model):
-            names = {module: name for name, module in self.model.named_modules()}
-            name = max(f"{names.get(module, '')}.{key}" for key, module, _ in changed)
-            raise ValueError(
-                f"the weight {name.lstrip('.')} was added, replaced, tied or removed "
-                "after the pipeline was built, and would train wrongly; change the model first"
-            )
-
     def _release_others(self) -> None:
         """From now on they would be stale."""
         if self._others:
             release(self._cut.store, self._others)
             self._others = []
             vars(self.model)["_lacks_other_ranks_weights"] = True
-
-    def _check_batch(self, batch: Batch) -> None:
-        if more := batches.switches_of(batch, self.model) - self._switches:
-            raise ValueError(
-                f"the batch or the config sets {', '.join(more)}, and did not for the example"
-            )
-        if self._counts_unasked and (more := batches.numbers_in(batch) - self._example_names):
-            raise ValueError(
-                f"the batch has {', '.join(more)}, which the example lacked, so the model's loss "
-                "may no longer be a mean beside a balance loss; leave it out, and give the step "
-                "its share of an accumulation as `weight`"
-            )
-        if self._cut.needs_two_rows:
-            check_left_padding(batch, self.schedule.num_microbatches)
-
-    def _compare_batches(self, batch: Batch) -> None:
-        """In the first call, the second, the fourth and so on."""
-        self._calls += 1
-        if self._calls.bit_count() > 1:
-            return
-        company = self._company
-        digests = company.together(lambda: (company.replica, batches.digest_of(batch)))
-        if len(set(digests)) > len(dict(digests)):
-            raise ValueError(
-                "the ranks of a pipeline were given different batches, so one's inputs would meet "
-                "another's targets; give them the same, as with a sampler that goes by the "
-                "replica and not by the rank, and seed every rank alike"
-            )
 
     def _run(self, call: Callable[..., StepResult], given: BatchLike, options: Any) -> StepResult:
         own_loss = self._loss_fn is None
@@ -397,8 +358,12 @@ class Pipeline:
             batch = batches.as_batch(
                 given, self.model, self.device, own_loss, self._head is not None
             )
-            self._check_batch(batch)
-        self._compare_batches(batch)
+            self._batch_check.check_switches(batch)
+            if self._counts_unasked:
+                self._batch_check.check_numbers(batch)
+            if self._cut.needs_two_rows:
+                check_left_padding(batch, self.schedule.num_microbatches)
+        self._batch_check.compare_ranks(batch)
         for piece in self._pieces.values():
             piece.keeps_output = options.get("return_outputs", False)
         with self._casting():

@@ -38,6 +38,9 @@ class Tape {
   // no gradient.
   void SetOutputs(const Tensors& outputs);
 
+  // Whether a backward has left a gradient for a watched input.
+  bool HasInputGradients() const;
+
   // Visits the nodes behind those that were made since this tape was, until its
   // backward begins.
   void ForEachNode(
