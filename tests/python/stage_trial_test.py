@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import io
+import itertools
 import logging
 import os
 import random
@@ -635,3 +636,25 @@ def test_a_global_that_is_only_named_like_an_attribute_does_not_keep_a_stage_fro
         x, y = data(6, TIME)
         with pytest.raises(ExecutorError, match="changes with their number"):
             start([linear(), Layer(function)]).step(Batch(x, target=y))
+
+
+class Bags(nn.Linear):
+    def forward(self, lengths, flat):
+        ends = lengths.cumsum(0).tolist()
+        bags = [flat[begin:end].sum(0) for begin, end in itertools.pairwise([0, *ends])]
+        return super().forward(torch.stack(bags))
+
+
+class Tabled(nn.Linear):
+    def forward(self, x, table):
+        return super().forward(x + table[0])
+
+
+@pytest.mark.parametrize("layer", [Bags, Tabled])
+def test_an_input_that_is_a_multiple_of_the_rows_by_chance_is_refused(layer):
+    @each_way(interfaces=["executor"])
+    def _(way):
+        parts, (x, y) = [linear(layer), *twins(way.size - 1)[0]], data(8)
+        first = torch.tensor([1, 2, 3, 2, 2, 3, 1, 2]) if layer is Bags else x
+        with way.refuses("see that no table was split with the batch"):
+            way.start(parts).step(first, data(16)[0], target=y)

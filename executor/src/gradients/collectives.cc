@@ -272,7 +272,8 @@ absl::Status Collectives::Finish(const Collective& collective) {
         tied != nullptr
             ? Drifted(*tied)
             : " differs between the replicas; give all the same optimiser "
-              "settings, and call align_weights() after loading one of them",
+              "settings, let no forward edit it as an embedding's max_norm "
+              "does, and call align_weights() after loading one of them",
         audit_));
   }
   if (tied != nullptr) Unfold(*tied);

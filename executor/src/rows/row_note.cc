@@ -300,8 +300,9 @@ absl::Status RefuseRows(const std::string& why) {
       "the batch's rows may act on each other, and a microbatch has only "
       "some: ",
       why,
-      ". Make the layer work on each row alone. If it does, or if it may see "
-      "one microbatch at a time, turn `check_rows` off"));
+      ". Make the layer work on each row alone, and see that no table was "
+      "split with the batch. If the layer may see one microbatch at a time, "
+      "turn `check_rows` off"));
 }
 
 bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand) {
