@@ -43,6 +43,11 @@ def clip_one_layer(weights):
     nn.utils.clip_grad_norm_(weights[:2], 1e-3)
 
 
+def clip_each_layer(weights):
+    for first in range(0, len(weights), 2):
+        clip_one_layer(weights[first:])
+
+
 def decay(weights):
     for each in weights:
         each.grad.add_(each.detach())
@@ -93,7 +98,7 @@ def train(way, edit, dtype=None, first=0, in_place=False, **options):
     return trainer.executor.step_count
 
 
-@pytest.mark.parametrize("edit", [clip_by_pytorch, clip_by_hand, ascend])
+@pytest.mark.parametrize("edit", [clip_by_pytorch, clip_by_hand, clip_one_layer, ascend])
 @pytest.mark.parametrize("on", ["cpu", "sim"])
 def test_a_statistic_of_one_ranks_gradients_is_refused_before_the_first_update(on, edit):
     @each_way(on=on)
@@ -146,7 +151,7 @@ def test_other_edits_of_the_gradients_are_not():
     @each_way(interfaces=["executor"])
     def _(way):
         by_weight = clip_each, clip_each_in_one_kernel, clip_each_from_a_stack
-        for edit in *by_weight, clip_together, clip_one_layer, decay, log_own_norm:
+        for edit in *by_weight, clip_together, clip_each_layer, decay, log_own_norm:
             assert train(way, edit) == 9
         assert train(way, clip_together, torch.bfloat16) == 9
         assert train(way, clip_by_pytorch, check_updates=False) == 9
@@ -356,6 +361,22 @@ def test_they_may_log_them_and_have_rates_of_their_own():
     @each_way()
     def _(way):
         assert update_by_hand(way, log_and_follow_each_ranks_own_rate) == 8
+
+
+def test_a_rank_whose_layers_are_frozen_for_a_while_has_skipped_nothing():
+    @each_way()
+    def _(way):
+        parts = nn.ModuleList(twins(way.size)[0])
+        trainer = way.start(parts)
+        for step in range(6):
+            for index, part in enumerate(parts):
+                part.requires_grad_(step % 2 == 0 or way.schedule.placement[index] == 1)
+            x, y = data(8)
+            trainer.step(x, target=y)
+            if weights := [each for each in own_weights(way, parts) if each.requires_grad]:
+                log_and_follow_each_ranks_own_rate(weights, 0)
+            parts.zero_grad()
+        assert trainer.executor.step_count == 6
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
 namespace {
@@ -66,7 +67,30 @@ absl::Status AskForReduction(const std::string& why) {
       "at a time"));
 }
 
+absl::Status Divisors::CheckFloors() {
+  for (auto& [microbatch, is_floored] : std::exchange(floors_, {})) {
+    if (weigher_.on_device()) {
+      is_floored = is_floored & weigher_.device_counts()[microbatch].gt(0);
+    } else if (weigher_.counts()[microbatch] == 0) {
+      continue;
+    }
+    PIPELOOM_RETURN_IF_ERROR(audit_.Require(
+        is_floored.to(at::kDouble).view(1),
+        [index = microbatch](absl::Span<const double> known) {
+          if (known[0] == 0) return absl::OkStatus();
+          return AskForReduction(absl::StrFormat(
+              "in microbatch %d it may raise a count of the data to a floor, "
+              "as "
+              "max(1, positives) does, which the whole batch's count need not "
+              "be",
+              index));
+        }));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Divisors::Compare() {
+  PIPELOOM_RETURN_IF_ERROR(CheckFloors());
   ratio_.reset();
   std::vector<Divisor> divisors;
   Tensors factors;

@@ -28,16 +28,23 @@ class Divisors {
   void Add(int microbatch, std::vector<MeanTerm> terms) {
     observed_[microbatch] = std::move(terms);
   }
+  // See Division::is_floored. That is right only with nothing to count.
+  void AddFloor(int microbatch, at::Tensor is_floored) {
+    floors_.emplace_back(microbatch, std::move(is_floored));
+  }
   // After a call's last loss.
   absl::Status Compare();
   // The loss's divisor for each thing counted, if replicas must compare it.
   std::optional<double> ratio() const { return ratio_; }
 
  private:
+  absl::Status CheckFloors();
+
   const int num_replicas_;
   Weigher& weigher_;
   Audit& audit_;
   std::vector<std::optional<std::vector<MeanTerm>>> observed_;
+  std::vector<std::pair<int, at::Tensor>> floors_;
   std::optional<double> ratio_;
 };
 

@@ -118,10 +118,9 @@ absl::Status LossStudy::TryEmpty(const LossCall& seen, const Call& call) {
       "rows with each other, and no reduction gives the whole batch's loss");
 }
 
-absl::Status LossStudy::TryWithPrevious(const LossCall& seen,
-                                        const Call& call) {
-  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
-                            Try(seen, Partner::kPrevious, call));
+absl::Status LossStudy::TryBeside(const LossCall& seen, Partner partner,
+                                  const Call& call) {
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
   const auto compared = result.Compare(WeightsOf(result, weigher_.basis()));
   return audit_.Require(compared.first, [judge = compared.second](
                                             absl::Span<const double> known) {
@@ -214,11 +213,36 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   const c10::NoGradGuard no_grad;
   stage_gives_a_number_ =
       seen.watch.value().TakesNumber(seen.loss, seen.outputs);
-  if (!call.training) return ObserveEvaluation(seen, call);
-  PIPELOOM_RETURN_IF_ERROR(ObserveTraining(seen, call));
+  if (seen.microbatch >= call.active) return absl::OkStatus();
+  PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
+                                         : ObserveEvaluation(seen, call));
+  PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
+  if (!call.training) return absl::OkStatus();
   state_ = seen.watch.value().State();
   // No other rank can end its step before this microbatch's backward.
   return ++losses_seen_ == call.active ? EndCall() : absl::OkStatus();
+}
+
+// A sparse count is 0 or 1 in most pairs of microbatches too, so the trial that
+// tells is of one microbatch twice.
+absl::Status LossStudy::CheckDivision(const LossCall& seen, const Call& call) {
+  const Division division = seen.watch.value().DivisionOf(seen.loss);
+  if (division.is_floored.defined())
+    divisors_.AddFloor(seen.microbatch, division.is_floored);
+  const bool is_guess = weigher_.is_guess();
+  const bool may_be_sum = is_guess ? !ruled_out_[static_cast<int>(Basis::kSum)]
+                                   : weigher_.is_total();
+  const bool doubts_mean = division.may_be_floored && weigher_.is_mean();
+  if (!doubts_mean && !(division.by_statistic && may_be_sum))
+    return absl::OkStatus();
+  if (stage_gives_a_number_ || !CanTry(seen)) {
+    if (doubts_mean || weigher_.is_total())
+      divisors_.AddFloor(seen.microbatch, at::ones({}, at::kBool));
+    return absl::OkStatus();
+  }
+  if (!is_guess) return TryBeside(seen, Partner::kItself, call);
+  return call.training ? absl::OkStatus()
+                       : RuleOutByTrial(seen, Partner::kItself, call);
 }
 
 bool LossStudy::Recount(const LossShape& shape, int microbatch,
@@ -311,7 +335,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     weigher_.Settle(basis, is_exact);
   } else if (can_try && tries_this_step_) {
     if (may_keep_state_) PIPELOOM_RETURN_IF_ERROR(TryAgain());
-    PIPELOOM_RETURN_IF_ERROR(TryWithPrevious(seen, call));
+    PIPELOOM_RETURN_IF_ERROR(TryBeside(seen, Partner::kPrevious, call));
   } else if ((shape.kind == LossShape::Kind::kSum) != weigher_.is_total()) {
     return AskForReduction(
         "it is a sum in some microbatches and not in others");
@@ -390,7 +414,6 @@ bool LossStudy::IsAnotherLoss(const LossCall& seen) const {
 
 absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
                                           const Call& call) {
-  if (seen.microbatch >= call.active) return absl::OkStatus();
   if (seen.microbatch == 0 && !weigher_.is_guess() && IsAnotherLoss(seen)) {
     weigher_.Unsettle(call);
     ruled_out_.reset();
@@ -399,18 +422,19 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   PIPELOOM_ASSIGN_OR_RETURN(const bool is_read, ReadEvaluation(seen, call));
   const bool can_try = !stage_gives_a_number_ && CanTry(seen);
   if (!weigher_.is_guess())
-    return !is_read && can_try ? TryWithPrevious(seen, call) : absl::OkStatus();
+    return !is_read && can_try ? TryBeside(seen, Partner::kPrevious, call)
+                               : absl::OkStatus();
   is_unread_ |= !is_read && !can_try;
   // The first pair also shows a loss that couples its rows.
   if (!can_try || (is_read && has_evaluated_a_pair_) ||
       (call.active == 1 && BasesAgree(call)))
     return absl::OkStatus();
-  return RuleOutByTrial(seen, call);
+  return RuleOutByTrial(seen, Partner::kPrevious, call);
 }
 
-absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, const Call& call) {
-  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
-                            Try(seen, Partner::kPrevious, call));
+absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
+                                       const Call& call) {
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
   Bases refuted;
   Bases nearly;
   std::string why;

@@ -84,7 +84,8 @@ class LossStudy {
   bool IsAnotherLoss(const LossCall& seen) const;
   // Returns whether the operators have shown all that there is to know.
   absl::StatusOr<bool> ReadEvaluation(const LossCall& seen, const Call& call);
-  absl::Status RuleOutByTrial(const LossCall& seen, const Call& call);
+  absl::Status RuleOutByTrial(const LossCall& seen, Partner partner,
+                              const Call& call);
   // Takes over a cross entropy's way of counting, and returns whether the
   // microbatch has anything to count.
   bool Recount(const LossShape& shape, int microbatch, const Call& call);
@@ -105,7 +106,9 @@ class LossStudy {
   absl::Status TryAlone(const LossCall& seen, const Call& call);
   // For a mean that divides by 0.
   absl::Status TryEmpty(const LossCall& seen, const Call& call);
-  absl::Status TryWithPrevious(const LossCall& seen, const Call& call);
+  absl::Status TryBeside(const LossCall& seen, Partner partner,
+                         const Call& call);
+  absl::Status CheckDivision(const LossCall& seen, const Call& call);
   // Refuses a function that has changed its mind about the previous microbatch.
   absl::Status TryAgain();
   absl::Status EndCall();

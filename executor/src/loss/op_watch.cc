@@ -36,6 +36,9 @@ void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
   }
   // tolist() and numpy() call the second.
   if (op.Is({"item", "resolve_neg"})) RecordRead(op, outputs);
+  // Python's max(count, 1) only compares it.
+  const Note* tested = op.Is({"is_nonzero"}) ? Find(op.tensors()[0]) : nullptr;
+  if (tested != nullptr && tested->is_statistic) ReadCount(0);
   if (outputs.empty()) return;
   for (const at::Tensor& result : op.Results(outputs)) {
     if (!op.Passes(result)) Record(op, result);
@@ -50,8 +53,17 @@ void OpWatch::RecordRead(const Op& op,
   if (read.grad_fn() || is_statistic || !op.Is({"item"}))
     last_read_ = op.node();
   if (!is_statistic || outputs.empty()) return;
-  if (const auto number = NumberOf(outputs[0]); number && op.Is({"item"}))
-    reads_.push_back(*number);
+  const std::optional<double> number = NumberOf(outputs[0]);
+  if (!number || !op.Is({"item"})) return;
+  reads_.push_back(*number);
+  ReadCount(*number, note->division.is_floored);
+}
+
+void OpWatch::ReadCount(double count, at::Tensor is_floored) {
+  read_divisions_.emplace_back(
+      count == 0 ? 1 : count,
+      Division{std::move(is_floored), /*may_be_floored=*/count == 0,
+               /*by_statistic=*/count != 0});
 }
 
 bool OpWatch::IsSum(const at::Tensor& tensor) const {
@@ -130,6 +142,35 @@ Recipe OpWatch::RecipeOf(const at::Tensor& loss) const {
   return note != nullptr ? note->recipe : Recipe();
 }
 
+Division OpWatch::DivisionOf(const at::Tensor& loss) const {
+  const Note* note = Find(loss);
+  return note != nullptr ? note->division : Division();
+}
+
+Division OpWatch::Divide(const Op& op, const at::Tensor& result) const {
+  Division division;
+  // Any more in a stage belong to a layer, such as a quantised one.
+  if (!in_loss_ && result.numel() != 1) return division;
+  const bool divides = op.Is({"div", "true_divide"});
+  const bool of_sum = divides && IsSum(op.tensors()[0]);
+  const bool of_loss = of_sum || (divides && op.tensors()[0].requires_grad());
+  for (const at::Tensor& tensor : op.tensors()) {
+    const Note* known = Find(tensor);
+    if (known == nullptr || op.name().ends_with("_like")) continue;
+    division.Merge(known->division);
+    if (!known->is_statistic || tensor.numel() != 1) continue;
+    division.by_statistic |= of_loss && !tensor.is_same(op.tensors()[0]);
+    if (result.numel() == 1 && !result.requires_grad())
+      division.Merge({IsFloored(op, tensor, result)});
+  }
+  for (const auto& [number, read] : read_divisions_) {
+    if ((read.may_be_floored ? of_sum : of_loss) &&
+        NumberOf(op["other"]) == number)
+      division.Merge(read);
+  }
+  return division;
+}
+
 // Gives `note` what the operands have, and sees whether `result` suffers by it.
 void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
   const auto suspect = [&](std::optional<uint64_t> node) {
@@ -199,6 +240,9 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
                   result.is_same(op.tensors()[0]) && !op.Is({"lift_fresh"}) &&
                   (before == nullptr || before->is_state);
   Inherit(op, result, note);
+  note.division = Divide(op, result);
+  if (PicksByData(op) && result.dim() > 0)
+    ReadCount(static_cast<double>(result.size(0)));
   const bool joins_rows = op.Joins(0);
   if (joins_rows && result.requires_grad()) note.origin = op.node();
   if (result.numel() == 1 && result.is_floating_point()) {
@@ -214,7 +258,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (result.requires_grad()) note.echo.reset();
   if (in_loss_ || note.is_statistic || note.is_selected || note.is_positions ||
       note.origin || note.echo || note.shape || note.is_state ||
-      before != nullptr)
+      note.division.has_any() || before != nullptr)
     notes_.insert_or_assign(result.unsafeGetTensorImpl(), std::move(note));
 }
 

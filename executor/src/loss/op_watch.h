@@ -7,9 +7,11 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "executor/src/loss/division.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/operators/operator_tap.h"
@@ -47,6 +49,7 @@ class OpWatch {
   // sum, or a sum of means.
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
   Recipe RecipeOf(const at::Tensor& loss) const;
+  Division DivisionOf(const at::Tensor& loss) const;
   // Whether `loss` is a number among the stage's `outputs`, or may be made of
   // one.
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
@@ -88,6 +91,7 @@ class OpWatch {
     std::optional<uint64_t> echo;
     std::optional<LossShape> shape;
     Recipe recipe;
+    Division division;
   };
 
   static bool LooksInto(const Op& op);
@@ -96,9 +100,11 @@ class OpWatch {
   const Note* Find(const at::Tensor& tensor) const;
   void Record(const Op& op, const at::Tensor& result);
   void RecordRead(const Op& op, const std::vector<c10::IValue>& outputs);
+  void ReadCount(double count, at::Tensor is_floored = {});
   void Inherit(const Op& op, const at::Tensor& result, Note& note);
   bool IsSum(const at::Tensor& tensor) const;
   Recipe Follow(const Op& op, const at::Tensor& result) const;
+  Division Divide(const Op& op, const at::Tensor& result) const;
   std::optional<LossShape> Reduce(const Op& op) const;
   std::optional<LossShape> Combine(const Op& op) const;
 
@@ -114,6 +120,8 @@ class OpWatch {
   std::optional<uint64_t> last_read_;
   std::optional<uint64_t> last_echo_;
   std::vector<double> reads_;
+  // What it means to divide by a number that the host has read, or made of one.
+  std::vector<std::pair<double, Division>> read_divisions_;
   // The tensors of no dimensions that the loss function has used.
   std::vector<Weak> numbers_taken_;
 };

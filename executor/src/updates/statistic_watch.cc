@@ -102,6 +102,7 @@ void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
   for (size_t word = 0; word < from.sources.size(); ++word)
     into.sources[word] |= from.sources[word];
   if (!into.use) into.use = from.use;
+  if (!into.local) into.local = from.local;
   into.is_of_gradients |= from.is_of_gradients;
   if (!into.factor) into.factor = from.factor;
   into.is_computed |= from.is_computed;
@@ -140,13 +141,20 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
                                                size_t place) {
   Lineage lineage;
   bool takes_statistic = false;
+  Sources local;
   for (const at::Tensor& operand : operands) {
     if (IsOnlyAShape(op, operand)) continue;
     const Lineage own = Read(operand);
     takes_statistic |= IsWide(own) && operand.numel() == 1;
+    if (operand.numel() == 1 && Count(own) > 1) local = own.sources;
     Merge(own, lineage);
   }
   if (!lineage.is_of_gradients) return lineage;
+  if (!takes_statistic && !local.empty() &&
+      (!lineage.local || lineage.local->sources != local)) {
+    lineage.local =
+        std::make_shared<Local>(std::move(local), locate_ ? locate_() : "");
+  }
   if (!lineage.is_computed && !lineage.factor)
     lineage.factor = FactorOf(op, place);
   lineage.is_computed |=
@@ -164,6 +172,7 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
 }
 
 std::optional<double> StatisticWatch::HostFactor() const {
+  if (num_gradients_ == 0) return std::nullopt;
   if (factors_.empty()) return 0;
   std::map<double, size_t> counts;
   for (const double factor : factors_) {
@@ -171,6 +180,12 @@ std::optional<double> StatisticWatch::HostFactor() const {
       return factor;
   }
   return std::nullopt;
+}
+
+void StatisticWatch::NoteApplied(const Lineage& lineage) {
+  if (!applied_) applied_ = lineage.use;
+  if (lineage.local)
+    locals_.emplace(lineage.local->sources, lineage.local->place);
 }
 
 void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
@@ -181,8 +196,7 @@ void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
   has_seen_update_ |= memory.has_weight;
   if (memory.has_weight && lineage.is_of_gradients)
     factors_.push_back(std::abs(lineage.factor.value_or(1)));
-  if ((memory.has_weight || memory.has_gradient) && !applied_)
-    applied_ = lineage.use;
+  if (memory.has_weight || memory.has_gradient) NoteApplied(lineage);
   // What the trainer computes with its weights is no statistic of gradients.
   if (memory.has_weight) return;
   Span written = SpanOf(tensor);
@@ -249,15 +263,19 @@ void StatisticWatch::See(const OperatorCall& op,
 
 bool StatisticWatch::Apply(const Tensors& gradients) {
   Lineage lineage;
-  for (const at::Tensor& gradient : gradients) Merge(Read(gradient), lineage);
-  if (!applied_) applied_ = lineage.use;
+  for (const at::Tensor& gradient : gradients) {
+    const Lineage own = Read(gradient);
+    NoteApplied(own);
+    Merge(own, lineage);
+  }
+  is_applying_all_ |= Count(lineage) == num_gradients_;
   return lineage.is_of_gradients;
 }
 
 absl::Status StatisticWatch::Verdict(bool is_over) const {
-  if (applied_) {
+  if (applied_ || (locals_.size() == 1 && (is_over || is_applying_all_))) {
     return absl::FailedPreconditionError(absl::StrCat(
-        Where(*applied_),
+        Where(applied_ ? *applied_ : locals_.begin()->second),
         ", the update goes by a number that is worked out from this rank's "
         "gradients alone, such as their norm. To clip, give `max_grad_norm` to "
         "the step; otherwise reduce that number over the pipeline's group, or "

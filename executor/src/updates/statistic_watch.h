@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -49,11 +50,19 @@ class StatisticWatch {
  private:
   // Where the trainer's code has used such a number.
   using Use = std::shared_ptr<const std::string>;
+  // A bit for each gradient. The last word is not 0.
+  using Sources = std::vector<uint64_t>;
+  // A statistic of some neighbouring gradients.
+  struct Local {
+    Sources sources;
+    std::string place;
+  };
   struct Lineage {
     bool is_of_gradients = false;
-    // A bit for each that it is known to be of. The last word is not 0.
-    std::vector<uint64_t> sources;
+    // Those that it is known to be of.
+    Sources sources;
     Use use;
+    std::shared_ptr<const Local> local;
     // It is no mere copy of them.
     bool is_computed = false;
     // The host's number by which such a copy was first multiplied.
@@ -78,6 +87,7 @@ class StatisticWatch {
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.
   Lineage Derive(const OperatorCall& op, const Tensors& operands, size_t place);
+  void NoteApplied(const Lineage& lineage);
   void Write(const at::Tensor& tensor, Lineage lineage);
   bool LeavesStage(const OperatorCall& op) const;
 
@@ -90,6 +100,10 @@ class StatisticWatch {
   // Of each write of gradients to a weight.
   std::vector<double> factors_;
   Use applied_;
+  // The places of those that were applied. A loop over blocks has several,
+  // whereas one alone may be of a module that goes on beyond this rank.
+  std::map<Sources, std::string> locals_;
+  bool is_applying_all_ = false;
   // Clipping to an infinite bound, which serves only to get the norm.
   Use measured_;
 };

@@ -14,6 +14,12 @@ from pipeloom.executor.options import Count, Reduction
 LossFunction = Callable[..., Any]
 
 
+def _is_count(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.dtype in (torch.int32, torch.int64)
+    return type(value) is int
+
+
 def take_loss(result: object) -> torch.Tensor:
     """Reports whatever came beside the loss as metrics, by its key or else its position."""
     if isinstance(result, torch.Tensor):
@@ -32,7 +38,7 @@ def take_loss(result: object) -> torch.Tensor:
             f'one as "loss", not this {type(result).__name__}'
         )
     for name, value in named.items():
-        report(name, value)
+        report(name, value, "sum" if _is_count(value) else "mean")
     return loss
 
 

@@ -1,0 +1,41 @@
+#include "executor/src/loss/division.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+#include "executor/src/run/layout.h"
+
+namespace pipeloom::internal {
+
+void Division::Merge(const Division& other) {
+  if (other.is_floored.defined() && !other.is_floored.is_same(is_floored)) {
+    is_floored =
+        is_floored.defined() ? is_floored | other.is_floored : other.is_floored;
+  }
+  may_be_floored |= other.may_be_floored;
+  by_statistic |= other.by_statistic;
+}
+
+at::Tensor IsFloored(const OperatorCall& op, const at::Tensor& count,
+                     const at::Tensor& result) {
+  if (!op.Is(
+          {"clamp", "clamp_min", "clip", "fmax", "max", "maximum", "where"}) ||
+      count.scalar_type() == at::kBool || IsSubclass(result))
+    return {};
+  if (!result.is_same(count)) return result.gt(count).reshape({});
+  // An edit in place has left no count to compare with.
+  const std::optional<double> floor = NumberOf(op["min"]);
+  return floor ? result.le(*floor).reshape({}) : at::Tensor();
+}
+
+bool PicksByData(const OperatorCall& op) {
+  const auto is_mask = [](const at::Tensor& tensor) {
+    return tensor.scalar_type() == at::kBool;
+  };
+  return op.Is({"argwhere", "masked_select", "nonzero", "nonzero_numpy"}) ||
+         (op.Is({"where"}) && op.arguments().size() == 1) ||
+         (op.Is({"index"}) && std::ranges::any_of(op.tensors(), is_mask));
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,37 @@
+// Follows a count of the data, such as a detector's positives, into a loss that
+// divides by it.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_DIVISION_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_DIVISION_H_
+
+#include "executor/src/operators/operator_call.h"
+
+namespace pipeloom::internal {
+
+// Counts add up over microbatches, but those that were raised to a floor, as
+// by max(1, count), do not. They may well be equal all the same.
+struct Division {
+  void Merge(const Division& other);
+  bool has_any() const {
+    return is_floored.defined() || may_be_floored || by_statistic;
+  }
+
+  // One bool on the count's device, if it has passed a floor.
+  at::Tensor is_floored;
+  // The host has seen a count that may be 0, and has then divided a sum by 1.
+  bool may_be_floored = false;
+  // Something that the loss is made of was divided by a statistic of the rows.
+  bool by_statistic = false;
+};
+
+// Division::is_floored of the one number that `op` has made of `count`. It is
+// undefined unless `op` is a floor.
+at::Tensor IsFloored(const OperatorCall& op, const at::Tensor& count,
+                     const at::Tensor& result);
+
+// Whether the length of its result is a count of the data.
+bool PicksByData(const OperatorCall& op);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_DIVISION_H_
