@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from pipeloom import Batch, Executor, ExecutorError, generate
-from ranks import WIDTH, assert_same_gradients, data, device, linear, on_ranks, transport
+from ranks import WIDTH, assert_same_gradients, data, device, linear, mse, on_ranks, transport
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -94,4 +94,30 @@ def test_a_count_that_only_goes_to_a_log_is_no_divisor(over):
             loss(reference(x), y)["loss"].backward()
             metrics = executor.step(Batch(x, target=y)).metrics
             assert metrics == {"correct": 0, "share": 0, "all": 4 * WIDTH}
+        assert_same_gradients([layer], [reference], [0])
+
+
+@pytest.mark.parametrize("positives", [(0, 1, 1, 1), (1, 1, 0, 1)])
+def test_a_share_that_is_a_whole_zero_in_some_microbatches_stays_a_mean(positives):
+    def loss(output, target):
+        return {"loss": mse(output, target), "share": 0.5 if target.any() else 0}
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = batch_with(positives)
+        result = start(linear(), loss, False).step(Batch(x, target=y))
+        assert result.metrics == {"share": 0.375}
+
+
+@pytest.mark.parametrize("positives", [(0, 1, 0, 1), (0,) * 4])
+def test_the_sum_over_the_whole_batchs_count_is_the_remedy(positives):
+    def total(output, target):
+        return (output - target).square().sum()
+
+    @on_ranks(1)
+    def _(rank):
+        reference, (x, y) = copy.deepcopy(layer := linear()), batch_with(positives)
+        OVER["clamp"](total(reference(x), y), y).backward()
+        executor = start(layer, total, False, reduction="per_token")
+        executor.step(Batch(x, target=y), token_count=max(1, sum(positives)))
         assert_same_gradients([layer], [reference], [0])

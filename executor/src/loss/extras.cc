@@ -114,7 +114,20 @@ void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
     at::Tensor& sum = values[microbatch];
     sum = sum.defined() ? sum + all[position] : all[position];
     ++position;
+    FoldIntoMean(key.substr(1));
   }
+}
+
+void Metrics::FoldIntoMean(std::string_view name) {
+  const auto means = values_.find(absl::StrCat("m", name));
+  const auto sums = values_.find(absl::StrCat("s", name));
+  if (means == values_.end() || sums == values_.end()) return;
+  for (size_t index = 0; index < sums->second.size(); ++index) {
+    at::Tensor& mean = means->second[index];
+    if (!mean.defined()) mean = std::exchange(sums->second[index], {});
+  }
+  if (std::ranges::none_of(sums->second, &at::Tensor::defined))
+    values_.erase(sums);
 }
 
 std::string Metrics::Names() const {

@@ -71,6 +71,9 @@ class Metrics {
   static bool IsMean(std::string_view key) { return key[0] == 'm'; }
 
  private:
+  // A share that is a whole 0 in some microbatches looks like a count in those.
+  void FoldIntoMean(std::string_view name);
+
   std::map<std::string, Tensors> values_;
 };
 
