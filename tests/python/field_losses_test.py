@@ -1,5 +1,6 @@
 """Losses, their scale and random numbers as real trainers have them, against the unsplit model."""
 
+import io
 import random
 import threading
 import time
@@ -134,11 +135,11 @@ def test_sums_and_means_over_uneven_rows(loss):
 def test_a_fused_loss_is_tried_on_pairs_of_microbatches(reduction, recompute):
     @each_way()
     def _(way):
-        trials = []
+        trials = io.StringIO()
 
         def loss(output, target):
             pipeloom.report("calls", 1, "sum")
-            trials.append(pipeloom.stage_context().recomputing)
+            trials.write("T" if pipeloom.stage_context().recomputing else "R")
             return Opaque.apply(functional.mse_loss(output, target, reduction=reduction))
 
         parts, reference = twins(way.size)
@@ -149,7 +150,7 @@ def test_a_fused_loss_is_tried_on_pairs_of_microbatches(reduction, recompute):
             trainer.step(x, target=y)
         assert_same_gradients(parts, reference, way.mine)
         if way.has_last:
-            assert (trials, trainer.metrics["calls"]) == ([False, True, True] * 8, 4)
+            assert (trials.getvalue(), trainer.metrics["calls"]) == ("RTT" * 8, 4)
 
 
 class Given(torch.autograd.Function):

@@ -1,6 +1,8 @@
 """Losses that hide how they treat their rows: behind zeros, the host, or a late start."""
 
+import collections
 import copy
+import io
 
 import pipeloom
 import pytest
@@ -512,18 +514,41 @@ def test_a_trial_runs_no_backward_of_a_custom_function():
 def test_only_a_doubt_costs_calls_in_every_step(loss, extra_calls):
     @on_ranks(1)
     def _(rank):
-        calls = []
+        # A list would be put back.
+        calls = io.StringIO()
 
         def counted(output, target):
-            calls.append(pipeloom.stage_context().recomputing)
+            calls.write("T" if pipeloom.stage_context().recomputing else "R")
             output.tolist()
             return loss(output, target)
 
         executor = start(linear(), counted)
         for wanted in extra_calls:
-            calls.clear()
+            before = calls.tell()
             step(executor, *data(8))
-            assert (calls.count(False), calls.count(True)) == (4, wanted)
+            assert sorted(calls.getvalue()[before:]) == [*"RRRR", *"T" * wanted]
+
+
+def test_a_trial_leaves_nothing_in_the_trainers_logs():
+    class Meter:
+        def __init__(self):
+            self.rows, self.window = 0, collections.deque(maxlen=2)
+
+    @on_ranks(1)
+    def _(rank):
+        rows, by_name, meter = [], collections.defaultdict(list), Meter()
+
+        def loss(output, target):
+            rows.extend(target.tolist())
+            by_name[f"of {len(target)}"].append(1)
+            meter.rows += len(target)
+            meter.window.append(len(target))
+            return Opaque.apply(mse(output, target))
+
+        x, y = data(8)
+        step(start(linear(), loss), x, y)
+        assert (rows, by_name) == (y.tolist(), {"of 2": [1] * 4})
+        assert (meter.rows, list(meter.window)) == (8, [2, 2])
 
 
 def without_gaps(output, target):

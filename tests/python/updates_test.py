@@ -402,6 +402,22 @@ def test_a_statistic_of_one_kind_of_weights_is_refused():
             train(way, lambda weights: clip_by_pytorch(weights[1::2]))
 
 
+def test_so_is_one_of_each_of_several_blocks_which_may_go_on_in_another_rank():
+    def clip_blocks(weights):
+        for first in range(0, len(weights), 4):
+            clip_by_pytorch(weights[first : first + 4])
+
+    @on_ranks(2)
+    def _(rank):
+        part, (x, y) = nn.Sequential(*twins(4)[0]), data(8)
+        executor = Executor("1f1b:p=2,m=2", part, mse, check_ties=False)
+        executor.step(Batch(x, target=y))
+        dist.barrier()
+        clip_blocks(list(part.parameters()))
+        with pytest.raises(ExecutorError, match=OWN_NUMBER):
+            executor.synchronize()
+
+
 def test_so_is_an_optimiser_that_would_couple_this_ranks_one_weight_to_others():
     @on_ranks(2)
     def _(rank):

@@ -383,9 +383,9 @@ absl::Status LossStudy::RuleOut(Bases bases, const std::string& why) {
 }
 
 absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
+                                               std::optional<LossShape> shape,
                                                const Call& call) {
   const int microbatch = seen.microbatch;
-  std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
   if (!shape) return false;
   if (!weigher_.is_guess()) {
     if ((shape->kind == LossShape::Kind::kSum) != weigher_.is_total())
@@ -405,22 +405,47 @@ absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
   return true;
 }
 
-bool LossStudy::IsAnotherLoss(const LossCall& seen) const {
-  const std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
-  return shape &&
-         ((shape->kind == LossShape::Kind::kSum) != weigher_.is_total() ||
-          (counts_labels_ && !CountsLabels(*shape)));
+bool LossStudy::IsAnotherLoss(const LossShape& shape) const {
+  return (shape.kind == LossShape::Kind::kSum) != weigher_.is_total() ||
+         (counts_labels_ && !CountsLabels(shape));
+}
+
+absl::Status LossStudy::CheckBranch(const LossCall& seen,
+                                    const std::optional<LossShape>& shape,
+                                    bool can_try, const Call& call) {
+  if (!can_try && !shape) {
+    divisors_.Add(seen.microbatch, {});
+    return absl::OkStatus();
+  }
+  LossShape form;
+  if (!can_try) form.scales.assign(shape.value().means.size(), 1);
+  if (!HasChanged(seen, form, can_try)) return absl::OkStatus();
+  if (!can_try)
+    return AskForReduction("it has other terms in some microbatches");
+  return weigher_.is_guess() ? RuleOutByTrial(seen, Partner::kMadeUp, call)
+                             : TryBeside(seen, Partner::kMadeUp, call);
 }
 
 absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
                                           const Call& call) {
-  if (seen.microbatch == 0 && !weigher_.is_guess() && IsAnotherLoss(seen)) {
+  const std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
+  const bool can_try = !stage_gives_a_number_ && CanTry(seen);
+  // A mean often stands aside for `output.sum() * 0` where it would be empty.
+  if (shape && shape->kind == LossShape::Kind::kSum &&
+      (weigher_.is_guess() || !weigher_.is_total()) &&
+      seen.loss.item<double>() == 0) {
+    divisors_.Add(seen.microbatch, {});
+    return CheckBranch(seen, std::nullopt, can_try, call);
+  }
+  if (shape && !std::exchange(has_read_one_, true) && !weigher_.is_guess() &&
+      IsAnotherLoss(*shape)) {
     weigher_.Unsettle(call);
     ruled_out_.reset();
   }
   PIPELOOM_RETURN_IF_ERROR(RuleOut({}, "earlier evaluations fit no weights"));
-  PIPELOOM_ASSIGN_OR_RETURN(const bool is_read, ReadEvaluation(seen, call));
-  const bool can_try = !stage_gives_a_number_ && CanTry(seen);
+  PIPELOOM_ASSIGN_OR_RETURN(const bool is_read,
+                            ReadEvaluation(seen, shape, call));
+  PIPELOOM_RETURN_IF_ERROR(CheckBranch(seen, shape, can_try, call));
   if (!weigher_.is_guess())
     return !is_read && can_try ? TryBeside(seen, Partner::kPrevious, call)
                                : absl::OkStatus();
@@ -461,6 +486,7 @@ absl::Status LossStudy::EndCall() {
   // State shows only between two microbatches that are both tried.
   tries_this_step_ = std::exchange(may_keep_state_, false);
   losses_seen_ = 0;
+  has_read_one_ = false;
   return divisors_.Compare();
 }
 

@@ -81,9 +81,15 @@ class LossStudy {
   absl::Status ObserveTraining(const LossCall& seen, const Call& call);
   absl::Status ObserveEvaluation(const LossCall& seen, const Call& call);
   // Whether an evaluation plainly reduces otherwise than training does.
-  bool IsAnotherLoss(const LossCall& seen) const;
+  bool IsAnotherLoss(const LossShape& shape) const;
+  // Sees to an evaluation's loss that has taken another path than its first.
+  absl::Status CheckBranch(const LossCall& seen,
+                           const std::optional<LossShape>& shape, bool can_try,
+                           const Call& call);
   // Returns whether the operators have shown all that there is to know.
-  absl::StatusOr<bool> ReadEvaluation(const LossCall& seen, const Call& call);
+  absl::StatusOr<bool> ReadEvaluation(const LossCall& seen,
+                                      std::optional<LossShape> shape,
+                                      const Call& call);
   absl::Status RuleOutByTrial(const LossCall& seen, Partner partner,
                               const Call& call);
   // Takes over a cross entropy's way of counting, and returns whether the
@@ -137,6 +143,7 @@ class LossStudy {
   int losses_seen_ = 0;
   std::optional<Form> first_form_;
   std::vector<OpWatch::Weak> state_;
+  bool has_read_one_ = false;
   bool tries_this_step_ = false;
   bool may_keep_state_ = false;
   // A loss before any training could be neither read nor tried.

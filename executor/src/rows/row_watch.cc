@@ -190,8 +190,12 @@ void RowWatch::See(const OperatorCall& op,
        })))
     return;
   if (!last_branch_.first.empty()) ExcuseBranch(op, operands);
-  if (op.Is({"_local_scalar_dense"}) && !outputs.empty())
+  if (op.Is({"any"}) && operands[0].axis && !outputs.empty())
+    last_any_ = DigestOfTensor(outputs[0].toTensor());
+  if (op.Is({"_local_scalar_dense"}) && !outputs.empty()) {
+    has_branched_ |= last_any_ == DigestOfTensor(op.tensors()[0]);
     RecordRead(operands[0], outputs[0]);
+  }
   if (op.Is({"allclose"}) && !outputs.empty()) {
     // It reads whether all differences are below a bound.
     RecordRead(NoteOfVerdict(op, operands, scene_), outputs[0]);

@@ -62,8 +62,8 @@ class RowWatch {
   std::optional<KnownNumbers>& numbers() { return scene_.numbers; }
 
   const Choices& choices() const { return choices_; }
-  // Whether the host has branched on an extreme, as it may in any
-  // microbatch.
+  // Whether the host has branched on an extreme, or on whether any row has
+  // something, as it may in any microbatch.
   bool has_branched() const { return has_branched_; }
 
   static bool LooksInto(const OperatorCall& op) {
@@ -100,6 +100,7 @@ class RowWatch {
   std::pair<std::string, double> last_branch_;
   bool has_read_a_place_ = false;
   bool has_branched_ = false;
+  std::optional<size_t> last_any_;
 };
 
 }  // namespace pipeloom::internal

@@ -108,16 +108,16 @@ void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
   into.is_computed |= from.is_computed;
 }
 
-// A statistic of one block's gradients is that of the unsplit model. One of a
-// kind of weights, such as all biases, would have gone on beyond this rank.
-bool StatisticWatch::IsWide(const Lineage& lineage) const {
-  const std::vector<uint64_t>& words = lineage.sources;
+int64_t StatisticWatch::Extent(const Lineage& lineage) {
+  const Sources& words = lineage.sources;
   const auto first = std::ranges::find_if(words, std::identity());
-  if (first == words.end()) return false;
-  const int64_t extent = (words.end() - first) * kBitsInWord -
-                         std::countr_zero(*first) -
-                         std::countl_zero(words.back());
-  return extent > std::max<int64_t>(1, num_gradients_ / 2);
+  if (first == words.end()) return 0;
+  return (words.end() - first) * kBitsInWord - std::countr_zero(*first) -
+         std::countl_zero(words.back());
+}
+
+bool StatisticWatch::IsWide(const Lineage& lineage) const {
+  return Extent(lineage) > std::max<int64_t>(1, num_gradients_ / 2);
 }
 
 StatisticWatch::Lineage StatisticWatch::Read(const at::Tensor& tensor) const {
@@ -145,7 +145,8 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
   for (const at::Tensor& operand : operands) {
     if (IsOnlyAShape(op, operand)) continue;
     const Lineage own = Read(operand);
-    takes_statistic |= IsWide(own) && operand.numel() == 1;
+    // Nothing tells one block's from that of a part which two ranks share.
+    takes_statistic |= (IsWide(own) || Extent(own) > 2) && operand.numel() == 1;
     if (operand.numel() == 1 && Count(own) > 1) local = own.sources;
     Merge(own, lineage);
   }

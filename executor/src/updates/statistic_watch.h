@@ -52,7 +52,7 @@ class StatisticWatch {
   using Use = std::shared_ptr<const std::string>;
   // A bit for each gradient. The last word is not 0.
   using Sources = std::vector<uint64_t>;
-  // A statistic of some neighbouring gradients.
+  // A statistic of two neighbouring gradients, as a weight's and its bias's.
   struct Local {
     Sources sources;
     std::string place;
@@ -83,6 +83,8 @@ class StatisticWatch {
   static Span SpanOf(const at::Tensor& tensor);
   static int64_t Count(const Lineage& lineage);
   static void Merge(const Lineage& from, Lineage& into);
+  // From the first of its sources to the last.
+  static int64_t Extent(const Lineage& lineage);
   bool IsWide(const Lineage& lineage) const;
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.
@@ -100,7 +102,7 @@ class StatisticWatch {
   // Of each write of gradients to a weight.
   std::vector<double> factors_;
   Use applied_;
-  // The places of those that were applied. A loop over blocks has several,
+  // The places of those that were applied. A loop over layers has several,
   // whereas one alone may be of a module that goes on beyond this rank.
   std::map<Sources, std::string> locals_;
   bool is_applying_all_ = false;

@@ -2,10 +2,13 @@
 
 import functools
 import types
-from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
+
+from pipeloom.executor.surroundings import is_library
 
 _Found = TypeVar("_Found")
 _DEPTH = 4
@@ -39,15 +42,36 @@ def _referents(value: object, through_names: bool) -> Iterator[object]:
         yield from getattr(value, "__dict__", {}).values()
 
 
+def _walk(function: object, step: Callable[[object], Iterable[object]]) -> Iterable[object]:
+    seen = {id(function): function}
+    level = [function]
+    for _ in range(_DEPTH):
+        found = {id(each): each for value in level for each in step(value)}
+        level = [each for key, each in found.items() if key not in seen]
+        seen.update(found)
+    return seen.values()
+
+
 def reachable(function: object, kind: type[_Found], through_names: bool = False) -> list[_Found]:
     """The objects of that kind which `function` is or may use, in an order that runs repeat.
 
     `through_names` also follows names such as `tracker.losses` into modules and classes.
     """
-    seen = {id(function): function}
-    level = [function]
-    for _ in range(_DEPTH):
-        found = {id(each): each for value in level for each in _referents(value, through_names)}
-        level = [each for key, each in found.items() if key not in seen]
-        seen.update(found)
-    return [each for each in seen.values() if isinstance(each, kind)]
+    found = _walk(function, lambda value: _referents(value, through_names))
+    return [each for each in found if isinstance(each, kind)]
+
+
+def _is_trainers(value: object) -> bool:
+    if isinstance(value, list | tuple | dict | functools.partial | types.MethodType):
+        return True
+    is_function = isinstance(value, types.FunctionType)
+    return not is_library((value if is_function else type(value)).__module__)
+
+
+def owned_by(function: object) -> Iterator[list[Any] | deque[Any] | dict[Any, Any]]:
+    """The lists, short containers and objects' attributes that it reaches outside any library."""
+    for each in _walk(function, lambda v: _referents(v, False) if _is_trainers(v) else ()):
+        if isinstance(each, list) or (isinstance(each, deque | dict) and len(each) <= _LONGEST):
+            yield each
+        elif _is_trainers(each) and not isinstance(each, torch.nn.Module | type):
+            yield getattr(each, "__dict__", {})

@@ -30,7 +30,7 @@ def containers_of(module: torch.nn.Module) -> dict[str, Any]:
     return {name: each for name, each in own if type(each) in _CONTAINERS}
 
 
-def _put_back(entries: dict[str, Any], earlier: dict[str, Any]) -> None:
+def put_back(entries: dict[str, Any], earlier: dict[str, Any]) -> None:
     for name in entries.keys() - earlier.keys():
         del entries[name]
     entries.update(earlier)
@@ -43,7 +43,7 @@ def leaving_no_trace(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
         for module in dict.fromkeys(each for root in roots for each in root.modules()):
             buffers = module._buffers
             for entries in vars(module), buffers:
-                stack.callback(_put_back, entries, entries.copy())
+                stack.callback(put_back, entries, entries.copy())
             vars(module).update({k: each.copy() for k, each in containers_of(module).items()})
             for name, each in buffers.items():
                 if each is not None and is_copied(each):

@@ -14,6 +14,7 @@ from pipeloom.executor.boundary import Boundary, GetMesh, Labels, is_dtensor
 from pipeloom.executor.closures import reachable
 from pipeloom.executor.generators import Generators
 from pipeloom.executor.keywords import kept_in, refuse_new_tensors
+from pipeloom.executor.logs import unlogged
 from pipeloom.executor.loss_checks import LossChecks
 from pipeloom.executor.losses import LossFunction, take_loss
 from pipeloom.executor.replay import Snapshot, frozen, leaving_no_trace
@@ -194,9 +195,10 @@ class Runner:
             target, kwargs = rebuild(targets[: len(old)]), with_tensors(kwargs, side, FOR_LOSS)
         modules = reachable(self.loss_fn, torch.nn.Module) if trial else None
         state = leaving_no_trace(modules) if modules else contextlib.nullcontext()
+        logs = unlogged(self.loss_fn) if trial else contextlib.nullcontext()
         call_loss = self.call_loss
         if self.loss_checks is not None and self.call.training and not trial:
             call_loss = functools.partial(self.loss_checks.call, call_loss)
-        with self._generators.watching(self.index + 1), state:
+        with self._generators.watching(self.index + 1), logs, state:
             loss = take_loss(call_loss(output, target, **kwargs))
         return loss.full_tensor() if plain and is_dtensor(loss) else loss

@@ -1,0 +1,33 @@
+"""Takes back what a loss function that is only tried has added to the trainer's logs."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from pipeloom.executor import generators
+from pipeloom.executor.closures import owned_by
+from pipeloom.executor.replay import put_back
+
+
+def _refill(window: deque[Any], earlier: deque[Any]) -> None:
+    window.clear()
+    window.extend(earlier)
+
+
+@contextlib.contextmanager
+def unlogged(function: object) -> Iterator[None]:
+    """For the lists, dicts and meters within its reach. What another thread writes must stay."""
+    others, undo = generators.work_of_other_threads(), contextlib.ExitStack()
+    for each in owned_by(function):
+        if isinstance(each, list):
+            undo.callback(each.__delitem__, slice(len(each), None))
+        elif isinstance(each, deque):
+            undo.callback(_refill, each, each.copy())
+        else:
+            undo.callback(put_back, each, each.copy())
+    try:
+        yield
+    finally:
+        if others == generators.work_of_other_threads():
+            undo.close()

@@ -1,0 +1,82 @@
+"""Branches that a loss or a stage takes only for some microbatches, and only now and then."""
+
+import pytest
+import torch
+from pipeloom import Batch, Executor, ExecutorError
+from ranks import WIDTH, data, device, linear, mse, on_ranks, transport
+from torch.nn import functional
+from torch.testing import assert_close
+
+
+def start(stage, loss, in_stage=False):
+    forward = (lambda x, y: loss(stage(x), y)) if in_stage else (lambda x, y: stage(x))
+    function = (lambda own, _: own) if in_stage else loss
+    options = {"device": device(), "transport": transport(), "constant_factors": in_stage}
+    return Executor("gpipe:p=1,m=4", forward, function, **options)
+
+
+def batch(x, y):
+    return Batch(x, target=y, y=y)
+
+
+def entropy_if_any(output, labels):
+    return functional.cross_entropy(output, labels) if (labels >= 0).any() else output.sum() * 0
+
+
+@pytest.mark.parametrize("on", ["cpu", "sim-c10d"])
+@pytest.mark.parametrize("in_stage", [False, True])
+@pytest.mark.parametrize("trains_first", [False, True])
+def test_an_evaluation_stays_a_mean_where_a_guard_returns_zero(on, in_stage, trains_first):
+    @on_ranks(1, on)
+    def _(rank):
+        executor, x = start(layer := linear(), entropy_if_any, in_stage), data(8)[0]
+        full = torch.arange(8).remainder(WIDTH).to(device())
+        if trains_first:
+            executor.step(batch(x, full))
+        for empty in slice(0, 2), slice(0, 5), slice(4, 6), slice(0, 8), slice(0, 0):
+            labels = full.clone()
+            labels[empty] = -100
+            assert_close(executor.evaluate(batch(x, labels)).loss, entropy_if_any(layer(x), labels))
+        executor.synchronize()
+
+
+OTHER_BRANCH = {
+    "zero with a graph": lambda output, target: output.sum() * 0,
+    "a constant": lambda output, target: output.new_zeros(()),
+    "another term": lambda output, target: mse(output, target) + output.square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_BRANCH)
+@pytest.mark.parametrize("in_stage", [False, True])
+@pytest.mark.parametrize("trains_first", [False, True])
+def test_an_evaluation_whose_rows_take_different_branches_is_refused(name, in_stage, trains_first):
+    def loss(output, target):
+        return (mse if target.any() else OTHER_BRANCH[name])(output, target)
+
+    @on_ranks(1)
+    def _(rank):
+        for rows in slice(0, 2), slice(4, 6), slice(6, 8):
+            executor, (x, y) = start(linear(), loss, in_stage), data(8)
+            if trains_first:
+                executor.step(batch(x, y))
+            y[rows] = 0
+            with pytest.raises(ExecutorError, match="Set `reduction`"):
+                executor.evaluate(batch(x, y))
+
+
+@pytest.mark.parametrize("row", [0, 5])
+def test_a_branch_for_rare_inputs_is_watched_when_it_is_first_taken(row):
+    def filling(dim):
+        layer = linear()
+        return lambda x: layer(x.where(~x.isnan(), x.nanmean(dim, True)) if x.isnan().any() else x)
+
+    @on_ranks(1)
+    def _(rank):
+        by_row, by_column, (x, y) = start(filling(1), mse), start(filling(0), mse), data(8)
+        for executor in [by_row, by_column] * 3:
+            executor.step(batch(x, y))
+        x[row, 0] = torch.nan
+        assert by_row.step(batch(x, y)).loss.isfinite()
+        with pytest.raises(ExecutorError, match=r"nansum in .* works across them"):
+            by_column.step(batch(x, y))
