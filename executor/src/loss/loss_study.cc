@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "executor/src/loss/basis_of.h"
+#include "executor/src/rows/row_marks.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -152,9 +153,12 @@ bool LossStudy::IsSuspect(const LossCall& seen, const LossShape& shape,
                           const Call& call) {
   const Recipe recipe = seen.watch.value().RecipeOf(seen.loss);
   // A statistic of a further target, such as advantages, is often left out for
-  // a lone row.
-  if (recipe.is_plain && (count(Basis::kRows, seen.microbatch) > 1 ||
-                          call.microbatch(seen.microbatch).targets.size() < 2))
+  // a lone row. A target with several entries for each row has some order.
+  const Tensors& targets = call.microbatch(seen.microbatch).targets;
+  if (recipe.is_plain &&
+      (count(Basis::kRows, seen.microbatch) > 1 || targets.size() < 2) &&
+      !(HasLongerTarget(call, seen.microbatch) &&
+        RowsOf(seen.outputs) != RowsOf(targets)))
     return false;
   if (const auto known = suspects_.find(recipe.outline);
       known != suspects_.end())
@@ -211,8 +215,10 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   }
   if (!has_peers_) return absl::OkStatus();
   const c10::NoGradGuard no_grad;
+  const bool has_watched_stage = WatchesStage(call);
   stage_gives_a_number_ =
       seen.watch.value().TakesNumber(seen.loss, seen.outputs);
+  has_missed_stage_ = stage_gives_a_number_ && !has_watched_stage;
   if (seen.microbatch >= call.active) return absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
@@ -413,6 +419,7 @@ bool LossStudy::IsAnotherLoss(const LossShape& shape) const {
 absl::Status LossStudy::CheckBranch(const LossCall& seen,
                                     const std::optional<LossShape>& shape,
                                     bool can_try, const Call& call) {
+  if (has_missed_stage_) return absl::OkStatus();
   if (!can_try && !shape) {
     divisors_.Add(seen.microbatch, {});
     return absl::OkStatus();

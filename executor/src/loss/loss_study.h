@@ -55,8 +55,8 @@ class LossStudy {
              const Call& call) const;
   // Whether that should come before the last stage, and not only its loss.
   bool WatchesStage(const Call& call) const {
-    return weigher_.is_guess() ||
-           (call.training ? stage_has_a_part_ : stage_gives_a_number_);
+    return weigher_.is_guess() || stage_has_a_part_ ||
+           (!call.training && stage_gives_a_number_);
   }
   absl::Status Observe(const LossCall& seen, const Call& call);
   absl::Status EndEvaluation(const Call& call);
@@ -136,6 +136,8 @@ class LossStudy {
   bool has_evaluated_a_pair_ = false;
   bool stage_gives_a_number_ = false;
   bool stage_has_a_part_ = false;
+  // The latest loss is of such a number, and the watch began after the stage.
+  bool has_missed_stage_ = false;
   // The latest training loss is a cross entropy's own mean.
   bool counts_labels_ = false;
 

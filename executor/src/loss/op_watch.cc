@@ -206,6 +206,10 @@ void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
         (holds_rows(result) && op.tensors().size() > 1))
       suspect(known->origin);
   }
+  // The whole batch may reach a cap that no pair of microbatches does.
+  if (op.HasIdleCap() &&
+      (op.Is({"topk"}) || note.origin || note.is_statistic || note.is_selected))
+    note.ranking = op.node();
   if (result.requires_grad())
     last_ranking_ = std::max(last_ranking_, std::exchange(note.ranking, {}));
   if (has_rows) last_echo_ = std::max(last_echo_, note.echo);
@@ -233,7 +237,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (is_symbolic(result) || std::ranges::any_of(op.tensors(), is_symbolic))
     return;
   Note note = {Weak(result.getIntrusivePtr()), false,
-               op.Is({"index", "masked_select"})};
+               op.Is({"index", "masked_select", "nonzero"})};
   note.is_raw = op.Is({"empty"});
   const Note* before = Find(result);
   note.is_state = !result.requires_grad() && !op.tensors().empty() &&

@@ -5,6 +5,7 @@
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
+#include <limits>
 #include <string>
 #include <utility>
 
@@ -119,6 +120,15 @@ bool OperatorCall::IsPlain(const at::Tensor& result) const {
          Is({"alias", "contiguous", "detach", "flatten", "pad", "permute",
              "reshape", "square", "squeeze", "to", "transpose", "type_as",
              "unsqueeze", "view", "view_as"});
+}
+
+bool OperatorCall::HasIdleCap() const {
+  if (!Is({"slice", "topk"}) || tensors_[0].dim() != 1) return false;
+  const c10::IValue cap = (*this)[Is({"topk"}) ? "k" : "end"];
+  // A slice that ends just there is as likely to be the last of several parts.
+  const int64_t least = tensors_[0].size(0) + (Is({"slice"}) ? 1 : 0);
+  return cap.isInt() && cap.toInt() >= least &&
+         cap.toInt() < std::numeric_limits<int32_t>::max();
 }
 
 bool OperatorCall::IsRandom() const {

@@ -49,6 +49,8 @@ class OperatorCall : public at::ObserverContext {
   bool PairsRows(const at::Tensor& result) const;
   // Whether it is known not to, or else reduces everything to `result`.
   bool IsPlain(const at::Tensor& result) const;
+  // Whether it keeps at most so many of a vector, which has no more than that.
+  bool HasIdleCap() const;
   bool IsRandom() const;
   bool IsCollective() const;
   // Whether `result` is its operand, unchanged.

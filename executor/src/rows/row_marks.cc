@@ -66,6 +66,27 @@ int64_t RowsIn(const Call& call, int microbatch) {
   return rows / call.active + (microbatch < rows % call.active ? 1 : 0);
 }
 
+bool HasLongerTarget(const Call& call, int microbatch) {
+  const int64_t rows = RowsIn(call, microbatch);
+  return rows > 0 && RowsOf(call.microbatch(microbatch).targets) > rows;
+}
+
+absl::Status CheckTargetOrder(const Call& call, int microbatch,
+                              const Tensors& outputs, const RowMarks& marks) {
+  if (marks.empty() || !outputs[0].defined() || outputs[0].dim() == 0 ||
+      !HasLongerTarget(call, microbatch))
+    return absl::OkStatus();
+  const RowNote note = NoteOf(marks[0], outputs[0]);
+  if (note.reach == RowReach::kNothing ||
+      (note.axis && note.axis->dim == 0 && note.axis->is_outer))
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "the target has several entries for each of the batch's rows, and the "
+      "outputs are not seen to have those row after row, so a microbatch could "
+      "meet other rows' targets; give the target the rows as its first "
+      "dimension, and reorder it in the loss function");
+}
+
 bool AreParts(const at::Tensor& tensor, const at::Tensor& other) {
   return tensor.defined() && tensor.dim() > 0 &&
          !(Aliases(tensor, other) &&

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "absl/status/status.h"
 #include "executor/src/rows/row_watch.h"
 #include "executor/src/run/call.h"
 #include "executor/src/run/layout.h"
@@ -17,6 +18,13 @@ RowNote NoteOf(int mark, const at::Tensor& tensor);
 
 // Its number of rows, or 0 if no rank has split the batch.
 int64_t RowsIn(const Call& call, int microbatch);
+// Whether its target has been split in proportion, with several entries for
+// each row.
+bool HasLongerTarget(const Call& call, int microbatch);
+// Such a split is right only if the last stage's `outputs` have their rows one
+// after the other too.
+absl::Status CheckTargetOrder(const Call& call, int microbatch,
+                              const Tensors& outputs, const RowMarks& marks);
 // Whether two microbatches' tensors are parts of one that was split. Any other
 // is the same in every microbatch, and so has no rows.
 bool AreParts(const at::Tensor& tensor, const at::Tensor& other);

@@ -165,7 +165,7 @@ class NoteDerivation {
   void TakePart(const RowNote& operand, const at::Tensor& tensor) {
     const RowAxis axis = operand.axis.value();
     if (operand.Is(RowCause::Kind::kList) && op_.Is({"slice"}) &&
-        result_.numel() < tensor.numel())
+        (result_.numel() < tensor.numel() || op_.HasIdleCap()))
       Blame(kCoupled, "keeps only some of a list over all of them");
     if (!IsExact(tensor, axis) || tensor.stride(axis.dim) == 0) return;
     note_.first_row = (result_.storage_offset() - tensor.storage_offset()) /

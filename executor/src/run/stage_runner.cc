@@ -310,6 +310,10 @@ absl::Status StageRunner::Try(int microbatch, const Call& call,
                                              microbatch, /*is_repeated=*/false);
     PIPELOOM_RETURN_IF_ERROR(rows.Try(ContextFor(microbatch, call)));
   }
+  if (is_last() && rows.watch() != nullptr) {
+    PIPELOOM_RETURN_IF_ERROR(
+        CheckTargetOrder(call, microbatch, results, rows.marks()));
+  }
   activations_[microbatch].output_marks = rows.marks();
   forwards_ = (forwards_ + 1) % env_.schedule.num_microbatches;
   if (forwards_ == 0) rows.EndCall();

@@ -11,16 +11,23 @@ from pipeloom.executor.torch_versions import drop_fsdp_param_groups, fsdp_param_
 
 
 def is_blank(weight: torch.Tensor | None) -> bool:
-    """Zeros hide what lies before them until the first update. It waits for the device."""
+    """Until the first update, zeros hide what lies before them, and a matrix of one value which
+    row of it is taken. It waits for the device."""
     if type(weight) is not torch.nn.Parameter or weight.layout != torch.strided or weight.is_meta:
         return False
+    if weight.dim() > 1 and weight.numel() > 1 and weight.is_floating_point():
+        return weight.requires_grad and torch.equal(*weight.detach().aminmax())
     return weight.requires_grad and not weight.any()
 
 
-def noise(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
+def _noise(shape: torch.Size, like: torch.Tensor) -> torch.Tensor:
     """The same each time, and of a size that keeps a product's."""
     places = torch.arange(shape.numel(), dtype=torch.float32, device=like.device)
     return places.mul_(2.4).cos_().mul_(max(1, shape[1:].numel()) ** -0.5 / 2).view(shape).to(like)
+
+
+def noisy(blank: torch.Tensor) -> torch.Tensor:
+    return _noise(blank.shape, blank).add_(blank.detach())
 
 
 def _places_of(record: Any) -> Iterator[tuple[torch.nn.Module, str]]:
@@ -34,12 +41,12 @@ def _tiled(record: Any) -> torch.Tensor:
     shape = record._orig_size
     shard = shard.to(record.device, record.param_dtype, non_blocking=True).flatten()
     if len(shard) == 0:
-        return noise(shape, shard)
+        return _noise(shape, shard)
     return shard.repeat(-(-shape.numel() // len(shard)))[: shape.numel()].view(shape)
 
 
 class StandIns:
-    """Noise stands in for zeros. This rank's shard, repeated, stands in for a weight that FSDP
+    """Noise is added to blanks. This rank's shard, repeated, stands in for a weight that FSDP
     has not gathered, since replicas need not agree on when to try."""
 
     def __init__(self, fsdp_states: Sequence[Any]) -> None:
@@ -77,7 +84,7 @@ class StandIns:
                 made |= dict.fromkeys(_places_of(each), weight)
         for module, name in self._blank:
             if (like := made.get((module, name), module._parameters.get(name))) is not None:
-                made[module, name] = torch.nn.Parameter(noise(like.shape, like))
+                made[module, name] = torch.nn.Parameter(noisy(like))
         return made
 
     @contextlib.contextmanager

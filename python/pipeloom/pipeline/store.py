@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from pipeloom.executor._native import extension
-from pipeloom.executor.stand_ins import is_blank, noise
+from pipeloom.executor.stand_ins import is_blank, noisy
 
 _Value = TypeVar("_Value")
 
@@ -142,12 +142,12 @@ class Store:
         else:
             lent = held.like(tensor.detach().to(self.device, copy=True))
         if self._is_trying and extension.unseen(lambda: is_blank(lent)):
-            return held.like(extension.unseen(lambda: noise(lent.shape, lent)))
+            return held.like(extension.unseen(lambda: noisy(lent)))
         return lent
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
-        """Meanwhile it lends noise for a weight of zeros, and buffers of one number can count."""
+        """Meanwhile it adds noise to a blank weight, and buffers of one number can count."""
         with self.lending(each for each in self.all if each.is_single_buffer):
             self._is_trying = True
             try:
