@@ -80,9 +80,8 @@ absl::Status Divisors::CheckFloors() {
           if (known[0] == 0) return absl::OkStatus();
           return AskForReduction(absl::StrFormat(
               "in microbatch %d it may raise a count of the data to a floor, "
-              "as "
-              "max(1, positives) does, which the whole batch's count need not "
-              "be",
+              "as max(1, positives) does, which the whole batch's count need "
+              "not be",
               index));
         }));
   }

@@ -62,12 +62,13 @@ bool SeedGuard::KnowsWeight(int microbatch) const {
          weigher_.Peek(microbatch) == last_read_.value_or(1);
 }
 
-void SeedGuard::EndForward(int microbatch, Footprint footprint,
+bool SeedGuard::EndForward(int microbatch, Footprint footprint,
                            const Tensors& outputs) {
   const auto [found, is_novel] = injectors_.try_emplace(footprint);
   if (is_novel) found->second.name = FindInjector(outputs);
   passes_[microbatch] = {&found->second, is_novel};
   NoteReads(microbatch);
+  return is_novel;
 }
 
 absl::Status SeedGuard::CheckOwnBackward(int microbatch,

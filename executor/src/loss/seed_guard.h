@@ -24,8 +24,8 @@ class SeedGuard {
       : weigher_(weigher), passes_(num_microbatches) {}
 
   void BeginAction() { reads_ = weigher_.reads(); }
-  // The graph is searched once for each footprint.
-  void EndForward(int microbatch, Footprint footprint, const Tensors& outputs);
+  // The graph is searched once for each footprint. Returns whether it is new.
+  bool EndForward(int microbatch, Footprint footprint, const Tensors& outputs);
   // After that, if the forward has run a backward into weights or inputs.
   absl::Status CheckOwnBackward(int microbatch, bool is_recomputed) const;
   void EndLoss(int microbatch, const Tensors& outputs);

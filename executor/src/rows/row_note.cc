@@ -301,8 +301,8 @@ absl::Status RefuseRows(const std::string& why) {
       "some: ",
       why,
       ". Make the layer work on each row alone, and see that no table was "
-      "split with the batch. If the layer may see one microbatch at a time, "
-      "turn `check_rows` off"));
+      "split with the batch. If that is so, or if the layer may see one "
+      "microbatch at a time, turn `check_rows` off"));
 }
 
 bool IsOnlyAShape(const OperatorCall& op, const at::Tensor& operand) {

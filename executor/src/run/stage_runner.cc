@@ -281,9 +281,9 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
   const Footprint footprint = {
       at::sequence_number::peek() - context.extras->first_node,
       VersionsOf(stage_.buffers) - versions};
-  const bool is_novel = call.training && footprints_.insert(footprint).second;
+  bool is_novel = false;
   if (call.training) {
-    seed_guard_.EndForward(context.microbatch, footprint, tensors);
+    is_novel = seed_guard_.EndForward(context.microbatch, footprint, tensors);
     if (env_.account.TakeReaches().of_weights > 0 ||
         activation.tape.value().HasInputGradients()) {
       PIPELOOM_RETURN_IF_ERROR(

@@ -12,7 +12,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/audit.h"
@@ -156,7 +155,6 @@ class StageRunner {
   // The B and W actions of this step so far.
   int weight_passes_ = 0;
   bool has_counted_uses_ = false;
-  absl::flat_hash_set<Footprint> footprints_;
   SeedGuard seed_guard_;
   // For evaluation and for training.
   std::array<RowGuard, 2> row_guards_;
