@@ -58,7 +58,8 @@ std::string Joined(const std::vector<std::string>& texts) {
 void AppendParts(std::string_view all, std::vector<std::string>& texts) {
   size_t size = 0;
   for (size_t colon = all.find(':');
-       absl::SimpleAtoi(all.substr(0, colon), &size); colon = all.find(':')) {
+       absl::SimpleAtoi(std::string(all.substr(0, colon)), &size);
+       colon = all.find(':')) {
     texts.emplace_back(all.substr(colon + 1, size));
     all.remove_prefix(colon + 1 + texts.back().size());
   }

@@ -114,11 +114,11 @@ void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
     at::Tensor& sum = values[microbatch];
     sum = sum.defined() ? sum + all[position] : all[position];
     ++position;
-    FoldIntoMean(key.substr(1));
+    FoldIntoMean(std::string(key.substr(1)));
   }
 }
 
-void Metrics::FoldIntoMean(std::string_view name) {
+void Metrics::FoldIntoMean(const std::string& name) {
   const auto means = values_.find(absl::StrCat("m", name));
   const auto sums = values_.find(absl::StrCat("s", name));
   if (means == values_.end() || sums == values_.end()) return;

@@ -72,7 +72,7 @@ class Metrics {
 
  private:
   // A share that is a whole 0 in some microbatches looks like a count in those.
-  void FoldIntoMean(std::string_view name);
+  void FoldIntoMean(const std::string& name);
 
   std::map<std::string, Tensors> values_;
 };

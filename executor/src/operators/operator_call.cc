@@ -86,7 +86,8 @@ bool OperatorCall::WorksAlong() const {
                      "quantile roll softmax sort std std_mean sum topk "
                      "unique_dim var var_mean",
                      ' '));
-  return kNames->contains(name_) && !(*this)["other"].isTensor();
+  return kNames->contains(absl::string_view(name_.data(), name_.size())) &&
+         !(*this)["other"].isTensor();
 }
 
 bool OperatorCall::Joins(int64_t dim) const {

@@ -359,7 +359,8 @@ OperatorKind KindOf(const c10::OperatorHandle& handle) {
   static const auto* const kKinds = new KindTable(MakeKindTable());
   if (!handle.operator_name().name.starts_with("aten::"))
     return OperatorKind::kOther;
-  const auto found = kKinds->find(OperatorCall::NameOf(handle));
+  const std::string_view name = OperatorCall::NameOf(handle);
+  const auto found = kKinds->find(absl::string_view(name.data(), name.size()));
   return found == kKinds->end() ? OperatorKind::kOther : found->second;
 }
 

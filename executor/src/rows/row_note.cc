@@ -20,7 +20,8 @@ bool IsInteger(const at::Tensor& tensor) {
 
 std::string SiteOf(const OperatorCall& op, const RowScene& scene) {
   const std::string place = scene.locate ? scene.locate() : "";
-  return absl::StrCat(op.name(), place.empty() ? "" : " in ", place);
+  return absl::StrCat(std::string(op.name()), place.empty() ? "" : " in ",
+                      place);
 }
 
 class NoteDerivation {
