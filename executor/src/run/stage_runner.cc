@@ -53,6 +53,13 @@ at::Tensor Cut(const at::Tensor& tensor) {
                                : tensor;
 }
 
+// mse_loss and its like leave their result in the memory of all their terms.
+at::Tensor Compacted(const at::Tensor& loss) {
+  const bool holds_more =
+      HasPlainMemory(loss) && loss.storage().nbytes() > loss.nbytes();
+  return holds_more ? loss.detach().clone() : loss.detach();
+}
+
 // Under the caller's autocast, the backward's own products would be cast too.
 c10::impl::ExcludeDispatchKeyGuard WithoutAutocast() {
   return {c10::autocast_dispatch_keyset};
@@ -451,9 +458,11 @@ absl::Status StageRunner::RunLoss(Activation& activation,
         ->SetOutputs(terms);
   loss = activation.has_terms_apart ? terms[0] + terms[1] + terms[2] : terms[0];
   call.weighed_losses.resize(env_.schedule.num_microbatches);
-  call.weighed_losses[microbatch] = terms[0].detach();
+  call.weighed_losses[microbatch] = Compacted(terms[0]);
   call.result.microbatch_losses.resize(env_.schedule.num_microbatches);
-  call.result.microbatch_losses[microbatch] = loss.detach();
+  call.result.microbatch_losses[microbatch] =
+      activation.has_terms_apart ? loss.detach()
+                                 : call.weighed_losses[microbatch];
   tensors.push_back(std::move(loss));
   return absl::OkStatus();
 }
