@@ -105,6 +105,14 @@ def test_each_ranks_peak_is_predicted(model):
         assert not faults
 
 
+def test_a_microbatchs_loss_is_kept_without_its_terms():
+    @on_ranks(1)
+    def _(rank):
+        batch = Batch(torch.randn(8, WIDTH), target=torch.randn(8, WIDTH))
+        result = Executor("gpipe:p=1,m=2", nn.Linear(WIDTH, WIDTH), functional.mse_loss).step(batch)
+        assert [each.untyped_storage().nbytes() for each in result.microbatch_losses] == [8, 8]
+
+
 def test_a_profile_leaves_the_model_as_it_was(tmp_path):
     @on_ranks(1)
     def _(rank):

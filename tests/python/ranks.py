@@ -2,7 +2,8 @@
 
 Ranks are forked, which spares each the seconds that importing torch takes. A fork is only safe
 before the first backward, so a test does all its work inside the ranks. On the simulated
-accelerator one process is forked, whose threads are the ranks.
+accelerator one process is forked, whose threads are the ranks. On GPUs the ranks share what there
+is, as the self-test's do.
 """
 
 import copy
@@ -18,25 +19,32 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 import torch.distributed as dist
+from pipeloom.selftest._job import Job
 from torch import nn
 
 WIDTH = 6
 PATIENCE = 600
 
-
+# Or asking whether there is a GPU would start CUDA, which no fork survives.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+GPUS = torch.cuda.device_count()
+ACCELERATORS = ["sim-c10d", "sim-nccl", *(["cuda-c10d", "cuda-nccl"] if GPUS else [])]
 # For a test that passes its argument `on` to on_ranks.
-everywhere = pytest.mark.parametrize("on", ["cpu", "sim-c10d", "sim-nccl"])
+everywhere = pytest.mark.parametrize("on", ["cpu", *ACCELERATORS])
 
 _on = "cpu"
 _machines = []
 
 
 def device():
-    return torch.device("cpu" if _on == "cpu" else f"sim:{torch.sim.current_device()}")
+    if _on == "cpu":
+        return torch.device("cpu")
+    kind = _on.partition("-")[0]
+    return torch.device(kind, torch.get_device_module(kind).current_device())
 
 
 def transport():
-    return "nccl" if _on == "sim-nccl" else "c10d"
+    return "nccl" if _on.endswith("-nccl") else "c10d"
 
 
 def report():
@@ -46,7 +54,12 @@ def report():
 
 def seed(number):
     """Simulated ranks share the CPU's generator, so all that is random is drawn on device()."""
-    (torch if _on == "cpu" else torch.sim).manual_seed(number)
+    (torch.sim if _on.startswith("sim") else torch).manual_seed(number)
+
+
+def _timing():
+    """Each test has its own. Those above 5, which are half, have the implicit launch order."""
+    return zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].rpartition("::")[2].encode()) % 12
 
 
 def _simulate(size, body, ordered):
@@ -56,8 +69,7 @@ def _simulate(size, body, ordered):
         seed(0)
         body(rank)
 
-    # Each test has its own timing, and about half have the implicit launch order.
-    first = zlib.crc32(os.environ["PYTEST_CURRENT_TEST"].rpartition("::")[2].encode()) % 12
+    first = _timing()
     for number in range(first, first + min(12, int(os.environ.get("PIPELOOM_SEEDS", 1)))):
         implicit = number % 12 > 5 if ordered is None else ordered
         _machines[:] = [machine := Machine(size, seed=number, implicit_launch_order=implicit)]
@@ -75,12 +87,18 @@ def _main(rank, size, folder, body, pipe, on, ordered):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         torch.set_num_threads(1)
         torch.set_default_dtype(torch.float64)
-        if on == "cpu":
-            seed(0)
-            dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
-            body(rank)
-        else:
+        if on.startswith("cuda"):
+            implicit = _timing() > 5 if ordered is None else ordered
+            os.environ |= Job("cuda", size, GPUS).environment(rank, implicit)
+            del os.environ["NVIDIA_TF32_OVERRIDE"]
+            torch.cuda.set_device(rank % GPUS)
+        if on.startswith("sim"):
             _simulate(size, body, ordered)
+        else:
+            seed(0)
+            backend = "gloo" if on == "cpu" else "nccl"
+            dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
+            body(rank)
         pipe.send(None)
     except BaseException:
         pipe.send(traceback.format_exc())
@@ -92,8 +110,8 @@ def _main(rank, size, folder, body, pipe, on, ordered):
 def on_ranks(size, on="cpu", ordered=None):
     """A decorator that runs `body(rank)` at once, and fails with the first rank's error.
 
-    On the simulated accelerator a race, a misuse of NCCL or a deadlock fails it too. There
-    `ordered` turns the implicit launch order on or off, which is otherwise left to the seed.
+    On the simulated accelerator a race, a misuse of NCCL or a deadlock fails it too. There and
+    on GPUs `ordered` turns the implicit launch order on or off, which is otherwise left to chance.
     """
 
     def run(body):
@@ -102,7 +120,7 @@ def on_ranks(size, on="cpu", ordered=None):
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This process .* is multi-threaded")
             try:
-                for rank in range(size if on == "cpu" else 1):
+                for rank in range(1 if on.startswith("sim") else size):
                     ours, theirs = context.Pipe()
                     arguments = rank, size, folder, body, theirs, on, ordered
                     process = context.Process(target=_main, args=arguments)

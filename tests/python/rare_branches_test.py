@@ -47,14 +47,17 @@ OTHER_BRANCH = {
 }
 
 
+@pytest.mark.parametrize("on", ["cpu", "sim"])
 @pytest.mark.parametrize("name", OTHER_BRANCH)
 @pytest.mark.parametrize("in_stage", [False, True])
 @pytest.mark.parametrize("trains_first", [False, True])
-def test_an_evaluation_whose_rows_take_different_branches_is_refused(name, in_stage, trains_first):
+def test_an_evaluation_whose_rows_take_different_branches_is_refused(
+    name, in_stage, trains_first, on
+):
     def loss(output, target):
         return (mse if target.any() else OTHER_BRANCH[name])(output, target)
 
-    @on_ranks(1)
+    @on_ranks(1, on)
     def _(rank):
         for rows in slice(0, 2), slice(4, 6), slice(6, 8):
             executor, (x, y) = start(linear(), loss, in_stage), data(8)

@@ -190,6 +190,21 @@ def test_what_operators_hide_is_refused_on_any_stage(name, recompute):
                 start(parts).step(Batch(x, target=y))
 
 
+@everywhere
+def test_a_refusal_by_values_names_its_stage_and_fails_its_own_call(on):
+    def decaying(self, x):
+        self.inner.bias.data = 0.99 * self.inner.bias.data
+        return x
+
+    @on_ranks(1, on)
+    def _(rank):
+        x, y = data(6, TIME)
+        for function, message in (behind_zeros, "other values"), (decaying, "moves the weight"):
+            for call in Executor.step, Executor.evaluate:
+                with pytest.raises(ExecutorError, match=f"stage 1.*{message}"):
+                    call(start([linear(), Layer(function)]), Batch(x, target=y))
+
+
 @pytest.mark.parametrize("name", HIDDEN)
 def test_a_whole_model_is_tried_too(name):
     @on_ranks(2)

@@ -5,7 +5,10 @@
 #include <cmath>
 #include <utility>
 
+#include "executor/src/run/pinned.h"
+#include "executor/src/run/watchdog.h"
 #include "pipeloom/ir/status_macros.h"
+#include "support/strings.h"
 
 namespace pipeloom::internal {
 
@@ -43,19 +46,19 @@ absl::Status Audit::Now(const at::Tensor& values, const Judge& judge) {
 absl::Status Audit::Require(const at::Tensor& values, Judge judge) {
   if (values.is_cpu() || streams_.on_host()) return Now(values, judge);
   parts_.push_back(values);
-  next_.judges.emplace_back(values.numel(), std::move(judge));
+  next_.checks.push_back({values.numel(), std::move(judge), action_});
   return absl::OkStatus();
 }
 
-void Audit::Submit() {
-  if (parts_.empty()) return;
+bool Audit::Submit() {
+  if (parts_.empty()) return false;
   const at::Tensor all = at::cat(std::exchange(parts_, {}));
-  next_.values =
-      at::empty({all.numel()}, at::dtype(at::kDouble).pinned_memory(true));
+  next_.values = EmptyPinned(all.numel(), at::kDouble);
   next_.values.copy_(all, /*non_blocking=*/true);
   next_.arrived.emplace(all.device().type())
       .record(streams_.stream(StreamId::kCompute).value());
   submitted_.push_back(std::exchange(next_, {}));
+  return true;
 }
 
 absl::Status Audit::Review(bool wait) {
@@ -65,8 +68,14 @@ absl::Status Audit::Review(bool wait) {
   for (; !submitted_.empty() && submitted_.front().arrived.value().query();
        submitted_.pop_front()) {
     const double* next = submitted_.front().values.const_data_ptr<double>();
-    for (const auto& [count, judge] : submitted_.front().judges) {
-      PIPELOOM_RETURN_IF_ERROR(judge({next, static_cast<size_t>(count)}));
+    for (const auto& [count, judge, action] : submitted_.front().checks) {
+      const absl::Status verdict = judge({next, static_cast<size_t>(count)});
+      if (!verdict.ok()) {
+        return action ? WithPlace(DescribePlace({.kind = StepKind::kCompute,
+                                                 .action = *action}),
+                                  verdict)
+                      : verdict;
+      }
       next += count;
     }
   }

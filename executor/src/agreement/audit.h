@@ -9,7 +9,6 @@
 #include <deque>
 #include <functional>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -37,19 +36,27 @@ class Audit {
   // Shows the float64 `values` to `judge`: at once if they or the executor are
   // on the CPU, and otherwise in the first Review() after they have arrived.
   absl::Status Require(const at::Tensor& values, Judge judge);
-  // Starts to copy all of this call's values to the host.
-  void Submit();
+  // A verdict that comes later names the action that was running, if any.
+  void SetAction(const std::optional<Action>& action) { action_ = action; }
+  // Starts to copy this call's values to the host, and says if there are any.
+  bool Submit();
   // With `wait`, first waits for the device.
   absl::Status Review(bool wait);
 
  private:
+  struct Check {
+    int64_t count;
+    Judge judge;
+    std::optional<Action> action;
+  };
   struct Dossier {
-    std::vector<std::pair<int64_t, Judge>> judges;
+    std::vector<Check> checks;
     at::Tensor values;
     std::optional<c10::Event> arrived;
   };
 
   Streams& streams_;
+  std::optional<Action> action_;
   Tensors parts_;
   Dossier next_;
   std::deque<Dossier> submitted_;

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -57,6 +58,15 @@ OptimizerUse TryOptimizer(Tensors weights, const LayerProfileOptions& options) {
   return {std::ceil(scale * state),
           std::ceil(scale * (static_cast<double>(meter.peak()) - state)),
           scale * (MillisecondsOn(options.device) - start)};
+}
+
+// cuBLAS takes tens of megabytes at each thread's first product, which would
+// otherwise count as some layer's.
+void WarmUpProducts(c10::Device device) {
+  if (!device.is_cuda()) return;
+  const c10::AutoGradMode grad_mode(true);
+  const at::Tensor matrix = at::ones({16, 16}, device).requires_grad_();
+  at::addmm(matrix[0], matrix, matrix).sum().backward();
 }
 
 class LayerSurvey {
@@ -271,6 +281,7 @@ absl::StatusOr<LayerCosts> ProfileLayers(int count,
       for (auto& each : generators)
         IgnoringErrors([&] { each.first.set_state(each.second); });
     });
+    internal::WarmUpProducts(options.device);
     internal::LayerSurvey survey(count, example, loss, options);
     for (int index = 0; index < count; ++index) {
       const absl::Status status = Catching([&] {

@@ -6,6 +6,8 @@
 #include <bit>
 #include <iterator>
 
+#include "executor/src/run/pinned.h"
+
 namespace pipeloom::internal {
 namespace {
 
@@ -21,8 +23,8 @@ std::vector<HostPool::Piece> HostPool::Take(int64_t bytes) {
       // libtorch would round any other size of pinned memory up to the next.
       const auto size =
           static_cast<int64_t>(std::bit_floor<uint64_t>(Aligned(bytes)));
-      blocks_.push_back(
-          at::empty({size}, at::dtype(at::kByte).pinned_memory(pins_)));
+      blocks_.push_back(pins_ ? EmptyPinned(size, at::kByte)
+                              : at::empty({size}, at::kByte));
       free_[{std::ssize(blocks_) - 1, 0}] = size;
     }
     const auto [place, size] = *free_.begin();

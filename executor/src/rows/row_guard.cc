@@ -153,8 +153,8 @@ absl::Status RowGuard::Try(const StageContext& context) {
     if (call_->effects.HasSet(weight))
       edited.emplace_back(weight.variable_data(), weight.detach().clone());
   }
-  PIPELOOM_ASSIGN_OR_RETURN(
-      tried_marks_, trial.Run(*stage_.understudy, context, locate_, &audit_));
+  PIPELOOM_ASSIGN_OR_RETURN(tried_marks_,
+                            trial.Run(*stage_.understudy, context, locate_));
   for (const auto& [weight, values] : edited) weight.copy_(values);
   may_try_ &= !tried_marks_.empty();
   return absl::OkStatus();

@@ -8,6 +8,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "executor/src/agreement/audit.h"
 #include "executor/src/autograd/running.h"
 #include "executor/src/operators/operator_tap.h"
 #include "executor/src/rows/row_marks.h"
@@ -150,7 +151,7 @@ std::optional<int64_t> StageTrial::RowDim(const Joined& joined,
 
 absl::StatusOr<RowMarks> StageTrial::Run(
     Understudy& stage, const StageContext& context,
-    const std::function<std::string()>& locate, Audit* audit) const {
+    const std::function<std::string()>& locate) const {
   RowWatch watch(locate);
   Calm calm(watch);
   KnownNumbers& numbers = watch.numbers().emplace();
@@ -196,18 +197,16 @@ absl::StatusOr<RowMarks> StageTrial::Run(
     }
     marks.push_back(MarkOf(note));
     if (!dim || draws || calm.is_erratic()) continue;
-    const absl::Status differs = RefuseRows(
-        absl::StrCat("output ", index,
-                     " has other values behind other rows than alone, so "
-                     "it depends on them, on its place or on their number"));
-    const auto judge = [differs, tolerance = calm.tolerance()](
-                           absl::Span<const double> values) {
-      return HalvesDiffer(values, tolerance) ? differs : absl::OkStatus();
+    const auto judge = [&](absl::Span<const double> values) {
+      if (!HalvesDiffer(values, calm.tolerance())) return absl::OkStatus();
+      return RefuseRows(
+          absl::StrCat("output ", index,
+                       " has other values behind other rows than alone, so "
+                       "it depends on them, on its place or on their number"));
     };
     const at::Tensor both = at::cat(
         {joined[index].samples.at(*dim), SampleOf(alone, kTrialSample)});
-    PIPELOOM_RETURN_IF_ERROR(audit != nullptr ? audit->Require(both, judge)
-                                              : Audit::Now(both, judge));
+    PIPELOOM_RETURN_IF_ERROR(Audit::Now(both, judge));
   }
   return marks;
 }
@@ -220,8 +219,7 @@ absl::Status TryModel(Understudy& model, std::vector<Batch> parts, int64_t rows,
   const RunningScope running(nullptr);
   const std::optional<StageTrial> trial =
       StageTrial::Of(call, 0, call.microbatch(0).inputs, {}, /*is_first=*/true);
-  return trial ? trial->Run(model, {}, locate, nullptr).status()
-               : absl::OkStatus();
+  return trial ? trial->Run(model, {}, locate).status() : absl::OkStatus();
 }
 
 }  // namespace pipeloom::internal

@@ -13,7 +13,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "executor/src/agreement/audit.h"
 #include "executor/src/rows/calm.h"
 #include "executor/src/rows/row_watch.h"
 #include "executor/src/rows/understudy.h"
@@ -30,11 +29,11 @@ class StageTrial {
                                       const Tensors& inputs,
                                       const RowMarks& marks, bool is_first);
 
-  // Returns the outputs' marks, or none if the stage takes no more rows. It has
-  // `audit` fail if the values differ, and without one waits for them.
-  absl::StatusOr<RowMarks> Run(Understudy& stage, const StageContext& context,
-                               const std::function<std::string()>& locate,
-                               Audit* audit) const;
+  // Returns the outputs' marks, or none if the stage takes no more rows. It
+  // waits for the device, to compare their values.
+  absl::StatusOr<RowMarks> Run(
+      Understudy& stage, const StageContext& context,
+      const std::function<std::string()>& locate) const;
 
   // Masks the first position, since a stage may skip its mask for one row, and
   // later batches may be padded.

@@ -188,10 +188,12 @@ absl::Status Interpreter::EndCall(Call& call) {
   if (call.training && options_.check_updates && schedule_.num_ranks() > 1)
     updates_.EndStep(call.step);
   leftovers_ = {};
-  audit_.Submit();
+  const bool has_checks = audit_.Submit();
   const bool is_new = call.training && std::exchange(has_new_weights_, false);
   // Before the meeting, so that no other rank ends a step that fails here.
-  if (is_new) PIPELOOM_RETURN_IF_ERROR(audit_.Review(/*wait=*/true));
+  // An evaluation's loss is there to be read, and no call need follow.
+  if (is_new || (has_checks && !call.training))
+    PIPELOOM_RETURN_IF_ERROR(audit_.Review(/*wait=*/true));
   PIPELOOM_RETURN_IF_ERROR(meetings_.Close(call, side_inputs_reached_));
   has_trained_ |= call.training;
   if (!ChecksTies(call)) return absl::OkStatus();
@@ -355,7 +357,9 @@ absl::Status Interpreter::RunCompute(const Action& action, Call& call) {
   HookEvent event = ComputeEvent(action);
   event.tensors = tensors;
   PIPELOOM_RETURN_IF_ERROR(reporter_.Around(event, [&](HookEvent& after) {
+    audit_.SetAction(action);
     absl::Status status = runner.Run(action, call, tensors);
+    audit_.SetAction(std::nullopt);
     after.tensors = tensors;
     // The result of an asynchronous collective is a subclass that waits at its
     // first use, which must not come after the fence.

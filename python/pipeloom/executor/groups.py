@@ -31,9 +31,10 @@ _DEFAULT_TIMEOUT = 300.0
 # A backend counts its timeout in milliseconds of 32 bits.
 _LONGEST_TIMEOUT = 2e6
 # A ProcessGroupNCCL reads these when it is made. Without them it answers a peer's failure by
-# sleeping for a minute and then ending the process.
+# sleeping for a minute and then ending the process, and a kernel's by ending it at once.
 _ERRORS_LEFT_TO_US = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
 

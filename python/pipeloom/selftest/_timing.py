@@ -56,7 +56,12 @@ class _Runner:
         return 1e3 * statistics.median(self._whole[_WARM_UP_STEPS:])
 
     def host_microseconds_an_action(self) -> float:
-        return 1e6 * statistics.median(self._host[_WARM_UP_STEPS:]) / (2 * self.microbatches)
+        """That of the last rank, whose host waits for no word of a gradient."""
+        context = self._context
+        own = 1e6 * statistics.median(self._host[_WARM_UP_STEPS:]) / (2 * self.microbatches)
+        last = torch.full([1], own * (context.rank == context.size - 1), device=context.device)
+        dist.all_reduce(last)
+        return last.item()
 
 
 def time_step(options: ExecutorOptions, context: Context) -> str:
