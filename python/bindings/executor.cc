@@ -50,10 +50,23 @@ c10::intrusive_ptr<T> FromTorch(py::handle object) {
   return c10::intrusive_ptr<T>::reclaim_copy(object.cast<T*>());
 }
 
+template <typename Make>
+std::shared_ptr<Transport> Connect(bool interruptible, const Make& make) {
+  MeetingScope meeting;
+  return Block(
+      interruptible, [&](const absl::Status&) { meeting.Cancel(); },
+      [&]() -> absl::StatusOr<std::shared_ptr<Transport>> {
+        auto made = make();
+        if (!made.ok()) return made.status();
+        return DestroyedWithoutGil<Transport>(*std::move(made));
+      });
+}
+
 std::shared_ptr<Transport> MakeC10d(py::handle backend, py::handle store,
                                     c10::Device device,
                                     std::vector<int> world_ranks,
-                                    py::object new_backend, double timeout) {
+                                    py::object new_backend, double timeout,
+                                    bool interruptible) {
   const auto pointer = FromTorch<c10d::Backend>(backend);
   C10dOptions options = {.device = device,
                          .store = FromTorch<c10d::Store>(store),
@@ -68,15 +81,16 @@ std::shared_ptr<Transport> MakeC10d(py::handle backend, py::handle store,
       });
     };
   }
-  return DestroyedWithoutGil<Transport>(
-      Get(WithoutGil([&] { return MakeC10dTransport(pointer, options); })));
+  return Connect(interruptible,
+                 [&] { return MakeC10dTransport(pointer, options); });
 }
 
 // A communicator of our own among `members`, which share `store`. All ranks are
 // those of the whole job.
 std::shared_ptr<Transport> MakeNccl(py::handle store, int rank, int size,
                                     std::vector<int> members,
-                                    c10::Device device, double timeout) {
+                                    c10::Device device, double timeout,
+                                    bool interruptible) {
   const World world = {FromTorch<c10d::Store>(store), rank, size};
   // An accelerator's default is its counterpart of NCCL. The CPU's is not.
   const TransportOptions options = {.name = device.is_cpu() ? "nccl" : "",
@@ -84,8 +98,7 @@ std::shared_ptr<Transport> MakeNccl(py::handle store, int rank, int size,
                                     .world = world,
                                     .ranks = std::move(members),
                                     .timeout = Milliseconds(timeout)};
-  return DestroyedWithoutGil(
-      Get(WithoutGil([&] { return MakeTransport(options); })));
+  return Connect(interruptible, [&] { return MakeTransport(options); });
 }
 
 std::function<at::Tensor(const at::Tensor&)> TensorFunction(

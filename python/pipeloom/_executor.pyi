@@ -71,6 +71,7 @@ class Transport:
         world_ranks: list[int],
         new_backend: Callable[[Any, int, list[int]], object] | None,
         timeout: float,
+        interruptible: bool,
         /,
     ) -> Transport: ...
     @staticmethod
@@ -81,6 +82,7 @@ class Transport:
         members: list[int],
         device: torch.device,
         timeout: float,
+        interruptible: bool,
         /,
     ) -> Transport: ...
 

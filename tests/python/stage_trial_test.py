@@ -190,6 +190,16 @@ def test_what_operators_hide_is_refused_on_any_stage(name, recompute):
                 start(parts).step(Batch(x, target=y))
 
 
+def test_a_layer_that_autocast_rounds_inside_is_let_pass():
+    @on_ranks(1)
+    def _(rank):
+        torch.set_default_dtype(torch.float32)
+        layer, (x, y) = nn.GRU(64, 64, 2, batch_first=True), torch.randn(2, 6, 64, 64)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = start([nn.Identity(), lambda x: layer(x)[0]]).step(Batch(x, target=y)).loss
+            assert_close(loss, mse(layer(x)[0], y), rtol=1e-3, atol=0)
+
+
 @everywhere
 def test_a_refusal_by_values_names_its_stage_and_fails_its_own_call(on):
     def decaying(self, x):

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "executor/src/autograd/running.h"
+#include "executor/src/operators/assertion_guard.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
 
@@ -112,7 +113,9 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   watch.Stop();
   second.outputs.clear();
   TrialLoss result = TrialLoss::Of(loss, leaves, first_node);
-  result.recipe = watch.RecipeOf(loss).digest;
+  const Recipe recipe = watch.RecipeOf(loss);
+  result.recipe = recipe.digest;
+  result.outline = recipe.outline;
   return result;
 }
 
@@ -165,13 +168,20 @@ absl::StatusOr<TrialResult> LossTrial::Run(const Tensors& outputs,
     if (partner == Partner::kPrevious && !first)
       partner = call.training && own.microbatch > 0 ? Partner::kMadeUp
                                                     : Partner::kItself;
+    const std::pair form(own.alone.outline, partner);
+    std::optional<AssertionGuard> guard;
+    if (!harmless_.contains(form)) guard.emplace();
     if (partner == Partner::kItself) first = own;
     if (partner == Partner::kMadeUp) first = MakeUp(own, call);
-    return TrialResult{
+    TrialResult result = {
         .microbatches = {first.value().microbatch, own.microbatch},
         .is_made_up = partner == Partner::kMadeUp,
         .parts = {first.value().alone, own.alone},
         .both = LossOf(&first.value(), own)};
+    if (guard && !guard->fault().empty())
+      return absl::OutOfRangeError(guard->fault());
+    harmless_.insert(form);
+    return result;
   });
 }
 

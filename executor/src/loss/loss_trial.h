@@ -4,7 +4,10 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_TRIAL_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_TRIAL_H_
 
+#include <cstdint>
 #include <optional>
+#include <set>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "executor/src/loss/op_watch.h"
@@ -62,6 +65,9 @@ class LossTrial {
 
   const LossFunction& function_;
   std::optional<Piece> previous_;
+  // Outlines of losses that have failed no assertion beside such a partner.
+  // Their later trials spare the host a wait.
+  std::set<std::pair<uint64_t, Partner>> harmless_;
 };
 
 }  // namespace pipeloom::internal

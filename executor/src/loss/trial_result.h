@@ -28,8 +28,9 @@ struct TrialLoss {
   // The relative errors of the value and of the gradients.
   double precision = 0;
   double gradient_precision = 0;
-  // The digest of its Recipe.
+  // The digest and the outline of its Recipe.
   uint64_t recipe = 0;
+  uint64_t outline = 0;
 };
 
 // In rising order.

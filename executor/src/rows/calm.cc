@@ -1,6 +1,7 @@
 #include "executor/src/rows/calm.h"
 
 #include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -19,7 +20,11 @@ constexpr int64_t kFewChoices = 1024;
 double ToleranceFor(const at::Tensor& tensor) {
   if (!tensor.is_floating_point() || tensor.scalar_type() == at::kDouble)
     return 0;
-  if (tensor.element_size() < 4) return 0.1;
+  // A recurrent layer may cast inside, and still give float32.
+  if (tensor.element_size() < 4 ||
+      (!tensor.is_meta() &&
+       at::autocast::is_autocast_enabled(tensor.device().type())))
+    return 0.1;
   // An accelerator may multiply float32 with ten bits.
   return tensor.is_cpu() ? 1e-3 : 2e-2;
 }

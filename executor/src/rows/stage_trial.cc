@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "executor/src/agreement/audit.h"
 #include "executor/src/autograd/running.h"
+#include "executor/src/operators/assertion_guard.h"
 #include "executor/src/operators/operator_tap.h"
 #include "executor/src/rows/row_marks.h"
 #include "pipeloom/ir/status_macros.h"
@@ -118,7 +119,10 @@ std::optional<Understudy::Result> StageTrial::RunOnce(Understudy& stage,
   const ContextScope scope(context);
   const OperatorTap rows(watch);
   const OperatorTap chance(calm);
-  return stage.Run(inputs, context, /*is_second=*/!is_joined);
+  const AssertionGuard guard;
+  auto result = stage.Run(inputs, context, /*is_second=*/!is_joined);
+  if (!guard.fault().empty()) result.reset();
+  return result;
 }
 
 StageTrial::Joined StageTrial::Keep(const at::Tensor& output,

@@ -6,12 +6,29 @@
 #include <string>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "executor/src/transports/timeout.h"
 #include "pipeloom/executor/catch.h"
+
+namespace pipeloom {
+namespace {
+
+thread_local MeetingScope* innermost_meeting = nullptr;
+
+}  // namespace
+
+MeetingScope::MeetingScope() : outer_(std::exchange(innermost_meeting, this)) {}
+MeetingScope::~MeetingScope() { innermost_meeting = outer_; }
+
+bool MeetingScope::IsCancelled() {
+  return innermost_meeting != nullptr && innermost_meeting->is_cancelled_;
+}
+
+}  // namespace pipeloom
 
 namespace pipeloom::internal {
 namespace {
@@ -31,12 +48,12 @@ class Room : public c10d::PrefixStore {
   const void* origin_;
 };
 
-// Polls until `done`, and returns false at the deadline.
+// Polls until `done`, and returns false at the deadline or once cancelled.
 template <typename Done>
 bool Await(Clock::time_point deadline, Done done) {
   for (milliseconds pause(1); !done();
        pause = std::min(2 * pause, milliseconds(100))) {
-    if (Clock::now() >= deadline) return false;
+    if (Clock::now() >= deadline || MeetingScope::IsCancelled()) return false;
     std::this_thread::sleep_for(pause);
   }
   return true;
@@ -97,6 +114,8 @@ absl::StatusOr<c10::intrusive_ptr<c10d::Store>> Meet(
         world.rank, world.size, list));
   }
   const auto late = [&](const std::string& who) {
+    if (MeetingScope::IsCancelled())
+      return absl::CancelledError("the wait for " + who + " was cancelled");
     return absl::DeadlineExceededError(
         absl::StrFormat("%s did not join the group [%s] within %g s", who, list,
                         timeout.count() / 1e3));

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pipeloom.executor._native import extension
+from pipeloom.executor._native import blocking, extension
 from pipeloom.executor.boundary import is_dtensor
 
 
@@ -158,10 +158,10 @@ def make_transport(
     ranks = dist.get_process_group_ranks(group)
     if kind == "nccl":
         rank, size = dist.get_rank(), dist.get_world_size()
-        return extension.Transport.nccl(store, rank, size, ranks, device, timeout)
+        return blocking(extension.Transport.nccl, store, rank, size, ranks, device, timeout)
     if dist.get_backend(group) == "fake":
         raise NotImplementedError("the fake process group cannot carry a pipeline's messages")
     backend = group._get_backend(device)
     own = carries_messages and device.type != "cpu" and group.size() > 1
     maker = _backend_maker(backend, timeout) if own else None
-    return extension.Transport.c10d(backend, store, device, ranks, maker, timeout)
+    return blocking(extension.Transport.c10d, backend, store, device, ranks, maker, timeout)

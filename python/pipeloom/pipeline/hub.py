@@ -131,13 +131,11 @@ class Folder:
         renamings = [each for each in changes if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in changes if isinstance(each, loading.WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        rename = functools.partial(
-            loading.rename_source_key, prefix=self._model.base_model_prefix, meta_state_dict=wanted
-        )
+        rename, prefix = loading.rename_source_key, self._model.base_model_prefix
         for key in sorted(self._file_of, key=loading.dot_natural_key):
-            name, pattern = rename(key, renamings, converters)
+            name, pattern = rename(key, renamings, converters, prefix, wanted)
             if name not in wanted and key in wanted:
-                name, pattern = rename(key, [], [])
+                name, pattern = rename(key, [], [], prefix, wanted)
             converter = by_pattern.get(pattern)
             recipe = self._recipes.setdefault(name, (name, converter, []))
             recipe[2].append((key, pattern))

@@ -23,6 +23,12 @@ class Context:
         shape = self.size // replicas, replicas
         return init_device_mesh(self.device.type, shape, mesh_dim_names=("pp", "dp"))
 
+    @property
+    def gpu(self) -> str | None:
+        """The same on all ranks that share one."""
+        is_gpu = self.device.type == "cuda"
+        return str(torch.cuda.get_device_properties(self.device).uuid) if is_gpu else None
+
     def timeouts(self) -> ExecutorOptions:
         """Shorter than the check's deadline, since the executor can say where it is stuck."""
         return {"timeout": 0.7 * self._deadline, "first_step_timeout": 0.7 * self._deadline}
@@ -52,7 +58,4 @@ class Context:
         note = check(self)
         # A kernel that never ends belongs to this check, and not to the next.
         self.synchronize()
-        gpu = None
-        if self.device.type == "cuda":
-            gpu = str(torch.cuda.get_device_properties(self.device).uuid)
-        return {"note": note or "", "faults": self._faults, "gpu": gpu}
+        return {"note": note or "", "faults": self._faults, "gpu": self.gpu}

@@ -67,6 +67,13 @@ def _link(context: Context, peer: int, size: int, prefix: str) -> dict[str, floa
     return {f"{prefix}_latency_ms": 1e3 * latency, f"{prefix}_gb_per_s": speed / 1e9}
 
 
+def _of_each_rank(context: Context, name: str) -> list[int]:
+    digests = torch.zeros(context.size, dtype=torch.int64, device=context.device)
+    digests[context.rank] = zlib.crc32(name.encode())
+    dist.all_reduce(digests)
+    return digests.tolist()
+
+
 def measure_device(context: Context) -> str:
     """A device file, on one line. What the ranks cannot show keeps the A100's value."""
     is_gpu = context.device.type == "cuda"
@@ -74,14 +81,16 @@ def measure_device(context: Context) -> str:
     speeds = json.loads(_core.load_device("a100"))
     speeds["name"] = torch.cuda.get_device_name(context.device) if is_gpu else context.device.type
     speeds["devices_per_node"] = torch.cuda.device_count() if is_gpu else context.size
-    if context.rank == 0:
-        speeds |= _compute(context, size, dtype, 20 if is_gpu else 2)
-    hosts = torch.zeros(context.size, dtype=torch.int64, device=context.device)
-    hosts[context.rank] = zlib.crc32(socket.gethostname().encode())
-    dist.all_reduce(hosts)
-    near = [rank for rank in range(1, context.size) if hosts[rank] == hosts[0]]
-    far = [rank for rank in range(1, context.size) if hosts[rank] != hosts[0]]
+    hosts = _of_each_rank(context, socket.gethostname())
+    # Ranks that share a GPU talk through sockets, and take turns.
+    devices = _of_each_rank(context, context.gpu or str(context.rank))
+    apart = [rank for rank in range(context.size) if devices[rank] != devices[0]]
+    near = [rank for rank in apart if hosts[rank] == hosts[0]]
+    far = [rank for rank in apart if hosts[rank] != hosts[0]]
     for peers, prefix in (near, "node"), (far, "network"):
         if peers and context.rank in (0, peers[0]):
             speeds |= _link(context, peers[0], size * size, prefix)
+    # Last, since a peer that waited for rank 0 on the same GPU would take half of it.
+    if context.rank == 0:
+        speeds |= _compute(context, size, dtype, 20 if is_gpu else 2)
     return json.dumps({k: float(f"{v:.3g}") if type(v) is float else v for k, v in speeds.items()})

@@ -3,6 +3,7 @@
 #ifndef PIPELOOM_EXECUTOR_TRANSPORTS_WORLD_H_
 #define PIPELOOM_EXECUTOR_TRANSPORTS_WORLD_H_
 
+#include <atomic>
 #include <chrono>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -20,6 +21,23 @@ struct World {
   int local_rank = 0;
   // If all ranks are on this machine, nothing listens beyond loopback.
   bool single_host = true;
+};
+
+// While one lives, the transports that its thread makes can be told to stop
+// waiting for their peers. They then fail as cancelled.
+class MeetingScope {
+ public:
+  MeetingScope();
+  ~MeetingScope();
+
+  // From any thread.
+  void Cancel() { is_cancelled_ = true; }
+  // Of the calling thread's innermost.
+  static bool IsCancelled();
+
+ private:
+  MeetingScope* const outer_;
+  std::atomic<bool> is_cancelled_ = false;
 };
 
 // Reads RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and, if set, LOCAL_RANK, as
