@@ -303,6 +303,16 @@ TEST(GlooTest, ChangesTheThreadsPolicyOnlyOnRequest) {
   EXPECT_EQ(StopGlooPreempting(), 0);
 }
 
+TEST(GlooTest, StopsWaitingForPeersWhenItIsCancelled) {
+  for (const int rank : {0, 1}) {
+    MeetingScope meeting;
+    const std::jthread other([&] { meeting.Cancel(); });
+    EXPECT_THAT(
+        MakeGlooTransport({c10::make_intrusive<c10d::HashStore>(), rank, 2}),
+        FailsWith("was cancelled"));
+  }
+}
+
 TEST(GlooTest, NamesWhoIsMissingAndMeetsAfreshAfterwards) {
   const auto store = c10::make_intrusive<c10d::HashStore>();
   const GlooOptions brief = {.timeout = milliseconds(50)};

@@ -219,6 +219,40 @@ def test_random_numbers_do_not_depend_on_the_split():
         assert losses[1] == pytest.approx(losses[0]) and losses[2] == pytest.approx(losses[0])
 
 
+class Checkpointing(nn.Module):
+    """As newer transformers do, it wraps each subclass's forward, and the outermost checkpoints."""
+
+    def __init_subclass__(cls):
+        inner = cls.forward
+
+        def forward(self, x):
+            if type(self).forward is forward:
+                return checkpoint(inner, self, x, use_reentrant=False)
+            return inner(self, x)
+
+        cls.forward = forward
+
+
+class Checkpointed(Checkpointing):
+    def __init__(self):
+        super().__init__()
+        self.inner = linear()
+
+    def forward(self, x):
+        return self.inner(x).tanh() * x
+
+
+def test_a_blocks_class_may_wrap_the_forward_of_its_subclasses():
+    @on_ranks(2)
+    def _(rank):
+        model, (x, y) = nn.Sequential(linear(), Checkpointed(), Checkpointed()), data(6)
+        reference = copy.deepcopy(model)
+        with Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK) as pipeline:
+            pipeline.step(Batch(x, target=y))
+        mse(reference(x), y).backward()
+        assert_close_gradients(pipeline, reference)
+
+
 class Balanced(nn.Linear):
     def forward(self, x):
         pipeloom.add_loss((y := super().forward(x)).square().mean())

@@ -3,7 +3,10 @@
 import contextlib
 import copy
 import gc
+import os
 import re
+import signal
+import threading
 
 import pipeloom
 import pytest
@@ -215,6 +218,17 @@ def test_a_kernels_fault_is_an_exception_on_every_rank(on, fault, message):
         executor.close()
         del executor
         gc.collect()
+
+
+@both_transports
+def test_ctrl_c_ends_the_wait_for_a_peer_that_makes_no_executor(on):
+    @on_ranks(2, on)
+    def _(rank):
+        if rank == 1:
+            part = nn.Linear(2, 2, device=device())
+            threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                Executor("1f1b:p=2,m=2", part, mse, transport=transport(), first_step_timeout=1e4)
 
 
 def test_a_profile_counts_no_workspace_as_a_layers():

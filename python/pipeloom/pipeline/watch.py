@@ -61,6 +61,9 @@ def _watched(kind: Any) -> type:
 
     same = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     made: type = type(kind)(kind.__name__, (kind,), {"__call__": call, **same})
+    # One that __init_subclass__ has wrapped anew would differ from what a checkpoint calls later.
+    if "forward" in vars(made):
+        delattr(made, "forward")
     return made
 
 
