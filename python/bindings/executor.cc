@@ -311,11 +311,9 @@ void BindContext(py::module_& module) {
     });
   });
   module.def("report", [checked](const std::string& name,
-                                 const at::Tensor& value, bool is_mean) {
+                                 const at::Tensor& value, int reduction) {
     checked([&] {
-      Context().Report(
-          name, value,
-          is_mean ? MetricReduction::kMean : MetricReduction::kSum);
+      Context().Report(name, value, static_cast<MetricReduction>(reduction));
     });
   });
 }

@@ -699,7 +699,7 @@ def test_a_model_that_takes_its_labels_and_returns_the_loss(recompute):
 def test_what_the_loss_returns_beside_itself_comes_back_as_metrics():
     def loss(output, labels):
         accuracy = (output.argmax(-1) == labels).sum() / (labels >= 0).sum()
-        return entropy(output, labels), accuracy, {"one": 1.0}
+        return entropy(output, labels), accuracy, {"one": 1}
 
     @each_way(4)
     def _(way):

@@ -100,13 +100,13 @@ def test_a_count_that_only_goes_to_a_log_is_no_divisor(over):
 @pytest.mark.parametrize("positives", [(0, 1, 1, 1), (1, 1, 0, 1)])
 def test_a_share_that_is_a_whole_zero_in_some_microbatches_stays_a_mean(positives):
     def loss(output, target):
-        return {"loss": mse(output, target), "share": 0.5 if target.any() else 0}
+        return {"loss": mse(output, target), "share": target.any(1).double().mean().item() or 0}
 
     @on_ranks(1)
     def _(rank):
         x, y = batch_with(positives)
         result = start(linear(), loss, False).step(Batch(x, target=y))
-        assert result.metrics == {"share": 0.375}
+        assert result.metrics == {"share": y.any(1).double().mean()}
 
 
 @pytest.mark.parametrize("positives", [(0, 1, 0, 1), (0,) * 4])

@@ -21,6 +21,19 @@ constexpr const char* kAddedMeans = "\tadded means, times their elements";
 constexpr const char* kAddedElements = "\tadded elements";
 constexpr const char* kAddedSums = "\tadded sums";
 
+char LetterOf(MetricReduction reduction) {
+  return reduction == MetricReduction::kMean ? 'm' : 's';
+}
+
+// A float64 vector of one element.
+at::Tensor OnDevice(const at::Tensor& value, c10::Device device) {
+  // A copy from the host would wait for the device.
+  return value.is_cpu()
+             ? at::full({1}, value.item<double>(),
+                        at::dtype(at::kDouble).device(device))
+             : value.detach().reshape(1).to(at::kDouble, false, true);
+}
+
 }  // namespace
 
 void Extras::Unpack(Tensors& tensors, Labels& labels) {
@@ -39,6 +52,9 @@ void Extras::Unpack(Tensors& tensors, Labels& labels) {
 }
 
 void Extras::Pack(Tensors& tensors, Labels& labels) const {
+  TORCH_CHECK(returned.empty(),
+              "only a loss function may leave open how the metric \"",
+              returned.begin()->first, "\" is reduced");
   if (size() == 0) return;
   labels.resize(tensors.size());
   if (loss.defined()) {
@@ -52,6 +68,7 @@ void Extras::Pack(Tensors& tensors, Labels& labels) const {
 
 void Extras::AddLoss(const at::Tensor& more, AddedReduction reduction,
                      bool training) {
+  if (is_of_trial) return;
   TORCH_CHECK(more.defined() && more.numel() == 1 && more.is_floating_point(),
               "an added loss must be one floating-point number, and is ",
               ToString(SpecOf(more)));
@@ -94,16 +111,20 @@ void Extras::Report(std::string_view name, const at::Tensor& value,
               "\" must be one number, and is ", ToString(SpecOf(value)));
   TORCH_CHECK(name.find('\n') == std::string_view::npos,
               "a metric's name must be one line");
-  names_ += reduction == MetricReduction::kMean ? 'm' : 's';
-  names_.append(name).push_back('\n');
-  // A copy from the host would wait for the device.
-  values_.push_back(
-      value.is_cpu() ? at::full({1}, value.item<double>(),
-                                at::dtype(at::kDouble).device(device))
-                     : value.detach().reshape(1).to(at::kDouble, false, true));
+  if (reduction == MetricReduction::kAuto) {
+    at::Tensor& sum = returned[std::string(name)];
+    sum = sum.defined() ? sum + value.detach() : value.detach().clone();
+  } else if (!is_of_trial) {
+    names_.append(1, LetterOf(reduction)).append(name).push_back('\n');
+    values_.push_back(OnDevice(value, device));
+  }
 }
 
 void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
+  for (const auto& [name, value] : extras.returned) {
+    returned_[name].resize(num_microbatches);
+    returned_[name][microbatch] = OnDevice(value, extras.device)[0];
+  }
   if (extras.names_.empty()) return;
   const at::Tensor all = at::cat(extras.values_);
   int64_t position = 0;
@@ -114,20 +135,18 @@ void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
     at::Tensor& sum = values[microbatch];
     sum = sum.defined() ? sum + all[position] : all[position];
     ++position;
-    FoldIntoMean(std::string(key.substr(1)));
   }
 }
 
-void Metrics::FoldIntoMean(const std::string& name) {
-  const auto means = values_.find(absl::StrCat("m", name));
-  const auto sums = values_.find(absl::StrCat("s", name));
-  if (means == values_.end() || sums == values_.end()) return;
-  for (size_t index = 0; index < sums->second.size(); ++index) {
-    at::Tensor& mean = means->second[index];
-    if (!mean.defined()) mean = std::exchange(sums->second[index], {});
+void Metrics::Settle(
+    const std::function<MetricReduction(const std::string&)>& reduction_of) {
+  for (auto& [name, values] : std::exchange(returned_, {})) {
+    const bool is_new =
+        values_.emplace(LetterOf(reduction_of(name)) + name, std::move(values))
+            .second;
+    TORCH_CHECK(is_new, "the metric \"", name,
+                "\" is both reported and returned");
   }
-  if (std::ranges::none_of(sums->second, &at::Tensor::defined))
-    values_.erase(sums);
 }
 
 std::string Metrics::Names() const {

@@ -9,6 +9,7 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -19,6 +20,8 @@
 #include "pipeloom/executor/stage.h"
 
 namespace pipeloom::internal {
+
+using NamedNumbers = std::map<std::string, at::Tensor>;
 
 class Extras {
  public:
@@ -41,6 +44,10 @@ class Extras {
 
   // If there are any losses so far: their sum for each AddedReduction.
   at::Tensor loss;
+  // Metrics whose reduction is yet to be found. They stay where they were made.
+  NamedNumbers returned;
+  // Then it keeps nothing else.
+  bool is_of_trial = false;
   // The number of the running stage's first node.
   uint64_t first_node = 0;
   bool has_reduction = false;
@@ -59,9 +66,12 @@ class Extras {
 class Metrics {
  public:
   void Add(const Extras& extras, int microbatch, int num_microbatches);
+  // Once all have been added, gives those that were returned their reduction.
+  void Settle(
+      const std::function<MetricReduction(const std::string&)>& reduction_of);
   // Ends the call. Each key starts with the letter for its reduction.
   std::map<std::string, at::Tensor> Reduce(const Weigher& weigher);
-  void Clear() { values_.clear(); }
+  void Clear() { *this = {}; }
   // The keys, each on a line.
   std::string Names() const;
   // Takes from a call's `reduced` metrics those that Extras::Join() reported,
@@ -71,10 +81,8 @@ class Metrics {
   static bool IsMean(std::string_view key) { return key[0] == 'm'; }
 
  private:
-  // A share that is a whole 0 in some microbatches looks like a count in those.
-  void FoldIntoMean(const std::string& name);
-
   std::map<std::string, Tensors> values_;
+  std::map<std::string, Tensors> returned_;
 };
 
 }  // namespace pipeloom::internal

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "executor/src/autograd/running.h"
+#include "executor/src/loss/extras.h"
 #include "executor/src/operators/assertion_guard.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
@@ -105,7 +106,9 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   }
   context.batch = &batch;
   context.recomputing = true;
-  context.extras = nullptr;
+  Extras extras;
+  extras.is_of_trial = true;
+  context.extras = &extras;
   const ContextScope scope(context);
   OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
   watch.BeginLoss();
@@ -116,6 +119,8 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   const Recipe recipe = watch.RecipeOf(loss);
   result.recipe = recipe.digest;
   result.outline = recipe.outline;
+  result.is_random = recipe.is_random;
+  result.metrics = std::move(extras.returned);
   return result;
 }
 

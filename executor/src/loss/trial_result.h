@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <utility>
 
@@ -31,6 +32,9 @@ struct TrialLoss {
   // The digest and the outline of its Recipe.
   uint64_t recipe = 0;
   uint64_t outline = 0;
+  bool is_random = false;
+  // Those that it has returned beside the loss.
+  std::map<std::string, at::Tensor> metrics;
 };
 
 // In rising order.

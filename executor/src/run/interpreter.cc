@@ -40,6 +40,9 @@ Interpreter::Interpreter(const Schedule& schedule,
       weigher_(options, schedule.num_microbatches, agreement.num_replicas),
       study_(options, schedule.num_microbatches, agreement.num_replicas,
              weigher_, account_, audit_),
+      metric_study_(options,
+                    schedule.num_microbatches > 1 || agreement.num_replicas > 1,
+                    weigher_, account_),
       outcome_(weigher_, streams.device()),
       random_(streams.device(), options, agreement.replica, watchdog),
       meetings_(schedule, agreement.executor,
@@ -53,6 +56,7 @@ Interpreter::Interpreter(const Schedule& schedule,
                    account_,
                    weigher_,
                    study_,
+                   metric_study_,
                    outcome_.metrics(),
                    random_,
                    audit_,
@@ -166,6 +170,9 @@ absl::Status Interpreter::CloseCompute(Call& call) {
   }
   PIPELOOM_RETURN_IF_ERROR(call.training ? replicas_.Close(call)
                                          : study_.EndEvaluation(call));
+  outcome_.metrics().Settle(
+      [&](const std::string& name) { return metric_study_.ReductionOf(name); });
+  metric_study_.EndCall();
   if (options_.share_loss && options_.data_parallel && call.has_last_stage) {
     PIPELOOM_RETURN_IF_ERROR(
         replicas_.PrepareSharing(call, outcome_.metrics().Names()));

@@ -95,6 +95,7 @@ class Interpreter {
   Leftovers leftovers_;
   Weigher weigher_;
   LossStudy study_;
+  MetricStudy metric_study_;
   CallOutcome outcome_;
   RandomNumbers random_;
   PipelineMeetings meetings_;

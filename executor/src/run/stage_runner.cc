@@ -438,16 +438,17 @@ absl::Status StageRunner::RunLoss(Activation& activation,
   }
   const int microbatch = context.microbatch;
   PIPELOOM_RETURN_IF_ERROR(env_.weigher.Admit(tensors, call));
+  const LossCall seen = {microbatch,
+                         to_read,
+                         tensors,
+                         {activation.extras.first_node, first_node},
+                         env_.account.TakeReaches(),
+                         env_.weigher.reads() > reads,
+                         operators,
+                         row_guards_[call.training ? 1 : 0].has_sight()};
+  PIPELOOM_RETURN_IF_ERROR(env_.study.Observe(seen, call));
   PIPELOOM_RETURN_IF_ERROR(
-      env_.study.Observe({microbatch,
-                          to_read,
-                          tensors,
-                          {activation.extras.first_node, first_node},
-                          env_.account.TakeReaches(),
-                          env_.weigher.reads() > reads,
-                          operators,
-                          row_guards_[call.training ? 1 : 0].has_sight()},
-                         call));
+      env_.metric_study.Observe(activation.extras.returned, seen, call));
   if (loss.dim() != 0) loss = loss.reshape({});
   const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);
   activation.has_terms_apart = terms.size() > 1;

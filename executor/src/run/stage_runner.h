@@ -18,6 +18,7 @@
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/extras.h"
 #include "executor/src/loss/loss_study.h"
+#include "executor/src/loss/metric_study.h"
 #include "executor/src/loss/seed_guard.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/offload/stash.h"
@@ -42,6 +43,7 @@ struct StageEnvironment {
   Account& account;
   Weigher& weigher;
   LossStudy& study;
+  MetricStudy& metric_study;
   Metrics& metrics;
   RandomNumbers& random;
   Audit& audit;

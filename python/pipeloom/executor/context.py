@@ -1,6 +1,7 @@
 """What a stage or a loss can ask of the executor that runs it, and tell it."""
 
 import contextlib
+import numbers
 import threading
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -90,9 +91,20 @@ def report(
 
     A mean weighs the microbatches as the loss does.
     """
-    check_choice("reduction", reduction, ("mean", "sum"))
+    choices = ("mean", "sum")
+    _report(name, value, choices.index(check_choice("reduction", reduction, choices)))
+
+
+def report_returned(name: str, value: torch.Tensor | float) -> None:
+    """For a number beside the loss, whose reduction the executor finds out."""
+    _report(name, value, 2)
+
+
+def _report(name: str, value: torch.Tensor | float, reduction: int) -> None:
+    """`reduction` is a place in the C++ enumeration."""
     if _is_muted():
         return
     if not isinstance(value, torch.Tensor):
-        value = torch.tensor(value, dtype=torch.float64, device="cpu")
-    extension.report(name, value.full_tensor() if is_dtensor(value) else value, reduction == "mean")
+        is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        value = torch.tensor(value, dtype=torch.int64 if is_whole else torch.float64, device="cpu")
+    extension.report(name, value.full_tensor() if is_dtensor(value) else value, reduction)

@@ -7,17 +7,11 @@ import torch
 from torch import nn
 
 from pipeloom.executor.batch import Batch
-from pipeloom.executor.context import report
+from pipeloom.executor.context import report_returned
 from pipeloom.executor.options import Count, Reduction
 
 # Returns the loss, a tuple that starts with it, or a dict that has it as "loss".
 LossFunction = Callable[..., Any]
-
-
-def _is_count(value: object) -> bool:
-    if isinstance(value, torch.Tensor):
-        return value.dtype in (torch.int32, torch.int64)
-    return type(value) is int
 
 
 def take_loss(result: object) -> torch.Tensor:
@@ -38,7 +32,7 @@ def take_loss(result: object) -> torch.Tensor:
             f'one as "loss", not this {type(result).__name__}'
         )
     for name, value in named.items():
-        report(name, value, "sum" if _is_count(value) else "mean")
+        report_returned(name, value)
     return loss
 
 

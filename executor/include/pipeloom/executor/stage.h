@@ -51,8 +51,9 @@ class LossWeight {
   int microbatch_ = 0;
 };
 
-// How the microbatches' values of a metric make the step's.
-enum class MetricReduction { kMean, kSum };
+// How the microbatches' values of a metric make the step's. The last is for a
+// loss function, which is then tried to find out.
+enum class MetricReduction { kMean, kSum, kAuto };
 
 // How the microbatches' values of an added loss make the step's.
 enum class AddedReduction {
