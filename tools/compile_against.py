@@ -1,6 +1,6 @@
-"""Compiles all that includes libtorch against other releases of PyTorch, without linking.
+"""Compiles against other releases of PyTorch, or the distribution's Abseil, without linking.
 
-Only each wheel's headers are kept, in .envs/. The commands are those of the present build.
+Only their headers are kept, in .envs/. The commands are those of the present build.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,9 @@ TARGETS = re.compile(r"/pipeloom_(executor|pipeline|sim|python_(?!core)\w+)\.dir
 # The source, the object, the build's own precompiled header, and how each target is optimised.
 LEFT_OUT = re.compile(r" (-c|-o|-include) \S+| -O\w| -munroll\S+| -fexpensive\S+")
 PRECOMPILED = ["ATen/ATen.h", "torch/csrc/autograd/engine.h", "absl/status/statusor.h"]
+# The build's protobuf needs the build's Abseil. The tests would double the time.
+NOT_FOR_ABSEIL = re.compile(r"/pipeloom_ir\.dir/.*(_hot_|\.pb\.)| -o tests/|cmake_pch\.hxx\.cxx")
+JOBS = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", 1))
 TORCH_HEADER = re.compile(r"\S*/include/(?:ATen|c10|torch)/\S+")
 
 
@@ -52,8 +56,7 @@ def problems_of(command: list[str], headers: Path) -> str:
 
 
 def check(units: dict[str, list[str]], headers: Path) -> str:
-    jobs = int(os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", 1))
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(jobs) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(JOBS) as pool:
         listing = [f"-DINCLUDE={headers}", f"-DOUTPUT={headers}/saved_variables.inc"]
         subprocess.run(["cmake", *listing, "-P", ROOT / "cmake/ListSavedVariables.cmake"])
         common = f"{scratch}/common.h"
@@ -66,26 +69,58 @@ def check(units: dict[str, list[str]], headers: Path) -> str:
         return "".join(pool.map(problems_of, commands, [headers] * len(commands)))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("versions", nargs="*", default=RELEASES, metavar="VERSION")
-    versions = parser.parse_args().versions
+def abseil_headers() -> Path:
+    folder = ROOT.joinpath(".envs").resolve() / "headers-abseil"
+    if not folder.is_dir():
+        folder.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            subprocess.run(["apt-get", "download", "-qq", "libabsl-dev"], cwd=scratch, check=True)
+            subprocess.run(["dpkg", "-x", *Path(scratch).glob("*.deb"), scratch], check=True)
+            Path(scratch, "usr/include").rename(folder)
+    return folder
+
+
+def check_abseil(units: dict[str, list[str]], headers: Path) -> str:
+    def problems(file: str) -> str:
+        compiler, *options = units[file]
+        # An old Abseil counts on <cstdint>, and a new compiler warns of much in it.
+        first = [f"-isystem{headers}", "-w", "-include", "cstdint", "-fsyntax-only"]
+        command = [compiler, *first, *options, file]
+        result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True)
+        return result.stderr if result.returncode != 0 else ""
+
+    with ThreadPoolExecutor(JOBS) as pool:
+        return "".join(pool.map(problems, units))
+
+
+def units_where(is_wanted: Callable[[str], object]) -> dict[str, list[str]]:
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    units = {
+    return {
         entry["file"]: shlex.split(LEFT_OUT.sub("", entry["command"]))
         for entry in entries
-        if TARGETS.search(entry["command"])
+        if is_wanted(entry["command"])
     }
-    if not units:
-        sys.exit(f"{BUILD} is configured without the executor")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("versions", nargs="*", default=RELEASES, metavar="VERSION|abseil")
     failed = False
-    for version in versions:
+    for version in parser.parse_args().versions:
+        is_abseil = version == "abseil"
+        name = "the distribution's Abseil" if is_abseil else f"PyTorch {version}"
+        units = units_where(
+            (lambda c: not NOT_FOR_ABSEIL.search(c)) if is_abseil else TARGETS.search
+        )
+        if not units:
+            sys.exit(f"{BUILD} is configured without the executor")
         try:
-            problems = check(units, headers_of(version))
-        except subprocess.CalledProcessError:
-            sys.exit(f"pip could not download PyTorch {version}")
+            headers = abseil_headers() if is_abseil else headers_of(version)
+        except (subprocess.CalledProcessError, FileNotFoundError):
+            sys.exit(f"{'apt-get' if is_abseil else 'pip'} could not download {name}")
+        problems = (check_abseil if is_abseil else check)(units, headers)
         verdict = "FAILED" if problems else f"ok, {len(units)} units"
-        print(f"{problems}PyTorch {version}: {verdict}", flush=True)
+        print(f"{problems}{name}: {verdict}", flush=True)
         failed |= bool(problems)
     return int(failed)
 
