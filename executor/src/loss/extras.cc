@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -20,10 +21,11 @@ constexpr std::string_view kMetricsLabel = "pipeloom's metrics:\n";
 constexpr const char* kAddedMeans = "\tadded means, times their elements";
 constexpr const char* kAddedElements = "\tadded elements";
 constexpr const char* kAddedSums = "\tadded sums";
-
-char LetterOf(MetricReduction reduction) {
-  return reduction == MetricReduction::kMean ? 'm' : 's';
-}
+// The starts of the keys that stand for a returned metric.
+constexpr const char* kAsMean = "m\treturned ";
+constexpr const char* kAsSum = "s\treturned ";
+constexpr const char* kDoubtOfMean = "s\tno mean ";
+constexpr const char* kDoubtOfSum = "s\tno sum ";
 
 // A float64 vector of one element.
 at::Tensor OnDevice(const at::Tensor& value, c10::Device device) {
@@ -115,7 +117,8 @@ void Extras::Report(std::string_view name, const at::Tensor& value,
     at::Tensor& sum = returned[std::string(name)];
     sum = sum.defined() ? sum + value.detach() : value.detach().clone();
   } else if (!is_of_trial) {
-    names_.append(1, LetterOf(reduction)).append(name).push_back('\n');
+    names_ += reduction == MetricReduction::kMean ? 'm' : 's';
+    names_.append(name).push_back('\n');
     values_.push_back(OnDevice(value, device));
   }
 }
@@ -139,14 +142,34 @@ void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
 }
 
 void Metrics::Settle(
-    const std::function<MetricReduction(const std::string&)>& reduction_of) {
+    const std::function<Doubts(const std::string&)>& doubts_of) {
   for (auto& [name, values] : std::exchange(returned_, {})) {
-    const bool is_new =
-        values_.emplace(LetterOf(reduction_of(name)) + name, std::move(values))
-            .second;
-    TORCH_CHECK(is_new, "the metric \"", name,
-                "\" is both reported and returned");
+    const at::Tensor& any = *std::ranges::find_if(values, &at::Tensor::defined);
+    const Doubts doubts = doubts_of(name);
+    values_[kDoubtOfMean + name] = {at::full_like(any, doubts.of_mean)};
+    values_[kDoubtOfSum + name] = {at::full_like(any, doubts.of_sum)};
+    values_[kAsSum + name] = values;
+    values_[kAsMean + name] = std::move(values);
   }
+}
+
+NamedNumbers Metrics::TakeReturned(NamedNumbers& reduced) {
+  NamedNumbers chosen;
+  for (const auto& [key, mean] : reduced) {
+    if (key.starts_with(kAsMean))
+      chosen[key.substr(std::string_view(kAsMean).size())] = mean;
+  }
+  for (auto& [name, value] : chosen) {
+    const auto take = [&](const char* prefix) {
+      return reduced.extract(prefix + name).mapped();
+    };
+    const at::Tensor of_mean = take(kDoubtOfMean);
+    const at::Tensor of_sum = take(kDoubtOfSum);
+    value = take(kAsSum)
+                .where(of_sum < of_mean, take(kAsMean))
+                .masked_fill_(of_mean.minimum(of_sum) >= 1, std::nan(""));
+  }
+  return chosen;
 }
 
 std::string Metrics::Names() const {

@@ -66,9 +66,15 @@ class Extras {
 class Metrics {
  public:
   void Add(const Extras& extras, int microbatch, int num_microbatches);
-  // Once all have been added, gives those that were returned their reduction.
-  void Settle(
-      const std::function<MetricReduction(const std::string&)>& reduction_of);
+  // What speaks against either reduction of a returned metric, where 1 rules it
+  // out. Replicas, which have seen other rows, add theirs up.
+  struct Doubts {
+    double of_mean = 0;
+    double of_sum = 0;
+  };
+  // Once all have been added, it files each that was returned as a mean and as
+  // a sum, with its doubts. TakeReturned() chooses.
+  void Settle(const std::function<Doubts(const std::string&)>& doubts_of);
   // Ends the call. Each key starts with the letter for its reduction.
   std::map<std::string, at::Tensor> Reduce(const Weigher& weigher);
   void Clear() { *this = {}; }
@@ -77,6 +83,8 @@ class Metrics {
   // Takes from a call's `reduced` metrics those that Extras::Join() reported,
   // and returns what they add to the loss, if anything.
   static at::Tensor TakeAddedLoss(std::map<std::string, at::Tensor>& reduced);
+  // Likewise takes those that Settle() filed.
+  static NamedNumbers TakeReturned(NamedNumbers& reduced);
 
   static bool IsMean(std::string_view key) { return key[0] == 'm'; }
 

@@ -4,6 +4,7 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_METRIC_STUDY_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_METRIC_STUDY_H_
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -20,8 +21,9 @@
 namespace pipeloom::internal {
 
 // It tries the function on pairs of microbatches, which waits for the device:
-// throughout the call in which a metric first appears, and again when one that
-// has always been 0 no longer is.
+// in the first call, the second, the fourth and so on, in the first whose
+// microbatches are known to weigh differently, and when a metric is first seen
+// or first leaves 0. Training and evaluation are studied apart.
 class MetricStudy {
  public:
   MetricStudy(const ExecutorOptions& options, bool has_peers,
@@ -30,28 +32,34 @@ class MetricStudy {
   // `returned` came with `seen.loss`.
   absl::Status Observe(const NamedNumbers& returned, const LossCall& seen,
                        const Call& call);
-  MetricReduction ReductionOf(const std::string& name) const;
-  void EndCall();
+  Metrics::Doubts DoubtsOf(const std::string& name, const Call& call) const;
+  void EndCall(const Call& call);
 
  private:
   struct Finding {
-    uint64_t first_call = 0;
     bool may_be_mean = true;
     bool may_be_sum = true;
     // It has been a whole number so far.
     bool is_integer = true;
   };
+  struct Mode {
+    std::map<std::string, Finding> findings;
+    uint64_t call = 1;
+    bool has_been_uneven = false;
+  };
 
-  bool WantsTrial(const Finding& finding, const at::Tensor& value) const;
+  bool WantsTrial(const NamedNumbers& returned, const Call& call);
   absl::Status Judge(const std::string& name, const TrialResult& result,
                      const Call& call);
+  absl::Status Refuse(const std::string& name, const std::string& why) const;
 
   const bool studies_;
   const Weigher& weigher_;
   Account& account_;
   LossTrial trial_;
-  std::map<std::string, Finding> findings_;
-  uint64_t calls_ = 1;
+  // By whether the call trains.
+  std::array<Mode, 2> modes_;
+  bool tries_this_call_ = false;
 };
 
 }  // namespace pipeloom::internal

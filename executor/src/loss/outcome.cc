@@ -65,9 +65,12 @@ void CallOutcome::Finish(Call& call) {
   if (const at::Tensor added = Metrics::TakeAddedLoss(reduced_);
       added.defined())
     loss = loss + added.to(loss.scalar_type());
+  call.result.metrics.merge(Metrics::TakeReturned(reduced_));
   for (const auto& [key, value] : reduced_) {
-    TORCH_CHECK(call.result.metrics.emplace(key.substr(1), value).second,
-                "the metric \"", key.substr(1), "\" is both a mean and a sum");
+    TORCH_CHECK(
+        call.result.metrics.emplace(key.substr(1), value).second,
+        "the metric \"", key.substr(1),
+        "\" is given in two ways: as a mean, as a sum or beside the loss");
   }
   Clear();
 }

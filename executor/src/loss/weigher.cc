@@ -226,6 +226,11 @@ void Weigher::Adopt(const Tally& tally, const Call& call, double input_rows) {
   mean_totals_ = totals_;
 }
 
+bool Weigher::is_uneven() const {
+  const std::vector<double>& counts = counts_[Index(basis_)];
+  return !on_device_ && !AllEqual({counts.begin(), counts.begin() + active_});
+}
+
 double Weigher::HostWeight(int microbatch, Basis basis) const {
   if (microbatch >= active_) return 0;
   if (basis == Basis::kSum) return num_replicas_;

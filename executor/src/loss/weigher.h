@@ -121,6 +121,8 @@ class Weigher {
     return options_.reduction == Reduction::kAuto && num_replicas_ > 1 &&
            is_mean() && !is_exact_;
   }
+  // As far as the host knows.
+  bool is_uneven() const;
   bool is_guess() const { return is_guess_; }
   bool on_device() const { return on_device_; }
   // Whether a stage has read a weight in this call, and how often ever.

@@ -15,6 +15,7 @@
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/autograd/gradients_aside.h"
 #include "executor/src/autograd/running.h"
+#include "executor/src/loss/extras.h"
 #include "executor/src/loss/loss_trial.h"
 #include "executor/src/loss/op_watch.h"
 #include "executor/src/run/layout.h"
@@ -206,7 +207,7 @@ std::array<double, 3> LayerProbe::Time() {
 }
 
 // The loss runs alone, and is taken to need twice as much for a pair.
-TrialMemory LayerProbe::MeasureTrials() {
+TrialMemory LayerProbe::MeasureTrials(bool tries_loss) {
   TrialMemory memory;
   Tensors outputs;
   Run(/*split=*/false, [&](Moment moment, const Tensors& tensors) {
@@ -219,17 +220,23 @@ TrialMemory LayerProbe::MeasureTrials() {
     for (at::Tensor& copy : copies) {
       if (copy.defined()) copy = copy.clone();
     }
+    Extras extras;
+    extras.is_of_trial = true;
+    StageContext context = *CurrentStageContext();
+    context.extras = &extras;
+    const ContextScope scope(context);
     OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
     watch.BeginLoss();
-    at::Tensor loss = (*loss_)(copies, batch_.targets, *CurrentStageContext());
+    at::Tensor loss = (*loss_)(copies, batch_.targets, context);
     watch.Stop();
     if (!loss.grad_fn() || !LossTrial::IsPossible(loss, copies, watch)) return;
     copies.clear();
     const LossShape shape =
         ReadLoss(loss, {0, first_node}, batch_.targets, watch.factors());
     const Recipe recipe = watch.RecipeOf(loss);
-    if (shape.in_stage || (shape.doubt == Doubt::kNone && recipe.is_plain &&
-                           !watch.last_statistic()))
+    const bool is_plain = shape.doubt == Doubt::kNone && recipe.is_plain &&
+                          !watch.last_statistic();
+    if (extras.returned.empty() && (!tries_loss || shape.in_stage || is_plain))
       return;
     const GradientsAside gradients =
         TakeGradientsAside(std::exchange(loss, {}), 1, first_node);

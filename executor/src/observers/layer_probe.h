@@ -67,8 +67,9 @@ class LayerProbe {
   // Of F, I and W, in milliseconds.
   std::array<double, 3> Time();
   LayerMemory Measure();
-  // Zero for a loss that is plain, or that cannot be tried.
-  TrialMemory MeasureTrials();
+  // Zero for a loss that cannot be tried, and for one without metrics that is
+  // plain or, without `tries_loss`, known.
+  TrialMemory MeasureTrials(bool tries_loss);
 
  private:
   enum class Moment {

@@ -87,7 +87,7 @@ class LayerSurvey {
     const double cached = probe.WarmUp();
     AddTimes(probe, index);
     const TrialMemory trials =
-        is_last && options_.tries_loss ? probe.MeasureTrials() : TrialMemory();
+        is_last ? probe.MeasureTrials(options_.tries_loss) : TrialMemory();
     LayerMemory memory = probe.Measure();
     memory.forward.top += trials.top;
     AddPasses(memory, WideningOf(probe.weights()));

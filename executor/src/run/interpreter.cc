@@ -170,9 +170,10 @@ absl::Status Interpreter::CloseCompute(Call& call) {
   }
   PIPELOOM_RETURN_IF_ERROR(call.training ? replicas_.Close(call)
                                          : study_.EndEvaluation(call));
-  outcome_.metrics().Settle(
-      [&](const std::string& name) { return metric_study_.ReductionOf(name); });
-  metric_study_.EndCall();
+  outcome_.metrics().Settle([&](const std::string& name) {
+    return metric_study_.DoubtsOf(name, call);
+  });
+  metric_study_.EndCall(call);
   if (options_.share_loss && options_.data_parallel && call.has_last_stage) {
     PIPELOOM_RETURN_IF_ERROR(
         replicas_.PrepareSharing(call, outcome_.metrics().Names()));

@@ -105,6 +105,8 @@ def _report(name: str, value: torch.Tensor | float, reduction: int) -> None:
     if _is_muted():
         return
     if not isinstance(value, torch.Tensor):
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"the metric {name!r} must be one number, not a {type(value).__name__}")
         is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
         value = torch.tensor(value, dtype=torch.int64 if is_whole else torch.float64, device="cpu")
     extension.report(name, value.full_tensor() if is_dtensor(value) else value, reduction)

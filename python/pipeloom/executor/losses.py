@@ -32,7 +32,8 @@ def take_loss(result: object) -> torch.Tensor:
             f'one as "loss", not this {type(result).__name__}'
         )
     for name, value in named.items():
-        report_returned(name, value)
+        if value is not None:
+            report_returned(name, value)
     return loss
 
 

@@ -280,6 +280,7 @@ struct StepResult {
   // With `max_grad_norm`: the norm before clipping.
   at::Tensor grad_norm;
   // Where the loss is: what StageContext::Report() was given, in float64.
+  // One that it was to find the reduction of, and could not, is NaN.
   std::map<std::string, at::Tensor> metrics;
   // With `share_loss`: the rows or labels that the loss is a mean over, or NaN
   // for a total.
