@@ -80,6 +80,24 @@ def test_what_is_neither_is_refused_and_can_be_reported(name):
         assert_close(reported, weighed / (labels >= 0).sum(), equal_nan=True)
 
 
+def test_of_keys_that_some_microbatches_leave_out_only_a_sum_is_taken():
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(6)
+        y[0, 0], y[4:, 0] = 60, 90
+
+        def step(reduce):
+            def loss(output, target):
+                outliers = target[target > 50]
+                return mse(output, target), reduce(outliers) if len(outliers) else None
+
+            return start(linear(), loss).step(Batch(x, target=y)).metrics
+
+        assert step(torch.sum) == {"1": 240}
+        with pytest.raises(ExecutorError, match="neither"):
+            step(torch.mean)
+
+
 def test_a_number_that_starts_as_zero_is_tried_once_it_is_not():
     def loss(output, target):
         return mse(output, target), {"epoch": epoch[0], "outliers": (target > 50).double().sum()}

@@ -95,13 +95,14 @@ absl::Status MetricStudy::Judge(const std::string& name,
   std::array<double, 2> parts = {};
   for (int index = 0; index < 2; ++index) {
     const auto found = result.parts[index].metrics.find(name);
-    if (found == result.parts[index].metrics.end()) continue;
-    parts[index] = found->second.item<double>();
+    // Where it is left out, a sum is 0 and a mean is over nothing.
+    const bool is_there = found != result.parts[index].metrics.end();
+    if (is_there) parts[index] = found->second.item<double>();
     by_microbatch[result.microbatches[index]] =
-        at::full({}, parts[index], result.both.value.options());
+        at::full({}, is_there ? parts[index] : std::nan(""),
+                 result.both.value.options());
   }
-  if (!std::isfinite(both) || !(finding.may_be_mean || finding.may_be_sum) ||
-      std::ranges::none_of(by_microbatch, &at::Tensor::defined))
+  if (!std::isfinite(both) || !(finding.may_be_mean || finding.may_be_sum))
     return absl::OkStatus();
   const double mean = result.microbatches[0] == result.microbatches[1]
                           ? parts[1]
