@@ -6,7 +6,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from pipeloom import Batch, Executor, ExecutorError, Stage, Whole
-from ranks import WIDTH, assert_same_gradients, chain, data, linear, mse, on_ranks, twins
+from ranks import (
+    WIDTH,
+    assert_same_gradients,
+    chain,
+    data,
+    everywhere,
+    linear,
+    mse,
+    on_ranks,
+    transport,
+    twins,
+)
 from torch import nn
 from torch.testing import assert_close
 from trainers import each_way
@@ -243,6 +254,20 @@ def test_ranks_whose_inputs_and_targets_both_differ_are_refused(call):
             ExecutorError, match="0 and 2 were given different" if is_told else None
         ):
             run()
+
+
+@everywhere
+def test_batches_that_come_to_differ_are_refused_on_any_device(on):
+    @on_ranks(2, on)
+    def _(rank):
+        x, y = data(8)
+        executor = Executor("1f1b:p=2,m=4", twins(2)[0][rank], mse, transport=transport())
+        for _ in range(3):
+            executor.step(Batch(x, target=y))
+        with pytest.raises(ExecutorError, match="0 and 1 were given different"):
+            for _ in range(2):
+                executor.step(Batch(x.roll(rank, 0), target=y.roll(rank, 0)))
+                executor.synchronize()
 
 
 @pytest.mark.parametrize("call", ["step", "evaluate"])

@@ -2,12 +2,14 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <bit>
 #include <functional>
 #include <string_view>
 
-#include "executor/src/agreement/audit.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/layout.h"
+#include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
 namespace {
@@ -15,8 +17,7 @@ namespace {
 constexpr int64_t kPrintSample = 256;
 
 template <typename PartOf>
-std::optional<uint64_t> PrintOf(const Call& call, bool may_wait,
-                                PartOf part_of) {
+at::Tensor SamplesOfBatch(const Call& call, PartOf part_of) {
   Tensors samples;
   for (const Batch& batch : call.microbatches) {
     // The first tensor stands for the rest.
@@ -24,27 +25,46 @@ std::optional<uint64_t> PrintOf(const Call& call, bool may_wait,
       if (!HasPlainMemory(tensor) || IsSubclass(tensor) ||
           tensor.is_quantized() || tensor.numel() == 0)
         continue;
-      if (!may_wait && !tensor.is_cpu()) return std::nullopt;
-      samples.push_back(SampleOf(tensor, kPrintSample).cpu());
+      samples.push_back(SampleOf(tensor, kPrintSample));
+      samples.back() = samples.back().to(samples.front().device());
       break;
     }
   }
-  if (samples.empty()) return std::nullopt;
-  const at::Tensor all = at::cat(samples).nan_to_num_();
-  if (all.min().equal(all.max())) return std::nullopt;
-  return std::hash<std::string_view>()(
-      {static_cast<const char*>(all.const_data_ptr()), all.nbytes()});
+  return samples.empty() ? at::Tensor() : at::cat(samples).nan_to_num_();
 }
 
 }  // namespace
 
-std::optional<BatchPrints> PrintsOf(const Call& call, bool may_wait) {
-  const auto targets = PrintOf(call, may_wait, TargetsOf);
-  if (!targets) return std::nullopt;
-  const auto inputs =
-      PrintOf(call, may_wait, [](const Batch& batch) { return batch.inputs; });
-  if (!inputs) return std::nullopt;
-  return BatchPrints{*inputs, *targets};
+absl::Status BatchPrinter::Take(const at::Tensor& samples,
+                                std::optional<uint64_t>& print) {
+  const auto keep = [this, &print,
+                     call = calls_](absl::Span<const double> values) {
+    if (call == std::bit_floor(calls_) &&
+        std::ranges::adjacent_find(values, std::not_equal_to()) !=
+            values.end()) {
+      print = std::hash<std::string_view>()(
+          {reinterpret_cast<const char*>(values.data()),
+           values.size() * sizeof(double)});
+    }
+    return absl::OkStatus();
+  };
+  return calls_ == 1 ? Audit::Now(samples, keep)
+                     : audit_.Require(samples, keep);
+}
+
+absl::StatusOr<std::optional<BatchPrints>> BatchPrinter::See(const Call& call) {
+  if (std::has_single_bit(++calls_)) {
+    inputs_ = targets_ = std::nullopt;
+    const at::Tensor targets = SamplesOfBatch(call, TargetsOf);
+    const at::Tensor inputs =
+        SamplesOfBatch(call, [](const Batch& batch) { return batch.inputs; });
+    if (targets.defined() && inputs.defined()) {
+      PIPELOOM_RETURN_IF_ERROR(Take(targets, targets_));
+      PIPELOOM_RETURN_IF_ERROR(Take(inputs, inputs_));
+    }
+  }
+  if (!inputs_ || !targets_) return std::nullopt;
+  return BatchPrints{*inputs_, *targets_};
 }
 
 }  // namespace pipeloom::internal

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "absl/status/statusor.h"
+#include "executor/src/agreement/audit.h"
 #include "executor/src/run/call.h"
 
 namespace pipeloom::internal {
@@ -16,9 +18,25 @@ struct BatchPrints {
   uint64_t targets;
 };
 
-// Empty if the inputs or the targets are missing, are placeholders of one
-// value, or are on a device that it may not wait for.
-std::optional<BatchPrints> PrintsOf(const Call& call, bool may_wait);
+// Takes them in the first call, the second, the fourth and so on. Only the
+// first waits for the device, so the others may be known a call or two later.
+class BatchPrinter {
+ public:
+  explicit BatchPrinter(Audit& audit) : audit_(audit) {}
+
+  // For every call. Gives those of the latest such call. They are empty until
+  // known, and if the inputs or the targets are missing or are placeholders of
+  // one value.
+  absl::StatusOr<std::optional<BatchPrints>> See(const Call& call);
+
+ private:
+  absl::Status Take(const at::Tensor& samples, std::optional<uint64_t>& print);
+
+  Audit& audit_;
+  uint64_t calls_ = 0;
+  std::optional<uint64_t> inputs_;
+  std::optional<uint64_t> targets_;
+};
 
 }  // namespace pipeloom::internal
 

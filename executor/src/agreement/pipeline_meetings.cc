@@ -1,13 +1,11 @@
 #include "executor/src/agreement/pipeline_meetings.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "executor/src/agreement/batch_prints.h"
 #include "executor/src/loss/divisors.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -159,7 +157,7 @@ Tally ReadTally(const Ballot& ballot) {
 }  // namespace
 
 PipelineMeetings::PipelineMeetings(const Schedule& schedule, int executor,
-                                   Forum forum, Weigher& weigher,
+                                   Forum forum, Weigher& weigher, Audit& audit,
                                    FlightRecorder* recorder)
     : rank_(forum.group().rank()),
       first_rank_(schedule.placement.front()),
@@ -168,7 +166,8 @@ PipelineMeetings::PipelineMeetings(const Schedule& schedule, int executor,
       forum_(std::move(forum)),
       weigher_(weigher),
       minutes_(CollectiveKind::kMeeting,
-               forum_.group().size() > 1 ? recorder : nullptr) {}
+               forum_.group().size() > 1 ? recorder : nullptr),
+      printer_(audit) {}
 
 Ballot PipelineMeetings::Begin(Purpose purpose, int64_t step) const {
   Ballot ballot;
@@ -185,15 +184,16 @@ absl::Status PipelineMeetings::Meet(const Call& call, Ballot& ballot) {
   });
 }
 
-// In the first call, the second, the fourth and so on.
-void PipelineMeetings::CastPrints(const Call& call, Ballot& ballot) {
-  if (!std::has_single_bit(++calls_) || first_rank_ == last_rank_ ||
+absl::Status PipelineMeetings::CastPrints(const Call& call, Ballot& ballot) {
+  if (first_rank_ == last_rank_ ||
       (rank_ != first_rank_ && rank_ != last_rank_))
-    return;
-  if (const auto prints = PrintsOf(call, /*may_wait=*/calls_ == 1)) {
+    return absl::OkStatus();
+  PIPELOOM_ASSIGN_OR_RETURN(const auto prints, printer_.See(call));
+  if (prints) {
     ballot.votes[kInputsPrint].Cast(AsVote(prints->inputs), rank_);
     ballot.votes[kTargetsPrint].Cast(AsVote(prints->targets), rank_);
   }
+  return absl::OkStatus();
 }
 
 absl::Status PipelineMeetings::Open(Purpose purpose, int64_t step) {
@@ -252,7 +252,8 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
     cast(kStepBeforeReaction, static_cast<double>(standing.reaction->step));
     cast(kReaction, standing.reaction->factor);
   }
-  if (standing.compares_batches) CastPrints(call, ballot);
+  if (standing.compares_batches)
+    PIPELOOM_RETURN_IF_ERROR(CastPrints(call, ballot));
   if (!follows_ || rank_ == 0) {
     const uint64_t signature = call.training ? 0 : call.Signature();
     affirm(kForgetsShapes,

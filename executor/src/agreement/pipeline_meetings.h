@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "executor/src/agreement/batch_prints.h"
 #include "executor/src/agreement/forum.h"
 #include "executor/src/agreement/minutes.h"
 #include "executor/src/loss/weigher.h"
@@ -34,7 +35,7 @@ class PipelineMeetings {
  public:
   // `executor` is its number among those of the group.
   PipelineMeetings(const Schedule& schedule, int executor, Forum forum,
-                   Weigher& weigher, FlightRecorder* recorder);
+                   Weigher& weigher, Audit& audit, FlightRecorder* recorder);
 
   // Before anything else is sent. Fails if the ranks are in different calls.
   // Otherwise it completes `call` and `standing`, starts the weigher, and has
@@ -57,7 +58,7 @@ class PipelineMeetings {
 
  private:
   Ballot Begin(Purpose purpose, int64_t step) const;
-  void CastPrints(const Call& call, Ballot& ballot);
+  absl::Status CastPrints(const Call& call, Ballot& ballot);
   absl::Status Meet(const Call& call, Ballot& ballot);
   absl::Status Agree(const Ballot& ballot, Call& call);
 
@@ -68,7 +69,7 @@ class PipelineMeetings {
   Forum forum_;
   Weigher& weigher_;
   Minutes minutes_;
-  uint64_t calls_ = 0;
+  BatchPrinter printer_;
   bool follows_ = false;
   bool meets_at_close_ = true;
   bool has_trained_ = false;
