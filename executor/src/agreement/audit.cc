@@ -44,9 +44,14 @@ absl::Status Audit::Now(const at::Tensor& values, const Judge& judge) {
 }
 
 absl::Status Audit::Require(const at::Tensor& values, Judge judge) {
-  if (values.is_cpu() || streams_.on_host()) return Now(values, judge);
+  has_required_ |= !values.is_cpu() && !streams_.on_host();
+  return Fetch(values, std::move(judge));
+}
+
+absl::Status Audit::Fetch(const at::Tensor& values, Judge reader) {
+  if (values.is_cpu() || streams_.on_host()) return Now(values, reader);
   parts_.push_back(values);
-  next_.checks.push_back({values.numel(), std::move(judge), action_});
+  next_.checks.push_back({values.numel(), std::move(reader), action_});
   return absl::OkStatus();
 }
 
@@ -58,7 +63,7 @@ bool Audit::Submit() {
   next_.arrived.emplace(all.device().type())
       .record(streams_.stream(StreamId::kCompute).value());
   submitted_.push_back(std::exchange(next_, {}));
-  return true;
+  return std::exchange(has_required_, false);
 }
 
 absl::Status Audit::Review(bool wait) {

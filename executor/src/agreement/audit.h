@@ -36,9 +36,12 @@ class Audit {
   // Shows the float64 `values` to `judge`: at once if they or the executor are
   // on the CPU, and otherwise in the first Review() after they have arrived.
   absl::Status Require(const at::Tensor& values, Judge judge);
+  // The same for a `reader` that finds no fault, and so is worth no wait.
+  absl::Status Fetch(const at::Tensor& values, Judge reader);
   // A verdict that comes later names the action that was running, if any.
   void SetAction(const std::optional<Action>& action) { action_ = action; }
-  // Starts to copy this call's values to the host, and says if there are any.
+  // Starts to copy this call's values to the host, and says if any are to be
+  // judged.
   bool Submit();
   // With `wait`, first waits for the device.
   absl::Status Review(bool wait);
@@ -57,6 +60,7 @@ class Audit {
 
   Streams& streams_;
   std::optional<Action> action_;
+  bool has_required_ = false;
   Tensors parts_;
   Dossier next_;
   std::deque<Dossier> submitted_;

@@ -14,10 +14,12 @@
 namespace pipeloom::internal {
 namespace {
 
+// Elements of all microbatches together.
 constexpr int64_t kPrintSample = 256;
 
 template <typename PartOf>
 at::Tensor SamplesOfBatch(const Call& call, PartOf part_of) {
+  const int64_t count = 1 + kPrintSample / std::ssize(call.microbatches);
   Tensors samples;
   for (const Batch& batch : call.microbatches) {
     // The first tensor stands for the rest.
@@ -25,7 +27,7 @@ at::Tensor SamplesOfBatch(const Call& call, PartOf part_of) {
       if (!HasPlainMemory(tensor) || IsSubclass(tensor) ||
           tensor.is_quantized() || tensor.numel() == 0)
         continue;
-      samples.push_back(SampleOf(tensor, kPrintSample));
+      samples.push_back(SampleOf(tensor, count));
       samples.back() = samples.back().to(samples.front().device());
       break;
     }
@@ -48,8 +50,7 @@ absl::Status BatchPrinter::Take(const at::Tensor& samples,
     }
     return absl::OkStatus();
   };
-  return calls_ == 1 ? Audit::Now(samples, keep)
-                     : audit_.Require(samples, keep);
+  return calls_ == 1 ? Audit::Now(samples, keep) : audit_.Fetch(samples, keep);
 }
 
 absl::StatusOr<std::optional<BatchPrints>> BatchPrinter::See(const Call& call) {
