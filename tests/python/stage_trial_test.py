@@ -37,7 +37,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.testing import assert_close
-from trainers import each_way
+from trainers import SCHEDULES, Way, each_way
 from whole_models import QUICK
 
 TIME = 4
@@ -228,9 +228,12 @@ def test_a_whole_model_is_tried_too(name):
 
 
 @everywhere
-def test_values_that_differ_fail_the_first_step_on_every_rank(on):
-    @each_way(on=on, interfaces=["executor"])
-    def _(way):
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_values_that_differ_fail_the_first_step_on_every_rank(on, schedule):
+    # A barrier after each schedule would look like a deadlock, until word of the failure came.
+    @on_ranks(2, on)
+    def _(rank):
+        way = Way(schedule, "executor")
         parts = [linear() for _ in range(way.size - 1)] + [Layer(HIDDEN["a table by the row"][0])]
         x, y = data(8, TIME)
         with way.refuses("other values"):

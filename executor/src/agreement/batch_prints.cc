@@ -19,9 +19,9 @@ constexpr int64_t kPrintSample = 256;
 
 template <typename PartOf>
 at::Tensor SamplesOfBatch(const Call& call, PartOf part_of) {
-  const int64_t count = 1 + kPrintSample / std::ssize(call.microbatches);
   Tensors samples;
   for (const Batch& batch : call.microbatches) {
+    const int64_t count = 1 + kPrintSample / std::ssize(call.microbatches);
     // The first tensor stands for the rest.
     for (const at::Tensor& tensor : part_of(batch)) {
       if (!HasPlainMemory(tensor) || IsSubclass(tensor) ||
