@@ -4,6 +4,7 @@ Each is held against what its program accepts. PIPELOOM_SLOW_TESTS=1 also runs t
 """
 
 import argparse
+import itertools
 import os
 import re
 import runpy
@@ -108,6 +109,8 @@ class Checker:
             assert all(is_placeholder(name) or f"/{name}.dir" in targets for name in arguments)
         elif command == "sanitize":
             assert arguments[:1] in ((), ("address",), ("thread",), ("core",))
+        elif command == "compile-against":
+            self.parses("tools/compile_against.py", *arguments)
         elif command == "gpu-check":
             self.shell(f"'{ROOT}/tools/gpu-check' {' '.join(arguments)} --help")
         else:
@@ -131,7 +134,8 @@ class Checker:
         if not arguments:
             assert Path(sys.executable).with_name("python").exists()
         elif arguments[:2] == ("-m", "pytest"):
-            assert all((ROOT / path).exists() for path in arguments[2:])
+            paths = itertools.takewhile(lambda word: word != "-k", arguments[2:])
+            assert all((ROOT / path).exists() for path in paths)
         elif arguments[0] == "-m":
             self.module(*arguments[1:])
         else:
