@@ -96,6 +96,10 @@ def mse(output, target):
     return functional.mse_loss(output.float(), target.float())
 
 
+def entropy(output, labels):
+    return functional.cross_entropy(output.flatten(0, 1), labels.flatten())
+
+
 def pair(rows, length, dtype):
     return torch.randn(2, rows, length, WIDTH, device=device(), dtype=dtype)
 
@@ -166,9 +170,6 @@ def test_a_backward_is_compiled_in_two_halves_by_triton():
 @both_transports
 @pytest.mark.parametrize("shapes", ["static", "dynamic"])
 def test_a_step_returns_before_the_device_has_begun_it(on, shapes):
-    def entropy(output, labels):
-        return functional.cross_entropy(output.flatten(0, 1), labels.flatten())
-
     @on_ranks(2, on)
     def _(rank):
         parts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2)).to(device(), torch.float32)
@@ -202,9 +203,6 @@ def test_a_kernels_fault_is_an_exception_on_every_rank(on, fault, message):
             else:
                 torch.cuda._sleep(16_000_000_000)
         return inner(x)
-
-    def entropy(output, labels):
-        return functional.cross_entropy(output.flatten(0, 1), labels.flatten())
 
     @on_ranks(2, on)
     def _(rank):

@@ -116,10 +116,7 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   watch.Stop();
   second.outputs.clear();
   TrialLoss result = TrialLoss::Of(loss, leaves, first_node);
-  const Recipe recipe = watch.RecipeOf(loss);
-  result.recipe = recipe.digest;
-  result.outline = recipe.outline;
-  result.is_random = recipe.is_random;
+  result.recipe = watch.RecipeOf(loss);
   result.metrics = std::move(extras.returned);
   return result;
 }
@@ -130,7 +127,7 @@ absl::StatusOr<LossTrial::Repeat> LossTrial::RepeatPrevious() const {
     const TrialLoss& earlier = previous_.value().alone;
     const TrialLoss again = LossOf(nullptr, previous_.value());
     return Repeat{at::stack({earlier.value, again.value}),
-                  again.recipe != earlier.recipe};
+                  again.recipe.digest != earlier.recipe.digest};
   });
 }
 
@@ -173,7 +170,7 @@ absl::StatusOr<TrialResult> LossTrial::Run(const Tensors& outputs,
     if (partner == Partner::kPrevious && !first)
       partner = call.training && own.microbatch > 0 ? Partner::kMadeUp
                                                     : Partner::kItself;
-    const std::pair form(own.alone.outline, partner);
+    const std::pair form(own.alone.recipe.outline, partner);
     std::optional<AssertionGuard> guard;
     if (!harmless_.contains(form)) guard.emplace();
     if (partner == Partner::kItself) first = own;

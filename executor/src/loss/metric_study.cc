@@ -66,12 +66,15 @@ absl::Status MetricStudy::Observe(const NamedNumbers& returned,
     if (!TakesOnlyRows(seen)) break;
     const Account::Shield shield(account_);
     const auto result = trial_.Run(seen.outputs, partner, call);
-    if (!result.ok() || result->both.is_random) continue;
+    if (!result.ok() || result->both.recipe.is_random) continue;
     for (const auto& [name, value] : result->both.metrics) {
       if (!findings.contains(name)) continue;
       tried.insert(name);
       PIPELOOM_RETURN_IF_ERROR(Judge(name, *result, call));
     }
+    // Without a previous one, it may have been beside itself already.
+    if (!result->is_made_up && result->microbatches[0] == seen.microbatch)
+      break;
   }
   for (const auto& [name, value] : returned) {
     Finding& finding = findings[name];
@@ -130,8 +133,7 @@ absl::Status MetricStudy::Refuse(const std::string& name,
       "\", which the loss function returns, would be for the whole batch: ",
       why,
       ". Give report() the sums that it is made of, and work it out from "
-      "those; "
-      "or give it the metric itself, for the mean of the microbatches'");
+      "those; or give it the metric itself, for the mean of the microbatches'");
   if (modes_[0].call + modes_[1].call == 2)
     return absl::InvalidArgumentError(text);
   TORCH_WARN(text, ". From now on it is NaN");

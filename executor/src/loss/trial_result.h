@@ -12,6 +12,7 @@
 
 #include "absl/types/span.h"
 #include "executor/src/autograd/gradients_aside.h"
+#include "executor/src/loss/op_watch.h"
 
 namespace pipeloom::internal {
 
@@ -29,10 +30,7 @@ struct TrialLoss {
   // The relative errors of the value and of the gradients.
   double precision = 0;
   double gradient_precision = 0;
-  // The digest and the outline of its Recipe.
-  uint64_t recipe = 0;
-  uint64_t outline = 0;
-  bool is_random = false;
+  Recipe recipe;
   // Those that it has returned beside the loss.
   std::map<std::string, at::Tensor> metrics;
 };

@@ -346,8 +346,7 @@ at::Tensor Weigher::Weighted(const Tensors& values, bool by_count) const {
     const at::Tensor weights = device_counts_.slice(0, 0, active_);
     return stacked.where(weights > 0, 0).mul_(weights).sum();
   }
-  if (!on_device_ && counts[0] > 0 &&
-      AllEqual({counts.begin(), counts.begin() + active_})) {
+  if (!on_device_ && counts[0] > 0 && !is_uneven()) {
     return stacked.sum().mul_(counts[0]);
   }
   // A tensor of weights would have to be copied to the device, and waited for.

@@ -229,6 +229,7 @@ TrialMemory LayerProbe::MeasureTrials(bool tries_loss) {
     watch.BeginLoss();
     at::Tensor loss = (*loss_)(copies, batch_.targets, context);
     watch.Stop();
+    if (!tries_loss && extras.returned.empty()) return;
     if (!loss.grad_fn() || !LossTrial::IsPossible(loss, copies, watch)) return;
     copies.clear();
     const LossShape shape =
@@ -236,8 +237,7 @@ TrialMemory LayerProbe::MeasureTrials(bool tries_loss) {
     const Recipe recipe = watch.RecipeOf(loss);
     const bool is_plain = shape.doubt == Doubt::kNone && recipe.is_plain &&
                           !watch.last_statistic();
-    if (extras.returned.empty() && (!tries_loss || shape.in_stage || is_plain))
-      return;
+    if (extras.returned.empty() && (shape.in_stage || is_plain)) return;
     const GradientsAside gradients =
         TakeGradientsAside(std::exchange(loss, {}), 1, first_node);
     memory.kept = static_cast<double>(meter.bytes());
