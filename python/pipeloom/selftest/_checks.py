@@ -18,6 +18,7 @@ from pipeloom.selftest._context import Context
 from pipeloom.selftest._device import measure_device
 from pipeloom.selftest._timing import time_step
 from pipeloom.selftest._training import Training
+from pipeloom.selftest._whole_model import train_whole_model
 
 Transport = Literal["c10d", "nccl"]
 
@@ -110,6 +111,9 @@ def _of_transport(transport: Transport, accelerator: bool) -> Iterator[Check]:
     yield training("bf16", "interleaved", dtype=torch.bfloat16, drop_in=True)
     yield training("whole-batch", "zb-v", whole_batch=True)
     yield training("whole-batch-bf16", "1f1b", whole_batch=True, dtype=torch.bfloat16)
+    for name, replicated in ("whole-model", False), ("whole-model-replicas", True):
+        run = functools.partial(train_whole_model, options, replicated)
+        yield Check(f"{transport}/{name}", transport, run)
     yield training("changing-shapes", "zb-v", changing_shapes=True)
     yield training("tied-weights", "zb-h1", tied=True)
     yield training("recomputation", "interleaved-zb", recompute=True)

@@ -18,8 +18,8 @@ from pipeloom.selftest._context import Context
 
 Microbatches = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
-_LEARNING_RATE = 0.1
-_MAX_NORM = 0.1
+LEARNING_RATE = 0.1
+MAX_NORM = 0.1
 # The two models differ only in the order of their sums. A lost microbatch is off by far more.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
 
@@ -123,7 +123,7 @@ class Training:
                 torch.stack([loss for each in losses for loss in each]).mean().backward()
                 if self.tied:
                     record["the gradient norm"] = nn.utils.clip_grad_norm_(
-                        whole.parameters(), _MAX_NORM, foreach=False
+                        whole.parameters(), MAX_NORM, foreach=False
                     )
                 record |= _take_gradients(model, mine)
                 _update([whole])
@@ -152,7 +152,7 @@ class Training:
             options["data_parallel"] = context.mesh.get_group("dp")
         if self.changing_shapes:
             options["shapes"] = "dynamic"
-        step_options: StepOptions = {"max_grad_norm": _MAX_NORM} if self.tied else {}
+        step_options: StepOptions = {"max_grad_norm": MAX_NORM} if self.tied else {}
         names = {0: "embedding", schedule.num_stages - 1: "head"} if self.tied else {}
         settings: dict[int, dict[str, Any]] = {
             i: {"tied": {"tokens": names[i]} if i in names else {}, "recompute": self.recompute}
@@ -211,5 +211,5 @@ def _update(modules: Iterable[nn.Module]) -> None:
     with torch.no_grad():
         for weight in (weight for module in modules for weight in module.parameters()):
             if weight.grad is not None:
-                weight.add_(weight.grad, alpha=-_LEARNING_RATE)
+                weight.add_(weight.grad, alpha=-LEARNING_RATE)
                 weight.grad = None
