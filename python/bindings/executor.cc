@@ -139,7 +139,9 @@ void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
         } catch (const py::error_already_set& error) {
           // What a failed trial means is the executor's to say.
           if (!context.recomputing || !error.matches(PyExc_Exception)) throw;
-          throw std::runtime_error(py::str(error.value()));
+          const std::string text = py::str(error.value());
+          throw std::runtime_error(
+              text.empty() ? std::string(py::repr(error.value())) : text);
         }
       });
     };
@@ -375,6 +377,7 @@ void BindLeaf(py::module_& module) {
       .def_readwrite("kind", &Leaf::kind)
       .def_readwrite("shared_as", &Leaf::shared_as)
       .def_readwrite("sharding", &Leaf::sharding)
+      .def_readwrite("is_of_loss", &Leaf::is_of_loss)
       .def_readwrite("averaged_by_stage", &Leaf::averaged_by_stage)
       .def_readwrite("summed_by_stage", &Leaf::summed_by_stage)
       .def_readwrite("has_own_gradient", &Leaf::has_own_gradient);

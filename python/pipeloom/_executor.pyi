@@ -58,6 +58,7 @@ class Leaf:
     kind: str
     shared_as: str
     sharding: str
+    is_of_loss: bool
     averaged_by_stage: bool
     summed_by_stage: bool
     has_own_gradient: bool

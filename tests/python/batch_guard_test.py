@@ -298,3 +298,16 @@ def test_a_list_of_each_rows_tensors_is_refused(boxes):
         Batch(x, target={"images": targets}).split(2)
     assert Batch(x, target=Whole(targets)).split(2)[1].target is targets
     assert [len(each) for each in Batch(x, target=[x] * 4).split(2)[1].target] == [2] * 4
+
+
+def test_a_target_with_few_labels_is_no_placeholder():
+    def loss(output, labels):
+        return nn.functional.cross_entropy(output.flatten(0, 1), labels.flatten())
+
+    @on_ranks(2)
+    def _(rank):
+        torch.manual_seed(rank)
+        x, labels = data(8, 4096)[0], torch.full((8, 4096), -100)
+        labels[:, 1] = rank
+        with pytest.raises(ExecutorError, match="0 and 1 were given different"):
+            Executor("1f1b:p=2,m=4", twins(2)[0][rank], loss).step(Batch(x, target=labels))

@@ -1,6 +1,7 @@
 """Losses that hide how they treat their rows: behind zeros, the host, or a late start."""
 
 import collections
+import contextlib
 import copy
 import io
 
@@ -672,3 +673,25 @@ def test_advantages_that_are_normalised_only_over_several_rows_are_refused():
         x, y = data(4)
         with refused():
             Executor("gpipe:p=1,m=4", linear(), loss).step(Batch(x, target=(y, y[:, 0])))
+
+
+@pytest.mark.parametrize("fallback", ["except", "allow_unused"])
+def test_a_loss_that_takes_another_path_in_its_trial_is_refused(fallback):
+    """VQGAN's adaptive weight needs the last layer's gradient, which no trial has."""
+
+    @on_ranks(1)
+    def _(rank):
+        layer, (x, y) = linear(), data(8)
+
+        def size_of(term):
+            options = {"retain_graph": True, "allow_unused": fallback == "allow_unused"}
+            return torch.autograd.grad(term, layer.weight, **options)[0]
+
+        def loss(output, target):
+            first, second, weight = mse(output, target), output.tanh().mean(), 0
+            with contextlib.suppress(RuntimeError, AttributeError):
+                weight = size_of(first).norm() / size_of(second).norm()
+            return first + weight * second
+
+        with pytest.raises(ExecutorError, match="in a trial, for rows that have just given"):
+            Executor("gpipe:p=1,m=2", layer, loss).step(Batch(x, target=y))

@@ -1,5 +1,9 @@
 """What a loss function returns beside the loss is the whole batch's, or is refused."""
 
+import copy
+import math
+import statistics
+
 import pipeloom
 import pytest
 import torch
@@ -19,19 +23,43 @@ RIGHT = {
     "a mask's sum that Python has read": lambda output, labels: (labels >= 0).float().sum().item(),
     "a mean over labels": lambda output, labels: output[labels >= 0].square().mean(),
     "a zero": lambda output, labels: 0,
+    "a mean over rows": lambda output, labels: (labels >= 0).sum() / len(labels),
+    "the same, in Python": lambda output, labels: int((labels >= 0).sum()) / len(labels),
+    "a mean that some microbatches lack": lambda output, labels: output[labels[:, 1] < 0].mean(),
+    "the same, read by Python": lambda output, labels: output[labels[:, 1] < 0].mean().item(),
+    "a precision": lambda output, labels: hits(output, labels).sum() / (output[..., 0] > 0).sum(),
+    "over a floored count": lambda output, labels: (
+        output[labels[:, 1] < 0].sum() / (labels[:, 1] < 0).sum().clamp(min=1)
+    ),
+    "over a count and a little": lambda output, labels: (
+        output[labels[:, 1] < 0].sum() / ((labels[:, 1] < 0).double().sum() + 1e-9)
+    ),
+    "a sum over a constant": lambda output, labels: output.square().sum() / 4,
 }
 NEITHER = {
     "perplexity": lambda output, labels: entropy(9 * output, labels).exp(),
     "a maximum": lambda output, labels: output.max(),
     "a whole maximum": lambda output, labels: (labels >= 0).sum(1).max(),
     "a flag": lambda output, labels: (labels[:, 1] < 0).any(),
-    "a mean that some microbatches lack": lambda output, labels: output[labels[:, 1] < 0].mean(),
-    "a mean over rows": lambda output, labels: (labels >= 0).sum() / len(labels),
+    "a share of some rows, in Python": lambda output, labels: (
+        100 * output[labels[:, 1] < 0].mean().item()
+    ),
+    "a variance": lambda output, labels: (output - output.mean()).square().mean(),
+    "a sum over a maximum": lambda output, labels: output.sum() / output.max(),
+    "a smoothed ratio": lambda output, labels: output.sum() / ((labels >= 0).sum() + 1),
 }
+
+
+def hits(output, labels):
+    return (output[..., 0] > 0) & (labels > 1)
 
 
 def entropy(output, labels, **options):
     return functional.cross_entropy(output.flatten(0, 1), labels.flatten(), **options)
+
+
+def floats(metrics):
+    return {name: torch.as_tensor(value).item() for name, value in metrics.items()}
 
 
 def padded():
@@ -55,11 +83,8 @@ def test_means_sums_and_constants_are_told_apart(on, reduction):
         executor = start(layer := linear(), loss, reduction=reduction)
         for call in executor.evaluate, executor.step, executor.step:
             x, labels = padded()
-            found = {k: float(v) for k, v in call(Batch(x, target=labels)).metrics.items()}
-            with torch.no_grad():
-                assert found == pytest.approx(
-                    {k: float(v) for k, v in loss(layer(x), labels)[1].items()}
-                )
+            found = floats(call(Batch(x, target=labels)).metrics)
+            assert found == pytest.approx(floats(loss(layer(x), labels)[1]))
 
 
 @pytest.mark.parametrize("name", NEITHER)
@@ -80,7 +105,7 @@ def test_what_is_neither_is_refused_and_can_be_reported(name):
         assert_close(reported, weighed / (labels >= 0).sum(), equal_nan=True)
 
 
-def test_of_keys_that_some_microbatches_leave_out_only_a_sum_is_taken():
+def test_a_key_that_some_microbatches_leave_out_needs_a_sum_or_a_divisor():
     @on_ranks(1)
     def _(rank):
         x, y = data(6)
@@ -94,8 +119,98 @@ def test_of_keys_that_some_microbatches_leave_out_only_a_sum_is_taken():
             return start(linear(), loss).step(Batch(x, target=y)).metrics
 
         assert step(torch.sum) == {"1": 240}
+        assert step(torch.mean) == step(lambda outliers: outliers.mean().item()) == {"1": 80}
         with pytest.raises(ExecutorError, match="neither"):
-            step(torch.mean)
+            step(lambda outliers: statistics.mean(outliers.tolist()))
+
+
+@everywhere
+def test_a_mask_that_turns_uneven_in_a_step_with_no_trial_weighs_its_own_metric(on):
+    def loss(output, target):
+        is_valid = (target[:, 0] < 50).double()
+        error = ((output - target)[:, 1].abs() * is_valid).sum() / is_valid.sum()
+        return mse(output, target), {
+            "error": error,
+            "read": error.item(),
+            "invalid": (1 - is_valid).sum(),
+        }
+
+    @on_ranks(1, on)
+    def _(rank):
+        executor, (x, y) = start(layer := linear(), loss), data(6)
+        for step in range(7):
+            y[:3, 0] = 100 * (step > 4)
+            assert floats(executor.step(Batch(x, target=y)).metrics) == pytest.approx(
+                floats(loss(layer(x), y)[1])
+            )
+
+
+@pytest.mark.parametrize(
+    "options", [{"reduction": "sum"}, {"weight": torch.arange(1.0, 1 + WIDTH).double()}]
+)
+def test_an_accuracy_is_right_beside_a_loss_that_weighs_otherwise(options):
+    def loss(output, labels):
+        right = (output.argmax(-1) == labels).double()
+        metrics = {"of labels": right.sum() / (labels >= 0).sum(), "of all": right.mean().item()}
+        return entropy(output, labels, **options), metrics
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, labels) = start(layer := linear(), loss), padded()
+        found = executor.step(Batch(x, target=labels)).metrics
+        assert floats(found) == pytest.approx(floats(loss(layer(x), labels)[1]))
+
+
+def test_a_lone_microbatchs_numbers_come_back_as_they_are():
+    @on_ranks(1)
+    def _(rank):
+        x, labels = padded()
+        loss = lambda o, t: (entropy(o, t), len(t), o.max())  # noqa: E731
+        executor = Executor("gpipe:p=1,m=1", layer := linear(), loss, reduction="token_mean")
+        found = executor.step(Batch(x, target=torch.full_like(labels, -100))).metrics
+        assert found == {"1": 7, "2": layer(x).max()}
+
+
+class WithNumbers(nn.Module):
+    def __init__(self, pack):
+        super().__init__()
+        self.blocks, self.pack = nn.Sequential(linear(), linear()), pack
+
+    def forward(self, x, labels):
+        output = self.blocks(x)
+        loss = entropy(output, labels)
+        names = "a count", "a sum of floats", "a mean over labels", "a precision"
+        numbers = {name: RIGHT[name](output, labels) for name in names}
+        for name in "a variance", "a maximum":
+            numbers[name] = NEITHER[name](output.detach(), labels)
+        return self.pack(loss, numbers | {"perplexity": loss.exp(), "rows": len(x)})
+
+
+@pytest.mark.parametrize("reduction", [None, "token_mean"])
+@pytest.mark.parametrize(
+    ("prefix", "pack"),
+    [
+        ("", lambda loss, numbers: {"loss": loss, **numbers}),
+        ("", lambda loss, numbers: (loss, numbers)),
+        ("log.", lambda loss, numbers: {"loss": loss, "log": numbers}),
+    ],
+)
+def test_a_models_own_numbers_are_right_or_else_nan_with_a_warning(prefix, pack, reduction, capfd):
+    @on_ranks(2)
+    def _(rank):
+        model, (x, labels) = WithNumbers(pack), padded()
+        reference = copy.deepcopy(model)
+        reference.pack = lambda loss, numbers: numbers
+        options = {"microbatches": 3, "seconds": 0.05, "progress": None, "reduction": reduction}
+        with Pipeline(model, {"x": x, "labels": labels.clamp(min=0)}, **options) as pipeline:
+            for call in pipeline.step, pipeline.evaluate, pipeline.step, pipeline.step:
+                x, labels = padded()
+                wanted = reference(x, labels)
+                wanted |= dict.fromkeys(("a variance", "a maximum", "perplexity", "rows"), math.nan)
+                wanted = {prefix + k: torch.as_tensor(v).double() for k, v in wanted.items()}
+                assert_close(call({"x": x, "labels": labels}).metrics, wanted, equal_nan=True)
+
+    assert f'the metric "{prefix}perplexity"' in capfd.readouterr().err
 
 
 def test_a_number_that_starts_as_zero_is_tried_once_it_is_not():
@@ -133,7 +248,7 @@ def test_where_nothing_can_be_tried_a_whole_number_is_refused():
 
 def test_what_stops_being_a_mean_later_turns_nan_and_the_run_goes_on(capfd):
     def loss(output, labels):
-        return entropy(output, labels), {"length": (labels >= 0).sum() / len(labels), "none": None}
+        return entropy(output, labels), {"length": (labels >= 0).sum(1).max(), "none": None}
 
     @on_ranks(1)
     def _(rank):

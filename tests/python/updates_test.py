@@ -1,5 +1,6 @@
 """Clipping and optimisers that take one rank's gradients for the whole model's."""
 
+import contextlib
 import copy
 import math
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from pipeloom import Batch, Executor, ExecutorError
-from ranks import chain, data, mse, on_ranks, twins, whole
+from ranks import WIDTH, chain, data, mse, on_ranks, twins, whole
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
@@ -155,6 +156,84 @@ def test_other_edits_of_the_gradients_are_not():
             assert train(way, edit) == 9
         assert train(way, clip_together, torch.bfloat16) == 9
         assert train(way, clip_by_pytorch, check_updates=False) == 9
+
+
+def clip_if_over_a_bound(weights):
+    if (norm := nn.utils.get_total_norm(gradients(weights))) > 1e9:
+        torch._foreach_mul_(gradients(weights), 1e9 / norm)
+
+
+def test_a_branch_by_one_ranks_norm_is_refused_before_any_rank_takes_it():
+    def reduced(weights):
+        dist.all_reduce(square := nn.utils.get_total_norm(gradients(weights)).square())
+        assert square < 1e9
+
+    def only_tested(weights):
+        norm = nn.utils.get_total_norm(gradients(weights))
+        assert norm > 0 and norm.isfinite()
+
+    @each_way()
+    def _(way):
+        assert train(way, reduced) == train(way, only_tested) == 9
+        with way.refuses(f"in clip_if_over_a_bound .*{OWN_NUMBER}"):
+            train(way, clip_if_over_a_bound)
+
+
+@pytest.mark.parametrize(
+    ("read", "options", "warns"),
+    [
+        (log_own_norm, {}, True),
+        (lambda weights: host_norm(weights), {}, True),
+        (lambda weights: [each.grad.square().sum().tolist() for each in weights], {}, True),
+        (lambda weights: [(each.grad - 1).norm().item() for each in weights], {}, False),
+        (lambda weights: dist.all_reduce(torch.tensor(host_norm(weights))), {}, False),
+        (log_own_norm, {"max_grad_norm": math.inf}, False),
+    ],
+)
+def test_a_host_that_reads_its_own_norms_is_told_of_the_whole_one(read, options, warns, capfd):
+    @on_ranks(2)
+    def _(rank):
+        part, (x, y) = twins(2)[0][rank], data(8)
+        executor = Executor("1f1b:p=2,m=2", part, mse)
+        for _ in range(3):
+            executor.step(Batch(x, target=y), **options)
+            read(list(part.parameters()))
+            torch.optim.SGD(part.parameters(), 0.01).step()
+
+    assert capfd.readouterr().err.count("do not add up to the model's") == 2 * warns
+
+
+class Adversarial(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.critic, self.is_on = nn.Linear(WIDTH, 1), False
+
+    def forward(self, output, target):
+        return mse(output, target) - (self.critic(output).mean() if self.is_on else 0)
+
+
+@pytest.mark.parametrize("as_closure", [False, True])
+@pytest.mark.parametrize("remedy", [None, "exclude", "train it too"])
+def test_a_norm_may_not_count_a_critic_that_the_update_passes_over(remedy, as_closure):
+    @on_ranks(2)
+    def _(rank):
+        part, loss, (x, y) = twins(2)[0][rank], Adversarial(), data(8)
+        critic = list(loss.parameters())
+        optimizer = torch.optim.SGD([*part.parameters(), *critic * (remedy == "train it too")], 0.1)
+        of_critic = torch.optim.SGD(critic, 0.1)
+        options = {"reduction": "mean", "exclude": critic * (remedy == "exclude")}
+        executor = Executor("1f1b:p=2,m=2", part, loss.forward if as_closure else loss, **options)
+        refusal = pytest.raises(ExecutorError, match=r"counted the gradient of .*critic.*`exclude`")
+        with contextlib.nullcontext() if remedy else refusal:
+            for step in range(7):
+                loss.is_on = step >= 5
+                executor.step(Batch(x, target=y), max_grad_norm=1)
+                optimizer.step()
+                optimizer.zero_grad()
+                of_critic.zero_grad()
+                loss.critic(y).mean().backward()
+                of_critic.step()
+                of_critic.zero_grad()
 
 
 def test_the_views_of_a_flat_buffer_are_told_apart():

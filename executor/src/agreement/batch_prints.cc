@@ -28,6 +28,9 @@ at::Tensor SamplesOfBatch(const Call& call, PartOf part_of) {
           tensor.is_quantized() || tensor.numel() == 0)
         continue;
       samples.push_back(SampleOf(tensor, count));
+      // A sample may miss all of a sparse target's few labels.
+      if (!tensor.is_complex() && !c10::isFloat8Type(tensor.scalar_type()))
+        samples.back().slice(0, -1).copy_(tensor.detach().amax());
       samples.back() = samples.back().to(samples.front().device());
       break;
     }

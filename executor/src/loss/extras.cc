@@ -4,7 +4,6 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -21,11 +20,6 @@ constexpr std::string_view kMetricsLabel = "pipeloom's metrics:\n";
 constexpr const char* kAddedMeans = "\tadded means, times their elements";
 constexpr const char* kAddedElements = "\tadded elements";
 constexpr const char* kAddedSums = "\tadded sums";
-// The starts of the keys that stand for a returned metric.
-constexpr const char* kAsMean = "m\treturned ";
-constexpr const char* kAsSum = "s\treturned ";
-constexpr const char* kDoubtOfMean = "s\tno mean ";
-constexpr const char* kDoubtOfSum = "s\tno sum ";
 
 // A float64 vector of one element.
 at::Tensor OnDevice(const at::Tensor& value, c10::Device device) {
@@ -114,8 +108,11 @@ void Extras::Report(std::string_view name, const at::Tensor& value,
   TORCH_CHECK(name.find('\n') == std::string_view::npos,
               "a metric's name must be one line");
   if (reduction == MetricReduction::kAuto) {
-    at::Tensor& sum = returned[std::string(name)];
-    sum = sum.defined() ? sum + value.detach() : value.detach().clone();
+    Returned& entry = returned[std::string(name)];
+    const at::Tensor copy = value.detach().to(at::kDouble, false, true);
+    entry.value = entry.value.defined() ? entry.value + copy : copy;
+    entry.is_integer =
+        c10::isIntegralType(value.scalar_type(), /*includeBool=*/false);
   } else if (!is_of_trial) {
     names_ += reduction == MetricReduction::kMean ? 'm' : 's';
     names_.append(name).push_back('\n');
@@ -124,10 +121,6 @@ void Extras::Report(std::string_view name, const at::Tensor& value,
 }
 
 void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
-  for (const auto& [name, value] : extras.returned) {
-    returned_[name].resize(num_microbatches);
-    returned_[name][microbatch] = OnDevice(value, extras.device)[0];
-  }
   if (extras.names_.empty()) return;
   const at::Tensor all = at::cat(extras.values_);
   int64_t position = 0;
@@ -139,37 +132,6 @@ void Metrics::Add(const Extras& extras, int microbatch, int num_microbatches) {
     sum = sum.defined() ? sum + all[position] : all[position];
     ++position;
   }
-}
-
-void Metrics::Settle(
-    const std::function<Doubts(const std::string&)>& doubts_of) {
-  for (auto& [name, values] : std::exchange(returned_, {})) {
-    const at::Tensor& any = *std::ranges::find_if(values, &at::Tensor::defined);
-    const Doubts doubts = doubts_of(name);
-    values_[kDoubtOfMean + name] = {at::full_like(any, doubts.of_mean)};
-    values_[kDoubtOfSum + name] = {at::full_like(any, doubts.of_sum)};
-    values_[kAsSum + name] = values;
-    values_[kAsMean + name] = std::move(values);
-  }
-}
-
-NamedNumbers Metrics::TakeReturned(NamedNumbers& reduced) {
-  NamedNumbers chosen;
-  for (const auto& [key, mean] : reduced) {
-    if (key.starts_with(kAsMean))
-      chosen[key.substr(std::string_view(kAsMean).size())] = mean;
-  }
-  for (auto& [name, value] : chosen) {
-    const auto take = [&](const char* prefix) {
-      return reduced.extract(prefix + name).mapped();
-    };
-    const at::Tensor of_mean = take(kDoubtOfMean);
-    const at::Tensor of_sum = take(kDoubtOfSum);
-    value = take(kAsSum)
-                .where(of_sum < of_mean, take(kAsMean))
-                .masked_fill_(of_mean.minimum(of_sum) >= 1, std::nan(""));
-  }
-  return chosen;
 }
 
 std::string Metrics::Names() const {

@@ -9,19 +9,19 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "executor/src/loss/returned_metrics.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/mailbox.h"
 #include "pipeloom/executor/stage.h"
 
 namespace pipeloom::internal {
 
-using NamedNumbers = std::map<std::string, at::Tensor>;
+using ReturnedMetrics = std::map<std::string, Returned>;
 
 class Extras {
  public:
@@ -44,8 +44,8 @@ class Extras {
 
   // If there are any losses so far: their sum for each AddedReduction.
   at::Tensor loss;
-  // Metrics whose reduction is yet to be found. They stay where they were made.
-  NamedNumbers returned;
+  // Metrics whose reduction is yet to be found.
+  ReturnedMetrics returned;
   // Then it keeps nothing else.
   bool is_of_trial = false;
   // The number of the running stage's first node.
@@ -62,19 +62,10 @@ class Extras {
   Tensors values_;
 };
 
-// Those of a whole call, on the last stage's rank.
+// The reported ones of a whole call, on the last stage's rank.
 class Metrics {
  public:
   void Add(const Extras& extras, int microbatch, int num_microbatches);
-  // What speaks against either reduction of a returned metric, where 1 rules it
-  // out. Replicas, which have seen other rows, add theirs up.
-  struct Doubts {
-    double of_mean = 0;
-    double of_sum = 0;
-  };
-  // Once all have been added, it files each that was returned as a mean and as
-  // a sum, with its doubts. TakeReturned() chooses.
-  void Settle(const std::function<Doubts(const std::string&)>& doubts_of);
   // Ends the call. Each key starts with the letter for its reduction.
   std::map<std::string, at::Tensor> Reduce(const Weigher& weigher);
   void Clear() { *this = {}; }
@@ -83,14 +74,11 @@ class Metrics {
   // Takes from a call's `reduced` metrics those that Extras::Join() reported,
   // and returns what they add to the loss, if anything.
   static at::Tensor TakeAddedLoss(std::map<std::string, at::Tensor>& reduced);
-  // Likewise takes those that Settle() filed.
-  static NamedNumbers TakeReturned(NamedNumbers& reduced);
 
   static bool IsMean(std::string_view key) { return key[0] == 'm'; }
 
  private:
   std::map<std::string, Tensors> values_;
-  std::map<std::string, Tensors> returned_;
 };
 
 }  // namespace pipeloom::internal

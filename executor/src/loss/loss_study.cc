@@ -76,10 +76,16 @@ absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen,
                                            Partner partner, const Call& call) {
   const Account::Shield shield(account_);
   absl::StatusOr<TrialResult> result = trial_.Run(seen.outputs, partner, call);
-  if (result.ok()) return result;
-  return AskForReduction(
-      absl::StrCat("no graph shows that, and on twice the rows it fails (",
-                   result.status().message(), ")"));
+  if (!result.ok()) {
+    return AskForReduction(
+        absl::StrCat("no graph shows that, and on twice the rows it fails (",
+                     result.status().message(), ")"));
+  }
+  const absl::Status faithful = trial_.CheckIsFaithful(
+      *result, seen.loss, seen.outputs, seen.watch.value());
+  if (faithful.ok()) return result;
+  return AskForReduction(absl::StrCat("no graph shows that, and in a trial, ",
+                                      faithful.message()));
 }
 
 absl::Status LossStudy::TryAlone(const LossCall& seen, const Call& call) {
@@ -189,7 +195,7 @@ bool LossStudy::HasChanged(const LossCall& seen, const LossShape& shape,
 
 void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch,
                       const Call& call) const {
-  if (watch || !Watches()) return;
+  if (watch) return;
   Tensors shared;
   // Among replicas it could count this one's batch, or all.
   if (call.is_split && num_replicas_ == 1) {

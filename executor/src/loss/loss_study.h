@@ -50,13 +50,14 @@ class LossStudy {
   LossStudy(const ExecutorOptions& options, int num_microbatches,
             int num_replicas, Weigher& weigher, Account& account, Audit& audit);
 
-  // Starts `watch` if the loss is studied, unless it runs already.
+  bool Watches() const;
+  // Starts `watch`, unless it runs already.
   void Watch(std::optional<OpWatch>& watch, int microbatch,
              const Call& call) const;
   // Whether that should come before the last stage, and not only its loss.
   bool WatchesStage(const Call& call) const {
-    return weigher_.is_guess() || stage_has_a_part_ ||
-           (!call.training && stage_gives_a_number_);
+    return Watches() && (weigher_.is_guess() || stage_has_a_part_ ||
+                         (!call.training && stage_gives_a_number_));
   }
   absl::Status Observe(const LossCall& seen, const Call& call);
   absl::Status EndEvaluation(const Call& call);
@@ -74,7 +75,6 @@ class LossStudy {
     std::vector<double> scales;
   };
 
-  bool Watches() const;
   double count(Basis basis, int microbatch) const {
     return weigher_.count(basis, microbatch);
   }

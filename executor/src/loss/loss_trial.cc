@@ -5,11 +5,14 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <iterator>
 #include <numbers>
 #include <utility>
 
+#include "absl/strings/str_format.h"
+#include "executor/src/agreement/audit.h"
 #include "executor/src/autograd/running.h"
 #include "executor/src/loss/extras.h"
 #include "executor/src/operators/assertion_guard.h"
@@ -118,7 +121,31 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   TrialLoss result = TrialLoss::Of(loss, leaves, first_node);
   result.recipe = watch.RecipeOf(loss);
   result.metrics = std::move(extras.returned);
+  for (auto& [name, metric] : result.metrics) metric.Read(watch);
   return result;
+}
+
+absl::Status LossTrial::CheckIsFaithful(const TrialResult& result,
+                                        const at::Tensor& loss,
+                                        const Tensors& outputs,
+                                        const OpWatch& watch) const {
+  if (result.parts[1].recipe.path == watch.RecipeOf(loss).path)
+    return absl::OkStatus();
+  return Catching([&] {
+    const StageContext& context = *CurrentStageContext();
+    Piece unmoved = {context.microbatch, outputs, *context.batch};
+    for (at::Tensor& output : unmoved.outputs) {
+      if (output.defined() && output.requires_grad())
+        output = output.detach().set_requires_grad(true);
+    }
+    const TrialLoss again = LossOf(nullptr, std::move(unmoved));
+    const std::array values = {loss.item<double>(), again.value.item<double>()};
+    if (!HalvesDiffer(values, again.precision)) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "for rows that have just given %g it takes another path and gives %g, "
+        "as if it needed the gradient of a stage's weight",
+        values[0], values[1]));
+  });
 }
 
 absl::StatusOr<LossTrial::Repeat> LossTrial::RepeatPrevious() const {

@@ -40,6 +40,11 @@ class LossTrial {
   // and behind the partner's.
   absl::StatusOr<TrialResult> Run(const Tensors& outputs, Partner partner,
                                   const Call& call);
+  // Fails if the function has taken another path in `result` than when `watch`
+  // saw it give `loss` for `outputs`, and there gives another value for them.
+  absl::Status CheckIsFaithful(const TrialResult& result,
+                               const at::Tensor& loss, const Tensors& outputs,
+                               const OpWatch& watch) const;
   struct Repeat {
     // The earlier and the later, in float64.
     at::Tensor values;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -18,146 +19,222 @@ namespace pipeloom::internal {
 namespace {
 
 // A number that the stage has reduced would stay as it is on more rows.
-bool TakesOnlyRows(const LossCall& seen) {
-  return seen.reaches.with_effects == 0 &&
-         std::ranges::none_of(seen.outputs, [](const at::Tensor& output) {
-           return IsSubclass(output) || (output.defined() && output.dim() == 0);
-         });
+bool HasNumber(const Tensors& outputs) {
+  return std::ranges::any_of(outputs, [](const at::Tensor& output) {
+    return output.defined() && output.dim() == 0;
+  });
 }
 
 }  // namespace
 
 MetricStudy::MetricStudy(const ExecutorOptions& options, bool has_peers,
-                         const Weigher& weigher, Account& account)
-    : studies_(has_peers && options.reduction != Reduction::kMicrobatchMean),
+                         const Weigher& weigher, Account& account,
+                         c10::Device device)
+    : has_peers_(has_peers),
+      studies_(has_peers && options.reduction != Reduction::kMicrobatchMean),
       weigher_(weigher),
       account_(account),
+      device_(device),
       trial_(options.loss) {}
 
-bool MetricStudy::WantsTrial(const NamedNumbers& returned, const Call& call) {
-  Mode& mode = modes_[call.training ? 1 : 0];
+MetricSeries MetricStudy::Finding::Learn(std::vector<Returned> parts) {
+  MatchItems(parts);
+  std::set<double> of_host;
+  for (const Returned& part : parts) {
+    if (!part.equal_items.empty())
+      of_host.insert(part.value.nan_to_num().item<double>());
+  }
+  for (const Returned& part : parts) {
+    // One value alone may equal an item by chance.
+    divides |= part.mean() != nullptr && of_host.size() != 1;
+    seems_sum |= part.is_integer || (part.reading && part.mean() == nullptr);
+  }
+  return {std::move(parts), divides};
+}
+
+bool MetricStudy::Watches(const Call& call) const {
+  const Mode& mode = modes_[call.training ? 1 : 0];
+  return studies_ && (mode.call == 1 || !mode.findings.empty());
+}
+
+bool MetricStudy::WantsTrial(const ReturnedMetrics& returned,
+                             const Call& call) {
+  Mode& mode = ModeOf(call);
   bool wants = std::has_single_bit(mode.call);
   if (weigher_.is_uneven()) wants |= !std::exchange(mode.has_been_uneven, true);
-  for (const auto& [name, value] : returned) {
+  for (const auto& [name, metric] : returned) {
     const auto [entry, is_new] = mode.findings.try_emplace(name);
-    Finding& finding = entry->second;
-    finding.is_integer &=
-        c10::isIntegralType(value.scalar_type(), /*includeBool=*/false);
+    const Finding& finding = entry->second;
     // One that stays 0 on a device must not hold up every step.
-    wants |= is_new || (finding.may_be_mean && finding.may_be_sum &&
-                        value.is_cpu() && value.item<double>() != 0);
+    wants |= is_new || (finding.is_open() && metric.value.is_cpu() &&
+                        metric.value.item<double>() != 0);
   }
   return wants;
 }
 
-absl::Status MetricStudy::Observe(const NamedNumbers& returned,
+absl::Status MetricStudy::Observe(ReturnedMetrics returned,
                                   const LossCall& seen, const Call& call) {
-  if (!studies_ || seen.microbatch >= call.active) return absl::OkStatus();
-  if (!returned.empty()) tries_this_call_ |= WantsTrial(returned, call);
-  if (!tries_this_call_) return absl::OkStatus();
-
+  stage_gives_a_number_ = HasNumber(seen.outputs);
+  if (seen.microbatch >= call.active) return absl::OkStatus();
   const c10::NoGradGuard no_grad;
-  auto& findings = modes_[call.training ? 1 : 0].findings;
-  std::set<std::string> tried;
+  for (auto& [name, metric] : returned) {
+    if (seen.watch) metric.Read(*seen.watch);
+    by_microbatch_[name].resize(call.active);
+    by_microbatch_[name][seen.microbatch] = metric;
+  }
+  if (!studies_) return absl::OkStatus();
+  if (!returned.empty()) tries_this_call_ |= WantsTrial(returned, call);
+  const bool can_try = seen.reaches.with_effects == 0 &&
+                       !stage_gives_a_number_ &&
+                       std::ranges::none_of(seen.outputs, IsSubclass);
+  if (can_try && tries_this_call_) PIPELOOM_RETURN_IF_ERROR(Try(seen, call));
+  for (const auto& [name, metric] : returned) {
+    if (!ModeOf(call).findings[name].has_been_tried)
+      PIPELOOM_RETURN_IF_ERROR(Read(name, metric, seen.microbatch, call));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status MetricStudy::Try(const LossCall& seen, const Call& call) {
   // The first shows the weights. The second tells a sum from a ratio that is 0
   // in the other microbatch, and needs none of the same length.
   for (const auto partner :
        {LossTrial::Partner::kPrevious, LossTrial::Partner::kItself}) {
-    if (!TakesOnlyRows(seen)) break;
     const Account::Shield shield(account_);
     const auto result = trial_.Run(seen.outputs, partner, call);
     if (!result.ok() || result->both.recipe.is_random) continue;
-    for (const auto& [name, value] : result->both.metrics) {
-      if (!findings.contains(name)) continue;
-      tried.insert(name);
-      PIPELOOM_RETURN_IF_ERROR(Judge(name, *result, call));
+    for (const auto& entry : result->both.metrics) {
+      if (ModeOf(call).findings.contains(entry.first))
+        PIPELOOM_RETURN_IF_ERROR(Judge(entry.first, *result, call));
     }
     // Without a previous one, it may have been beside itself already.
     if (!result->is_made_up && result->microbatches[0] == seen.microbatch)
       break;
-  }
-  for (const auto& [name, value] : returned) {
-    Finding& finding = findings[name];
-    if (tried.contains(name) || !finding.may_be_mean || !finding.may_be_sum)
-      continue;
-    finding.may_be_sum = false;
-    if (weigher_.is_mean() && !finding.is_integer) continue;
-    finding.may_be_mean = false;
-    PIPELOOM_RETURN_IF_ERROR(Refuse(name,
-                                    "it may be a count or a sum, and the "
-                                    "function cannot be tried on more rows"));
   }
   return absl::OkStatus();
 }
 
 absl::Status MetricStudy::Judge(const std::string& name,
                                 const TrialResult& result, const Call& call) {
-  Finding& finding = modes_[call.training ? 1 : 0].findings[name];
-  const double both = result.both.metrics.at(name).item<double>();
-  Tensors by_microbatch(call.active);
+  Finding& finding = ModeOf(call).findings[name];
+  finding.has_been_tried = true;
+  const double both = result.both.metrics.at(name).value.item<double>();
+  if (!std::isfinite(both) || finding.is_refused()) return absl::OkStatus();
+  const at::Tensor all_counts = weigher_.Counts(device_);
+  std::vector<Returned> seen;
+  std::vector<double> rows;
+  Tensors counts;
   std::array<double, 2> parts = {};
+  bool is_left_out = false;
   for (int index = 0; index < 2; ++index) {
+    const int microbatch = result.microbatches[index];
+    rows.push_back(weigher_.count(Basis::kRows, microbatch));
+    counts.push_back(all_counts[microbatch]);
     const auto found = result.parts[index].metrics.find(name);
-    // Where it is left out, a sum is 0 and a mean is over nothing.
-    const bool is_there = found != result.parts[index].metrics.end();
-    if (is_there) parts[index] = found->second.item<double>();
-    by_microbatch[result.microbatches[index]] =
-        at::full({}, is_there ? parts[index] : std::nan(""),
-                 result.both.value.options());
+    if (found != result.parts[index].metrics.end()) {
+      seen.push_back(found->second);
+      parts[index] = found->second.value.item<double>();
+      continue;
+    }
+    // Where it is left out, only what it divides by can weigh the rest.
+    seen.emplace_back();
+    is_left_out = true;
+    finding.may_be[kLikeTheLoss] &= counts.back().item<double>() == 0;
   }
-  if (!std::isfinite(both) || !(finding.may_be_mean || finding.may_be_sum))
-    return absl::OkStatus();
-  const double mean = result.microbatches[0] == result.microbatches[1]
-                          ? parts[1]
-                          : weigher_.Mean(by_microbatch).item<double>();
+  const MetricSeries pair = finding.Learn(std::move(seen));
+  finding.may_be[kAsOwnMean] &=
+      !is_left_out || std::ranges::any_of(pair.parts, &Returned::mean) ||
+      pair.divides;
+  const at::Tensor values =
+      ValuesByWay(TallyMetrics({pair}, rows, at::stack(counts)))[0].cpu();
   // The function may have rounded it to 16 bits, and returned a double. A mean
   // over nothing is NaN, which fmax leaves out.
   const double allowed = (result.both.precision < 1e-3 ? 2e-5 : 2e-2) *
                          std::fmax(std::abs(parts[0]), std::abs(parts[1]));
-  finding.may_be_mean &= std::abs(both - mean) <= allowed;
-  finding.may_be_sum &= std::abs(both - parts[0] - parts[1]) <= allowed;
-  if (finding.may_be_mean || finding.may_be_sum) return absl::OkStatus();
-  return Refuse(
-      name,
-      absl::StrFormat(
-          "it is neither a sum nor a mean that is weighed like the "
-          "loss, as where two microbatches give %g and %g, and together %g",
-          parts[0], parts[1], both));
+  for (int way = 0; way < kNumWays; ++way)
+    finding.may_be[way] &=
+        std::abs(both - values[way].item<double>()) <= allowed;
+  if (!finding.is_refused()) return absl::OkStatus();
+  return Refuse(name,
+                absl::StrFormat("it is neither a sum nor a mean, as where two "
+                                "microbatches give %g and %g, and together %g",
+                                parts[0], parts[1], both),
+                /*may_fail=*/true);
+}
+
+absl::Status MetricStudy::Read(const std::string& name, const Returned& metric,
+                               int microbatch, const Call& call) {
+  Finding& finding = ModeOf(call).findings[name];
+  if (finding.is_refused()) return absl::OkStatus();
+  const auto is_plain = [&](const Reading& reading) {
+    const LossShape& shape = reading.shape;
+    const double divisor = shape.means.empty() ? -1 : shape.means[0].count;
+    // A constant would look just like any other number of the host's.
+    return shape.doubt == Doubt::kNone &&
+           (!shape.has_factor ||
+            divisor == weigher_.count(Basis::kRows, microbatch) ||
+            divisor == weigher_.count(Basis::kElements, microbatch));
+  };
+  if ((metric.reading && is_plain(*metric.reading)) ||
+      std::ranges::any_of(metric.equal_items | std::views::values, is_plain))
+    return absl::OkStatus();
+  finding.may_be = {};
+  // A model's author may have put it there, and not the trainer's.
+  return Refuse(name,
+                "its operators show no plain sum or mean, and it cannot be "
+                "tried on more rows",
+                /*may_fail=*/!metric.is_of_stage);
 }
 
 // A run that is under way is not ended for the sake of its log.
 absl::Status MetricStudy::Refuse(const std::string& name,
-                                 const std::string& why) const {
+                                 const std::string& why, bool may_fail) const {
   const std::string text = absl::StrCat(
       "cannot tell what the metric \"", name,
-      "\", which the loss function returns, would be for the whole batch: ",
-      why,
+      "\", which comes beside the loss, would be for the whole batch: ", why,
       ". Give report() the sums that it is made of, and work it out from "
       "those; or give it the metric itself, for the mean of the microbatches'");
-  if (modes_[0].call + modes_[1].call == 2)
+  if (may_fail && modes_[0].call + modes_[1].call == 2)
     return absl::InvalidArgumentError(text);
   TORCH_WARN(text, ". From now on it is NaN");
   return absl::OkStatus();
 }
 
-Metrics::Doubts MetricStudy::DoubtsOf(const std::string& name,
-                                      const Call& call) const {
-  const auto& findings = modes_[call.training ? 1 : 0].findings;
-  const auto found = findings.find(name);
-  if (found == findings.end()) return {.of_sum = 1};
-  // Where nothing else speaks against either, the type decides.
+Doubts MetricStudy::DoubtsOf(const Finding& finding) const {
+  if (!has_peers_) return {0, 1, 1};
+  if (!studies_) return {1, 1, 0};
+  // Where no trial has told them apart, the operators or the type decide.
   constexpr double kHunch = 1e-9;
-  const Finding& finding = found->second;
-  return {.of_mean = !finding.may_be_mean ? 1
-                     : finding.is_integer ? kHunch
-                                          : 0,
-          .of_sum = finding.may_be_sum ? 0.0 : 1.0};
+  Doubts doubts = finding.divides     ? Doubts{2 * kHunch, 0, kHunch}
+                  : finding.seems_sum ? Doubts{0, 3 * kHunch, 2 * kHunch}
+                                      : Doubts{2 * kHunch, kHunch, 0};
+  for (int way = 0; way < kNumWays; ++way) {
+    if (!finding.may_be[way]) doubts[way] = 1;
+  }
+  return doubts;
 }
 
-void MetricStudy::EndCall(const Call& call) {
+std::vector<std::string> MetricStudy::Names() const {
+  std::vector<std::string> names;
+  for (const auto& entry : by_microbatch_) names.push_back(entry.first);
+  return names;
+}
+
+at::Tensor MetricStudy::EndCall(const Call& call) {
   trial_.Clear();
   tries_this_call_ = false;
-  ++modes_[call.training ? 1 : 0].call;
+  ++ModeOf(call).call;
+  std::vector<MetricSeries> metrics;
+  for (auto& [name, parts] : std::exchange(by_microbatch_, {})) {
+    Finding& finding = ModeOf(call).findings[name];
+    metrics.push_back(finding.Learn(std::move(parts)));
+    metrics.back().doubts = DoubtsOf(finding);
+  }
+  if (metrics.empty()) return {};
+  std::vector<double> rows(call.active);
+  for (int index = 0; index < call.active; ++index)
+    rows[index] = weigher_.count(Basis::kRows, index);
+  return TallyMetrics(metrics, rows, weigher_.Counts(device_));
 }
 
 }  // namespace pipeloom::internal

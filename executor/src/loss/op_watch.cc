@@ -13,6 +13,11 @@
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
+namespace {
+
+constexpr double kEpsilon = 1e-5;
+
+}  // namespace
 
 OpWatch::OpWatch(bool constant_factors, double rows,
                  absl::Span<const Weak> state, Tensors shared)
@@ -52,9 +57,11 @@ void OpWatch::RecordRead(const Op& op,
   const bool is_statistic = note != nullptr && note->is_statistic;
   if (read.grad_fn() || is_statistic || !op.Is({"item"}))
     last_read_ = op.node();
-  if (!is_statistic || outputs.empty()) return;
+  if (outputs.empty()) return;
   const std::optional<double> number = NumberOf(outputs[0]);
   if (!number || !op.Is({"item"})) return;
+  if (note != nullptr && note->shape) items_.emplace_back(read, *number);
+  if (!is_statistic) return;
   reads_.push_back(*number);
   ReadCount(*number, note->division.is_floored);
 }
@@ -81,6 +88,7 @@ Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
   Recipe recipe = {
       .digest = absl::HashOf(op.name()),
       .outline = absl::HashOf(op.name()),
+      .path = absl::HashOf(op.name()),
       // One row shows no pairs.
       .is_plain = op.IsPlain(result) && !(rows_ == 1 && op.Is({"unsqueeze"})),
       .is_random = op.IsRandom()};
@@ -89,6 +97,7 @@ Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
     const Recipe earlier = known != nullptr ? known->recipe : Recipe();
     recipe.digest = absl::HashOf(recipe.digest, earlier.digest);
     recipe.outline = absl::HashOf(recipe.outline, earlier.outline);
+    recipe.path = absl::HashOf(recipe.path, earlier.path);
     recipe.is_plain &= earlier.is_plain;
     recipe.is_random |= earlier.is_random;
     const bool is_hosts = op.Is({"lift_fresh"}) ||
@@ -248,13 +257,16 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (PicksByData(op) && result.dim() > 0)
     ReadCount(static_cast<double>(result.size(0)));
   const bool joins_rows = op.Joins(0);
+  const bool has_origin = note.origin.has_value();
   if (joins_rows && result.requires_grad()) note.origin = op.node();
-  if (result.numel() == 1 && result.is_floating_point()) {
+  if (result.numel() == 1) {
     note.shape = !joins_rows         ? Combine(op)
                  : note.is_statistic ? std::nullopt
                                      : Reduce(op);
     if (note.shape && joins_rows && !note.shape->means.empty())
       note.shape->means[0].over_selection = note.is_selected;
+    if (note.shape && joins_rows && has_origin)
+      note.shape->doubt = Doubt::kGrave;
   }
   if (in_loss_) note.recipe = Follow(op, result);
   note.is_statistic =
@@ -301,19 +313,22 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
     return shape;
   if (!shape) return std::nullopt;
   const bool sums = shape->kind == LossShape::Kind::kSum;
-  if (op.Is({"add", "sub"})) {
-    const std::optional<LossShape> other = shape_of(1);
-    if (!other || other->kind != shape->kind) return std::nullopt;
-    shape->means.insert(shape->means.end(), other->means.begin(),
-                        other->means.end());
-    shape->has_factor |= other->has_factor;
-    shape->multipliers.insert(shape->multipliers.end(),
-                              other->multipliers.begin(),
-                              other->multipliers.end());
-    return shape;
-  }
   const c10::IValue other = op["other"];
   const std::optional<double> number = NumberOf(other);
+  // That only keeps a count from being 0.
+  if (op.Is({"add"}) && number && std::abs(*number) <= kEpsilon) return shape;
+  if (op.Is({"add", "sub"})) {
+    const std::optional<LossShape> more = shape_of(1);
+    if (!more || more->kind != shape->kind) return std::nullopt;
+    shape->means.insert(shape->means.end(), more->means.begin(),
+                        more->means.end());
+    shape->has_factor |= more->has_factor;
+    shape->doubt = std::max(shape->doubt, more->doubt);
+    shape->multipliers.insert(shape->multipliers.end(),
+                              more->multipliers.begin(),
+                              more->multipliers.end());
+    return shape;
+  }
   const bool is_read = number && sums && factors().IsCount(*number);
   if (number && !is_read && op.Is({"div", "mul", "true_divide"})) {
     if (constant_factors_) return shape;
@@ -333,7 +348,11 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
                    .first_divisor = std::abs(number.value_or(0)),
                    .over_selection = is_read};
   if (!number) term.precision = PrecisionOf(term.factor.scalar_type());
-  return LossShape{.means = {std::move(term)},
+  const Note* divisor = number ? nullptr : Find(term.factor);
+  const bool by_count = number || IsSum(term.factor) ||
+                        (divisor && divisor->division.is_floored.defined());
+  return LossShape{.doubt = by_count ? shape->doubt : Doubt::kGrave,
+                   .means = {std::move(term)},
                    .multipliers = shape->multipliers,
                    .has_factor = shape->has_factor};
 }

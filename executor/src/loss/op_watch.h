@@ -24,6 +24,8 @@ struct Recipe {
   uint64_t digest = 0;
   // The same, with the numbers told only from 0.
   uint64_t outline = 0;
+  // The same, with no numbers.
+  uint64_t path = 0;
   // It is sure to work row by row, and scales by no number that might have been
   // computed from the sizes.
   bool is_plain = true;
@@ -53,6 +55,10 @@ class OpWatch {
   // Whether `loss` is a number among the stage's `outputs`, or may be made of
   // one.
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
+  // The sums and means that the host has read, and their values, in order.
+  const std::vector<std::pair<at::Tensor, double>>& items() const {
+    return items_;
+  }
   // The tensors by which this microbatch may act on the next.
   std::vector<Weak> State() const;
   Factors factors() const {
@@ -120,6 +126,7 @@ class OpWatch {
   std::optional<uint64_t> last_read_;
   std::optional<uint64_t> last_echo_;
   std::vector<double> reads_;
+  std::vector<std::pair<at::Tensor, double>> items_;
   // What it means to divide by a number that the host has read, or made of one.
   std::vector<std::pair<double, Division>> read_divisions_;
   // The tensors of no dimensions that the loss function has used.

@@ -2,9 +2,9 @@
 
 #include <ATen/ATen.h>
 
-#include <algorithm>
 #include <cmath>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_split.h"
 
@@ -13,7 +13,27 @@ namespace {
 
 enum BufferSlot : int64_t { kMass, kIsTotal, kLoss, kFirstMetric };
 
+// The letter with which a returned metric's key starts.
+constexpr char kReturned = 'r';
+
+// The reported metrics' keys, or the returned ones'.
+std::vector<std::string> KeysIn(const std::string& names, bool returned) {
+  std::vector<std::string> keys =
+      absl::StrSplit(names, '\n', absl::SkipEmpty());
+  std::erase_if(keys, [&](const std::string& key) {
+    return (key[0] == kReturned) != returned;
+  });
+  return keys;
+}
+
 }  // namespace
+
+std::string CallOutcome::Keys() const {
+  std::string keys = metrics_.Names();
+  for (const std::string& name : study_.Names())
+    keys += kReturned + name + '\n';
+  return keys;
+}
 
 void CallOutcome::Reduce(Call& call) {
   if (!call.has_last_stage) return;
@@ -23,13 +43,15 @@ void CallOutcome::Reduce(Call& call) {
     result.microbatch_losses.resize(call.active);
     result.loss = weigher_.Total(call.weighed_losses);
   }
-  names_ = metrics_.Names();
+  names_ = Keys();
+  tallies_ = study_.EndCall(call);
   reduced_ = metrics_.Reduce(weigher_);
 }
 
 const at::Tensor& CallOutcome::Buffer(const Call& call) {
   if (buffer_.defined()) return buffer_;
-  buffer_ = at::zeros({kFirstMetric + std::ranges::count(names_, '\n')},
+  buffer_ = at::zeros({kFirstMetric + std::ssize(KeysIn(names_, false)) +
+                       kTallySize * std::ssize(KeysIn(names_, true))},
                       at::dtype(at::kDouble).device(device_));
   if (!call.has_last_stage) return buffer_;
   const at::Tensor mass = weigher_.Mass(device_);
@@ -44,6 +66,7 @@ const at::Tensor& CallOutcome::Buffer(const Call& call) {
   int slot = kFirstMetric;
   for (const auto& [key, value] : reduced_)
     buffer_[slot++].copy_(Metrics::IsMean(key) ? value * mass : value);
+  if (tallies_.defined()) buffer_.slice(0, slot).copy_(tallies_.view(-1));
   return buffer_;
 }
 
@@ -55,17 +78,19 @@ void CallOutcome::Finish(Call& call) {
         buffer_[kLoss].where(buffer_[kIsTotal] > 0, means[kLoss]);
     call.result.count = mass.where(buffer_[kIsTotal] == 0, std::nan(""));
     int slot = kFirstMetric;
-    for (const absl::string_view line :
-         absl::StrSplit(names_, '\n', absl::SkipEmpty())) {
-      const std::string key(line);
+    for (const std::string& key : KeysIn(names_, /*returned=*/false))
       reduced_[key] = (Metrics::IsMean(key) ? means : buffer_)[slot++];
-    }
+    tallies_ = buffer_.slice(0, slot);
   }
   at::Tensor& loss = call.result.loss;
   if (const at::Tensor added = Metrics::TakeAddedLoss(reduced_);
       added.defined())
     loss = loss + added.to(loss.scalar_type());
-  call.result.metrics.merge(Metrics::TakeReturned(reduced_));
+  if (const auto keys = KeysIn(names_, /*returned=*/true); !keys.empty()) {
+    const Tensors values = LikeliestValues(tallies_).unbind();
+    for (size_t index = 0; index < keys.size(); ++index)
+      reduced_[keys[index]] = values[index];
+  }
   for (const auto& [key, value] : reduced_) {
     TORCH_CHECK(
         call.result.metrics.emplace(key.substr(1), value).second,
@@ -79,6 +104,7 @@ void CallOutcome::Clear() {
   metrics_.Clear();
   reduced_.clear();
   names_.clear();
+  tallies_.reset();
   buffer_.reset();
 }
 

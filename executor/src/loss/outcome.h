@@ -8,6 +8,7 @@
 #include <string>
 
 #include "executor/src/loss/extras.h"
+#include "executor/src/loss/metric_study.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 
@@ -15,15 +16,16 @@ namespace pipeloom::internal {
 
 class CallOutcome {
  public:
-  CallOutcome(const Weigher& weigher, c10::Device device)
-      : weigher_(weigher), device_(device) {}
+  CallOutcome(const Weigher& weigher, MetricStudy& study, c10::Device device)
+      : weigher_(weigher), study_(study), device_(device) {}
 
   Metrics& metrics() { return metrics_; }
 
+  // The keys of the metrics so far, each on a line.
+  std::string Keys() const;
   // Reduces the microbatches' losses and metrics, on the last stage's rank.
   void Reduce(Call& call);
-  // The metrics' keys, each on a line. Other ranks are to be given the last
-  // stage's.
+  // Their keys. Other ranks are to be given the last stage's.
   std::string& names() { return names_; }
   // What the replicas, and then the ranks of the pipeline, are to sum in place.
   const at::Tensor& Buffer(const Call& call);
@@ -34,12 +36,15 @@ class CallOutcome {
 
  private:
   const Weigher& weigher_;
+  MetricStudy& study_;
   const c10::Device device_;
   Metrics metrics_;
   std::map<std::string, at::Tensor> reduced_;
+  // Of the returned metrics.
+  at::Tensor tallies_;
   std::string names_;
-  // The mass, whether the loss is a total, the loss and the metrics. Means are
-  // multiplied by the mass.
+  // The mass, whether the loss is a total, the loss, the reported metrics and
+  // the tallies. Means are multiplied by the mass.
   at::Tensor buffer_;
 };
 

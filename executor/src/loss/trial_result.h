@@ -13,6 +13,7 @@
 #include "absl/types/span.h"
 #include "executor/src/autograd/gradients_aside.h"
 #include "executor/src/loss/op_watch.h"
+#include "executor/src/loss/returned_metrics.h"
 
 namespace pipeloom::internal {
 
@@ -32,7 +33,7 @@ struct TrialLoss {
   double gradient_precision = 0;
   Recipe recipe;
   // Those that it has returned beside the loss.
-  std::map<std::string, at::Tensor> metrics;
+  std::map<std::string, Returned> metrics;
 };
 
 // In rising order.

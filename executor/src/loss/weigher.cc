@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/run/layout.h"
+#include "executor/src/run/pinned.h"
 
 namespace pipeloom::internal {
 namespace {
@@ -376,6 +377,12 @@ at::Tensor Weigher::Mean(const Tensors& values) const {
     if (values[index].defined()) total += counts_[Index(basis_)][index];
   }
   return total > 0 ? sum / total : sum;
+}
+
+at::Tensor Weigher::Counts(c10::Device device) const {
+  if (on_device_) return device_counts_.slice(0, 0, active_).to(device);
+  return FromHost({counts_[Index(basis_)].data(), static_cast<size_t>(active_)},
+                  device);
 }
 
 at::Tensor Weigher::Total(const Tensors& losses) const {

@@ -105,6 +105,8 @@ class Weigher {
   at::Tensor MaskOf(const Batch& batch) const;
   const at::Tensor& device_counts() const { return device_counts_; }
 
+  // What weighs the call's microbatches in a mean, as float64s on `device`.
+  at::Tensor Counts(c10::Device device) const;
   // The step's loss on this pipeline, from those of the microbatches.
   at::Tensor Total(const Tensors& losses) const;
   // The mean of those `values` that are defined.

@@ -17,12 +17,12 @@ constexpr int64_t kMostDrawn = 1 << 26;
 // Among fewer elements, hardly any lies within a rounding error of a step.
 constexpr int64_t kFewChoices = 1024;
 
-double ToleranceFor(const at::Tensor& tensor) {
+double ToleranceFor(const OperatorCall& op, const at::Tensor& tensor) {
   if (!tensor.is_floating_point() || tensor.scalar_type() == at::kDouble)
     return 0;
   // A recurrent layer may cast inside, and still give float32.
   if (tensor.element_size() < 4 ||
-      (!tensor.is_meta() &&
+      (!tensor.is_meta() && !op["hx"].isNone() &&
        at::autocast::is_autocast_enabled(tensor.device().type())))
     return 0.1;
   // An accelerator may multiply float32 with ten bits.
@@ -108,7 +108,7 @@ void Calm::See(const OperatorCall& op,
                const std::vector<c10::IValue>& outputs) {
   const Tensors results = op.Results(outputs);
   for (const at::Tensor& result : results) {
-    tolerance_ = std::max(tolerance_, ToleranceFor(result));
+    tolerance_ = std::max(tolerance_, ToleranceFor(op, result));
     is_erratic_ |= Jumps(op, result);
   }
   if (!results.empty() && TakesRows(op) && IsOnlyAShape(op, op.tensors()[0]))

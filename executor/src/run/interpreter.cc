@@ -42,8 +42,8 @@ Interpreter::Interpreter(const Schedule& schedule,
              weigher_, account_, audit_),
       metric_study_(options,
                     schedule.num_microbatches > 1 || agreement.num_replicas > 1,
-                    weigher_, account_),
-      outcome_(weigher_, streams.device()),
+                    weigher_, account_, streams.device()),
+      outcome_(weigher_, metric_study_, streams.device()),
       random_(streams.device(), options, agreement.replica, watchdog),
       meetings_(schedule, agreement.executor,
                 Forum(*options.transport, hosts, streams), weigher_, audit_,
@@ -171,13 +171,8 @@ absl::Status Interpreter::CloseCompute(Call& call) {
   }
   PIPELOOM_RETURN_IF_ERROR(call.training ? replicas_.Close(call)
                                          : study_.EndEvaluation(call));
-  outcome_.metrics().Settle([&](const std::string& name) {
-    return metric_study_.DoubtsOf(name, call);
-  });
-  metric_study_.EndCall(call);
   if (options_.share_loss && options_.data_parallel && call.has_last_stage) {
-    PIPELOOM_RETURN_IF_ERROR(
-        replicas_.PrepareSharing(call, outcome_.metrics().Names()));
+    PIPELOOM_RETURN_IF_ERROR(replicas_.PrepareSharing(call, outcome_.Keys()));
   }
   outcome_.Reduce(call);
   is_closing_ = false;
@@ -195,7 +190,7 @@ absl::Status Interpreter::EndCall(Call& call) {
   weigher_.EndCall();
   if (call.training) collectives_.EndStep(call);
   if (call.training && options_.check_updates && schedule_.num_ranks() > 1)
-    updates_.EndStep(call.step);
+    updates_.EndStep(call);
   leftovers_ = {};
   const bool has_checks = audit_.Submit();
   const bool is_new = call.training && std::exchange(has_new_weights_, false);

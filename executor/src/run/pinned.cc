@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "pipeloom/executor/catch.h"
@@ -23,6 +24,14 @@ at::Tensor EmptyPinned(int64_t size, c10::ScalarType type) {
         IgnoringErrors([&] { allocators_own.load()(block); });
       }));
   return tensor;
+}
+
+at::Tensor FromHost(absl::Span<const double> numbers, c10::Device device) {
+  const at::Tensor here = device.is_cpu()
+                              ? at::empty({std::ssize(numbers)}, at::kDouble)
+                              : EmptyPinned(std::ssize(numbers), at::kDouble);
+  std::ranges::copy(numbers, here.mutable_data_ptr<double>());
+  return here.to(device, /*non_blocking=*/true);
 }
 
 }  // namespace pipeloom::internal

@@ -5,10 +5,15 @@
 
 #include <cstdint>
 
+#include "absl/types/span.h"
+
 namespace pipeloom::internal {
 
 // A vector in pinned memory that may be dropped after the device has failed.
 at::Tensor EmptyPinned(int64_t size, c10::ScalarType type);
+
+// A float64 vector, for which the host does not wait.
+at::Tensor FromHost(absl::Span<const double> numbers, c10::Device device);
 
 }  // namespace pipeloom::internal
 

@@ -343,7 +343,8 @@ absl::Status StageRunner::Forward(int microbatch, Call& call,
   const c10::AutoGradMode grad_mode(call.training);
   if (activation.has_loss_in) tensors.push_back(std::exchange(extras.loss, {}));
   std::optional<OpWatch> operators;
-  if (is_last() && env_.study.WatchesStage(call))
+  if (is_last() &&
+      (env_.study.WatchesStage(call) || env_.metric_study.WatchesStage(call)))
     env_.study.Watch(operators, microbatch, call);
   activation.boundary.clear();
   if (!is_first()) NoteBoundary(activation, tensors);
@@ -421,7 +422,10 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                                   Tensors& tensors) {
   const uint64_t first_node = at::sequence_number::peek();
   const int64_t reads = env_.weigher.reads();
-  env_.study.Watch(operators, context.microbatch, call);
+  if (env_.study.Watches() || env_.metric_study.Watches(call))
+    env_.study.Watch(operators, context.microbatch, call);
+  for (auto& [name, metric] : activation.extras.returned)
+    metric.is_of_stage = true;
   if (operators) operators->BeginLoss();
   at::Tensor loss = env_.options.loss(tensors, context.batch->targets, context);
   if (operators) operators->Stop();
@@ -447,8 +451,8 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                          operators,
                          row_guards_[call.training ? 1 : 0].has_sight()};
   PIPELOOM_RETURN_IF_ERROR(env_.study.Observe(seen, call));
-  PIPELOOM_RETURN_IF_ERROR(
-      env_.metric_study.Observe(activation.extras.returned, seen, call));
+  PIPELOOM_RETURN_IF_ERROR(env_.metric_study.Observe(
+      std::move(activation.extras.returned), seen, call));
   if (loss.dim() != 0) loss = loss.reshape({});
   const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);
   activation.has_terms_apart = terms.size() > 1;

@@ -52,6 +52,13 @@ std::optional<double> FactorOf(const OperatorCall& op, size_t place) {
   return number && divides ? 1 / *number : number;
 }
 
+bool Squares(const OperatorCall& op) {
+  return op.Is({"_foreach_norm", "linalg_norm", "linalg_vector_norm", "norm",
+                "pow", "square"}) ||
+         (op.Is({"dot", "mul"}) && op.tensors().size() == 2 &&
+          Aliases(op.tensors()[0], op.tensors()[1]));
+}
+
 c10::intrusive_ptr<c10d::ProcessGroup> GroupOf(const OperatorCall& op) {
   c10::IValue group = op["process_group"];
   if (group.isNone()) group = op["group_name"];
@@ -84,6 +91,10 @@ StatisticWatch::StatisticWatch(const Tensors& weights, const Tensors& gradients,
   }
 }
 
+void StatisticWatch::Expect(const at::Tensor& gradient, std::string name) {
+  expected_.emplace_back(Read(gradient), std::move(name));
+}
+
 StatisticWatch::Span StatisticWatch::SpanOf(const at::Tensor& tensor) {
   const int64_t begin = tensor.storage_offset() * tensor.element_size();
   const size_t size = at::detail::computeStorageNbytes(
@@ -106,6 +117,7 @@ void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
   into.is_of_gradients |= from.is_of_gradients;
   if (!into.factor) into.factor = from.factor;
   into.is_computed |= from.is_computed;
+  into.is_size |= from.is_size;
 }
 
 int64_t StatisticWatch::Extent(const Lineage& lineage) {
@@ -149,8 +161,11 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
     takes_statistic |= (IsWide(own) || Extent(own) > 2) && operand.numel() == 1;
     if (operand.numel() == 1 && Count(own) > 1) local = own.sources;
     Merge(own, lineage);
+    if (&operand != operands.data() || !op.handle().schema().is_mutable())
+      Merge(own, taken_);
   }
   if (!lineage.is_of_gradients) return lineage;
+  lineage.is_size |= !lineage.is_computed && Squares(op);
   if (!takes_statistic && !local.empty() &&
       (!lineage.local || lineage.local->sources != local)) {
     lineage.local =
@@ -181,6 +196,32 @@ std::optional<double> StatisticWatch::HostFactor() const {
       return factor;
   }
   return std::nullopt;
+}
+
+std::optional<std::string> StatisticWatch::ReadNorms() const {
+  if (!IsWide(norms_read_)) return std::nullopt;
+  return Where(place_of_norms_);
+}
+
+void StatisticWatch::NoteRead(const OperatorCall& op) {
+  const at::Tensor& operand = op.tensors()[0];
+  const bool reads = op.Is({"_local_scalar_dense", "is_nonzero", "item"});
+  // tolist() and numpy() call the first.
+  const bool lists = op.Is({"resolve_neg"});
+  const bool bounds = op.Is({"ge", "gt", "le", "lt"}) && operand.numel() == 1 &&
+                      NumberOf(op["other"]) != 0;
+  if (!reads && !lists && !bounds) return;
+  const Lineage own = Read(operand);
+  if (reads) Merge(own, read_);
+  if (!own.is_size || !operand.is_floating_point() || has_met_optimizer_)
+    return;
+  const std::string place = locate_ ? locate_() : "";
+  if (!bounds) {
+    Merge(own, norms_read_);
+    place_of_norms_ = place;
+  } else if (IsWide(own)) {
+    bounded_ = std::make_shared<std::string>(place);
+  }
 }
 
 void StatisticWatch::NoteApplied(const Lineage& lineage) {
@@ -237,6 +278,8 @@ void StatisticWatch::See(const OperatorCall& op,
   if (op.IsCollective() && LeavesStage(op)) {
     // Numbers, and stacks of one for each gradient, may now be all ranks'.
     measured_.reset();
+    bounded_.reset();
+    norms_read_ = {};
     memory_.Filter([&](const Memory& memory) {
       return memory.has_weight || memory.has_gradient ||
              std::ranges::any_of(memory.spans, [&](const Span& span) {
@@ -246,8 +289,7 @@ void StatisticWatch::See(const OperatorCall& op,
     });
     return;
   }
-  if (op.Is({"_local_scalar_dense", "is_nonzero", "item"}))
-    Merge(Read(op.tensors()[0]), read_);
+  NoteRead(op);
   const Tensors results = op.Results(outputs);
   const bool edits = op.handle().schema().is_mutable();
   const bool by_place = GoesByPlace(op);
@@ -269,20 +311,35 @@ bool StatisticWatch::Apply(const Tensors& gradients) {
     NoteApplied(own);
     Merge(own, lineage);
   }
+  Merge(lineage, taken_);
+  has_met_optimizer_ |= lineage.is_of_gradients;
   is_applying_all_ |= Count(lineage) == num_gradients_;
   return lineage.is_of_gradients;
 }
 
 absl::Status StatisticWatch::Verdict(bool is_over) const {
-  if (applied_ || (locals_.size() == 1 && (is_over || is_applying_all_))) {
+  const Use& use = applied_ || !is_over ? applied_ : bounded_;
+  if (use || (locals_.size() == 1 && (is_over || is_applying_all_))) {
     return absl::FailedPreconditionError(absl::StrCat(
-        Where(applied_ ? *applied_ : locals_.begin()->second),
+        Where(use ? *use : locals_.begin()->second),
         ", the update goes by a number that is worked out from this rank's "
         "gradients alone, such as their norm. To clip, give `max_grad_norm` to "
         "the step; otherwise reduce that number over the pipeline's group, or "
         "turn `check_updates` off"));
   }
-  if (!is_over || !measured_) return absl::OkStatus();
+  if (!is_over) return absl::OkStatus();
+  for (const auto& [gradient, name] : expected_) {
+    Lineage with = taken_;
+    Merge(gradient, with);
+    if (!has_seen_update_ || Count(taken_) == 0 || Count(with) == Count(taken_))
+      continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "`max_grad_norm` has counted the gradient of ", name,
+        ", which the update has passed over, as it would a discriminator's or "
+        "a critic's. List such weights in `exclude` or freeze them, or turn "
+        "`check_updates` off"));
+  }
+  if (!measured_) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
       Where(*measured_),
       ", clipping to an infinite bound has measured this rank's gradients "

@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -29,6 +30,10 @@ class StatisticWatch {
                  std::vector<const void*> own_groups,
                  std::function<std::string()> locate);
 
+  // The step's norm has counted this one of those gradients, of the weight
+  // `name`, on the guess that the update will take it.
+  void Expect(const at::Tensor& gradient, std::string name);
+
   // A DTensor's operators come down to those of its parts.
   static bool LooksInto(const OperatorCall& op);
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
@@ -40,6 +45,9 @@ class StatisticWatch {
   bool has_seen_update() const { return has_seen_update_; }
   // Whether the host has read something of gradients from all over the rank.
   bool host_has_looked() const { return IsWide(read_); }
+  // Where it last read a norm, if those that it has read before the update
+  // cover the rank, and no other rank has been asked for its own.
+  std::optional<std::string> ReadNorms() const;
   // The first number of the host's by which most gradients were multiplied, 1
   // if there was none, and 0 if none has gone into a weight. It is empty if
   // they have had no one number.
@@ -65,6 +73,8 @@ class StatisticWatch {
     std::shared_ptr<const Local> local;
     // It is no mere copy of them.
     bool is_computed = false;
+    // It is a norm or a sum of squares, or is made of such.
+    bool is_size = false;
     // The host's number by which such a copy was first multiplied.
     std::optional<double> factor;
   };
@@ -89,6 +99,7 @@ class StatisticWatch {
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.
   Lineage Derive(const OperatorCall& op, const Tensors& operands, size_t place);
+  void NoteRead(const OperatorCall& op);
   void NoteApplied(const Lineage& lineage);
   void Write(const at::Tensor& tensor, Lineage lineage);
   bool LeavesStage(const OperatorCall& op) const;
@@ -98,7 +109,15 @@ class StatisticWatch {
   int64_t num_gradients_ = 0;
   ByMemory<Memory> memory_;
   bool has_seen_update_ = false;
+  bool has_met_optimizer_ = false;
   Lineage read_;
+  Lineage norms_read_;
+  std::string place_of_norms_;
+  // A norm from all over the rank has been held against a bound.
+  Use bounded_;
+  // All that an optimiser or an operator has taken, other than to edit it.
+  Lineage taken_;
+  std::vector<std::pair<Lineage, std::string>> expected_;
   // Of each write of gradients to a weight.
   std::vector<double> factors_;
   Use applied_;

@@ -120,6 +120,15 @@ absl::Status UpdateGuard::BeginCall(bool training, Audit& audit) {
 }
 
 void UpdateGuard::Conclude(const StatisticWatch& watch) {
+  // Nothing tells a log of each layer's norm from a sum that Python clips by.
+  if (const auto place = watch.ReadNorms();
+      place && !std::exchange(knows_of_norm_, true)) {
+    TORCH_WARN(*place,
+               ", the host has read norms of this rank's gradients. They do "
+               "not add up to the model's. To log that or to clip by it, give "
+               "the step `max_grad_norm`, which may be infinite, and read its "
+               "`grad_norm`");
+  }
   const std::optional<double> factor = watch.HostFactor();
   // A search for NaNs ends at the first.
   const bool may_react = host_has_looked_ || watch.host_has_looked();
@@ -131,14 +140,24 @@ void UpdateGuard::Conclude(const StatisticWatch& watch) {
   patience_ = host_has_looked_ ? kMostStepsWatched : 0;
 }
 
-void UpdateGuard::EndStep(int64_t step) {
-  step_ = step;
-  if (std::has_single_bit(++steps_)) patience_ = kMostStepsWatched;
+void UpdateGuard::EndStep(const Call& call) {
+  step_ = call.step;
+  const bool has_norm = call.options.max_grad_norm.has_value();
+  knows_of_norm_ |= has_norm;
   Tensors weights = account_.AllWeights();
   std::erase_if(weights,
                 [](const auto& each) { return !each.requires_grad(); });
+  // The trainer may not think of these as the model's.
+  Tensors guests = has_norm ? weights : Tensors();
+  std::erase_if(guests, [&](const at::Tensor& each) {
+    return (account_.IsListed(each) && !account_.LeafOf(each).is_of_loss) ||
+           !account_.Gradient(each).defined();
+  });
+  if (std::has_single_bit(++steps_) || guests.size() > most_guests_)
+    patience_ = kMostStepsWatched;
+  most_guests_ = std::max(most_guests_, guests.size());
   interlude_ = std::make_shared<Interlude>();
-  interlude_->samples.emplace(account_, weights, step, streams_);
+  interlude_->samples.emplace(account_, weights, step_, streams_);
   if (patience_ > 0) {
     --patience_;
     Tensors gradients;
@@ -148,6 +167,9 @@ void UpdateGuard::EndStep(int64_t step) {
     }
     interlude_->watch.emplace(weights, gradients, OwnGroups(options_),
                               options_.locate);
+    for (const at::Tensor& weight : guests)
+      interlude_->watch->Expect(account_.Gradient(weight),
+                                account_.NameOf(weight));
   }
   Relay::OfThisThread().Add(interlude_);
 }

@@ -21,8 +21,9 @@ namespace pipeloom::internal {
 struct Interlude;
 
 // A StatisticWatch follows the update after the first step, the second, the
-// fourth and so on, and after any whose gradients the host has looked at, on
-// the thread that made the call. GradientSamples serve after every step.
+// fourth and so on, after any whose gradients the host has looked at, and when
+// the norm first counts a weight outside the stages, on the thread that made
+// the call. GradientSamples serve after every step.
 // Methods may throw what libtorch throws.
 class UpdateGuard {
  public:
@@ -41,7 +42,7 @@ class UpdateGuard {
       : options_(options), account_(account), streams_(streams) {}
 
   absl::Status BeginCall(bool training, Audit& audit);
-  void EndStep(int64_t step);
+  void EndStep(const Call& call);
   // Of the latest step's update. With `is_over`, nothing is to follow it.
   absl::Status Verdict(bool is_over) const;
   // Of the latest step that the audit has seen to.
@@ -63,11 +64,15 @@ class UpdateGuard {
   const Account& account_;
   Streams& streams_;
   uint64_t steps_ = 0;
+  // Of the weights outside the stages that a step's norm has counted.
+  size_t most_guests_ = 0;
   // For how many more steps to watch, until one is followed by an update.
   int patience_ = 0;
   std::shared_ptr<Interlude> interlude_;
   std::optional<Rescaling> rescaling_;
   int64_t step_ = 0;
+  // The step has given the whole norm, or the trainer has been told of that.
+  bool knows_of_norm_ = false;
   bool host_has_looked_ = false;
   // StatisticWatch::HostFactor(), when it was last above 0.
   std::optional<Rescaling> host_factor_;

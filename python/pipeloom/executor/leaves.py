@@ -44,6 +44,7 @@ class Leaves:
         # What C++ was last told of each stage.
         self._listed: dict[int, list[torch.Tensor]] = {}
         self._names: dict[int, tuple[str, str]] = {}
+        self._of_stages: set[int] = set()
         self._averaged: set[int] = set()
         self._stand_ins: dict[int, Any] = {}
         self._undriven: list[Wrappers] = []
@@ -71,6 +72,7 @@ class Leaves:
     def _survey(self) -> None:
         runners = self._runners.values()
         self._averaged = {id(each) for runner in runners for each in runner.wrappers.weights()}
+        self._of_stages = {id(each) for runner in runners for each in runner.parameters()}
         self._names = {}
         self._undriven = []
         for runner in runners:
@@ -104,6 +106,7 @@ class Leaves:
             leaf.role = extension.Role.WEIGHT
         leaf.name, leaf.kind = self._names.get(id(tensor), (leaf.name, ""))
         leaf.shared_as = self._shared.get(id(tensor), "")
+        leaf.is_of_loss = id(tensor) not in self._of_stages
         leaf.averaged_by_stage = id(tensor) in self._averaged
         leaf.has_own_gradient = self._gradient_of is not None or hasattr(tensor, "main_grad")
         if is_dtensor(tensor):

@@ -17,7 +17,8 @@ from pipeloom.executor.profiling import describe_layer, stepping
 from pipeloom.executor.stage import Call, Runner, Stage
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cut import Cut
-from pipeloom.pipeline.piece import Piece, take_own_loss
+from pipeloom.pipeline.own_loss import take_own_loss
+from pipeloom.pipeline.piece import Piece
 from pipeloom.registry import ScheduleLike, generate, load
 
 Split = Sequence[tuple[int, int] | tuple[int, int, bool]] | Path

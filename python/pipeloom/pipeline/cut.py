@@ -83,6 +83,8 @@ class Cut:
     draws_on_host: bool = False
     # Whether its own loss is one cross entropy, and terms of what routers have handed out.
     has_balance_loss: bool = False
+    # The names under which it returns such terms.
+    balance_losses: set[str] = dataclasses.field(default_factory=set)
     labels: Labels | None = None
     # Whether the model's own loss is scaled by the same numbers for any number of rows.
     constant_factors: bool = False

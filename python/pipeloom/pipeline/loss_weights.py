@@ -41,8 +41,15 @@ class _Uses(TorchFunctionMode):
 def survey_loss(survey: Survey, loss_fn: LossFunction, output: Any, case: Batch) -> list[Held]:
     """Returns the weights that it uses, and tells `survey` of any other tensor."""
     store = survey.cut.store
-    with _Uses(store) as uses:
-        loss_fn(output, case.target, **case.loss_kwargs)
+    try:
+        with _Uses(store) as uses:
+            loss_fn(output, case.target, **case.loss_kwargs)
+    except Exception as error:
+        error.add_note(
+            "pipeloom: loss_fn was being tried on the example, where no graph is recorded. One "
+            "that takes gradients itself needs an Executor."
+        )
+        raise
     if uses.used:
         with store.lending(list(uses.used)), uses:
             loss_fn(output, case.target, **case.loss_kwargs)

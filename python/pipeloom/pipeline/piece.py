@@ -7,34 +7,13 @@ import torch
 from torch import nn
 
 from pipeloom.executor._native import extension
-from pipeloom.executor.context import report, stage_context
+from pipeloom.executor.context import report, report_returned, stage_context
 from pipeloom.pipeline.cut import Cut
+from pipeloom.pipeline.own_loss import loss_in, numbers_beside_loss
 from pipeloom.pipeline.passage import Passage
 
 # Every stage runs the model's forward, so the positional arguments go to all as a keyword.
 ARGUMENTS = "positional arguments"
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() == 0 and value.is_floating_point()
-
-
-def loss_in(output: Any) -> torch.Tensor | None:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if isinstance(loss, torch.Tensor):
-        return loss.reshape(()) if loss.dim() > 0 and loss.numel() == 1 else loss
-    listed = output if isinstance(output, tuple | list) else [output]
-    return next(filter(_is_number, listed), None)
-
-
-def take_own_loss(output: tuple[Any, Any], target: object) -> torch.Tensor:
-    """The loss function for a model that computes its loss."""
-    if output[0] is None:
-        raise ValueError(
-            "the model's forward returns no loss; put its labels in the batch, or give loss_fn"
-        )
-    loss: torch.Tensor = output[0]
-    return loss
 
 
 class Piece(nn.Module):
@@ -74,8 +53,7 @@ class Piece(nn.Module):
             output = type(output)(**{k: v for k, v in output.items() if k != "past_key_values"})
         if not self.own_loss:
             return output
-        for name, value in output.items() if isinstance(output, Mapping) else ():
-            if name != "loss" and _is_number(value):
-                report(name, value)
+        for name, value in numbers_beside_loss(output):
+            (report if name in self.cut.balance_losses else report_returned)(name, value)
         loss = loss_in(output)
         return loss, output if self.keeps_output else None

@@ -28,7 +28,8 @@ from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.head import Head
-from pipeloom.pipeline.piece import Piece, take_own_loss
+from pipeloom.pipeline.own_loss import take_own_loss
+from pipeloom.pipeline.piece import Piece
 from pipeloom.pipeline.rows import check_left_padding
 from pipeloom.pipeline.store import Held, Store
 from pipeloom.registry import ScheduleLike

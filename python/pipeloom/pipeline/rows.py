@@ -16,7 +16,7 @@ from pipeloom.executor.trial import on_other_rows
 from pipeloom.pipeline.cut import Call, Cut
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.journal import map_tensors, tensors_in
-from pipeloom.pipeline.piece import loss_in
+from pipeloom.pipeline.own_loss import loss_in
 from pipeloom.pipeline.proof import coarsest_rounding, run_layers
 
 _SAMPLE = 1024

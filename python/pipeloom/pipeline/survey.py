@@ -14,8 +14,8 @@ from torch.nn import functional
 from pipeloom.executor.generators import DrawWatch
 from pipeloom.pipeline.cut import Call, Cut, Labels, Name, Tap
 from pipeloom.pipeline.journal import Journal, leaves_of, map_tensors, tensors_in
+from pipeloom.pipeline.own_loss import loss_in, numbers_beside_loss
 from pipeloom.pipeline.passage import run_with_taps
-from pipeloom.pipeline.piece import loss_in
 from pipeloom.pipeline.store import ByIdentity, Held
 from pipeloom.pipeline.watch import (
     Function,
@@ -112,6 +112,10 @@ class Survey(Watch):
         self._use(tensors_in(result))
         if self._has_cross_entropy and (loss := loss_in(result)) is not None:
             self.cut.has_balance_loss |= self._sources_of(loss) == {"labels", "router"}
+        for name, value in numbers_beside_loss(result) if self.cut.has_balance_loss else ():
+            is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+            if is_float and "router" in self._sources_of(value):
+                self.cut.balance_losses.add(name)
         self.cut.edits_inputs |= any(version_of(each) != version for each, version in versions)
         return result
 

@@ -101,6 +101,8 @@ struct Leaf {
   std::string shared_as;
   // Which part of the whole this rank holds. Tied copies must agree on it.
   std::string sharding;
+  // The loss function holds it, and no stage does.
+  bool is_of_loss = false;
   // Its stage averages it over replicas, in `reduce_grad`.
   bool averaged_by_stage = false;
   // Its stage sums the microbatches' gradients in a wider type.
