@@ -302,3 +302,38 @@ def test_a_pipeline_has_room_for_the_trials_of_metrics():
             with Pipeline(model, Batch(x, target=y), loss_fn=each, **options) as pipeline:
                 tops.append(pipeline.layers.transient_forward[-1])
         assert tops[1] > tops[0] + y.nbytes
+
+
+@everywhere
+def test_a_meter_of_tensors_counts_no_trials_rows(on):
+    @on_ranks(1, on)
+    def _(rank):
+        rows, by_class = torch.zeros((), device=device()), torch.zeros(2, WIDTH, device=device())
+
+        def loss(output, target):
+            rows.add_(len(target))
+            by_class[0] += (target > 0).sum(0)
+            torch._foreach_add_([by_class[1]], [target.sum(0)])
+            return mse(output, target) / 3, target.mean()
+
+        executor, (x, y) = start(linear(), loss), data(6)
+        for call in executor.evaluate, executor.step, executor.step:
+            call(Batch(x, target=y))
+        assert rows == 18
+        assert_close(by_class, 3 * torch.stack([(y > 0).sum(0), y.sum(0)]))
+
+
+def test_building_a_pipeline_leaves_nothing_in_the_losss_logs():
+    @on_ranks(2)
+    def _(rank):
+        rows, log, (x, y) = torch.zeros(()), [], data(6)
+
+        def loss(output, target):
+            rows.add_(len(target))
+            log.append(len(target))
+            return mse(output, target)
+
+        options = {"microbatches": 2, "seconds": 0.05, "progress": None, "schedule": "1f1b"}
+        model = nn.Sequential(linear(), linear())
+        Pipeline(model, Batch(x, target=y), loss_fn=loss, **options).step(Batch(x, target=y))
+        assert (rows, log) == (6 * rank, [3, 3] * rank)

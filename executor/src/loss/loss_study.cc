@@ -76,16 +76,10 @@ absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen,
                                            Partner partner, const Call& call) {
   const Account::Shield shield(account_);
   absl::StatusOr<TrialResult> result = trial_.Run(seen.outputs, partner, call);
-  if (!result.ok()) {
-    return AskForReduction(
-        absl::StrCat("no graph shows that, and on twice the rows it fails (",
-                     result.status().message(), ")"));
-  }
-  const absl::Status faithful = trial_.CheckIsFaithful(
-      *result, seen.loss, seen.outputs, seen.watch.value());
-  if (faithful.ok()) return result;
-  return AskForReduction(absl::StrCat("no graph shows that, and in a trial, ",
-                                      faithful.message()));
+  if (result.ok()) return result;
+  return AskForReduction(
+      absl::StrCat("no graph shows that, and on twice the rows it fails (",
+                   result.status().message(), ")"));
 }
 
 absl::Status LossStudy::TryAlone(const LossCall& seen, const Call& call) {
@@ -128,6 +122,11 @@ absl::Status LossStudy::TryEmpty(const LossCall& seen, const Call& call) {
 absl::Status LossStudy::TryBeside(const LossCall& seen, Partner partner,
                                   const Call& call) {
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
+  const Account::Shield shield(account_);
+  const absl::Status faithful = trial_.CheckIsFaithful(
+      result, seen.loss, seen.outputs, seen.watch.value());
+  if (!faithful.ok())
+    return AskForReduction(absl::StrCat("in a trial, ", faithful.message()));
   const auto compared = result.Compare(WeightsOf(result, weigher_.basis()));
   return audit_.Require(compared.first, [judge = compared.second](
                                             absl::Span<const double> known) {

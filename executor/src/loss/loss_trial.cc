@@ -15,6 +15,7 @@
 #include "executor/src/agreement/audit.h"
 #include "executor/src/autograd/running.h"
 #include "executor/src/loss/extras.h"
+#include "executor/src/loss/undone_writes.h"
 #include "executor/src/operators/assertion_guard.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
@@ -113,10 +114,12 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   extras.is_of_trial = true;
   context.extras = &extras;
   const ContextScope scope(context);
+  UndoneWrites writes(second.outputs);
   OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
   watch.BeginLoss();
   const at::Tensor loss = function_(second.outputs, batch.targets, context);
   watch.Stop();
+  writes.Stop();
   second.outputs.clear();
   TrialLoss result = TrialLoss::Of(loss, leaves, first_node);
   result.recipe = watch.RecipeOf(loss);
@@ -129,7 +132,7 @@ absl::Status LossTrial::CheckIsFaithful(const TrialResult& result,
                                         const at::Tensor& loss,
                                         const Tensors& outputs,
                                         const OpWatch& watch) const {
-  if (result.parts[1].recipe.path == watch.RecipeOf(loss).path)
+  if (result.parts[1].recipe.outline == watch.RecipeOf(loss).outline)
     return absl::OkStatus();
   return Catching([&] {
     const StageContext& context = *CurrentStageContext();
@@ -143,7 +146,7 @@ absl::Status LossTrial::CheckIsFaithful(const TrialResult& result,
     if (!HalvesDiffer(values, again.precision)) return absl::OkStatus();
     return absl::FailedPreconditionError(absl::StrFormat(
         "for rows that have just given %g it takes another path and gives %g, "
-        "as if it needed the gradient of a stage's weight",
+        "as if it kept state or needed the gradient of a stage's weight",
         values[0], values[1]));
   });
 }

@@ -30,9 +30,7 @@ OpWatch::OpWatch(bool constant_factors, double rows,
                    Note{each, /*is_statistic=*/true});
 }
 
-bool OpWatch::LooksInto(const Op& op) {
-  return !op.handle().operator_name().name.starts_with("aten::");
-}
+bool OpWatch::LooksInto(const Op& op) { return !op.IsAten(); }
 
 void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
   for (const at::Tensor& tensor : op.tensors()) {
@@ -88,7 +86,6 @@ Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
   Recipe recipe = {
       .digest = absl::HashOf(op.name()),
       .outline = absl::HashOf(op.name()),
-      .path = absl::HashOf(op.name()),
       // One row shows no pairs.
       .is_plain = op.IsPlain(result) && !(rows_ == 1 && op.Is({"unsqueeze"})),
       .is_random = op.IsRandom()};
@@ -97,7 +94,6 @@ Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
     const Recipe earlier = known != nullptr ? known->recipe : Recipe();
     recipe.digest = absl::HashOf(recipe.digest, earlier.digest);
     recipe.outline = absl::HashOf(recipe.outline, earlier.outline);
-    recipe.path = absl::HashOf(recipe.path, earlier.path);
     recipe.is_plain &= earlier.is_plain;
     recipe.is_random |= earlier.is_random;
     const bool is_hosts = op.Is({"lift_fresh"}) ||

@@ -24,8 +24,6 @@ struct Recipe {
   uint64_t digest = 0;
   // The same, with the numbers told only from 0.
   uint64_t outline = 0;
-  // The same, with no numbers.
-  uint64_t path = 0;
   // It is sure to work row by row, and scales by no number that might have been
   // computed from the sizes.
   bool is_plain = true;

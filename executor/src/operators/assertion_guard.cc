@@ -1,8 +1,6 @@
 #include "executor/src/operators/assertion_guard.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/GradMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -14,8 +12,6 @@
 
 namespace pipeloom::internal {
 namespace {
-
-thread_local AssertionGuard* innermost_guard = nullptr;
 
 // What a kernel asserts of every element of an operand.
 struct Bounds {
@@ -42,7 +38,7 @@ std::vector<Bounds> BoundsOfIndices(const OperatorCall& op) {
 }
 
 std::vector<Bounds> BoundsOf(const OperatorCall& op) {
-  if (op.tensors().empty()) return {};
+  if (!op.IsAten() || op.tensors().empty()) return {};
   const at::Tensor& self = op.tensors()[0];
   if (op.Is({"_assert_async"}) && self.scalar_type() == at::kBool)
     return {{self, 1, 1}};
@@ -80,34 +76,12 @@ bool Holds(const Bounds& bounds) {
 
 }  // namespace
 
-AssertionGuard::AssertionGuard()
-    : callback_(at::RecordScope::FUNCTION,
-                at::RecordFunctionCallback(&Enter).needsInputs(true)),
-      outer_(std::exchange(innermost_guard, this)) {}
-
 AssertionGuard::~AssertionGuard() {
-  innermost_guard = outer_;
   for (const auto& each : replaced_ | std::views::reverse)
     IgnoringErrors([&] { each.first.set_data(each.second); });
 }
 
-std::unique_ptr<at::ObserverContext> AssertionGuard::Enter(
-    const at::RecordFunction& call) {
-  const std::optional<c10::OperatorName> name = call.operator_name();
-  if (innermost_guard == nullptr || !name || !name->name.starts_with("aten::"))
-    return nullptr;
-  const auto handle = c10::Dispatcher::singleton().findSchema(*name);
-  const at::RecordFunctionGuard unseen(false);
-  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
-  const c10::NoGradGuard no_grad;
-  // The operator itself tells of arguments that fit no call.
-  IgnoringErrors([&] {
-    if (handle) innermost_guard->See(OperatorCall(*handle, call.inputs()));
-  });
-  return nullptr;
-}
-
-void AssertionGuard::See(const OperatorCall& op) {
+void AssertionGuard::Expect(const OperatorCall& op) {
   for (const Bounds& bounds : BoundsOf(op)) {
     if (Holds(bounds)) continue;
     const at::Tensor& operand = bounds.operand;

@@ -6,15 +6,12 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_OPERATORS_ASSERTION_GUARD_H_
 #define PIPELOOM_EXECUTOR_SRC_OPERATORS_ASSERTION_GUARD_H_
 
-#include <ATen/record_function.h>
-
-#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "executor/src/operators/operator_call.h"
-#include "executor/src/operators/scoped_callback.h"
+#include "executor/src/operators/operator_tap.h"
 
 namespace pipeloom::internal {
 
@@ -23,22 +20,24 @@ namespace pipeloom::internal {
 // harmless values for as long as the guard lives.
 class AssertionGuard {
  public:
-  AssertionGuard();
+  AssertionGuard() : tap_(*this) {}
   ~AssertionGuard();
 
   // Empty, unless the results are void.
   const std::string& fault() const { return fault_; }
 
  private:
-  static std::unique_ptr<at::ObserverContext> Enter(
-      const at::RecordFunction& call);
-  void See(const OperatorCall& op);
+  friend class OperatorTap<AssertionGuard>;
 
-  const ScopedCallback callback_;
-  AssertionGuard* const outer_;
+  static bool LooksInto(const OperatorCall& /*op*/) { return true; }
+  void Expect(const OperatorCall& op);
+  void See(const OperatorCall& /*op*/,
+           const std::vector<c10::IValue>& /*outputs*/) {}
+
   // Each operand, and its own values.
   std::vector<std::pair<at::Tensor, at::Tensor>> replaced_;
   std::string fault_;
+  const OperatorTap<AssertionGuard> tap_;
 };
 
 }  // namespace pipeloom::internal

@@ -53,6 +53,10 @@ std::string_view OperatorCall::NameOf(const c10::OperatorHandle& handle) {
   return name;
 }
 
+bool OperatorCall::IsAten() const {
+  return handle_.operator_name().name.starts_with("aten::");
+}
+
 bool OperatorCall::Is(std::initializer_list<std::string_view> names) const {
   return std::ranges::find(names, name_) != names.end();
 }

@@ -25,6 +25,8 @@ class OperatorCall : public at::ObserverContext {
   // Without "aten::", and the same in place or not.
   static std::string_view NameOf(const c10::OperatorHandle& handle);
   std::string_view name() const { return name_; }
+  // Whether it is one of PyTorch's own.
+  bool IsAten() const;
   bool Is(std::initializer_list<std::string_view> names) const;
   // None if it has no such argument.
   c10::IValue operator[](std::string_view argument) const;

@@ -5,6 +5,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <memory>
 #include <optional>
@@ -12,12 +14,15 @@
 
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/operators/scoped_callback.h"
+#include "pipeloom/executor/catch.h"
 
 namespace pipeloom::internal {
 
 // After each operator it calls `watch.See(call, outputs)`, and leaves out the
 // operators inside that one. Where `Watch::LooksInto(call)`, it shows those
-// instead. Only a thread's innermost tap for each class of watch shows any.
+// instead. Before any that it might show, it calls `watch.Expect(call)`, if
+// there is such a method. Only a thread's innermost tap for each class of watch
+// shows any.
 template <typename Watch>
 class OperatorTap {
  public:
@@ -45,6 +50,13 @@ class OperatorTap {
         name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
     if (!handle) return nullptr;
     auto op = std::make_unique<OperatorCall>(*std::move(handle), call.inputs());
+    if constexpr (requires { tap->watch_.Expect(*op); }) {
+      const at::RecordFunctionGuard unseen(false);
+      const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
+      const c10::NoGradGuard no_grad;
+      // The operator itself tells of arguments that fit no call.
+      IgnoringErrors([&] { tap->watch_.Expect(*op); });
+    }
     if (Watch::LooksInto(*op)) return nullptr;
     tap->is_inside_ = true;
     return op;

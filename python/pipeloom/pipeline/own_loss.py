@@ -44,8 +44,8 @@ def take_own_loss(output: tuple[Any, Any], target: object) -> torch.Tensor:
     """The loss function for a model that computes its loss."""
     if output[0] is None:
         raise ValueError(
-            "the model's forward returns no loss, as `loss` or as a tensor of no dimensions; put "
-            "its labels in the batch, or give loss_fn"
+            "the model's forward returns no loss; put its labels in the batch, or give loss_fn. A "
+            "loss is the result's `loss`, or a tensor of no dimensions"
         )
     loss: torch.Tensor = output[0]
     return loss

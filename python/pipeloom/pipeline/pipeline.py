@@ -17,9 +17,11 @@ from torch import nn
 from pipeloom.costs import Costs, LayerCosts, Path
 from pipeloom.executor import Batch, Executor, ExecutorOptions, Stage, StepOptions, StepResult
 from pipeloom.executor._native import extension
+from pipeloom.executor.aftermath import restoring
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.executor.losses import LossFunction, known_reduction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
+from pipeloom.executor.surroundings import Surroundings
 from pipeloom.pipeline import batches, choosing, hub, sharding, sources
 from pipeloom.pipeline.absent import mark_replaced, release
 from pipeloom.pipeline.batches import BatchLike
@@ -132,6 +134,7 @@ class Pipeline:
                 failure.callback(self._head.undo)
             store = Store(self.model, self.device, lambda held: source(*self._rows_of(held)))
             trying.enter_context(keeping_attributes(self.model))
+            trying.enter_context(restoring(Surroundings([loss_fn], self.model.modules()), ()))
             self._cut = cut_model(
                 self.model,
                 store,
