@@ -39,6 +39,9 @@ constexpr double kOpening = 0;
 constexpr double kClosing = 1;
 constexpr double kSharing = 2;
 
+constexpr const char* kOtherDivisors =
+    "it divides by other things on other replicas";
+
 std::string OccasionName(double occasion) {
   return occasion == kOpening   ? "the start of a step"
          : occasion == kClosing ? "the end of a step"
@@ -51,6 +54,10 @@ void CastWeights(const Account& account, const Tensors& weights, int replica,
                                      weights, &at::Tensor::requires_grad)),
                                  replica);
   ballot.votes[kWeightsDigest].Cast(AsVote(account.Digest(weights)), replica);
+}
+
+bool RatiosDiffer(const Ballot& ballot) {
+  return ballot.votes[kRatio].high > ballot.votes[kRatio].low * 1.0001;
 }
 
 std::string AsDigest(double vote) {
@@ -236,10 +243,8 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
       ballot.votes[kRatio].Cast(*ratio, replica);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
-    const Votes& ratios = ballot.votes[kRatio];
-    if (ballot.votes[kLearntBasis].differ() ||
-        ratios.high > ratios.low * 1.0001)
-      return AskForReduction("it divides by other things on other replicas");
+    if (ballot.votes[kLearntBasis].differ() || RatiosDiffer(ballot))
+      return AskForReduction(kOtherDivisors);
     agree_on_basis_ = ballot.votes[kStillGuesses].empty();
     Dissent dissent("replica");
     const char* const what =
@@ -261,6 +266,8 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
   ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
                                   agreement_.replica);
+  if (const auto ratio = study_.ratio())
+    ballot.votes[kRatio].Cast(*ratio, agreement_.replica);
   Bases bases = study_.ruled_out();
   for (size_t index = 0; index < bases.size(); ++index) {
     if (bases[index])
@@ -273,7 +280,8 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   if (!dissent.status().ok() || call.training) return dissent.status();
   for (size_t index = 0; index < bases.size(); ++index)
     bases[index] = !ballot.votes[kFirstRuledOut + index].empty();
-  return study_.RuleOut(bases, "it divides by other things on other replicas");
+  if (RatiosDiffer(ballot)) return AskForReduction(kOtherDivisors);
+  return study_.RuleOut(bases, kOtherDivisors);
 }
 
 void ReplicaMeetings::Clear() {

@@ -50,6 +50,20 @@ bool DoubtsNumbers(const LossShape& shape, const Weigher& weigher,
   });
 }
 
+bool MayFitByChance(const LossShape& shape, const Weigher& weigher,
+                    const Call& call) {
+  const Basis basis = weigher.basis();
+  const bool counts_data =
+      basis == Basis::kMask ||
+      ((basis == Basis::kLabels || basis == Basis::kShiftedLabels) &&
+       LabelsOf(call.microbatch(0)).defined());
+  return !(counts_data && weigher.is_exact()) &&
+         std::ranges::any_of(shape.means, [](const MeanTerm& term) {
+           return !term.over_labels &&
+                  (term.factor.defined() || term.over_selection);
+         });
+}
+
 std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
                                int microbatch, const Call& call) {
   using enum Basis;

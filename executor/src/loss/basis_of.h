@@ -28,6 +28,11 @@ bool DoubtsNumbers(const LossShape& shape, const Weigher& weigher,
 std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
                                int microbatch, const Call& call);
 
+// Whether a term divides by something of the data that the weigher does not
+// count, and so fits its weights only while that is even.
+bool MayFitByChance(const LossShape& shape, const Weigher& weigher,
+                    const Call& call);
+
 }  // namespace pipeloom::internal
 
 #endif  // PIPELOOM_EXECUTOR_SRC_LOSS_BASIS_OF_H_

@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "absl/strings/str_cat.h"
@@ -22,8 +24,8 @@ struct Divisor {
   bool is_assumed;
 };
 
-// Returns the first term's divisor for each thing counted, if all of a term's
-// divisors are in proportion to `counts`. That must be 1 if `exact`.
+// Fails unless each term's divisors are in proportion to `counts`, and the
+// first's equal them if `exact`. Returns one number that moves with each ratio.
 absl::StatusOr<std::optional<double>> CommonRatio(
     const std::vector<Divisor>& divisors, absl::Span<const double> factors,
     absl::Span<const double> counts, bool exact) {
@@ -51,7 +53,11 @@ absl::StatusOr<std::optional<double>> CommonRatio(
         each.microbatch, divisor, count,
         ratios.contains(each.term) ? ratios[each.term] : 1));
   }
-  return ratios.contains(0) ? std::optional(ratios[0]) : std::nullopt;
+  if (!ratios.contains(0)) return std::nullopt;
+  double product = 1;
+  for (const auto& [term, ratio] : ratios)
+    product *= std::pow(std::abs(ratio), 1 / std::sqrt(term + 1));
+  return product;
 }
 
 }  // namespace
@@ -93,11 +99,11 @@ absl::Status Divisors::Compare() {
   ratio_.reset();
   std::vector<Divisor> divisors;
   Tensors factors;
-  bool has_terms = false;
+  size_t most_terms = 0;
   for (int index = 0; index < observed_.size(); ++index) {
     auto terms = std::exchange(observed_[index], std::nullopt);
     if (!terms) continue;
-    has_terms |= !terms->empty();
+    most_terms = std::max(most_terms, terms->size());
     if (terms->empty()) terms->push_back({.count = 0});
     int position = 0;
     for (const MeanTerm& term : *terms) {
@@ -111,10 +117,12 @@ absl::Status Divisors::Compare() {
       }
     }
   }
-  if (!has_terms || !weigher_.is_mean()) return absl::OkStatus();
-  // Replicas that divide by the very count need not compare their ratios.
+  if (most_terms == 0 || !weigher_.is_mean()) return absl::OkStatus();
+  // A replica whose one term divides by the very count need not wait to know.
   const bool exact = weigher_.is_exact() && num_replicas_ > 1;
+  weigher_.SetTerms(most_terms);
   const bool compares = weigher_.replicas_compare();
+  if (exact) ratio_ = 1;
   if (weigher_.on_device()) factors.push_back(weigher_.device_counts());
   at::Tensor values =
       factors.empty() ? at::empty({0}, at::kDouble) : at::cat(factors);

@@ -34,7 +34,7 @@ class Divisors {
   }
   // After a call's last loss.
   absl::Status Compare();
-  // The loss's divisor for each thing counted, if replicas must compare it.
+  // Stands for the terms' divisors for each thing counted. Replicas must agree.
   std::optional<double> ratio() const { return ratio_; }
 
  private:

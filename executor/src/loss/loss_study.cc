@@ -83,9 +83,8 @@ absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen,
 }
 
 absl::Status LossStudy::TryAlone(const LossCall& seen, const Call& call) {
-  if (!std::isfinite(seen.loss.item<double>()) ||
-      count(Basis::kLabels, seen.microbatch) == 0)
-    return absl::OkStatus();
+  if (count(Basis::kLabels, seen.microbatch) == 0) return absl::OkStatus();
+  if (!std::isfinite(seen.loss.item<double>())) return TryEmpty(seen, call);
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
                             Try(seen, Partner::kItself, call));
   const auto [mean, how] = JudgeNow(result, WeightsOf(result, Basis::kRows));
@@ -112,10 +111,12 @@ absl::Status LossStudy::TryAlone(const LossCall& seen, const Call& call) {
 absl::Status LossStudy::TryEmpty(const LossCall& seen, const Call& call) {
   if (std::isfinite(seen.loss.item<double>())) return absl::OkStatus();
   const auto twice = Try(seen, Partner::kItself, call);
-  if (!twice.ok() || !std::isfinite(twice->both.value.item<double>()))
+  if (!twice.ok() || !std::isfinite(twice->both.value.item<double>()) ||
+      std::isfinite(twice->parts[1].value.item<double>()))
     return absl::OkStatus();
   return AskForReduction(
-      "it is a mean over nothing, but not on the same rows twice, so it pairs "
+      "it is NaN or a mean over nothing, but not on the same rows twice, so it "
+      "pairs "
       "rows with each other, and no reduction gives the whole batch's loss");
 }
 
@@ -352,6 +353,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
         "it is a sum in some microbatches and not in others");
   }
   if (weigher_.is_mean()) {
+    fits_by_chance_ = MayFitByChance(shape, weigher_, call);
     // The rows stand in for a divisor that cannot be seen.
     if (shape.means.empty()) {
       shape.means = {
@@ -458,6 +460,11 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   PIPELOOM_ASSIGN_OR_RETURN(const bool is_read,
                             ReadEvaluation(seen, shape, call));
   PIPELOOM_RETURN_IF_ERROR(CheckBranch(seen, shape, can_try, call));
+  if (!is_read && !can_try && fits_by_chance_) {
+    return AskForReduction(
+        "in training it divides by something of the data, and an evaluation's "
+        "operators do not show by how much");
+  }
   if (!weigher_.is_guess())
     return !is_read && can_try ? TryBeside(seen, Partner::kPrevious, call)
                                : absl::OkStatus();

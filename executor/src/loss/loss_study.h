@@ -110,7 +110,7 @@ class LossStudy {
                                   const Call& call);
   // Sets `tried_kind_`, unless the loss shows nothing.
   absl::Status TryAlone(const LossCall& seen, const Call& call);
-  // For a mean that divides by 0.
+  // For a loss that is not finite, such as a mean that divides by 0.
   absl::Status TryEmpty(const LossCall& seen, const Call& call);
   absl::Status TryBeside(const LossCall& seen, Partner partner,
                          const Call& call);
@@ -140,6 +140,8 @@ class LossStudy {
   bool has_missed_stage_ = false;
   // The latest training loss is a cross entropy's own mean.
   bool counts_labels_ = false;
+  // It divides by something of the data that may fit the weights by chance.
+  bool fits_by_chance_ = false;
 
   // The rest is of one call.
   int losses_seen_ = 0;

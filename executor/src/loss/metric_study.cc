@@ -215,9 +215,8 @@ Doubts MetricStudy::DoubtsOf(const Finding& finding) const {
 }
 
 std::vector<std::string> MetricStudy::Names() const {
-  std::vector<std::string> names;
-  for (const auto& entry : by_microbatch_) names.push_back(entry.first);
-  return names;
+  const auto names = by_microbatch_ | std::views::keys;
+  return {names.begin(), names.end()};
 }
 
 at::Tensor MetricStudy::EndCall(const Call& call) {

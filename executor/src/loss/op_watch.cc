@@ -17,6 +17,20 @@ namespace {
 
 constexpr double kEpsilon = 1e-5;
 
+// A graph would show it. A weight is no row, and a tensor of more dimensions
+// may well be a stack of queries, keys and values.
+bool TakesSomeRows(const OperatorCall& op, const at::Tensor& result,
+                   double rows) {
+  if (!op.Is({"chunk", "narrow", "select", "slice", "split", "split_with_sizes",
+              "tensor_split", "unbind"}))
+    return false;
+  const at::Tensor& whole = op.tensors()[0];
+  return whole.is_floating_point() && !whole.requires_grad() &&
+         whole.dim() > 0 && whole.dim() <= 2 &&
+         static_cast<double>(whole.size(0)) == rows && op.TakesDimension(0) &&
+         result.numel() < whole.numel();
+}
+
 }  // namespace
 
 OpWatch::OpWatch(bool constant_factors, double rows,
@@ -198,6 +212,7 @@ void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
     if (known == nullptr || op.name().ends_with("_like")) continue;
     note.is_statistic |= known->is_statistic;
     note.is_selected |= known->is_selected;
+    note.is_of_some_rows |= known->is_of_some_rows;
     note.origin = std::max(note.origin, known->origin);
     note.echo = std::max(note.echo, known->echo);
     note.ranking = std::max(note.ranking, known->ranking);
@@ -249,6 +264,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
                   result.is_same(op.tensors()[0]) && !op.Is({"lift_fresh"}) &&
                   (before == nullptr || before->is_state);
   Inherit(op, result, note);
+  note.is_of_some_rows |= TakesSomeRows(op, result, rows_);
   note.division = Divide(op, result);
   if (PicksByData(op) && result.dim() > 0)
     ReadCount(static_cast<double>(result.size(0)));
@@ -256,9 +272,9 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   const bool has_origin = note.origin.has_value();
   if (joins_rows && result.requires_grad()) note.origin = op.node();
   if (result.numel() == 1) {
-    note.shape = !joins_rows         ? Combine(op)
-                 : note.is_statistic ? std::nullopt
-                                     : Reduce(op);
+    note.shape = !joins_rows                                 ? Combine(op)
+                 : note.is_statistic || note.is_of_some_rows ? std::nullopt
+                                                             : Reduce(op);
     if (note.shape && joins_rows && !note.shape->means.empty())
       note.shape->means[0].over_selection = note.is_selected;
     if (note.shape && joins_rows && has_origin)
@@ -268,9 +284,10 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   note.is_statistic =
       !result.requires_grad() && (note.is_statistic || joins_rows);
   if (result.requires_grad()) note.echo.reset();
-  if (in_loss_ || note.is_statistic || note.is_selected || note.is_positions ||
-      note.origin || note.echo || note.shape || note.is_state ||
-      note.division.has_any() || before != nullptr)
+  if (in_loss_ || note.is_statistic || note.is_selected ||
+      note.is_of_some_rows || note.is_positions || note.origin || note.echo ||
+      note.shape || note.is_state || note.division.has_any() ||
+      before != nullptr)
     notes_.insert_or_assign(result.unsafeGetTensorImpl(), std::move(note));
 }
 
@@ -311,8 +328,9 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
   const bool sums = shape->kind == LossShape::Kind::kSum;
   const c10::IValue other = op["other"];
   const std::optional<double> number = NumberOf(other);
-  // That only keeps a count from being 0.
-  if (op.Is({"add"}) && number && std::abs(*number) <= kEpsilon) return shape;
+  // That only starts a sum, or keeps a count from being 0.
+  if (op.Is({"add", "rsub"}) && number && std::abs(*number) <= kEpsilon)
+    return shape;
   if (op.Is({"add", "sub"})) {
     const std::optional<LossShape> more = shape_of(1);
     if (!more || more->kind != shape->kind) return std::nullopt;

@@ -81,6 +81,8 @@ class OpWatch {
     // It depends on a reduction over rows, or was picked by a mask.
     bool is_statistic = false;
     bool is_selected = false;
+    // It has taken rows by their places, as in `chosen, rejected = x.chunk(2)`.
+    bool is_of_some_rows = false;
     // It is made of positions alone, as a contrastive loss's labels are.
     bool is_positions = false;
     // No operator has filled it, so the host may have.

@@ -90,6 +90,7 @@ class Weigher {
                const Call& call);
   // `is_exact` if the loss divides by the very count, and not by a multiple.
   void Settle(Basis basis, bool is_exact);
+  void SetTerms(size_t count) { has_several_terms_ = count > 1; }
   // Changes the guess, for the rest of a call.
   void Suppose(Basis basis) { basis_ = basis; }
   // Makes it a guess again until EndCall(), for an evaluation of another loss
@@ -118,10 +119,11 @@ class Weigher {
   bool is_total() const { return basis_ == Basis::kSum; }
   bool is_mean() const { return basis_ < Basis::kSum; }
   bool is_exact() const { return is_exact_; }
-  // Whether the replicas' last stages compare their divisors in every step.
+  // Whether the replicas' last stages may find in this step that their divisors
+  // differ. One term that divides by the very count cannot.
   bool replicas_compare() const {
     return options_.reduction == Reduction::kAuto && num_replicas_ > 1 &&
-           is_mean() && !is_exact_;
+           is_mean() && (!is_exact_ || has_several_terms_);
   }
   // As far as the host knows.
   bool is_uneven() const;
@@ -157,6 +159,7 @@ class Weigher {
   Basis basis_;
   bool is_guess_;
   bool is_exact_ = false;
+  bool has_several_terms_ = false;
   // Beside this one, no negative label counts.
   int64_t ignore_index_ = -1;
   at::Tensor class_weights_;

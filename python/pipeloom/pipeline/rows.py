@@ -110,6 +110,8 @@ def _spares_a_lone_row(cut: Cut, cases: Sequence[Batch], tolerance: float) -> bo
         return math.nan if found is None else float(found)
 
     once, twice = loss(cases[0]), loss(_joined(cases[0], cases[1], repeats=True))
+    if math.isnan(once):
+        return math.isfinite(twice)
     error = min(abs(twice - once), abs(twice - 2 * once))
     return error > tolerance * abs(once) and loss(cases[0]) == once
 

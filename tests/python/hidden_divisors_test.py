@@ -1,0 +1,94 @@
+"""Losses that fit the microbatches' weights by chance: on one replica, in training or on one row."""
+
+import pytest
+from pipeloom import Batch, Executor, ExecutorError, Pipeline
+from ranks import data, linear, mse, on_ranks, twins
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from trainers import each_way
+
+
+def over_picked(output, target):
+    return (output - target)[target < 50].square().mean()
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("loss", [over_picked, lambda o, t: mse(o.tanh(), 0) + over_picked(o, t)])
+def test_a_divisor_that_is_even_on_each_replica_and_differs_between_them_is_refused(loss, call):
+    @each_way(4, interfaces=["executor"])
+    def _(way):
+        options = {"data_parallel": way.replicas, "share_loss": True}
+        x, y = data(8)
+        y[:, : 4 * way.replica] = 100
+        with way.refuses("other things on other replicas"):
+            executor = way.start_on_whole_batch(twins(way.size)[0], loss, **options).executor
+            getattr(executor, call)(Batch(x, target=y))
+            executor.synchronize()
+
+
+class Own(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.blocks, self.loss = nn.Sequential(linear(), linear()), loss
+
+    def forward(self, x, y):
+        return self.loss(self.blocks(x), y)
+
+
+def start(model, batch, microbatches):
+    return Pipeline(model, batch, microbatches=microbatches, seconds=0.05, progress=None)
+
+
+@pytest.mark.parametrize("finish", [lambda total: 0 - total, lambda total: total.nan_to_num()])
+def test_an_evaluation_does_not_trust_a_count_that_was_even_in_training(finish):
+    def loss(output, target):
+        return finish(output.square().sum() / (target > 50).double().sum())
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(8)
+        y[:, 0] = 100
+        pipeline = start(Own(loss), {"x": x, "y": y}, 4)
+        pipeline.step({"x": x, "y": y})
+        y[0, 0] = 0
+        with pytest.raises(ExecutorError, match="Set `reduction`"):
+            pipeline.evaluate({"x": x, "y": y})
+
+
+def preference(output, target):
+    scores = (output * target).sum(1)
+    half = len(scores) // 2
+    return -functional.logsigmoid(scores[:half] - scores[half:]).mean()
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("microbatches", [2, 4, 8])
+def test_a_models_own_loss_may_not_pair_the_halves_of_its_rows(microbatches, call):
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(8)
+        with pytest.raises(ExecutorError, match=r"Set `reduction`|act on each other"):
+            getattr(start(Own(preference), {"x": x, "y": y}, microbatches), call)({"x": x, "y": y})
+
+
+def test_it_may_pair_the_halves_of_each_row():
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(8, 2)
+        model = Own(lambda o, t: functional.softplus((o[:, 0] - o[:, 1]).sum(1)).mean())
+        wanted = model(x, y)
+        assert_close(start(model, {"x": x, "y": y}, 4).evaluate({"x": x, "y": y}).loss, wanted)
+
+
+def test_a_deviation_over_rows_is_refused_where_one_row_makes_it_nan():
+    def loss(output, target):
+        return (
+            output[:, 0] * (target[:, 0] - target[:, 0].mean()) / (target[:, 0].std() + 1)
+        ).mean()
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(4)
+        with pytest.raises(ExecutorError, match="not on the same rows twice"):
+            Executor("gpipe:p=1,m=4", linear(), loss).step(Batch(x, target=y))
