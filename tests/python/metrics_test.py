@@ -337,3 +337,63 @@ def test_building_a_pipeline_leaves_nothing_in_the_losss_logs():
         model = nn.Sequential(linear(), linear())
         Pipeline(model, Batch(x, target=y), loss_fn=loss, **options).step(Batch(x, target=y))
         assert (rows, log) == (6 * rank, [3, 3] * rank)
+
+
+@pytest.mark.parametrize("finish", [torch.Tensor.detach, torch.Tensor.item])
+@pytest.mark.parametrize("counts_empty_rows", [False, True])
+def test_a_zero_that_stands_in_for_a_mean_weighs_what_it_does_in_the_batch(
+    counts_empty_rows, finish
+):
+    def loss(output, target):
+        is_kept, errors = target[:, 0] < 50, (output - target)[:, 1].abs()
+        error = torch.tensor(0.0)
+        if is_kept.any():
+            error = (errors * is_kept if counts_empty_rows else errors[is_kept]).mean()
+        return mse(output, target), finish(error)
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = start(layer := linear(), loss), data(6)
+        for step in range(7):
+            y[2:4, 0] = 100 * (step > 4)
+            found = executor.step(Batch(x, target=y)).metrics["1"].item()
+            assert found == pytest.approx(floats({0: loss(layer(x), y)[1]})[0])
+
+
+def test_a_ratio_that_python_works_out_turns_nan_in_the_call_in_which_it_is_no_mean():
+    def loss(output, target):
+        return mse(output, target), 100 * int((target > 0).sum()) / int((target > -50).sum())
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = start(linear(), loss), data(6)
+        y[:2], y[2:4] = 1, -1
+        for _ in range(5):
+            assert executor.step(Batch(x, target=y)).metrics["1"].item() == pytest.approx(
+                loss(x, y)[1]
+            )
+        y[2] = -100
+        assert executor.step(Batch(x, target=y)).metrics["1"].isnan()
+
+
+def test_a_perplexity_is_not_taken_for_a_mean_that_sixteen_bits_have_rounded():
+    def loss(output, labels):
+        value = entropy(output.float(), labels)
+        return value, math.exp(value.item())
+
+    @on_ranks(1)
+    def _(rank):
+        x, labels = padded()
+        with pytest.raises(ExecutorError, match="neither"):
+            start(linear().bfloat16(), loss).step(Batch(x.bfloat16(), target=labels.clamp(min=0)))
+
+
+def test_a_mean_that_is_put_together_row_by_row_goes_by_the_rows():
+    def loss(output, target):
+        errors = [(o - t).abs().max() for o, t in zip(output.detach(), target, strict=True)]
+        return mse(output, target), torch.stack(errors).mean()
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = start(layer := linear(), loss), data(7)
+        assert_close(executor.step(Batch(x, target=y)).metrics["1"], loss(layer(x), y)[1])

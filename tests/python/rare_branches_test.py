@@ -83,3 +83,24 @@ def test_a_branch_for_rare_inputs_is_watched_when_it_is_first_taken(row):
         assert by_row.step(batch(x, y)).loss.isfinite()
         with pytest.raises(ExecutorError, match=r"nansum in .* works across them"):
             by_column.step(batch(x, y))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, top: x.roll(int(top[0]), 1),
+        lambda x, top: x * x[:, top.tolist()[0], None],
+        lambda x, top: x * x[:, top.numpy()].sum(1, keepdim=True),
+    ],
+)
+def test_places_that_a_statistic_picks_are_watched_in_every_step(use):
+    @on_ranks(1)
+    def _(rank):
+        layer, (x, y) = linear(), data(8)
+        executor = Executor("gpipe:p=1,m=4", lambda x: layer(use(x, x.mean(0).topk(1)[1])), mse)
+        x[:, 2] = 10
+        for _ in range(6):
+            executor.step(Batch(x, target=y))
+        x[:2, 4] = 20
+        with pytest.raises(ExecutorError, match="once the host has read that"):
+            executor.step(Batch(x, target=y))

@@ -25,6 +25,11 @@ bool HasNumber(const Tensors& outputs) {
   });
 }
 
+bool FitsSixteenBits(double number) {
+  const auto single = static_cast<float>(number);
+  return c10::BFloat16(single) == number || c10::Half(single) == number;
+}
+
 }  // namespace
 
 MetricStudy::MetricStudy(const ExecutorOptions& options, bool has_peers,
@@ -87,7 +92,19 @@ absl::Status MetricStudy::Observe(ReturnedMetrics returned,
   const bool can_try = seen.reaches.with_effects == 0 &&
                        !stage_gives_a_number_ &&
                        std::ranges::none_of(seen.outputs, IsSubclass);
-  if (can_try && tries_this_call_) PIPELOOM_RETURN_IF_ERROR(Try(seen, call));
+  using enum LossTrial::Partner;
+  const auto is_in_doubt = [&](const auto& entry) {
+    return IsInDoubt(entry.first, seen.microbatch, call);
+  };
+  if (can_try && tries_this_call_) {
+    // The first shows the weights. The second tells a sum from a ratio that is
+    // 0 in the other microbatch, and needs none of the same length.
+    PIPELOOM_RETURN_IF_ERROR(Try(seen, {kPrevious, kItself}, call));
+  } else if (can_try && !has_tried_a_doubt_ &&
+             std::ranges::any_of(returned, is_in_doubt)) {
+    has_tried_a_doubt_ = true;
+    PIPELOOM_RETURN_IF_ERROR(Try(seen, {kMadeUp}, call));
+  }
   for (const auto& [name, metric] : returned) {
     if (!ModeOf(call).findings[name].has_been_tried)
       PIPELOOM_RETURN_IF_ERROR(Read(name, metric, seen.microbatch, call));
@@ -95,11 +112,27 @@ absl::Status MetricStudy::Observe(ReturnedMetrics returned,
   return absl::OkStatus();
 }
 
-absl::Status MetricStudy::Try(const LossCall& seen, const Call& call) {
-  // The first shows the weights. The second tells a sum from a ratio that is 0
-  // in the other microbatch, and needs none of the same length.
-  for (const auto partner :
-       {LossTrial::Partner::kPrevious, LossTrial::Partner::kItself}) {
+// Either way the host has looked at the data, and so has waited already.
+bool MetricStudy::IsInDoubt(const std::string& name, int microbatch,
+                            const Call& call) {
+  const Finding& finding = ModeOf(call).findings[name];
+  if (microbatch == 0 ||
+      !(finding.may_be[kAsOwnMean] || finding.may_be[kLikeTheLoss]))
+    return false;
+  const Returned& now = by_microbatch_[name][microbatch];
+  const Returned& before = by_microbatch_[name][microbatch - 1];
+  if (!before.value.defined()) return false;
+  // A 0 that stands in for a mean may weigh nothing, or as much as any other.
+  if (now.may_divide() || before.may_divide())
+    return now.may_divide() != before.may_divide();
+  return now.value.is_cpu() && before.value.is_cpu() &&
+         !now.value.equal(before.value);
+}
+
+absl::Status MetricStudy::Try(
+    const LossCall& seen, std::initializer_list<LossTrial::Partner> partners,
+    const Call& call) {
+  for (const LossTrial::Partner partner : partners) {
     const Account::Shield shield(account_);
     const auto result = trial_.Run(seen.outputs, partner, call);
     if (!result.ok() || result->both.recipe.is_random) continue;
@@ -141,16 +174,29 @@ absl::Status MetricStudy::Judge(const std::string& name,
     is_left_out = true;
     finding.may_be[kLikeTheLoss] &= counts.back().item<double>() == 0;
   }
+  // A trial's watch may read what that of the real calls does not.
+  const auto real = by_microbatch_.find(name);
+  if (!finding.divides &&
+      (real == by_microbatch_.end() ||
+       std::ranges::none_of(real->second, &Returned::may_divide))) {
+    for (Returned& part : seen) {
+      if (part.may_divide()) part = {part.value};
+    }
+  }
   const MetricSeries pair = finding.Learn(std::move(seen));
   finding.may_be[kAsOwnMean] &=
       !is_left_out || std::ranges::any_of(pair.parts, &Returned::mean) ||
       pair.divides;
   const at::Tensor values =
       ValuesByWay(TallyMetrics({pair}, rows, at::stack(counts)))[0].cpu();
-  // The function may have rounded it to 16 bits, and returned a double. A mean
-  // over nothing is NaN, which fmax leaves out.
-  const double allowed = (result.both.precision < 1e-3 ? 2e-5 : 2e-2) *
-                         std::fmax(std::abs(parts[0]), std::abs(parts[1]));
+  // The function may have rounded it to 16 bits, and returned a double.
+  const bool may_be_short = pair.parts[1].reading || FitsSixteenBits(both);
+  const double precision = result.both.precision < 1e-3 ? 2e-5
+                           : may_be_short               ? 2e-2
+                                                        : 1e-3;
+  // A mean over nothing is NaN, which fmax leaves out.
+  const double allowed =
+      precision * std::fmax(std::abs(parts[0]), std::abs(parts[1]));
   for (int way = 0; way < kNumWays; ++way)
     finding.may_be[way] &=
         std::abs(both - values[way].item<double>()) <= allowed;
@@ -221,7 +267,7 @@ std::vector<std::string> MetricStudy::Names() const {
 
 at::Tensor MetricStudy::EndCall(const Call& call) {
   trial_.Clear();
-  tries_this_call_ = false;
+  tries_this_call_ = has_tried_a_doubt_ = false;
   ++ModeOf(call).call;
   std::vector<MetricSeries> metrics;
   for (auto& [name, parts] : std::exchange(by_microbatch_, {})) {

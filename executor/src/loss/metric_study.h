@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 #include <map>
 #include <string>
 #include <vector>
@@ -25,8 +26,9 @@ namespace pipeloom::internal {
 // It reads each metric's operators. It also tries the function on pairs of
 // microbatches, which waits for the device: in the first call, the second, the
 // fourth and so on, in the first whose microbatches are known to weigh
-// differently, and when a metric is first seen or first leaves 0. Training and
-// evaluation are studied apart.
+// differently, and when a metric is first seen or first leaves 0. One pair is
+// tried in any call in which the operators leave a metric in doubt. Training
+// and evaluation are studied apart.
 class MetricStudy {
  public:
   MetricStudy(const ExecutorOptions& options, bool has_peers,
@@ -66,7 +68,10 @@ class MetricStudy {
 
   Mode& ModeOf(const Call& call) { return modes_[call.training ? 1 : 0]; }
   bool WantsTrial(const ReturnedMetrics& returned, const Call& call);
-  absl::Status Try(const LossCall& seen, const Call& call);
+  bool IsInDoubt(const std::string& name, int microbatch, const Call& call);
+  absl::Status Try(const LossCall& seen,
+                   std::initializer_list<LossTrial::Partner> partners,
+                   const Call& call);
   absl::Status Judge(const std::string& name, const TrialResult& result,
                      const Call& call);
   // For one that no trial can show.
@@ -88,6 +93,7 @@ class MetricStudy {
 
   // The rest is of one call.
   bool tries_this_call_ = false;
+  bool has_tried_a_doubt_ = false;
   std::map<std::string, std::vector<Returned>> by_microbatch_;
 };
 

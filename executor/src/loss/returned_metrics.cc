@@ -68,9 +68,19 @@ const MeanTerm* Returned::mean() const {
                                                   : nullptr;
 }
 
+bool Returned::may_divide() const {
+  return mean() != nullptr ||
+         std::ranges::any_of(equal_items, [](const auto& item) {
+           return !item.second.shape.means.empty();
+         });
+}
+
 void MatchItems(std::vector<Returned>& parts) {
+  // A 0 may stand in for an item that there was nothing to work out from.
   const auto is_there = [](const Returned& part) {
-    return part.value.defined();
+    return part.value.defined() &&
+           (!part.equal_items.empty() || !part.value.is_cpu() ||
+            part.value.item<double>() != 0);
   };
   const auto first = std::ranges::find_if(parts, is_there);
   if (first == parts.end()) return;
@@ -135,7 +145,7 @@ at::Tensor TallyMetrics(const std::vector<MetricSeries>& metrics,
 at::Tensor ValuesByWay(const at::Tensor& tallies) {
   const Tensors columns = tallies.view({-1, kNumWays, 3}).unbind(2);
   const at::Tensor means = columns[0] / columns[1];
-  const at::Tensor counts = columns[1] != 0;
+  const at::Tensor counts = columns[1].ne(0) | columns[0].isnan();
   // With nothing to weigh by, the way before stands in.
   Tensors values = {columns[0].select(1, kAsSum)};
   for (const MetricWay way : {kAsOwnMean, kLikeTheLoss}) {

@@ -38,6 +38,8 @@ struct Returned {
   void Read(const OpWatch& watch);
   // Null unless its reading is of a mean.
   const MeanTerm* mean() const;
+  // Whether it has one, or may be given one by MatchItems().
+  bool may_divide() const;
 
   // One float64, wherever it was made.
   at::Tensor value;

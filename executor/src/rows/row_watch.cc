@@ -134,6 +134,23 @@ void RowWatch::RecordRead(const RowNote& read, const c10::IValue& value) {
   }
 }
 
+// Those that the host picks from rows or makes an index of, after such a read.
+void RowWatch::RecordPlaces(const OperatorCall& op, const RowNote& operand) {
+  if (last_read_.empty() || !has_read_a_place_) return;
+  std::vector<int64_t> places;
+  if (operand.axis && op.Is({"select"})) places = {op["index"].toInt()};
+  if (operand.axis && op.Is({"roll"})) places = op["shifts"].toIntVector();
+  if (const at::Tensor& made = op.tensors()[0];
+      op.Is({"lift_fresh"}) && made.is_cpu() && !IsSubclass(made) &&
+      made.scalar_type() == at::kLong) {
+    const at::Tensor dense = made.contiguous();
+    places.assign(dense.const_data_ptr<int64_t>(),
+                  dense.const_data_ptr<int64_t>() + dense.numel());
+  }
+  has_branched_ |= !places.empty();
+  std::ranges::copy(places, std::back_inserter(choices_[last_read_].numbers));
+}
+
 // A branch only saves work if it goes on to pick the very elements that have
 // passed its bound, as a router does, or to clamp them to that.
 void RowWatch::ExcuseBranch(const OperatorCall& op,
@@ -183,6 +200,7 @@ void RowWatch::See(const OperatorCall& op,
     operands.push_back(Keep(tensor));
   if (op.Is({"randint", "randperm"}) && !outputs.empty())
     return Set(outputs[0].toTensor(), {RowReach::kChance});
+  if (!operands.empty()) RecordPlaces(op, operands[0]);
   if (operands.empty() ||
       (!scene_.numbers &&
        std::ranges::all_of(operands, [](const RowNote& each) {
@@ -196,6 +214,13 @@ void RowWatch::See(const OperatorCall& op,
     has_branched_ |= last_any_ == DigestOfTensor(op.tensors()[0]);
     RecordRead(operands[0], outputs[0]);
   }
+  // tolist() and numpy() call it.
+  if (op.Is({"resolve_neg"})) {
+    if (c10::isIntegralType(op.tensors()[0].scalar_type(),
+                            /*includeBool=*/false))
+      RecordRead(operands[0], int64_t{0});
+    return;
+  }
   if (op.Is({"allclose"}) && !outputs.empty()) {
     // It reads whether all differences are below a bound.
     RecordRead(NoteOfVerdict(op, operands, scene_), outputs[0]);
@@ -207,10 +232,6 @@ void RowWatch::See(const OperatorCall& op,
     std::ranges::copy_if(
         op.Numbers(), std::back_inserter(numbers),
         [](double each) { return std::abs(each - std::round(each)) > 0; });
-    if (has_read_a_place_ && op.Is({"select"}))
-      numbers.push_back(static_cast<double>(op["index"].toInt()));
-    if (has_read_a_place_ && op.Is({"roll"}))
-      numbers.push_back(static_cast<double>(op["shifts"].toIntVector().at(0)));
   }
   int position = 0;
   for (const at::Tensor& result : op.Results(outputs)) {

@@ -62,12 +62,13 @@ class RowWatch {
   std::optional<KnownNumbers>& numbers() { return scene_.numbers; }
 
   const Choices& choices() const { return choices_; }
-  // Whether the host has branched on an extreme, or on whether any row has
-  // something, as it may in any microbatch.
+  // Whether the host has branched on an extreme or on whether any row has
+  // something, or has gone by a place that a statistic picks, as it may do
+  // otherwise in any microbatch.
   bool has_branched() const { return has_branched_; }
 
   static bool LooksInto(const OperatorCall& op) {
-    return IsComposite(op.handle());
+    return IsComposite(op.handle()) && !op.Is({"resolve_neg"});
   }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
@@ -83,6 +84,7 @@ class RowWatch {
               const RowNote& note);
   void RecordShape(const at::Tensor& tensor, const RowNote& note);
   void RecordRead(const RowNote& read, const c10::IValue& value);
+  void RecordPlaces(const OperatorCall& op, const RowNote& operand);
   void ExcuseBranch(const OperatorCall& op, absl::Span<const RowNote> operands);
 
   RowScene scene_;
