@@ -58,6 +58,12 @@ def log_own_norm(weights):
     nn.utils.get_total_norm(gradients(weights)).item()
 
 
+def log_after_the_update(weights):
+    norm = nn.utils.get_total_norm(gradients(weights))
+    torch.optim.SGD(weights, 0.01).step()
+    norm.item()
+
+
 def clip_by_pytorch(weights):
     nn.utils.clip_grad_norm_(weights, 1e9, foreach=True)
 
@@ -183,6 +189,7 @@ def test_a_branch_by_one_ranks_norm_is_refused_before_any_rank_takes_it():
     ("read", "options", "warns"),
     [
         (log_own_norm, {}, True),
+        (log_after_the_update, {}, True),
         (lambda weights: host_norm(weights), {}, True),
         (lambda weights: [each.grad.square().sum().tolist() for each in weights], {}, True),
         (lambda weights: [(each.grad - 1).norm().item() for each in weights], {}, False),

@@ -49,7 +49,7 @@ absl::StatusOr<std::optional<double>> CommonRatio(
     }
     return AskForReduction(absl::StrFormat(
         "in microbatch %d it divides by %g, where it has %g rows, elements or "
-        "labels, and elsewhere by another multiple of theirs, %g",
+        "labels, though elsewhere it divides by %g times their number",
         each.microbatch, divisor, count,
         ratios.contains(each.term) ? ratios[each.term] : 1));
   }

@@ -213,8 +213,9 @@ void StatisticWatch::NoteRead(const OperatorCall& op) {
   if (!reads && !lists && !bounds) return;
   const Lineage own = Read(operand);
   if (reads) Merge(own, read_);
-  if (!own.is_size || !operand.is_floating_point() || has_met_optimizer_)
-    return;
+  if (!own.is_size || !operand.is_floating_point()) return;
+  // An optimiser may well go by each weight's own.
+  if (has_met_optimizer_ && (bounds || !IsWide(own))) return;
   const std::string place = locate_ ? locate_() : "";
   if (!bounds) {
     Merge(own, norms_read_);

@@ -45,8 +45,8 @@ class StatisticWatch {
   bool has_seen_update() const { return has_seen_update_; }
   // Whether the host has read something of gradients from all over the rank.
   bool host_has_looked() const { return IsWide(read_); }
-  // Where it last read a norm, if those that it has read before the update
-  // cover the rank, and no other rank has been asked for its own.
+  // Where it last read a norm, if those that it has read cover the rank, and no
+  // other rank has been asked for its own.
   std::optional<std::string> ReadNorms() const;
   // The first number of the host's by which most gradients were multiplied, 1
   // if there was none, and 0 if none has gone into a weight. It is empty if

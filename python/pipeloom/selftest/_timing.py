@@ -56,7 +56,7 @@ class _Runner:
         return 1e3 * statistics.median(self._whole[_WARM_UP_STEPS:])
 
     def host_microseconds_an_action(self) -> float:
-        """That of the last rank, whose host waits for no word of a gradient."""
+        """That of the last rank, whose host waits for the shapes of its inputs alone."""
         context = self._context
         own = 1e6 * statistics.median(self._host[_WARM_UP_STEPS:]) / (2 * self.microbatches)
         last = torch.full([1], own * (context.rank == context.size - 1), device=context.device)
