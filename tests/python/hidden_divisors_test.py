@@ -1,4 +1,4 @@
-"""Losses that fit the microbatches' weights by chance: on one replica, in training or on one row."""
+"""Losses that fit their weights by chance: on one replica, in training or on one row."""
 
 import pytest
 from pipeloom import Batch, Executor, ExecutorError, Pipeline
