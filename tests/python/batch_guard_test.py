@@ -311,3 +311,14 @@ def test_a_target_with_few_labels_is_no_placeholder():
         labels[:, 1] = rank
         with pytest.raises(ExecutorError, match="0 and 1 were given different"):
             Executor("1f1b:p=2,m=4", twins(2)[0][rank], loss).step(Batch(x, target=labels))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.uint32, torch.float8_e4m3fn])
+def test_a_batch_of_any_type_has_a_print(dtype):
+    @on_ranks(2)
+    def _(rank):
+        parts, (x, y) = twins(2)[0], data(8)
+        x = (x > 0).to(dtype)
+        executor = Executor("1f1b:p=2,m=4", lambda x: parts[rank](x.double()), mse, share_loss=True)
+        loss = executor.step(Batch(x, target=y)).loss
+        torch.testing.assert_close(loss, mse(parts[1](parts[0](x.double())), y))

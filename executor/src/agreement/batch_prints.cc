@@ -17,6 +17,11 @@ namespace {
 // Elements of all microbatches together.
 constexpr int64_t kPrintSample = 256;
 
+bool HasMaximum(c10::ScalarType type) {
+  return !c10::isComplexType(type) && !c10::isFloat8Type(type) &&
+         !c10::isBarebonesUnsignedType(type);
+}
+
 template <typename PartOf>
 at::Tensor SamplesOfBatch(const Call& call, PartOf part_of) {
   Tensors samples;
@@ -29,7 +34,7 @@ at::Tensor SamplesOfBatch(const Call& call, PartOf part_of) {
         continue;
       samples.push_back(SampleOf(tensor, count));
       // A sample may miss all of a sparse target's few labels.
-      if (!tensor.is_complex() && !c10::isFloat8Type(tensor.scalar_type()))
+      if (HasMaximum(tensor.scalar_type()))
         samples.back().slice(0, -1).copy_(tensor.detach().amax());
       samples.back() = samples.back().to(samples.front().device());
       break;

@@ -116,8 +116,8 @@ absl::Status LossStudy::TryEmpty(const LossCall& seen, const Call& call) {
     return absl::OkStatus();
   return AskForReduction(
       "it is NaN or a mean over nothing, but not on the same rows twice, so it "
-      "pairs "
-      "rows with each other, and no reduction gives the whole batch's loss");
+      "pairs rows with each other, and no reduction gives the whole batch's "
+      "loss");
 }
 
 absl::Status LossStudy::TryBeside(const LossCall& seen, Partner partner,

@@ -20,7 +20,7 @@ constexpr int64_t kFewChoices = 1024;
 double ToleranceFor(const OperatorCall& op, const at::Tensor& tensor) {
   if (!tensor.is_floating_point() || tensor.scalar_type() == at::kDouble)
     return 0;
-  // A recurrent layer may cast inside, and still give float32.
+  // A recurrent layer, which has `hx`, may cast inside and still give float32.
   if (tensor.element_size() < 4 ||
       (!tensor.is_meta() && !op["hx"].isNone() &&
        at::autocast::is_autocast_enabled(tensor.device().type())))

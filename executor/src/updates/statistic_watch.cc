@@ -206,7 +206,7 @@ std::optional<std::string> StatisticWatch::ReadNorms() const {
 void StatisticWatch::NoteRead(const OperatorCall& op) {
   const at::Tensor& operand = op.tensors()[0];
   const bool reads = op.Is({"_local_scalar_dense", "is_nonzero", "item"});
-  // tolist() and numpy() call the first.
+  // tolist() and numpy() call it.
   const bool lists = op.Is({"resolve_neg"});
   const bool bounds = op.Is({"ge", "gt", "le", "lt"}) && operand.numel() == 1 &&
                       NumberOf(op["other"]) != 0;
