@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "calls.h"
+#include "executor/src/loss/widening.h"
 #include "executor/src/rows/stage_trial.h"
 #include "executor/src/run/replay.h"
 #include "executor/src/updates/update_guard.h"
@@ -70,6 +71,7 @@ std::shared_ptr<internal::Understudy> MakeUnderstudy(py::object object) {
 void BindTrials(py::module_& module) {
   module.attr("MOST_COPIED") = internal::kMostCopied;
   module.def("try_model", &TryModel);
+  module.def("is_widened", &internal::Widening::IsOn);
   module.def("before_update", [](const Tensors& gradients) {
     return Get(WithoutGil([&] {
       return Catching(

@@ -56,6 +56,11 @@ bool IsCustom(const torch::autograd::Node& node);
 // By its name, up to "Backward".
 bool IsOneOf(const torch::autograd::Node& node,
              std::initializer_list<std::string_view> kinds);
+// Whether it multiplies matrices, or cannot be seen into.
+inline bool MayBeProduct(const torch::autograd::Node& node) {
+  return !IsBuiltIn(node) ||
+         IsOneOf(node, {"Addmm", "Bmm", "Convolution", "Mm"});
+}
 bool HasHooks(torch::autograd::Node& node);
 
 // The number of dimensions of the tensor whose gradient goes there.

@@ -711,6 +711,16 @@ LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
   return reader.Finish();
 }
 
+bool IsHeavy(const at::Tensor& loss, uint64_t first_of_loss) {
+  const auto is_older = [&](Node& node) {
+    return node.sequence_nr() < first_of_loss;
+  };
+  return loss.grad_fn() && Leads(*loss.grad_fn(), is_older, [&](Node& node) {
+           return !is_older(node) && node.num_outputs() > 0 &&
+                  MayBeProduct(node);
+         });
+}
+
 bool IsPlainMean(const at::Tensor& loss, uint64_t first_of_stage) {
   const c10::NoGradGuard no_grad;
   return Reader({first_of_stage, first_of_stage}, {}, {})

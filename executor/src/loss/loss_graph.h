@@ -110,6 +110,10 @@ struct Factors {
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
                    const Tensors& targets, const Factors& factors);
 
+// Whether the nodes from `first_of_loss` on have a product of matrices, or a
+// kernel that is not PyTorch's own.
+bool IsHeavy(const at::Tensor& loss, uint64_t first_of_loss);
+
 // Whether a term that a stage has computed takes the batch only through means
 // over all of its rows. One of weights alone does so too.
 bool IsPlainMean(const at::Tensor& loss, uint64_t first_of_stage);

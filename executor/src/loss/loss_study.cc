@@ -75,7 +75,7 @@ at::Tensor LossStudy::WeightsOf(const TrialResult& result, Basis basis) const {
 absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen,
                                            Partner partner, const Call& call) {
   const Account::Shield shield(account_);
-  absl::StatusOr<TrialResult> result = trial_.Run(seen.outputs, partner, call);
+  absl::StatusOr<TrialResult> result = trial_.Run(seen, partner, call);
   if (result.ok()) return result;
   return AskForReduction(
       absl::StrCat("no graph shows that, and on twice the rows it fails (",
@@ -124,8 +124,7 @@ absl::Status LossStudy::TryBeside(const LossCall& seen, Partner partner,
                                   const Call& call) {
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
   const Account::Shield shield(account_);
-  const absl::Status faithful = trial_.CheckIsFaithful(
-      result, seen.loss, seen.outputs, seen.watch.value());
+  const absl::Status faithful = trial_.CheckIsFaithful(result, seen);
   if (!faithful.ok())
     return AskForReduction(absl::StrCat("in a trial, ", faithful.message()));
   const auto compared = result.Compare(WeightsOf(result, weigher_.basis()));
@@ -499,7 +498,7 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
 }
 
 absl::Status LossStudy::EndCall() {
-  trial_.Clear();
+  trial_.EndCall();
   first_form_.reset();
   state_.clear();
   // State shows only between two microbatches that are both tried.

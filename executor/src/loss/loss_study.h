@@ -14,6 +14,7 @@
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/divisors.h"
+#include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/loss_trial.h"
 #include "executor/src/loss/op_watch.h"
@@ -21,22 +22,6 @@
 #include "executor/src/run/call.h"
 
 namespace pipeloom::internal {
-
-// What one call of the loss function took, gave and did.
-struct LossCall {
-  int microbatch;
-  const at::Tensor& loss;
-  const Tensors& outputs;
-  FirstNodes first_nodes;
-  // Those of the backwards that it ran by itself.
-  Account::Reaches reaches;
-  // Whether it has read loss_weight.
-  bool has_asked;
-  // There is one if the study watches.
-  const std::optional<OpWatch>& watch;
-  // The stage's own guard has followed the rows all the way to `outputs`.
-  bool has_rows_apart;
-};
 
 // A bit for each Basis up to kSum.
 using Bases = std::bitset<kCounted + 1>;

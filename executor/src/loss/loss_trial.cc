@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <iterator>
 #include <numbers>
@@ -16,6 +17,7 @@
 #include "executor/src/autograd/running.h"
 #include "executor/src/loss/extras.h"
 #include "executor/src/loss/undone_writes.h"
+#include "executor/src/loss/widening.h"
 #include "executor/src/operators/assertion_guard.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
@@ -108,6 +110,12 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
         !earlier->is_same(side))
       Prepend(earlier, rows ? rows : output_rows, side);
   }
+  std::optional<Widening> widening;
+  if (second.is_wide) {
+    widening.emplace(leaves, is_heavy_);
+    for (at::Tensor& target : batch.targets) target = Widening::Of(target);
+    for (auto& [name, side] : batch.side) side = Widening::Of(side);
+  }
   context.batch = &batch;
   context.recomputing = true;
   Extras extras;
@@ -121,7 +129,8 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   watch.Stop();
   writes.Stop();
   second.outputs.clear();
-  TrialLoss result = TrialLoss::Of(loss, leaves, first_node);
+  TrialLoss result =
+      TrialLoss::Of(loss, leaves, first_node, watch.has_rounded());
   result.recipe = watch.RecipeOf(loss);
   result.metrics = std::move(extras.returned);
   for (auto& [name, metric] : result.metrics) metric.Read(watch);
@@ -129,14 +138,14 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
 }
 
 absl::Status LossTrial::CheckIsFaithful(const TrialResult& result,
-                                        const at::Tensor& loss,
-                                        const Tensors& outputs,
-                                        const OpWatch& watch) const {
-  if (result.parts[1].recipe.outline == watch.RecipeOf(loss).outline)
+                                        const LossCall& seen) const {
+  const at::Tensor& loss = seen.loss;
+  if (result.parts[1].recipe.outline ==
+      seen.watch.value().RecipeOf(loss).outline)
     return absl::OkStatus();
   return Catching([&] {
     const StageContext& context = *CurrentStageContext();
-    Piece unmoved = {context.microbatch, outputs, *context.batch};
+    Piece unmoved = {context.microbatch, seen.outputs, *context.batch};
     for (at::Tensor& output : unmoved.outputs) {
       if (output.defined() && output.requires_grad())
         output = output.detach().set_requires_grad(true);
@@ -161,15 +170,16 @@ absl::StatusOr<LossTrial::Repeat> LossTrial::RepeatPrevious() const {
   });
 }
 
-LossTrial::Piece LossTrial::Own(const Tensors& outputs) const {
+LossTrial::Piece LossTrial::Own(const Tensors& outputs, bool is_wide) const {
   const StageContext& context = *CurrentStageContext();
-  Piece piece = {context.microbatch, outputs, *context.batch};
+  Piece piece = {context.microbatch, outputs, *context.batch, is_wide};
   for (at::Tensor& output : piece.outputs) {
     if (!output.defined()) continue;
+    const bool has_graph = output.requires_grad();
+    if (is_wide) output = Widening::Of(output.detach());
     // Without a graph it may be a buffer that the next forward fills again.
-    output = output.requires_grad()
-                 ? Moved(output, context.microbatch, /*must=*/false)
-                 : output.clone();
+    output = has_graph ? Moved(output, context.microbatch, /*must=*/false)
+                       : output.clone();
   }
   piece.alone = LossOf(nullptr, piece);
   return piece;
@@ -190,10 +200,40 @@ LossTrial::Piece LossTrial::MakeUp(Piece own, const Call& call) const {
   return own;
 }
 
-absl::StatusOr<TrialResult> LossTrial::Run(const Tensors& outputs,
+bool LossTrial::Widens(const LossCall& seen, bool training) {
+  if (previous_) return previous_->is_wide;
+  if (fails_widened_[training ? 1 : 0] || !Widening::IsOfUse(seen.outputs))
+    return false;
+  if (training) is_heavy_ = IsHeavy(seen.loss, seen.first_nodes.of_loss);
+  return !is_heavy_ || std::has_single_bit(call_);
+}
+
+absl::StatusOr<TrialResult> LossTrial::Run(const LossCall& seen,
                                            Partner partner, const Call& call) {
+  has_run_ = true;
+  if (!Widens(seen, call.training))
+    return Run(seen.outputs, partner, /*is_wide=*/false, call);
+  // It has worked in float32 then, so another type would mend nothing.
+  const bool has_worked = previous_.has_value();
+  absl::StatusOr<TrialResult> result =
+      Run(seen.outputs, partner, /*is_wide=*/true, call);
+  if (result.ok() || has_worked) return result;
+  previous_.reset();
+  result = Run(seen.outputs, partner, /*is_wide=*/false, call);
+  fails_widened_[call.training ? 1 : 0] = result.ok();
+  return result;
+}
+
+void LossTrial::EndCall() {
+  previous_.reset();
+  if (std::exchange(has_run_, false)) ++call_;
+}
+
+absl::StatusOr<TrialResult> LossTrial::Run(const Tensors& outputs,
+                                           Partner partner, bool is_wide,
+                                           const Call& call) {
   return Catching([&]() -> absl::StatusOr<TrialResult> {
-    const Piece own = Own(outputs);
+    const Piece own = Own(outputs, is_wide);
     std::optional<Piece> first = partner == Partner::kMadeUp
                                      ? std::nullopt
                                      : std::exchange(previous_, own);

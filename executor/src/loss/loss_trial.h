@@ -4,12 +4,14 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_TRIAL_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_TRIAL_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <set>
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/op_watch.h"
 #include "executor/src/loss/trial_result.h"
 #include "executor/src/run/call.h"
@@ -17,6 +19,9 @@
 
 namespace pipeloom::internal {
 
+// A loss of 16 bits is tried in float32, if it can be. One with products or
+// kernels of its own is far slower so, and is widened only in the first call
+// with trials, the second, the fourth and so on.
 class LossTrial {
  public:
   // What goes before the running forward's microbatch.
@@ -36,15 +41,14 @@ class LossTrial {
   static bool IsPossible(const at::Tensor& loss, const Tensors& outputs,
                          const OpWatch& watch);
 
-  // `outputs` are the running forward's. The function is called on them alone,
-  // and behind the partner's.
-  absl::StatusOr<TrialResult> Run(const Tensors& outputs, Partner partner,
+  // The function is called on the outputs that were `seen` alone, and behind
+  // the partner's.
+  absl::StatusOr<TrialResult> Run(const LossCall& seen, Partner partner,
                                   const Call& call);
-  // Fails if the function has taken another path in `result` than when `watch`
-  // saw it give `loss` for `outputs`, and there gives another value for them.
+  // Fails if the function has taken another path in `result` than was `seen`,
+  // and there gives another value for the same outputs.
   absl::Status CheckIsFaithful(const TrialResult& result,
-                               const at::Tensor& loss, const Tensors& outputs,
-                               const OpWatch& watch) const;
+                               const LossCall& seen) const;
   struct Repeat {
     // The earlier and the later, in float64.
     at::Tensor values;
@@ -53,17 +57,21 @@ class LossTrial {
   };
   // Calls the function again on the piece last tried, if there is one.
   absl::StatusOr<Repeat> RepeatPrevious() const;
-  void Clear() { previous_.reset(); }
+  void EndCall();
 
  private:
   struct Piece {
     int microbatch;
     Tensors outputs;
     Batch batch;
+    bool is_wide = false;
     TrialLoss alone;
   };
 
-  Piece Own(const Tensors& outputs) const;
+  bool Widens(const LossCall& seen, bool training);
+  absl::StatusOr<TrialResult> Run(const Tensors& outputs, Partner partner,
+                                  bool is_wide, const Call& call);
+  Piece Own(const Tensors& outputs, bool is_wide) const;
   Piece MakeUp(Piece own, const Call& call) const;
   // Of `second`, behind `first` unless that is null.
   TrialLoss LossOf(const Piece* first, Piece second) const;
@@ -73,6 +81,12 @@ class LossTrial {
   // Outlines of losses that have failed no assertion beside such a partner.
   // Their later trials spare the host a wait.
   std::set<std::pair<uint64_t, Partner>> harmless_;
+  // By whether the call trains.
+  std::array<bool, 2> fails_widened_ = {};
+  // An evaluation has no graph to tell.
+  bool is_heavy_ = true;
+  uint64_t call_ = 1;
+  bool has_run_ = false;
 };
 
 }  // namespace pipeloom::internal

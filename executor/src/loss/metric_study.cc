@@ -134,7 +134,7 @@ absl::Status MetricStudy::Try(
     const Call& call) {
   for (const LossTrial::Partner partner : partners) {
     const Account::Shield shield(account_);
-    const auto result = trial_.Run(seen.outputs, partner, call);
+    const auto result = trial_.Run(seen, partner, call);
     if (!result.ok() || result->both.recipe.is_random) continue;
     for (const auto& entry : result->both.metrics) {
       if (ModeOf(call).findings.contains(entry.first))
@@ -266,7 +266,7 @@ std::vector<std::string> MetricStudy::Names() const {
 }
 
 at::Tensor MetricStudy::EndCall(const Call& call) {
-  trial_.Clear();
+  trial_.EndCall();
   tries_this_call_ = has_tried_a_doubt_ = false;
   ++ModeOf(call).call;
   std::vector<MetricSeries> metrics;

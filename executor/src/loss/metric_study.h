@@ -14,7 +14,7 @@
 #include "absl/status/status.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/extras.h"
-#include "executor/src/loss/loss_study.h"
+#include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/loss_trial.h"
 #include "executor/src/loss/returned_metrics.h"
 #include "executor/src/loss/weigher.h"

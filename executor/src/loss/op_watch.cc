@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/hash/hash.h"
+#include "executor/src/gradients/account.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -58,6 +59,7 @@ void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
   if (tested != nullptr && tested->is_statistic) ReadCount(0);
   if (outputs.empty()) return;
   for (const at::Tensor& result : op.Results(outputs)) {
+    has_rounded_ |= IsShort(result.scalar_type());
     if (!op.Passes(result)) Record(op, result);
   }
 }
@@ -97,6 +99,11 @@ const OpWatch::Note* OpWatch::Find(const at::Tensor& tensor) const {
 }
 
 Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
+  // A cast may be no operator at all in a trial, which has other types.
+  if (op.Is({"to", "type_as"})) {
+    const Note* cast = Find(op.tensors()[0]);
+    if (cast == nullptr || !cast->is_raw) return RecipeOf(op.tensors()[0]);
+  }
   Recipe recipe = {
       .digest = absl::HashOf(op.name()),
       .outline = absl::HashOf(op.name()),

@@ -62,6 +62,8 @@ class OpWatch {
   Factors factors() const {
     return {constant_factors_, rows_, reads_, shared_};
   }
+  // Whether an operator has given 16 bits.
+  bool has_rounded() const { return has_rounded_; }
   // The latest node at which rows may have acted on each other, in a way that
   // the graph does not show.
   std::optional<uint64_t> last_statistic() const { return last_statistic_; }
@@ -119,6 +121,7 @@ class OpWatch {
   const Tensors shared_;
   std::optional<OperatorTap<OpWatch>> tap_;
   bool in_loss_ = false;
+  bool has_rounded_ = false;
   absl::flat_hash_map<const void*, Note> notes_;
   std::optional<uint64_t> last_statistic_;
   std::optional<uint64_t> last_ranking_;

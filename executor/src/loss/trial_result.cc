@@ -45,13 +45,13 @@ at::Tensor PlainGradient(const TrialLoss& loss, const at::Tensor& leaf) {
 }  // namespace
 
 TrialLoss TrialLoss::Of(const at::Tensor& loss, const Tensors& outputs,
-                        uint64_t first_node) {
+                        uint64_t first_node, bool has_rounded) {
   TrialLoss result = {.value = loss.detach().reshape({}).to(at::kDouble),
                       .precision = RoundingOf(loss.scalar_type())};
   for (const at::Tensor& output : outputs) {
     // An accelerator's products may have fewer bits than their type.
     if (output.defined() && loss.scalar_type() != at::kDouble &&
-        (!output.is_cpu() || IsShort(output.scalar_type())))
+        (!output.is_cpu() || has_rounded || IsShort(output.scalar_type())))
       result.precision = std::max(result.precision, 1e-3);
   }
   double coarsest = result.precision;
@@ -64,10 +64,11 @@ TrialLoss TrialLoss::Of(const at::Tensor& loss, const Tensors& outputs,
       coarsest = std::max(coarsest, RoundingOf(type));
     }
     const bool is_hidden = !IsBuiltIn(node);
-    if (is_hidden && at::autocast::is_autocast_enabled(loss.device().type()))
-      coarsest = std::max(coarsest, RoundingOf(at::kHalf));
-    has_product |=
-        is_hidden || IsOneOf(node, {"Addmm", "Bmm", "Convolution", "Mm"});
+    const c10::DeviceType device = loss.device().type();
+    if (is_hidden && at::autocast::is_autocast_enabled(device))
+      coarsest = std::max(coarsest,
+                          RoundingOf(at::autocast::get_autocast_dtype(device)));
+    has_product |= MayBeProduct(node);
     has_kink |= is_hidden ||
                 IsOneOf(node, {"Abs", "Amax", "Amin", "Clamp", "ClampMax",
                                "ClampMin", "Hardtanh", "LeakyRelu", "Max",
@@ -92,6 +93,7 @@ std::pair<at::Tensor, TrialJudge> TrialResult::Compare(
   Tensors figures = {parts[0].value, parts[1].value, both.value,
                      shares[0] * parts[0].value + shares[1] * parts[1].value,
                      at::maximum(parts[0].reach, parts[1].reach)};
+  TrialJudge judge;
   for (const auto& each : both.gradients.by_leaf) {
     const at::Tensor found = PlainGradient(both, each.first);
     const at::Tensor first = PlainGradient(parts[0], each.first);
@@ -112,12 +114,12 @@ std::pair<at::Tensor, TrialJudge> TrialResult::Compare(
     const at::Tensor norm = NormOf(wanted, 2);
     figures.insert(figures.end(),
                    {NormOf(wanted.sub_(found), 2), norm, may_cancel});
+    judge.gradient_precisions.push_back(
+        std::max(both.gradient_precision, 2 * RoundingOf(found.scalar_type())));
   }
-  TrialJudge judge;
   judge.microbatches = microbatches;
   judge.is_made_up = is_made_up;
   judge.precision = both.precision;
-  judge.gradient_precision = both.gradient_precision;
   // Either the gradients vouch for it, or none depend on it.
   judge.forgives_small = both.gradients.is_whole;
   return {at::stack(figures), judge};
@@ -139,8 +141,10 @@ double TrialJudge::GradientError(absl::Span<const double> figures) const {
       std::max({std::abs(figures[kFirstLoss]), std::abs(figures[kSecondLoss]),
                 figures[kReach]});
   double worst = 0;
-  for (size_t at = kLeaves; at < figures.size(); at += kPerLeaf) {
-    const absl::Span<const double> leaf = figures.subspan(at, kPerLeaf);
+  figures.remove_prefix(kLeaves);
+  for (const double gradient_precision : gradient_precisions) {
+    const absl::Span<const double> leaf = figures.first(kPerLeaf);
+    figures.remove_prefix(kPerLeaf);
     if (std::isfinite(leaf[kError]) &&
         leaf[kError] >
             gradient_precision * leaf[kNorm] + leaf[kMayCancel] * noise)

@@ -9,6 +9,7 @@
 #include <map>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "executor/src/autograd/gradients_aside.h"
@@ -20,8 +21,9 @@ namespace pipeloom::internal {
 // What one call of the loss function gave.
 struct TrialLoss {
   // `outputs` are the leaves that the call took, and `first_node` is its first.
+  // It `has_rounded` if an operator of it gave 16 bits.
   static TrialLoss Of(const at::Tensor& loss, const Tensors& outputs,
-                      uint64_t first_node);
+                      uint64_t first_node, bool has_rounded);
 
   // In float64, as is the next.
   at::Tensor value;
@@ -55,7 +57,8 @@ struct TrialJudge {
   std::array<int, 2> microbatches;
   bool is_made_up;
   double precision;
-  double gradient_precision;
+  // For each leaf.
+  std::vector<double> gradient_precisions;
   // Whether a value is no evidence if it is all but 0.
   bool forgives_small;
 

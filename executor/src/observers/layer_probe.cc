@@ -18,6 +18,7 @@
 #include "executor/src/loss/extras.h"
 #include "executor/src/loss/loss_trial.h"
 #include "executor/src/loss/op_watch.h"
+#include "executor/src/loss/widening.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/executor/memory_meter.h"
@@ -207,42 +208,69 @@ std::array<double, 3> LayerProbe::Time() {
 }
 
 // The loss runs alone, and is taken to need twice as much for a pair.
+TrialMemory LayerProbe::MeasureTrial(const Tensors& outputs, bool tries_loss,
+                                     bool is_wide) {
+  const MemoryMeter meter(device_);
+  Tensors leaves = FreshCopies(outputs);
+  Tensors targets = batch_.targets;
+  std::optional<Widening> widening;
+  if (is_wide) {
+    widening.emplace(outputs, /*has_weights=*/true);
+    for (at::Tensor& leaf : leaves) {
+      if (leaf.defined())
+        leaf =
+            Widening::Of(leaf.detach()).set_requires_grad(leaf.requires_grad());
+    }
+    std::ranges::transform(targets, targets.begin(), Widening::Of);
+  }
+  const uint64_t first_node = at::sequence_number::peek();
+  Tensors copies = leaves;
+  for (at::Tensor& copy : copies) {
+    if (copy.defined()) copy = copy.clone();
+  }
+  Extras extras;
+  extras.is_of_trial = true;
+  StageContext context = *CurrentStageContext();
+  context.extras = &extras;
+  const ContextScope scope(context);
+  OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
+  watch.BeginLoss();
+  at::Tensor loss = (*loss_)(copies, targets, context);
+  watch.Stop();
+  if (!tries_loss && extras.returned.empty()) return {};
+  if (!loss.grad_fn() || !LossTrial::IsPossible(loss, copies, watch)) return {};
+  copies.clear();
+  const LossShape shape =
+      ReadLoss(loss, {0, first_node}, targets, watch.factors());
+  const bool is_plain = shape.doubt == Doubt::kNone &&
+                        watch.RecipeOf(loss).is_plain &&
+                        !watch.last_statistic();
+  if (!is_wide && extras.returned.empty() && (shape.in_stage || is_plain))
+    return {};
+  const GradientsAside gradients =
+      TakeGradientsAside(std::exchange(loss, {}), 1, first_node);
+  TrialMemory memory;
+  memory.kept = static_cast<double>(meter.bytes());
+  memory.top =
+      2 * (static_cast<double>(meter.peak()) + BytesIn(batch_.targets));
+  return memory;
+}
+
 TrialMemory LayerProbe::MeasureTrials(bool tries_loss) {
   TrialMemory memory;
   Tensors outputs;
   Run(/*split=*/false, [&](Moment moment, const Tensors& tensors) {
     if (moment == Moment::kLoss) outputs = tensors;
     if (moment != Moment::kOutputs) return;
-    const MemoryMeter meter(device_);
-    const Tensors leaves = FreshCopies(outputs);
-    const uint64_t first_node = at::sequence_number::peek();
-    Tensors copies = leaves;
-    for (at::Tensor& copy : copies) {
-      if (copy.defined()) copy = copy.clone();
-    }
-    Extras extras;
-    extras.is_of_trial = true;
-    StageContext context = *CurrentStageContext();
-    context.extras = &extras;
-    const ContextScope scope(context);
-    OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
-    watch.BeginLoss();
-    at::Tensor loss = (*loss_)(copies, batch_.targets, context);
-    watch.Stop();
-    if (!tries_loss && extras.returned.empty()) return;
-    if (!loss.grad_fn() || !LossTrial::IsPossible(loss, copies, watch)) return;
-    copies.clear();
-    const LossShape shape =
-        ReadLoss(loss, {0, first_node}, batch_.targets, watch.factors());
-    const Recipe recipe = watch.RecipeOf(loss);
-    const bool is_plain = shape.doubt == Doubt::kNone && recipe.is_plain &&
-                          !watch.last_statistic();
-    if (extras.returned.empty() && (shape.in_stage || is_plain)) return;
-    const GradientsAside gradients =
-        TakeGradientsAside(std::exchange(loss, {}), 1, first_node);
-    memory.kept = static_cast<double>(meter.bytes());
-    memory.top =
-        2 * (static_cast<double>(meter.peak()) + BytesIn(batch_.targets));
+    memory = MeasureTrial(outputs, tries_loss, /*is_wide=*/false);
+    if (memory.top == 0 || !Widening::IsOfUse(outputs)) return;
+    // Then the trials stay in 16 bits too.
+    IgnoringErrors([&] {
+      const TrialMemory wide =
+          MeasureTrial(outputs, tries_loss, /*is_wide=*/true);
+      memory.kept = std::max(memory.kept, wide.kept);
+      memory.top = std::max(memory.top, wide.top);
+    });
   });
   return memory;
 }

@@ -84,6 +84,8 @@ class LayerProbe {
   using Observer = std::function<void(Moment, const Tensors&)>;
 
   void Run(bool split, const Observer& observe);
+  TrialMemory MeasureTrial(const Tensors& outputs, bool tries_loss,
+                           bool is_wide);
   void Adopt(const at::Tensor& weight);
 
   const Stage& layer_;

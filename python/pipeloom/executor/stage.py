@@ -19,6 +19,7 @@ from pipeloom.executor.loss_checks import LossChecks
 from pipeloom.executor.losses import LossFunction, take_loss
 from pipeloom.executor.replay import Snapshot, frozen, leaving_no_trace
 from pipeloom.executor.tied import Tied, TiedWeights
+from pipeloom.executor.trial import uncompiled_if_widened
 from pipeloom.executor.wrappers import Wrappers
 
 # Sets the tensors of `loss_kwargs` apart from the keyword inputs.
@@ -199,6 +200,6 @@ class Runner:
         call_loss = self.call_loss
         if self.loss_checks is not None and self.call.training and not trial:
             call_loss = functools.partial(self.loss_checks.call, call_loss)
-        with self._generators.watching(self.index + 1), logs, state:
+        with self._generators.watching(self.index + 1), logs, state, uncompiled_if_widened():
             loss = take_loss(call_loss(output, target, **kwargs))
         return loss.full_tensor() if plain and is_dtensor(loss) else loss

@@ -33,6 +33,12 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
+def uncompiled_if_widened() -> contextlib.AbstractContextManager[None]:
+    """A loss's trials in float32 would use up its recompilations. Threads must not take turns."""
+    is_alone = extension.is_widened() and threading.current_thread() is threading.main_thread()
+    return uncompiled() if is_alone else contextlib.nullcontext()
+
+
 def _refuse_backward(_: object) -> torch.Tensor:
     raise RuntimeError("a forward that is only tried has no backward")
 
