@@ -194,6 +194,7 @@ Handle Create(const Schedule& schedule, const py::list& stage_fields,
       .max_message_buffers =
           fields["max_message_buffers"].cast<std::optional<int>>(),
       .share_loss = fields["share_loss"].cast<bool>(),
+      .share_over_wrappers = fields["share_over_wrappers"].cast<bool>(),
       .seed = fields["seed"].cast<std::optional<uint64_t>>(),
       .first_step = fields["first_step"].cast<int64_t>(),
       .data_parallel = transport(fields["data_parallel"]),

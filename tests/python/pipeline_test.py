@@ -198,6 +198,31 @@ def test_replicas_with_accumulation_and_clipping(name, schedule, shard):
         assert loss.item() == pytest.approx(reference(**batch).loss.item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("shard", [False, True])
+def test_metrics_are_of_all_replicas(shard):
+    def loss(output, labels):
+        counted = labels >= 0
+        hits = (output.argmax(1) == labels).sum()
+        metrics = {"accuracy": hits / counted.sum(), "labels": counted.sum(), "top": output.mean()}
+        return {"loss": nn.functional.cross_entropy(output, labels), **metrics}
+
+    @on_ranks(4)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))
+        model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+        x, labels = torch.randn(40, 3), torch.randint(3, (40,))
+        labels[:24:3] = -100
+        wanted, own = loss(model(x), labels), [slice(24), slice(24, None)][rank // 2]
+        batch = Batch(x[own], target=labels[own])
+        options = QUICK | {"mesh": mesh, "shard": shard, "loss_fn": loss}
+        pipeline = Pipeline(model, Batch(x[:24], target=labels[:24]), **options)
+        for call in pipeline.evaluate, pipeline.step, pipeline.evaluate:
+            result = call(batch)
+            found = result.metrics | {"loss": result.loss}
+            assert_close(found, wanted, check_dtype=False)
+            assert result.count == 32
+
+
 def test_autocast():
     @on_ranks(2)
     def _(rank):

@@ -83,9 +83,14 @@ ReplicaMeetings::ReplicaMeetings(const ExecutorOptions& options,
                options.data_parallel != nullptr ? recorder : nullptr) {}
 
 absl::Status ReplicaMeetings::Connect(bool trains, Watchdog& watchdog) {
-  meets_ = options_.data_parallel != nullptr || agreement_.weighs_replicas;
+  if (options_.share_over_wrappers && !agreement_.last_stage_has_replicas) {
+    return absl::InvalidArgumentError(
+        "share_over_wrappers needs the last stage to be wrapped too");
+  }
+  meets_ = options_.data_parallel != nullptr || options_.share_over_wrappers ||
+           agreement_.weighs_replicas;
   for (Transport* group : ReplicaGridOf(options_)) {
-    if (!trains && group != options_.data_parallel.get()) continue;
+    if (!trains && !Shares(*group)) continue;
     Transport* hosts = nullptr;
     if (meets_ || !group->stream()) {
       PIPELOOM_ASSIGN_OR_RETURN(hosts,
@@ -104,8 +109,7 @@ absl::Status ReplicaMeetings::Meet(const Call& call, Ballot& ballot) {
   const bool everywhere = ballot.votes[kOccasion].high != kSharing;
   PIPELOOM_RETURN_IF_ERROR(minutes_.Keep(call, [&] {
     for (Forum& forum : forums_) {
-      if (!everywhere && &forum.group() != options_.data_parallel.get())
-        continue;
+      if (!everywhere && !Shares(forum.group())) continue;
       PIPELOOM_RETURN_IF_ERROR(forum.Meet(ballot));
       PIPELOOM_RETURN_IF_ERROR(forum.Adjourn());
     }
@@ -165,12 +169,17 @@ absl::Status ReplicaMeetings::WeighReplica(const Call& call,
   if (!dissent.status().ok() || !weigher_.on_device()) return dissent.status();
   const at::Tensor& total = weigher_.device_total();
   for (const Forum& forum : forums_) {
-    Transport& group = forum.group();
-    const at::Tensor there = total.to(group.device());
-    PIPELOOM_RETURN_IF_ERROR(
-        streams_.AllReduceInOrder(group, {there}, AllRanks(group)));
-    total.copy_(there / group.size());
+    PIPELOOM_RETURN_IF_ERROR(Sum(forum.group(), total));
+    total.div_(forum.group().size());
   }
+  return absl::OkStatus();
+}
+
+absl::Status ReplicaMeetings::Sum(Transport& group, const at::Tensor& tensor) {
+  const at::Tensor there = tensor.to(group.device());
+  PIPELOOM_RETURN_IF_ERROR(
+      streams_.AllReduceInOrder(group, {there}, AllRanks(group)));
+  tensor.copy_(there);
   return absl::OkStatus();
 }
 
@@ -282,6 +291,14 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
     bases[index] = !ballot.votes[kFirstRuledOut + index].empty();
   if (RatiosDiffer(ballot)) return AskForReduction(kOtherDivisors);
   return study_.RuleOut(bases, kOtherDivisors);
+}
+
+absl::Status ReplicaMeetings::ShareOverWrappers(const at::Tensor& outcome) {
+  for (const Forum& forum : forums_) {
+    if (&forum.group() != options_.data_parallel.get())
+      PIPELOOM_RETURN_IF_ERROR(Sum(forum.group(), outcome));
+  }
+  return absl::OkStatus();
 }
 
 void ReplicaMeetings::Clear() {

@@ -40,9 +40,12 @@ class ReplicaMeetings {
   // Agrees on the weights that are not listed, and averages their gradients.
   absl::Status Close(const Call& call);
 
-  // For the last stage's rank, over the data-parallel group alone. Compares
-  // the metrics' `names`, and pools what evaluations have shown of the loss.
+  // These two are for the last stage's rank, if it shares the loss with others.
+  // The first compares the metrics' `names`, and pools what evaluations have
+  // shown of the loss.
   absl::Status PrepareSharing(const Call& call, const std::string& names);
+  // Sums the `outcome` in place. The Plan does that over `data_parallel`.
+  absl::Status ShareOverWrappers(const at::Tensor& outcome);
 
   bool is_ahead() const { return is_ahead_; }
   // Whether all replicas count the same thing.
@@ -51,6 +54,12 @@ class ReplicaMeetings {
   void Clear();
 
  private:
+  bool Shares(const Transport& group) const {
+    return options_.share_over_wrappers ||
+           &group == options_.data_parallel.get();
+  }
+  // In place, from any device.
+  absl::Status Sum(Transport& group, const at::Tensor& tensor);
   absl::Status Meet(const Call& call, Ballot& ballot);
   absl::StatusOr<Ballot> Attend(const Call& call, bool waiting);
   absl::Status WeighReplica(const Call& call, const Ballot& ballot);

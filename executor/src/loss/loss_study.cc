@@ -12,6 +12,7 @@
 #include "executor/src/loss/basis_of.h"
 #include "executor/src/rows/row_marks.h"
 #include "executor/src/run/layout.h"
+#include "executor/src/startup/setup.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -509,8 +510,7 @@ absl::Status LossStudy::EndCall() {
 }
 
 absl::Status LossStudy::EndEvaluation(const Call& call) {
-  const bool weights_matter =
-      call.active > 1 || (options_.share_loss && options_.data_parallel);
+  const bool weights_matter = call.active > 1 || SharesOverReplicas(options_);
   if (std::exchange(is_unread_, false) && weights_matter) {
     return AskForReduction(
         "it cannot be tried on more rows, and this evaluation, whose loss no "

@@ -171,10 +171,12 @@ absl::Status Interpreter::CloseCompute(Call& call) {
   }
   PIPELOOM_RETURN_IF_ERROR(call.training ? replicas_.Close(call)
                                          : study_.EndEvaluation(call));
-  if (options_.share_loss && options_.data_parallel && call.has_last_stage) {
+  if (SharesOverReplicas(options_) && call.has_last_stage)
     PIPELOOM_RETURN_IF_ERROR(replicas_.PrepareSharing(call, outcome_.Keys()));
-  }
   outcome_.Reduce(call);
+  if (options_.share_over_wrappers && call.has_last_stage)
+    PIPELOOM_RETURN_IF_ERROR(
+        replicas_.ShareOverWrappers(outcome_.Buffer(call)));
   is_closing_ = false;
   return absl::OkStatus();
 }

@@ -117,6 +117,7 @@ Greeting CommonSettings(const Plan& plan, const ExecutorOptions& options) {
       Setting("shapes",
               options.shapes == Shapes::kStatic ? "static" : "dynamic"),
       Setting("share_loss", on_or_off(options.share_loss)),
+      Setting("share_over_wrappers", on_or_off(options.share_over_wrappers)),
       Setting("the number of replicas",
               absl::StrCat(options.data_parallel ? options.data_parallel->size()
                                                  : 0)),

@@ -177,6 +177,11 @@ std::vector<Transport*> ReplicaGridOf(const ExecutorOptions& options) {
   return GridOf(std::move(groups));
 }
 
+bool SharesOverReplicas(const ExecutorOptions& options) {
+  return options.share_loss &&
+         (options.data_parallel != nullptr || options.share_over_wrappers);
+}
+
 std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options) {
   std::vector<CoupledGroup> groups;
   if (options.data_parallel != nullptr)
@@ -212,6 +217,8 @@ absl::Status CompleteSetup(const Schedule& schedule, std::vector<Stage>& stages,
     options.reduction = Reduction::kTokenMean;
   if (options.count && options.reduction != Reduction::kTokenMean)
     return Invalid("count is only for the reduction token_mean");
+  if (options.share_over_wrappers && !options.share_loss)
+    return Invalid("share_over_wrappers needs share_loss");
   if (!options.measure_costs && options.costs != Costs{})
     options.measure_costs = false;
 

@@ -34,6 +34,8 @@ std::vector<CoupledGroup> CoupledGroupsOf(const ExecutorOptions& options);
 std::vector<Transport*> GridOf(std::vector<Transport*> groups);
 // That of the groups over which this rank's gradients are averaged.
 std::vector<Transport*> ReplicaGridOf(const ExecutorOptions& options);
+// Whether the loss that a call returns is of other pipelines too.
+bool SharesOverReplicas(const ExecutorOptions& options);
 
 // Returns InvalidArgument for a weight that can hold no gradient on `device`.
 absl::Status CheckWeights(const Stage& stage, c10::Device device);

@@ -40,6 +40,7 @@ class ExecutorOptions(TypedDict, total=False):
     max_host_memory: str | None
     streams: Literal["one", "link"] | None
     share_loss: bool
+    share_over_wrappers: bool
     seed: int | None
     first_step: int
     data_parallel: dist.ProcessGroup | None

@@ -61,6 +61,7 @@ def settings(
         "max_host_memory": to_bytes("max_host_memory", options.get("max_host_memory")),
         "streams": streams,
         "share_loss": options.get("share_loss", False),
+        "share_over_wrappers": options.get("share_over_wrappers", False),
         "seed": options.get("seed"),
         "first_step": options.get("first_step", 0),
         "timeout": timeout,

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from pipeloom.pipeline.entries import Entries
 
 # Options of the executor that a Pipeline sets itself.
-_OURS = {"shapes", "costs", "share_loss", "data_parallel", "check_ties"}
+_OURS = {"shapes", "costs", "share_loss", "share_over_wrappers", "data_parallel", "check_ties"}
 
 
 def _print(text: str) -> None:
@@ -201,6 +201,7 @@ class Pipeline:
                 "shapes": "dynamic",
                 "costs": Costs._from_native(self._choice.costs()),
                 "share_loss": True,
+                "share_over_wrappers": self._sharded,
                 "seed": self._seed,
                 "data_parallel": None if self._sharded else company.replicas,
                 "check_ties": False,
@@ -375,6 +376,5 @@ class Pipeline:
         if own_loss:
             result = dataclasses.replace(result, outputs=[each[1] for each in result.outputs])
         if self._sharded:
-            result = sharding.over_replicas(result, self._company.replicas)
             self._between_calls.enter_context(sharding.mixing(self.parameters()))
         return result

@@ -1,17 +1,14 @@
 """Puts a rank's stages under FSDP2."""
 
 import contextlib
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pipeloom.executor import StepResult
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.piece import Piece
@@ -38,12 +35,11 @@ def sharded_layers(cut: Cut) -> list[bool]:
     return [covered.issuperset(layer.held) for layer in cut.layers]
 
 
-def _averager_of(weights: list[torch.Tensor], mesh: "DeviceMesh") -> nn.Module:
-    """Frozen weights need one too, since they may thaw."""
-    listed, spare = (
-        nn.ParameterList(weights),
-        nn.Parameter(torch.zeros(1, device=weights[0].device)),
-    )
+def _averager_of(
+    weights: list[torch.Tensor], mesh: "DeviceMesh", device: torch.device
+) -> nn.Module:
+    """Frozen weights need one too, since they may thaw. So does a stage with none, for its loss."""
+    listed, spare = nn.ParameterList(weights), nn.Parameter(torch.zeros(1, device=device))
     # DDP refuses a module with nothing to train.
     if not any(each.requires_grad for each in weights):
         listed.append(spare)
@@ -65,8 +61,8 @@ def shard(cut: Cut, pieces: Sequence[Piece], mesh: "DeviceMesh") -> None:
             fully_shard(module, mesh=mesh, reshard_after_forward=False)
         if own:
             fully_shard(piece, mesh=mesh, ignored_params=set(nn.ParameterList(whole)))
-        if whole:
-            piece.add_module("replicated", _averager_of(whole, mesh))
+        if whole or not own:
+            piece.add_module("replicated", _averager_of(whole, mesh, cut.store.device))
     cut.store.notice(cut.store.all)
 
 
@@ -76,12 +72,3 @@ def mixing(weights: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager
 
     is_mixed = len({is_dtensor(each) for each in weights if each.requires_grad}) > 1
     return implicit_replication() if is_mixed else contextlib.nullcontext()
-
-
-def over_replicas(result: StepResult, group: dist.ProcessGroup | None) -> StepResult:
-    """Under a wrapper, the executor gives each replica its own loss."""
-    assert result.loss is not None and result.count is not None
-    sums = torch.stack([result.loss * result.count.nan_to_num(1), result.count])
-    dist.all_reduce(sums, group=group)
-    loss = sums[0] / sums[1].where(sums[1] > 0, 1)
-    return dataclasses.replace(result, loss=loss, count=sums[1])

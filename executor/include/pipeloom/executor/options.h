@@ -173,6 +173,9 @@ struct ExecutorOptions {
   std::optional<StreamMode> streams;
   // Return the loss and the metrics on every rank, and over `data_parallel`.
   bool share_loss = false;
+  // The same, over the replicas of `stage_groups` too. They must then all make
+  // the same calls.
+  bool share_over_wrappers = false;
   // Seed each forward's random numbers from this, the replica, the step, the
   // stage and the microbatch. Without it, each call draws one number from the
   // caller's generator, in place of the seed and the step.
