@@ -122,8 +122,12 @@ void AddWeightCallbacks(const py::dict& fields, ExecutorOptions& options) {
       (*describe)(tensor, py::cast(&leaf, py::return_value_policy::reference));
     });
   };
-  if (fields["counts"].cast<bool>())
-    options.count = [](const Batch& batch) { return batch.side.at(kCount); };
+  if (fields["counts"].cast<bool>()) {
+    options.count = [](const Batch& batch) {
+      const auto count = batch.side.find(kCount);
+      return count != batch.side.end() ? count->second : at::Tensor();
+    };
+  }
 }
 
 void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
@@ -168,6 +172,11 @@ void AddCallbacks(const py::dict& fields, ExecutorOptions& options) {
                    half(&OverlappedPair::backward));
           });
         };
+  }
+  if (!fields["vouch_for_factor"].is_none()) {
+    options.vouch_for_factor = [vouch = Share(fields["vouch_for_factor"])] {
+      return InPythonAnywhere([&] { return (*vouch)().cast<bool>(); });
+    };
   }
   if (!fields["edit_plan"].is_none()) {
     options.edit_plan = [edit = Share(fields["edit_plan"])](Plan& plan) {
@@ -261,7 +270,8 @@ py::tuple Run(Executor& executor, bool training, const py::list& data,
       .share_overflow = fields["share_overflow"].cast<bool>(),
       .stages_reduce = fields["stages_reduce"].cast<bool>(),
       .divide_afterwards = fields["divide_afterwards"].cast<bool>(),
-      .batch_rows = fields["batch_rows"].cast<std::optional<int64_t>>()};
+      .batch_rows = fields["batch_rows"].cast<std::optional<int64_t>>(),
+      .is_sum = fields["is_sum"].cast<bool>()};
   const StepResult result = Block(interruptible, executor, [&] {
     return training ? executor.StepMicrobatches(batches, options)
                     : executor.EvaluateMicrobatches(batches, options);

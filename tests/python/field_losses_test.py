@@ -110,6 +110,55 @@ def test_pytorchs_cross_entropy_weighs_labels_over_replicas(on, options):
         assert_same_gradients(parts, reference, way.mine)
 
 
+@pytest.mark.parametrize("first", ["mean", "sum"])
+@pytest.mark.parametrize("on", ["cpu", "sim-nccl"])
+def test_a_cross_entropys_settings_may_change_between_calls(on, first):
+    @each_way(4, on)
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(inputs=6, outputs=6))
+        loss = nn.CrossEntropyLoss(reduction=first)
+        trainer = way.start_on_whole_batch(parts, loss, data_parallel=way.replicas, share_loss=True)
+        for name, value in (
+            ("reduction", "sum"),
+            ("reduction", "mean"),
+            ("weight", torch.tensor(WEIGHTS).to(device())),
+            ("ignore_index", 3),
+            ("reduction", "sum"),
+        ):
+            setattr(loss, name, value)
+            x, labels = padded((6, 6, 5, 3, 2, 2, 1, 1, 0, 4, 2, 1), loss.ignore_index)
+            (wanted := loss(chain(reference, x), labels)).backward()
+            trainer.step(x.split(8)[way.replica], target=labels.split(8)[way.replica])
+            assert_close(trainer.loss, wanted)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+def test_a_sum_module_that_becomes_a_mean_is_refused():
+    @each_way()
+    def _(way):
+        loss, (x, y) = nn.MSELoss(reduction="sum"), data(8)
+        trainer = way.start_on_whole_batch(twins(way.size)[0], loss)
+        loss.reduction = "mean"
+        with way.refuses("has become 'mean'"):
+            trainer.step(x, target=y)
+
+
+def test_replicas_may_meet_an_ignored_class_late():
+    def loss(output, labels):
+        return functional.cross_entropy(output, labels, ignore_index=255)
+
+    @each_way(4)
+    def _(way):
+        parts, reference = twins(way.size, lambda: linear(inputs=6, outputs=6))
+        trainer = way.start_on_whole_batch(parts, loss, data_parallel=way.replicas, share_loss=True)
+        for lengths in (6,) * 12, (6, 6, 5, 3, 2, 2, 1, 1, 0, 4, 2, 1):
+            x, labels = padded(lengths, 255)
+            (wanted := loss(chain(reference, x), labels)).backward()
+            trainer.step(x.split(8)[way.replica], target=labels.split(8)[way.replica])
+            assert_close(trainer.loss, wanted)
+        assert_same_gradients(parts, reference, way.mine)
+
+
 @pytest.mark.parametrize(
     "loss",
     [

@@ -237,3 +237,72 @@ def test_autocast():
         assert all(each.logits.dtype == torch.bfloat16 for each in result.outputs)
         assert result.loss.item() == pytest.approx(wanted.item(), rel=1e-2)
         assert_close_gradients(pipeline, reference, rtol=0.1, atol=0.03)
+
+
+class Featured(nn.Module):
+    """Every stage works out its random features, and each block has a table of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(linear() for _ in range(4))
+        self.register_buffer("rates", data(1)[0], persistent=False)
+        self.phase, self.offsets = data(1)[0], [data(1)[0] for _ in self.blocks]
+        for each in self.blocks:
+            each.gain = data(1)[0]
+            each.register_forward_hook(lambda own, _, output: own.gain * output)
+
+    def forward(self, x):
+        features = (x * self.rates + self.phase).sin()
+        for each, offset in zip(self.blocks, self.offsets, strict=True):
+            x = each(x + features + offset)
+        return x
+
+
+def test_ranks_that_were_seeded_apart_get_the_same_tables():
+    @on_ranks(4)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))
+        model, (x, y) = Featured(), data(16)
+        reference = copy.deepcopy(model)
+        # The second stage's own tables are those of its rank on the first replica.
+        own = [each.gain for each in model.blocks[2 * (rank == 1) : 2 + 2 * (rank == 1)]]
+        torch.manual_seed(1 + rank)
+        for table in model.rates, model.phase, *model.offsets, *(e.gain for e in model.blocks):
+            if rank > 1 or not (any(table is each for each in own) or rank == 0):
+                table.normal_()
+        batch = Batch(x.chunk(2)[rank // 2], target=y.chunk(2)[rank // 2])
+        options = QUICK | {"mesh": mesh, "schedule": "1f1b", "split": [(0, 2), (2, 4)]}
+        pipeline = Pipeline(model, batch, loss_fn=mse, **options)
+        (wanted := mse(reference(x), y)).backward()
+        assert_close(pipeline.step(batch).loss, wanted)
+        assert_close_gradients(pipeline, reference)
+
+
+class Renormed(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.renorm(2, 0, 0.25)
+        return super().forward(x)
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [Renormed, Clamped])
+def test_a_weight_that_its_forward_limits_is_not_sharded(kind):
+    @on_ranks(4)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))
+        model, (x, y) = nn.Sequential(linear(), linear(kind), linear(), linear(kind)), data(16)
+        reference = copy.deepcopy(model)
+        batch = Batch(x.chunk(2)[rank // 2], target=y.chunk(2)[rank // 2])
+        pipeline = Pipeline(model, batch, loss_fn=mse, mesh=mesh, shard=True, **QUICK)
+        optimizers = [torch.optim.SGD(each.parameters(), lr=1) for each in (pipeline, reference)]
+        for _ in range(3):
+            (wanted := mse(reference(x), y)).backward()
+            assert_close(pipeline.step(batch).loss, wanted)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()

@@ -47,6 +47,12 @@ const char* WhyNoTrial(const LossCall& seen, const LossShape& shape) {
              : "a loss that the stage computes cannot be tried on more rows";
 }
 
+absl::Status RefuseFactor(const LossCall& seen, const LossShape& shape) {
+  return AskForReduction(absl::StrCat(
+      "it is scaled by a number that may come from the batch's size, and ",
+      WhyNoTrial(seen, shape), ". If none does, set `constant_factors`"));
+}
+
 }  // namespace
 
 LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
@@ -205,6 +211,8 @@ void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch,
   }
   watch.emplace(options_.constant_factors, count(Basis::kRows, microbatch),
                 state_, std::move(shared));
+  if (options_.vouch_for_factor)
+    watch->AskAboutFactors(options_.vouch_for_factor);
 }
 
 bool LossStudy::Watches() const {
@@ -284,11 +292,8 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
         "sees only those of one microbatch, so no reduction gives the whole "
         "batch's loss");
   }
-  if (shape.has_factor && !can_try) {
-    return AskForReduction(absl::StrCat(
-        "it is scaled by a number that may come from the batch's size, and ",
-        WhyNoTrial(seen, shape), ". If none does, set `constant_factors`"));
-  }
+  if (!can_try && (shape.has_factor || watch.HasUnprovenFactor(seen.loss)))
+    return RefuseFactor(seen, shape);
   // Where it can be tried, the recipe shows what the host has done.
   const bool has_changed = HasChanged(seen, shape, can_try);
   const bool takes_statistic = watch.last_statistic() >= shape.first_node;
@@ -444,6 +449,8 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
                                           const Call& call) {
   const std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
   const bool can_try = !stage_gives_a_number_ && CanTry(seen);
+  if (!can_try && seen.watch.value().HasUnprovenFactor(seen.loss))
+    return RefuseFactor(seen, {.in_stage = stage_gives_a_number_});
   // A mean often stands aside for `output.sum() * 0` where it would be empty.
   if (shape && shape->kind == LossShape::Kind::kSum &&
       (weigher_.is_guess() || !weigher_.is_total()) &&

@@ -80,6 +80,55 @@ void OpWatch::RecordRead(const Op& op,
   ReadCount(*number, note->division.is_floored);
 }
 
+bool OpWatch::HasUnprovenFactor(const at::Tensor& loss) const {
+  const Note* note = Find(loss);
+  return note != nullptr && note->has_unproven_factor;
+}
+
+bool OpWatch::IsOfHost(const Op& op) const {
+  return op.Is({"lift_fresh"}) || !op["fill_value"].isNone() ||
+         std::ranges::all_of(op.tensors(), [&](const at::Tensor& each) {
+           const Note* note = Find(each);
+           return note != nullptr ? note->is_of_host
+                                  : each.numel() == 1 && !each.requires_grad();
+         });
+}
+
+bool OpWatch::TakesUnprovenFactor(const Op& op,
+                                  const at::Tensor& result) const {
+  if (result.numel() != 1) return false;
+  const auto is_vouched_for = [&] {
+    return vouch_ != nullptr ? (*vouch_)() : constant_factors_;
+  };
+  const auto is_unproven = [&](std::optional<double> number) {
+    return number && Factors{.rows = rows_}.IsUnsure(*number) &&
+           !is_vouched_for();
+  };
+  // Reading it from a device waits no more than its copy to there has.
+  if (op.Is({"lift_fresh"})) {
+    return !result.is_meta() && !result.is_complex() && !IsSubclass(result) &&
+           !is_vouched_for() && is_unproven(ValueOf(result));
+  }
+  if (const auto number = NumberOf(op["fill_value"]))
+    return is_unproven(number);
+  const bool divides = op.Is({"div", "true_divide"});
+  const bool scales = divides || op.Is({"mul"});
+  const std::optional<double> number = NumberOf(op["other"]);
+  if (scales && number == 0) return false;
+  // The study holds a sum's divisor against the counts.
+  if (divides && IsSum(op.tensors()[0]) &&
+      (!number || factors().IsCount(*number)))
+    return HasUnprovenFactor(op.tensors()[0]);
+  // A bound or an epsilon is no factor.
+  return std::ranges::any_of(
+             op.tensors(),
+             [&](const at::Tensor& each) {
+               return HasUnprovenFactor(each) &&
+                      (scales || !Find(each)->is_of_host || IsOfHost(op));
+             }) ||
+         (scales && is_unproven(number));
+}
+
 void OpWatch::ReadCount(double count, at::Tensor is_floored) {
   read_divisions_.emplace_back(
       count == 0 ? 1 : count,
@@ -270,6 +319,8 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   note.is_state = !result.requires_grad() && !op.tensors().empty() &&
                   result.is_same(op.tensors()[0]) && !op.Is({"lift_fresh"}) &&
                   (before == nullptr || before->is_state);
+  note.has_unproven_factor = TakesUnprovenFactor(op, result);
+  note.is_of_host = result.numel() == 1 && IsOfHost(op);
   Inherit(op, result, note);
   note.is_of_some_rows |= TakesSomeRows(op, result, rows_);
   note.division = Divide(op, result);
@@ -293,8 +344,8 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (result.requires_grad()) note.echo.reset();
   if (in_loss_ || note.is_statistic || note.is_selected ||
       note.is_of_some_rows || note.is_positions || note.origin || note.echo ||
-      note.shape || note.is_state || note.division.has_any() ||
-      before != nullptr)
+      note.shape || note.is_state || note.has_unproven_factor ||
+      note.division.has_any() || before != nullptr)
     notes_.insert_or_assign(result.unsafeGetTensorImpl(), std::move(note));
 }
 

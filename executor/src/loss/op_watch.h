@@ -6,6 +6,7 @@
 #define PIPELOOM_EXECUTOR_SRC_LOSS_OP_WATCH_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -41,6 +42,8 @@ class OpWatch {
   OpWatch(bool constant_factors, double rows, absl::Span<const Weak> state = {},
           Tensors shared = {});
 
+  // See ExecutorOptions::vouch_for_factor, which must outlive it.
+  void AskAboutFactors(const std::function<bool()>& vouch) { vouch_ = &vouch; }
   // The loss function's operators follow.
   void BeginLoss() { in_loss_ = true; }
   void Stop() { tap_.reset(); }
@@ -50,6 +53,9 @@ class OpWatch {
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
   Recipe RecipeOf(const at::Tensor& loss) const;
   Division DivisionOf(const at::Tensor& loss) const;
+  // Whether it is scaled by a number of the host's that is not known to be a
+  // constant, even one that has become a tensor on the way.
+  bool HasUnprovenFactor(const at::Tensor& loss) const;
   // Whether `loss` is a number among the stage's `outputs`, or may be made of
   // one.
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
@@ -91,6 +97,9 @@ class OpWatch {
     bool is_raw = false;
     // It is older than the watch, and has been written to.
     bool is_state = false;
+    bool has_unproven_factor = false;
+    // It is one number, made of the host's and of single buffers alone.
+    bool is_of_host = false;
     // The latest node before it that has joined rows.
     std::optional<uint64_t> origin;
     // The node at which it compared rows with a statistic.
@@ -107,6 +116,8 @@ class OpWatch {
 
   const Note* Find(const at::Tensor& tensor) const;
   void Record(const Op& op, const at::Tensor& result);
+  bool IsOfHost(const Op& op) const;
+  bool TakesUnprovenFactor(const Op& op, const at::Tensor& result) const;
   void RecordRead(const Op& op, const std::vector<c10::IValue>& outputs);
   void ReadCount(double count, at::Tensor is_floored = {});
   void Inherit(const Op& op, const at::Tensor& result, Note& note);
@@ -117,6 +128,7 @@ class OpWatch {
   std::optional<LossShape> Combine(const Op& op) const;
 
   const bool constant_factors_;
+  const std::function<bool()>* vouch_ = nullptr;
   const double rows_;
   const Tensors shared_;
   std::optional<OperatorTap<OpWatch>> tap_;

@@ -111,7 +111,9 @@ at::Tensor Weigher::LabelCount(const Batch& batch, Basis basis) const {
                           : mask;
   }
   const bool shifted = basis == Basis::kShiftedLabels;
-  if (options_.count && !shifted) return options_.count(batch).reshape({});
+  const at::Tensor given =
+      options_.count && !shifted ? options_.count(batch) : at::Tensor();
+  if (given.defined()) return given.reshape({});
   at::Tensor labels = LabelsOf(batch);
   if (!labels.defined()) return {};
   if (shifted && labels.dim() > 1) labels = labels.slice(-1, 1);
@@ -151,6 +153,8 @@ absl::StatusOr<Tally> Weigher::Count(const Call& call) {
     basis_ = Basis::kLabels;
     mask_target_ = LikeliestMask(call.microbatch(0).targets);
   }
+  if (options_.reduction == Reduction::kTokenMean)
+    basis_ = call.options.is_sum ? Basis::kSum : Basis::kLabels;
   Tally tally = {.basis = basis_, .is_guess = is_guess_};
   const std::optional<double>& tokens = call.options.token_count;
   const bool per_token = options_.reduction == Reduction::kPerToken;
@@ -295,12 +299,11 @@ void Weigher::Revise(Change change) {
 
 void Weigher::Recount(int64_t ignore_index, at::Tensor class_weights,
                       const Call& call) {
-  // Replicas have been told of the labels as they were counted.
-  if (num_replicas_ > 1 || assumes_equal_rows_ ||
-      (ignore_index < 0 && !class_weights.defined())) {
+  if (assumes_equal_rows_ || (ignore_index < 0 && !class_weights.defined()))
     return;
-  }
   ignore_index_ = ignore_index;
+  // Replicas have been told of this call's labels as they were counted.
+  if (num_replicas_ > 1) return;
   class_weights_ = std::move(class_weights);
   Revise([&] { CountAllLabels(call); });
 }

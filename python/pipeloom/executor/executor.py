@@ -21,7 +21,7 @@ from pipeloom.executor.generators import Generators
 from pipeloom.executor.hooks import HookEvent, HookHandle, HookKind, Profiler, Tracer
 from pipeloom.executor.leaves import Leaves
 from pipeloom.executor.loss_checks import LossChecks
-from pipeloom.executor.losses import LossFunction, known_reduction
+from pipeloom.executor.losses import LossFunction
 from pipeloom.executor.options import (
     ExecutorOptions,
     Seconds,
@@ -37,6 +37,7 @@ from pipeloom.executor.stage import Runner, Stage
 from pipeloom.executor.stage_trial import StageUnderstudy
 from pipeloom.executor.steps import Data, flatten_call, scaling, to_microbatches
 from pipeloom.executor.torch_versions import context_for_autograd
+from pipeloom.executor.weighing import Weighing
 from pipeloom.registry import ScheduleLike, load
 from pipeloom.schedule import Plan
 
@@ -116,16 +117,9 @@ class Executor:
         self._leaves = Leaves(
             self._runners, options.get("gradient_of"), options.get("exclude", ()), checks_ties
         )
-        self._reduction, self._count = options.get("reduction"), options.get("count")
-        if self._reduction is None and self._count is None:
-            self._reduction, self._count = known_reduction(loss_fn)
-        if options.get("reduction") is None and any(
-            runner.wrappers.divides_its_own_way() for runner in self._runners.values()
-        ):
-            raise ValueError(
-                "FSDP2 has a gradient divide factor of its own, so the whole batch's loss is "
-                'unclear; set `reduction`: "sum" leaves a sum to that factor, and "mean" a mean'
-            )
+        weighing = self._weighing = Weighing(loss_fn, options)
+        self._is_told_reduction = options.get("reduction") is not None
+        self._check_averaging()
         self._loss_checks = None if loss_fn is None else LossChecks(loss_fn, self.schedule, options)
         if last in self._runners:
             self._runners[last].loss_checks = self._loss_checks
@@ -139,8 +133,8 @@ class Executor:
         )
 
         stage_fields = [self._describe(runner) for runner in self._runners.values()]
-        counts, stage_groups = self._count is not None, self._stage_groups.values()
-        fields = settings(options, group, self.device, self._reduction, counts, stage_groups)
+        counts, stage_groups = weighing.may_count, self._stage_groups.values()
+        fields = settings(options, group, self.device, weighing.reduction, counts, stage_groups)
         fields |= self._callback_fields(options)
         self._native: extension.Executor | None = blocking(
             extension.Executor, self.schedule._value, stage_fields, fields
@@ -337,6 +331,15 @@ class Executor:
             if (lists := self._leaves.lists(runner)) is not None:
                 self._open().set_weights(runner.index, *lists)
         self._check_tied()
+        self._check_averaging()
+
+    def _check_averaging(self) -> None:
+        wrappers = (runner.wrappers for runner in self._runners.values() if runner.wrappers)
+        if not self._is_told_reduction and any(each.divides_its_own_way() for each in wrappers):
+            raise ValueError(
+                "FSDP2 has a gradient divide factor of its own, so the whole batch's loss is "
+                'unclear; set `reduction`: "sum" leaves a sum to that factor, and "mean" a mean'
+            )
 
     def _describe(self, runner: Runner) -> dict[str, Any]:
         weights, buffers = self._leaves.lists(runner) or ([], [])
@@ -362,11 +365,13 @@ class Executor:
         leaves = self._leaves
         last = self._runners.get(self.schedule.num_stages - 1)
         run, edit = options.get("run_overlapped"), options.get("edit_plan")
+        vouch = options.get("constant_factors")
         callbacks: dict[str, Callable[..., Any] | None] = {
             "describe_leaf": leaves.describe,
             "gradient_of": leaves.gradient_of,
             "local_part": local_part,
             "locate": locate,
+            "vouch_for_factor": functools.partial(vouch) if callable(vouch) else None,
             "squared_norm": functools.partial(squared_norm, self.device, leaves.gradient_of),
             "run_overlapped": run and functools.partial(run),
             "edit_plan": edit and (lambda plan: edit(Plan(plan))._value),
@@ -440,8 +445,9 @@ class Executor:
             backward, size = training and self._trains, self.schedule.num_microbatches
             batches, split_rows = to_microbatches(data, size, backward)
             has_last = self.schedule.num_stages - 1 in self._runners
-            call, flat = flatten_call(batches, size, backward, self._count if has_last else None)
-            fields = self._step_fields(options)
+            counter, is_sum = self._weighing.now() if has_last else (None, False)
+            call, flat = flatten_call(batches, size, backward, counter)
+            fields = self._step_fields(options) | {"is_sum": is_sum}
             fields |= {"batch_rows": rows or split_rows, "divide_afterwards": divide_afterwards}
             call.returns_outputs = fields["return_outputs"]
             if backward and self._loss_checks is not None:

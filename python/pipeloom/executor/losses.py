@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeloom.executor.batch import Batch
 from pipeloom.executor.context import report_returned
-from pipeloom.executor.options import Count, Reduction
 
 # Returns the loss, a tuple that starts with it, or a dict that has it as "loss".
 LossFunction = Callable[..., Any]
@@ -49,27 +47,3 @@ def refuse_pairs(loss_fn: object, output: object, target: object) -> None:
             f"the output has the shape {list(output.shape)} and the target {list(target.shape)}, "
             "so the loss sets each row against every other's target; give them the same shape"
         )
-
-
-def known_reduction(loss_fn: object) -> tuple[Reduction | None, Count | None]:
-    """That of one of PyTorch's own loss modules, where the graph would show it too late."""
-    if type(loss_fn).__module__ != nn.MSELoss.__module__:
-        return None, None
-    module: Any = loss_fn
-    if module.reduction == "sum":
-        return "total", None
-    if module.reduction != "mean" or not isinstance(module, nn.CrossEntropyLoss | nn.NLLLoss):
-        return None, None
-    if module.weight is None and module.ignore_index == -100:
-        return "token_mean", None
-
-    def count(batch: Batch) -> torch.Tensor | float:
-        labels = batch.target
-        if labels is None or labels.is_floating_point():
-            return 1 if labels is None else labels.numel()
-        counted: torch.Tensor = labels != module.ignore_index
-        if module.weight is not None:
-            counted = module.weight.double()[labels * counted] * counted
-        return counted.sum()
-
-    return "token_mean", count

@@ -32,7 +32,8 @@ class ShardGroup:
 class ExecutorOptions(TypedDict, total=False):
     reduction: Reduction | None
     count: Count | None
-    constant_factors: bool
+    # Pipeline's is a callable too, which is asked about each factor from inside its operator.
+    constant_factors: bool | Callable[[], bool]
     shapes: Literal["static", "dynamic"]
     costs: CostsLike
     measure_costs: bool | None

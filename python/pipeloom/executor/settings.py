@@ -48,7 +48,7 @@ def settings(
         "reduction": reductions.index(reduction),
         "counts": counts,
         "sum_in_float32": options.get("sum_in_float32", True),
-        "constant_factors": options.get("constant_factors", False),
+        "constant_factors": bool(options.get("constant_factors")),
         "check_ties": options.get("check_ties", True),
         "check_rows": options.get("check_rows", True),
         "check_updates": options.get("check_updates", True),

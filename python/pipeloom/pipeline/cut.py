@@ -1,6 +1,7 @@
 """What is known of a model once it has been cut into layers."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import nn
@@ -74,7 +75,7 @@ class Cut:
     random: set[object] = dataclasses.field(default_factory=set)
     # The classes of containers that units return, by name.
     classes: dict[str, type] = dataclasses.field(default_factory=dict)
-    # What glue uses directly.
+    # What glue uses directly, or a forward edits.
     loose: set[Held] = dataclasses.field(default_factory=set)
     # The buffers of the modules between units, which glue may replace.
     glue_buffers: list[Held] = dataclasses.field(default_factory=list)
@@ -86,8 +87,8 @@ class Cut:
     # The names under which it returns such terms.
     balance_losses: set[str] = dataclasses.field(default_factory=set)
     labels: Labels | None = None
-    # Whether the model's own loss is scaled by the same numbers for any number of rows.
-    constant_factors: bool = False
+    # Which factors of its own loss are the same for any number of rows, if that was asked.
+    constant_factors: bool | Callable[[], bool] = False
     # Whether it skips the mask for one row that is padded on the left, as Mamba does.
     needs_two_rows: bool = False
     collectors: Collectors = dataclasses.field(default_factory=Collectors)

@@ -14,7 +14,7 @@ from pipeloom.executor.losses import LossFunction
 from pipeloom.executor.trial import uncompiled
 from pipeloom.pipeline.cut import Cut, Layer, cannot_cut
 from pipeloom.pipeline.draws import keeping_generators
-from pipeloom.pipeline.factors import has_constant_factors
+from pipeloom.pipeline.factors import Constants
 from pipeloom.pipeline.head import Head
 from pipeloom.pipeline.logits import cannot_piece
 from pipeloom.pipeline.loss_weights import survey_loss
@@ -224,11 +224,11 @@ def cut_model(
                 check_rows(cut, cases, needs_proof)
             with in_mode(model, True):
                 try_model(cut, cases)
-        verdicts = set()
-        for mode in modes if needs_proof else ():
-            with in_mode(model, mode):
-                verdicts.add(has_constant_factors(cut, cases[0]))
-        cut.constant_factors = verdicts - {None} == {True}
+        if needs_proof:
+            constants = cut.constant_factors = Constants()
+            for mode in modes:
+                with in_mode(model, mode):
+                    constants.prove(cut, cases[0])
     _check_shared_buffers(cut)
     _check_shared_memory(cut)
     return cut

@@ -19,10 +19,11 @@ from pipeloom.executor import Batch, Executor, ExecutorOptions, Stage, StepOptio
 from pipeloom.executor._native import extension
 from pipeloom.executor.aftermath import restoring
 from pipeloom.executor.boundary import is_dtensor
-from pipeloom.executor.losses import LossFunction, known_reduction
+from pipeloom.executor.losses import LossFunction
 from pipeloom.executor.options import check_names, to_bytes, to_seconds
 from pipeloom.executor.surroundings import Surroundings
-from pipeloom.pipeline import batches, choosing, hub, sharding, sources
+from pipeloom.executor.weighing import known_reduction
+from pipeloom.pipeline import batches, choosing, hub, sharding, sources, tables
 from pipeloom.pipeline.absent import mark_replaced, release
 from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.changes import BatchCheck, WeightCheck
@@ -100,7 +101,7 @@ class Pipeline:
         fields: dict[str, Any] = {"say": say, "sum_in_float32": options.get("sum_in_float32", True)}
         fields["offload"] = offload
         fields["tries_loss"] = not (
-            options.get("reduction") or options.get("count") or known_reduction(loss_fn)[0]
+            options.get("reduction") or options.get("count") or known_reduction(loss_fn)
         )
         fields["max_host_memory"] = to_bytes("max_host_memory", options.get("max_host_memory"))
         checks_rows = (
@@ -108,6 +109,7 @@ class Pipeline:
         )
         parts: list[Batch] = []
         originals: list[weakref.ref[nn.Parameter]] = []
+        own_tables: dict[str, tables.Table] = {}
         self._between_calls = contextlib.ExitStack()
         self._head: Head | None = None
 
@@ -118,6 +120,7 @@ class Pipeline:
                 )
             )
             self.model = sources.open_model(model, dtype)
+            own_tables.update(tables.tables_of(self.model))
             originals.extend(map(weakref.ref, self.model.parameters()))
             batch = batches.as_batch(
                 example, self.model, self.device, loss_fn is None, output_pieces != 1
@@ -155,6 +158,8 @@ class Pipeline:
                 )
             self.schedule = Schedule._wrap(self._choice.schedule())
             self.split = [LayerRange(*each) for each in self._choice.split()]
+            tables.align(own_tables, self._users(), company)
+            own_tables.clear()
             self._start(options)
             failure.pop_all()
         if self._head is not None:
@@ -162,6 +167,15 @@ class Pipeline:
             vars(self.model)["_lacks_other_ranks_weights"] = True
         self._check_weights = WeightCheck(self.model)
         mark_replaced(self.model, [each() for each in originals])
+
+    def _users(self) -> dict[nn.Module, list[int]]:
+        """The ranks that run each module, in the order of their stages. All run the glue."""
+        placement, users = list(self.schedule.placement), dict[nn.Module, list[int]]()
+        for rank, stage in zip(placement, self.split, strict=True):
+            for layer in self._cut.layers[stage.begin : stage.end]:
+                for module in (each for unit in layer.units for each in unit.modules()):
+                    users.setdefault(module, []).append(rank)
+        return {each: users.get(each, placement) for each in self.model.modules()}
 
     def _start(self, options: ExecutorOptions) -> None:
         cut, company, own_loss = self._cut, self._company, self._loss_fn is None
@@ -195,7 +209,7 @@ class Pipeline:
             options["count"] = functools.partial(batches.count_labels, self._labels)
         # Such a number may count one replica's labels, or all.
         is_unclear = company.replicas is not None and self._batch_check.has_numbers
-        options.setdefault("constant_factors", cut.constant_factors and not is_unclear)
+        options.setdefault("constant_factors", False if is_unclear else cut.constant_factors)
         options.update(
             {
                 "shapes": "dynamic",

@@ -5,7 +5,7 @@ import inspect
 import re
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import nn
@@ -75,6 +75,10 @@ def _attributes(module: nn.Module) -> dict[tuple[str, str], Any]:
         for key, value in vars(each).items()
         if isinstance(value, torch.Tensor)
     }
+
+
+def _is_dense(value: Any) -> TypeGuard[torch.Tensor]:
+    return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
 
 
 class Survey(Watch):
@@ -233,6 +237,7 @@ class Survey(Watch):
             place = self.where_is(name) if given and self.cut.store.find(given[0]) else None
             return function(*args, **kwargs) if place is None else place
         if self.is_inside:
+            self._notice_edit(args[0] if name == "__set__" else edited_by(name, args, kwargs))
             return self._inside(function, args, kwargs, given)
         follows = self._use(given)
         sources = set().union(*map(self._sources_of, given))
@@ -254,6 +259,12 @@ class Survey(Watch):
         for each in tensors_in((result, edited_by(name, *present))) if sources else ():
             self._sources.put(each, sources)
         return result
+
+    def _notice_edit(self, edited: object) -> None:
+        """Under FSDP2 a forward that clamps its weight would edit only a gathered copy."""
+        if _is_dense(edited):
+            weights = (each for each in self._own if not each.is_buffer and _is_dense(each.tensor))
+            self.cut.loose.update(e for e in weights if torch._C._is_alias_of(e.tensor, edited))
 
     def _inside(self, function: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
         others = [each for each in given if id(each) not in self._arguments]

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from pipeloom.executor import Batch, Executor, ExecutorOptions, HookEvent, StepOptions, StepResult
 from pipeloom.executor.closures import reachable
 from pipeloom.executor.groups import resolve_device
-from pipeloom.executor.losses import LossFunction, known_reduction
+from pipeloom.executor.losses import LossFunction
+from pipeloom.executor.weighing import known_reduction
 from pipeloom.pipelining import _dry_run
 from pipeloom.pipelining.stage import PipelineStage
 from pipeloom.schedule import Schedule
@@ -128,7 +129,7 @@ class StagesExecutor(Executor):
     def check_loss_is_unknown(self, name: str) -> None:
         """Refuses another loss, if how to weigh microbatches was read off the present one."""
         last = self._runners[self.schedule.num_stages - 1]
-        if self._infers_reduction and known_reduction(last.loss_fn)[0] is not None:
+        if self._infers_reduction and known_reduction(last.loss_fn) is not None:
             raise NotImplementedError(
                 f"{name} cannot take the place of a {type(last.loss_fn).__name__} under "
                 "reduction=None, which has weighed the microbatches by it; set `reduction`"

@@ -205,7 +205,8 @@ struct ExecutorOptions {
 
   // For Reduction::kTokenMean: what a microbatch's mean is taken over, as one
   // number. The default counts the labels that are not negative, in the first
-  // integer target or else in the side input "labels".
+  // integer target or else in the side input "labels". So does a result that is
+  // undefined.
   std::function<at::Tensor(const Batch&)> count;
   // Where a weight's gradient lives, if not in grad(). The executor adds to
   // that tensor what a hook has not moved there, and clips and averages it.
@@ -232,6 +233,10 @@ struct ExecutorOptions {
   // comes from the batch or its size. A loss that cannot be tried on more rows,
   // as a stage's own cannot, may have such factors only with this.
   bool constant_factors = false;
+  // Optional. It is asked from inside each operator that scales one number by
+  // a number of the host's, or makes a tensor of one. Its answer takes the
+  // place of that promise.
+  std::function<bool()> vouch_for_factor;
   // Optional. Corrects what a tensor is taken for. It may run on any thread,
   // and may throw.
   std::function<void(const at::Tensor&, Leaf&)> describe_leaf;
@@ -270,6 +275,9 @@ struct StepOptions {
   // For microbatches that the caller has split from one batch: the rows of its
   // inputs. The ranks that give it must agree.
   std::optional<int64_t> batch_rows;
+  // Under Reduction::kTokenMean, on the last stage's rank: in this call the
+  // loss is a sum, and is weighed as under kTotal.
+  bool is_sum = false;
 };
 
 // Nothing in it holds an autograd graph. On an accelerator its tensors are
