@@ -304,7 +304,7 @@ UNCLEAR = {
     "a hidden sum and a mean": lambda o, t: o.norm(p=1) + o.square().mean(),
     "a hidden mask": lambda o, t: Opaque.apply(entropy(o, t.clamp(min=0), ignore_index=0)),
     "a mask over its mean": lambda o, t: (o[..., 0] * ((t > 0) / (t > 0).double().mean())).mean(),
-    "its own mask": lambda o, t: (o[..., 0] * (t > 2)).sum() / (t > 2).sum(),
+    "a computed mask": lambda o, t: (o[..., 0] * (t + 1 > 3)).sum() / (t + 1 > 3).sum(),
     "normalised weights": lambda o, t: (o[..., 0] * ((t > 0) / (t > 0).sum())).sum(),
 }
 
@@ -414,7 +414,7 @@ def test_evaluations_alone_weigh_padding_that_comes_late(name):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_mask_that_starts_in_an_evaluation_is_noticed(fused):
     def loss(output, labels):
-        mean = (output[..., 0] * (labels > 0)).sum() / (labels > 0).sum()
+        mean = (output[..., 0] * labels.sign()).sum() / labels.sign().sum()
         return Opaque.apply(mean) if fused else mean
 
     @each_way()
@@ -479,7 +479,7 @@ def test_count_says_what_a_mean_is_over():
     def _(way):
         parts, reference = twins(way.size)
         x, labels = padded([6] * 8)
-        loss = UNCLEAR["its own mask"]
+        loss = UNCLEAR["a computed mask"]
         loss(chain(reference, x), labels).backward()
         trainer = way.start(
             parts, loss, reduction="token_mean", count=lambda b: (b.target > 2).sum()

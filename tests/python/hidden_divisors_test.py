@@ -10,7 +10,7 @@ from trainers import each_way
 
 
 def over_picked(output, target):
-    return (output - target)[target < 50].square().mean()
+    return (output - target)[target.square() < 50].square().mean()
 
 
 @pytest.mark.parametrize("call", ["step", "evaluate"])
@@ -43,7 +43,7 @@ def start(model, batch, microbatches):
 @pytest.mark.parametrize("finish", [lambda total: 0 - total, lambda total: total.nan_to_num()])
 def test_an_evaluation_does_not_trust_a_count_that_was_even_in_training(finish):
     def loss(output, target):
-        return finish(output.square().sum() / (target > 50).double().sum())
+        return finish(output.square().sum() / (target.square() > 50).double().sum())
 
     @on_ranks(1)
     def _(rank):

@@ -552,22 +552,16 @@ def test_a_trial_leaves_nothing_in_the_trainers_logs():
         assert (meter.rows, list(meter.window)) == (8, [2, 2])
 
 
-def without_gaps(output, target):
-    return mse(output[~target.isnan()], target[~target.isnan()])
-
-
 @pytest.mark.parametrize("row", [0, 7])
 @pytest.mark.parametrize(("on", "steps"), [("cpu", 0), ("cpu", 2), ("sim-nccl", 0)])
 def test_no_rank_ends_the_step_that_the_last_refuses(on, steps, row):
     def loss(output, target):
-        known = ~target.isnan()
+        known = ~target.cos().isnan()
         return (output - target.nan_to_num()).square().mul(known).sum() / known.sum()
 
     @each_way(on=on)
     def _(way):
-        trainer = way.start_on_whole_batch(
-            twins(way.size)[0], without_gaps if on == "cpu" else loss
-        )
+        trainer = way.start_on_whole_batch(twins(way.size)[0], loss)
         for _ in range(steps):
             x, y = data(8)
             trainer.step(x, target=y)
@@ -579,7 +573,7 @@ def test_no_rank_ends_the_step_that_the_last_refuses(on, steps, row):
 
 def test_no_rank_ends_a_step_in_which_replicas_come_to_divide_differently():
     def loss(output, target):
-        known = target[:, 0] < 50
+        known = target[:, 0].square() < 50
         return 0.5 * (output - target).square().sum(1).mul(known).sum() / (3 * known.sum())
 
     @each_way(4)
@@ -597,7 +591,7 @@ def test_closing_tells_of_a_last_step_that_the_device_shows_to_be_wrong():
     @on_ranks(1, "sim-nccl")
     def _(rank):
         def loss(output, target):
-            return output.mul(target < 50).sum() / (target < 50).sum()
+            return output.mul(target.square() < 50).sum() / (target.square() < 50).sum()
 
         stage = linear()
         executor = Executor("gpipe:p=1,m=4", stage, loss, device=stage.weight.device)

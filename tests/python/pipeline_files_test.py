@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from pipeloom import Batch, ExecutorError, Pipeline
-from ranks import block, data, mse, on_ranks, whole
+from ranks import block, data, linear, mse, on_ranks, whole
 from torch import nn
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.device_mesh import init_device_mesh
@@ -197,6 +197,75 @@ def test_a_checkpoint_passes_between_sharded_and_replicated_weights(tmp_path):
         saved = type(pipeline.model).from_pretrained(tmp_path / "out")
         for name, weight in pipeline.named_parameters():
             assert torch.equal(whole(weight), saved.get_parameter(name))
+
+
+class Remembering(torch.optim.Optimizer):
+    """It goes by its last two gradients."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            past = self.state[weight].setdefault("past", {"gradients": [], "steps": 0})
+            past["gradients"] = [*past["gradients"][-1:], weight.grad.clone()]
+            past["steps"] += 1
+            weight.sub_(sum(past["gradients"][1:], past["gradients"][0]) / (9 + past["steps"]))
+
+
+class Wrapping(torch.optim.Optimizer):
+    """As with a Lookahead, the state is its inner optimiser's."""
+
+    def __init__(self, weights):
+        self.inner = torch.optim.Adam(weights, lr=0.05)
+        self.param_groups, self.defaults, self.state = self.inner.param_groups, {}, {}
+        for name in "step", "zero_grad", "state_dict", "load_state_dict":
+            setattr(self, name, getattr(self.inner, name))
+
+
+class Gained(nn.Linear):
+    gain = 1.0
+
+    def forward(self, x):
+        return self.gain * super().forward(x)
+
+    def get_extra_state(self):
+        return {"gain": self.gain}
+
+    def set_extra_state(self, state):
+        self.gain = state["gain"]
+
+
+@pytest.mark.parametrize("kind", [Remembering, Wrapping])
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_checkpoint_holds_all_that_state_dicts_do(tmp_path, shard, kind):
+    @on_ranks(4)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+        x, y = (each.chunk(2)[rank % 2] for each in data(16))
+
+        def start():
+            model = nn.Sequential(*(linear(Gained) for _ in range(4)))
+            options = QUICK | {"mesh": mesh, "shard": shard, "loss_fn": mse}
+            pipeline = Pipeline(model, Batch(x, target=y), **options)
+            return pipeline, kind(list(pipeline.parameters()))
+
+        def go_on(pipeline, optimizer):
+            for _ in range(3):
+                loss = pipeline.step(Batch(x, target=y)).loss
+                optimizer.step()
+                optimizer.zero_grad()
+            return loss
+
+        first, second = start(), start()
+        for place, layer in enumerate(first[0].model):
+            layer.gain = 1 + place / 8
+        go_on(*first)
+        first[0].save(tmp_path, first[1])
+        wanted = go_on(*first)
+        second[0].load(tmp_path, second[1])
+        assert go_on(*second) == pytest.approx(wanted, rel=1e-9)
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(tmp_path):

@@ -61,6 +61,19 @@ def test_each_call_is_right_or_refused(name, on, training):
                         assert_close(result.loss, loss(reference(x), y))
 
 
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("floor", [lambda count: count.clamp(min=1), lambda count: count + 1e-6])
+def test_the_background_of_a_row_without_labels_is_not_dropped(floor, call):
+    def loss(output, labels):
+        return functional.softplus(output).sum() / floor((labels >= 0).sum())
+
+    @on_ranks(1)
+    def _(rank):
+        x, y = batch_with((1, 1, 0, 1))
+        with pytest.raises(ExecutorError, match="nothing to count, and yet a sum"):
+            getattr(start(linear(), loss, True), call)(Batch(x, y.long() - 1, target=y.long() - 1))
+
+
 @pytest.mark.parametrize("name", OVER)
 def test_a_count_that_never_meets_its_floor_trains(name):
     def loss(output, target):

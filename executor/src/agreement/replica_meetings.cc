@@ -38,6 +38,7 @@ static_assert(kFirstRuledOut + Bases().size() <= Ballot().votes.size());
 constexpr double kOpening = 0;
 constexpr double kClosing = 1;
 constexpr double kSharing = 2;
+constexpr double kReweighing = 3;
 
 constexpr const char* kOtherDivisors =
     "it divides by other things on other replicas";
@@ -45,7 +46,8 @@ constexpr const char* kOtherDivisors =
 std::string OccasionName(double occasion) {
   return occasion == kOpening   ? "the start of a step"
          : occasion == kClosing ? "the end of a step"
-                                : "a loss to share";
+         : occasion == kSharing ? "a loss to share"
+                                : "their first loss";
 }
 
 void CastWeights(const Account& account, const Tensors& weights, int replica,
@@ -128,6 +130,7 @@ absl::StatusOr<Ballot> ReplicaMeetings::Attend(const Call& call, bool waiting) {
   cast(kOccasion, kOpening);
   cast(kReduces, call.reduces ? 1 : 0);
   cast(kIsWaiting, waiting ? 1 : 0);
+  cast(kStillGuesses, weigher_.is_guess() ? 1 : 0);
   cast(kScale, call.options.loss_scale);
   cast(kClipsAt, call.options.max_grad_norm.value_or(0));
   cast(kCountsOnDevice, weigher_.on_device() ? 1 : 0);
@@ -150,6 +153,23 @@ absl::StatusOr<Ballot> ReplicaMeetings::Attend(const Call& call, bool waiting) {
   return ballot;
 }
 
+Totals ReplicaMeetings::MeansIn(const Ballot& ballot) const {
+  Totals means;
+  std::ranges::transform(ballot.sums, means.begin(),
+                         [&](double sum) { return sum / size_; });
+  return means;
+}
+
+absl::Status ReplicaMeetings::Reweigh(const Call& call) {
+  if (!weigher_.awaits_replicas()) return absl::OkStatus();
+  Ballot ballot;
+  ballot.votes[kOccasion].Cast(kReweighing, agreement_.replica);
+  std::ranges::copy(weigher_.totals(), ballot.sums.begin());
+  PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
+  weigher_.ReviseMeanTotals(MeansIn(ballot));
+  return absl::OkStatus();
+}
+
 absl::Status ReplicaMeetings::WeighReplica(const Call& call,
                                            const Ballot& ballot) {
   if (!agreement_.last_stage_has_replicas && weigher_.basis() < Basis::kSum &&
@@ -158,11 +178,12 @@ absl::Status ReplicaMeetings::WeighReplica(const Call& call,
         "the replicas' batches differ in size, and the last stage's rank has "
         "no group in which to learn that; wrap that stage too");
   }
-  Totals means;
-  std::ranges::transform(ballot.sums, means.begin(),
-                         [&](double sum) { return sum / size_; });
-  weigher_.SetMeanTotals(means);
+  weigher_.SetMeanTotals(MeansIn(ballot));
   if (!call.has_last_stage) return absl::OkStatus();
+  // One that is ahead would not come.
+  if (ballot.votes[kStillGuesses].low == 1 &&
+      !ballot.votes[kReduces].differ() && agreement_.last_stage_has_replicas)
+    weigher_.AwaitReplicas();
   Dissent dissent("replica");
   dissent.Check("whether their labels are on the device",
                 ballot.votes[kCountsOnDevice], Dissent::OnOrOff);

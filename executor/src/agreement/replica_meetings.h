@@ -34,8 +34,11 @@ class ReplicaMeetings {
   // At start-up.
   absl::Status Connect(bool trains, Watchdog& watchdog);
 
-  // These three are for a training step. The first weighs this replica's loss.
+  // These four are for a training step. The first weighs this replica's loss.
   absl::Status Open(const Call& call);
+  // After each loss. If all were guessing what to count, the first has shown
+  // it.
+  absl::Status Reweigh(const Call& call);
   absl::Status AwaitOthers(const Call& call);
   // Agrees on the weights that are not listed, and averages their gradients.
   absl::Status Close(const Call& call);
@@ -62,6 +65,7 @@ class ReplicaMeetings {
   absl::Status Sum(Transport& group, const at::Tensor& tensor);
   absl::Status Meet(const Call& call, Ballot& ballot);
   absl::StatusOr<Ballot> Attend(const Call& call, bool waiting);
+  Totals MeansIn(const Ballot& ballot) const;
   absl::Status WeighReplica(const Call& call, const Ballot& ballot);
   absl::Status AverageUnlisted(const Tensors& weights, bool compare_all);
 

@@ -23,6 +23,23 @@ double DivisorOf(const MeanTerm& term) {
   return term.count * (term.factor.defined() ? term.factor.item<double>() : 1);
 }
 
+std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks,
+                                 const Weigher& weigher, int microbatch,
+                                 const Call& call) {
+  if (!term.factor.defined() && !term.over_selection) return std::nullopt;
+  const double divisor =
+      term.factor.defined() ? term.factor.item<double>() : term.count;
+  const auto fits = [&](Basis basis) {
+    return IsNear(divisor, weigher.count(basis, microbatch), term.precision);
+  };
+  // Labels are cheaper to count, where there are any.
+  if (term.over_labels && LabelsOf(call.microbatch(microbatch)).defined() &&
+      (term.class_weights.defined() || fits(Basis::kLabels) ||
+       fits(Basis::kShiftedLabels)))
+    return std::nullopt;
+  return masks.Find(divisor, term.precision);
+}
+
 bool DoubtsNumbers(const LossShape& shape, const Weigher& weigher,
                    int microbatch, const Tensors& outputs) {
   const auto is_count = [&](double number, double precision = 1e-4) {
@@ -82,12 +99,17 @@ std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
       weigher.MaskOf(call.microbatch(microbatch)).defined() &&
       totals[static_cast<int>(kLabels)] == totals[static_cast<int>(kElements)])
     std::ranges::rotate(order, order.end() - 1);
+  if (weigher.has_learnt_mask())
+    std::ranges::stable_partition(order,
+                                  [](Basis each) { return each == kMask; });
   const auto find = [&](double number) {
     return std::ranges::find_if(order, [&](Basis basis) {
       return IsNear(number, weigher.count(basis, microbatch), term.precision);
     });
   };
   const auto* found = find(DivisorOf(term));
+  // Any other count fits by chance.
+  if (weigher.has_learnt_mask()) return {kMask, found == order.begin()};
   const bool is_exact = found != order.end();
   if (!is_exact && term.first_divisor > 0) found = find(*term.first_divisor);
   return {found != order.end() ? *found : order[0], is_exact};

@@ -5,6 +5,7 @@
 #define PIPELOOM_EXECUTOR_SRC_LOSS_BASIS_OF_H_
 
 #include <array>
+#include <optional>
 #include <utility>
 
 #include "executor/src/loss/loss_graph.h"
@@ -19,6 +20,11 @@ inline constexpr std::array kLikeliest = {
     Basis::kRows,   Basis::kSum,           Basis::kMask};
 
 double DivisorOf(const MeanTerm& term);
+
+// The mask that the term goes by, if the loss has made one of the batch.
+std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks,
+                                 const Weigher& weigher, int microbatch,
+                                 const Call& call);
 
 // Whether the shape's numbers could mean something else than it says.
 bool DoubtsNumbers(const LossShape& shape, const Weigher& weigher,

@@ -8,11 +8,18 @@
 
 namespace pipeloom::internal {
 
+namespace {
+
+void Raise(at::Tensor& flag, const at::Tensor& other) {
+  if (other.defined() && !other.is_same(flag))
+    flag = flag.defined() ? flag | other : other;
+}
+
+}  // namespace
+
 void Division::Merge(const Division& other) {
-  if (other.is_floored.defined() && !other.is_floored.is_same(is_floored)) {
-    is_floored =
-        is_floored.defined() ? is_floored | other.is_floored : other.is_floored;
-  }
+  Raise(is_floored, other.is_floored);
+  Raise(has_dividend, other.has_dividend);
   may_be_floored |= other.may_be_floored;
   by_statistic |= other.by_statistic;
 }

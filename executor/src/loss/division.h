@@ -13,11 +13,15 @@ namespace pipeloom::internal {
 struct Division {
   void Merge(const Division& other);
   bool has_any() const {
-    return is_floored.defined() || may_be_floored || by_statistic;
+    return is_floored.defined() || has_dividend.defined() || may_be_floored ||
+           by_statistic;
   }
 
   // One bool on the count's device, if it has passed a floor.
   at::Tensor is_floored;
+  // The same if a sum that was divided by a count is not 0. Where the count is
+  // 0, the microbatch weighs nothing, and that sum would be lost.
+  at::Tensor has_dividend;
   // The host has seen a count that may be 0, and has then divided a sum by 1.
   bool may_be_floored = false;
   // Something that the loss is made of was divided by a statistic of the rows.

@@ -73,29 +73,34 @@ absl::Status AskForReduction(const std::string& why) {
       "at a time"));
 }
 
-absl::Status Divisors::CheckFloors() {
-  for (auto& [microbatch, is_floored] : std::exchange(floors_, {})) {
+absl::Status Divisors::Check(Flags flags, bool is_empty, const char* why) {
+  for (auto& [microbatch, flag] : flags) {
     if (weigher_.on_device()) {
-      is_floored = is_floored & weigher_.device_counts()[microbatch].gt(0);
-    } else if (weigher_.counts()[microbatch] == 0) {
+      const at::Tensor count = weigher_.device_counts()[microbatch];
+      flag = flag & (is_empty ? count.eq(0) : count.gt(0));
+    } else if ((weigher_.counts()[microbatch] == 0) != is_empty) {
       continue;
     }
     PIPELOOM_RETURN_IF_ERROR(audit_.Require(
-        is_floored.to(at::kDouble).view(1),
-        [index = microbatch](absl::Span<const double> known) {
+        flag.to(at::kDouble).view(1),
+        [index = microbatch, why](absl::Span<const double> known) {
           if (known[0] == 0) return absl::OkStatus();
-          return AskForReduction(absl::StrFormat(
-              "in microbatch %d it may raise a count of the data to a floor, "
-              "as max(1, positives) does, which the whole batch's count need "
-              "not be",
-              index));
+          return AskForReduction(
+              absl::StrCat("in microbatch ", index, " ", why));
         }));
   }
   return absl::OkStatus();
 }
 
 absl::Status Divisors::Compare() {
-  PIPELOOM_RETURN_IF_ERROR(CheckFloors());
+  PIPELOOM_RETURN_IF_ERROR(
+      Check(std::exchange(floors_, {}), /*is_empty=*/false,
+            "it may raise a count of the data to a floor, as max(1, positives) "
+            "does, which the whole batch's count need not be"));
+  PIPELOOM_RETURN_IF_ERROR(
+      Check(std::exchange(dividends_, {}), /*is_empty=*/true,
+            "it has nothing to count, and yet a sum to divide by that, as a "
+            "detector has for an image without objects"));
   ratio_.reset();
   std::vector<Divisor> divisors;
   Tensors factors;

@@ -32,19 +32,27 @@ class Divisors {
   void AddFloor(int microbatch, at::Tensor is_floored) {
     floors_.emplace_back(microbatch, std::move(is_floored));
   }
+  // See Division::has_dividend. That is right only with something to count.
+  void AddDividend(int microbatch, at::Tensor has_dividend) {
+    dividends_.emplace_back(microbatch, std::move(has_dividend));
+  }
   // After a call's last loss.
   absl::Status Compare();
   // Stands for the terms' divisors for each thing counted. Replicas must agree.
   std::optional<double> ratio() const { return ratio_; }
 
  private:
-  absl::Status CheckFloors();
+  using Flags = std::vector<std::pair<int, at::Tensor>>;
+
+  // Refuses a flag that is set in a microbatch that `is_empty`, or is not.
+  absl::Status Check(Flags flags, bool is_empty, const char* why);
 
   const int num_replicas_;
   Weigher& weigher_;
   Audit& audit_;
   std::vector<std::optional<std::vector<MeanTerm>>> observed_;
-  std::vector<std::pair<int, at::Tensor>> floors_;
+  Flags floors_;
+  Flags dividends_;
   std::optional<double> ratio_;
 };
 

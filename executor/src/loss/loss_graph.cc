@@ -56,6 +56,15 @@ at::Tensor ConstantOf(nodes::MulBackward0& product) {
       product);
 }
 
+bool PicksByMask(Node& node) {
+  const auto* index = As<nodes::IndexBackward0>(node);
+  if (index == nullptr) return IsOneOf(node, {"MaskedSelect"});
+  return std::ranges::any_of(index->indices_, [&](const SavedVariable& each) {
+    const at::Tensor indices = Saved(each, node);
+    return indices.defined() && indices.scalar_type() == at::kBool;
+  });
+}
+
 template <typename... Types>
 std::optional<int64_t> FieldOf(Node& node) {
   std::optional<int64_t> found;
@@ -246,8 +255,9 @@ struct Below {
   bool divided_alike = false;
   // By a tensor that may depend on the other rows.
   bool weighted = false;
-  // A mask has picked some of them.
+  // Indices or a mask have picked some of them.
   bool selected = false;
+  bool masked = false;
 };
 
 // What lies between a term and the loss.
@@ -511,7 +521,7 @@ class Reader {
     path.term.count = SizeAt(operand);
     path.term.first_divisor.reset();
     path.term.over_selection =
-        IsOneOf(*operand.function, {"Index", "MaskedSelect"});
+        below.masked || IsOneOf(*operand.function, {"Index"});
     AddMean(path);
     return true;
   }
@@ -619,6 +629,7 @@ class Reader {
     below.joins_rows |= reduction != at::Reduction::None && JoinsRows(node) &&
                         DependsOnBatch(node);
     below.selected |= IsOneOf(node, {"Index", "MaskedSelect"});
+    below.masked |= PicksByMask(node);
     below.divided |= reduction == at::Reduction::Mean || IsOneOf(node, {"Div"});
     if (auto* quotient = As<nodes::DivBackward0>(node);
         quotient != nullptr && !node.should_compute_output(1)) {

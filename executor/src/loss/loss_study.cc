@@ -211,6 +211,7 @@ void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch,
   }
   watch.emplace(options_.constant_factors, count(Basis::kRows, microbatch),
                 state_, std::move(shared));
+  if (Watches() && weigher_.is_guess()) watch->WatchMasks(call, microbatch);
   if (options_.vouch_for_factor)
     watch->AskAboutFactors(options_.vouch_for_factor);
 }
@@ -249,6 +250,8 @@ absl::Status LossStudy::CheckDivision(const LossCall& seen, const Call& call) {
   const Division division = seen.watch.value().DivisionOf(seen.loss);
   if (division.is_floored.defined())
     divisors_.AddFloor(seen.microbatch, division.is_floored);
+  if (division.has_dividend.defined())
+    divisors_.AddDividend(seen.microbatch, division.has_dividend);
   const bool is_guess = weigher_.is_guess();
   const bool may_be_sum = is_guess ? !ruled_out_[static_cast<int>(Basis::kSum)]
                                    : weigher_.is_total();
@@ -265,12 +268,18 @@ absl::Status LossStudy::CheckDivision(const LossCall& seen, const Call& call) {
                        : RuleOutByTrial(seen, Partner::kItself, call);
 }
 
-bool LossStudy::Recount(const LossShape& shape, int microbatch,
+bool LossStudy::Recount(const LossCall& seen, const LossShape& shape,
                         const Call& call) {
+  const int microbatch = seen.microbatch;
   if (shape.means.empty()) return true;
   const MeanTerm& term = shape.means[0];
   if (term.over_labels)
     weigher_.Recount(term.ignore_index, term.class_weights, call);
+  if (const std::optional<MaskWatch>& masks = seen.watch.value().masks()) {
+    auto mask = MaskOf(term, *masks, weigher_, microbatch, call);
+    // An evaluation's microbatches are all weighed by the same.
+    if (mask || call.training) weigher_.LearnMask(std::move(mask), call);
+  }
   if (DivisorOf(term) == 0 && count(Basis::kMask, microbatch) == 0)
     weigher_.Suppose(Basis::kMask);
   return DivisorOf(term) != 0 &&
@@ -327,7 +336,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   counts_labels_ = CountsLabels(shape);
   const bool is_guess = weigher_.is_guess();
   const bool can_try = !shape.in_stage && CanTry(seen);
-  if (is_guess && !Recount(shape, microbatch, call))
+  if (is_guess && !Recount(seen, shape, call))
     return can_try ? TryEmpty(seen, call) : absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(Suspect(seen, shape, can_try, call));
   const bool needs_trial = can_try && shape.doubt != Doubt::kNone;
@@ -408,7 +417,7 @@ absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
   if (!weigher_.is_guess()) {
     if ((shape->kind == LossShape::Kind::kSum) != weigher_.is_total())
       return false;
-  } else if (!Recount(*shape, microbatch, call)) {
+  } else if (!Recount(seen, *shape, call)) {
     return true;
   } else if (shape->has_factor ||
              DoubtsNumbers(*shape, weigher_, microbatch, seen.outputs)) {

@@ -77,9 +77,9 @@ class LossStudy {
                                       const Call& call);
   absl::Status RuleOutByTrial(const LossCall& seen, Partner partner,
                               const Call& call);
-  // Takes over a cross entropy's way of counting, and returns whether the
-  // microbatch has anything to count.
-  bool Recount(const LossShape& shape, int microbatch, const Call& call);
+  // Takes over a cross entropy's way of counting or the loss's mask, and
+  // returns whether the microbatch has anything to count.
+  bool Recount(const LossCall& seen, const LossShape& shape, const Call& call);
   // Whether the bases that are left would weigh this evaluation alike.
   bool BasesAgree(const Call& call) const;
   // Raises the shape's doubt, and fails if no trial could lift it.

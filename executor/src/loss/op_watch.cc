@@ -130,10 +130,10 @@ bool OpWatch::TakesUnprovenFactor(const Op& op,
 }
 
 void OpWatch::ReadCount(double count, at::Tensor is_floored) {
-  read_divisions_.emplace_back(
-      count == 0 ? 1 : count,
-      Division{std::move(is_floored), /*may_be_floored=*/count == 0,
-               /*by_statistic=*/count != 0});
+  read_divisions_.emplace_back(count == 0 ? 1 : count,
+                               Division{.is_floored = std::move(is_floored),
+                                        .may_be_floored = count == 0,
+                                        .by_statistic = count != 0});
 }
 
 bool OpWatch::IsSum(const at::Tensor& tensor) const {
@@ -242,6 +242,10 @@ Division OpWatch::Divide(const Op& op, const at::Tensor& result) const {
     if ((read.may_be_floored ? of_sum : of_loss) &&
         NumberOf(op["other"]) == number)
       division.Merge(read);
+  }
+  if (of_sum && division.has_any() && !IsSubclass(result)) {
+    division.Merge({.has_dividend =
+                        result.detach().nan_to_num(0, 1, 1).ne(0).reshape({})});
   }
   return division;
 }

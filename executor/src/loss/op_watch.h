@@ -14,6 +14,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "executor/src/loss/division.h"
 #include "executor/src/loss/loss_graph.h"
+#include "executor/src/loss/mask_recipe.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/operators/operator_tap.h"
 
@@ -46,7 +47,14 @@ class OpWatch {
   void AskAboutFactors(const std::function<bool()>& vouch) { vouch_ = &vouch; }
   // The loss function's operators follow.
   void BeginLoss() { in_loss_ = true; }
-  void Stop() { tap_.reset(); }
+  // Also follows what becomes of that microbatch's tensors.
+  void WatchMasks(const Call& call, int microbatch) {
+    masks_.emplace(call, microbatch, rows_);
+  }
+  void Stop() {
+    if (masks_) masks_->Stop();
+    tap_.reset();
+  }
 
   // The rest are for after Stop(). This is empty unless `loss` is plainly a
   // sum, or a sum of means.
@@ -63,6 +71,7 @@ class OpWatch {
   const std::vector<std::pair<at::Tensor, double>>& items() const {
     return items_;
   }
+  const std::optional<MaskWatch>& masks() const { return masks_; }
   // The tensors by which this microbatch may act on the next.
   std::vector<Weak> State() const;
   Factors factors() const {
@@ -132,6 +141,7 @@ class OpWatch {
   const double rows_;
   const Tensors shared_;
   std::optional<OperatorTap<OpWatch>> tap_;
+  std::optional<MaskWatch> masks_;
   bool in_loss_ = false;
   bool has_rounded_ = false;
   absl::flat_hash_map<const void*, Note> notes_;

@@ -106,6 +106,7 @@ at::Tensor Weigher::MaskOf(const Batch& batch) const {
 
 at::Tensor Weigher::LabelCount(const Batch& batch, Basis basis) const {
   if (basis == Basis::kMask) {
+    if (mask_) return mask_->Count(batch);
     const at::Tensor mask = MaskOf(batch);
     return mask.defined() ? mask.detach().sum(at::kDouble).nan_to_num_(0, 0, 0)
                           : mask;
@@ -216,7 +217,8 @@ void Weigher::Adopt(const Tally& tally, const Call& call, double input_rows) {
       options_.reduction == Reduction::kMicrobatchMean && call.has_last_stage
           ? 1.0 / active_
           : tally.weight;
-  was_read_ = guessed_wrong_ = false;
+  was_read_ = guessed_wrong_ = awaits_replicas_ = false;
+  guess_.clear();
   output_rows_.reset();
   assumes_equal_rows_ = !tally.totals && is_mean();
   if (!tally.totals || !call.has_last_stage) {
@@ -289,22 +291,32 @@ absl::Status Weigher::Admit(const Tensors& outputs, const Call& call) {
 
 template <typename Change>
 void Weigher::Revise(Change change) {
-  std::vector<double> guess(size_);
-  for (int index = 0; index < size_; ++index)
-    guess[index] = HostWeight(index, basis_);
+  for (auto index = static_cast<int>(guess_.size()); index < size_; ++index)
+    guess_.push_back(HostWeight(index, basis_));
   change();
+  if (awaits_replicas_) return;
   for (int index = 0; index < size_; ++index)
-    guessed_wrong_ |= !IsNear(guess[index], HostWeight(index, basis_), 1e-12);
+    guessed_wrong_ |= !IsNear(guess_[index], HostWeight(index, basis_), 1e-12);
+  guess_.clear();
+}
+
+void Weigher::ReviseMeanTotals(const Totals& means) {
+  awaits_replicas_ = false;
+  Revise([&] { mean_totals_ = means; });
 }
 
 void Weigher::Recount(int64_t ignore_index, at::Tensor class_weights,
                       const Call& call) {
-  if (assumes_equal_rows_ || (ignore_index < 0 && !class_weights.defined()))
+  if (!MayRecount(call) || (ignore_index < 0 && !class_weights.defined()))
     return;
   ignore_index_ = ignore_index;
-  // Replicas have been told of this call's labels as they were counted.
-  if (num_replicas_ > 1) return;
   class_weights_ = std::move(class_weights);
+  Revise([&] { CountAllLabels(call); });
+}
+
+void Weigher::LearnMask(std::optional<MaskRecipe> recipe, const Call& call) {
+  if (!MayRecount(call) || !(recipe || mask_)) return;
+  mask_ = std::move(recipe);
   Revise([&] { CountAllLabels(call); });
 }
 
@@ -317,6 +329,7 @@ void Weigher::CountAllLabels(const Call& call) {
 
 void Weigher::Unsettle(const Call& call) {
   basis_of_training_ = basis_;
+  mask_of_training_ = mask_;
   is_guess_ = true;
   on_device_ = false;
   CountAllLabels(call);
@@ -325,6 +338,7 @@ void Weigher::Unsettle(const Call& call) {
 void Weigher::EndCall() {
   if (!basis_of_training_) return;
   basis_ = std::exchange(basis_of_training_, std::nullopt).value();
+  mask_ = std::exchange(mask_of_training_, std::nullopt);
   is_guess_ = false;
 }
 

@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "executor/src/loss/mask_recipe.h"
 #include "executor/src/run/call.h"
 #include "pipeloom/executor/options.h"
 
@@ -70,6 +71,11 @@ class Weigher {
   // device `device_total()` is to be averaged in place instead.
   void SetMeanTotals(const Totals& means) { mean_totals_ = means; }
   const at::Tensor& device_total() const { return device_total_; }
+  // The replicas will tell their totals again, so the counts may change until
+  // then.
+  void AwaitReplicas() { awaits_replicas_ = true; }
+  bool awaits_replicas() const { return awaits_replicas_; }
+  void ReviseMeanTotals(const Totals& means);
   void SetScale(double scale) { scale_ = scale; }
 
   // For LossWeight.
@@ -88,6 +94,9 @@ class Weigher {
   // For LossStudy. The first takes over a cross entropy's way of counting.
   void Recount(int64_t ignore_index, at::Tensor class_weights,
                const Call& call);
+  // The same for Basis::kMask. Without a recipe it is a tensor of the batch.
+  void LearnMask(std::optional<MaskRecipe> recipe, const Call& call);
+  bool has_learnt_mask() const { return mask_.has_value(); }
   // `is_exact` if the loss divides by the very count, and not by a multiple.
   void Settle(Basis basis, bool is_exact);
   void SetTerms(size_t count) { has_several_terms_ = count > 1; }
@@ -144,6 +153,11 @@ class Weigher {
   double HostWeight(int microbatch, Basis basis) const;
   at::Tensor LabelCount(const Batch& batch, Basis basis) const;
   void CountLabels(const Call& call, Basis basis, bool may_stay);
+  // Not once the replicas have been told of this step's counts for good.
+  bool MayRecount(const Call& call) const {
+    return !assumes_equal_rows_ &&
+           (num_replicas_ == 1 || !call.training || awaits_replicas_);
+  }
   void CountAllLabels(const Call& call);
   void AddUp();
   // Runs `change`, and notes whether that has moved a weight.
@@ -164,12 +178,14 @@ class Weigher {
   int64_t ignore_index_ = -1;
   at::Tensor class_weights_;
   size_t mask_target_ = 1;
+  std::optional<MaskRecipe> mask_;
   int64_t reads_ = 0;
   bool may_use_device_ = false;
 
   // The rest is of one call.
   int active_ = 0;
   std::optional<Basis> basis_of_training_;
+  std::optional<MaskRecipe> mask_of_training_;
   std::array<std::vector<double>, kCounted> counts_;
   Totals totals_ = {};
   Totals mean_totals_ = {};
@@ -180,6 +196,9 @@ class Weigher {
   double scale_ = 1;
   bool was_read_ = false;
   bool guessed_wrong_ = false;
+  bool awaits_replicas_ = false;
+  // The weights before the changes that Revise() has yet to judge.
+  std::vector<double> guess_;
   // With nothing to count in, the outputs must all have these rows.
   bool assumes_equal_rows_ = false;
   std::optional<int64_t> output_rows_;

@@ -451,6 +451,7 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                          operators,
                          row_guards_[call.training ? 1 : 0].has_sight()};
   PIPELOOM_RETURN_IF_ERROR(env_.study.Observe(seen, call));
+  PIPELOOM_RETURN_IF_ERROR(env_.replicas.Reweigh(call));
   PIPELOOM_RETURN_IF_ERROR(env_.metric_study.Observe(
       std::move(activation.extras.returned), seen, call));
   if (loss.dim() != 0) loss = loss.reshape({});

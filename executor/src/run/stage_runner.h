@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/audit.h"
+#include "executor/src/agreement/replica_meetings.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/extras.h"
 #include "executor/src/loss/loss_study.h"
@@ -44,6 +45,7 @@ struct StageEnvironment {
   Weigher& weigher;
   LossStudy& study;
   MetricStudy& metric_study;
+  ReplicaMeetings& replicas;
   Metrics& metrics;
   RandomNumbers& random;
   Audit& audit;

@@ -97,10 +97,12 @@ void GradientSamples::TakeAgain() {
     after_.push_back(SampleOf(gradient, kGradientSample));
 }
 
-void GradientSamples::TakeAgainIfAmong(const Tensors& gradients) {
-  if (std::ranges::find_first_of(gradients, gradients_, Aliases) !=
+bool GradientSamples::TakeAgainIfAmong(const Tensors& gradients) {
+  if (std::ranges::find_first_of(gradients, gradients_, Aliases) ==
       gradients.end())
-    TakeAgain();
+    return false;
+  TakeAgain();
+  return true;
 }
 
 absl::Status GradientSamples::Compare(Audit& audit,

@@ -28,7 +28,8 @@ class GradientSamples {
                   Streams& streams);
 
   // Before an update with `gradients`, after which they may be zeroed in place.
-  void TakeAgainIfAmong(const Tensors& gradients);
+  // Returns whether they are among them.
+  bool TakeAgainIfAmong(const Tensors& gradients);
   // When the next call begins. Once `audit` has seen to it, `found` is set, or
   // is empty if the gradients were zeroed or edited in any other way.
   absl::Status Compare(Audit& audit, std::optional<Rescaling>& found);

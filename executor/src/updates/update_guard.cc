@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "executor/src/operators/operator_tap.h"
+#include "executor/src/startup/setup.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -19,6 +20,8 @@ struct Interlude {
   std::recursive_mutex mutex;
   std::optional<GradientSamples> samples;
   std::optional<StatisticWatch> watch;
+  // The step has left each replica its own gradients.
+  bool is_unreduced = false;
 };
 
 namespace {
@@ -157,6 +160,8 @@ void UpdateGuard::EndStep(const Call& call) {
     patience_ = kMostStepsWatched;
   most_guests_ = std::max(most_guests_, guests.size());
   interlude_ = std::make_shared<Interlude>();
+  interlude_->is_unreduced =
+      !call.options.reduce_gradients && !ReplicaGridOf(options_).empty();
   interlude_->samples.emplace(account_, weights, step_, streams_);
   if (patience_ > 0) {
     --patience_;
@@ -185,7 +190,13 @@ absl::StatusOr<bool> UpdateGuard::BeforeUpdate(const Tensors& gradients) {
   absl::Status verdict;
   bool are_ours = false;
   Relay::OfThisThread().ForEach([&](Interlude& each) {
-    if (each.samples) each.samples->TakeAgainIfAmong(gradients);
+    if (each.samples && each.samples->TakeAgainIfAmong(gradients) &&
+        each.is_unreduced) {
+      verdict.Update(absl::FailedPreconditionError(
+          "the latest step had `reduce_gradients` off, so each replica would "
+          "update by its own gradients; turn it on for the last step before "
+          "each update, or turn `check_updates` off"));
+    }
     if (!each.watch) return;
     are_ours |= each.watch->Apply(gradients);
     verdict.Update(each.watch->Verdict(/*is_over=*/false));

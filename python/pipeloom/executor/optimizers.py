@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from pipeloom.errors import ExecutorError
 from pipeloom.executor._native import extension
 from pipeloom.executor.optimizer_trial import couples_weights, is_running, needs_trial
+from pipeloom.executor.rebinding import refuse_rebound
 from pipeloom.executor.sharded_norm import local_part
 
 _passed: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -18,7 +19,8 @@ _passed: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 def _check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if is_running():
         return
-    gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
+    gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+    refuse_rebound(gradients)
     are_ours = extension.before_update([local_part(each) for each in gradients if each is not None])
     if not are_ours or optimizer in _passed:
         return

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from pipeloom.executor import rebinding
 from pipeloom.executor.groups import GroupUse
 from pipeloom.executor.torch_versions import fsdp_param_groups
 
@@ -108,7 +109,11 @@ def _average_without_buckets(ddp: DistributedDataParallel, weights: Sequence[tor
 
 
 def _run_reducer(ddp: DistributedDataParallel, weights: Sequence[torch.Tensor]) -> None:
-    with torch.enable_grad():
+    with torch.enable_grad(), contextlib.ExitStack() as stack:
+        # They have seen each gradient, and would be called with None.
+        for hooks in filter(None, (weight._backward_hooks for weight in weights)):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
         root = _Touch.apply(*weights)
         ddp.reducer.prepare_for_forward()
         ddp.reducer.prepare_for_backward([root] if ddp.find_unused_parameters else [])
@@ -182,7 +187,10 @@ class Wrappers:
         """Those that the wrappers average."""
         for ddp in self._replicated:
             yield from _averaged_by(ddp)
-        yield from (each.sharded_param for group in self._groups() for each in group.fsdp_params)
+        yield from self.shards()
+
+    def shards(self) -> list[torch.Tensor]:
+        return [each.sharded_param for group in self._groups() for each in group.fsdp_params]
 
     def gathered(self) -> list[Any]:
         """FSDP's records of the weights that have had an unsharded copy."""
@@ -210,6 +218,7 @@ class Wrappers:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
+        rebinding.refuse_rebound(self.shards())
         # The trainer's own no_sync() holds too.
         self._syncing = [ddp for ddp in self._replicated if ddp.require_backward_grad_sync]
         with contextlib.ExitStack() as stack:
@@ -224,6 +233,7 @@ class Wrappers:
                 raise
         self._set_final(True)
         self.reshard()
+        rebinding.remember(self.shards())
 
     def unshard(self) -> None:
         self._gathers += [module.unshard(async_op=True) for module in self.sharded]

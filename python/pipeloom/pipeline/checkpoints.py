@@ -5,7 +5,6 @@ folder is a whole checkpoint at every moment.
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import hashlib
@@ -24,7 +23,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from pipeloom.errors import ExecutorError
-from pipeloom.pipeline import extras
+from pipeloom.pipeline import extras, optimizer_state
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.entries import Entries
 
@@ -77,22 +76,6 @@ def _own_extra(company: Company) -> str:
     return f"{_EXTRA}{company.replica}.{company.rank}"
 
 
-def _groups_by_name(
-    optimizer: torch.optim.Optimizer, tensors: Mapping[str, torch.Tensor]
-) -> dict[str, dict[str, Any]]:
-    names = {id(tensor): name for name, tensor in tensors.items()}
-    groups = {}
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            if id(weight) not in names:
-                raise ValueError(
-                    f"the optimiser has a weight of the shape {tuple(weight.shape)} that is not in "
-                    "pipeline.parameters(); a checkpoint has no name for it"
-                )
-            groups[names[id(weight)]] = group
-    return groups
-
-
 def _commit(folder: Path, data: Path) -> None:
     index = dcp.FileSystemReader(data).read_metadata()
     for key, place in index.storage_data.items():
@@ -117,36 +100,25 @@ def save(
     layout: str,
 ) -> None:
     """`load` returns `facts`. `layout` tells which rank has which layers."""
-    tensors, state = entries.tensors, entries.state
+    state = entries.state
     digest = b""
 
-    def prepare() -> tuple[str, dict[str, Any], bytes]:
+    def prepare() -> tuple[str, dict[str, Any], bytes, dict[str, Any]]:
         nonlocal digest
-        weights = {}
-        for name, group in _groups_by_name(optimizer, tensors).items() if optimizer else ():
-            assert optimizer is not None
-            own = optimizer.state.get(tensors[name], {})
-            large = [k for k, v in own.items() if isinstance(v, torch.Tensor) and v.dim() > 0]
-            for key in large:
-                entries.add(f"optimizer.{entries.stored_name(name)}.{key}", name, own[key])
-            weights[entries.stored_name(name)] = {
-                "options": {k: v for k, v in group.items() if k not in ("params", "param_names")},
-                "small": {k: v for k, v in own.items() if k not in large},
-                "large": large,
-            }
+        weights = optimizer_state.describe(optimizer, entries) if optimizer else {}
         try:
-            plain = _unpack(_pack((weights, facts)))
+            plain = _unpack(_pack((weights, entries.extra_states(), facts)))
         except Exception as error:
             raise TypeError(
-                "extra and the optimiser's state may hold only tensors, numbers, texts, lists and "
-                "dicts; give an object's state_dict()"
+                "extra, the optimiser's state and the modules' extra state may hold only tensors, "
+                "numbers, texts, lists and dicts; give an object's state_dict()"
             ) from error
         name = f"data-{uuid.uuid4().hex}"
         if company.leads:
             (folder / name).mkdir(parents=True)
         state[_own_extra(company)] = _as_entry(extra := _pack(facts["extra"]))
         digest = hashlib.sha256(extra).digest()
-        return name, plain[0], digest
+        return name, plain[0], digest, plain[1]
 
     def check_shared() -> None:
         if not data.is_dir():
@@ -159,10 +131,11 @@ def save(
         if facts["extra"] is None or digest == prepared[0][2]:
             del state[_own_extra(company)]
         if company.leads:
-            weights = {name: each for _, own, _ in prepared for name, each in own.items()}
+            weights = {name: each for own in prepared for name, each in own[1].items()}
+            modules = {name: each for own in reversed(prepared) for name, each in own[3].items()}
             kind = optimizer and type(optimizer).__name__
             header = {"version": VERSION, "optimizer": kind, "weights": weights, **facts}
-            state[_HEADER] = _as_entry(_pack(header | {"layout": layout}))
+            state[_HEADER] = _as_entry(_pack(header | {"layout": layout, "modules": modules}))
         with _reporting(folder):
             dcp.save(state, checkpoint_id=data, process_group=company.everyone)
     except BaseException:
@@ -212,13 +185,12 @@ def load(
     layout: str | None,
 ) -> dict[str, Any]:
     """`shapes` are of the whole model's tensors. Without `layout`, `extra` is the leader's."""
-    tensors, state = entries.tensors, entries.state
+    state = entries.state
     header: dict[str, Any] = {}
-    groups: dict[str, dict[str, Any]] = {}
-    # By a weight's name, and then by the optimiser's key.
-    large: dict[str, dict[str, torch.Tensor]] = {}
+    restoring: optimizer_state.Restoring | None = None
 
     def prepare() -> None:
+        nonlocal restoring
         read, stored = _read_header(folder)
         header.update(read)
         _check_model(folder, stored, shapes)
@@ -236,17 +208,7 @@ def load(
                 f"it holds the state of {header['optimizer'] or 'no optimiser'}, and the optimiser "
                 f"is {type(optimizer).__name__}; leave it out to load the weights alone",
             )
-        groups.update(_groups_by_name(optimizer, tensors))
-        for name in groups:
-            whole, large[name] = entries.stored_name(name), {}
-            for key in header["weights"].get(whole, {}).get("large", ()):
-                entry = stored[full := f"optimizer.{whole}.{key}"]
-                large[name][key] = (
-                    torch.empty_like(tensors[name], dtype=entry.properties.dtype)
-                    if entry.size == entries.stored_shape(name)
-                    else torch.empty(entry.size, dtype=entry.properties.dtype)
-                )
-                entries.add(full, name, large[name][key])
+        restoring = optimizer_state.Restoring(optimizer, entries, header["weights"], stored)
 
     company.together(prepare)
     if optimizer is not None:
@@ -254,17 +216,7 @@ def load(
         optimizer.state.clear()
     with _reporting(folder):
         dcp.load(state, checkpoint_id=folder, process_group=company.everyone)
-    if optimizer is not None:
-        names = {id(tensors[name]): name for name in groups}
-        restored = optimizer.state_dict()
-        for group, listed in zip(optimizer.param_groups, restored["param_groups"], strict=True):
-            for weight, number in zip(group["params"], listed["params"], strict=True):
-                name = names[id(weight)]
-                if (own := header["weights"].get(entries.stored_name(name))) is None:
-                    continue
-                listed.update(own["options"])
-                if large[name] or own["small"]:
-                    # Pieces must not share a count of steps.
-                    restored["state"][number] = copy.deepcopy(own["small"]) | large[name]
-        optimizer.load_state_dict(restored)
+    entries.set_extra_states(header.get("modules", {}))
+    if restoring is not None:
+        restoring.finish()
     return header

@@ -1,9 +1,10 @@
 """A rank's entries in a checkpoint, which has an output layer's pieces as one tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed.checkpoint import metadata, planner
 
 from pipeloom.pipeline.head import Rows
@@ -36,13 +37,34 @@ class _Parts(torch.Tensor):
 
 
 class Entries:
-    """`rows` has the pieces' weights, by their names."""
+    """`rows` has the pieces' weights, by their names.
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], rows: Mapping[str, Rows]) -> None:
+    `modules` are those that the rank runs. It is to save the extra state of those `written`.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        rows: Mapping[str, Rows],
+        modules: Mapping[str, nn.Module],
+        written: Sequence[str],
+    ) -> None:
         self.tensors, self._rows = tensors, rows
+        self._modules, self._written = modules, written
         self.state: dict[str, Any] = {}
         for name, tensor in tensors.items():
             self.add(f"model.{self.stored_name(name)}", name, tensor.detach())
+
+    def extra_states(self) -> dict[str, Any]:
+        own = ((name, self._modules[name]) for name in self._written)
+        plain = nn.Module.get_extra_state
+        return {
+            k: each.get_extra_state() for k, each in own if type(each).get_extra_state is not plain
+        }
+
+    def set_extra_states(self, states: Mapping[str, Any]) -> None:
+        for name in sorted(states.keys() & self._modules.keys()):
+            self._modules[name].set_extra_state(states[name])
 
     def stored_name(self, name: str) -> str:
         return self._rows[name].whole.name if name in self._rows else name

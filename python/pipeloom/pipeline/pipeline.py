@@ -235,6 +235,9 @@ class Pipeline:
         with self.executor._failing_peers():
             self._check_weights()
         self._release_others()
+        if self._sharded:
+            # FSDP2 would keep the gradients where zero_grad() and an optimiser cannot see them.
+            options["reduce_gradients"] = True
         return self._run(self.executor.step, batch, options)
 
     def evaluate(self, batch: BatchLike, /, *, return_outputs: bool = False) -> StepResult:
@@ -356,7 +359,11 @@ class Pipeline:
         from pipeloom.pipeline.entries import Entries
 
         tensors = {held.name: held.tensor for held in self._held}
-        return Entries(tensors, self._head.rows if self._head else {})
+        users, rank = self._users(), self._company.rank
+        modules = {name: each for name, each in self.model.named_modules() if rank in users[each]}
+        # The last stage runs all of the glue.
+        written = [name for name, each in modules.items() if users[each][-1] == rank]
+        return Entries(tensors, self._head.rows if self._head else {}, modules, written)
 
     def _layout(self) -> str:
         replicas = self._company.replicas.size() if self._company.replicas else 1

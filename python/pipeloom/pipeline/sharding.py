@@ -1,6 +1,7 @@
 """Puts a rank's stages under FSDP2."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -9,9 +10,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pipeloom.executor import rebinding
 from pipeloom.executor.boundary import is_dtensor
 from pipeloom.pipeline.cut import Cut
 from pipeloom.pipeline.piece import Piece
+from pipeloom.pipeline.store import Held
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -48,6 +51,30 @@ def _averager_of(
     return averager
 
 
+def _lend_hooks(shards: dict[Held, torch.Tensor], *_: object) -> None:
+    """Before a forward, whose backward reaches the gathered weights and never their shards."""
+    for held, own in shards.items():
+        if own._backward_hooks and held.tensor._backward_hooks is not own._backward_hooks:
+            held.tensor._backward_hooks = own._backward_hooks
+
+
+def _shard_unit(module: nn.Module, weights: Sequence[Held], mesh: "DeviceMesh") -> None:
+    """The new weights keep the attributes and the hooks of the old."""
+    from torch.distributed.fsdp import fully_shard
+
+    before = {held: held.tensor for held in weights}
+    fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    for held, old in before.items():
+        vars(held.tensor).update(vars(old))
+        if old._backward_hooks:
+            held.tensor._backward_hooks = old._backward_hooks
+        for hook in (old._post_accumulate_grad_hooks or {}).values():
+            held.tensor.register_post_accumulate_grad_hook(hook)
+    shards = {held: held.tensor for held in weights}
+    rebinding.remember(shards.values())
+    module.register_forward_pre_hook(functools.partial(_lend_hooks, shards))
+
+
 def shard(cut: Cut, pieces: Sequence[Piece], mesh: "DeviceMesh") -> None:
     """The other weights stay whole, and a DDP module that is never called averages them."""
     from torch.distributed.fsdp import fully_shard
@@ -58,7 +85,7 @@ def shard(cut: Cut, pieces: Sequence[Piece], mesh: "DeviceMesh") -> None:
         covered = {held for module in own for held in cut.store.within(module)}
         whole = [held.tensor for held in piece.held if held not in covered and not held.is_buffer]
         for module in own:
-            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+            _shard_unit(module, [e for e in cut.store.within(module) if not e.is_buffer], mesh)
         if own:
             fully_shard(piece, mesh=mesh, ignored_params=set(nn.ParameterList(whole)))
         if whole or not own:

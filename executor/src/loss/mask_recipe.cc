@@ -1,0 +1,218 @@
+#include "executor/src/loss/mask_recipe.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+#include <string>
+
+#include "executor/src/loss/division.h"
+#include "executor/src/run/layout.h"
+#include "pipeloom/executor/catch.h"
+
+namespace pipeloom::internal {
+namespace {
+
+// None of them scales, since a factor may come from the number of rows.
+bool WorksOnElements(const OperatorCall& op) {
+  return op.Is({"__and__",     "__or__",      "abs",         "bitwise_and",
+                "bitwise_not", "bitwise_or",  "clamp",       "eq",
+                "ge",          "gt",          "isfinite",    "isnan",
+                "le",          "logical_and", "logical_not", "logical_or",
+                "lt",          "masked_fill", "ne",          "rsub",
+                "to"}) ||
+         (op.Is({"where"}) && op.arguments().size() == 3) ||
+         (op.Is({"mul"}) && op.Numbers().empty());
+}
+
+bool WorksWithinRows(const OperatorCall& op) {
+  if (op.Is({"unsqueeze"})) {
+    const int64_t dim = op["dim"].toInt();
+    return dim != 0 && dim != -op.tensors()[0].dim() - 1;
+  }
+  return op.Is({"all", "any", "select", "slice", "squeeze", "sum"}) &&
+         !op.TakesDimension(0);
+}
+
+bool Rearranges(const OperatorCall& op) {
+  return op.Is({"broadcast_to", "expand", "expand_as", "flatten", "numpy_T",
+                "permute", "repeat", "repeat_interleave", "reshape",
+                "reshape_as", "squeeze", "t", "transpose", "unsqueeze", "view",
+                "view_as"});
+}
+
+}  // namespace
+
+at::Tensor MaskRecipe::Count(const Batch& batch) const {
+  const c10::NoGradGuard no_grad;
+  at::Tensor count;
+  IgnoringErrors([&] {
+    count = make(batch).sum(at::kDouble).nan_to_num_(0, 0, 0).mul_(copies);
+  });
+  return count;
+}
+
+MaskWatch::MaskWatch(const Call& call, int microbatch, double rows)
+    : batch_(call.microbatch(microbatch)), training_(call.training) {
+  const Batch& other = call.microbatch(microbatch > 0 ? 0 : call.active - 1);
+  const auto add = [&](std::function<at::Tensor(const Batch&)> take) {
+    const at::Tensor own = take(batch_);
+    // One that goes whole to each microbatch has no rows.
+    if (HasPlainMemory(own) && !IsSubclass(own) && !own.requires_grad() &&
+        own.dim() > 0 && static_cast<double>(own.size(0)) == rows &&
+        (&other == &batch_ || !take(other).is_same(own)))
+      masks_.Set(own, MaskRecipe{std::move(take)});
+  };
+  for (size_t index = 0; index < batch_.targets.size(); ++index) {
+    add([index](const Batch& batch) {
+      return index < batch.targets.size() ? batch.targets[index] : at::Tensor();
+    });
+  }
+  for (const std::string& name : batch_.side | std::views::keys) {
+    add([name](const Batch& batch) {
+      const auto found = batch.side.find(name);
+      return found != batch.side.end() ? found->second : at::Tensor();
+    });
+  }
+  tap_.emplace(*this);
+}
+
+const MaskRecipe* MaskWatch::ByTensor::Find(const at::Tensor& tensor) const {
+  const auto found = entries_.find(tensor.unsafeGetTensorImpl());
+  return found == entries_.end() ? nullptr : &found->second.second;
+}
+
+void MaskWatch::ByTensor::Set(const at::Tensor& tensor,
+                              std::optional<MaskRecipe> recipe) {
+  entries_.erase(tensor.unsafeGetTensorImpl());
+  if (!recipe) return;
+  entries_.try_emplace(tensor.unsafeGetTensorImpl(),
+                       Weak(tensor.getIntrusivePtr()), *std::move(recipe));
+}
+
+void MaskWatch::See(const OperatorCall& op,
+                    const std::vector<c10::IValue>& outputs) {
+  const auto is_known = [&](const at::Tensor& each) {
+    return masks_.Find(each) != nullptr || sums_.Find(each) != nullptr;
+  };
+  if (std::ranges::none_of(op.tensors(), is_known)) return;
+  // The host may divide by it, or only log it.
+  if (const MaskRecipe* read = sums_.Find(op.tensors()[0]);
+      read != nullptr && op.Is({"item"}))
+    used_.insert(used_.begin(), *read);
+  const Tensors results = op.Results(outputs);
+  if (results.empty()) return;
+  const at::Tensor& result = results[0];
+  if (op.Passes(result) || IsSubclass(result) || result.is_nested()) return;
+  // What has no graph in training is for a log.
+  if (result.requires_grad() || !training_) NoteUse(op, result);
+  FollowSum(op, result);
+  masks_.Set(result, Follow(op, result));
+}
+
+void MaskWatch::FollowSum(const OperatorCall& op, const at::Tensor& result) {
+  if (result.numel() != 1 || result.requires_grad()) return;
+  const ByTensor& known =
+      op.Is({"count_nonzero", "sum"}) && masks_.Find(op.tensors()[0]) ? masks_
+                                                                      : sums_;
+  for (const at::Tensor& tensor : op.tensors()) {
+    if (const MaskRecipe* recipe = known.Find(tensor))
+      return sums_.Set(result, *recipe);
+  }
+}
+
+void MaskWatch::NoteUse(const OperatorCall& op, const at::Tensor& result) {
+  const bool divides = op.Is({"div", "true_divide"}) && result.numel() == 1;
+  for (const at::Tensor& tensor : op.tensors() | std::views::drop(1)) {
+    const bool picks = PicksByData(op) && tensor.scalar_type() == at::kBool;
+    const MaskRecipe* recipe = (divides ? sums_ : masks_).Find(tensor);
+    if (recipe != nullptr && (divides || picks)) used_.push_back(*recipe);
+  }
+  const c10::IValue target = op["target"];
+  const c10::IValue ignored = op["ignore_index"];
+  if (!target.isTensor() || !ignored.isInt()) return;
+  if (const MaskRecipe* labels = masks_.Find(target.toTensor())) {
+    used_.emplace_back(*labels).make =
+        [make = labels->make, index = ignored.toInt()](const Batch& batch) {
+          return make(batch).ne(index);
+        };
+  }
+}
+
+std::optional<MaskRecipe> MaskWatch::Follow(const OperatorCall& op,
+                                            const at::Tensor& result) const {
+  const at::Tensor& operand = op.tensors()[0];
+  const MaskRecipe* first = masks_.Find(operand);
+  if (first == nullptr || operand.numel() == 0) return std::nullopt;
+  // Python slices the rows whole in `x[:, 1:]`.
+  const bool is_whole_slice = op.Is({"slice"}) && op.TakesDimension(0) &&
+                              result.sizes() == operand.sizes();
+  if (is_whole_slice ||
+      op.Is({"alias", "clone", "contiguous", "detach", "type_as"}) ||
+      (op.Is({"to"}) && op.tensors().size() > 1))
+    return *first;
+  if (WorksOnElements(op) || (!first->is_flat && WorksWithinRows(op)))
+    return Repeat(op, result);
+  if (!Rearranges(op)) return std::nullopt;
+  // Its sizes need not be those of other microbatches.
+  return MaskRecipe{[make = first->make](const Batch& batch) {
+                      return make(batch).flatten();
+                    },
+                    first->copies * static_cast<double>(result.numel()) /
+                        static_cast<double>(operand.numel()),
+                    /*is_flat=*/true};
+}
+
+std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
+                                            const at::Tensor& result) const {
+  MaskRecipe made = *masks_.Find(op.tensors()[0]);
+  std::vector<c10::IValue> arguments = op.arguments();
+  std::vector<std::pair<size_t, decltype(made.make)>> operands;
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    if (!arguments[index].isTensor() || NumberOf(arguments[index])) continue;
+    const at::Tensor tensor = std::exchange(arguments[index], {}).toTensor();
+    if (!tensor.defined()) continue;
+    const MaskRecipe* recipe = masks_.Find(tensor);
+    // Broadcasting may set rows against rows.
+    if (recipe == nullptr || recipe->is_flat != made.is_flat ||
+        recipe->copies != made.copies ||
+        (WorksOnElements(op) && (made.is_flat ? tensor.numel() != result.numel()
+                                              : tensor.dim() != result.dim())))
+      return std::nullopt;
+    operands.emplace_back(index, recipe->make);
+  }
+  made.make = [handle = op.handle(), arguments = std::move(arguments),
+               operands = std::move(operands)](const Batch& batch) {
+    std::vector<c10::IValue> stack = arguments;
+    for (const auto& [index, make] : operands) {
+      const at::Tensor operand = make(batch);
+      stack[index] = handle.schema().is_mutable() ? operand.clone() : operand;
+    }
+    handle.callBoxed(stack);
+    return stack.at(0).toTensor();
+  };
+  return made;
+}
+
+std::optional<MaskRecipe> MaskWatch::Find(double divisor,
+                                          double precision) const {
+  std::optional<MaskRecipe> of_a_part;
+  for (const MaskRecipe& recipe : used_ | std::views::reverse) {
+    const at::Tensor counted = recipe.Count(batch_);
+    if (!counted.defined()) continue;
+    const auto count = counted.item<double>();
+    // A divisor is often kept from being 0.
+    if (count == 0 ? divisor < 1e-3
+                   : std::abs(divisor - count) <= precision * count)
+      return recipe;
+    const double times = divisor / count;
+    if (!of_a_part && count > 0 && times > 1 &&
+        std::abs(times - std::round(times)) <= 1e-4 * times)
+      of_a_part = recipe;
+  }
+  return of_a_part;
+}
+
+}  // namespace pipeloom::internal
