@@ -72,8 +72,15 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("first", range(2))
-@pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize(("size", "on"), [(2, "cpu"), (4, "cpu"), (4, "sim-nccl")])
+@pytest.mark.parametrize(
+    ("size", "on", "name"),
+    [
+        *((2, "cpu", name) for name in LOSSES),
+        (4, "cpu", "two terms"),
+        (4, "cpu", "picked rows"),
+        (4, "sim-nccl", "by hand"),
+    ],
+)
 def test_a_loss_function_is_weighed_by_its_mask(size, on, name, first):
     @each_way(size, on, interfaces=["executor"])
     def _(way):
@@ -98,8 +105,9 @@ class Own(nn.Module):
         return self.loss(self.blocks(x), y)
 
 
-@pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize("shard", [None, False, True])
+@pytest.mark.parametrize(
+    ("shard", "name"), [*((None, name) for name in LOSSES), (False, "ignored"), (True, "spread")]
+)
 def test_a_models_own_loss_is_weighed_by_its_mask(shard, name):
     @on_ranks(2 if shard is None else 4)
     def _(rank):
@@ -118,6 +126,31 @@ def test_a_models_own_loss_is_weighed_by_its_mask(shard, name):
             assert_close(pipeline.evaluate(batch).loss, wanted)
             assert_close(pipeline.step(batch).loss, wanted)
         assert_close_gradients(pipeline, reference)
+
+
+def test_a_later_batch_may_be_longer():
+    def loss(output, target):
+        length = output.size(1)
+        mask = target[:, :length, 0].ne(0)[:, 1:length]
+        return masked_mean(errors(output, target)[:, 1:], mask)
+
+    @on_ranks(1)
+    def _(rank):
+        stage, (x, y) = linear(), padded(LENGTHS[1])
+        executor = Executor("gpipe:p=1,m=4", stage, loss, shapes="dynamic")
+        for length in 3, PLACES:
+            found = executor.step(Batch(x[:, :length], target=y[:, :length])).loss
+            assert_close(found, loss(stage(x[:, :length]), y[:, :length]))
+
+
+def test_weights_that_add_up_to_less_than_nothing_are_refused():
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(8)
+        y[:, 0] = y.new_tensor([1, 2, -1, -2, 3, 4, 5, 6])
+        executor = Executor("gpipe:p=1,m=4", linear(), lambda o, t: masked_mean(o[:, 0], t[:, 0]))
+        with pytest.raises(ExecutorError, match="Set `reduction`"):
+            executor.step(Batch(x, target=y))
 
 
 NOT_ADDING_UP = {

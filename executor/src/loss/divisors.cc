@@ -35,6 +35,10 @@ absl::StatusOr<std::optional<double>> CommonRatio(
     const double divisor = each.count * (each.has_factor ? factors[0] : 1);
     if (each.has_factor) factors.remove_prefix(1);
     const double count = counts[each.microbatch];
+    if (count < 0) {
+      return AskForReduction(absl::StrFormat(
+          "in microbatch %d its mask adds up to %g", each.microbatch, count));
+    }
     // A divisor is often kept from being 0.
     if (count == 0
             ? divisor <= 1

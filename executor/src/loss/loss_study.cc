@@ -8,25 +8,13 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "executor/src/loss/basis_of.h"
-#include "executor/src/rows/row_marks.h"
 #include "executor/src/run/layout.h"
 #include "executor/src/startup/setup.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
 namespace {
-
-// Waits for the device.
-std::pair<Fit, std::string> JudgeNow(const TrialResult& result,
-                                     const at::Tensor& weights) {
-  const auto [figures, judge] = result.Compare(weights);
-  const at::Tensor here = figures.cpu();
-  const absl::Span<const double> known(here.const_data_ptr<double>(),
-                                       here.numel());
-  return {judge.FitOf(known), judge.Describe(known)};
-}
 
 bool CountsLabels(const LossShape& shape) {
   return std::ranges::any_of(shape.means, &MeanTerm::over_labels);
@@ -62,130 +50,8 @@ LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
       num_replicas_(num_replicas),
       has_peers_(num_microbatches > 1 || num_replicas > 1),
       weigher_(weigher),
-      account_(account),
-      audit_(audit),
-      trial_(options.loss),
+      examiner_(options.loss, weigher, account, audit),
       divisors_(num_microbatches, num_replicas, weigher, audit) {}
-
-at::Tensor LossStudy::WeightsOf(const TrialResult& result, Basis basis) const {
-  const at::TensorOptions float64 = result.both.value.options();
-  if (basis == Basis::kSum) return at::ones({2}, float64);
-  const auto weight = [&](int index) {
-    return weigher_.on_device() ? weigher_.device_counts()[index]
-                                : at::full({}, count(basis, index), float64);
-  };
-  const at::Tensor weights = at::stack(
-      {weight(result.microbatches[0]), weight(result.microbatches[1])});
-  return weights / weights.sum();
-}
-
-absl::StatusOr<TrialResult> LossStudy::Try(const LossCall& seen,
-                                           Partner partner, const Call& call) {
-  const Account::Shield shield(account_);
-  absl::StatusOr<TrialResult> result = trial_.Run(seen, partner, call);
-  if (result.ok()) return result;
-  return AskForReduction(
-      absl::StrCat("no graph shows that, and on twice the rows it fails (",
-                   result.status().message(), ")"));
-}
-
-absl::Status LossStudy::TryAlone(const LossCall& seen, const Call& call) {
-  if (count(Basis::kLabels, seen.microbatch) == 0) return absl::OkStatus();
-  if (!std::isfinite(seen.loss.item<double>())) return TryEmpty(seen, call);
-  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
-                            Try(seen, Partner::kItself, call));
-  const auto [mean, how] = JudgeNow(result, WeightsOf(result, Basis::kRows));
-  const Fit sum = JudgeNow(result, WeightsOf(result, Basis::kSum)).first;
-  if (std::max(mean, sum) == Fit::kBad) return AskForReduction(how);
-  if (mean == sum) {
-    // A lone row less its mean is 0, and so is that row twice.
-    const auto beside = Try(seen, Partner::kMadeUp, call);
-    if (beside.ok() && std::ranges::all_of(kLikeliest, [&](Basis basis) {
-          return JudgeNow(*beside, WeightsOf(*beside, basis)).first ==
-                 Fit::kBad;
-        })) {
-      return AskForReduction(
-          JudgeNow(*beside, WeightsOf(*beside, Basis::kRows)).second);
-    }
-    // The gradient of a fused function need not be 0 where its value is.
-    if (!result.both.gradients.is_whole) weigher_.RelyOnGuess();
-    return absl::OkStatus();
-  }
-  tried_kind_ = sum > mean ? LossShape::Kind::kSum : LossShape::Kind::kMean;
-  return absl::OkStatus();
-}
-
-absl::Status LossStudy::TryEmpty(const LossCall& seen, const Call& call) {
-  if (std::isfinite(seen.loss.item<double>())) return absl::OkStatus();
-  const auto twice = Try(seen, Partner::kItself, call);
-  if (!twice.ok() || !std::isfinite(twice->both.value.item<double>()) ||
-      std::isfinite(twice->parts[1].value.item<double>()))
-    return absl::OkStatus();
-  return AskForReduction(
-      "it is NaN or a mean over nothing, but not on the same rows twice, so it "
-      "pairs rows with each other, and no reduction gives the whole batch's "
-      "loss");
-}
-
-absl::Status LossStudy::TryBeside(const LossCall& seen, Partner partner,
-                                  const Call& call) {
-  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
-  const Account::Shield shield(account_);
-  const absl::Status faithful = trial_.CheckIsFaithful(result, seen);
-  if (!faithful.ok())
-    return AskForReduction(absl::StrCat("in a trial, ", faithful.message()));
-  const auto compared = result.Compare(WeightsOf(result, weigher_.basis()));
-  return audit_.Require(compared.first, [judge = compared.second](
-                                            absl::Span<const double> known) {
-    return judge.FitOf(known) == Fit::kBad
-               ? AskForReduction(judge.Describe(known))
-               : absl::OkStatus();
-  });
-}
-
-absl::Status LossStudy::TryAgain() {
-  const Account::Shield shield(account_);
-  const auto repeat = trial_.RepeatPrevious();
-  if (!repeat.ok()) return absl::OkStatus();
-  // An accelerator may add the same numbers up in another order.
-  const double tolerance =
-      repeat->has_other_recipe || repeat->values.is_cpu() ? 0 : 1e-3;
-  return audit_.Require(
-      repeat->values, [tolerance](absl::Span<const double> values) {
-        if (!HalvesDiffer(values, tolerance)) return absl::OkStatus();
-        return AskForReduction(absl::StrFormat(
-            "for the same rows it gives %.9g and a microbatch later %.9g, as "
-            "if it counted its calls where stage_context().step would count "
-            "steps, or kept other state",
-            values[0], values[1]));
-      });
-}
-
-bool LossStudy::IsSuspect(const LossCall& seen, const LossShape& shape,
-                          const Call& call) {
-  const Recipe recipe = seen.watch.value().RecipeOf(seen.loss);
-  // A statistic of a further target, such as advantages, is often left out for
-  // a lone row. A target with several entries for each row has some order.
-  const Tensors& targets = call.microbatch(seen.microbatch).targets;
-  if (recipe.is_plain &&
-      (count(Basis::kRows, seen.microbatch) > 1 || targets.size() < 2) &&
-      !(HasLongerTarget(call, seen.microbatch) &&
-        RowsOf(seen.outputs) != RowsOf(targets)))
-    return false;
-  if (const auto known = suspects_.find(recipe.outline);
-      known != suspects_.end())
-    return known->second;
-  if (!std::isfinite(seen.loss.item<double>())) return false;
-  const Basis basis =
-      weigher_.is_guess()
-          ? BasisOf(shape, weigher_, seen.microbatch, call).first
-          : weigher_.basis();
-  // With nothing else against it, it need not work on other rows.
-  const auto result = Try(seen, Partner::kMadeUp, call);
-  return suspects_[recipe.outline] =
-             result.ok() &&
-             JudgeNow(*result, WeightsOf(*result, basis)).first == Fit::kBad;
-}
 
 bool LossStudy::HasChanged(const LossCall& seen, const LossShape& shape,
                            bool can_try) {
@@ -263,7 +129,7 @@ absl::Status LossStudy::CheckDivision(const LossCall& seen, const Call& call) {
       divisors_.AddFloor(seen.microbatch, at::ones({}, at::kBool));
     return absl::OkStatus();
   }
-  if (!is_guess) return TryBeside(seen, Partner::kItself, call);
+  if (!is_guess) return examiner_.TryBeside(seen, Partner::kItself, call);
   return call.training ? absl::OkStatus()
                        : RuleOutByTrial(seen, Partner::kItself, call);
 }
@@ -312,7 +178,7 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
        DoubtsNumbers(shape, weigher_, seen.microbatch, seen.outputs)) ||
       takes_statistic || (!can_try && watch.last_echo() >= shape.first_node) ||
       (can_try && shape.doubt == Doubt::kNone && !tries_this_step_ &&
-       IsSuspect(seen, shape, call)))
+       examiner_.IsSuspect(seen, shape, call)))
     shape.doubt = Doubt::kGrave;
   if (shape.doubt != Doubt::kGrave || can_try) return absl::OkStatus();
   return AskForReduction(absl::StrCat("its graph leaves that open, and ",
@@ -337,18 +203,18 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   const bool is_guess = weigher_.is_guess();
   const bool can_try = !shape.in_stage && CanTry(seen);
   if (is_guess && !Recount(seen, shape, call))
-    return can_try ? TryEmpty(seen, call) : absl::OkStatus();
+    return can_try ? examiner_.TryEmpty(seen, call) : absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(Suspect(seen, shape, can_try, call));
   const bool needs_trial = can_try && shape.doubt != Doubt::kNone;
   // A divisor that cannot be seen may come to matter, as when padding starts.
   const bool is_blind =
-      tried_kind_ == LossShape::Kind::kMean && shape.means.empty();
+      examiner_.kind() == LossShape::Kind::kMean && shape.means.empty();
   tries_this_step_ |= needs_trial || is_blind;
   if (is_guess && needs_trial) {
-    PIPELOOM_RETURN_IF_ERROR(TryAlone(seen, call));
-    if (!tried_kind_) return absl::OkStatus();
+    PIPELOOM_RETURN_IF_ERROR(examiner_.TryAlone(seen, call));
+    if (!examiner_.kind()) return absl::OkStatus();
   }
-  shape.kind = tried_kind_.value_or(shape.kind);
+  shape.kind = examiner_.kind().value_or(shape.kind);
   if (num_replicas_ > 1 && shape.kind == LossShape::Kind::kSum &&
       (shape.may_divide_by_count || !shape.means.empty())) {
     return AskForReduction(
@@ -360,8 +226,9 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     const auto [basis, is_exact] = BasisOf(shape, weigher_, microbatch, call);
     weigher_.Settle(basis, is_exact);
   } else if (can_try && tries_this_step_) {
-    if (may_keep_state_) PIPELOOM_RETURN_IF_ERROR(TryAgain());
-    PIPELOOM_RETURN_IF_ERROR(TryBeside(seen, Partner::kPrevious, call));
+    if (may_keep_state_) PIPELOOM_RETURN_IF_ERROR(examiner_.TryAgain());
+    PIPELOOM_RETURN_IF_ERROR(
+        examiner_.TryBeside(seen, Partner::kPrevious, call));
   } else if ((shape.kind == LossShape::Kind::kSum) != weigher_.is_total()) {
     return AskForReduction(
         "it is a sum in some microbatches and not in others");
@@ -450,8 +317,9 @@ absl::Status LossStudy::CheckBranch(const LossCall& seen,
   if (!HasChanged(seen, form, can_try)) return absl::OkStatus();
   if (!can_try)
     return AskForReduction("it has other terms in some microbatches");
-  return weigher_.is_guess() ? RuleOutByTrial(seen, Partner::kMadeUp, call)
-                             : TryBeside(seen, Partner::kMadeUp, call);
+  return weigher_.is_guess()
+             ? RuleOutByTrial(seen, Partner::kMadeUp, call)
+             : examiner_.TryBeside(seen, Partner::kMadeUp, call);
 }
 
 absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
@@ -482,8 +350,9 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
         "operators do not show by how much");
   }
   if (!weigher_.is_guess())
-    return !is_read && can_try ? TryBeside(seen, Partner::kPrevious, call)
-                               : absl::OkStatus();
+    return !is_read && can_try
+               ? examiner_.TryBeside(seen, Partner::kPrevious, call)
+               : absl::OkStatus();
   is_unread_ |= !is_read && !can_try;
   // The first pair also shows a loss that couples its rows.
   if (!can_try || (is_read && has_evaluated_a_pair_) ||
@@ -494,28 +363,17 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
 
 absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
                                        const Call& call) {
-  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
-  Bases refuted;
-  Bases nearly;
-  std::string why;
-  for (const Basis basis : kLikeliest) {
-    const auto [fit, how] = JudgeNow(result, WeightsOf(result, basis));
-    has_evaluated_a_pair_ |=
-        fit != Fit::kUnknown && result.microbatches[0] != seen.microbatch;
-    // A target of zeros need be no mask.
-    refuted[static_cast<int>(basis)] =
-        fit < Fit::kWell || (basis == Basis::kMask && fit == Fit::kUnknown &&
-                             weigher_.totals()[static_cast<int>(basis)] <= 0);
-    nearly[static_cast<int>(basis)] = fit == Fit::kNearly;
-    if (fit == Fit::kBad) why = how;
-  }
+  PIPELOOM_ASSIGN_OR_RETURN(const LossExaminer::Refutation found,
+                            examiner_.Refute(seen, partner, call));
+  has_evaluated_a_pair_ |= found.is_of_a_pair;
   // Rounding refutes no last basis.
-  return RuleOut((refuted | ruled_out_).all() ? refuted & ~nearly : refuted,
-                 why);
+  const bool is_last = (found.refuted | ruled_out_).all();
+  return RuleOut(is_last ? found.refuted & ~found.nearly : found.refuted,
+                 found.why);
 }
 
 absl::Status LossStudy::EndCall() {
-  trial_.EndCall();
+  examiner_.EndCall();
   first_form_.reset();
   state_.clear();
   // State shows only between two microbatches that are both tried.

@@ -3,28 +3,23 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_STUDY_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_STUDY_H_
 
-#include <bitset>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/divisors.h"
 #include "executor/src/loss/loss_call.h"
+#include "executor/src/loss/loss_examiner.h"
 #include "executor/src/loss/loss_graph.h"
-#include "executor/src/loss/loss_trial.h"
 #include "executor/src/loss/op_watch.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 
 namespace pipeloom::internal {
-
-// A bit for each Basis up to kSum.
-using Bases = std::bitset<kCounted + 1>;
 
 // The first training loss shows the weigher what to count, and every later one
 // is held against that. An evaluation has no graph, and is read from its
@@ -53,7 +48,7 @@ class LossStudy {
   absl::Status RuleOut(Bases bases, const std::string& why);
 
  private:
-  using Partner = LossTrial::Partner;
+  using Partner = LossExaminer::Partner;
   // What all of a step's microbatches should have in common.
   struct Form {
     uint64_t digest;
@@ -87,21 +82,7 @@ class LossStudy {
                        const Call& call);
   // Since the step's first loss.
   bool HasChanged(const LossCall& seen, const LossShape& shape, bool can_try);
-  // Tries each recipe that is not plain once, beside made-up rows.
-  bool IsSuspect(const LossCall& seen, const LossShape& shape,
-                 const Call& call);
-  at::Tensor WeightsOf(const TrialResult& result, Basis basis) const;
-  absl::StatusOr<TrialResult> Try(const LossCall& seen, Partner partner,
-                                  const Call& call);
-  // Sets `tried_kind_`, unless the loss shows nothing.
-  absl::Status TryAlone(const LossCall& seen, const Call& call);
-  // For a loss that is not finite, such as a mean that divides by 0.
-  absl::Status TryEmpty(const LossCall& seen, const Call& call);
-  absl::Status TryBeside(const LossCall& seen, Partner partner,
-                         const Call& call);
   absl::Status CheckDivision(const LossCall& seen, const Call& call);
-  // Refuses a function that has changed its mind about the previous microbatch.
-  absl::Status TryAgain();
   absl::Status EndCall();
 
   const ExecutorOptions& options_;
@@ -109,14 +90,9 @@ class LossStudy {
   // There are several microbatches or replicas to weigh.
   const bool has_peers_;
   Weigher& weigher_;
-  Account& account_;
-  Audit& audit_;
 
-  LossTrial trial_;
+  LossExaminer examiner_;
   Divisors divisors_;
-  std::optional<LossShape::Kind> tried_kind_;
-  // By a recipe's outline.
-  absl::flat_hash_map<uint64_t, bool> suspects_;
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
   bool stage_gives_a_number_ = false;

@@ -146,9 +146,9 @@ std::optional<MaskRecipe> MaskWatch::Follow(const OperatorCall& op,
   const at::Tensor& operand = op.tensors()[0];
   const MaskRecipe* first = masks_.Find(operand);
   if (first == nullptr || operand.numel() == 0) return std::nullopt;
-  // Python slices the rows whole in `x[:, 1:]`.
-  const bool is_whole_slice = op.Is({"slice"}) && op.TakesDimension(0) &&
-                              result.sizes() == operand.sizes();
+  // Its end may be the length of this batch alone.
+  const bool is_whole_slice =
+      op.Is({"slice"}) && result.sizes() == operand.sizes();
   if (is_whole_slice ||
       op.Is({"alias", "clone", "contiguous", "detach", "type_as"}) ||
       (op.Is({"to"}) && op.tensors().size() > 1))
@@ -169,6 +169,12 @@ std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
                                             const at::Tensor& result) const {
   MaskRecipe made = *masks_.Find(op.tensors()[0]);
   std::vector<c10::IValue> arguments = op.arguments();
+  // Other batches may be longer than `x[:, 1:length]` says.
+  if (const c10::IValue end = op["end"];
+      op.Is({"slice"}) && end.isInt() &&
+      end.toInt() >= op.tensors()[0].size(op["dim"].toInt()))
+    arguments.at(
+        op.handle().schema().argumentIndexWithName("end").value()) = {};
   std::vector<std::pair<size_t, decltype(made.make)>> operands;
   for (size_t index = 0; index < arguments.size(); ++index) {
     if (!arguments[index].isTensor() || NumberOf(arguments[index])) continue;

@@ -329,7 +329,7 @@ void Weigher::CountAllLabels(const Call& call) {
 
 void Weigher::Unsettle(const Call& call) {
   basis_of_training_ = basis_;
-  mask_of_training_ = mask_;
+  mask_of_training_ = std::exchange(mask_, std::nullopt);
   is_guess_ = true;
   on_device_ = false;
   CountAllLabels(call);

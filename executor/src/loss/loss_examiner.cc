@@ -1,0 +1,175 @@
+#include "executor/src/loss/loss_examiner.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "executor/src/loss/basis_of.h"
+#include "executor/src/loss/divisors.h"
+#include "executor/src/rows/row_marks.h"
+#include "pipeloom/ir/status_macros.h"
+
+namespace pipeloom::internal {
+namespace {
+
+// Waits for the device.
+std::pair<Fit, std::string> JudgeNow(const TrialResult& result,
+                                     const at::Tensor& weights) {
+  const auto [figures, judge] = result.Compare(weights);
+  const at::Tensor here = figures.cpu();
+  const absl::Span<const double> known(here.const_data_ptr<double>(),
+                                       here.numel());
+  return {judge.FitOf(known), judge.Describe(known)};
+}
+
+}  // namespace
+
+at::Tensor LossExaminer::WeightsOf(const TrialResult& result,
+                                   Basis basis) const {
+  const at::TensorOptions float64 = result.both.value.options();
+  if (basis == Basis::kSum) return at::ones({2}, float64);
+  const auto weight = [&](int index) {
+    return weigher_.on_device()
+               ? weigher_.device_counts()[index]
+               : at::full({}, weigher_.count(basis, index), float64);
+  };
+  const at::Tensor weights = at::stack(
+      {weight(result.microbatches[0]), weight(result.microbatches[1])});
+  return weights / weights.sum();
+}
+
+absl::StatusOr<TrialResult> LossExaminer::Try(const LossCall& seen,
+                                              Partner partner,
+                                              const Call& call) {
+  const Account::Shield shield(account_);
+  absl::StatusOr<TrialResult> result = trial_.Run(seen, partner, call);
+  if (result.ok()) return result;
+  return AskForReduction(
+      absl::StrCat("no graph shows that, and on twice the rows it fails (",
+                   result.status().message(), ")"));
+}
+
+absl::Status LossExaminer::TryAlone(const LossCall& seen, const Call& call) {
+  if (weigher_.count(Basis::kLabels, seen.microbatch) == 0)
+    return absl::OkStatus();
+  if (!std::isfinite(seen.loss.item<double>())) return TryEmpty(seen, call);
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
+                            Try(seen, Partner::kItself, call));
+  const auto [mean, how] = JudgeNow(result, WeightsOf(result, Basis::kRows));
+  const Fit sum = JudgeNow(result, WeightsOf(result, Basis::kSum)).first;
+  if (std::max(mean, sum) == Fit::kBad) return AskForReduction(how);
+  if (mean == sum) {
+    // A lone row less its mean is 0, and so is that row twice.
+    const auto beside = Try(seen, Partner::kMadeUp, call);
+    if (beside.ok() && std::ranges::all_of(kLikeliest, [&](Basis basis) {
+          return JudgeNow(*beside, WeightsOf(*beside, basis)).first ==
+                 Fit::kBad;
+        })) {
+      return AskForReduction(
+          JudgeNow(*beside, WeightsOf(*beside, Basis::kRows)).second);
+    }
+    // The gradient of a fused function need not be 0 where its value is.
+    if (!result.both.gradients.is_whole) weigher_.RelyOnGuess();
+    return absl::OkStatus();
+  }
+  kind_ = sum > mean ? LossShape::Kind::kSum : LossShape::Kind::kMean;
+  return absl::OkStatus();
+}
+
+absl::Status LossExaminer::TryEmpty(const LossCall& seen, const Call& call) {
+  if (std::isfinite(seen.loss.item<double>())) return absl::OkStatus();
+  const auto twice = Try(seen, Partner::kItself, call);
+  if (!twice.ok() || !std::isfinite(twice->both.value.item<double>()) ||
+      std::isfinite(twice->parts[1].value.item<double>()))
+    return absl::OkStatus();
+  return AskForReduction(
+      "it is NaN or a mean over nothing, but not on the same rows twice, so it "
+      "pairs rows with each other, and no reduction gives the whole batch's "
+      "loss");
+}
+
+absl::Status LossExaminer::TryBeside(const LossCall& seen, Partner partner,
+                                     const Call& call) {
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
+  const Account::Shield shield(account_);
+  const absl::Status faithful = trial_.CheckIsFaithful(result, seen);
+  if (!faithful.ok())
+    return AskForReduction(absl::StrCat("in a trial, ", faithful.message()));
+  const auto compared = result.Compare(WeightsOf(result, weigher_.basis()));
+  return audit_.Require(compared.first, [judge = compared.second](
+                                            absl::Span<const double> known) {
+    return judge.FitOf(known) == Fit::kBad
+               ? AskForReduction(judge.Describe(known))
+               : absl::OkStatus();
+  });
+}
+
+absl::Status LossExaminer::TryAgain() {
+  const Account::Shield shield(account_);
+  const auto repeat = trial_.RepeatPrevious();
+  if (!repeat.ok()) return absl::OkStatus();
+  // An accelerator may add the same numbers up in another order.
+  const double tolerance =
+      repeat->has_other_recipe || repeat->values.is_cpu() ? 0 : 1e-3;
+  return audit_.Require(
+      repeat->values, [tolerance](absl::Span<const double> values) {
+        if (!HalvesDiffer(values, tolerance)) return absl::OkStatus();
+        return AskForReduction(absl::StrFormat(
+            "for the same rows it gives %.9g and a microbatch later %.9g, as "
+            "if it counted its calls where stage_context().step would count "
+            "steps, or kept other state",
+            values[0], values[1]));
+      });
+}
+
+bool LossExaminer::IsSuspect(const LossCall& seen, const LossShape& shape,
+                             const Call& call) {
+  const Recipe recipe = seen.watch.value().RecipeOf(seen.loss);
+  // A statistic of a further target, such as advantages, is often left out for
+  // a lone row. A target with several entries for each row has some order.
+  const Tensors& targets = call.microbatch(seen.microbatch).targets;
+  if (recipe.is_plain &&
+      (weigher_.count(Basis::kRows, seen.microbatch) > 1 ||
+       targets.size() < 2) &&
+      !(HasLongerTarget(call, seen.microbatch) &&
+        RowsOf(seen.outputs) != RowsOf(targets)))
+    return false;
+  if (const auto known = suspects_.find(recipe.outline);
+      known != suspects_.end())
+    return known->second;
+  if (!std::isfinite(seen.loss.item<double>())) return false;
+  const Basis basis =
+      weigher_.is_guess()
+          ? BasisOf(shape, weigher_, seen.microbatch, call).first
+          : weigher_.basis();
+  // With nothing else against it, it need not work on other rows.
+  const auto result = Try(seen, Partner::kMadeUp, call);
+  return suspects_[recipe.outline] =
+             result.ok() &&
+             JudgeNow(*result, WeightsOf(*result, basis)).first == Fit::kBad;
+}
+
+absl::StatusOr<LossExaminer::Refutation> LossExaminer::Refute(
+    const LossCall& seen, Partner partner, const Call& call) {
+  PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
+  Refutation found;
+  for (const Basis basis : kLikeliest) {
+    const int index = static_cast<int>(basis);
+    const auto [fit, how] = JudgeNow(result, WeightsOf(result, basis));
+    found.is_of_a_pair |=
+        fit != Fit::kUnknown && result.microbatches[0] != seen.microbatch;
+    // A target of zeros need be no mask.
+    found.refuted[index] =
+        fit < Fit::kWell || (basis == Basis::kMask && fit == Fit::kUnknown &&
+                             weigher_.totals()[index] <= 0);
+    found.nearly[index] = fit == Fit::kNearly;
+    if (fit == Fit::kBad) found.why = how;
+  }
+  return found;
+}
+
+}  // namespace pipeloom::internal
