@@ -2,7 +2,7 @@
 
 import pytest
 from pipeloom import Batch, Executor, ExecutorError, Pipeline
-from ranks import data, linear, mse, on_ranks, twins
+from ranks import chain, data, linear, mse, on_ranks, twins
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -25,6 +25,47 @@ def test_a_divisor_that_is_even_on_each_replica_and_differs_between_them_is_refu
             executor = way.start_on_whole_batch(twins(way.size)[0], loss, **options).executor
             getattr(executor, call)(Batch(x, target=y))
             executor.synchronize()
+
+
+def over_the_masks_mean(output, target):
+    mask = (target != 0).to(output.dtype)
+    return ((output - target).abs() * (mask / mask.mean()).nan_to_num()).nan_to_num().mean()
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("gaps", [1, 99])
+def test_a_statistic_that_is_even_on_each_replica_and_differs_between_them_is_refused(gaps, call):
+    @each_way(4, interfaces=["executor"])
+    def _(way):
+        options = {"data_parallel": way.replicas, "share_loss": True}
+        x, y = data(8)
+        with way.refuses("another on other replicas"):
+            trainer = way.start_on_whole_batch(twins(way.size)[0], over_the_masks_mean, **options)
+            trainer.step(x, target=y)
+            y[:, : gaps * way.replica] = 0
+            getattr(trainer.executor, call)(Batch(x, target=y))
+
+
+def test_a_statistic_that_cancels_may_differ_between_replicas():
+    def loss(output, target):
+        return mse((output - output.detach().max()).softmax(1), target)
+
+    @each_way(4, interfaces=["executor"])
+    def _(way):
+        (parts, reference), (x, y) = twins(way.size), data(16)
+        trainer = way.start_on_whole_batch(parts, loss, data_parallel=way.replicas, share_loss=True)
+        trainer.step(x.chunk(2)[way.replica], target=y.chunk(2)[way.replica])
+        assert_close(trainer.loss, loss(chain(reference, x), y))
+
+
+@pytest.mark.parametrize("empty", [2, 4, 6])
+def test_first_microbatches_that_show_nothing_alone_are_tried_beside_the_next(empty):
+    @on_ranks(1)
+    def _(rank):
+        x, y = data(8)
+        y[:empty] = 0
+        with pytest.raises(ExecutorError, match="Set `reduction`"):
+            Executor("gpipe:p=1,m=4", linear(), over_the_masks_mean).step(Batch(x, target=y))
 
 
 class Own(nn.Module):

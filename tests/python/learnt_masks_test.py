@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from pipeloom import Batch, Executor, ExecutorError, Pipeline
 from ranks import (
     WIDTH,
@@ -126,6 +127,24 @@ def test_a_models_own_loss_is_weighed_by_its_mask(shard, name):
             assert_close(pipeline.evaluate(batch).loss, wanted)
             assert_close(pipeline.step(batch).loss, wanted)
         assert_close_gradients(pipeline, reference)
+
+
+@pytest.mark.parametrize("floor", [lambda count: count + 1e-9, lambda count: count.clamp(min=1)])
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_first_microbatch_may_be_empty(replicas, floor):
+    def loss(output, target):
+        mask = target[..., 0] != 0
+        return (errors(output, target) * mask).sum() / floor(mask.sum())
+
+    @on_ranks(replicas)
+    def _(rank):
+        reference, (x, y) = copy.deepcopy(model := Own(loss)), padded(LENGTHS[2])
+        (wanted := reference(x, y)).backward()
+        options = {"data_parallel": dist.group.WORLD, "group": dist.new_subgroups(1)[0]}
+        executor = Executor("gpipe:p=1,m=4", model, lambda own, _: own, share_loss=True, **options)
+        x, y = x.chunk(replicas)[rank], y.chunk(replicas)[rank]
+        assert_close(executor.step(Batch(x, target=y, y=y)).loss, wanted)
+        assert_same_gradients([model], [reference], [0])
 
 
 def test_a_later_batch_may_be_longer():

@@ -94,3 +94,28 @@ def test_an_assignment_to_data_is_refused(what):
                 tensor.data = tensor.data.clamp(-0.1, 0.1)
             trainer.optimizer.step()
             trainer.pipeline.evaluate(trainer.batch)
+
+
+EDITS = {
+    "some rows": lambda weight: weight.data[-2:, :].mul_(2),
+    "a column of them": lambda weight: weight.data[1:][:, 0].mul_(2),
+    "a gradient's rows": lambda weight: weight.grad[:2].zero_(),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_write_to_some_rows_is_refused(name):
+    @on_ranks(4)
+    def _(rank):
+        trainer = Trainer(rank)
+        weight = trainer.pipeline.model[1 + 3 * (rank % 2)].weight
+        for _ in range(5):
+            trainer.check_step()
+            # A column is on every rank, and reading rows does no harm.
+            weight.data[:, 0].mul_(1)
+            weight.data[:2].clone().zero_()
+            trainer.optimizer.param_groups[0]["lr"] = 0
+            trainer.optimizer.step()
+        with pytest.raises(ExecutorError, match=r"sharding_test\.py:\d+\), a write to some rows"):
+            EDITS[name](weight)
+            trainer.pipeline.evaluate(trainer.batch)

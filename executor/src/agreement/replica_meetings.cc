@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <utility>
 
@@ -30,6 +31,8 @@ enum ReplicaQuestion {
   kLearntBasis,
   kStillGuesses,
   kRatio,
+  kEvenStatistic,
+  kStatisticVaries,
   kMetricNames,
   kFirstRuledOut,
 };
@@ -58,8 +61,26 @@ void CastWeights(const Account& account, const Tensors& weights, int replica,
   ballot.votes[kWeightsDigest].Cast(AsVote(account.Digest(weights)), replica);
 }
 
-bool RatiosDiffer(const Ballot& ballot) {
-  return ballot.votes[kRatio].high > ballot.votes[kRatio].low * 1.0001;
+void CastLoss(LossStudy& study, int replica, Ballot& ballot) {
+  if (const auto ratio = study.ratio())
+    ballot.votes[kRatio].Cast(*ratio, replica);
+  if (const auto size = study.TakeEvenStatistic()) {
+    const bool varies = std::isnan(*size);
+    ballot.votes[varies ? kStatisticVaries : kEvenStatistic].Cast(
+        varies ? 1 : *size, replica);
+  }
+}
+
+absl::Status CompareLosses(const Ballot& ballot) {
+  const auto differ = [&](ReplicaQuestion question) {
+    return ballot.votes[question].high > ballot.votes[question].low * 1.0001;
+  };
+  if (differ(kRatio)) return AskForReduction(kOtherDivisors);
+  if (!differ(kEvenStatistic) || !ballot.votes[kStatisticVaries].empty())
+    return absl::OkStatus();
+  return AskForReduction(
+      "its rows go by a statistic of them, such as a mask's mean, that is "
+      "another on other replicas");
 }
 
 std::string AsDigest(double vote) {
@@ -269,12 +290,12 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
       ballot.votes[kLearntBasis].Cast(static_cast<int>(weigher_.basis()),
                                       replica);
     if (weigher_.is_guess()) ballot.votes[kStillGuesses].Cast(1, replica);
-    if (const auto ratio = study_.ratio())
-      ballot.votes[kRatio].Cast(*ratio, replica);
+    CastLoss(study_, replica, ballot);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
-    if (ballot.votes[kLearntBasis].differ() || RatiosDiffer(ballot))
+    if (ballot.votes[kLearntBasis].differ())
       return AskForReduction(kOtherDivisors);
+    PIPELOOM_RETURN_IF_ERROR(CompareLosses(ballot));
     agree_on_basis_ = ballot.votes[kStillGuesses].empty();
     Dissent dissent("replica");
     const char* const what =
@@ -296,8 +317,7 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
   ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
                                   agreement_.replica);
-  if (const auto ratio = study_.ratio())
-    ballot.votes[kRatio].Cast(*ratio, agreement_.replica);
+  CastLoss(study_, agreement_.replica, ballot);
   Bases bases = study_.ruled_out();
   for (size_t index = 0; index < bases.size(); ++index) {
     if (bases[index])
@@ -310,7 +330,7 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   if (!dissent.status().ok() || call.training) return dissent.status();
   for (size_t index = 0; index < bases.size(); ++index)
     bases[index] = !ballot.votes[kFirstRuledOut + index].empty();
-  if (RatiosDiffer(ballot)) return AskForReduction(kOtherDivisors);
+  PIPELOOM_RETURN_IF_ERROR(CompareLosses(ballot));
   return study_.RuleOut(bases, kOtherDivisors);
 }
 

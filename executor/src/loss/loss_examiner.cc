@@ -99,6 +99,10 @@ absl::Status LossExaminer::TryBeside(const LossCall& seen, Partner partner,
   const absl::Status faithful = trial_.CheckIsFaithful(result, seen);
   if (!faithful.ok())
     return AskForReduction(absl::StrCat("in a trial, ", faithful.message()));
+  return Judge(result);
+}
+
+absl::Status LossExaminer::Judge(const TrialResult& result) {
   const auto compared = result.Compare(WeightsOf(result, weigher_.basis()));
   return audit_.Require(compared.first, [judge = compared.second](
                                             absl::Span<const double> known) {

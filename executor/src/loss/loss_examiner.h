@@ -49,7 +49,11 @@ class LossExaminer {
   std::optional<LossShape::Kind> kind() const { return kind_; }
   // For a loss that is not finite, such as a mean that divides by 0.
   absl::Status TryEmpty(const LossCall& seen, const Call& call);
+  absl::StatusOr<TrialResult> Try(const LossCall& seen, Partner partner,
+                                  const Call& call);
   // Under the weigher's basis. It does not wait for the device.
+  absl::Status Judge(const TrialResult& result);
+  // Both of those.
   absl::Status TryBeside(const LossCall& seen, Partner partner,
                          const Call& call);
   // Refuses a function that has changed its mind about the previous microbatch.
@@ -60,8 +64,6 @@ class LossExaminer {
 
  private:
   at::Tensor WeightsOf(const TrialResult& result, Basis basis) const;
-  absl::StatusOr<TrialResult> Try(const LossCall& seen, Partner partner,
-                                  const Call& call);
 
   Weigher& weigher_;
   Account& account_;

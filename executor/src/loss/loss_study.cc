@@ -104,10 +104,23 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
   PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
+  if (seen.microbatch == 0) statistics_.clear();
+  if (const at::Tensor statistic = seen.watch.value().StatisticIn(seen.loss);
+      statistic.defined() && num_replicas_ > 1 && !statistic.is_complex())
+    statistics_.push_back(
+        statistic.to(at::kDouble).nan_to_num(0, 0, 0).abs().sum());
   if (!call.training) return absl::OkStatus();
   state_ = seen.watch.value().State();
   // No other rank can end its step before this microbatch's backward.
   return ++losses_seen_ == call.active ? EndCall() : absl::OkStatus();
+}
+
+std::optional<double> LossStudy::TakeEvenStatistic() {
+  if (statistics_.empty()) return std::nullopt;
+  const auto [low, high] =
+      at::stack(std::exchange(statistics_, {})).cpu().aminmax();
+  const auto value = high.item<double>();
+  return IsNear(low.item<double>(), value, 1e-4) ? value : std::nan("");
 }
 
 // A sparse count is 0 or 1 in most pairs of microbatches too, so the trial that
@@ -146,9 +159,13 @@ bool LossStudy::Recount(const LossCall& seen, const LossShape& shape,
     // An evaluation's microbatches are all weighed by the same.
     if (mask || call.training) weigher_.LearnMask(std::move(mask), call);
   }
-  if (DivisorOf(term) == 0 && count(Basis::kMask, microbatch) == 0)
+  // A divisor is often kept from being 0.
+  const bool is_empty =
+      DivisorOf(term) == 0 ||
+      (weigher_.has_learnt_mask() && count(Basis::kMask, microbatch) == 0);
+  if (is_empty && count(Basis::kMask, microbatch) == 0)
     weigher_.Suppose(Basis::kMask);
-  return DivisorOf(term) != 0 &&
+  return !is_empty &&
          !(term.factor.defined() && count(Basis::kLabels, microbatch) == 0);
 }
 
@@ -210,7 +227,13 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   const bool is_blind =
       examiner_.kind() == LossShape::Kind::kMean && shape.means.empty();
   tries_this_step_ |= needs_trial || is_blind;
+  std::optional<TrialResult> beside_earlier;
   if (is_guess && needs_trial) {
+    // Those have shown nothing alone, as where a mask is empty.
+    if (losses_seen_ > 0) {
+      PIPELOOM_ASSIGN_OR_RETURN(beside_earlier,
+                                examiner_.Try(seen, Partner::kPrevious, call));
+    }
     PIPELOOM_RETURN_IF_ERROR(examiner_.TryAlone(seen, call));
     if (!examiner_.kind()) return absl::OkStatus();
   }
@@ -225,6 +248,8 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   if (is_guess) {
     const auto [basis, is_exact] = BasisOf(shape, weigher_, microbatch, call);
     weigher_.Settle(basis, is_exact);
+    if (beside_earlier)
+      PIPELOOM_RETURN_IF_ERROR(examiner_.Judge(*beside_earlier));
   } else if (can_try && tries_this_step_) {
     if (may_keep_state_) PIPELOOM_RETURN_IF_ERROR(examiner_.TryAgain());
     PIPELOOM_RETURN_IF_ERROR(

@@ -43,6 +43,10 @@ class LossStudy {
   absl::Status EndEvaluation(const Call& call);
 
   std::optional<double> ratio() const { return divisors_.ratio(); }
+  // Trials show nothing of a statistic that was the same in all of the latest
+  // call's microbatches, so replicas must agree on it. This is its size, or NaN
+  // if it was not the same. It waits for the device.
+  std::optional<double> TakeEvenStatistic();
   // The bases that evaluations have refuted, here or on another replica.
   Bases ruled_out() const { return ruled_out_; }
   absl::Status RuleOut(Bases bases, const std::string& why);
@@ -106,6 +110,7 @@ class LossStudy {
 
   // The rest is of one call.
   int losses_seen_ = 0;
+  Tensors statistics_;
   std::optional<Form> first_form_;
   std::vector<OpWatch::Weak> state_;
   bool has_read_one_ = false;

@@ -210,7 +210,7 @@ std::optional<MaskRecipe> MaskWatch::Find(double divisor,
     if (!counted.defined()) continue;
     const auto count = counted.item<double>();
     // A divisor is often kept from being 0.
-    if (count == 0 ? divisor < 1e-3
+    if (count == 0 ? divisor <= 1
                    : std::abs(divisor - count) <= precision * count)
       return recipe;
     const double times = divisor / count;

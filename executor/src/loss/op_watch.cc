@@ -80,6 +80,26 @@ void OpWatch::RecordRead(const Op& op,
   ReadCount(*number, note->division.is_floored);
 }
 
+at::Tensor OpWatch::StatisticIn(const at::Tensor& loss) const {
+  const Note* note = Find(loss);
+  return note != nullptr ? note->spread : at::Tensor();
+}
+
+void OpWatch::FollowStatistic(const Op& op, const at::Tensor& result,
+                              Note& note) const {
+  for (const at::Tensor& tensor : op.tensors()) {
+    const Note* known = Find(tensor);
+    if (known == nullptr || op.name().ends_with("_like")) continue;
+    if (!note.spread.defined()) note.spread = known->spread;
+    at::Tensor& heir =
+        result.numel() > tensor.numel() ? note.spread : note.statistic;
+    if (!heir.defined()) heir = known->statistic;
+  }
+  if (op.Joins(0) && !result.requires_grad() && !IsSubclass(result) &&
+      result.numel() < op.tensors()[0].numel())
+    note.statistic = result;
+}
+
 bool OpWatch::HasUnprovenFactor(const at::Tensor& loss) const {
   const Note* note = Find(loss);
   return note != nullptr && note->has_unproven_factor;
@@ -342,7 +362,10 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
     if (note.shape && joins_rows && has_origin)
       note.shape->doubt = Doubt::kGrave;
   }
-  if (in_loss_) note.recipe = Follow(op, result);
+  if (in_loss_) {
+    note.recipe = Follow(op, result);
+    FollowStatistic(op, result, note);
+  }
   note.is_statistic =
       !result.requires_grad() && (note.is_statistic || joins_rows);
   if (result.requires_grad()) note.echo.reset();

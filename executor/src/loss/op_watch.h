@@ -61,6 +61,8 @@ class OpWatch {
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
   Recipe RecipeOf(const at::Tensor& loss) const;
   Division DivisionOf(const at::Tensor& loss) const;
+  // One without a graph that has gone back into its rows, if there is any.
+  at::Tensor StatisticIn(const at::Tensor& loss) const;
   // Whether it is scaled by a number of the host's that is not known to be a
   // constant, even one that has become a tensor on the way.
   bool HasUnprovenFactor(const at::Tensor& loss) const;
@@ -115,6 +117,10 @@ class OpWatch {
     std::optional<uint64_t> ranking;
     // It has no graph, and has taken a number since the host's read here.
     std::optional<uint64_t> echo;
+    // In the loss function: the statistic that it is, or is made of alone, and
+    // one that has been spread over rows on the way to it.
+    at::Tensor statistic;
+    at::Tensor spread;
     std::optional<LossShape> shape;
     Recipe recipe;
     Division division;
@@ -125,6 +131,8 @@ class OpWatch {
 
   const Note* Find(const at::Tensor& tensor) const;
   void Record(const Op& op, const at::Tensor& result);
+  void FollowStatistic(const Op& op, const at::Tensor& result,
+                       Note& note) const;
   bool IsOfHost(const Op& op) const;
   bool TakesUnprovenFactor(const Op& op, const at::Tensor& result) const;
   void RecordRead(const Op& op, const std::vector<c10::IValue>& outputs);

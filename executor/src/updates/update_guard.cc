@@ -4,12 +4,15 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <mutex>
 #include <utility>
 #include <vector>
 
 #include "executor/src/operators/operator_tap.h"
+#include "executor/src/run/layout.h"
 #include "executor/src/startup/setup.h"
+#include "executor/src/updates/lost_writes.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -20,6 +23,7 @@ struct Interlude {
   std::recursive_mutex mutex;
   std::optional<GradientSamples> samples;
   std::optional<StatisticWatch> watch;
+  std::optional<LostWrites> lost_writes;
   // The step has left each replica its own gradients.
   bool is_unreduced = false;
 };
@@ -62,15 +66,8 @@ class Relay {
   void AddPauses(int count) {
     pauses_ += count;
     std::erase_if(interludes_, [](const auto& each) { return each.expired(); });
-    const bool watches = std::ranges::any_of(interludes_, [](const auto& each) {
-      const std::shared_ptr<Interlude> interlude = each.lock();
-      return interlude && interlude->watch;
-    });
-    if (!watches || pauses_ > 0) {
-      tap_.reset();
-    } else if (!tap_) {
-      tap_.emplace(*this);
-    }
+    Switch(tap_, *this, &Interlude::watch);
+    Switch(shard_tap_, shards_, &Interlude::lost_writes);
   }
 
   static bool LooksInto(const OperatorCall& op) {
@@ -84,9 +81,41 @@ class Relay {
   }
 
  private:
+  // It sees a subclass's operators from outside.
+  struct OfShards {
+    static bool LooksInto(const OperatorCall&) { return false; }
+    void See(const OperatorCall& op,
+             const std::vector<c10::IValue>& outputs) const {
+      if (op.tensors().empty() || !IsSubclass(op.tensors()[0])) return;
+      relay.ForEach([&](Interlude& each) {
+        if (each.lost_writes) each.lost_writes->See(op, outputs);
+      });
+    }
+
+    const Relay& relay;
+  };
+
+  // A tap is on between calls, if some interlude has the `part` that needs it.
+  template <typename Watch, typename Part>
+  void Switch(std::optional<OperatorTap<Watch>>& tap, Watch& watch,
+              Part Interlude::* part) {
+    const bool is_needed =
+        std::ranges::any_of(interludes_, [&](const auto& each) {
+          const std::shared_ptr<Interlude> interlude = each.lock();
+          return interlude && (*interlude).*part;
+        });
+    if (!is_needed || pauses_ > 0) {
+      tap.reset();
+    } else if (!tap) {
+      tap.emplace(watch);
+    }
+  }
+
   std::vector<std::weak_ptr<Interlude>> interludes_;
   int pauses_ = 0;
+  OfShards shards_ = {*this};
   std::optional<OperatorTap<Relay>> tap_;
+  std::optional<OperatorTap<OfShards>> shard_tap_;
 };
 
 // Those that stay within one rank's stages and their replicas.
@@ -148,6 +177,8 @@ void UpdateGuard::EndStep(const Call& call) {
   const bool has_norm = call.options.max_grad_norm.has_value();
   knows_of_norm_ |= has_norm;
   Tensors weights = account_.AllWeights();
+  Tensors sharded;
+  std::ranges::copy_if(weights, std::back_inserter(sharded), IsSubclass);
   std::erase_if(weights,
                 [](const auto& each) { return !each.requires_grad(); });
   // The trainer may not think of these as the model's.
@@ -162,6 +193,8 @@ void UpdateGuard::EndStep(const Call& call) {
   interlude_ = std::make_shared<Interlude>();
   interlude_->is_unreduced =
       !call.options.reduce_gradients && !ReplicaGridOf(options_).empty();
+  if (!sharded.empty() && options_.sharded.local_part)
+    interlude_->lost_writes.emplace(std::move(sharded), options_);
   interlude_->samples.emplace(account_, weights, step_, streams_);
   if (patience_ > 0) {
     --patience_;
@@ -180,9 +213,12 @@ void UpdateGuard::EndStep(const Call& call) {
 }
 
 absl::Status UpdateGuard::Verdict(bool is_over) const {
-  if (!interlude_ || !interlude_->watch) return absl::OkStatus();
+  if (!interlude_) return absl::OkStatus();
   const std::lock_guard lock(interlude_->mutex);
-  return interlude_->watch->Verdict(is_over);
+  if (interlude_->lost_writes)
+    PIPELOOM_RETURN_IF_ERROR(interlude_->lost_writes->Verdict());
+  return interlude_->watch ? interlude_->watch->Verdict(is_over)
+                           : absl::OkStatus();
 }
 
 absl::StatusOr<bool> UpdateGuard::BeforeUpdate(const Tensors& gradients) {
@@ -197,6 +233,7 @@ absl::StatusOr<bool> UpdateGuard::BeforeUpdate(const Tensors& gradients) {
           "update by its own gradients; turn it on for the last step before "
           "each update, or turn `check_updates` off"));
     }
+    if (each.lost_writes) verdict.Update(each.lost_writes->Verdict());
     if (!each.watch) return;
     are_ours |= each.watch->Apply(gradients);
     verdict.Update(each.watch->Verdict(/*is_over=*/false));

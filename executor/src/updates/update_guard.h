@@ -23,7 +23,7 @@ struct Interlude;
 // A StatisticWatch follows the update after the first step, the second, the
 // fourth and so on, after any whose gradients the host has looked at, and when
 // the norm first counts a weight outside the stages, on the thread that made
-// the call. GradientSamples serve after every step.
+// the call. GradientSamples and LostWrites serve after every step.
 // Methods may throw what libtorch throws.
 class UpdateGuard {
  public:
