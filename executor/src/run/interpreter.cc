@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "executor/src/autograd/running.h"
 #include "executor/src/run/receive_backlog.h"
+#include "executor/src/startup/setup.h"
 #include "flight/cause.h"
 #include "pipeloom/executor/catch.h"
 #include "pipeloom/ir/status_macros.h"

@@ -84,7 +84,8 @@ class Restoring:
         described: Mapping[str, Any],
         stored: Mapping[str, Any],
     ) -> None:
-        self._optimizer, self._packed = optimizer, optimizer.state_dict() | {"state": {}}
+        self._optimizer = optimizer
+        self._packed: dict[str, Any] = optimizer.state_dict() | {"state": {}}
         for name, number, group in _by_name(optimizer, self._packed, entries):
             whole, large = entries.stored_name(name), {}
             if (own := described.get(whole)) is None:

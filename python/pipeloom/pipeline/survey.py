@@ -78,7 +78,7 @@ def _attributes(module: nn.Module) -> dict[tuple[str, str], Any]:
 
 
 def _is_dense(value: Any) -> TypeGuard[torch.Tensor]:
-    return type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+    return type(value) in (torch.Tensor, nn.Parameter) and torch._C._has_storage(value)
 
 
 class Survey(Watch):
@@ -264,7 +264,8 @@ class Survey(Watch):
         """Under FSDP2 a forward that clamps its weight would edit only a gathered copy."""
         if _is_dense(edited):
             weights = (each for each in self._own if not each.is_buffer and _is_dense(each.tensor))
-            self.cut.loose.update(e for e in weights if torch._C._is_alias_of(e.tensor, edited))
+            memory = edited.untyped_storage()
+            self.cut.loose.update(e for e in weights if e.tensor.untyped_storage() is memory)
 
     def _inside(self, function: Any, args: Any, kwargs: Any, given: list[torch.Tensor]) -> Any:
         others = [each for each in given if id(each) not in self._arguments]

@@ -26,7 +26,7 @@ def _is_table(value: Any) -> bool:
 def tables_of(model: nn.Module) -> dict[str, Table]:
     """Its attributes and its buffers that are not persistent, before a run has left any."""
     common = vars(nn.Module())
-    tables = {}
+    tables: dict[str, Table] = {}
     for path, module in model.named_modules():
         fields = {key: each for key, each in vars(module).items() if key not in common}
         fields |= {key: module._buffers.get(key) for key in module._non_persistent_buffers_set}
