@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from pipeloom import Batch, ExecutorError, Pipeline
-from ranks import assert_close_gradients, data, linear, mse, on_ranks
+from ranks import WIDTH, assert_close_gradients, data, linear, mse, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from whole_models import QUICK
@@ -119,3 +119,14 @@ def test_a_write_to_some_rows_is_refused(name):
         with pytest.raises(ExecutorError, match=r"sharding_test\.py:\d+\), a write to some rows"):
             EDITS[name](weight)
             trainer.pipeline.evaluate(trainer.batch)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_an_embedding_that_rescales_what_it_looks_up_is_refused(shard):
+    @on_ranks(4)
+    def _(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "pp"))
+        model = nn.Sequential(nn.Embedding(9, WIDTH, max_norm=1), linear())
+        batch = Batch(torch.randint(9, (8,)), target=data(8)[1])
+        with pytest.raises(ValueError, match="has max_norm"):
+            Pipeline(model, batch, loss_fn=mse, mesh=mesh, shard=shard, **QUICK)

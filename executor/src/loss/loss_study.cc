@@ -160,10 +160,12 @@ bool LossStudy::Recount(const LossCall& seen, const LossShape& shape,
     if (mask || call.training) weigher_.LearnMask(std::move(mask), call);
   }
   // A divisor is often kept from being 0.
-  const bool is_empty =
-      DivisorOf(term) == 0 ||
-      (weigher_.has_learnt_mask() && count(Basis::kMask, microbatch) == 0);
-  if (is_empty && count(Basis::kMask, microbatch) == 0)
+  const double divisor = DivisorOf(term);
+  const bool has_no_mask = count(Basis::kMask, microbatch) == 0;
+  const bool is_empty = divisor == 0 || (weigher_.has_learnt_mask() &&
+                                         has_no_mask && divisor <= 1);
+  if (is_empty && has_no_mask &&
+      (call.training || !ruled_out_[static_cast<int>(Basis::kMask)]))
     weigher_.Suppose(Basis::kMask);
   return !is_empty &&
          !(term.factor.defined() && count(Basis::kLabels, microbatch) == 0);

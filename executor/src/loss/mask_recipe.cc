@@ -1,6 +1,7 @@
 #include "executor/src/loss/mask_recipe.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/Reduction.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -132,7 +133,9 @@ void MaskWatch::NoteUse(const OperatorCall& op, const at::Tensor& result) {
   }
   const c10::IValue target = op["target"];
   const c10::IValue ignored = op["ignore_index"];
-  if (!target.isTensor() || !ignored.isInt()) return;
+  if (!target.isTensor() || !ignored.isInt() ||
+      NumberOf(op["reduction"]) != at::Reduction::Mean)
+    return;
   if (const MaskRecipe* labels = masks_.Find(target.toTensor())) {
     used_.emplace_back(*labels).make =
         [make = labels->make, index = ignored.toInt()](const Batch& batch) {

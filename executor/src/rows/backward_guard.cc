@@ -39,11 +39,13 @@ class NodeWatch {
   // rows at `axes`, or are all a weight's.
   NodeWatch(std::shared_ptr<RowWatch> rows,
             std::vector<std::optional<RowAxis>> axes, const std::string& name,
-            bool has_replicas)
+            bool has_replicas, const Leftovers& leftovers, int microbatch)
       : rows_(std::move(rows)),
         axes_(std::move(axes)),
         what_(absl::StrCat(name, " or its hook passes a weight's gradient")),
-        has_replicas_(has_replicas) {}
+        has_replicas_(has_replicas),
+        leftovers_(leftovers),
+        microbatch_(microbatch) {}
 
   void Show(const Tensors& gradients) {
     const bool has_rows = std::ranges::any_of(axes_, &Axis::has_value);
@@ -52,6 +54,7 @@ class NodeWatch {
       const at::Tensor& gradient = gradients[index];
       if (!HasPlainMemory(gradient)) continue;
       rows_->Forget(gradient);
+      shown_[gradient] = true;
       if (!has_rows) bends_.Follow(gradient);
       if (!axes_[index]) continue;
       if (has_replicas_) of_rows_.Follow(gradient);
@@ -62,6 +65,10 @@ class NodeWatch {
 
   // After each part, so that it keeps no gradient.
   void Check(const Tensors& gradients) {
+    TORCH_CHECK(!takes_other_rows_,
+                "a gradient hook or a custom backward takes an activation that "
+                "another microbatch's forward has left behind; let it keep its "
+                "own, as in a closure, or turn `check_rows` off");
     const BendWatch bends = std::exchange(bends_, BendWatch());
     const BendWatch of_rows = std::exchange(of_rows_, BendWatch());
     for (const at::Tensor& gradient : gradients) {
@@ -85,6 +92,13 @@ class NodeWatch {
     return RowWatch::LooksInto(op);
   }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs) {
+    for (const at::Tensor& tensor : op.tensors()) {
+      // A message's memory, or a workspace, serves several microbatches.
+      takes_other_rows_ |= leftovers_.IsOfAnother(tensor, microbatch_) &&
+                           !IsOnlyAShape(op, tensor) &&
+                           shown_.Find(tensor) == nullptr &&
+                           rows_->Find(tensor).reach == RowReach::kNothing;
+    }
     rows_->See(op, outputs);
     bends_.See(op, outputs);
     of_rows_.See(op, outputs);
@@ -112,6 +126,10 @@ class NodeWatch {
   const std::vector<Axis> axes_;
   const std::string what_;
   const bool has_replicas_;
+  const Leftovers& leftovers_;
+  const int microbatch_;
+  ByMemory<bool> shown_;
+  bool takes_other_rows_ = false;
   BendWatch bends_;
   BendWatch of_rows_;
   // Of a gradient with rows, and the operator that has divided by them.
@@ -197,7 +215,8 @@ void UntapNode(const at::RecordFunction& /*function*/,
 
 }  // namespace
 
-bool GuardBackward(RowWatch& watch, const Tensors& outputs, bool has_replicas) {
+bool GuardBackward(RowWatch& watch, const Tensors& outputs, bool has_replicas,
+                   const Leftovers& leftovers, int microbatch) {
   bool has_sight = false;
   for (const at::Tensor& output : outputs)
     has_sight |= watch.Keep(output).reach >= RowReach::kOwnRow;
@@ -216,8 +235,9 @@ bool GuardBackward(RowWatch& watch, const Tensors& outputs, bool has_replicas) {
     }
     if (!has_rows && !(is_of_weights && has_sight)) return;
     if (copy == nullptr) copy = std::make_shared<RowWatch>(watch);
-    const auto own = std::make_shared<NodeWatch>(copy, std::move(axes),
-                                                 node.name(), has_replicas);
+    const auto own =
+        std::make_shared<NodeWatch>(copy, std::move(axes), node.name(),
+                                    has_replicas, leftovers, microbatch);
     if (!node.tensor_pre_hooks().empty())
       WrapHooks<RowsBefore>(node.tensor_pre_hooks(), own);
     if (is_custom || !node.pre_hooks().empty())

@@ -5,6 +5,7 @@
 #define PIPELOOM_EXECUTOR_SRC_ROWS_BACKWARD_GUARD_H_
 
 #include "executor/src/operators/scoped_callback.h"
+#include "executor/src/rows/leftovers.h"
 #include "executor/src/rows/row_watch.h"
 
 namespace pipeloom::internal {
@@ -13,7 +14,9 @@ namespace pipeloom::internal {
 // each other, is not linear in a weight's gradient, or clips an activation's
 // among replicas. `watch` has just seen their forward. Returns whether there is
 // any such code, and the backward then has to run under a BackwardTap.
-bool GuardBackward(RowWatch& watch, const Tensors& outputs, bool has_replicas);
+// It also throws if that code takes `leftovers` of another `microbatch`.
+bool GuardBackward(RowWatch& watch, const Tensors& outputs, bool has_replicas,
+                   const Leftovers& leftovers, int microbatch);
 
 // It slows every node down.
 struct BackwardTap : ScopedCallback {

@@ -28,6 +28,12 @@ class ByMemory {
         .first->second.facts;
   }
 
+  // Unless it has some.
+  void Add(const c10::Storage& storage, Facts facts) {
+    entries_.try_emplace(storage.unsafeGetStorageImpl(),
+                         Entry{storage.getWeakStorageImpl(), std::move(facts)});
+  }
+
   const Facts* Find(const at::Tensor& tensor) const {
     if (!HasPlainMemory(tensor)) return nullptr;
     const auto found = entries_.find(tensor.storage().unsafeGetStorageImpl());

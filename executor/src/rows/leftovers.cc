@@ -1,5 +1,7 @@
 #include "executor/src/rows/leftovers.h"
 
+#include <functional>
+
 #include "absl/strings/str_format.h"
 #include "executor/src/run/call.h"
 
@@ -9,9 +11,22 @@ void Leftovers::Begin(const StageContext& context, const Tensors& inputs) {
   now_ = {context.stage, context.microbatch};
   tainted_ = {};
   // The batch's memory serves every microbatch, and so may a message's.
-  ForEachTensor(*context.batch,
-                [&](const at::Tensor& each) { left_.Erase(each); });
+  ForEachTensor(*context.batch, [&](const at::Tensor& each) {
+    left_.Erase(each);
+    if (HasPlainMemory(each)) kept_[each] = false;
+  });
   for (const at::Tensor& input : inputs) left_.Erase(input);
+}
+
+bool Leftovers::IsOfAnother(const at::Tensor& tensor, int microbatch) const {
+  const Origin* origin = left_.Find(tensor);
+  const bool* is_kept = kept_.Find(tensor);
+  return origin != nullptr && origin->microbatch != microbatch &&
+         is_kept != nullptr && *is_kept;
+}
+
+std::vector<c10::Storage> Leftovers::Kept() const {
+  return kept_.Where(std::identity());
 }
 
 std::optional<Leftovers::Origin> Leftovers::StaleOrigin(
@@ -38,7 +53,8 @@ void Leftovers::See(const OperatorCall& op,
   }
 }
 
-absl::Status Leftovers::End(const Tensors& results, const RowWatch& rows) {
+absl::Status Leftovers::End(const Tensors& results, const RowWatch& rows,
+                            const Tensors& buffers) {
   for (const at::Tensor& result : results) {
     const std::optional<Origin> origin = StaleOrigin(result);
     if (!origin) continue;
@@ -49,6 +65,12 @@ absl::Status Leftovers::End(const Tensors& results, const RowWatch& rows) {
         origin->stage, origin->microbatch));
   }
   for (const c10::Storage& memory : rows.OwnRows()) left_[memory] = now_;
+  for (const c10::Storage& memory : rows.MadeOfRows()) kept_.Add(memory, true);
+  for (const Tensors* others : {&results, &buffers}) {
+    for (const at::Tensor& each : *others) {
+      if (HasPlainMemory(each)) kept_[each] = false;
+    }
+  }
   return absl::OkStatus();
 }
 

@@ -1,5 +1,6 @@
 // Finds a stage or a loss that goes by rows which another stage on its rank has
-// left behind for another microbatch, as in a hook's dict.
+// left behind for another microbatch, as in a hook's dict. It also tells what
+// gradient hooks and the update may find there.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_ROWS_LEFTOVERS_H_
 #define PIPELOOM_EXECUTOR_SRC_ROWS_LEFTOVERS_H_
@@ -20,7 +21,13 @@ class Leftovers {
  public:
   void Begin(const StageContext& context, const Tensors& inputs);
   // After the stage, which `rows` has seen, and any loss.
-  absl::Status End(const Tensors& results, const RowWatch& rows);
+  absl::Status End(const Tensors& results, const RowWatch& rows,
+                   const Tensors& buffers);
+
+  // Whether it holds the rows of another microbatch than that.
+  bool IsOfAnother(const at::Tensor& tensor, int microbatch) const;
+  // What the forwards have made of rows and kept, other than in a buffer.
+  std::vector<c10::Storage> Kept() const;
 
   static bool LooksInto(const OperatorCall& op) {
     return IsComposite(op.handle());
@@ -38,6 +45,8 @@ class Leftovers {
 
   Origin now_;
   ByMemory<Origin> left_;
+  // False for what the trainer has given or is given, and for buffers.
+  ByMemory<bool> kept_;
   // Of the running forward.
   ByMemory<Origin> tainted_;
 };

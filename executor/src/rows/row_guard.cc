@@ -143,7 +143,7 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
 absl::Status RowGuard::CheckResults(const Tensors& results) {
   if (!call_->is_watching) return absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(call_->draws.status());
-  return leftovers_.End(results, call_->watch.value());
+  return leftovers_.End(results, call_->watch.value(), stage_.buffers);
 }
 
 absl::Status RowGuard::Try(const StageContext& context) {

@@ -88,6 +88,12 @@ std::vector<c10::Storage> RowWatch::OwnRows() const {
   });
 }
 
+std::vector<c10::Storage> RowWatch::MadeOfRows() const {
+  return memory_.Where([](const Memory& memory) {
+    return memory.written.reach >= RowReach::kOwnRow;
+  });
+}
+
 void RowWatch::Record(const OperatorCall& op, const at::Tensor& result,
                       const RowNote& note) {
   Memory& memory = memory_[result];

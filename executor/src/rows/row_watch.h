@@ -49,6 +49,8 @@ class RowWatch {
   RowNote Find(const at::Tensor& tensor) const;
   // What is left of the rows of the latest forward.
   std::vector<c10::Storage> OwnRows() const;
+  // What is left of anything that the forwards have made of rows.
+  std::vector<c10::Storage> MadeOfRows() const;
   // Fails if the rows have acted on each other on the way to a stage's outputs.
   absl::Status Judge(absl::Span<const at::Tensor> outputs) const;
   // Of the tensor whose gradient is that input of `node`, if an operator has

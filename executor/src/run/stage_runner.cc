@@ -304,7 +304,8 @@ absl::StatusOr<bool> StageRunner::CallGuarded(Activation& activation,
       footprint, is_novel));
   activation.guards_backward =
       rows.watch() != nullptr &&
-      GuardBackward(*rows.watch(), tensors, env_.has_replicas);
+      GuardBackward(*rows.watch(), tensors, env_.has_replicas, env_.leftovers,
+                    context.microbatch);
   return is_novel;
 }
 
@@ -495,7 +496,9 @@ absl::Status StageRunner::Recompute(int microbatch, const Call& call) {
   const Tensors outputs =
       CallStage(activation, std::exchange(activation.inputs, {}), context);
   tap.reset();
-  if (rows) GuardBackward(*rows, outputs, env_.has_replicas);
+  if (rows)
+    GuardBackward(*rows, outputs, env_.has_replicas, env_.leftovers,
+                  microbatch);
   if (is_last() && env_.weigher.MayBeEmpty(microbatch)) {
     for (const at::Tensor& output : outputs)
       KeepZeroGradients(output, extras.first_node);

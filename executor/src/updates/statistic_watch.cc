@@ -95,6 +95,14 @@ void StatisticWatch::Expect(const at::Tensor& gradient, std::string name) {
   expected_.emplace_back(Read(gradient), std::move(name));
 }
 
+void StatisticWatch::Distrust(const c10::Storage& kept) {
+  Memory& memory = memory_[kept];
+  // A fused loss may have made a gradient in its forward.
+  if (memory.has_weight || memory.has_gradient) return;
+  memory.spans = {
+      {0, static_cast<int64_t>(kept.nbytes()), {.is_of_a_microbatch = true}}};
+}
+
 StatisticWatch::Span StatisticWatch::SpanOf(const at::Tensor& tensor) {
   const int64_t begin = tensor.storage_offset() * tensor.element_size();
   const size_t size = at::detail::computeStorageNbytes(
@@ -115,6 +123,7 @@ void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
   if (!into.use) into.use = from.use;
   if (!into.local) into.local = from.local;
   into.is_of_gradients |= from.is_of_gradients;
+  into.is_of_a_microbatch |= from.is_of_a_microbatch;
   if (!into.factor) into.factor = from.factor;
   into.is_computed |= from.is_computed;
   into.is_size |= from.is_size;
@@ -227,13 +236,17 @@ void StatisticWatch::NoteRead(const OperatorCall& op) {
 
 void StatisticWatch::NoteApplied(const Lineage& lineage) {
   if (!applied_) applied_ = lineage.use;
+  if (lineage.is_of_a_microbatch && !applied_microbatch_)
+    applied_microbatch_ =
+        std::make_shared<std::string>(locate_ ? locate_() : "");
   if (lineage.local)
     locals_.emplace(lineage.local->sources, lineage.local->place);
 }
 
 void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
   if (!HasElements(tensor) ||
-      (!lineage.is_of_gradients && !memory_.Find(tensor)))
+      (!lineage.is_of_gradients && !lineage.is_of_a_microbatch &&
+       !memory_.Find(tensor)))
     return;
   Memory& memory = memory_[tensor];
   has_seen_update_ |= memory.has_weight;
@@ -327,6 +340,14 @@ absl::Status StatisticWatch::Verdict(bool is_over) const {
         "gradients alone, such as their norm. To clip, give `max_grad_norm` to "
         "the step; otherwise reduce that number over the pipeline's group, or "
         "turn `check_updates` off"));
+  }
+  if (applied_microbatch_) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        Where(*applied_microbatch_),
+        ", the update goes by activations that a forward or its hook has kept, "
+        "as K-FAC's does, and each forward has seen only one microbatch. If "
+        "that is meant, or if you have added up all of them, turn "
+        "`check_updates` off"));
   }
   if (!is_over) return absl::OkStatus();
   for (const auto& [gradient, name] : expected_) {

@@ -34,6 +34,10 @@ class StatisticWatch {
   // `name`, on the guess that the update will take it.
   void Expect(const at::Tensor& gradient, std::string name);
 
+  // A forward has made it of one microbatch, as K-FAC's hooks do their factors.
+  // So it must go into no update.
+  void Distrust(const c10::Storage& kept);
+
   // A DTensor's operators come down to those of its parts.
   static bool LooksInto(const OperatorCall& op);
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
@@ -67,6 +71,7 @@ class StatisticWatch {
   };
   struct Lineage {
     bool is_of_gradients = false;
+    bool is_of_a_microbatch = false;
     // Those that it is known to be of.
     Sources sources;
     Use use;
@@ -121,6 +126,7 @@ class StatisticWatch {
   // Of each write of gradients to a weight.
   std::vector<double> factors_;
   Use applied_;
+  Use applied_microbatch_;
   // The places of those that were applied. A loop over layers has several,
   // whereas one alone may be of a module that goes on beyond this rank.
   std::map<Sources, std::string> locals_;

@@ -172,7 +172,8 @@ void UpdateGuard::Conclude(const StatisticWatch& watch) {
   patience_ = host_has_looked_ ? kMostStepsWatched : 0;
 }
 
-void UpdateGuard::EndStep(const Call& call) {
+void UpdateGuard::EndStep(const Call& call,
+                          const std::vector<c10::Storage>& kept) {
   step_ = call.step;
   const bool has_norm = call.options.max_grad_norm.has_value();
   knows_of_norm_ |= has_norm;
@@ -205,6 +206,7 @@ void UpdateGuard::EndStep(const Call& call) {
     }
     interlude_->watch.emplace(weights, gradients, OwnGroups(options_),
                               options_.locate);
+    for (const c10::Storage& memory : kept) interlude_->watch->Distrust(memory);
     for (const at::Tensor& weight : guests)
       interlude_->watch->Expect(account_.Gradient(weight),
                                 account_.NameOf(weight));

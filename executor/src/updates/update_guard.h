@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -42,7 +43,8 @@ class UpdateGuard {
       : options_(options), account_(account), streams_(streams) {}
 
   absl::Status BeginCall(bool training, Audit& audit);
-  void EndStep(const Call& call);
+  // `kept` is Leftovers::Kept().
+  void EndStep(const Call& call, const std::vector<c10::Storage>& kept);
   // Of the latest step's update. With `is_over`, nothing is to follow it.
   absl::Status Verdict(bool is_over) const;
   // Of the latest step that the audit has seen to.

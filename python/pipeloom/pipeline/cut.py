@@ -80,6 +80,8 @@ class Cut:
     # The buffers of the modules between units, which glue may replace.
     glue_buffers: list[Held] = dataclasses.field(default_factory=list)
     edits_inputs: bool = False
+    # Whether an embedding has `max_norm`, and so edits the rows that its batch looks up.
+    renorms: bool = False
     # Whether glue draws from Python's or NumPy's generator.
     draws_on_host: bool = False
     # Whether its own loss is one cross entropy, and terms of what routers have handed out.

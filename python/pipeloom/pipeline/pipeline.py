@@ -147,6 +147,11 @@ class Pipeline:
                 fields["tries_loss"],
                 len(parts) > 1 and checks_rows,
             )
+            if self._cut.renorms and company.replicas is not None:
+                raise ValueError(
+                    "an embedding has max_norm, and each replica would rescale only the rows that "
+                    "it looks up; leave that out, and rescale the weight between steps"
+                )
 
         with contextlib.ExitStack() as failure:
             with keeping_generators(self.device), self._casting(), contextlib.ExitStack() as trying:

@@ -236,6 +236,8 @@ class Survey(Watch):
         if describes(function, name):
             place = self.where_is(name) if given and self.cut.store.find(given[0]) else None
             return function(*args, **kwargs) if place is None else place
+        if function in (functional.embedding, functional.embedding_bag):
+            self.cut.renorms |= kwargs.get("max_norm") is not None
         if self.is_inside:
             self._notice_edit(args[0] if name == "__set__" else edited_by(name, args, kwargs))
             return self._inside(function, args, kwargs, given)
