@@ -359,3 +359,35 @@ def test_a_penalty_on_all_weights_must_run_for_the_example(from_the_start):
         pipeline.step(Batch(x, target=y))
         loss_of(reference)(reference(x), y).backward()
         assert_close_gradients(pipeline, reference)
+
+
+class Anchored(nn.Module):
+    """As in EWC, its penalty is on the weights that have been given an anchor."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.anchors = nn.Sequential(*(linear() for _ in range(4))), {}
+
+    def loss(self, output, target):
+        named = ((self.anchors.get(name), each) for name, each in self.named_parameters())
+        terms = [(each - anchor).square().sum() for anchor, each in named if anchor is not None]
+        return sum(terms, mse(output, target))
+
+    def forward(self, x, y=None):
+        return self.blocks(x) if y is None else self.loss(self.blocks(x), y)
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_late_penalty_on_this_ranks_weights_is_refused(is_own):
+    @on_ranks(2)
+    def _(rank):
+        model, (x, y) = Anchored(), data(8)
+        batch = Batch(x, y) if is_own else Batch(x, target=y)
+        pipeline = Pipeline(
+            model, batch, loss_fn=None if is_own else model.loss, schedule="1f1b", **QUICK
+        )
+        for _ in range(2):
+            pipeline.step(batch)
+        model.anchors = {name: each.detach() + 1 for name, each in pipeline.named_parameters()}
+        with pytest.raises(ExecutorError, match="would leave out the other ranks'"):
+            pipeline.step(batch)

@@ -35,8 +35,10 @@ class ByMemory {
   }
 
   const Facts* Find(const at::Tensor& tensor) const {
-    if (!HasPlainMemory(tensor)) return nullptr;
-    const auto found = entries_.find(tensor.storage().unsafeGetStorageImpl());
+    return HasPlainMemory(tensor) ? Find(tensor.storage()) : nullptr;
+  }
+  const Facts* Find(const c10::Storage& storage) const {
+    const auto found = entries_.find(storage.unsafeGetStorageImpl());
     return found == entries_.end() ? nullptr : &found->second.facts;
   }
 

@@ -103,6 +103,31 @@ void StatisticWatch::Distrust(const c10::Storage& kept) {
       {0, static_cast<int64_t>(kept.nbytes()), {.is_of_a_microbatch = true}}};
 }
 
+// Numbers, and stacks of one for each gradient, are a log's.
+bool StatisticWatch::IsKept(const Memory& memory) const {
+  return !memory.has_weight && !memory.has_gradient &&
+         std::ranges::any_of(memory.spans, [&](const Span& span) {
+           const Lineage& own = span.lineage;
+           return span.end - span.begin >
+                      num_gradients_ * int64_t{sizeof(double)} &&
+                  (own.use || (own.is_computed && !has_seen_update_));
+         });
+}
+
+bool StatisticWatch::HasKept() const {
+  return !memory_.Where([&](const Memory& each) { return IsKept(each); })
+              .empty();
+}
+
+void StatisticWatch::Inherit(const StatisticWatch& earlier) {
+  const auto is_kept = [&](const Memory& each) { return earlier.IsKept(each); };
+  for (const c10::Storage& storage : earlier.memory_.Where(is_kept)) {
+    Memory memory = *earlier.memory_.Find(storage);
+    for (Span& span : memory.spans) span.lineage.factor.reset();
+    memory_.Add(storage, std::move(memory));
+  }
+}
+
 StatisticWatch::Span StatisticWatch::SpanOf(const at::Tensor& tensor) {
   const int64_t begin = tensor.storage_offset() * tensor.element_size();
   const size_t size = at::detail::computeStorageNbytes(
@@ -168,6 +193,7 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
     const Lineage own = Read(operand);
     // Nothing tells one block's from that of a part which two ranks share.
     takes_statistic |= (IsWide(own) || Extent(own) > 2) && operand.numel() == 1;
+    takes_statistic |= IsWide(own) && op.Is({"argsort", "sort", "topk"});
     if (operand.numel() == 1 && Count(own) > 1) local = own.sources;
     Merge(own, lineage);
     if (&operand != operands.data() || !op.handle().schema().is_mutable())

@@ -38,6 +38,11 @@ class StatisticWatch {
   // So it must go into no update.
   void Distrust(const c10::Storage& kept);
 
+  // Whether the trainer has kept something of these gradients for a later
+  // step: scores before any update, or a mask that a statistic has picked.
+  bool HasKept() const;
+  void Inherit(const StatisticWatch& earlier);
+
   // A DTensor's operators come down to those of its parts.
   static bool LooksInto(const OperatorCall& op);
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
@@ -100,6 +105,7 @@ class StatisticWatch {
   static void Merge(const Lineage& from, Lineage& into);
   // From the first of its sources to the last.
   static int64_t Extent(const Lineage& lineage);
+  bool IsKept(const Memory& memory) const;
   bool IsWide(const Lineage& lineage) const;
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.

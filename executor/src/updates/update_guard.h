@@ -22,7 +22,7 @@ namespace pipeloom::internal {
 struct Interlude;
 
 // A StatisticWatch follows the update after the first step, the second, the
-// fourth and so on, after any whose gradients the host has looked at, and when
+// fourth and so on, after any whose gradients were read or kept, and when
 // the norm first counts a weight outside the stages, on the thread that made
 // the call. GradientSamples and LostWrites serve after every step.
 // Methods may throw what libtorch throws.
@@ -71,6 +71,8 @@ class UpdateGuard {
   // For how many more steps to watch, until one is followed by an update.
   int patience_ = 0;
   std::shared_ptr<Interlude> interlude_;
+  // The one before, while a step runs, if the trainer has kept something.
+  std::optional<StatisticWatch> earlier_;
   std::optional<Rescaling> rescaling_;
   int64_t step_ = 0;
   // The step has given the whole norm, or the trainer has been told of that.

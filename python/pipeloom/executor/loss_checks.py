@@ -1,7 +1,7 @@
 """The checks of a loss function that need to see its Python."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -31,7 +31,9 @@ class LossChecks:
         is_split = schedule.num_microbatches > 1 and options.get("check_rows", True)
         self._checks_rows = is_split and options.get("reduction") is None
         self._stages: list[nn.Module] | None = None
-        self._calls = 0
+        self._calls, self._microbatches = 0, schedule.num_microbatches
+        # It is shown each step's first loss, and the number of that call's first node.
+        self.inspect: Callable[[torch.Tensor, int], None] | None = None
 
     def begin_step(self, stages: Iterable[nn.Module], has_last: bool) -> None:
         """`stages` are this rank's."""
@@ -40,7 +42,17 @@ class LossChecks:
             refuse_loss_over_own_modules(self._loss_fn, self._stages)
 
     def call(self, function: LossFunction, /, *args: Any, **kwargs: Any) -> Any:
-        """Checks training's first call, the second, the fourth and so on."""
+        """For training."""
+        if self.inspect is None or self._calls % self._microbatches:
+            return self._call(function, args, kwargs)
+        first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        result = self._call(function, args, kwargs)
+        with muted():
+            self.inspect(take_loss(result), first_node)
+        return result
+
+    def _call(self, function: LossFunction, args: Any, kwargs: Any) -> Any:
+        """Checks the first call, the second, the fourth and so on."""
         self._calls += 1
         if self._calls.bit_count() > 1:
             return function(*args, **kwargs)

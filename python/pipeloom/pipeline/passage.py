@@ -19,6 +19,7 @@ from pipeloom.executor.boundary import Note
 from pipeloom.executor.context import muted
 from pipeloom.pipeline.cut import Call, Cut, Name, Tap, cannot_cut
 from pipeloom.pipeline.journal import Journal, is_small, leaves_of, map_tensors, tensors_in
+from pipeloom.pipeline.late_weights import check_use
 from pipeloom.pipeline.store import ByIdentity, Held
 from pipeloom.pipeline.watch import (
     Function,
@@ -357,5 +358,9 @@ class Passage(Watch):
         args, kwargs = map_tensors(self._real, (args, kwargs))
         result = function(*args, **kwargs)
         given = list(leaves_of((args, kwargs)))
+        is_a_part = self._is_last and self._layers.start > 0 and self._held is not None
+        if is_a_part and any(each.grad_fn for each in tensors_in(result)):
+            for tensor in tensors_in(given):
+                check_use(self.cut, self.cut.store.find(tensor))
         self._write(source, (result, edited_by(name, args, kwargs)), given, given)
         return result

@@ -31,6 +31,7 @@ from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.cutting import cut_model, in_mode, keeping_attributes
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.head import Head
+from pipeloom.pipeline.late_weights import check_loss
 from pipeloom.pipeline.own_loss import take_own_loss
 from pipeloom.pipeline.piece import Piece
 from pipeloom.pipeline.rows import check_left_padding
@@ -234,6 +235,8 @@ class Pipeline:
             device=self.device,
             **options,
         )
+        if not own_loss and company.size > 1 and self.executor._loss_checks is not None:
+            self.executor._loss_checks.inspect = functools.partial(check_loss, cut)
 
     def step(self, batch: BatchLike, /, **options: Unpack[StepOptions]) -> StepResult:
         """Runs every forward and backward, and adds to the gradients of `parameters()`."""
