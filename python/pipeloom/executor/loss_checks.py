@@ -45,7 +45,7 @@ class LossChecks:
         """For training."""
         if self.inspect is None or self._calls % self._microbatches:
             return self._call(function, args, kwargs)
-        first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        first_node = torch.autograd._get_sequence_nr()
         result = self._call(function, args, kwargs)
         with muted():
             self.inspect(take_loss(result), first_node)
