@@ -220,6 +220,8 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
   if (action.kind == ActionKind::kForward) {
     PIPELOOM_RETURN_IF_ERROR(Forward(action.microbatch, call, tensors));
     PIPELOOM_RETURN_IF_ERROR(Try(action.microbatch, call, tensors));
+    // Not inside the forward, where ranks that are threads may take turns.
+    if (is_last()) PIPELOOM_RETURN_IF_ERROR(env_.replicas.Reweigh(call));
     return env_.account.EndAction();
   }
   StageContext context = ContextFor(action.microbatch, call);
@@ -452,7 +454,6 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                          operators,
                          row_guards_[call.training ? 1 : 0].has_sight()};
   PIPELOOM_RETURN_IF_ERROR(env_.study.Observe(seen, call));
-  PIPELOOM_RETURN_IF_ERROR(env_.replicas.Reweigh(call));
   PIPELOOM_RETURN_IF_ERROR(env_.metric_study.Observe(
       std::move(activation.extras.returned), seen, call));
   if (loss.dim() != 0) loss = loss.reshape({});
