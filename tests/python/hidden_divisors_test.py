@@ -2,8 +2,7 @@
 
 import pytest
 from pipeloom import Batch, Executor, ExecutorError, Pipeline
-from ranks import chain, data, linear, mse, on_ranks, twins
-from torch import nn
+from ranks import Own, chain, data, linear, mse, on_ranks, twins
 from torch.nn import functional
 from torch.testing import assert_close
 from trainers import each_way
@@ -66,15 +65,6 @@ def test_first_microbatches_that_show_nothing_alone_are_tried_beside_the_next(em
         y[:empty] = 0
         with pytest.raises(ExecutorError, match="Set `reduction`"):
             Executor("gpipe:p=1,m=4", linear(), over_the_masks_mean).step(Batch(x, target=y))
-
-
-class Own(nn.Module):
-    def __init__(self, loss):
-        super().__init__()
-        self.blocks, self.loss = nn.Sequential(linear(), linear()), loss
-
-    def forward(self, x, y):
-        return self.loss(self.blocks(x), y)
 
 
 def start(model, batch, microbatches):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from pipeloom import Batch, Executor, ExecutorError, Pipeline
 from ranks import (
     WIDTH,
+    Own,
     assert_close_gradients,
     assert_same_gradients,
     chain,
@@ -17,7 +18,6 @@ from ranks import (
     on_ranks,
     twins,
 )
-from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 from torch.testing import assert_close
@@ -95,15 +95,6 @@ def test_a_loss_function_is_weighed_by_its_mask(size, on, name, first):
             assert_close(executor.step(Batch(x[own], target=y[own])).loss, wanted)
             assert_close(executor.evaluate(Batch(x[own], target=y[own])).loss, wanted)
         assert_same_gradients(parts, reference, way.mine)
-
-
-class Own(nn.Module):
-    def __init__(self, loss):
-        super().__init__()
-        self.blocks, self.loss = nn.Sequential(linear(), linear()), loss
-
-    def forward(self, x, y):
-        return self.loss(self.blocks(x), y)
 
 
 @pytest.mark.parametrize(

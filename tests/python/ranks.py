@@ -166,6 +166,17 @@ def mse(output, target):
     return (output - target).square().mean()
 
 
+class Own(nn.Module):
+    """A model that computes its own loss."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.blocks, self.loss = nn.Sequential(linear(), linear()), loss
+
+    def forward(self, x, y):
+        return self.loss(self.blocks(x), y)
+
+
 class Opaque(torch.autograd.Function):
     """Hides from the graph what came before it, as a fused function does."""
 
