@@ -2,7 +2,7 @@ pipeloom_add_library(
   executor
   PUBLIC pipeloom::ir pipeloom::lowering Libtorch::Libtorch Threads::Threads
   PRIVATE pipeloom::flight pipeloom::support ${CMAKE_DL_LIBS}
-  COLD top agreement observers startup transports updates)
+  COLD top agreement observers startup transports)
 target_precompile_headers(
   pipeloom_executor PRIVATE <ATen/ATen.h> <torch/csrc/autograd/engine.h>
   <absl/status/statusor.h> <absl/strings/str_format.h> <absl/strings/str_cat.h>)

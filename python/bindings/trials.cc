@@ -78,6 +78,8 @@ void BindTrials(py::module_& module) {
           [&] { return internal::UpdateGuard::BeforeUpdate(gradients); });
     }));
   });
+  module.def("trust_update", &internal::UpdateGuard::Trust,
+             py::call_guard<py::gil_scoped_release>());
   module.def("unseen", [](const py::function& work) {
     const at::RecordFunctionGuard unseen(false);
     return work();

@@ -1,6 +1,7 @@
 """Losses that fit their weights by chance: on one replica, in training or on one row."""
 
 import pytest
+import torch.distributed as dist
 from pipeloom import Batch, Executor, ExecutorError, Pipeline
 from ranks import Own, chain, data, linear, mse, on_ranks, twins
 from torch.nn import functional
@@ -123,3 +124,48 @@ def test_a_deviation_over_rows_is_refused_where_one_row_makes_it_nan():
         x, y = data(4)
         with pytest.raises(ExecutorError, match="not on the same rows twice"):
             Executor("gpipe:p=1,m=4", linear(), loss).step(Batch(x, target=y))
+
+
+def by_the_rarity_of_each_column(output, target):
+    shares = target.ne(0).to(output.dtype).mean(0)
+    return ((output - target).square() * target.ne(7).to(output.dtype).mean() * (2 - shares)).mean()
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_so_is_a_second_one_with_its_values_swapped_or_early_in_an_accumulation(early):
+    @each_way(4, interfaces=["executor"])
+    def _(way):
+        x, y = data(8)
+        swapped = y.clone()
+        swapped[:, way.replica] = 0
+        parts, loss = twins(way.size)[0], by_the_rarity_of_each_column
+        with way.refuses("another on other replicas"):
+            executor = way.start_on_whole_batch(parts, loss, data_parallel=way.replicas).executor
+            executor.step(Batch(x, target=swapped if early else y), reduce_gradients=False)
+            executor.step(Batch(x, target=y if early else swapped))
+
+
+BY_ROWS = {
+    "soft labels": lambda o, t: functional.cross_entropy(o, t.softmax(1)),
+    "cosines": lambda o, t: functional.cosine_embedding_loss(o, t, t.new_ones(len(t))),
+    "triplets": lambda o, t: functional.triplet_margin_loss(o, t, -t),
+    "alignments": lambda o, t: functional.ctc_loss(
+        o.view(-1, 2, 3).log_softmax(2).transpose(0, 1),
+        t[:, :1].gt(0).long() + 1,
+        [2] * len(o),
+        [1] * len(o),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_ROWS)
+def test_replicas_evaluate_a_loss_that_divides_by_its_rows_as_they_train_it(name):
+    @on_ranks(2)
+    def _(rank):
+        layer, (x, y), loss = linear(), data(8), BY_ROWS[name]
+        alone = [dist.new_group([each]) for each in range(2)][rank]
+        options = {"group": alone, "data_parallel": dist.group.WORLD, "share_loss": True}
+        executor = Executor("gpipe:p=1,m=2", layer, loss, **options)
+        batch = Batch(x.chunk(2)[rank], target=y.chunk(2)[rank])
+        for call in executor.step, executor.evaluate:
+            assert_close(call(batch).loss, loss(layer(x), y))

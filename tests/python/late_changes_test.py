@@ -188,6 +188,31 @@ def test_a_weight_that_the_forward_edits_is_edited_on_every_stage():
         assert_close_gradients(pipeline, reference)
 
 
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-v"])
+def test_a_temperature_that_is_clamped_first_and_used_last(schedule):
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.Sequential(*(linear() for _ in range(4)))
+            self.temperature = nn.Parameter(torch.tensor(0.6))
+
+        def forward(self, x, y):
+            with torch.no_grad():
+                self.temperature.clamp_(0.001, 0.5)
+            return mse(self.blocks(x) / self.temperature, y)
+
+    @on_ranks(2)
+    def _(rank):
+        reference = copy.deepcopy(model := Tempered())
+        pipeline = Pipeline(model, given := batch(), schedule=schedule, **QUICK)
+        for _ in range(2):
+            reference(**given).backward()
+            pipeline.step(given)
+            assert_close_gradients(pipeline, reference)
+            for each in model, reference:
+                each.temperature.data += 1
+
+
 def test_a_loss_that_spares_a_lone_row_its_statistic_is_refused():
     def loss(output, target):
         return mse(output, target - target.mean(0) if len(target) > 1 else target)

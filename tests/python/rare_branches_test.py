@@ -104,3 +104,20 @@ def test_places_that_a_statistic_picks_are_watched_in_every_step(use):
         x[:2, 4] = 20
         with pytest.raises(ExecutorError, match="once the host has read that"):
             executor.step(Batch(x, target=y))
+
+
+def test_an_evaluation_is_read_though_some_microbatches_take_a_statistic_before_a_layer():
+    @on_ranks(1)
+    def _(rank):
+        layer, (x, y) = linear(), data(8)
+
+        def marking(x):
+            return layer(x + (x > 9).sum().clamp(max=0) if (x > 9).any() else x)
+
+        options = {"constant_factors": True, "check_rows": False}
+        executor = Executor(
+            "gpipe:p=1,m=4", lambda x, y: mse(marking(x), y), lambda own, _: own, **options
+        )
+        x[0, 0] = 10
+        for call in executor.step, executor.evaluate:
+            assert_close(call(batch(x, y)).loss, mse(layer(x), y))

@@ -78,6 +78,21 @@ def test_whole_replicas_may_not_update_before_they_have_reduced():
             trainer.optimizer.step()
 
 
+def test_nor_may_they_by_hand():
+    @on_ranks(4)
+    def _(rank):
+        trainer = Trainer(rank, shard=False)
+        for _ in range(6):
+            trainer.pipeline.step(trainer.batch, reduce_gradients=False)
+            for weight in trainer.pipeline.parameters():
+                weight.data.clamp_(-9, 9)
+        trainer.pipeline.step(trainer.batch, reduce_gradients=False)
+        for weight in trainer.pipeline.parameters():
+            weight.data -= 0.1 * weight.grad
+        with pytest.raises(ExecutorError, match="had `reduce_gradients` off"):
+            trainer.pipeline.step(trainer.batch)
+
+
 @pytest.mark.parametrize("what", ["a new weight", "a weight", "a gradient"])
 def test_an_assignment_to_data_is_refused(what):
     @on_ranks(4)

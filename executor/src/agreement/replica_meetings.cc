@@ -61,10 +61,10 @@ void CastWeights(const Account& account, const Tensors& weights, int replica,
   ballot.votes[kWeightsDigest].Cast(AsVote(account.Digest(weights)), replica);
 }
 
-void CastLoss(LossStudy& study, int replica, Ballot& ballot) {
+void CastLoss(LossStudy& study, const Call& call, int replica, Ballot& ballot) {
   if (const auto ratio = study.ratio())
     ballot.votes[kRatio].Cast(*ratio, replica);
-  if (const auto size = study.TakeEvenStatistic()) {
+  if (const auto size = study.even_statistic(call).Take()) {
     const bool varies = std::isnan(*size);
     ballot.votes[varies ? kStatisticVaries : kEvenStatistic].Cast(
         varies ? 1 : *size, replica);
@@ -290,7 +290,7 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
       ballot.votes[kLearntBasis].Cast(static_cast<int>(weigher_.basis()),
                                       replica);
     if (weigher_.is_guess()) ballot.votes[kStillGuesses].Cast(1, replica);
-    CastLoss(study_, replica, ballot);
+    CastLoss(study_, call, replica, ballot);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
     if (ballot.votes[kLearntBasis].differ())
@@ -317,7 +317,7 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
   ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
                                   agreement_.replica);
-  CastLoss(study_, agreement_.replica, ballot);
+  CastLoss(study_, call, agreement_.replica, ballot);
   Bases bases = study_.ruled_out();
   for (size_t index = 0; index < bases.size(); ++index) {
     if (bases[index])

@@ -16,6 +16,7 @@
 #include "executor/src/autograd/running.h"
 #include "executor/src/gradients/hook_guard.h"
 #include "executor/src/gradients/weights.h"
+#include "executor/src/operators/by_tensor.h"
 #include "executor/src/run/call.h"
 #include "pipeloom/executor/options.h"
 
@@ -110,9 +111,6 @@ class Account final : public LeafObserver {
   int64_t sum_bytes() const { return most_sum_bytes_; }
 
  private:
-  using WeakTensor =
-      c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
   // One that is not listed may be a temporary, and is left to die.
   struct Entry {
     at::Tensor Lock() const { return at::Tensor(tensor.lock()); }

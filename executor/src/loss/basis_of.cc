@@ -87,6 +87,11 @@ std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
   if (shape.kind == LossShape::Kind::kSum) return {kSum, false};
   if (shape.means.empty()) return {kLabels, false};
   const MeanTerm& term = shape.means[0];
+  // Any other count fits by chance.
+  if (weigher.has_learnt_mask()) {
+    return {kMask, IsNear(DivisorOf(term), weigher.count(kMask, microbatch),
+                          term.precision)};
+  }
   auto order =
       term.factor.defined() || term.over_selection
           ? std::array{kLabels, kShiftedLabels, kElements, kRows, kMask}
@@ -99,17 +104,12 @@ std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
       weigher.MaskOf(call.microbatch(microbatch)).defined() &&
       totals[static_cast<int>(kLabels)] == totals[static_cast<int>(kElements)])
     std::ranges::rotate(order, order.end() - 1);
-  if (weigher.has_learnt_mask())
-    std::ranges::stable_partition(order,
-                                  [](Basis each) { return each == kMask; });
   const auto find = [&](double number) {
     return std::ranges::find_if(order, [&](Basis basis) {
       return IsNear(number, weigher.count(basis, microbatch), term.precision);
     });
   };
   const auto* found = find(DivisorOf(term));
-  // Any other count fits by chance.
-  if (weigher.has_learnt_mask()) return {kMask, found == order.begin()};
   const bool is_exact = found != order.end();
   if (!is_exact && term.first_divisor > 0) found = find(*term.first_divisor);
   return {found != order.end() ? *found : order[0], is_exact};

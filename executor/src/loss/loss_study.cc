@@ -104,23 +104,15 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
   PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
-  if (seen.microbatch == 0) statistics_.clear();
-  if (const at::Tensor statistic = seen.watch.value().StatisticIn(seen.loss);
-      statistic.defined() && num_replicas_ > 1 && !statistic.is_complex())
-    statistics_.push_back(
-        statistic.to(at::kDouble).nan_to_num(0, 0, 0).abs().sum());
+  // Replicas need not make the same evaluations.
+  if (!call.training && seen.microbatch == 0) even_statistic(call) = {};
+  if (num_replicas_ > 1)
+    even_statistic(call).Add(seen.watch.value().StatisticsIn(seen.loss),
+                             seen.microbatch);
   if (!call.training) return absl::OkStatus();
   state_ = seen.watch.value().State();
   // No other rank can end its step before this microbatch's backward.
   return ++losses_seen_ == call.active ? EndCall() : absl::OkStatus();
-}
-
-std::optional<double> LossStudy::TakeEvenStatistic() {
-  if (statistics_.empty()) return std::nullopt;
-  const auto [low, high] =
-      at::stack(std::exchange(statistics_, {})).cpu().aminmax();
-  const auto value = high.item<double>();
-  return IsNear(low.item<double>(), value, 1e-4) ? value : std::nan("");
 }
 
 // A sparse count is 0 or 1 in most pairs of microbatches too, so the trial that
@@ -157,7 +149,8 @@ bool LossStudy::Recount(const LossCall& seen, const LossShape& shape,
   if (const std::optional<MaskWatch>& masks = seen.watch.value().masks()) {
     auto mask = MaskOf(term, *masks, weigher_, microbatch, call);
     // An evaluation's microbatches are all weighed by the same.
-    if (mask || call.training) weigher_.LearnMask(std::move(mask), call);
+    if (call.training || (mask && !std::exchange(has_learnt_mask_, true)))
+      weigher_.LearnMask(std::move(mask), call);
   }
   // A divisor is often kept from being 0.
   const double divisor = DivisorOf(term);
@@ -406,7 +399,7 @@ absl::Status LossStudy::EndCall() {
   // State shows only between two microbatches that are both tried.
   tries_this_step_ = std::exchange(may_keep_state_, false);
   losses_seen_ = 0;
-  has_read_one_ = false;
+  has_read_one_ = has_learnt_mask_ = false;
   return divisors_.Compare();
 }
 

@@ -3,6 +3,7 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_STUDY_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_LOSS_STUDY_H_
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/divisors.h"
+#include "executor/src/loss/even_statistic.h"
 #include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/loss_examiner.h"
 #include "executor/src/loss/loss_graph.h"
@@ -43,10 +45,9 @@ class LossStudy {
   absl::Status EndEvaluation(const Call& call);
 
   std::optional<double> ratio() const { return divisors_.ratio(); }
-  // Trials show nothing of a statistic that was the same in all of the latest
-  // call's microbatches, so replicas must agree on it. This is its size, or NaN
-  // if it was not the same. It waits for the device.
-  std::optional<double> TakeEvenStatistic();
+  EvenStatistic& even_statistic(const Call& call) {
+    return even_statistics_[call.training ? 1 : 0];
+  }
   // The bases that evaluations have refuted, here or on another replica.
   Bases ruled_out() const { return ruled_out_; }
   absl::Status RuleOut(Bases bases, const std::string& why);
@@ -97,6 +98,7 @@ class LossStudy {
 
   LossExaminer examiner_;
   Divisors divisors_;
+  std::array<EvenStatistic, 2> even_statistics_;
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
   bool stage_gives_a_number_ = false;
@@ -110,10 +112,10 @@ class LossStudy {
 
   // The rest is of one call.
   int losses_seen_ = 0;
-  Tensors statistics_;
   std::optional<Form> first_form_;
-  std::vector<OpWatch::Weak> state_;
+  std::vector<WeakTensor> state_;
   bool has_read_one_ = false;
+  bool has_learnt_mask_ = false;
   bool tries_this_step_ = false;
   bool may_keep_state_ = false;
   // A loss before any training could be neither read nor tried.

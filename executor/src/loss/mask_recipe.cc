@@ -80,19 +80,6 @@ MaskWatch::MaskWatch(const Call& call, int microbatch, double rows)
   tap_.emplace(*this);
 }
 
-const MaskRecipe* MaskWatch::ByTensor::Find(const at::Tensor& tensor) const {
-  const auto found = entries_.find(tensor.unsafeGetTensorImpl());
-  return found == entries_.end() ? nullptr : &found->second.second;
-}
-
-void MaskWatch::ByTensor::Set(const at::Tensor& tensor,
-                              std::optional<MaskRecipe> recipe) {
-  entries_.erase(tensor.unsafeGetTensorImpl());
-  if (!recipe) return;
-  entries_.try_emplace(tensor.unsafeGetTensorImpl(),
-                       Weak(tensor.getIntrusivePtr()), *std::move(recipe));
-}
-
 void MaskWatch::See(const OperatorCall& op,
                     const std::vector<c10::IValue>& outputs) {
   const auto is_known = [&](const at::Tensor& each) {
@@ -110,12 +97,13 @@ void MaskWatch::See(const OperatorCall& op,
   // What has no graph in training is for a log.
   if (result.requires_grad() || !training_) NoteUse(op, result);
   FollowSum(op, result);
-  masks_.Set(result, Follow(op, result));
+  std::optional<MaskRecipe> recipe = Follow(op, result);
+  recipe ? masks_.Set(result, *std::move(recipe)) : masks_.Erase(result);
 }
 
 void MaskWatch::FollowSum(const OperatorCall& op, const at::Tensor& result) {
   if (result.numel() != 1 || result.requires_grad()) return;
-  const ByTensor& known =
+  const ByTensor<MaskRecipe>& known =
       op.Is({"count_nonzero", "sum"}) && masks_.Find(op.tensors()[0]) ? masks_
                                                                       : sums_;
   for (const at::Tensor& tensor : op.tensors()) {

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "executor/src/operators/by_tensor.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/operators/operator_tap.h"
 #include "executor/src/run/call.h"
@@ -44,18 +44,6 @@ class MaskWatch {
 
  private:
   friend class OperatorTap<MaskWatch>;
-  class ByTensor {
-   public:
-    const MaskRecipe* Find(const at::Tensor& tensor) const;
-    void Set(const at::Tensor& tensor, std::optional<MaskRecipe> recipe);
-
-   private:
-    using Weak =
-        c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-    // Each entry keeps its tensor's address from being used again.
-    absl::flat_hash_map<const void*, std::pair<Weak, MaskRecipe>> entries_;
-  };
-
   static bool LooksInto(const OperatorCall& op) { return !op.IsAten(); }
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
@@ -68,9 +56,9 @@ class MaskWatch {
 
   const Batch& batch_;
   const bool training_;
-  ByTensor masks_;
+  ByTensor<MaskRecipe> masks_;
   // The numbers that are made of a mask's sum.
-  ByTensor sums_;
+  ByTensor<MaskRecipe> sums_;
   std::vector<MaskRecipe> used_;
   std::optional<OperatorTap<MaskWatch>> tap_;
 };

@@ -1,7 +1,6 @@
 #include "executor/src/loss/op_watch.h"
 
 #include <ATen/ATen.h>
-#include <ATen/core/Reduction.h>
 
 #include <algorithm>
 #include <cmath>
@@ -11,12 +10,11 @@
 
 #include "absl/hash/hash.h"
 #include "executor/src/gradients/account.h"
+#include "executor/src/loss/op_shape.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
 namespace {
-
-constexpr double kEpsilon = 1e-5;
 
 // A graph would show it. A weight is no row, and a tensor of more dimensions
 // may well be a stack of queries, keys and values.
@@ -32,17 +30,23 @@ bool TakesSomeRows(const OperatorCall& op, const at::Tensor& result,
          result.numel() < whole.numel();
 }
 
+void Unite(const Tensors& more, Tensors& all) {
+  for (const at::Tensor& each : more) {
+    if (std::ranges::count(all, each.unsafeGetTensorImpl(),
+                           &at::Tensor::unsafeGetTensorImpl) == 0)
+      all.push_back(each);
+  }
+}
+
 }  // namespace
 
 OpWatch::OpWatch(bool constant_factors, double rows,
-                 absl::Span<const Weak> state, Tensors shared)
+                 absl::Span<const WeakTensor> state, Tensors shared)
     : constant_factors_(constant_factors),
       rows_(rows),
       shared_(std::move(shared)),
       tap_(std::in_place, *this) {
-  for (const Weak& each : state)
-    notes_.emplace(each._unsafe_get_target(),
-                   Note{each, /*is_statistic=*/true});
+  for (const WeakTensor& each : state) notes_.Set(each, {.is_statistic = true});
 }
 
 bool OpWatch::LooksInto(const Op& op) { return !op.IsAten(); }
@@ -80,9 +84,9 @@ void OpWatch::RecordRead(const Op& op,
   ReadCount(*number, note->division.is_floored);
 }
 
-at::Tensor OpWatch::StatisticIn(const at::Tensor& loss) const {
+Tensors OpWatch::StatisticsIn(const at::Tensor& loss) const {
   const Note* note = Find(loss);
-  return note != nullptr ? note->spread : at::Tensor();
+  return note != nullptr ? note->spread : Tensors();
 }
 
 void OpWatch::FollowStatistic(const Op& op, const at::Tensor& result,
@@ -90,14 +94,13 @@ void OpWatch::FollowStatistic(const Op& op, const at::Tensor& result,
   for (const at::Tensor& tensor : op.tensors()) {
     const Note* known = Find(tensor);
     if (known == nullptr || op.name().ends_with("_like")) continue;
-    if (!note.spread.defined()) note.spread = known->spread;
-    at::Tensor& heir =
-        result.numel() > tensor.numel() ? note.spread : note.statistic;
-    if (!heir.defined()) heir = known->statistic;
+    Unite(known->spread, note.spread);
+    Unite(known->statistics,
+          result.numel() > tensor.numel() ? note.spread : note.statistics);
   }
   if (op.Joins(0) && !result.requires_grad() && !IsSubclass(result) &&
       result.numel() < op.tensors()[0].numel())
-    note.statistic = result;
+    note.statistics = {result};
 }
 
 bool OpWatch::HasUnprovenFactor(const at::Tensor& loss) const {
@@ -162,11 +165,6 @@ bool OpWatch::IsSum(const at::Tensor& tensor) const {
          note->shape->kind == LossShape::Kind::kSum;
 }
 
-const OpWatch::Note* OpWatch::Find(const at::Tensor& tensor) const {
-  const auto found = notes_.find(tensor.unsafeGetTensorImpl());
-  return found == notes_.end() ? nullptr : &found->second;
-}
-
 Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
   // A cast may be no operator at all in a trial, which has other types.
   if (op.Is({"to", "type_as"})) {
@@ -219,17 +217,13 @@ bool OpWatch::TakesNumber(const at::Tensor& loss,
     return output.defined() && output.dim() == 0 &&
            (output.is_same(loss) ||
             std::ranges::count(numbers_taken_, output.unsafeGetTensorImpl(),
-                               &Weak::_unsafe_get_target) > 0);
+                               &WeakTensor::_unsafe_get_target) > 0);
   });
 }
 
-std::vector<OpWatch::Weak> OpWatch::State() const {
-  std::vector<Weak> state;
-  for (const auto& [address, note] : notes_) {
-    if ((note.is_statistic || note.is_state) && !note.tensor.expired())
-      state.push_back(note.tensor);
-  }
-  return state;
+std::vector<WeakTensor> OpWatch::State() const {
+  return notes_.Where(
+      [](const Note& note) { return note.is_statistic || note.is_state; });
 }
 
 Recipe OpWatch::RecipeOf(const at::Tensor& loss) const {
@@ -336,8 +330,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   };
   if (is_symbolic(result) || std::ranges::any_of(op.tensors(), is_symbolic))
     return;
-  Note note = {Weak(result.getIntrusivePtr()), false,
-               op.Is({"index", "masked_select", "nonzero"})};
+  Note note = {.is_selected = op.Is({"index", "masked_select", "nonzero"})};
   note.is_raw = op.Is({"empty"});
   const Note* before = Find(result);
   note.is_state = !result.requires_grad() && !op.tensors().empty() &&
@@ -347,6 +340,10 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   note.is_of_host = result.numel() == 1 && IsOfHost(op);
   Inherit(op, result, note);
   note.is_of_some_rows |= TakesSomeRows(op, result, rows_);
+  // What comes before a layer is for the stage's own checks, as in training.
+  if (!in_loss_ && op.Is({"linear"}) && op.tensors()[1].requires_grad() &&
+      op.tensors()[1].is_leaf())
+    note.is_statistic = note.is_of_some_rows = false;
   note.division = Divide(op, result);
   if (PicksByData(op) && result.dim() > 0)
     ReadCount(static_cast<double>(result.size(0)));
@@ -373,7 +370,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
       note.is_of_some_rows || note.is_positions || note.origin || note.echo ||
       note.shape || note.is_state || note.has_unproven_factor ||
       note.division.has_any() || before != nullptr)
-    notes_.insert_or_assign(result.unsafeGetTensorImpl(), std::move(note));
+    notes_.Set(result, std::move(note));
 }
 
 std::optional<LossShape> OpWatch::Reduce(const Op& op) const {
@@ -381,92 +378,25 @@ std::optional<LossShape> OpWatch::Reduce(const Op& op) const {
     const Note* note = Find(target.toTensor());
     if (note != nullptr && note->is_positions) return std::nullopt;
   }
-  const c10::IValue how = op["reduction"];
-  if (how.isInt() ? how.toInt() == at::Reduction::Sum
-                  : op.Is({"sum", "nansum"}))
-    return LossShape{.kind = LossShape::Kind::kSum};
-  if (!how.isInt() && !op.Is({"mean"})) return std::nullopt;
-  MeanTerm term = {.count = static_cast<double>(op.tensors()[0].numel())};
-  const c10::IValue ignored = op["ignore_index"];
-  if (!ignored.isNone() && !op.tensors()[1].is_floating_point()) {
-    if (!ignored.isInt() || IsSubclass(op.tensors()[1])) return std::nullopt;
-    term = {.over_labels = true,
-            .ignore_index = ignored.toInt(),
-            .class_weights =
-                op.tensors().size() > 2 ? op.tensors()[2] : at::Tensor(),
-            .labels = op.tensors()[1]};
-  }
-  return LossShape{.means = {std::move(term)}};
+  return ShapeOfReduction(op);
 }
 
 std::optional<LossShape> OpWatch::Combine(const Op& op) const {
-  const auto shape_of = [&](size_t index) {
-    const Note* note =
-        index < op.tensors().size() ? Find(op.tensors()[index]) : nullptr;
-    return note == nullptr ? std::nullopt : note->shape;
-  };
-  std::optional<LossShape> shape = shape_of(0);
-  if (op.Is({"alias", "clone", "contiguous", "detach", "mean", "neg", "reshape",
-             "squeeze", "sum", "to", "unsqueeze", "view"}))
-    return shape;
-  if (!shape) return std::nullopt;
-  const bool sums = shape->kind == LossShape::Kind::kSum;
-  const c10::IValue other = op["other"];
-  const std::optional<double> number = NumberOf(other);
-  // That only starts a sum, or keeps a count from being 0.
-  if (op.Is({"add", "rsub"}) && number && std::abs(*number) <= kEpsilon)
-    return shape;
-  if (op.Is({"add", "sub"})) {
-    const std::optional<LossShape> more = shape_of(1);
-    if (!more || more->kind != shape->kind) return std::nullopt;
-    shape->means.insert(shape->means.end(), more->means.begin(),
-                        more->means.end());
-    shape->has_factor |= more->has_factor;
-    shape->doubt = std::max(shape->doubt, more->doubt);
-    shape->multipliers.insert(shape->multipliers.end(),
-                              more->multipliers.begin(),
-                              more->multipliers.end());
-    return shape;
+  const Tensors& tensors = op.tensors();
+  NumberOperands operands;
+  if (const Note* note = !tensors.empty() ? Find(tensors[0]) : nullptr)
+    operands.first = note->shape;
+  if (const Note* note = tensors.size() > 1 ? Find(tensors[1]) : nullptr) {
+    operands.second = note->shape;
+    operands.is_second_floored = note->division.is_floored.defined();
   }
-  const bool is_read = number && sums && factors().IsCount(*number);
-  if (number && !is_read && op.Is({"div", "mul", "true_divide"})) {
-    if (constant_factors_) return shape;
-    shape->has_factor |= factors().IsUnsure(*number);
-  }
-  if (op.Is({"mul"}) && number && !(sums && IsReciprocal(*number))) {
-    shape->multipliers.push_back(std::abs(*number));
-    return shape;
-  }
-  if (!op.Is({"div", "true_divide"}) ||
-      (!number && !(sums && other.isTensor())))
-    return std::nullopt;
-  if (!sums || (!number && factors().IsShared(other.toTensor()))) return shape;
-  if (!number && IsSubclass(other.toTensor())) return std::nullopt;
-  MeanTerm term = {.count = std::abs(number.value_or(1)),
-                   .factor = number ? at::Tensor() : other.toTensor(),
-                   .first_divisor = std::abs(number.value_or(0)),
-                   .over_selection = is_read};
-  if (!number) term.precision = PrecisionOf(term.factor.scalar_type());
-  const Note* divisor = number ? nullptr : Find(term.factor);
-  const bool by_count = number || IsSum(term.factor) ||
-                        (divisor && divisor->division.is_floored.defined());
-  return LossShape{.doubt = by_count ? shape->doubt : Doubt::kGrave,
-                   .means = {std::move(term)},
-                   .multipliers = shape->multipliers,
-                   .has_factor = shape->has_factor};
+  return ShapeOfArithmetic(op, std::move(operands), factors());
 }
 
 std::optional<LossShape> OpWatch::ShapeOf(const at::Tensor& loss) const {
   const Note* note = Find(loss);
   if (note == nullptr || !note->shape) return std::nullopt;
-  LossShape shape = *note->shape;
-  for (MeanTerm& term : shape.means) {
-    if (term.over_labels)
-      term.factor = CountOfLabels(
-          term.labels, term.labels.ne(term.ignore_index), term.class_weights);
-    if (term.factor.defined()) term.factor = term.factor.reshape({});
-  }
-  return shape;
+  return WithCounts(*note->shape);
 }
 
 }  // namespace pipeloom::internal

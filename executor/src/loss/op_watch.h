@@ -11,10 +11,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "executor/src/loss/division.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/mask_recipe.h"
+#include "executor/src/operators/by_tensor.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/operators/operator_tap.h"
 
@@ -35,13 +35,10 @@ struct Recipe {
 // It sees this thread's operators until Stop(), or until it is destroyed.
 class OpWatch {
  public:
-  using Weak =
-      c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
   // `rows` are the microbatch's, and `state` is the previous one's State().
   // `shared` is for Factors.
-  OpWatch(bool constant_factors, double rows, absl::Span<const Weak> state = {},
-          Tensors shared = {});
+  OpWatch(bool constant_factors, double rows,
+          absl::Span<const WeakTensor> state = {}, Tensors shared = {});
 
   // See ExecutorOptions::vouch_for_factor, which must outlive it.
   void AskAboutFactors(const std::function<bool()>& vouch) { vouch_ = &vouch; }
@@ -61,8 +58,8 @@ class OpWatch {
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
   Recipe RecipeOf(const at::Tensor& loss) const;
   Division DivisionOf(const at::Tensor& loss) const;
-  // One without a graph that has gone back into its rows, if there is any.
-  at::Tensor StatisticIn(const at::Tensor& loss) const;
+  // Those without a graph that have gone back into its rows.
+  Tensors StatisticsIn(const at::Tensor& loss) const;
   // Whether it is scaled by a number of the host's that is not known to be a
   // constant, even one that has become a tensor on the way.
   bool HasUnprovenFactor(const at::Tensor& loss) const;
@@ -75,7 +72,7 @@ class OpWatch {
   }
   const std::optional<MaskWatch>& masks() const { return masks_; }
   // The tensors by which this microbatch may act on the next.
-  std::vector<Weak> State() const;
+  std::vector<WeakTensor> State() const;
   Factors factors() const {
     return {constant_factors_, rows_, reads_, shared_};
   }
@@ -95,8 +92,6 @@ class OpWatch {
   friend class OperatorTap<OpWatch>;
   using Op = OperatorCall;
   struct Note {
-    // It keeps the tensor's address from being used again.
-    Weak tensor;
     // It depends on a reduction over rows, or was picked by a mask.
     bool is_statistic = false;
     bool is_selected = false;
@@ -117,10 +112,10 @@ class OpWatch {
     std::optional<uint64_t> ranking;
     // It has no graph, and has taken a number since the host's read here.
     std::optional<uint64_t> echo;
-    // In the loss function: the statistic that it is, or is made of alone, and
-    // one that has been spread over rows on the way to it.
-    at::Tensor statistic;
-    at::Tensor spread;
+    // In the loss function: the statistics that it is, or is made of alone, and
+    // those that have been spread over rows on the way to it.
+    Tensors statistics;
+    Tensors spread;
     std::optional<LossShape> shape;
     Recipe recipe;
     Division division;
@@ -129,7 +124,9 @@ class OpWatch {
   static bool LooksInto(const Op& op);
   void See(const Op& op, const std::vector<c10::IValue>& outputs);
 
-  const Note* Find(const at::Tensor& tensor) const;
+  const Note* Find(const at::Tensor& tensor) const {
+    return notes_.Find(tensor);
+  }
   void Record(const Op& op, const at::Tensor& result);
   void FollowStatistic(const Op& op, const at::Tensor& result,
                        Note& note) const;
@@ -152,7 +149,7 @@ class OpWatch {
   std::optional<MaskWatch> masks_;
   bool in_loss_ = false;
   bool has_rounded_ = false;
-  absl::flat_hash_map<const void*, Note> notes_;
+  ByTensor<Note> notes_;
   std::optional<uint64_t> last_statistic_;
   std::optional<uint64_t> last_ranking_;
   // The node before which the host last read a statistic, or whole rows.
@@ -163,7 +160,7 @@ class OpWatch {
   // What it means to divide by a number that the host has read, or made of one.
   std::vector<std::pair<double, Division>> read_divisions_;
   // The tensors of no dimensions that the loss function has used.
-  std::vector<Weak> numbers_taken_;
+  std::vector<WeakTensor> numbers_taken_;
 };
 
 }  // namespace pipeloom::internal

@@ -35,6 +35,9 @@ class OperatorTap {
         outer_(std::exchange(Current(), this)) {}
   ~OperatorTap() { Current() = outer_; }
 
+  // While it is off, it shows nothing and costs nothing.
+  void Switch(bool is_on) const { callback_.Switch(is_on); }
+
  private:
   static OperatorTap*& Current() {
     thread_local OperatorTap* current = nullptr;

@@ -15,6 +15,10 @@ class ScopedCallback {
   ScopedCallback(const ScopedCallback&) = delete;
   ScopedCallback& operator=(const ScopedCallback&) = delete;
 
+  void Switch(bool is_on) const {
+    is_on ? at::reenableCallback(handle_) : at::disableCallback(handle_);
+  }
+
  private:
   const at::CallbackHandle handle_;
 };

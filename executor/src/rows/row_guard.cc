@@ -29,9 +29,13 @@ void RowGuard::Begin(const Call& call, const StageContext& context,
   const bool has_rows =
       call.is_split ||
       std::ranges::any_of(marks, [](int mark) { return mark != 0; });
-  call_->is_watching = has_rows &&
-                       (is_first_call_ || watches_always_ || wanted_ > 0) &&
-                       call.active > 1 && microbatch < call.active;
+  // Static shapes are the same in all microbatches.
+  inputs_await_variety_ = options_.shapes == Shapes::kDynamic &&
+                          std::ranges::any_of(marks, internal::AwaitsVariety);
+  call_->is_watching =
+      has_rows &&
+      (is_first_call_ || watches_always_ || wanted_ > 0 || AwaitsVariety()) &&
+      call.active > 1 && microbatch < call.active;
   const bool is_first = !std::exchange(call_->has_begun, true);
   if (call_->is_watching) Watch(call, context, inputs, marks, taps);
   if (call_->is_watching || (is_first && has_rows && call.active > 1))
@@ -70,7 +74,7 @@ void RowGuard::Watch(const Call& call, const StageContext& context,
   input_marks_ = absl::HashOf(absl::MakeConstSpan(marks));
   ++call_->watched;
   RowWatch& watch =
-      call_->watch ? *call_->watch : call_->watch.emplace(locate_);
+      call_->watch ? *call_->watch : call_->watch.emplace(options_.locate);
   ShowRows(watch, call, microbatch, inputs, marks);
   ShowCounters();
   call_->effects = {};
@@ -84,6 +88,9 @@ void RowGuard::Watch(const Call& call, const StageContext& context,
   taps.draws.emplace(call_->draws);
   leftovers_.Begin(context, inputs);
   taps.leftovers.emplace(leftovers_);
+  call_->tables.reset();
+  if (RowsIn(call, microbatch) == 1)
+    taps.tables.emplace(call_->tables.emplace(call, microbatch));
   taps.rows.emplace(watch);
   taps.effects.emplace(call_->effects);
 }
@@ -127,6 +134,7 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
   PIPELOOM_RETURN_IF_ERROR(
       call_->edits.Check(stage_.parameters, call_->effects, audit_));
   PIPELOOM_RETURN_IF_ERROR(watch.Judge(outputs));
+  PIPELOOM_RETURN_IF_ERROR(reads_.Add(watch.reads()));
   if (trial_) ConfirmTrial(footprint);
   int depth = 0;
   marks_.clear();
@@ -143,6 +151,7 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
 absl::Status RowGuard::CheckResults(const Tensors& results) {
   if (!call_->is_watching) return absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(call_->draws.status());
+  if (call_->tables) PIPELOOM_RETURN_IF_ERROR(call_->tables->status());
   return leftovers_.End(results, call_->watch.value(), stage_.buffers);
 }
 
@@ -153,14 +162,22 @@ absl::Status RowGuard::Try(const StageContext& context) {
     if (call_->effects.HasSet(weight))
       edited.emplace_back(weight.variable_data(), weight.detach().clone());
   }
-  PIPELOOM_ASSIGN_OR_RETURN(tried_marks_,
-                            trial.Run(*stage_.understudy, context, locate_));
+  PIPELOOM_ASSIGN_OR_RETURN(
+      tried_marks_, trial.Run(*stage_.understudy, context, options_.locate));
   for (const auto& [weight, values] : edited) weight.copy_(values);
   may_try_ &= !tried_marks_.empty();
   return absl::OkStatus();
 }
 
+RowMarks RowGuard::marks() const {
+  RowMarks marks = tried_marks_.size() == marks_.size() ? tried_marks_ : marks_;
+  if (AwaitsVariety())
+    std::ranges::transform(marks, marks.begin(), AwaitingVariety);
+  return marks;
+}
+
 void RowGuard::EndCall() {
+  reads_.EndCall();
   is_first_call_ &= marks_.empty();
   call_ = std::make_unique<InCall>();
 }

@@ -4,7 +4,6 @@
 #define PIPELOOM_EXECUTOR_SRC_ROWS_ROW_GUARD_H_
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -22,6 +21,7 @@
 #include "executor/src/rows/effect_watch.h"
 #include "executor/src/rows/leftovers.h"
 #include "executor/src/rows/row_watch.h"
+#include "executor/src/rows/split_tables.h"
 #include "executor/src/rows/stage_trial.h"
 #include "executor/src/rows/weight_edits.h"
 #include "executor/src/run/call.h"
@@ -38,7 +38,7 @@ class RowGuard {
  public:
   // While they last, a forward's operators are seen.
   struct Taps {
-    // The first two go on through the loss.
+    // The first three go on through the loss.
     void EndStage() {
       effects.reset();
       rows.reset();
@@ -47,14 +47,18 @@ class RowGuard {
 
     std::optional<OperatorTap<DrawWatch>> draws;
     std::optional<OperatorTap<Leftovers>> leftovers;
+    std::optional<OperatorTap<SplitTables>> tables;
     std::optional<Census::Scope> census;
     std::optional<OperatorTap<RowWatch>> rows;
     std::optional<EffectWatch::Scope> effects;
   };
 
-  RowGuard(const Stage& stage, const std::function<std::string()>& locate,
-           Audit& audit, Leftovers& leftovers)
-      : stage_(stage), locate_(locate), audit_(audit), leftovers_(leftovers) {}
+  RowGuard(const Stage& stage, const ExecutorOptions& options, Audit& audit,
+           Leftovers& leftovers)
+      : stage_(stage),
+        options_(options),
+        audit_(audit),
+        leftovers_(leftovers) {}
 
   // Before each forward. `marks` came with the `inputs` from earlier stages,
   // but for an added loss at their end.
@@ -78,9 +82,7 @@ class RowGuard {
   // Whether it knew where the rows are in each output that has a graph.
   bool has_sight() const { return has_sight_; }
   // For the outputs.
-  const RowMarks& marks() const {
-    return tried_marks_.size() == marks_.size() ? tried_marks_ : marks_;
-  }
+  RowMarks marks() const;
 
  private:
   struct InCall {
@@ -91,6 +93,8 @@ class RowGuard {
     Tensors counters;
     WeightEdits edits;
     DrawWatch draws;
+    // Of the latest forward, if it has one row.
+    std::optional<SplitTables> tables;
     bool has_begun = false;
     int watched = 0;
     // Those of the first forward that made each, with its outputs' depth.
@@ -99,12 +103,15 @@ class RowGuard {
 
   void Watch(const Call& call, const StageContext& context,
              const Tensors& inputs, const RowMarks& marks, Taps& taps);
+  bool AwaitsVariety() const {
+    return reads_.awaits_variety() || inputs_await_variety_;
+  }
   void ShowCounters();
   void ConfirmTrial(Footprint footprint);
   absl::Status CompareChoices(int depth);
 
   const Stage& stage_;
-  const std::function<std::string()>& locate_;
+  const ExecutorOptions& options_;
   Audit& audit_;
   Leftovers& leftovers_;
   std::unique_ptr<InCall> call_ = std::make_unique<InCall>();
@@ -113,6 +120,8 @@ class RowGuard {
   size_t kinds_ = 0;
   bool is_first_call_ = true;
   bool watches_always_ = false;
+  RowReadHistory reads_;
+  bool inputs_await_variety_ = false;
   bool has_sight_ = false;
   // The forwards that are still to be watched after a novel one.
   int wanted_ = 0;

@@ -16,21 +16,10 @@ enum MarkBits {
   kIsGuess = 8,
   kIsShuffled = 16,
   kIsMasked = 32,
-  kHasZeros = 64
+  kHasZeros = 64,
+  kAwaitsVariety = 128
 };
-constexpr int kMarkShift = 7;
-
-void ShowBatch(RowWatch& watch, const Call& call, int microbatch) {
-  Tensors others;
-  ForEachTensor(call.microbatch(microbatch == 0 ? 1 : 0),
-                [&](const at::Tensor& each) { others.push_back(each); });
-  size_t position = 0;
-  ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
-    if (position == others.size()) return;
-    if (AreParts(tensor, others[position++]))
-      watch.Set(tensor, {RowReach::kOwnRow, RowAxis()});
-  });
-}
+constexpr int kMarkShift = 8;
 
 }  // namespace
 
@@ -60,6 +49,10 @@ RowNote NoteOf(int mark, const at::Tensor& tensor) {
     note.axis = {dim, (mark & kIsOuter) != 0, (mark & kIsGuess) != 0};
   return note;
 }
+
+int AwaitingVariety(int mark) { return mark != 0 ? mark | kAwaitsVariety : 0; }
+
+bool AwaitsVariety(int mark) { return (mark & kAwaitsVariety) != 0; }
 
 int64_t RowsIn(const Call& call, int microbatch) {
   const int64_t rows = call.options.batch_rows.value_or(0);
@@ -93,10 +86,25 @@ bool AreParts(const at::Tensor& tensor, const at::Tensor& other) {
            tensor.storage_offset() == other.storage_offset());
 }
 
+Tensors SplitParts(const Call& call, int microbatch) {
+  if (!call.is_split) return {};
+  Tensors others;
+  ForEachTensor(call.microbatch(microbatch == 0 ? 1 : 0),
+                [&](const at::Tensor& each) { others.push_back(each); });
+  Tensors parts;
+  size_t position = 0;
+  ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
+    if (position < others.size() && AreParts(tensor, others[position++]))
+      parts.push_back(tensor);
+  });
+  return parts;
+}
+
 void ShowRows(RowWatch& watch, const Call& call, int microbatch,
               const Tensors& inputs, const RowMarks& marks) {
   watch.NextMicrobatch(RowsIn(call, microbatch));
-  if (call.is_split) ShowBatch(watch, call, microbatch);
+  for (const at::Tensor& part : SplitParts(call, microbatch))
+    watch.Set(part, {RowReach::kOwnRow, RowAxis()});
   for (size_t index = 0; index < std::min(inputs.size(), marks.size());
        ++index) {
     if (marks[index] != 0)

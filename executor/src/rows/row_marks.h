@@ -15,6 +15,10 @@ namespace pipeloom::internal {
 // As much of a note as travels to the next stage, in one of RowMarks.
 int MarkOf(const RowNote& note);
 RowNote NoteOf(int mark, const at::Tensor& tensor);
+// That says that an earlier stage may yet give its microbatches different
+// lengths. See RowReadHistory.
+int AwaitingVariety(int mark);
+bool AwaitsVariety(int mark);
 
 // Its number of rows, or 0 if no rank has split the batch.
 int64_t RowsIn(const Call& call, int microbatch);
@@ -28,6 +32,8 @@ absl::Status CheckTargetOrder(const Call& call, int microbatch,
 // Whether two microbatches' tensors are parts of one that was split. Any other
 // is the same in every microbatch, and so has no rows.
 bool AreParts(const at::Tensor& tensor, const at::Tensor& other);
+// Those of its tensors that are such.
+Tensors SplitParts(const Call& call, int microbatch);
 
 // Begins a forward of that microbatch. `marks` came with its `inputs`.
 void ShowRows(RowWatch& watch, const Call& call, int microbatch,

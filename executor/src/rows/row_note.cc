@@ -18,12 +18,6 @@ bool IsInteger(const at::Tensor& tensor) {
   return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false);
 }
 
-std::string SiteOf(const OperatorCall& op, const RowScene& scene) {
-  const std::string place = scene.locate ? scene.locate() : "";
-  return absl::StrCat(std::string(op.name()), place.empty() ? "" : " in ",
-                      place);
-}
-
 class NoteDerivation {
  public:
   NoteDerivation(const OperatorCall& op, absl::Span<const RowNote> operands,
@@ -78,7 +72,8 @@ class NoteDerivation {
     if (op_.Is({"all", "any"}) ||
         (op_.Is({"amax", "amin", "max", "min"}) && result_.is_floating_point()))
       kind = kExtreme;
-    if (op_.Is({"amax", "max"}) && IsInteger(op_.tensors()[0])) kind = kLongest;
+    if (op_.Is({"amax", "amin", "max", "min"}) && IsInteger(op_.tensors()[0]))
+      kind = kLongest;
     return std::make_shared<const RowCause>(
         RowCause{kind, absl::StrCat(SiteOf(op_, scene_), " ", verb)});
   }
@@ -294,6 +289,12 @@ bool KnownNumbers::IsNew(const std::string& site, double number,
          std::ranges::all_of(known->second, [&](double each) {
            return std::abs(each - number) > tolerance * std::abs(number);
          });
+}
+
+std::string SiteOf(const OperatorCall& op, const RowScene& scene) {
+  const std::string place = scene.locate ? scene.locate() : "";
+  return absl::StrCat(std::string(op.name()), place.empty() ? "" : " in ",
+                      place);
 }
 
 absl::Status RefuseRows(const std::string& why) {

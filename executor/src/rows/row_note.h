@@ -26,7 +26,7 @@ struct RowCause {
     kOperator,
     // The positions that a mask picks in all rows.
     kList,
-    // The greatest of some integers, such as a length.
+    // The greatest or the least of some integers, such as a length.
     kLongest,
     // The least or the greatest of some floating-point numbers.
     kExtreme,
@@ -106,6 +106,9 @@ struct RowScene {
   std::optional<KnownNumbers> numbers;
   bool is_first = true;
 };
+
+// The operator, and its place in the trainer's code if that is known.
+std::string SiteOf(const OperatorCall& op, const RowScene& scene);
 
 // The error for a stage whose rows act on each other.
 absl::Status RefuseRows(const std::string& why);

@@ -32,6 +32,7 @@ uint64_t DigestOfTensor(const at::Tensor& tensor) {
 void RowWatch::NextMicrobatch(int64_t rows) {
   scene_.rows = rows;
   scene_.is_first = forwards_++ == 0;
+  reads_ = {};
   choices_.clear();
   by_node_.clear();
   shapes_.clear();
@@ -204,6 +205,7 @@ void RowWatch::See(const OperatorCall& op,
   c10::SmallVector<RowNote, 4> operands;
   for (const at::Tensor& tensor : op.tensors())
     operands.push_back(Keep(tensor));
+  reads_.See(op, operands, outputs, scene_);
   if (op.Is({"randint", "randperm"}) && !outputs.empty())
     return Set(outputs[0].toTensor(), {RowReach::kChance});
   if (!operands.empty()) RecordPlaces(op, operands[0]);

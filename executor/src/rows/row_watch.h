@@ -22,6 +22,7 @@
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/rows/by_memory.h"
 #include "executor/src/rows/row_note.h"
+#include "executor/src/rows/row_reads.h"
 
 namespace pipeloom::internal {
 
@@ -63,6 +64,7 @@ class RowWatch {
   bool FitsRows(at::IntArrayRef sizes) const;
   std::optional<KnownNumbers>& numbers() { return scene_.numbers; }
 
+  const RowReads& reads() const { return reads_; }
   const Choices& choices() const { return choices_; }
   // Whether the host has branched on an extreme or on whether any row has
   // something, or has gone by a place that a statistic picks, as it may do
@@ -96,6 +98,7 @@ class RowWatch {
   absl::flat_hash_map<std::pair<uint64_t, uint32_t>, RowNote> by_node_;
   // Digests of their first sizes, from the rows' own on.
   absl::flat_hash_set<size_t> shapes_;
+  RowReads reads_;
   Choices choices_;
   // The choice for which the host last read a floating statistic, or a place
   // that one has picked.

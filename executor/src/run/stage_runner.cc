@@ -91,9 +91,9 @@ StageRunner::StageRunner(const Stage& stage,
       offloads_(HasCopies(environment.schedule)),
       activations_(environment.schedule.num_microbatches),
       seed_guard_(environment.weigher, environment.schedule.num_microbatches),
-      row_guards_{RowGuard(stage, environment.options.locate, environment.audit,
+      row_guards_{RowGuard(stage, environment.options, environment.audit,
                            environment.leftovers),
-                  RowGuard(stage, environment.options.locate, environment.audit,
+                  RowGuard(stage, environment.options, environment.audit,
                            environment.leftovers)} {
   for (int later = stage.index; later < env_.schedule.num_stages(); ++later)
     ends_here_ &= IsLocal(later);

@@ -7,16 +7,12 @@
 
 namespace pipeloom::internal {
 
-bool LostWrites::IsCopy(const at::Tensor& tensor) const {
-  return std::ranges::count(copies_, tensor.unsafeGetTensorImpl(),
-                            &Weak::_unsafe_get_target) > 0;
-}
-
 bool LostWrites::HasCopied(const at::Tensor& operand,
                            const at::Tensor& view) const {
-  const at::Tensor shard = local_part_(operand);
+  const at::Tensor shard = options_.sharded.local_part(operand);
   const auto has_shard = [&](const at::Tensor& tensor) {
-    return tensor.defined() && Aliases(local_part_(tensor), shard);
+    return tensor.defined() &&
+           Aliases(options_.sharded.local_part(tensor), shard);
   };
   return !has_shard(view) &&
          std::ranges::any_of(weights_, [&](const at::Tensor& weight) {
@@ -30,26 +26,24 @@ void LostWrites::See(const OperatorCall& op,
   const c10::FunctionSchema& schema = op.handle().schema();
   const c10::AliasInfo* alias = schema.arguments()[0].alias_info();
   if (alias == nullptr || place_) return;
+  const bool is_copy = copies_.Find(operand) != nullptr;
   if (alias->isWrite()) {
-    if (IsCopy(operand)) place_ = locate_ ? locate_() : "";
+    if (is_copy) place_ = Locate(options_);
     return;
   }
   const bool slices = op.Is({"chunk", "narrow", "select", "slice", "split",
                              "split_with_sizes", "unbind"});
-  std::erase_if(copies_, [](const Weak& each) { return each.expired(); });
   const Tensors views = op.Results(outputs);
-  if (views.empty() ||
-      !(IsCopy(operand) || (slices && HasCopied(operand, views[0]))))
+  if (views.empty() || !(is_copy || (slices && HasCopied(operand, views[0]))))
     return;
-  for (const at::Tensor& view : views)
-    copies_.emplace_back(view.getIntrusivePtr());
+  for (const at::Tensor& view : views) copies_.Set(view, true);
 }
 
 absl::Status LostWrites::Verdict() const {
   if (!place_) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
-      place_->empty() ? "" : absl::StrCat("in ", *place_, ", "),
-      "a write to some rows of a sharded weight or gradient has gone to a "
+      *place_,
+      ", a write to some rows of a sharded weight or gradient has gone to a "
       "gathered copy, and is lost; edit the whole tensor, as by a mask that is "
       "sharded like it, or do not shard it"));
 }

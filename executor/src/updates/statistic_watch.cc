@@ -1,45 +1,21 @@
 #include "executor/src/updates/statistic_watch.h"
 
 #include <ATen/ATen.h>
-#include <ATen/EmptyTensor.h>
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <map>
-#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "executor/src/rows/row_note.h"
 #include "executor/src/run/layout.h"
-#include "pipeloom/executor/catch.h"
 
 namespace pipeloom::internal {
 namespace {
 
 constexpr int kBitsInWord = 64;
-
-bool HasElements(const at::Tensor& tensor) {
-  return HasPlainMemory(tensor) && !IsSubclass(tensor) && tensor.numel() > 0;
-}
-
-// Whether each result comes from the same place in each of its lists.
-bool GoesByPlace(const OperatorCall& op) {
-  return std::ranges::any_of(
-      std::array{"_foreach_", "_fused_", "_amp_foreach_"},
-      [&](const char* prefix) { return op.name().starts_with(prefix); });
-}
-
-Tensors OperandsAt(const OperatorCall& op, size_t place) {
-  Tensors operands;
-  for (const c10::IValue& argument : op.arguments()) {
-    if (argument.isTensor()) operands.push_back(argument.toTensor());
-    if (argument.isTensorList() && place < argument.toListRef().size())
-      operands.push_back(argument.toListRef()[place].toTensor());
-  }
-  return operands;
-}
 
 // The host's number by which it scales an operand, if any.
 std::optional<double> FactorOf(const OperatorCall& op, size_t place) {
@@ -59,30 +35,17 @@ bool Squares(const OperatorCall& op) {
           Aliases(op.tensors()[0], op.tensors()[1]));
 }
 
-c10::intrusive_ptr<c10d::ProcessGroup> GroupOf(const OperatorCall& op) {
-  c10::IValue group = op["process_group"];
-  if (group.isNone()) group = op["group_name"];
-  if (group.isNone()) return nullptr;
-  return group.isString() ? c10d::resolve_process_group(group.toStringRef())
-                          : group.toCustomClass<c10d::ProcessGroup>();
-}
-
-std::string Where(const std::string& place) {
-  return place.empty() ? "after a step" : absl::StrCat("in ", place);
-}
-
 }  // namespace
 
 StatisticWatch::StatisticWatch(const Tensors& weights, const Tensors& gradients,
-                               std::vector<const void*> own_groups,
-                               std::function<std::string()> locate)
-    : own_groups_(std::move(own_groups)), locate_(std::move(locate)) {
+                               const ExecutorOptions& options)
+    : options_(options) {
   for (const at::Tensor& weight : weights) {
     if (HasElements(weight)) memory_[weight].has_weight = true;
   }
   for (const at::Tensor& gradient : gradients) {
     if (!HasElements(gradient)) continue;
-    Span span = SpanOf(gradient);
+    Span span = {Bytes::Of(gradient)};
     span.lineage.is_of_gradients = true;
     span.lineage.sources.resize(num_gradients_ / kBitsInWord);
     span.lineage.sources.push_back(1ULL << (num_gradients_++ % kBitsInWord));
@@ -100,39 +63,7 @@ void StatisticWatch::Distrust(const c10::Storage& kept) {
   // A fused loss may have made a gradient in its forward.
   if (memory.has_weight || memory.has_gradient) return;
   memory.spans = {
-      {0, static_cast<int64_t>(kept.nbytes()), {.is_of_a_microbatch = true}}};
-}
-
-// Numbers, and stacks of one for each gradient, are a log's.
-bool StatisticWatch::IsKept(const Memory& memory) const {
-  return !memory.has_weight && !memory.has_gradient &&
-         std::ranges::any_of(memory.spans, [&](const Span& span) {
-           const Lineage& own = span.lineage;
-           return span.end - span.begin >
-                      num_gradients_ * int64_t{sizeof(double)} &&
-                  (own.use || (own.is_computed && !has_seen_update_));
-         });
-}
-
-bool StatisticWatch::HasKept() const {
-  return !memory_.Where([&](const Memory& each) { return IsKept(each); })
-              .empty();
-}
-
-void StatisticWatch::Inherit(const StatisticWatch& earlier) {
-  const auto is_kept = [&](const Memory& each) { return earlier.IsKept(each); };
-  for (const c10::Storage& storage : earlier.memory_.Where(is_kept)) {
-    Memory memory = *earlier.memory_.Find(storage);
-    for (Span& span : memory.spans) span.lineage.factor.reset();
-    memory_.Add(storage, std::move(memory));
-  }
-}
-
-StatisticWatch::Span StatisticWatch::SpanOf(const at::Tensor& tensor) {
-  const int64_t begin = tensor.storage_offset() * tensor.element_size();
-  const size_t size = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize());
-  return {begin, begin + static_cast<int64_t>(size)};
+      {{0, static_cast<int64_t>(kept.nbytes())}, {.is_of_a_microbatch = true}}};
 }
 
 int64_t StatisticWatch::Count(const Lineage& lineage) {
@@ -170,11 +101,11 @@ StatisticWatch::Lineage StatisticWatch::Read(const at::Tensor& tensor) const {
   Lineage lineage;
   const Memory* memory = HasElements(tensor) ? memory_.Find(tensor) : nullptr;
   if (memory == nullptr) return lineage;
-  const Span read = SpanOf(tensor);
+  const Bytes read = Bytes::Of(tensor);
   for (const Span& span : memory->spans) {
-    if (span.end <= read.begin || read.end <= span.begin) continue;
+    if (!read.Meets(span.bytes)) continue;
     // A part of a stack may be of any one of them.
-    const bool is_part = span.begin < read.begin || read.end < span.end;
+    const bool is_part = !read.Covers(span.bytes);
     Lineage own = span.lineage;
     if (is_part && Count(own) > 1) own.sources.clear();
     Merge(own, lineage);
@@ -193,7 +124,6 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
     const Lineage own = Read(operand);
     // Nothing tells one block's from that of a part which two ranks share.
     takes_statistic |= (IsWide(own) || Extent(own) > 2) && operand.numel() == 1;
-    takes_statistic |= IsWide(own) && op.Is({"argsort", "sort", "topk"});
     if (operand.numel() == 1 && Count(own) > 1) local = own.sources;
     Merge(own, lineage);
     if (&operand != operands.data() || !op.handle().schema().is_mutable())
@@ -203,16 +133,14 @@ StatisticWatch::Lineage StatisticWatch::Derive(const OperatorCall& op,
   lineage.is_size |= !lineage.is_computed && Squares(op);
   if (!takes_statistic && !local.empty() &&
       (!lineage.local || lineage.local->sources != local)) {
-    lineage.local =
-        std::make_shared<Local>(std::move(local), locate_ ? locate_() : "");
+    lineage.local = std::make_shared<Local>(std::move(local), Locate(options_));
   }
   if (!lineage.is_computed && !lineage.factor)
     lineage.factor = FactorOf(op, place);
   lineage.is_computed |=
       !op.Is({"_foreach_copy", "_to_copy", "cat", "clone", "contiguous", "copy",
               "flatten", "flatten_dense_tensors", "reshape", "to"});
-  if (takes_statistic && !lineage.use)
-    lineage.use = std::make_shared<std::string>(locate_ ? locate_() : "");
+  if (takes_statistic && !lineage.use) lineage.use = Locate(options_);
   const auto is_infinite = [](double number) { return std::isinf(number); };
   if (takes_statistic && op.Is({"div", "mul"}) &&
       std::ranges::any_of(op.Numbers(), is_infinite)) {
@@ -233,9 +161,8 @@ std::optional<double> StatisticWatch::HostFactor() const {
   return std::nullopt;
 }
 
-std::optional<std::string> StatisticWatch::ReadNorms() const {
-  if (!IsWide(norms_read_)) return std::nullopt;
-  return Where(place_of_norms_);
+CodePlace StatisticWatch::ReadNorms() const {
+  return IsWide(norms_read_) ? place_of_norms_ : nullptr;
 }
 
 void StatisticWatch::NoteRead(const OperatorCall& op) {
@@ -251,20 +178,18 @@ void StatisticWatch::NoteRead(const OperatorCall& op) {
   if (!own.is_size || !operand.is_floating_point()) return;
   // An optimiser may well go by each weight's own.
   if (has_met_optimizer_ && (bounds || !IsWide(own))) return;
-  const std::string place = locate_ ? locate_() : "";
   if (!bounds) {
     Merge(own, norms_read_);
-    place_of_norms_ = place;
+    place_of_norms_ = Locate(options_);
   } else if (IsWide(own)) {
-    bounded_ = std::make_shared<std::string>(place);
+    bounded_ = Locate(options_);
   }
 }
 
 void StatisticWatch::NoteApplied(const Lineage& lineage) {
   if (!applied_) applied_ = lineage.use;
   if (lineage.is_of_a_microbatch && !applied_microbatch_)
-    applied_microbatch_ =
-        std::make_shared<std::string>(locate_ ? locate_() : "");
+    applied_microbatch_ = Locate(options_);
   if (lineage.local)
     locals_.emplace(lineage.local->sources, lineage.local->place);
 }
@@ -281,9 +206,9 @@ void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
   if (memory.has_weight || memory.has_gradient) NoteApplied(lineage);
   // What the trainer computes with its weights is no statistic of gradients.
   if (memory.has_weight) return;
-  Span written = SpanOf(tensor);
+  const Bytes written = Bytes::Of(tensor);
   const auto is_covered = [&](const Span& span) {
-    return written.begin <= span.begin && span.end <= written.end;
+    return written.Covers(span.bytes);
   };
   // A gradient stays itself until it is zeroed.
   if (memory.has_gradient && lineage.is_of_gradients) {
@@ -293,29 +218,13 @@ void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
     return;
   }
   std::erase_if(memory.spans, is_covered);
-  written.lineage = std::move(lineage);
-  memory.spans.push_back(std::move(written));
-}
-
-bool StatisticWatch::LeavesStage(const OperatorCall& op) const {
-  bool leaves = true;
-  IgnoringErrors([&] {
-    const auto group = GroupOf(op);
-    const auto backend =
-        group ? group->getBackend(op.tensors().at(0).device().type()) : nullptr;
-    leaves = backend && std::ranges::count(own_groups_, backend.get()) == 0;
-  });
-  return leaves;
-}
-
-bool StatisticWatch::LooksInto(const OperatorCall& op) {
-  return std::ranges::any_of(op.tensors(), IsSubclass);
+  memory.spans.push_back({written, std::move(lineage)});
 }
 
 void StatisticWatch::See(const OperatorCall& op,
                          const std::vector<c10::IValue>& outputs) {
   if (op.tensors().empty()) return;
-  if (op.IsCollective() && LeavesStage(op)) {
+  if (LeavesStage(op, options_)) {
     // Numbers, and stacks of one for each gradient, may now be all ranks'.
     measured_.reset();
     bounded_.reset();
@@ -323,23 +232,18 @@ void StatisticWatch::See(const OperatorCall& op,
     memory_.Filter([&](const Memory& memory) {
       return memory.has_weight || memory.has_gradient ||
              std::ranges::any_of(memory.spans, [&](const Span& span) {
-               return span.end - span.begin >
-                      num_gradients_ * int64_t{sizeof(double)};
+               return !span.bytes.IsSummaryOf(num_gradients_);
              });
     });
     return;
   }
   NoteRead(op);
   const Tensors results = op.Results(outputs);
-  const bool edits = op.handle().schema().is_mutable();
   const bool by_place = GoesByPlace(op);
   const Lineage of_all = by_place ? Lineage() : Derive(op, op.tensors(), 0);
   for (size_t place = 0; place < results.size(); ++place) {
     const Tensors operands = by_place ? OperandsAt(op, place) : op.tensors();
-    const auto is_viewed = [&](const at::Tensor& operand) {
-      return Aliases(operand, results[place]);
-    };
-    if (edits || std::ranges::none_of(operands, is_viewed))
+    if (Writes(op, operands, results[place]))
       Write(results[place], by_place ? Derive(op, operands, place) : of_all);
   }
 }
@@ -358,10 +262,10 @@ bool StatisticWatch::Apply(const Tensors& gradients) {
 }
 
 absl::Status StatisticWatch::Verdict(bool is_over) const {
-  const Use& use = applied_ || !is_over ? applied_ : bounded_;
+  const CodePlace& use = applied_ || !is_over ? applied_ : bounded_;
   if (use || (locals_.size() == 1 && (is_over || is_applying_all_))) {
     return absl::FailedPreconditionError(absl::StrCat(
-        Where(use ? *use : locals_.begin()->second),
+        *(use ? use : locals_.begin()->second),
         ", the update goes by a number that is worked out from this rank's "
         "gradients alone, such as their norm. To clip, give `max_grad_norm` to "
         "the step; otherwise reduce that number over the pipeline's group, or "
@@ -369,7 +273,7 @@ absl::Status StatisticWatch::Verdict(bool is_over) const {
   }
   if (applied_microbatch_) {
     return absl::FailedPreconditionError(absl::StrCat(
-        Where(*applied_microbatch_),
+        *applied_microbatch_,
         ", the update goes by activations that a forward or its hook has kept, "
         "as K-FAC's does, and each forward has seen only one microbatch. If "
         "that is meant, or if you have added up all of them, turn "
@@ -389,7 +293,7 @@ absl::Status StatisticWatch::Verdict(bool is_over) const {
   }
   if (!measured_) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat(
-      Where(*measured_),
+      *measured_,
       ", clipping to an infinite bound has measured this rank's gradients "
       "alone. Give the step an infinite `max_grad_norm` and read its "
       "`grad_norm`, or turn `check_updates` off"));

@@ -6,7 +6,6 @@
 #define PIPELOOM_EXECUTOR_SRC_UPDATES_STATISTIC_WATCH_H_
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -17,18 +16,16 @@
 #include "absl/status/status.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/rows/by_memory.h"
+#include "executor/src/updates/flow.h"
 
 namespace pipeloom::internal {
 
 // It loses a number that the host computes with, but sees what comes of that.
 class StatisticWatch {
  public:
-  // All are this rank's parts. `locate` may be empty. A collective over any
-  // other group than `own_groups`, which are Transport::origin()s, is taken to
-  // bring in the other stages' share.
+  // All are this rank's parts. The `options` must outlive it.
   StatisticWatch(const Tensors& weights, const Tensors& gradients,
-                 std::vector<const void*> own_groups,
-                 std::function<std::string()> locate);
+                 const ExecutorOptions& options);
 
   // The step's norm has counted this one of those gradients, of the weight
   // `name`, on the guess that the update will take it.
@@ -38,13 +35,6 @@ class StatisticWatch {
   // So it must go into no update.
   void Distrust(const c10::Storage& kept);
 
-  // Whether the trainer has kept something of these gradients for a later
-  // step: scores before any update, or a mask that a statistic has picked.
-  bool HasKept() const;
-  void Inherit(const StatisticWatch& earlier);
-
-  // A DTensor's operators come down to those of its parts.
-  static bool LooksInto(const OperatorCall& op);
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
   // For the gradients that an optimiser is about to apply. Returns whether they
@@ -56,7 +46,7 @@ class StatisticWatch {
   bool host_has_looked() const { return IsWide(read_); }
   // Where it last read a norm, if those that it has read cover the rank, and no
   // other rank has been asked for its own.
-  std::optional<std::string> ReadNorms() const;
+  CodePlace ReadNorms() const;
   // The first number of the host's by which most gradients were multiplied, 1
   // if there was none, and 0 if none has gone into a weight. It is empty if
   // they have had no one number.
@@ -65,21 +55,20 @@ class StatisticWatch {
   absl::Status Verdict(bool is_over) const;
 
  private:
-  // Where the trainer's code has used such a number.
-  using Use = std::shared_ptr<const std::string>;
   // A bit for each gradient. The last word is not 0.
   using Sources = std::vector<uint64_t>;
   // A statistic of two neighbouring gradients, as a weight's and its bias's.
   struct Local {
     Sources sources;
-    std::string place;
+    CodePlace place;
   };
   struct Lineage {
     bool is_of_gradients = false;
     bool is_of_a_microbatch = false;
     // Those that it is known to be of.
     Sources sources;
-    Use use;
+    // Where the trainer's code has used such a number.
+    CodePlace use;
     std::shared_ptr<const Local> local;
     // It is no mere copy of them.
     bool is_computed = false;
@@ -88,10 +77,8 @@ class StatisticWatch {
     // The host's number by which such a copy was first multiplied.
     std::optional<double> factor;
   };
-  // Some bytes of a piece of memory.
   struct Span {
-    int64_t begin;
-    int64_t end;
+    Bytes bytes;
     Lineage lineage;
   };
   struct Memory {
@@ -100,12 +87,10 @@ class StatisticWatch {
     std::vector<Span> spans;
   };
 
-  static Span SpanOf(const at::Tensor& tensor);
   static int64_t Count(const Lineage& lineage);
   static void Merge(const Lineage& from, Lineage& into);
   // From the first of its sources to the last.
   static int64_t Extent(const Lineage& lineage);
-  bool IsKept(const Memory& memory) const;
   bool IsWide(const Lineage& lineage) const;
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.
@@ -113,32 +98,30 @@ class StatisticWatch {
   void NoteRead(const OperatorCall& op);
   void NoteApplied(const Lineage& lineage);
   void Write(const at::Tensor& tensor, Lineage lineage);
-  bool LeavesStage(const OperatorCall& op) const;
 
-  const std::vector<const void*> own_groups_;
-  const std::function<std::string()> locate_;
+  const ExecutorOptions& options_;
   int64_t num_gradients_ = 0;
   ByMemory<Memory> memory_;
   bool has_seen_update_ = false;
   bool has_met_optimizer_ = false;
   Lineage read_;
   Lineage norms_read_;
-  std::string place_of_norms_;
+  CodePlace place_of_norms_;
   // A norm from all over the rank has been held against a bound.
-  Use bounded_;
+  CodePlace bounded_;
   // All that an optimiser or an operator has taken, other than to edit it.
   Lineage taken_;
   std::vector<std::pair<Lineage, std::string>> expected_;
   // Of each write of gradients to a weight.
   std::vector<double> factors_;
-  Use applied_;
-  Use applied_microbatch_;
+  CodePlace applied_;
+  CodePlace applied_microbatch_;
   // The places of those that were applied. A loop over layers has several,
   // whereas one alone may be of a module that goes on beyond this rank.
-  std::map<Sources, std::string> locals_;
+  std::map<Sources, CodePlace> locals_;
   bool is_applying_all_ = false;
   // Clipping to an infinite bound, which serves only to get the norm.
-  Use measured_;
+  CodePlace measured_;
 };
 
 }  // namespace pipeloom::internal

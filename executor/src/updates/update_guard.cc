@@ -23,6 +23,7 @@ struct Interlude {
   std::recursive_mutex mutex;
   std::optional<GradientSamples> samples;
   std::optional<StatisticWatch> watch;
+  std::unique_ptr<ChoiceWatch> choices;
   std::optional<LostWrites> lost_writes;
   // The step has left each replica its own gradients.
   bool is_unreduced = false;
@@ -32,6 +33,10 @@ namespace {
 
 // The most steps of an accumulation that are watched in a row.
 constexpr int kMostStepsWatched = 64;
+
+// After so many that have nothing to do with the weights, the trainer is taken
+// to be at other work, such as rollouts, which a tap would slow down.
+constexpr int kMostIdleOperators = 8192;
 
 // A static executor outlasts the main thread's relay.
 thread_local bool relay_is_gone = false;
@@ -66,18 +71,30 @@ class Relay {
   void AddPauses(int count) {
     pauses_ += count;
     std::erase_if(interludes_, [](const auto& each) { return each.expired(); });
-    Switch(tap_, *this, &Interlude::watch);
+    Switch(tap_, *this, &Interlude::choices);
+    idle_operators_ = 0;
     Switch(shard_tap_, shards_, &Interlude::lost_writes);
   }
 
+  // A DTensor's operators come down to those of its parts.
   static bool LooksInto(const OperatorCall& op) {
-    return StatisticWatch::LooksInto(op);
+    return std::ranges::any_of(op.tensors(), IsSubclass);
   }
-  void See(const OperatorCall& op,
-           const std::vector<c10::IValue>& outputs) const {
+  void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs) {
+    bool is_idle = true;
     ForEach([&](Interlude& each) {
       if (each.watch) each.watch->See(op, outputs);
+      if ((each.choices && each.choices->See(op, outputs)) || each.watch)
+        is_idle = false;
     });
+    if (is_idle && ++idle_operators_ == kMostIdleOperators) tap_->Switch(false);
+  }
+
+  void Trust(bool trusts) const {
+    bool is_watched = false;
+    ForEach([&](Interlude& each) { is_watched |= each.watch.has_value(); });
+    if (tap_ && !is_watched)
+      tap_->Switch(!trusts && idle_operators_ < kMostIdleOperators);
   }
 
  private:
@@ -113,20 +130,17 @@ class Relay {
 
   std::vector<std::weak_ptr<Interlude>> interludes_;
   int pauses_ = 0;
+  int idle_operators_ = 0;
   OfShards shards_ = {*this};
   std::optional<OperatorTap<Relay>> tap_;
   std::optional<OperatorTap<OfShards>> shard_tap_;
 };
 
-// Those that stay within one rank's stages and their replicas.
-std::vector<const void*> OwnGroups(const ExecutorOptions& options) {
-  std::vector<const void*> origins;
-  if (options.data_parallel) origins.push_back(options.data_parallel->origin());
-  for (const ShardGroup& group : options.shard_groups)
-    origins.push_back(group.transport->origin());
-  for (const StageGroup& group : options.stage_groups)
-    origins.push_back(group.transport->origin());
-  return origins;
+absl::Status RefuseUnreduced() {
+  return absl::FailedPreconditionError(
+      "the latest step had `reduce_gradients` off, so each replica would "
+      "update by its own gradients; turn it on for the last step before "
+      "each update, or turn `check_updates` off");
 }
 
 }  // namespace
@@ -146,20 +160,15 @@ absl::Status UpdateGuard::BeginCall(bool training, Audit& audit) {
   const std::shared_ptr<Interlude> interlude = interlude_;
   if (training) interlude_.reset();
   const std::lock_guard lock(interlude->mutex);
-  if (training && interlude->watch) {
-    Conclude(*interlude->watch);
-    if (interlude->watch->HasKept()) {
-      earlier_.emplace(*interlude->watch);
-      patience_ = std::max(patience_, 1);
-    }
-  }
+  if (training && interlude->watch) Conclude(*interlude->watch);
+  if (training) choices_ = std::move(interlude->choices);
   auto samples = std::exchange(interlude->samples, std::nullopt);
   return samples ? samples->Compare(audit, rescaling_) : absl::OkStatus();
 }
 
 void UpdateGuard::Conclude(const StatisticWatch& watch) {
   // Nothing tells a log of each layer's norm from a sum that Python clips by.
-  if (const auto place = watch.ReadNorms();
+  if (const CodePlace place = watch.ReadNorms();
       place && !std::exchange(knows_of_norm_, true)) {
     TORCH_WARN(*place,
                ", the host has read norms of this rank's gradients. They do "
@@ -184,6 +193,14 @@ void UpdateGuard::EndStep(const Call& call,
   const bool has_norm = call.options.max_grad_norm.has_value();
   knows_of_norm_ |= has_norm;
   Tensors weights = account_.AllWeights();
+  std::vector<ChoiceWatch::Weight> parts;
+  for (const at::Tensor& each : weights) {
+    parts.push_back(
+        {each.unsafeGetTensorImpl(), account_.Values(each),
+         each.requires_grad() ? account_.Gradient(each) : at::Tensor()});
+  }
+  if (!choices_) choices_ = std::make_unique<ChoiceWatch>(options_);
+  choices_->Begin(parts);
   Tensors sharded;
   std::ranges::copy_if(weights, std::back_inserter(sharded), IsSubclass);
   std::erase_if(weights,
@@ -194,10 +211,12 @@ void UpdateGuard::EndStep(const Call& call,
     return (account_.IsListed(each) && !account_.LeafOf(each).is_of_loss) ||
            !account_.Gradient(each).defined();
   });
-  if (std::has_single_bit(++steps_) || guests.size() > most_guests_)
+  if (std::has_single_bit(++steps_) || guests.size() > most_guests_ ||
+      !kept.empty())
     patience_ = kMostStepsWatched;
   most_guests_ = std::max(most_guests_, guests.size());
   interlude_ = std::make_shared<Interlude>();
+  interlude_->choices = std::move(choices_);
   interlude_->is_unreduced =
       !call.options.reduce_gradients && !ReplicaGridOf(options_).empty();
   if (!sharded.empty() && options_.sharded.local_part)
@@ -210,10 +229,7 @@ void UpdateGuard::EndStep(const Call& call,
       gradients.push_back(account_.Gradient(weight));
       weight = account_.Values(weight);
     }
-    interlude_->watch.emplace(weights, gradients, OwnGroups(options_),
-                              options_.locate);
-    if (earlier_) interlude_->watch->Inherit(*earlier_);
-    earlier_.reset();
+    interlude_->watch.emplace(weights, gradients, options_);
     for (const c10::Storage& memory : kept) interlude_->watch->Distrust(memory);
     for (const at::Tensor& weight : guests)
       interlude_->watch->Expect(account_.Gradient(weight),
@@ -227,9 +243,14 @@ absl::Status UpdateGuard::Verdict(bool is_over) const {
   const std::lock_guard lock(interlude_->mutex);
   if (interlude_->lost_writes)
     PIPELOOM_RETURN_IF_ERROR(interlude_->lost_writes->Verdict());
-  return interlude_->watch ? interlude_->watch->Verdict(is_over)
-                           : absl::OkStatus();
+  if (interlude_->watch)
+    PIPELOOM_RETURN_IF_ERROR(interlude_->watch->Verdict(is_over));
+  if (interlude_->is_unreduced && interlude_->choices->has_seen_update())
+    return RefuseUnreduced();
+  return interlude_->choices->Verdict(is_over);
 }
+
+void UpdateGuard::Trust(bool trusts) { Relay::OfThisThread().Trust(trusts); }
 
 absl::StatusOr<bool> UpdateGuard::BeforeUpdate(const Tensors& gradients) {
   const at::RecordFunctionGuard unseen(false);
@@ -238,15 +259,17 @@ absl::StatusOr<bool> UpdateGuard::BeforeUpdate(const Tensors& gradients) {
   Relay::OfThisThread().ForEach([&](Interlude& each) {
     if (each.samples && each.samples->TakeAgainIfAmong(gradients) &&
         each.is_unreduced) {
-      verdict.Update(absl::FailedPreconditionError(
-          "the latest step had `reduce_gradients` off, so each replica would "
-          "update by its own gradients; turn it on for the last step before "
-          "each update, or turn `check_updates` off"));
+      verdict.Update(RefuseUnreduced());
     }
     if (each.lost_writes) verdict.Update(each.lost_writes->Verdict());
-    if (!each.watch) return;
-    are_ours |= each.watch->Apply(gradients);
-    verdict.Update(each.watch->Verdict(/*is_over=*/false));
+    if (each.watch) {
+      are_ours |= each.watch->Apply(gradients);
+      verdict.Update(each.watch->Verdict(/*is_over=*/false));
+    }
+    if (each.choices) {
+      each.choices->Apply(gradients);
+      verdict.Update(each.choices->Verdict(/*is_over=*/false));
+    }
   });
   PIPELOOM_RETURN_IF_ERROR(verdict);
   return are_ours;

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
+#include "executor/src/updates/choice_watch.h"
 #include "executor/src/updates/rescaling.h"
 #include "executor/src/updates/statistic_watch.h"
 
@@ -22,9 +23,9 @@ namespace pipeloom::internal {
 struct Interlude;
 
 // A StatisticWatch follows the update after the first step, the second, the
-// fourth and so on, after any whose gradients were read or kept, and when
-// the norm first counts a weight outside the stages, on the thread that made
-// the call. GradientSamples and LostWrites serve after every step.
+// fourth and so on, after any whose gradients were read or whose forwards kept
+// something, and when the norm first counts a weight outside the stages. The
+// other checks serve after every step. All see the thread that made the call.
 // Methods may throw what libtorch throws.
 class UpdateGuard {
  public:
@@ -58,6 +59,9 @@ class UpdateGuard {
   // parts of gradients. It fails before the weights would go wrong, and returns
   // whether they were seen to come from some rank's gradients.
   static absl::StatusOr<bool> BeforeUpdate(const Tensors& gradients);
+  // Optional too, on before and off after an update that is known to go weight
+  // by weight. Its operators are then followed only for a StatisticWatch.
+  static void Trust(bool trusts);
 
  private:
   void Conclude(const StatisticWatch& watch);
@@ -71,8 +75,8 @@ class UpdateGuard {
   // For how many more steps to watch, until one is followed by an update.
   int patience_ = 0;
   std::shared_ptr<Interlude> interlude_;
-  // The one before, while a step runs, if the trainer has kept something.
-  std::optional<StatisticWatch> earlier_;
+  // The interlude has it, except while a step runs.
+  std::unique_ptr<ChoiceWatch> choices_;
   std::optional<Rescaling> rescaling_;
   int64_t step_ = 0;
   // The step has given the whole norm, or the trainer has been told of that.

@@ -5,7 +5,10 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from pipeloom.errors import ExecutorError
 from pipeloom.executor._native import extension
@@ -22,9 +25,13 @@ def _check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
     refuse_rebound(gradients)
     are_ours = extension.before_update([local_part(each) for each in gradients if each is not None])
+    takes_closure = any(map(callable, (*args[1:], *kwargs.values())))
+    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if not (needs_trial(optimizer) or takes_closure or has_hooks):
+        extension.trust_update(True)
     if not are_ours or optimizer in _passed:
         return
-    if couples_weights(optimizer, takes_closure=any(map(callable, (*args[1:], *kwargs.values())))):
+    if couples_weights(optimizer, takes_closure=takes_closure):
         raise ExecutorError(
             f"{type(optimizer).__name__} moves a weight by other weights' gradients, as through "
             "their norm or a common step size, and has only this rank's. If it clips, turn that "
@@ -45,7 +52,13 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         _check_uncompiled(optimizer, args, kwargs)
 
 
+def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        extension.trust_update(False)
+
+
 @functools.cache
 def watch() -> None:
     """From now on, for the whole process."""
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

@@ -29,10 +29,10 @@ def _switches_of(batch: Batch, model: nn.Module) -> set[str]:
     return {name for name, value in named if name.startswith("output_") and value is True}
 
 
-def _digest_of(batch: Batch) -> int:
+def digest_of(value: object) -> int:
     """Of its tensors' shapes and some of their values. It waits for the device."""
     parts = []
-    for tensor in tensors_in((batch.args, batch.kwargs, batch.target)):
+    for tensor in tensors_in(value):
         flat = tensor.detach().flatten() if tensor.layout == torch.strided else torch.empty(0)
         parts.append((tuple(tensor.shape), flat[:: len(flat) // _SAMPLE | 1].tolist()))
     return sum(zlib.crc32(repr(each).encode()) for each in parts)
@@ -68,7 +68,8 @@ class BatchCheck:
         if self._calls.bit_count() > 1:
             return
         company = self._company
-        digests = company.together(lambda: (company.replica, _digest_of(batch)))
+        parts = batch.args, batch.kwargs, batch.target
+        digests = company.together(lambda: (company.replica, digest_of(parts)))
         if len(set(digests)) > len(dict(digests)):
             raise ValueError(
                 "the ranks of a pipeline were given different batches, so one's inputs would meet "

@@ -10,6 +10,7 @@ from torch import nn
 from pipeloom.errors import ExecutorError
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.store import Held, list_held
+from pipeloom.pipeline.watch import version_of
 
 
 def _reset(module: Any, owner: Any) -> None:
@@ -38,9 +39,12 @@ def _check_adapters(model: nn.Module) -> None:
 class Fresh:
     """Runs the model's own initialisation on a skeleton that has only that tensor."""
 
-    def __init__(self, model: nn.Module, seed: int) -> None:
+    def __init__(self, model: nn.Module, seed: int, checks_constructor: bool) -> None:
         _check_adapters(model)
         self._seed = seed
+        # A meta tensor has no values, but it counts the writes that it has had.
+        counted = list_held(model) if checks_constructor else ()
+        self._writes = {held.name: version_of(held.tensor) for held in counted}
         hollow: dict[int, Any] = {
             id(held.tensor): held.like(torch.empty_like(held.tensor, device="meta"))
             for held in list_held(model)
@@ -68,7 +72,22 @@ class Fresh:
                 "module a reset_parameters(), or give the Pipeline its `weights`",
                 "INVALID_ARGUMENT",
             )
+        self._check_constructor(held)
         return results[0]
+
+    def _check_constructor(self, held: Held) -> None:
+        if not (writes := self._writes.pop(held.name, 0)):
+            return
+        before = version_of(held.tensor)
+        for name in held.names:
+            self._initialise(name)
+        if writes > version_of(held.tensor) - before:
+            raise ExecutorError(
+                f"{held.name} is on the meta device, where something other than reset_parameters() "
+                "and _init_weights() has written to it, such as a constructor, and that would be "
+                "lost; move it into one of those, or give `weights=False` to do without it",
+                "INVALID_ARGUMENT",
+            )
 
     def _initialise(self, name: str) -> None:
         parts = name.split(".")[:-1]

@@ -324,11 +324,15 @@ class Passage(Watch):
                 keywords: Any = [{}] if number in tap.module._forward_hooks_with_kwargs else []
                 hook(tap.module, args, *keywords, value)
 
-    def _edit_own_copy(self, function: Any, edited: Any, args: Any, kwargs: Any) -> None:
-        """Of a weight that an earlier stage has edited, as when it clamps a temperature."""
+    def _weight_edited_alone(self, name: str, args: Any, kwargs: Any) -> Held | None:
+        """As when a temperature is clamped. Each stage that has it does that to its own copy."""
+        edited = edited_by(name, args, kwargs)
         held = self.cut.store.find(edited) if isinstance(edited, torch.Tensor) else None
-        is_own = held is not None and not held.is_buffer and held in (self._held or ())
-        if is_own and all(each is edited for each in tensors_in((args, kwargs))):
+        is_alone = all(each is edited for each in tensors_in((args, kwargs)))
+        return held if held is not None and not held.is_buffer and is_alone else None
+
+    def _edit_own_copy(self, function: Any, name: str, args: Any, kwargs: Any) -> None:
+        if self._weight_edited_alone(name, args, kwargs) in (self._held or ()):
             # Earlier microbatches' graphs have saved it.
             args, kwargs = map_tensors(lambda each: each.data, (args, kwargs))
             function(*args, **kwargs)
@@ -353,7 +357,7 @@ class Passage(Watch):
             return function(*args, **kwargs) if place is None else place
         source = self._note(name)
         if not self._is_live:
-            self._edit_own_copy(function, edited_by(name, args, kwargs), args, kwargs)
+            self._edit_own_copy(function, name, args, kwargs)
             return self._read(source, given)[0]
         args, kwargs = map_tensors(self._real, (args, kwargs))
         result = function(*args, **kwargs)
@@ -362,5 +366,6 @@ class Passage(Watch):
         if is_a_part and any(each.grad_fn for each in tensors_in(result)):
             for tensor in tensors_in(given):
                 check_use(self.cut, self.cut.store.find(tensor))
-        self._write(source, (result, edited_by(name, args, kwargs)), given, given)
+        edited = [] if self._weight_edited_alone(name, args, kwargs) else given
+        self._write(source, (result, edited_by(name, args, kwargs)), given, edited)
         return result

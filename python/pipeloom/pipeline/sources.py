@@ -65,7 +65,7 @@ def source_of(
         warnings.warn(f"{weights} lacks these, which start anew: {', '.join(new)}", stacklevel=2)
     if stored:
         say(f"The weights come from {weights}." if weights else "The weights start anew.")
-    fresh = Fresh(model, seed) if len(names) < len(hollow) else None
+    fresh = Fresh(model, seed, weights is not False) if len(names) < len(hollow) else None
 
     def fetch(held: Held, rows: slice | None) -> torch.Tensor:
         if folder is not None and held.name in names:

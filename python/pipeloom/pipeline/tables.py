@@ -1,16 +1,14 @@
 """Gives all ranks the same tensors that no checkpoint holds, such as random features."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from pipeloom.pipeline.changes import digest_of
 from pipeloom.pipeline.company import Company
 from pipeloom.pipeline.journal import parts_of
-
-_SAMPLE = 1024
 
 
 class Table(NamedTuple):
@@ -39,11 +37,6 @@ def tables_of(model: nn.Module) -> dict[str, Table]:
     return tables
 
 
-def _digest_of(tensor: torch.Tensor) -> int:
-    flat = tensor.detach().flatten()
-    return zlib.crc32(repr((tensor.shape, flat[:: len(flat) // _SAMPLE | 1].tolist())).encode())
-
-
 def align(
     tables: Mapping[str, Table], users: Mapping[nn.Module, list[int]], company: Company
 ) -> None:
@@ -53,7 +46,7 @@ def align(
     """
     own = {name: each.tensor for name, each in tables.items() if company.rank in users[each.module]}
     digests: dict[str, set[int]] = {}
-    for theirs in company.together(lambda: {name: _digest_of(each) for name, each in own.items()}):
+    for theirs in company.together(lambda: {name: digest_of(each) for name, each in own.items()}):
         for name, digest in theirs.items():
             digests.setdefault(name, set()).add(digest)
     differing = {name for name, found in digests.items() if len(found) > 1}

@@ -222,7 +222,8 @@ struct ExecutorOptions {
   // Reduction::kMicrobatchMean turns it off too.
   bool check_rows = true;
   // Fail the next call if an update has gone by a number from this rank's
-  // gradients alone, as clipping by their norm does.
+  // gradients or weights alone, as clipping by their norm or global pruning
+  // does.
   bool check_updates = true;
   // The accelerator of a rank without a transport, if no listed weight shows
   // it.

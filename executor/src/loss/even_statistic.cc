@@ -1,0 +1,53 @@
+#include "executor/src/loss/even_statistic.h"
+
+#include <ATen/ATen.h>
+
+#include <cmath>
+#include <utility>
+
+namespace pipeloom::internal {
+namespace {
+
+// A trainer may never reduce, and an accumulation is far shorter.
+constexpr size_t kMostStepsKept = 4096;
+
+// A mean in which each place counts otherwise, so that swapped values show.
+at::Tensor SlantedMean(const at::Tensor& values) {
+  const at::Tensor slant =
+      at::arange(1, values.numel() + 1, values.options()).sqrt_();
+  return values.mul(slant).sum() / slant.sum();
+}
+
+}  // namespace
+
+void EvenStatistic::Add(const Tensors& statistics, int microbatch) {
+  Tensors parts;
+  for (const at::Tensor& each : statistics) {
+    if (!each.is_complex() && each.device() == statistics[0].device())
+      parts.push_back(each.flatten().to(at::kDouble));
+  }
+  if (parts.empty()) return;
+  const at::Tensor digest =
+      SlantedMean(at::cat(parts).nan_to_num_(0, 0, 0).abs_());
+  if (std::exchange(latest_microbatch_, microbatch) >= microbatch ||
+      steps_.empty()) {
+    if (steps_.size() == kMostStepsKept) steps_.clear();
+    steps_.push_back({digest, digest});
+  } else {
+    Tensors& range = steps_.back();
+    range = {range[0].minimum(digest), range[1].maximum(digest)};
+  }
+}
+
+std::optional<double> EvenStatistic::Take() {
+  if (steps_.empty()) return std::nullopt;
+  Tensors ranges;
+  for (const Tensors& range : std::exchange(steps_, {}))
+    ranges.push_back(at::stack(range));
+  const Tensors ends = at::stack(ranges).cpu().unbind(1);
+  return ends[0].allclose(ends[1], 1e-4, 0)
+             ? SlantedMean(ends[1]).item<double>()
+             : std::nan("");
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,113 @@
+#include "executor/src/loss/op_shape.h"
+
+#include <ATen/ATen.h>
+#include <ATen/core/Reduction.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "executor/src/run/layout.h"
+
+namespace pipeloom::internal {
+namespace {
+
+constexpr double kEpsilon = 1e-5;
+
+// What its mean divides by, if not by labels.
+int64_t CountOf(const OperatorCall& op) {
+  const at::Tensor& input = op.tensors()[0];
+  if (input.dim() < 2 || input.numel() == 0) return input.numel();
+  if (op.Is({"ctc_loss"})) return input.dim() == 3 ? input.size(1) : 1;
+  if (op.Is({"cross_entropy_loss"})) return input.numel() / input.size(1);
+  return op.Is({"cosine_embedding_loss", "triplet_margin_loss"})
+             ? input.numel() / input.size(-1)
+             : input.numel();
+}
+
+}  // namespace
+
+std::optional<LossShape> ShapeOfReduction(const OperatorCall& op) {
+  const c10::IValue how = op["reduction"];
+  if (how.isInt() ? how.toInt() == at::Reduction::Sum
+                  : op.Is({"sum", "nansum"}))
+    return LossShape{.kind = LossShape::Kind::kSum};
+  if (!how.isInt() && !op.Is({"mean"})) return std::nullopt;
+  MeanTerm term = {.count = static_cast<double>(CountOf(op))};
+  const c10::IValue ignored = op["ignore_index"];
+  if (!ignored.isNone() && !op.tensors()[1].is_floating_point()) {
+    if (!ignored.isInt() || IsSubclass(op.tensors()[1])) return std::nullopt;
+    term = {.over_labels = true,
+            .ignore_index = ignored.toInt(),
+            .class_weights =
+                op.tensors().size() > 2 ? op.tensors()[2] : at::Tensor(),
+            .labels = op.tensors()[1]};
+  }
+  return LossShape{.means = {std::move(term)}};
+}
+
+std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
+                                           NumberOperands operands,
+                                           const Factors& factors) {
+  std::optional<LossShape> shape = std::move(operands.first);
+  if (op.Is({"alias", "clone", "contiguous", "detach", "mean", "neg", "reshape",
+             "squeeze", "sum", "to", "unsqueeze", "view"}))
+    return shape;
+  if (!shape) return std::nullopt;
+  const bool sums = shape->kind == LossShape::Kind::kSum;
+  const c10::IValue other = op["other"];
+  const std::optional<double> number = NumberOf(other);
+  // That only starts a sum, or keeps a count from being 0.
+  if (op.Is({"add", "rsub"}) && number && std::abs(*number) <= kEpsilon)
+    return shape;
+  if (op.Is({"add", "sub"})) {
+    const std::optional<LossShape>& more = operands.second;
+    if (!more || more->kind != shape->kind) return std::nullopt;
+    shape->means.insert(shape->means.end(), more->means.begin(),
+                        more->means.end());
+    shape->has_factor |= more->has_factor;
+    shape->doubt = std::max(shape->doubt, more->doubt);
+    shape->multipliers.insert(shape->multipliers.end(),
+                              more->multipliers.begin(),
+                              more->multipliers.end());
+    return shape;
+  }
+  const bool is_read = number && sums && factors.IsCount(*number);
+  if (number && !is_read && op.Is({"div", "mul", "true_divide"})) {
+    if (factors.are_constant) return shape;
+    shape->has_factor |= factors.IsUnsure(*number);
+  }
+  if (op.Is({"mul"}) && number && !(sums && IsReciprocal(*number))) {
+    shape->multipliers.push_back(std::abs(*number));
+    return shape;
+  }
+  if (!op.Is({"div", "true_divide"}) ||
+      (!number && !(sums && other.isTensor())))
+    return std::nullopt;
+  if (!sums || (!number && factors.IsShared(other.toTensor()))) return shape;
+  if (!number && IsSubclass(other.toTensor())) return std::nullopt;
+  MeanTerm term = {.count = std::abs(number.value_or(1)),
+                   .factor = number ? at::Tensor() : other.toTensor(),
+                   .first_divisor = std::abs(number.value_or(0)),
+                   .over_selection = is_read};
+  if (!number) term.precision = PrecisionOf(term.factor.scalar_type());
+  const bool by_count =
+      number || operands.is_second_floored ||
+      (operands.second && operands.second->kind == LossShape::Kind::kSum);
+  return LossShape{.doubt = by_count ? shape->doubt : Doubt::kGrave,
+                   .means = {std::move(term)},
+                   .multipliers = shape->multipliers,
+                   .has_factor = shape->has_factor};
+}
+
+LossShape WithCounts(LossShape shape) {
+  for (MeanTerm& term : shape.means) {
+    if (term.over_labels)
+      term.factor = CountOfLabels(
+          term.labels, term.labels.ne(term.ignore_index), term.class_weights);
+    if (term.factor.defined()) term.factor = term.factor.reshape({});
+  }
+  return shape;
+}
+
+}  // namespace pipeloom::internal

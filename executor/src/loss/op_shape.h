@@ -1,0 +1,33 @@
+// Reads from a loss's operators how it reduces its microbatch, where there is
+// no graph to read.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_OP_SHAPE_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_OP_SHAPE_H_
+
+#include <optional>
+
+#include "executor/src/loss/loss_graph.h"
+#include "executor/src/operators/operator_call.h"
+
+namespace pipeloom::internal {
+
+// Of an operator that joins rows into one number. It is empty unless that is
+// their sum or their mean.
+std::optional<LossShape> ShapeOfReduction(const OperatorCall& op);
+
+// What is known of the first two tensors of an operator on single numbers.
+struct NumberOperands {
+  std::optional<LossShape> first;
+  std::optional<LossShape> second;
+  bool is_second_floored = false;
+};
+std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
+                                           NumberOperands operands,
+                                           const Factors& factors);
+
+// Gives each cross entropy in it the count of its labels.
+LossShape WithCounts(LossShape shape);
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_OP_SHAPE_H_
