@@ -4,8 +4,19 @@ import copy
 
 import pytest
 import torch
-from pipeloom import Batch, Executor, ExecutorError, Pipeline
-from ranks import assert_close_gradients, data, device, mse, on_ranks, twins, whole
+from pipeloom import Batch, Executor, ExecutorError, Pipeline, Stage
+from ranks import (
+    assert_close_gradients,
+    data,
+    device,
+    everywhere,
+    linear,
+    mse,
+    on_ranks,
+    transport,
+    twins,
+    whole,
+)
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
@@ -77,3 +88,21 @@ def test_a_tied_weight_that_thaws_is_averaged_over_replicas(shard, schedule):
             reference(**both).loss.backward()
             pipeline.step(own)
             assert_close_gradients(pipeline, reference, rtol=1e-4, atol=1e-6)
+
+
+@everywhere
+@pytest.mark.parametrize("alike", [True, False])
+def test_tied_copies_may_not_drift_apart_between_evaluations(on, alike):
+    def train(rank):
+        stage, (x, y) = Stage(layer := linear(), tied={"both": "weight"}), data(8)
+        executor = Executor("1f1b:p=2,m=2", stage, mse, transport=transport(), share_loss=True)
+        for _ in range(4):
+            executor.evaluate(Batch(x, target=y))
+            layer.weight.data += 0.01 * (1 if alike else rank)
+
+    @on_ranks(2, on)
+    def _(rank):
+        if alike:
+            return train(rank)
+        with pytest.raises(ExecutorError, match="no longer equals" if rank else None):
+            train(rank)

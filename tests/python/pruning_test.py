@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -122,6 +123,34 @@ def onto_a_common_ball(stage, optimizer):
         weight.data *= 3 / norm
 
 
+def arrays(stage):
+    return [np.abs(each.detach().cpu().numpy()) for each in matrices(stage)]
+
+
+def by_numpys_masks(stage, optimizer):
+    scores = arrays(stage)
+    bound = np.median(np.concatenate(scores, axis=None))
+    for weight, score in zip(matrices(stage), scores, strict=True):
+        weight.data *= torch.tensor(np.where(score > bound, 1.0, 0.0))
+
+
+def by_numpys_bound(stage, optimizer):
+    zero_below(stage, np.median(np.concatenate(arrays(stage), axis=None)))
+
+
+def with_numpy_within_each_weight(stage, optimizer):
+    for index, weight in enumerate(matrices(stage)):
+        score = np.abs(weight.detach().numpy())
+        bound = np.median(score)
+        weight.data *= torch.from_numpy(score > bound) if index % 2 else weight.abs() > bound
+
+
+def beside_a_round_trip_through_numpy(stage, optimizer):
+    for weight, values in zip(matrices(stage), arrays(stage), strict=True):
+        weight.data.copy_(torch.from_numpy(values))
+    zero_below(stage, 0.2)
+
+
 def beside_a_penalty_on_each(stage, optimizer):
     (0.1 * sum(each.square().sum() + each.norm() for each in stage.parameters())).backward()
     zero_below(stage, 0.2)
@@ -189,6 +218,8 @@ def train_and_prune(cut, optimizer=torch.optim.Adam, before=lambda: None):
         by_the_optimisers_state,
         into_masks_for_the_forward,
         into_new_values,
+        by_numpys_masks,
+        by_numpys_bound,
         by_a_penalty_on_their_common_norm,
         onto_a_common_ball,
     ],
@@ -232,6 +263,8 @@ def test_on_streams_too(on):
     "cut",
     [
         within_each_weight,
+        with_numpy_within_each_weight,
+        beside_a_round_trip_through_numpy,
         beside_a_penalty_on_each,
         by_shares_of_a_common_sum,
         in_each_layer_of_a_stack,

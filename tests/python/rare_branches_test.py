@@ -121,3 +121,40 @@ def test_an_evaluation_is_read_though_some_microbatches_take_a_statistic_before_
         x[0, 0] = 10
         for call in executor.step, executor.evaluate:
             assert_close(call(batch(x, y)).loss, mse(layer(x), y))
+
+
+@pytest.mark.parametrize("curve", [torch.sqrt, torch.exp, lambda error: 10 * (1 / error).log10()])
+def test_a_stages_own_loss_may_not_bend_its_mean_in_an_evaluation(curve):
+    def loss(output, target):
+        return mse(output, target) if output.requires_grad else curve(mse(output, target))
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = start(linear(), loss, in_stage=True), data(8)
+        executor.step(batch(x, y))
+        with pytest.raises(ExecutorError, match="passes a mean through a curve"):
+            executor.evaluate(batch(x, y))
+
+
+def test_a_curve_of_weights_alone_may_stay():
+    @on_ranks(1)
+    def _(rank):
+        layer, (x, y) = linear(), data(8)
+
+        def loss(output, target):
+            return mse(output, target) + layer.weight.square().mean().sqrt()
+
+        executor = start(layer, loss, in_stage=True)
+        for call in executor.step, executor.evaluate:
+            assert_close(call(batch(x, y)).loss, loss(layer(x), y))
+
+
+def test_a_sum_that_is_divided_twice_is_evaluated_on_uneven_microbatches():
+    def loss(output, target):
+        return mse(output, target) + output.square().sum() / 90 / len(output)
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = start(layer := linear(), loss), data(10)
+        for call in executor.step, executor.evaluate:
+            assert_close(call(batch(x, y)).loss, loss(layer(x), y))

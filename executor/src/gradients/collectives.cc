@@ -96,6 +96,28 @@ absl::Status Collectives::AlignWeights(const Tensors& buffers) {
   return absl::OkStatus();
 }
 
+absl::Status Collectives::CompareTies() {
+  for (const TiedWeight& tied : account_.listed().tied) {
+    if (tied.copies.empty()) continue;
+    const at::Tensor own = CopySample(account_.Values(tied.copies[0]));
+    // It has one size on all ranks, whatever has become of their copies.
+    const at::Tensor sum =
+        at::zeros({kCopySample}, own.options().device(streams_.device()));
+    const at::Tensor first = sum.slice(0, 0, own.numel());
+    if (tied.owned) first.copy_(own);
+    if (tied.ranks.size() > 1) {
+      PIPELOOM_RETURN_IF_ERROR(
+          streams_.AllReduceNow(*options_.transport, sum, tied.ranks));
+    }
+    for (const at::Tensor& copy : tied.copies) {
+      PIPELOOM_RETURN_IF_ERROR(RequireEqualCopies(
+          first.to(own.device()), CopySample(account_.Values(copy)),
+          copy.scalar_type(), account_.NameOf(copy) + Drifted(tied), audit_));
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Every copy of a tied weight holds the sum of earlier steps. Only one may keep
 // it, or this step's all-reduce would count it once for each.
 void Collectives::BeginStep(bool weights_changed) {

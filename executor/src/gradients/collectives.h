@@ -30,6 +30,9 @@ class Collectives {
   // Gives replicas their rank 0's weights and `buffers`, and the copies of a
   // tied weight their earliest stage's.
   absl::Status AlignWeights(const Tensors& buffers);
+  // For a call that sums no gradients, and so would not see those copies drift.
+  // It waits for the device.
+  absl::Status CompareTies();
 
   // With `weights_changed`, the next reduction compares all weights with the
   // replicas'. Otherwise each stage compares one, in turn.

@@ -43,7 +43,7 @@ at::Tensor Sparsified(const at::Tensor& dense, int64_t sparse_dim) {
 }  // namespace
 
 at::Tensor CopySample(const at::Tensor& values) {
-  return SampleOf(values, 1024);
+  return SampleOf(values, kCopySample);
 }
 
 absl::Status RequireEqualCopies(const at::Tensor& sample,

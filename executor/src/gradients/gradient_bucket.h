@@ -14,6 +14,8 @@
 
 namespace pipeloom::internal {
 
+inline constexpr int64_t kCopySample = 1024;
+
 // Has `audit` fail with `complaint` if two copies of a weight have drifted
 // further apart than rounding explains. Each is given as its CopySample().
 at::Tensor CopySample(const at::Tensor& values);

@@ -143,6 +143,8 @@ bool KeepsRowsApart(Node& node) {
     const auto from = operand->function->input_metadata(operand->input_nr)
                           .shape_as_dim_vector();
     const auto to = node.input_metadata(0).shape_as_dim_vector();
+    // A lone row has lost its dimension to squeeze().
+    if (from.empty() && to.size() == 1 && to[0] == 1) return true;
     return from.size() == to.size() && !from.empty() && from[0] == to[0] &&
            (from.size() < 3 || from[1] == to[1]);
   }

@@ -211,6 +211,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     divisors_.Add(microbatch, {});
     return absl::OkStatus();
   }
+  trains_curved_ |= seen.watch.value().IsCurved(seen.loss);
   counts_labels_ = CountsLabels(shape);
   const bool is_guess = weigher_.is_guess();
   const bool can_try = !shape.in_stage && CanTry(seen);
@@ -348,6 +349,11 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   const bool can_try = !stage_gives_a_number_ && CanTry(seen);
   if (!can_try && seen.watch.value().HasUnprovenFactor(seen.loss))
     return RefuseFactor(seen, {.in_stage = stage_gives_a_number_});
+  // Training has shown that its own curves are of weights alone.
+  if (!can_try && !trains_curved_ && seen.watch.value().IsCurved(seen.loss)) {
+    return AskForReduction(
+        "in this evaluation it passes a mean through a curve, such as a root");
+  }
   // A mean often stands aside for `output.sum() * 0` where it would be empty.
   if (shape && shape->kind == LossShape::Kind::kSum &&
       (weigher_.is_guess() || !weigher_.is_total()) &&

@@ -84,6 +84,9 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
   if (!op.Is({"div", "true_divide"}) ||
       (!number && !(sums && other.isTensor())))
     return std::nullopt;
+  for (MeanTerm& term : shape->means) {
+    if (number && term.first_divisor) term.count *= std::abs(*number);
+  }
   if (!sums || (!number && factors.IsShared(other.toTensor()))) return shape;
   if (!number && IsSubclass(other.toTensor())) return std::nullopt;
   MeanTerm term = {.count = std::abs(number.value_or(1)),
@@ -98,6 +101,12 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
                    .means = {std::move(term)},
                    .multipliers = shape->multipliers,
                    .has_factor = shape->has_factor};
+}
+
+bool Bends(const OperatorCall& op, const LossShape& shape) {
+  return shape.kind == LossShape::Kind::kMean &&
+         op.Is({"exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "pow",
+                "reciprocal", "rsqrt", "sqrt", "square"});
 }
 
 LossShape WithCounts(LossShape shape) {

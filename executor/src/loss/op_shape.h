@@ -25,6 +25,9 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
                                            NumberOperands operands,
                                            const Factors& factors);
 
+// Whether it is a curve, and its operand of that shape a mean.
+bool Bends(const OperatorCall& op, const LossShape& shape);
+
 // Gives each cross entropy in it the count of its labels.
 LossShape WithCounts(LossShape shape);
 

@@ -30,6 +30,14 @@ bool TakesSomeRows(const OperatorCall& op, const at::Tensor& result,
          result.numel() < whole.numel();
 }
 
+bool MayMakePairs(const OperatorCall& op) {
+  const Tensors& operands = op.tensors();
+  return op.Is({"unsqueeze"}) ||
+         (op.handle().hasTag(at::Tag::pointwise) && operands.size() == 2 &&
+          operands[0].dim() != operands[1].dim() &&
+          std::min(operands[0].dim(), operands[1].dim()) > 0);
+}
+
 void Unite(const Tensors& more, Tensors& all) {
   for (const at::Tensor& each : more) {
     if (std::ranges::count(all, each.unsafeGetTensorImpl(),
@@ -108,6 +116,11 @@ bool OpWatch::HasUnprovenFactor(const at::Tensor& loss) const {
   return note != nullptr && note->has_unproven_factor;
 }
 
+bool OpWatch::IsCurved(const at::Tensor& loss) const {
+  const Note* note = Find(loss);
+  return note != nullptr && note->is_curved;
+}
+
 bool OpWatch::IsOfHost(const Op& op) const {
   return op.Is({"lift_fresh"}) || !op["fill_value"].isNone() ||
          std::ranges::all_of(op.tensors(), [&](const at::Tensor& each) {
@@ -175,7 +188,7 @@ Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
       .digest = absl::HashOf(op.name()),
       .outline = absl::HashOf(op.name()),
       // One row shows no pairs.
-      .is_plain = op.IsPlain(result) && !(rows_ == 1 && op.Is({"unsqueeze"})),
+      .is_plain = op.IsPlain(result) && !(rows_ == 1 && MayMakePairs(op)),
       .is_random = op.IsRandom()};
   for (const at::Tensor& tensor : op.tensors()) {
     const Note* known = Find(tensor);
@@ -354,6 +367,11 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
     note.shape = !joins_rows                                 ? Combine(op)
                  : note.is_statistic || note.is_of_some_rows ? std::nullopt
                                                              : Reduce(op);
+    note.is_curved = std::ranges::any_of(op.tensors(), [&](const auto& each) {
+      const Note* known = Find(each);
+      return known != nullptr &&
+             (known->is_curved || (known->shape && Bends(op, *known->shape)));
+    });
     if (note.shape && joins_rows && !note.shape->means.empty())
       note.shape->means[0].over_selection = note.is_selected;
     if (note.shape && joins_rows && has_origin)
@@ -368,8 +386,8 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (result.requires_grad()) note.echo.reset();
   if (in_loss_ || note.is_statistic || note.is_selected ||
       note.is_of_some_rows || note.is_positions || note.origin || note.echo ||
-      note.shape || note.is_state || note.has_unproven_factor ||
-      note.division.has_any() || before != nullptr)
+      note.shape || note.is_curved || note.is_state ||
+      note.has_unproven_factor || note.division.has_any() || before != nullptr)
     notes_.Set(result, std::move(note));
 }
 

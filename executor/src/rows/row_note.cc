@@ -66,9 +66,10 @@ class NoteDerivation {
  private:
   using enum RowReach;
 
-  std::shared_ptr<const RowCause> CauseOf(const char* verb) const {
+  std::shared_ptr<const RowCause> CauseOf(
+      const char* verb, RowCause::Kind kind = RowCause::Kind::kOperator) const {
     using enum RowCause::Kind;
-    RowCause::Kind kind = op_.Is({"nonzero"}) ? kList : kOperator;
+    if (op_.Is({"nonzero"})) kind = kList;
     if (op_.Is({"all", "any"}) ||
         (op_.Is({"amax", "amin", "max", "min"}) && result_.is_floating_point()))
       kind = kExtreme;
@@ -78,8 +79,9 @@ class NoteDerivation {
         RowCause{kind, absl::StrCat(SiteOf(op_, scene_), " ", verb)});
   }
 
-  void Blame(RowReach reach, const char* verb) {
-    if (note_.reach < reach) note_.Raise({reach, {}, CauseOf(verb)});
+  void Blame(RowReach reach, const char* verb,
+             RowCause::Kind kind = RowCause::Kind::kOperator) {
+    if (note_.reach < reach) note_.Raise({reach, {}, CauseOf(verb, kind)});
   }
 
   // Whether it says where other operands' elements go, and is not computed
@@ -149,7 +151,8 @@ class NoteDerivation {
             fate.is_broadcast || has_broadcast_
                 ? "spreads one over another dimension, as when a table is "
                   "split that should be a pipeloom.Whole"
-                : "sets each against the others");
+                : "sets each against the others",
+            RowCause::Kind::kPairs);
     }
     has_broadcast_ |= fate.is_broadcast;
     const std::pair merit(is_long || !axis.is_guess, axis.is_outer);

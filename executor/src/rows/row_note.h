@@ -30,6 +30,8 @@ struct RowCause {
     kLongest,
     // The least or the greatest of some floating-point numbers.
     kExtreme,
+    // Each row against each other one.
+    kPairs,
     kEarlierMicrobatch,
   };
 

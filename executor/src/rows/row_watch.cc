@@ -178,8 +178,10 @@ absl::Status RowWatch::Judge(absl::Span<const at::Tensor> outputs) const {
   for (const at::Tensor& output : outputs) {
     const RowNote note = Find(output);
     // A number or a vector without rows is a statistic, or a loss, which has
-    // its own checks.
+    // its own checks. But those see no pairs in one row.
     if (note.reach == RowReach::kLayered ||
+        (scene_.rows == 1 && note.is_learnt &&
+         note.Is(RowCause::Kind::kPairs)) ||
         (note.reach == RowReach::kCoupled && (note.axis || output.dim() > 1)))
       return RefuseRows(note.cause->text);
   }

@@ -1,5 +1,6 @@
 #include "executor/src/run/interpreter.h"
 
+#include <bit>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -109,7 +110,11 @@ absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
   weigher_.SetScale(call.training ? call.options.loss_scale *
                                         call.options.weight * DivisorOf(call)
                                   : 1);
-  if (!call.training) return absl::OkStatus();
+  if (!call.training) {
+    // A trainer may update by evaluations alone, as MeZO does.
+    return std::has_single_bit(++evaluations_) ? collectives_.CompareTies()
+                                               : absl::OkStatus();
+  }
   has_new_weights_ |= standing.weights_changed;
   if (standing.weights_changed && !agreement_.tied.empty())
     PIPELOOM_RETURN_IF_ERROR(GreetTies(stages_, options_, streams_));

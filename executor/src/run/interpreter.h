@@ -109,6 +109,7 @@ class Interpreter {
   Copier copier_;
   // Of the listed weights, in the latest training step.
   uint64_t weights_digest_;
+  uint64_t evaluations_ = 0;
   bool has_trained_ = false;
   // Some rank has weights that have not been through a step.
   bool has_new_weights_ = true;

@@ -1,10 +1,14 @@
 #include "executor/src/updates/choice_watch.h"
 
+#include <ATen/ATen.h>
+
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "executor/src/rows/row_note.h"
 #include "executor/src/run/layout.h"
 
@@ -39,6 +43,19 @@ bool IsOneNumber(const at::Tensor& tensor) {
          Bytes::Of(tensor).size() == tensor.element_size();
 }
 
+// People write bounds with a few digits.
+bool IsWorkedOut(double number) {
+  double rounded = 0;
+  return absl::SimpleAtod(absl::StrFormat("%.4g", number), &rounded) &&
+         std::isfinite(number) && rounded != number;
+}
+
+bool IsMask(const at::Tensor& tensor) {
+  return tensor.dim() > 1 && tensor.is_cpu() && !tensor.is_complex() &&
+         tensor.eq(0).logical_or_(tensor.eq(1)).all().item<bool>() &&
+         tensor.any().item<bool>() && !tensor.all().item<bool>();
+}
+
 // What a layer makes of a weight and an input is no score of that weight.
 bool MayBeLayer(const OperatorCall& op) {
   return op.tensors().size() > 1 && !GoesByElement(op) && !Gathers(op);
@@ -71,6 +88,7 @@ void ChoiceWatch::Begin(const std::vector<Weight>& weights) {
   }
   ++step_;
   numbers_.clear();
+  listed_ = {};
   memory_.Filter([](const Memory& each) { return !each.spans.empty(); });
   trained_before_ = {0};
   for (int place = 0; place < std::ssize(weights); ++place) {
@@ -104,6 +122,12 @@ bool ChoiceWatch::IsWide(const Origin& origin) const {
          trained > std::max(1, trained_before_.back() / 2);
 }
 
+bool ChoiceWatch::HasWeightsShape(const at::Tensor& tensor) const {
+  return tensor.numel() > 1 &&
+         std::ranges::any_of(
+             shapes_, [&](const auto& each) { return tensor.sizes() == each; });
+}
+
 ChoiceWatch::Origin ChoiceWatch::Read(const at::Tensor& tensor) const {
   Origin origin;
   const Memory* memory = HasElements(tensor) ? memory_.Find(tensor) : nullptr;
@@ -120,7 +144,7 @@ ChoiceWatch::Origin ChoiceWatch::Read(const at::Tensor& tensor) const {
 }
 
 ChoiceWatch::Origin ChoiceWatch::Derive(const OperatorCall& op,
-                                        const Tensors& operands) const {
+                                        const Tensors& operands) {
   Origin of_many;
   Origin of_single;
   bool has_many = false;
@@ -143,10 +167,14 @@ ChoiceWatch::Origin ChoiceWatch::Derive(const OperatorCall& op,
   const bool chooses = compares || (scales && of_single.step == 0)
                            ? IsWide(of_single)
                            : Ranks(op) && IsWide(of_many);
+  const bool takes_hosts_bound =
+      compares && std::ranges::any_of(op.Numbers(), IsWorkedOut) &&
+      IsHostsChoice();
   // A factor that all of a weight's scores share leaves them that weight's.
   if (has_many && GoesByElement(op)) of_single = of_single.Unplaced();
   Merge(of_single, of_many);
-  if (chooses && !of_many.choice) of_many.choice = Locate(options_);
+  if ((chooses || takes_hosts_bound) && !of_many.choice)
+    of_many.choice = Locate(options_);
   return MayBeLayer(op) ? of_many.Unplaced() : of_many;
 }
 
@@ -163,8 +191,7 @@ void ChoiceWatch::Write(const at::Tensor& tensor, Origin origin,
   std::erase_if(memory.spans,
                 [&](const Span& span) { return written.Covers(span.bytes); });
   if (origin.empty()) return;
-  const bool is_mask = may_be_mask && origin.choice && tensor.numel() > 1 &&
-                       std::ranges::count(shapes_, tensor.sizes().vec()) > 0;
+  const bool is_mask = may_be_mask && origin.choice && HasWeightsShape(tensor);
   has_masks_ |= is_mask;
   memory.spans.push_back({written, std::move(origin), is_mask});
 }
@@ -173,6 +200,7 @@ void ChoiceWatch::Write(const at::Tensor& tensor, Origin origin,
 // been the first half of one over all, unless it has become a mask already.
 void ChoiceWatch::NoteReduction(const OperatorCall& op) {
   numbers_.clear();
+  listed_ = {};
   for (const at::Tensor& operand : op.tensors()) Write(operand, {}, false);
   memory_.Filter([&](Memory& memory) {
     if (memory.step == step_) return true;
@@ -187,23 +215,44 @@ void ChoiceWatch::NoteReduction(const OperatorCall& op) {
   });
 }
 
+bool ChoiceWatch::IsHostsChoice() {
+  has_answered_ = true;
+  return IsWide(listed_);
+}
+
+void ChoiceWatch::FollowHost(const OperatorCall& op,
+                             const std::vector<c10::IValue>& outputs) {
+  if (op.tensors().empty() || outputs.empty()) return;
+  const at::Tensor& operand = op.tensors()[0];
+  if (op.Is({"_local_scalar_dense", "item"})) {
+    const double size = std::abs(NumberOf(outputs[0]).value_or(0));
+    const Origin origin = Read(operand);
+    // A whole number may equal any other by chance.
+    if (size > std::floor(size) && (origin.choice || IsWide(origin)))
+      numbers_[size] = origin;
+  }
+  // numpy() and tolist() call the first, and from_numpy() and tensor() the
+  // second.
+  if (op.Is({"resolve_neg"}) && !Read(operand).empty()) {
+    if (std::exchange(has_answered_, false)) listed_ = {};
+    Merge(Read(operand), listed_);
+  }
+  if (op.Is({"lift_fresh"}) && HasElements(operand) &&
+      HasWeightsShape(operand) && IsHostsChoice() && IsMask(operand))
+    Write(operand, {.choice = Locate(options_)}, /*may_be_mask=*/true);
+}
+
 bool ChoiceWatch::See(const OperatorCall& op,
                       const std::vector<c10::IValue>& outputs) {
   if (LeavesStage(op, options_)) {
     NoteReduction(op);
     return true;
   }
+  FollowHost(op, outputs);
   const auto is_known = [&](const at::Tensor& each) {
     return memory_.Find(each) != nullptr;
   };
   if (std::ranges::none_of(op.tensors(), is_known)) return false;
-  if (op.Is({"_local_scalar_dense", "item"}) && !outputs.empty()) {
-    const double size = std::abs(NumberOf(outputs[0]).value_or(0));
-    const Origin origin = Read(op.tensors()[0]);
-    // A whole number may equal any other by chance.
-    if (size > std::floor(size) && (origin.choice || IsWide(origin)))
-      numbers_[size] = origin;
-  }
   const Tensors results = op.Results(outputs);
   const bool by_place = GoesByPlace(op);
   const std::vector<Tensors> others =

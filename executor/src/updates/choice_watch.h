@@ -20,6 +20,8 @@ namespace pipeloom::internal {
 // such as an optimiser's state, from step to step. A choice is a ranking of
 // scores from all over the rank, or a comparison with a number made of such.
 // So is scaling by a number of weights alone, which no StatisticWatch follows.
+// What NumPy does is not seen, so a mask or a bound that comes from the host is
+// taken for a choice once that has been handed scores from all over the rank.
 class ChoiceWatch {
  public:
   // They must outlive it.
@@ -71,9 +73,13 @@ class ChoiceWatch {
   static void Merge(const Origin& from, Origin& into);
   void Own(const at::Tensor& tensor, Origin origin);
   bool IsWide(const Origin& origin) const;
+  bool HasWeightsShape(const at::Tensor& tensor) const;
   Origin Read(const at::Tensor& tensor) const;
-  Origin Derive(const OperatorCall& op, const Tensors& operands) const;
+  Origin Derive(const OperatorCall& op, const Tensors& operands);
   void Write(const at::Tensor& tensor, Origin origin, bool may_be_mask);
+  void FollowHost(const OperatorCall& op,
+                  const std::vector<c10::IValue>& outputs);
+  bool IsHostsChoice();
   void NoteReduction(const OperatorCall& op);
 
   const ExecutorOptions& options_;
@@ -86,6 +92,10 @@ class ChoiceWatch {
   ByMemory<Memory> memory_;
   // The sizes of the wide numbers that the host has read since the step.
   absl::flat_hash_map<double, Origin> numbers_;
+  // What it has taken as arrays since the step, or since it last began to take
+  // some after it had given something back, as a loop over weights does.
+  Origin listed_;
+  bool has_answered_ = false;
   bool has_masks_ = false;
   CodePlace applied_;
 };

@@ -47,13 +47,13 @@ def _mask_of(batch: Batch) -> torch.Tensor | None:
     return mask if isinstance(mask, torch.Tensor) and mask.dim() == 2 else None
 
 
-def _joined(first: Batch, second: Batch, repeats: bool = False) -> Batch:
-    """What was not split is the same tensor in both. With `repeats` it is the first one twice."""
+def _joined(first: Batch, second: Batch, picks: Sequence[int] = (0, 1)) -> Batch:
+    """What was not split is the same tensor in both. `picks` are 0 for the first, or 1."""
     others = iter(tensors_in((second.args, second.kwargs)))
 
     def join(tensor: torch.Tensor) -> torch.Tensor:
-        other = next(others)
-        return tensor if other is tensor else torch.cat([tensor, tensor if repeats else other])
+        both = tensor, next(others)
+        return tensor if both[1] is tensor else torch.cat([both[each] for each in picks])
 
     args, kwargs = map_tensors(join, (first.args, first.kwargs))
     return Batch._of(args, kwargs, None, None)
@@ -102,18 +102,33 @@ def _where_rows_differ(cut: Cut, cases: Sequence[Batch], tolerance: float) -> st
     return leap if leap and not _first_leap(_run(cut, cases[0]), apart[:1], tolerance) else None
 
 
-def _spares_a_lone_row(cut: Cut, cases: Sequence[Batch], tolerance: float) -> bool:
-    """Whether its own loss is neither the same nor double for that row twice."""
+def _loss_couples_rows(cut: Cut, cases: Sequence[Batch], tolerance: float) -> bool:
+    """Whether its own loss of several rows is neither the sum of theirs nor a weighted mean."""
 
-    def loss(case: Batch) -> float:
-        found = loss_in(run_layers(cut, range(len(cut.layers)), (), case))
+    def loss(*picks: int) -> float:
+        found = loss_in(
+            run_layers(cut, range(len(cut.layers)), (), _joined(cases[0], cases[1], picks))
+        )
         return math.nan if found is None else float(found)
 
-    once, twice = loss(cases[0]), loss(_joined(cases[0], cases[1], repeats=True))
-    if math.isnan(once):
+    def differs(value: float, *right: float) -> bool:
+        return min(abs(value - each) for each in right) > tolerance * max(abs(first), abs(second))
+
+    first, second, twice = loss(0), loss(1), loss(0, 0)
+    if math.isnan(first):
         return math.isfinite(twice)
-    error = min(abs(twice - once), abs(twice - 2 * once))
-    return error > tolerance * abs(once) and loss(cases[0]) == once
+    # It may draw random numbers.
+    if loss(0) != first:
+        return False
+    if differs(twice, first, 2 * first):
+        return True
+    if math.isnan(second) or not differs(both := loss(0, 1), first + second):
+        return False
+    # The first row's share in the pair tells its share where it comes twice.
+    share = min(max((both - second) / (first - second), 0), 1) if first != second else 0.5
+    return differs(both, second + share * (first - second)) or differs(
+        loss(0, 0, 1), second + 2 * share / (1 + share) * (first - second)
+    )
 
 
 def _padded_on_the_left(case: Batch, mask: torch.Tensor) -> Batch:
@@ -149,7 +164,7 @@ def check_rows(cut: Cut, cases: Sequence[Batch], checks_loss: bool) -> None:
     with keeping_generators(cut.store.device), on_other_rows():
         where = _where_rows_differ(cut, cases, tolerance)
         if where is None and checks_loss and rows_of(cases[0]) == 1:
-            where = "in the loss" if _spares_a_lone_row(cut, cases, tolerance) else None
+            where = "in the loss" if _loss_couples_rows(cut, cases, tolerance) else None
         masks = [(each, mask) for each in cases if (mask := _mask_of(each)) is not None]
         if where is None and masks:
             lone = [_padded_on_the_left(*each) for each in masks]
