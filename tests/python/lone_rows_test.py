@@ -49,13 +49,21 @@ def test_a_pipeline_also_finds_pairs_that_only_the_values_show():
             step("pipeline", lambda o, t: mse(o, t) + functional.pdist(o).sum())
 
 
-@pytest.mark.parametrize("name", PAIRED)
-def test_a_function_is_refused(name):
+def centred_if_several(output, target):
+    return (
+        mse(output, target - target.mean(0))
+        if len(target) > 1
+        else functional.mse_loss(output, target)
+    )
+
+
+@pytest.mark.parametrize("loss", [*PAIRED.values(), centred_if_several])
+def test_a_function_is_refused(loss):
     @on_ranks(1)
     def _(rank):
         x, y = data(4)
         with pytest.raises(ExecutorError, match="Set `reduction`"):
-            Executor(SCHEDULE, linear(), PAIRED[name]).step(Batch(x, target=y))
+            Executor(SCHEDULE, linear(), loss).step(Batch(x, target=y))
 
 
 @pytest.mark.parametrize("how", ["pipeline", "executor"])

@@ -14,6 +14,7 @@ import sys
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -686,3 +687,21 @@ def test_an_input_that_is_a_multiple_of_the_rows_by_chance_is_refused(layer):
         first = torch.tensor([1, 2, 3, 2, 2, 3, 1, 2]) if layer is Bags else x
         with way.refuses("see that no table was split with the batch"):
             way.start(parts).step(first, data(16)[0], target=y)
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.RandomState, np.random.default_rng])
+def test_a_generator_of_its_own_spares_a_stage_its_trial_only_if_it_draws(make):
+    @on_ranks(1)
+    def _(rank):
+        layer, (x, y), own, twin = linear(), data(8), make(0), make(0)
+
+        def step(draws):
+            def stage(x):
+                return layer(x) + own.random() if draws else layer(x) / len(x)
+
+            Executor("gpipe:p=1,m=4", stage, mse).step(Batch(x, target=y))
+
+        with pytest.raises(ExecutorError, match="changes with their number"):
+            step(draws=False)
+        step(draws=True)
+        assert own.random() == [twin.random() for _ in range(5)][-1]

@@ -16,6 +16,13 @@
 namespace pipeloom::internal {
 namespace {
 
+// A trial of those would take memory that a trainer may miss.
+bool AreLarge(const Tensors& outputs) {
+  return std::ranges::any_of(outputs, [](const at::Tensor& each) {
+    return each.defined() && each.numel() > 1 << 16;
+  });
+}
+
 // Waits for the device.
 std::pair<Fit, std::string> JudgeNow(const TrialResult& result,
                                      const at::Tensor& weights) {
@@ -133,12 +140,13 @@ absl::Status LossExaminer::TryAgain() {
 bool LossExaminer::IsSuspect(const LossCall& seen, const LossShape& shape,
                              const Call& call) {
   const Recipe recipe = seen.watch.value().RecipeOf(seen.loss);
-  // A statistic of a further target, such as advantages, is often left out for
-  // a lone row. A target with several entries for each row has some order.
+  // A statistic is often left out for a lone row: one of a further target, such
+  // as advantages, or of a few scores. A target with several entries for each
+  // row has some order.
   const Tensors& targets = call.microbatch(seen.microbatch).targets;
   if (recipe.is_plain &&
       (weigher_.count(Basis::kRows, seen.microbatch) > 1 ||
-       targets.size() < 2) &&
+       (targets.size() < 2 && AreLarge(seen.outputs))) &&
       !(HasLongerTarget(call, seen.microbatch) &&
         RowsOf(seen.outputs) != RowsOf(targets)))
     return false;

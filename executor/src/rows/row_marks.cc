@@ -94,8 +94,8 @@ Tensors SplitParts(const Call& call, int microbatch) {
   Tensors parts;
   size_t position = 0;
   ForEachTensor(call.microbatch(microbatch), [&](const at::Tensor& tensor) {
-    if (position < others.size() && AreParts(tensor, others[position++]))
-      parts.push_back(tensor);
+    if (position == others.size()) return;
+    if (AreParts(tensor, others[position++])) parts.push_back(tensor);
   });
   return parts;
 }

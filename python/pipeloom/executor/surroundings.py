@@ -8,6 +8,8 @@ import functools
 import logging
 import numbers
 import pathlib
+import pickle
+import random
 import re
 import sys
 import threading
@@ -150,6 +152,8 @@ def _contents(value: Any) -> list[Any]:
         return _of_function(value)
     if isinstance(value, torch.Generator):
         return []
+    if type(value) is random.Random or type(value).__module__.startswith("numpy.random."):
+        return [pickle.dumps(value)]
     if isinstance(value, types.CellType):
         return [value.cell_contents] if value != types.CellType() else []
     if type(value) in _CALLABLES:
