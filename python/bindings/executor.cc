@@ -271,6 +271,7 @@ py::tuple Run(Executor& executor, bool training, const py::list& data,
       .stages_reduce = fields["stages_reduce"].cast<bool>(),
       .divide_afterwards = fields["divide_afterwards"].cast<bool>(),
       .batch_rows = fields["batch_rows"].cast<std::optional<int64_t>>(),
+      .batch_digest = fields["batch_digest"].cast<std::optional<uint64_t>>(),
       .is_sum = fields["is_sum"].cast<bool>()};
   const StepResult result = Block(interruptible, executor, [&] {
     return training ? executor.StepMicrobatches(batches, options)

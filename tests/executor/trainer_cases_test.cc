@@ -314,7 +314,7 @@ TEST_P(TrainerCases, ALossThatLaterDividesByOtherThingsIsRefused) {
   for (Op& op : scenario.ops)
     op.batch = {Padded("a", {6, 6, 5, 3, 2, 2, 1, 1})};
   EXPECT_THAT(Run(scenario).statuses,
-              Contains(FailsWith("times their number")));
+              Contains(FailsWith("would be in proportion")));
 }
 
 TEST_P(TrainerCases, ABatchWithNoTokensAddsNothing) {

@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from pipeloom import Batch, ExecutorError, Pipeline
+from pipeloom import Batch, Executor, ExecutorError, Pipeline
 from ranks import assert_close_gradients, data, linear, mse, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -268,7 +268,7 @@ def test_ranks_that_come_to_pass_different_batches_are_refused():
         model = nn.Sequential(linear(), linear())
         pipeline = Pipeline(model, Batch(x, target=y), loss_fn=mse, **QUICK)
         pipeline.step(Batch(x, target=y))
-        with pytest.raises(ValueError, match="different batches"):
+        with pytest.raises(ExecutorError, match="different batches"):
             pipeline.step(Batch(x.roll(rank, 0), target=y.roll(rank, 0)))
 
 
@@ -416,3 +416,23 @@ def test_a_late_penalty_on_this_ranks_weights_is_refused(is_own):
         model.anchors = {name: each.detach() + 1 for name, each in pipeline.named_parameters()}
         with pytest.raises(ExecutorError, match="would leave out the other ranks'"):
             pipeline.step(batch)
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_ranks_whose_batches_drift_apart_are_refused_at_once(whole_model):
+    @on_ranks(2)
+    def _(rank):
+        x, y = data(8)
+        if whole_model:
+            trainer = build(Net(), {"x": x, "y": y})
+        else:
+            trainer = Executor("1f1b:p=2,m=2", linear(), mse, check_ties=False)
+
+        def step(shift):
+            own = x.roll(shift, 0), y.roll(shift, 0)
+            trainer.step(Batch(*own) if whole_model else Batch(own[0], target=own[1]))
+
+        for _ in range(10):
+            step(0)
+        with pytest.raises(ExecutorError, match="different batches"):
+            step(rank)

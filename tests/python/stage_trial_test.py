@@ -596,6 +596,25 @@ def test_a_forward_may_clamp_a_weight_and_not_decay_it(through_data):
             start(editing(lambda bias: 0.99 * bias)).step(Batch(x, target=y))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_nor_may_it_decay_a_frozen_one_or_average_into_one_that_is_not(frozen):
+    def follow(self, x):
+        own, other = self.teacher.weight.data, self.inner.weight.data
+        self.teacher.weight.data = 0.9 * own if frozen else 0.9 * own + 0.1 * other
+        return x + self.teacher(x).detach()
+
+    @on_ranks(1)
+    def _(rank):
+        layer, (x, y) = Layer(follow), data(6, TIME)
+        layer.teacher = copy.deepcopy(layer.inner).requires_grad_(not frozen)
+        executor = start([layer, linear()])
+        for _ in range(0 if frozen else 3):
+            executor.step(Batch(x, target=y))
+        layer.inner.weight.data += 0.1
+        with pytest.raises(ExecutorError, match="moves the weight"):
+            executor.step(Batch(x, target=y))
+
+
 def summed(x):
     dist.all_reduce(total := x.detach().clone())
     return x + (total - x.detach())

@@ -23,10 +23,10 @@ bool HasMaximum(c10::ScalarType type) {
 }
 
 template <typename PartOf>
-at::Tensor SamplesOfBatch(const Call& call, PartOf part_of) {
+at::Tensor SamplesOfBatch(absl::Span<const Batch> batches, PartOf part_of) {
   Tensors samples;
-  for (const Batch& batch : call.microbatches) {
-    const int64_t count = 1 + kPrintSample / std::ssize(call.microbatches);
+  for (const Batch& batch : batches) {
+    const int64_t count = 1 + kPrintSample / std::ssize(batches);
     // The first tensor stands for the rest.
     for (const at::Tensor& tensor : part_of(batch)) {
       if (!HasPlainMemory(tensor) || IsSubclass(tensor) ||
@@ -49,9 +49,8 @@ absl::Status BatchPrinter::Take(const at::Tensor& samples,
                                 std::optional<uint64_t>& print) {
   const auto keep = [this, &print,
                      call = calls_](absl::Span<const double> values) {
-    if (call == std::bit_floor(calls_) &&
-        std::ranges::adjacent_find(values, std::not_equal_to()) !=
-            values.end()) {
+    if (call == latest_ && std::ranges::adjacent_find(
+                               values, std::not_equal_to()) != values.end()) {
       print = std::hash<std::string_view>()(
           {reinterpret_cast<const char*>(values.data()),
            values.size() * sizeof(double)});
@@ -62,11 +61,17 @@ absl::Status BatchPrinter::Take(const at::Tensor& samples,
 }
 
 absl::StatusOr<std::optional<BatchPrints>> BatchPrinter::See(const Call& call) {
-  if (std::has_single_bit(++calls_)) {
+  const bool is_thorough = std::has_single_bit(++calls_);
+  if (is_thorough || calls_ % period_ == 0) {
+    latest_ = calls_;
+    // Ranks that have lost step with each other show that in any microbatch.
+    const auto batches =
+        absl::MakeConstSpan(call.microbatches)
+            .subspan(0, is_thorough ? call.microbatches.size() : 1);
     inputs_ = targets_ = std::nullopt;
-    const at::Tensor targets = SamplesOfBatch(call, TargetsOf);
-    const at::Tensor inputs =
-        SamplesOfBatch(call, [](const Batch& batch) { return batch.inputs; });
+    const at::Tensor targets = SamplesOfBatch(batches, TargetsOf);
+    const at::Tensor inputs = SamplesOfBatch(
+        batches, [](const Batch& batch) { return batch.inputs; });
     if (targets.defined() && inputs.defined()) {
       PIPELOOM_RETURN_IF_ERROR(Take(targets, targets_));
       PIPELOOM_RETURN_IF_ERROR(Take(inputs, inputs_));

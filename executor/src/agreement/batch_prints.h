@@ -18,11 +18,13 @@ struct BatchPrints {
   uint64_t targets;
 };
 
-// Takes them in the first call, the second, the fourth and so on. Only the
-// first waits for the device, so the others may be known a call or two later.
+// On the CPU it takes them in every call. On an accelerator it does in the
+// first, the second, the fourth and every eighth. Only the first waits for the
+// device, so the others may be known a call or two later.
 class BatchPrinter {
  public:
-  explicit BatchPrinter(Audit& audit) : audit_(audit) {}
+  BatchPrinter(Audit& audit, bool on_host)
+      : audit_(audit), period_(on_host ? 1 : 8) {}
 
   // For every call. Gives those of the latest such call. They are empty until
   // known, and if the inputs or the targets are missing or are placeholders of
@@ -33,7 +35,9 @@ class BatchPrinter {
   absl::Status Take(const at::Tensor& samples, std::optional<uint64_t>& print);
 
   Audit& audit_;
+  const uint64_t period_;
   uint64_t calls_ = 0;
+  uint64_t latest_ = 0;
   std::optional<uint64_t> inputs_;
   std::optional<uint64_t> targets_;
 };

@@ -26,6 +26,7 @@ enum Question {
   kBatchRows,
   kActive,
   kInputRows,
+  kBatchDigest,
   kInputsPrint,
   kTargetsPrint,
   kRescaledStep,
@@ -74,18 +75,21 @@ absl::Status CheckSameCall(const Ballot& ballot) {
 }
 
 absl::Status CheckSameBatch(const Ballot& ballot) {
-  const Votes& inputs = ballot.votes[kInputsPrint];
+  const bool is_told = ballot.votes[kBatchDigest].differ();
+  const Votes& inputs = ballot.votes[is_told ? kBatchDigest : kInputsPrint];
   // One alone may be augmented at random, or be a placeholder.
-  if (!inputs.differ() || !ballot.votes[kTargetsPrint].differ())
+  if (!is_told && !(inputs.differ() && ballot.votes[kTargetsPrint].differ()))
     return absl::OkStatus();
   const auto [one, other] = std::minmax(inputs.low_rank, inputs.high_rank);
   return absl::FailedPreconditionError(absl::StrFormat(
       "ranks %d and %d were given different batches, so one's inputs would "
-      "meet the other's targets; let the sampler go by the replica and not by "
-      "the rank and seed every rank alike, or give made-up targets to the last "
-      "stage's rank alone. If a trainable encoder makes both, put it in the "
-      "pipeline",
-      one, other));
+      "meet the other's targets. Let the sampler go by the replica and not by "
+      "the rank, and give it a generator of its own that all ranks seed "
+      "alike%s",
+      one, other,
+      is_told ? ""
+              : ", or give made-up targets to the last stage's rank alone. If "
+                "a trainable encoder makes both, put it in the pipeline"));
 }
 
 // One device may be further behind than another.
@@ -167,7 +171,7 @@ PipelineMeetings::PipelineMeetings(const Schedule& schedule, int executor,
       weigher_(weigher),
       minutes_(CollectiveKind::kMeeting,
                forum_.group().size() > 1 ? recorder : nullptr),
-      printer_(audit) {}
+      printer_(audit, forum_.group().device().is_cpu()) {}
 
 Ballot PipelineMeetings::Begin(Purpose purpose, int64_t step) const {
   Ballot ballot;
@@ -237,6 +241,7 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
   cast(kTimedSteps, standing.timed_steps);
   if (options.batch_rows)
     cast(kBatchRows, static_cast<double>(*options.batch_rows));
+  if (options.batch_digest) cast(kBatchDigest, AsVote(*options.batch_digest));
   if (call.active < call.microbatches.size()) cast(kActive, call.active);
   if (rank_ == first_rank_) {
     int64_t rows = 0;

@@ -52,10 +52,12 @@ absl::StatusOr<std::optional<double>> CommonRatio(
           "elements than others");
     }
     return AskForReduction(absl::StrFormat(
-        "in microbatch %d it divides by %g, where it has %g rows, elements or "
-        "labels, though elsewhere it divides by %g times their number",
-        each.microbatch, divisor, count,
-        ratios.contains(each.term) ? ratios[each.term] : 1));
+        "in microbatch %d a term divides by %g, and not by the %g that would "
+        "be in proportion to "
+        "its %g rows, elements or labels. A term that goes by the rows, "
+        "beside one that goes by labels, can be given to add_loss()",
+        each.microbatch, divisor,
+        count * (ratios.contains(each.term) ? ratios[each.term] : 1), count));
   }
   if (!ratios.contains(0)) return std::nullopt;
   double product = 1;

@@ -133,6 +133,7 @@ absl::Status RowGuard::End(absl::Span<const at::Tensor> outputs,
   watches_always_ |= watch.has_branched();
   PIPELOOM_RETURN_IF_ERROR(
       call_->edits.Check(stage_.parameters, call_->effects, audit_));
+  watches_always_ |= call_->edits.may_move_later();
   PIPELOOM_RETURN_IF_ERROR(watch.Judge(outputs));
   PIPELOOM_RETURN_IF_ERROR(reads_.Add(watch.reads()));
   if (trial_) ConfirmTrial(footprint);

@@ -32,7 +32,10 @@ absl::Status WeightEdits::Check(const Tensors& weights,
     // An average starts from the value that it tends to, so values hide it.
     if (!is_first && !weight.requires_grad() && effects.HoldsSum(weight))
       return RefuseEdit("adds to the frozen weight", weight);
-    if (!weight.requires_grad() || !effects.HasSet(weight)) continue;
+    if (!effects.HasSet(weight) ||
+        !(weight.requires_grad() || weight.is_floating_point()))
+      continue;
+    may_move_later_ |= !is_first && effects.HoldsSum(weight);
     const at::Tensor sample = SampleOf(weight, kEditSample);
     const auto [first, is_new] = samples_.try_emplace(index, sample);
     if (is_new || first->second.numel() != sample.numel()) continue;

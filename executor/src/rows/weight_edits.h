@@ -19,9 +19,12 @@ class WeightEdits {
   // `effects` has seen the latest forward.
   absl::Status Check(const Tensors& weights, const EffectWatch& effects,
                      Audit& audit);
+  // Whether it has added to one, as for an average that has yet to fall behind.
+  bool may_move_later() const { return may_move_later_; }
 
  private:
   bool is_first_ = true;
+  bool may_move_later_ = false;
   // By their positions: of the weights that a forward has written to.
   std::map<size_t, at::Tensor> samples_;
 };

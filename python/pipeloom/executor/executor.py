@@ -433,8 +433,12 @@ class Executor:
         options: StepOptions,
         rows: int | None = None,
         divide_afterwards: bool = False,
+        digest: int | None = None,
     ) -> StepResult:
-        """`rows` are those of the batch from which the caller has split `data`."""
+        """`rows` are those of the batch from which the caller has split `data`.
+
+        The ranks that give a `digest` of it must agree.
+        """
         native = self._open()
         if self._busy:
             raise ExecutorError("the executor is already inside a call", "FAILED_PRECONDITION")
@@ -447,7 +451,7 @@ class Executor:
             has_last = self.schedule.num_stages - 1 in self._runners
             counter, is_sum = self._weighing.now() if has_last else (None, False)
             call, flat = flatten_call(batches, size, backward, counter)
-            fields = self._step_fields(options) | {"is_sum": is_sum}
+            fields = self._step_fields(options) | {"is_sum": is_sum, "batch_digest": digest}
             fields |= {"batch_rows": rows or split_rows, "divide_afterwards": divide_afterwards}
             call.returns_outputs = fields["return_outputs"]
             if backward and self._loss_checks is not None:

@@ -1,16 +1,18 @@
 """Refuses a later call that the Pipeline's cut, made for the example, does not fit."""
 
+import marshal
 import zlib
 
 import torch
 from torch import nn
 
 from pipeloom.executor.batch import Batch
-from pipeloom.pipeline.company import Company
+from pipeloom.pipeline.batches import BatchLike
 from pipeloom.pipeline.journal import tensors_in
 from pipeloom.pipeline.store import places_of
 
 _SAMPLE = 1024
+_PERIOD = 16
 
 
 def _numbers_in(batch: Batch) -> set[str]:
@@ -35,14 +37,15 @@ def digest_of(value: object) -> int:
     for tensor in tensors_in(value):
         flat = tensor.detach().flatten() if tensor.layout == torch.strided else torch.empty(0)
         parts.append((tuple(tensor.shape), flat[:: len(flat) // _SAMPLE | 1].tolist()))
-    return sum(zlib.crc32(repr(each).encode()) for each in parts)
+    # Later versions of the format depend on which objects are shared.
+    return sum(zlib.crc32(marshal.dumps(each, 2)) for each in parts)
 
 
 class BatchCheck:
     """Holds each batch against the example, and against the other ranks'."""
 
-    def __init__(self, example: Batch, model: nn.Module, company: Company) -> None:
-        self._model, self._company = model, company
+    def __init__(self, example: Batch, model: nn.Module) -> None:
+        self._model = model
         self._names = {name for name, value in example.kwargs.items() if value is not None}
         self._switches = _switches_of(example, model)
         self.has_numbers = bool(_numbers_in(example))
@@ -62,20 +65,13 @@ class BatchCheck:
                 "its share of an accumulation as `weight`"
             )
 
-    def compare_ranks(self, batch: Batch) -> None:
-        """In the first call, the second, the fourth and so on."""
+    def digest(self, given: BatchLike) -> int | None:
+        """For the ranks to compare. On an accelerator that is a wait, which most calls spare."""
         self._calls += 1
-        if self._calls.bit_count() > 1:
-            return
-        company = self._company
-        parts = batch.args, batch.kwargs, batch.target
-        digests = company.together(lambda: (company.replica, digest_of(parts)))
-        if len(set(digests)) > len(dict(digests)):
-            raise ValueError(
-                "the ranks of a pipeline were given different batches, so one's inputs would meet "
-                "another's targets; give them the same, as with a sampler that goes by the "
-                "replica and not by the rank, and seed every rank alike"
-            )
+        parts = (given.args, given.kwargs, given.target) if isinstance(given, Batch) else {**given}
+        is_due = self._calls.bit_count() == 1 or self._calls % _PERIOD == 0
+        tensors = tensors_in(parts)
+        return digest_of(tensors) if is_due or all(each.is_cpu for each in tensors) else None
 
 
 class WeightCheck:

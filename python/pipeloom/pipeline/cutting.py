@@ -91,6 +91,14 @@ def _add_findings(cut: Cut, found: Findings, all_taps: bool) -> None:
                 "to the code after it or the loss, through an attribute, a cache, a list or "
                 "another shared object"
             )
+    for tensor, places in found.strays:
+        if len(users := sorted({layer_at[place] for place in places})) > 1:
+            raise cannot_cut(
+                f"{cut.layers[users[0]].name} and {cut.layers[users[-1]].name} use a tensor of the "
+                f"shape {list(tensor.shape)} that needs a gradient and is no parameter of the "
+                "model, so its copies would train apart; make it an nn.Parameter, keep its module "
+                "in an nn.ModuleList, or detach it"
+            )
     # An attribute that nothing reads is a placeholder on later stages, and so is never stale.
     tapped = {name for name, (_, tap, _) in found.taps.items() if all_taps or tap.attribute}
     for name, made, used, is_argument in found.uses:

@@ -127,7 +127,7 @@ class Pipeline:
                 example, self.model, self.device, loss_fn is None, output_pieces != 1
             )
             fields["other_bytes"] = batches.bytes_of(batch)
-            self._batch_check = BatchCheck(batch, self.model, company)
+            self._batch_check = BatchCheck(batch, self.model)
             parts.extend(batch.split(extension.microbatches_of(fields)))
             if training is not None:
                 self.model.train(training)
@@ -246,12 +246,12 @@ class Pipeline:
         if self._sharded:
             # FSDP2 would keep the gradients where zero_grad() and an optimiser cannot see them.
             options["reduce_gradients"] = True
-        return self._run(self.executor.step, batch, options)
+        return self._run(True, batch, options)
 
     def evaluate(self, batch: BatchLike, /, *, return_outputs: bool = False) -> StepResult:
         """Runs the forwards alone, with the model in evaluation mode meanwhile."""
         with in_mode(self.model, False):
-            return self._run(self.executor.evaluate, batch, {"return_outputs": return_outputs})
+            return self._run(False, batch, {"return_outputs": return_outputs})
 
     def train(self, mode: bool = True) -> Self:
         self.model.train(mode)
@@ -385,7 +385,7 @@ class Pipeline:
             self._others = []
             vars(self.model)["_lacks_other_ranks_weights"] = True
 
-    def _run(self, call: Callable[..., StepResult], given: BatchLike, options: Any) -> StepResult:
+    def _run(self, training: bool, given: BatchLike, options: Any) -> StepResult:
         own_loss = self._loss_fn is None
         self._between_calls.close()
         with self.executor._failing_peers():
@@ -397,11 +397,13 @@ class Pipeline:
                 self._batch_check.check_numbers(batch)
             if self._cut.needs_two_rows:
                 check_left_padding(batch, self.schedule.num_microbatches)
-        self._batch_check.compare_ranks(batch)
+            digest = self._batch_check.digest(given)
         for piece in self._pieces.values():
             piece.keeps_output = options.get("return_outputs", False)
         with self._casting():
-            result = call(batches.for_executor(batch, self._labels), **options)
+            result = self.executor._run(
+                training, batches.for_executor(batch, self._labels), options, digest=digest
+            )
         if own_loss:
             result = dataclasses.replace(result, outputs=[each[1] for each in result.outputs])
         if self._sharded:

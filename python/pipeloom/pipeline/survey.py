@@ -17,6 +17,7 @@ from pipeloom.pipeline.journal import Journal, leaves_of, map_tensors, tensors_i
 from pipeloom.pipeline.own_loss import loss_in, numbers_beside_loss
 from pipeloom.pipeline.passage import run_with_taps
 from pipeloom.pipeline.store import ByIdentity, Held
+from pipeloom.pipeline.strays import Strays
 from pipeloom.pipeline.watch import (
     Function,
     Watch,
@@ -28,6 +29,7 @@ from pipeloom.pipeline.watch import (
 )
 
 _ATTENTION = re.compile("att(ention|n)", re.IGNORECASE)
+_DETACH = {"data", "detach"}
 
 
 class Visit(NamedTuple):
@@ -52,6 +54,8 @@ class Findings:
     uses: set[Use] = dataclasses.field(default_factory=set)
     # Where a tensor was made and where it was used, if it took a way that we cannot follow.
     leaks: set[tuple[int, int]] = dataclasses.field(default_factory=set)
+    # The places whose gradients reach each tensor that trains and is no weight of the model's.
+    strays: list[tuple[torch.Tensor, set[int]]] = dataclasses.field(default_factory=list)
     # For the name of a tapped tensor: the unit, the tap, and whether it has no other way out.
     taps: dict[Name, tuple[nn.Module, Tap, bool]] = dataclasses.field(default_factory=dict)
 
@@ -91,6 +95,7 @@ class Survey(Watch):
         self._inner: ByIdentity[int] = ByIdentity()
         # Of the tensors that may make up the loss: "labels", "router" or "other".
         self._sources: ByIdentity[set[str]] = ByIdentity()
+        self._strays = Strays()
         self._has_cross_entropy = False
         self._region: object = None
         # Since the latest unit.
@@ -114,6 +119,8 @@ class Survey(Watch):
                 held.put(tensor)
         self.cut.draws_on_host |= self._glue_draws.end()[1]
         self._use(tensors_in(result))
+        self._strays.use(tensors_in(result), self._place)
+        self.found.strays = self._strays.lasting(tensors_in((args, kwargs)))
         if self._has_cross_entropy and (loss := loss_in(result)) is not None:
             self.cut.has_balance_loss |= self._sources_of(loss) == {"labels", "router"}
         for name, value in numbers_beside_loss(result) if self.cut.has_balance_loss else ():
@@ -153,6 +160,10 @@ class Survey(Watch):
             depends |= bool(names) or held is not None or made is not None
         return depends
 
+    def _is_followed(self, tensor: torch.Tensor) -> bool:
+        is_inner = self._inner.get(tensor) is not None
+        return bool(is_inner or self._names.get(tensor) or self.cut.store.find(tensor))
+
     def _sources_of(self, tensor: torch.Tensor) -> set[str]:
         if (known := self._sources.get(tensor)) is not None:
             return known
@@ -188,6 +199,8 @@ class Survey(Watch):
         self.found.visits.append(Visit(self.call, module, may_cut))
         given = tensors_in((args, kwargs))
         self._use(given, is_argument=True)
+        self._strays.notice(each for each in given if not self._is_followed(each))
+        self._strays.use(given, self._place)
         self.cut.loose.update(filter(None, map(self.cut.store.find, given)))
         own = self.cut.store.within(module)
         self.found.weights.update((self._place, held) for held in own)
@@ -238,6 +251,9 @@ class Survey(Watch):
             return function(*args, **kwargs) if place is None else place
         if function in (functional.embedding, functional.embedding_bag):
             self.cut.renorms |= kwargs.get("max_norm") is not None
+        self._strays.notice(each for each in given if not self._is_followed(each))
+        if (self.is_inside and name not in _DETACH) or any(map(self._is_followed, given)):
+            self._strays.use(given, self._place)
         if self.is_inside:
             self._notice_edit(args[0] if name == "__set__" else edited_by(name, args, kwargs))
             return self._inside(function, args, kwargs, given)
@@ -246,6 +262,8 @@ class Survey(Watch):
         before = [] if follows else self._draws()
         present = map_tensors(self._present, (args, kwargs))
         result = function(*present[0], **present[1])
+        if not (follows or name in _DETACH):
+            self._strays.follow(given, tensors_in((result, edited_by(name, args, kwargs))))
         if not follows and (
             kwargs.get("generator") is not None or not all(map(torch.equal, before, self._draws()))
         ):

@@ -276,6 +276,8 @@ struct StepOptions {
   // For microbatches that the caller has split from one batch: the rows of its
   // inputs. The ranks that give it must agree.
   std::optional<int64_t> batch_rows;
+  // Stands for the whole batch. The ranks that give it must agree.
+  std::optional<uint64_t> batch_digest;
   // Under Reduction::kTokenMean, on the last stage's rank: in this call the
   // loss is a sum, and is weighed as under kTotal.
   bool is_sum = false;
