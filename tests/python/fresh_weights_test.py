@@ -38,6 +38,31 @@ class Zeroed(Plain):
         nn.init.zeros_(self.blocks[3].weight)
 
 
+class ZeroedByData(Plain):
+    def __init__(self):
+        super().__init__()
+        self.blocks[3].weight.data.zero_()
+
+
+def zero_linear(module):
+    if isinstance(module, nn.Linear):
+        module.weight.data.zero_()
+
+
+class ZeroedByAHelper(Plain):
+    def __init__(self):
+        super().__init__()
+        self.start()
+
+    def start(self):
+        self.apply(zero_linear)
+
+
+class ResetByData(Zeroed):
+    def reset_parameters(self):
+        self.blocks[3].weight.data.zero_()
+
+
 def last_weight(kind, **options):
     with torch.device("meta"):
         model = kind()
@@ -54,3 +79,13 @@ def test_what_only_a_constructor_has_written_is_not_lost_unasked():
         unzeroed = [last_weight(ZeroedOnce, weights=False), last_weight(Plain)]
         zeroed = last_weight(Zeroed)
         assert rank == 0 or (all(each.all() for each in unzeroed) and not zeroed.any())
+
+
+@pytest.mark.parametrize("kind", [ZeroedByData, ZeroedByAHelper])
+def test_nor_is_what_it_has_written_through_data(kind):
+    @on_ranks(2)
+    def _(rank):
+        with pytest.raises(ExecutorError, match="such as a constructor"):
+            last_weight(kind)
+        zeroed = last_weight(ResetByData)
+        assert rank == 0 or not zeroed.any()

@@ -436,3 +436,25 @@ def test_ranks_whose_batches_drift_apart_are_refused_at_once(whole_model):
             step(0)
         with pytest.raises(ExecutorError, match="different batches"):
             step(rank)
+
+
+def test_a_cache_that_a_ranks_first_stage_fills_for_its_second_is_refused_by_name():
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.Sequential(*(linear() for _ in range(4)))
+            self.place, self.cache = nn.Parameter(data(1)[0]), None
+
+        def train(self, mode=True):
+            self.cache = None
+            return super().train(mode)
+
+        def forward(self, x, y):
+            if not self.training and self.cache is None:
+                self.cache = 2 * self.place
+            return mse(self.blocks(x + (2 * self.place if self.training else self.cache)), y)
+
+    @on_ranks(2)
+    def _(rank):
+        with pytest.raises(ExecutorError, match="cannot be cut"):
+            Pipeline(Caching(), given := batch(), schedule="zb-v", **QUICK).evaluate(given)

@@ -451,7 +451,8 @@ class Executor:
             has_last = self.schedule.num_stages - 1 in self._runners
             counter, is_sum = self._weighing.now() if has_last else (None, False)
             call, flat = flatten_call(batches, size, backward, counter)
-            fields = self._step_fields(options) | {"is_sum": is_sum, "batch_digest": digest}
+            fields = self._step_fields(options)
+            fields |= {"is_sum": is_sum, "batch_digest": digest}
             fields |= {"batch_rows": rows or split_rows, "divide_afterwards": divide_afterwards}
             call.returns_outputs = fields["return_outputs"]
             if backward and self._loss_checks is not None:

@@ -1,6 +1,9 @@
 """First values for one tensor of a model on the meta device, whichever rank asks."""
 
 import copy
+import functools
+import inspect
+import types
 import zlib
 from typing import Any
 
@@ -8,9 +11,17 @@ import torch
 from torch import nn
 
 from pipeloom.errors import ExecutorError
+from pipeloom.executor.surroundings import names_in
 from pipeloom.pipeline.draws import keeping_generators
 from pipeloom.pipeline.store import Held, list_held
 from pipeloom.pipeline.watch import version_of
+
+_RESETS = "reset_parameters", "_reset_parameters"
+_REPEATED = {*_RESETS, "_init_weights", "reset_lora_parameters"}
+# Their models are written to start from _init_weights() alone.
+_STARTS_BY_CONVENTION = "peft.", "transformers."
+_VISITS = {"apply", "children", "modules", "named_children", "named_modules"}
+_ALL_WEIGHTS = {"named_parameters", "parameters"}
 
 
 def _reset(module: Any, owner: Any) -> None:
@@ -19,11 +30,27 @@ def _reset(module: Any, owner: Any) -> None:
         for adapter in (*module.lora_A, *module.lora_embedding_A):
             module.reset_lora_parameters(adapter, True)
         return
-    for method in "reset_parameters", "_reset_parameters":
+    for method in _RESETS:
         if hasattr(module, method):
             getattr(module, method)()
     if owner is not None:
         owner._init_weights(module)
+
+
+@functools.cache
+def _names_beside_data(kind: type) -> frozenset[str]:
+    """What a constructor or its helpers name, if one that we do not repeat uses `.data`."""
+    pending: list[Any] = [vars(each).get("__init__") for each in kind.__mro__]
+    seen: dict[Any, list[str]] = {}
+    while pending:
+        function = inspect.unwrap(pending.pop())
+        if isinstance(function, types.FunctionType) and function not in seen:
+            is_read = not str(function.__module__).startswith(_STARTS_BY_CONVENTION)
+            seen[function] = names_in(function) if is_read else []
+            called = (name for name in seen[function] if name not in _REPEATED)
+            pending += (getattr(kind, name, function.__globals__.get(name)) for name in called)
+    names = frozenset(name for each in seen.values() for name in each)
+    return names if "data" in names else frozenset()
 
 
 def _check_adapters(model: nn.Module) -> None:
@@ -75,17 +102,28 @@ class Fresh:
         self._check_constructor(held)
         return results[0]
 
+    def _may_write_data(self, name: str) -> bool:
+        """A write through `.data` is not counted, so only a constructor's code shows it."""
+        parts = name.split(".")
+        for depth, part in enumerate(parts):
+            kind: type = type(self._modules[".".join(parts[:depth])])
+            names = _names_beside_data(kind)
+            if names & _ALL_WEIGHTS or (parts[-1] in names and names & {part, *_VISITS}):
+                return True
+        return False
+
     def _check_constructor(self, held: Held) -> None:
-        if not (writes := self._writes.pop(held.name, 0)):
+        if (writes := self._writes.pop(held.name, None)) is None:
             return
         before = version_of(held.tensor)
-        for name in held.names:
+        for name in held.names if writes else ():
             self._initialise(name)
-        if writes > version_of(held.tensor) - before:
+        has_hidden_write = not held.is_buffer and any(map(self._may_write_data, held.names))
+        if writes > version_of(held.tensor) - before or has_hidden_write:
             raise ExecutorError(
                 f"{held.name} is on the meta device, where something other than reset_parameters() "
-                "and _init_weights() has written to it, such as a constructor, and that would be "
-                "lost; move it into one of those, or give `weights=False` to do without it",
+                "and _init_weights() may have written to it, such as a constructor, and that "
+                "would be lost; move it into one of those, or give `weights=False` to do without",
                 "INVALID_ARGUMENT",
             )
 

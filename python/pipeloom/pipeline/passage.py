@@ -32,6 +32,8 @@ from pipeloom.pipeline.watch import (
 )
 
 _Source = tuple[Call, str, int]
+# Each entry has a few digits of the digest, so that the model is handed no other call's result.
+_CHECKS = 1000
 
 
 class _Stop(BaseException):
@@ -158,6 +160,10 @@ class Passage(Watch):
             "another path than on the stage before"
         )
 
+    @staticmethod
+    def _is_placeholder(value: object) -> bool:
+        return type(value) is torch.Tensor and value.is_meta
+
     def _real(self, tensor: torch.Tensor) -> torch.Tensor:
         number = self._numbers.get(tensor)
         if number is None:
@@ -201,10 +207,12 @@ class Passage(Watch):
                 self._kept[number] = tensor
             return entry
 
-        self._journal.entries.append(self._journal.encode(value, given, encode))
+        entry = self._journal.encode(value, given, encode)
+        self._journal.entries.append([self._digest % _CHECKS, entry])
 
     def _read(self, source: _Source, given: list[Any]) -> Any:
-        if self._cursor == len(self._journal.entries):
+        entries = self._journal.entries
+        if self._cursor == len(entries) or entries[self._cursor][0] != self._digest % _CHECKS:
             raise self._diverged()
         self._cursor += 1
         place = 0
@@ -239,7 +247,7 @@ class Passage(Watch):
                 return hollow
             return self._replayed[number]
 
-        return self._journal.decode(self._journal.entries[self._cursor - 1], given, decode)
+        return self._journal.decode(entries[self._cursor - 1][1], given, decode)
 
     def _note(self, what: str) -> _Source:
         self._digest = zlib.crc32(what.encode(), self._digest)
@@ -350,6 +358,9 @@ class Passage(Watch):
             for each in given
         )
         if not follows:
+            # Another run's placeholder, which the model has cached.
+            if not self._is_live and any(map(self._is_placeholder, given)):
+                raise self._diverged()
             return function(*args, **kwargs)
         name = name_of(function)
         if describes(function, name):
