@@ -123,6 +123,19 @@ def onto_a_common_ball(stage, optimizer):
         weight.data *= 3 / norm
 
 
+def by_pythons_max_of_scores(stage, optimizer):
+    scores = [optimizer.state[each]["exp_avg_sq"] for each in stage.parameters()]
+    most = max(each.max() for each in scores)
+    stage.importance = [each / most for each in scores]
+
+
+def beside_a_log_of_pythons_max(stage, optimizer):
+    stage.log = max(each.grad.abs().max() for each in stage.parameters()).item()
+    for weight in matrices(stage):
+        weight.data /= max(weight.data.max(), -weight.data.min())
+    zero_below(stage, 0.2)
+
+
 def arrays(stage):
     return [np.abs(each.detach().cpu().numpy()) for each in matrices(stage)]
 
@@ -218,6 +231,7 @@ def train_and_prune(cut, optimizer=torch.optim.Adam, before=lambda: None):
         by_the_optimisers_state,
         into_masks_for_the_forward,
         into_new_values,
+        by_pythons_max_of_scores,
         by_numpys_masks,
         by_numpys_bound,
         by_a_penalty_on_their_common_norm,
@@ -263,6 +277,7 @@ def test_on_streams_too(on):
     "cut",
     [
         within_each_weight,
+        beside_a_log_of_pythons_max,
         with_numpy_within_each_weight,
         beside_a_round_trip_through_numpy,
         beside_a_penalty_on_each,

@@ -242,6 +242,25 @@ void ChoiceWatch::FollowHost(const OperatorCall& op,
     Write(operand, {.choice = Locate(options_)}, /*may_be_mask=*/true);
 }
 
+// Python's max() compares two numbers at a time and keeps one, which then
+// stands for both.
+void ChoiceWatch::FollowContest(const OperatorCall& op) {
+  const Tensors& pair = op.tensors();
+  const auto is_score = [&](const at::Tensor& each) {
+    return IsOneNumber(each) && Read(each).last >= 0 &&
+           memory_.Find(each)->step != step_;
+  };
+  if (!op.Is({"gt", "lt"}) || pair.size() != 2 ||
+      !std::ranges::all_of(pair, is_score))
+    return;
+  Origin both = Read(pair[0]);
+  const Origin other = Read(pair[1]);
+  if (both.first == other.first && both.last == other.last) return;
+  Merge(other, both);
+  if (IsWide(both) && !both.choice) both.choice = Locate(options_);
+  for (const at::Tensor& each : pair) Write(each, both, /*may_be_mask=*/false);
+}
+
 bool ChoiceWatch::See(const OperatorCall& op,
                       const std::vector<c10::IValue>& outputs) {
   if (LeavesStage(op, options_)) {
@@ -253,6 +272,7 @@ bool ChoiceWatch::See(const OperatorCall& op,
     return memory_.Find(each) != nullptr;
   };
   if (std::ranges::none_of(op.tensors(), is_known)) return false;
+  FollowContest(op);
   const Tensors results = op.Results(outputs);
   const bool by_place = GoesByPlace(op);
   const std::vector<Tensors> others =

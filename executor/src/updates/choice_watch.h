@@ -79,6 +79,7 @@ class ChoiceWatch {
   void Write(const at::Tensor& tensor, Origin origin, bool may_be_mask);
   void FollowHost(const OperatorCall& op,
                   const std::vector<c10::IValue>& outputs);
+  void FollowContest(const OperatorCall& op);
   bool IsHostsChoice();
   void NoteReduction(const OperatorCall& op);
 
