@@ -467,7 +467,7 @@ def test_a_first_evaluation_of_a_stages_unclear_loss_asks_for_the_reduction():
     @each_way()
     def _(way):
         stages = [lambda x, labels: x] * (way.size - 1) + [
-            lambda x, labels: entropy(x, labels).sqrt()
+            lambda x, labels: entropy(x, labels).tanh()
         ]
         with way.refuses("has no plain mean or sum. Set `reduction`"):
             x, labels = padded()
