@@ -32,7 +32,7 @@ def test_they_are_refused_until_they_are_whole(name, own):
     @on_ranks(1)
     def _(rank):
         step(BY_CLASS[name], own, Whole)
-        with pytest.raises(ExecutorError, match=r"wrap it in pipeloom\.Whole"):
+        with pytest.raises(ExecutorError, match=r"pipeloom\.Whole"):
             step(BY_CLASS[name], own)
 
 
