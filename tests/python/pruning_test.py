@@ -27,6 +27,11 @@ def by_a_bound(scores, over_ranks=False):
     return [(each > bound).to(each.dtype) for each in scores]
 
 
+def by_shares(scores):
+    total = sum(each.sum() for each in scores)
+    return [each / total for each in scores]
+
+
 def train(pick, scoring_steps):
     stage, (x, y) = nn.Sequential(block(), block()), data(8)
     executor, weights = Executor("1f1b:p=2,m=2", stage, mse), list(stage.parameters())
@@ -46,7 +51,7 @@ def train(pick, scoring_steps):
 
 
 @pytest.mark.parametrize("scoring_steps", [1, 6, 200])
-@pytest.mark.parametrize("pick", [by_places, by_a_bound])
+@pytest.mark.parametrize("pick", [by_places, by_a_bound, by_shares])
 def test_one_that_is_picked_among_a_ranks_own_scores_is_refused(pick, scoring_steps):
     @on_ranks(2)
     def _(rank):

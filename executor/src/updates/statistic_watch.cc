@@ -66,6 +66,30 @@ void StatisticWatch::Distrust(const c10::Storage& kept) {
       {{0, static_cast<int64_t>(kept.nbytes())}, {.is_of_a_microbatch = true}}};
 }
 
+// Numbers, and stacks of one for each gradient, are a log's.
+bool StatisticWatch::IsKept(const Memory& memory) const {
+  return !memory.has_weight && !memory.has_gradient &&
+         std::ranges::any_of(memory.spans, [&](const Span& span) {
+           const Lineage& own = span.lineage;
+           return !span.bytes.IsSummaryOf(num_gradients_) &&
+                  (own.use || (own.is_computed && !has_seen_update_));
+         });
+}
+
+bool StatisticWatch::HasKept() const {
+  return !memory_.Where([&](const Memory& each) { return IsKept(each); })
+              .empty();
+}
+
+void StatisticWatch::Inherit(const StatisticWatch& earlier) {
+  const auto is_kept = [&](const Memory& each) { return earlier.IsKept(each); };
+  for (const c10::Storage& storage : earlier.memory_.Where(is_kept)) {
+    Memory memory = *earlier.memory_.Find(storage);
+    for (Span& span : memory.spans) span.lineage.factor.reset();
+    memory_.Add(storage, std::move(memory));
+  }
+}
+
 int64_t StatisticWatch::Count(const Lineage& lineage) {
   int64_t count = 0;
   for (const uint64_t word : lineage.sources) count += std::popcount(word);

@@ -35,6 +35,11 @@ class StatisticWatch {
   // So it must go into no update.
   void Distrust(const c10::Storage& kept);
 
+  // Whether the trainer has kept something of these gradients for a later
+  // step: scores before any update, or what a statistic has gone into.
+  bool HasKept() const;
+  void Inherit(const StatisticWatch& earlier);
+
   void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
 
   // For the gradients that an optimiser is about to apply. Returns whether they
@@ -91,6 +96,7 @@ class StatisticWatch {
   static void Merge(const Lineage& from, Lineage& into);
   // From the first of its sources to the last.
   static int64_t Extent(const Lineage& lineage);
+  bool IsKept(const Memory& memory) const;
   bool IsWide(const Lineage& lineage) const;
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.

@@ -160,7 +160,13 @@ absl::Status UpdateGuard::BeginCall(bool training, Audit& audit) {
   const std::shared_ptr<Interlude> interlude = interlude_;
   if (training) interlude_.reset();
   const std::lock_guard lock(interlude->mutex);
-  if (training && interlude->watch) Conclude(*interlude->watch);
+  if (training && interlude->watch) {
+    Conclude(*interlude->watch);
+    if (interlude->watch->HasKept()) {
+      earlier_.emplace(*interlude->watch);
+      patience_ = std::max(patience_, 1);
+    }
+  }
   if (training) choices_ = std::move(interlude->choices);
   auto samples = std::exchange(interlude->samples, std::nullopt);
   return samples ? samples->Compare(audit, rescaling_) : absl::OkStatus();
@@ -230,6 +236,8 @@ void UpdateGuard::EndStep(const Call& call,
       weight = account_.Values(weight);
     }
     interlude_->watch.emplace(weights, gradients, options_);
+    if (earlier_) interlude_->watch->Inherit(*earlier_);
+    earlier_.reset();
     for (const c10::Storage& memory : kept) interlude_->watch->Distrust(memory);
     for (const at::Tensor& weight : guests)
       interlude_->watch->Expect(account_.Gradient(weight),

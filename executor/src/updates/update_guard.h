@@ -23,10 +23,10 @@ namespace pipeloom::internal {
 struct Interlude;
 
 // A StatisticWatch follows the update after the first step, the second, the
-// fourth and so on, after any whose gradients were read or whose forwards kept
-// something, and when the norm first counts a weight outside the stages. The
-// other checks serve after every step. All see the thread that made the call.
-// Methods may throw what libtorch throws.
+// fourth and so on, after any whose gradients were read or kept or whose
+// forwards kept something, and when the norm first counts a weight outside the
+// stages. The other checks serve after every step. All see the thread that made
+// the call. Methods may throw what libtorch throws.
 class UpdateGuard {
  public:
   // Lasts for each call of any executor, whose operators are not the trainer's.
@@ -75,6 +75,8 @@ class UpdateGuard {
   // For how many more steps to watch, until one is followed by an update.
   int patience_ = 0;
   std::shared_ptr<Interlude> interlude_;
+  // The one before, while a step runs, if the trainer has kept something.
+  std::optional<StatisticWatch> earlier_;
   // The interlude has it, except while a step runs.
   std::unique_ptr<ChoiceWatch> choices_;
   std::optional<Rescaling> rescaling_;
