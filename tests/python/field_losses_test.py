@@ -466,9 +466,7 @@ def test_a_first_evaluation_weighs_a_loss_that_the_stage_computes(name, frozen):
 def test_a_first_evaluation_of_a_stages_unclear_loss_asks_for_the_reduction():
     @each_way()
     def _(way):
-        stages = [lambda x, labels: x] * (way.size - 1) + [
-            lambda x, labels: entropy(x, labels).tanh()
-        ]
+        stages = [lambda x, labels: x] * (way.size - 1) + [lambda x, labels: entropy(x, labels) + 1]
         with way.refuses("has no plain mean or sum. Set `reduction`"):
             x, labels = padded()
             way.start_on_whole_batch(stages, lambda loss, _: loss).evaluate(x, labels=labels)

@@ -68,6 +68,7 @@ LOSSES = {
     "ignored": lambda o, t: functional.cross_entropy(
         o.flatten(0, 1), classes(t).masked_fill(t[..., 0] == 0, -100).flatten()
     ),
+    "two masks": lambda o, t: LOSSES["picked"](o, t) + LOSSES["shifted"](o, t),
     "two terms": lambda o, t: sum(masked_mean(errors(e, t), t[..., 0] != 0) for e in (o, o.tanh())),
 }
 
@@ -169,7 +170,6 @@ NOT_ADDING_UP = {
     "the first row": lambda o, t: o.square().sum() / (t[:1] != 0).sum(),
     "a share": lambda o, t: o.square().sum() / ((t != 0) * (1 / len(t))).sum(),
     "of the outputs": lambda o, t: errors(o, t)[o[..., 0] > t[..., 0]].mean(),
-    "two masks": lambda o, t: LOSSES["picked"](o, t) + LOSSES["shifted"](o, t),
 }
 
 

@@ -123,7 +123,10 @@ def test_an_evaluation_is_read_though_some_microbatches_take_a_statistic_before_
             assert_close(call(batch(x, y)).loss, mse(layer(x), y))
 
 
-@pytest.mark.parametrize("curve", [torch.sqrt, torch.exp, lambda error: 10 * (1 / error).log10()])
+@pytest.mark.parametrize(
+    "curve",
+    [torch.sqrt, torch.tanh, lambda mean: mean * mean, lambda mean: (1 / mean).log10()],
+)
 def test_a_stages_own_loss_may_not_bend_its_mean_in_an_evaluation(curve):
     def loss(output, target):
         return mse(output, target) if output.requires_grad else curve(mse(output, target))

@@ -34,6 +34,7 @@ enum ReplicaQuestion {
   kEvenStatistic,
   kStatisticVaries,
   kMetricNames,
+  kWeighsTerms,
   kFirstRuledOut,
 };
 static_assert(kFirstRuledOut + Bases().size() <= Ballot().votes.size());
@@ -182,13 +183,21 @@ Totals ReplicaMeetings::MeansIn(const Ballot& ballot) const {
 }
 
 absl::Status ReplicaMeetings::Reweigh(const Call& call) {
-  if (!weigher_.awaits_replicas()) return absl::OkStatus();
-  Ballot ballot;
-  ballot.votes[kOccasion].Cast(kReweighing, agreement_.replica);
-  std::ranges::copy(weigher_.totals(), ballot.sums.begin());
-  PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
-  weigher_.ReviseMeanTotals(MeansIn(ballot));
-  return absl::OkStatus();
+  TermWeigher& terms = study_.terms();
+  if (weigher_.awaits_replicas()) {
+    Ballot ballot;
+    ballot.votes[kOccasion].Cast(kReweighing, agreement_.replica);
+    ballot.votes[kWeighsTerms].Cast(terms.is_on() ? 1 : 0, agreement_.replica);
+    std::ranges::copy(weigher_.totals(), ballot.sums.begin());
+    PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
+    if (ballot.votes[kWeighsTerms].differ())
+      return AskForReduction(kOtherDivisors);
+    weigher_.ReviseMeanTotals(MeansIn(ballot));
+  }
+  const at::Tensor offer = terms.Offer(call);
+  if (!offer.defined()) return absl::OkStatus();
+  PIPELOOM_RETURN_IF_ERROR(Average(offer));
+  return terms.Adopt(offer);
 }
 
 absl::Status ReplicaMeetings::WeighReplica(const Call& call,
@@ -202,17 +211,22 @@ absl::Status ReplicaMeetings::WeighReplica(const Call& call,
   weigher_.SetMeanTotals(MeansIn(ballot));
   if (!call.has_last_stage) return absl::OkStatus();
   // One that is ahead would not come.
-  if (ballot.votes[kStillGuesses].low == 1 &&
-      !ballot.votes[kReduces].differ() && agreement_.last_stage_has_replicas)
+  const bool will_meet =
+      !ballot.votes[kReduces].differ() && agreement_.last_stage_has_replicas;
+  if (will_meet && ballot.votes[kStillGuesses].low == 1)
     weigher_.AwaitReplicas();
+  study_.terms().AwaitReplicas(will_meet);
   Dissent dissent("replica");
   dissent.Check("whether their labels are on the device",
                 ballot.votes[kCountsOnDevice], Dissent::OnOrOff);
   if (!dissent.status().ok() || !weigher_.on_device()) return dissent.status();
-  const at::Tensor& total = weigher_.device_total();
+  return Average(weigher_.device_total());
+}
+
+absl::Status ReplicaMeetings::Average(const at::Tensor& tensor) {
   for (const Forum& forum : forums_) {
-    PIPELOOM_RETURN_IF_ERROR(Sum(forum.group(), total));
-    total.div_(forum.group().size());
+    PIPELOOM_RETURN_IF_ERROR(Sum(forum.group(), tensor));
+    tensor.div_(forum.group().size());
   }
   return absl::OkStatus();
 }

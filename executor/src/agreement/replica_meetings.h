@@ -37,7 +37,7 @@ class ReplicaMeetings {
   // These four are for a training step. The first weighs this replica's loss.
   absl::Status Open(const Call& call);
   // After each loss. If all were guessing what to count, the first has shown
-  // it.
+  // it. It also shows what terms that are weighed apart divide by.
   absl::Status Reweigh(const Call& call);
   absl::Status AwaitOthers(const Call& call);
   // Agrees on the weights that are not listed, and averages their gradients.
@@ -63,6 +63,7 @@ class ReplicaMeetings {
   }
   // In place, from any device.
   absl::Status Sum(Transport& group, const at::Tensor& tensor);
+  absl::Status Average(const at::Tensor& tensor);
   absl::Status Meet(const Call& call, Ballot& ballot);
   absl::StatusOr<Ballot> Attend(const Call& call, bool waiting);
   Totals MeansIn(const Ballot& ballot) const;

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "executor/src/run/layout.h"
 
@@ -22,6 +23,7 @@ void Division::Merge(const Division& other) {
   Raise(has_dividend, other.has_dividend);
   may_be_floored |= other.may_be_floored;
   by_statistic |= other.by_statistic;
+  addend = std::max(addend, other.addend);
 }
 
 at::Tensor IsFloored(const OperatorCall& op, const at::Tensor& count,
@@ -34,6 +36,17 @@ at::Tensor IsFloored(const OperatorCall& op, const at::Tensor& count,
   // An edit in place has left no count to compare with.
   const std::optional<double> floor = NumberOf(op["min"]);
   return floor ? result.le(*floor).reshape({}) : at::Tensor();
+}
+
+double AddendOf(const OperatorCall& op) {
+  return op.Is({"add", "sub"}) ? std::abs(NumberOf(op["other"]).value_or(0))
+                               : 0;
+}
+
+at::Tensor IsSmoothed(const at::Tensor& divisor, double addend) {
+  constexpr double kNegligible = 1e-3;
+  if (addend <= kNegligible || IsSubclass(divisor)) return {};
+  return divisor.lt(addend / kNegligible).reshape({});
 }
 
 bool PicksByData(const OperatorCall& op) {

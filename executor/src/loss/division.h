@@ -14,7 +14,7 @@ struct Division {
   void Merge(const Division& other);
   bool has_any() const {
     return is_floored.defined() || has_dividend.defined() || may_be_floored ||
-           by_statistic;
+           by_statistic || addend > 0;
   }
 
   // One bool on the count's device, if it has passed a floor.
@@ -26,12 +26,20 @@ struct Division {
   bool may_be_floored = false;
   // Something that the loss is made of was divided by a statistic of the rows.
   bool by_statistic = false;
+  // The largest number that has been added to a count on the way.
+  double addend = 0;
 };
 
 // Division::is_floored of the one number that `op` has made of `count`. It is
 // undefined unless `op` is a floor.
 at::Tensor IsFloored(const OperatorCall& op, const at::Tensor& count,
                      const at::Tensor& result);
+
+// Division::addend of the same.
+double AddendOf(const OperatorCall& op);
+// Whether that is enough of a `divisor` to act as a floor. It is undefined if
+// it cannot be.
+at::Tensor IsSmoothed(const at::Tensor& divisor, double addend);
 
 // Whether the length of its result is a count of the data.
 bool PicksByData(const OperatorCall& op);

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "executor/src/loss/weigher.h"
 #include "pipeloom/ir/status_macros.h"
 
 namespace pipeloom::internal {
@@ -53,9 +54,8 @@ absl::StatusOr<std::optional<double>> CommonRatio(
     }
     return AskForReduction(absl::StrFormat(
         "in microbatch %d a term divides by %g, and not by the %g that would "
-        "be in proportion to "
-        "its %g rows, elements or labels. A term that goes by the rows, "
-        "beside one that goes by labels, can be given to add_loss()",
+        "be in proportion to its %g rows, elements or labels. A term that goes "
+        "by the rows, beside one that does not, can be given to add_loss()",
         each.microbatch, divisor,
         count * (ratios.contains(each.term) ? ratios[each.term] : 1), count));
   }
@@ -79,15 +79,30 @@ absl::Status AskForReduction(const std::string& why) {
       "at a time"));
 }
 
-absl::Status Divisors::Check(Flags flags, bool is_empty, const char* why) {
+void Divisors::AddDivision(int microbatch, const Division& division) {
+  if (division.is_floored.defined())
+    floors_.emplace_back(microbatch, division.is_floored);
+  if (division.has_dividend.defined())
+    dividends_.emplace_back(microbatch, division.has_dividend);
+}
+
+size_t Divisors::most_terms() const {
+  size_t most = 0;
+  for (const auto& terms : observed_)
+    most = std::max(most, terms ? terms->size() : 0);
+  return most;
+}
+
+absl::Status Divisors::Check(Flags flags, const Counts& counts, bool is_empty,
+                             const char* why) {
   for (auto& [microbatch, flag] : flags) {
-    if (weigher_.on_device()) {
-      const at::Tensor count = weigher_.device_counts()[microbatch];
+    if (counts.on_device.defined()) {
+      const at::Tensor count = counts.on_device[microbatch];
       flag = flag & (is_empty ? count.eq(0) : count.gt(0));
-    } else if ((weigher_.counts()[microbatch] == 0) != is_empty) {
+    } else if ((counts.on_host[microbatch] == 0) != is_empty) {
       continue;
     }
-    PIPELOOM_RETURN_IF_ERROR(audit_.Require(
+    PIPELOOM_RETURN_IF_ERROR(audit_->Require(
         flag.to(at::kDouble).view(1),
         [index = microbatch, why](absl::Span<const double> known) {
           if (known[0] == 0) return absl::OkStatus();
@@ -98,23 +113,22 @@ absl::Status Divisors::Check(Flags flags, bool is_empty, const char* why) {
   return absl::OkStatus();
 }
 
-absl::Status Divisors::Compare() {
+absl::Status Divisors::Compare(const Counts& counts) {
   PIPELOOM_RETURN_IF_ERROR(
-      Check(std::exchange(floors_, {}), /*is_empty=*/false,
-            "it may raise a count of the data to a floor, as max(1, positives) "
-            "does, which the whole batch's count need not be"));
+      Check(std::exchange(floors_, {}), counts, /*is_empty=*/false,
+            "it may raise a count of the data, as max(1, positives) and "
+            "`positives + 1` do, by more than the whole batch's"));
   PIPELOOM_RETURN_IF_ERROR(
-      Check(std::exchange(dividends_, {}), /*is_empty=*/true,
+      Check(std::exchange(dividends_, {}), counts, /*is_empty=*/true,
             "it has nothing to count, and yet a sum to divide by that, as a "
             "detector has for an image without objects"));
   ratio_.reset();
   std::vector<Divisor> divisors;
   Tensors factors;
-  size_t most_terms = 0;
+  const bool has_terms = most_terms() > 0;
   for (int index = 0; index < observed_.size(); ++index) {
     auto terms = std::exchange(observed_[index], std::nullopt);
     if (!terms) continue;
-    most_terms = std::max(most_terms, terms->size());
     if (terms->empty()) terms->push_back({.count = 0});
     int position = 0;
     for (const MeanTerm& term : *terms) {
@@ -128,23 +142,21 @@ absl::Status Divisors::Compare() {
       }
     }
   }
-  if (most_terms == 0 || !weigher_.is_mean()) return absl::OkStatus();
-  // A replica whose one term divides by the very count need not wait to know.
-  const bool exact = weigher_.is_exact() && num_replicas_ > 1;
-  weigher_.SetTerms(most_terms);
-  const bool compares = weigher_.replicas_compare();
-  if (exact) ratio_ = 1;
-  if (weigher_.on_device()) factors.push_back(weigher_.device_counts());
+  if (!has_terms) return absl::OkStatus();
+  if (counts.are_exact) ratio_ = 1;
+  const bool on_device = counts.on_device.defined();
+  if (on_device) factors.push_back(counts.on_device);
   at::Tensor values =
       factors.empty() ? at::empty({0}, at::kDouble) : at::cat(factors);
-  if (compares) values = values.cpu();
-  return audit_.Require(
-      values, [=, this, on_device = weigher_.on_device(),
-               counts = weigher_.counts()](absl::Span<const double> known) {
-        const auto ratio =
-            CommonRatio(divisors, known,
-                        on_device ? known.last(counts.size()) : counts, exact);
-        if (compares && ratio.ok()) ratio_ = *ratio;
+  if (counts.wants_ratio) values = values.cpu();
+  return audit_->Require(
+      values, [divisors, on_device, size = observed_.size(),
+               on_host = counts.on_host, exact = counts.are_exact,
+               wanted = counts.wants_ratio ? &ratio_ : nullptr](
+                  absl::Span<const double> known) {
+        const auto ratio = CommonRatio(
+            divisors, known, on_device ? known.last(size) : on_host, exact);
+        if (wanted != nullptr && ratio.ok()) *wanted = *ratio;
         return ratio.status();
       });
 }

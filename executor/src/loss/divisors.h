@@ -1,4 +1,4 @@
-// Holds what a mean loss has divided by against what the weigher has counted.
+// Holds what a mean loss has divided by against what has been counted.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_DIVISORS_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_DIVISORS_H_
@@ -10,34 +10,39 @@
 
 #include "absl/status/status.h"
 #include "executor/src/agreement/audit.h"
+#include "executor/src/loss/division.h"
 #include "executor/src/loss/loss_graph.h"
-#include "executor/src/loss/weigher.h"
 
 namespace pipeloom::internal {
 
 class Divisors {
  public:
-  Divisors(int num_microbatches, int num_replicas, Weigher& weigher,
-           Audit& audit)
-      : num_replicas_(num_replicas),
-        weigher_(weigher),
-        audit_(audit),
-        observed_(num_microbatches) {}
+  // What the microbatches are weighed by.
+  struct Counts {
+    std::vector<double> on_host;
+    // If this is defined, it stands in for those.
+    at::Tensor on_device;
+    // The first term must divide by the very count, and not by a multiple.
+    bool are_exact = false;
+    // The host waits to learn ratio().
+    bool wants_ratio = false;
+  };
+
+  Divisors(int num_microbatches, Audit& audit)
+      : audit_(&audit), observed_(num_microbatches) {}
 
   // With no `terms`, the loss has found nothing to count.
   void Add(int microbatch, std::vector<MeanTerm> terms) {
     observed_[microbatch] = std::move(terms);
   }
-  // See Division::is_floored. That is right only with nothing to count.
-  void AddFloor(int microbatch, at::Tensor is_floored) {
-    floors_.emplace_back(microbatch, std::move(is_floored));
-  }
-  // See Division::has_dividend. That is right only with something to count.
-  void AddDividend(int microbatch, at::Tensor has_dividend) {
-    dividends_.emplace_back(microbatch, std::move(has_dividend));
-  }
+  // A floor is right only with nothing to count, and a dividend only with
+  // something.
+  void AddDivision(int microbatch, const Division& division);
+  // In any microbatch so far.
+  size_t most_terms() const;
+  void DropTerms() { observed_.assign(observed_.size(), std::nullopt); }
   // After a call's last loss.
-  absl::Status Compare();
+  absl::Status Compare(const Counts& counts);
   // Stands for the terms' divisors for each thing counted. Replicas must agree.
   std::optional<double> ratio() const { return ratio_; }
 
@@ -45,11 +50,10 @@ class Divisors {
   using Flags = std::vector<std::pair<int, at::Tensor>>;
 
   // Refuses a flag that is set in a microbatch that `is_empty`, or is not.
-  absl::Status Check(Flags flags, bool is_empty, const char* why);
+  absl::Status Check(Flags flags, const Counts& counts, bool is_empty,
+                     const char* why);
 
-  const int num_replicas_;
-  Weigher& weigher_;
-  Audit& audit_;
+  Audit* audit_;
   std::vector<std::optional<std::vector<MeanTerm>>> observed_;
   Flags floors_;
   Flags dividends_;

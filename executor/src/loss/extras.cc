@@ -16,10 +16,9 @@ namespace {
 
 constexpr std::string_view kLossLabel = "pipeloom's added loss";
 constexpr std::string_view kMetricsLabel = "pipeloom's metrics:\n";
-// The added losses that are weighed apart reach the step's loss as metrics.
-constexpr const char* kAddedMeans = "\tadded means, times their elements";
-constexpr const char* kAddedElements = "\tadded elements";
-constexpr const char* kAddedSums = "\tadded sums";
+// The terms that are weighed apart reach the step's loss as metrics.
+constexpr const char* kSumOf = "\tthe sum of ";
+constexpr const char* kCountOf = "\tthe count of ";
 
 // A float64 vector of one element.
 at::Tensor OnDevice(const at::Tensor& value, c10::Device device) {
@@ -94,11 +93,17 @@ Tensors Extras::Join(const at::Tensor& own, int microbatch,
   Tensors terms = loss.unbind();
   terms[0] = own + terms[0];
   const double elements = weigher.count(Basis::kElements, microbatch);
-  Report(kAddedMeans, terms[1].detach() * elements, MetricReduction::kSum);
-  Report(kAddedElements, at::scalar_tensor(elements, at::kDouble),
-         MetricReduction::kSum);
-  Report(kAddedSums, terms[2], MetricReduction::kSum);
+  ReportTerm("added means", terms[1].detach() * elements,
+             at::scalar_tensor(elements, at::kDouble));
+  ReportTerm("added sums", terms[2], {});
   return terms;
+}
+
+void Extras::ReportTerm(std::string_view name, const at::Tensor& sum,
+                        const at::Tensor& count) {
+  Report(std::string(kSumOf).append(name), sum, MetricReduction::kSum);
+  if (count.defined())
+    Report(std::string(kCountOf).append(name), count, MetricReduction::kSum);
 }
 
 void Extras::Report(std::string_view name, const at::Tensor& value,
@@ -141,13 +146,18 @@ std::string Metrics::Names() const {
 }
 
 at::Tensor Metrics::TakeAddedLoss(std::map<std::string, at::Tensor>& reduced) {
-  const auto take = [&](const char* name) {
-    auto node = reduced.extract(absl::StrCat("s", name));
-    return node ? node.mapped() : at::Tensor();
-  };
-  const at::Tensor elements = take(kAddedElements);
-  if (!elements.defined()) return {};
-  return take(kAddedMeans) / elements.clamp_min(1) + take(kAddedSums);
+  const std::string sum_of = absl::StrCat("s", kSumOf);
+  at::Tensor total;
+  for (auto next = reduced.lower_bound(sum_of);
+       next != reduced.end() && next->first.starts_with(sum_of);
+       next = reduced.erase(next)) {
+    at::Tensor term = next->second;
+    if (const auto count = reduced.extract(
+            absl::StrCat("s", kCountOf, next->first.substr(sum_of.size()))))
+      term = term / count.mapped().where(count.mapped() > 0, 1);
+    total = total.defined() ? total + term : term;
+  }
+  return total;
 }
 
 std::map<std::string, at::Tensor> Metrics::Reduce(const Weigher& weigher) {

@@ -38,6 +38,11 @@ class Extras {
   void Report(std::string_view name, const at::Tensor& value,
               MetricReduction reduction);
 
+  // A term of the step's loss that is all the `sum`s over all the `count`s,
+  // if it has any.
+  void ReportTerm(std::string_view name, const at::Tensor& sum,
+                  const at::Tensor& count);
+
   // On the last stage: `own` plus the losses that are weighed like it, and then
   // the added mean and sum, unless nothing was added.
   Tensors Join(const at::Tensor& own, int microbatch, const Weigher& weigher);
@@ -71,8 +76,8 @@ class Metrics {
   void Clear() { *this = {}; }
   // The keys, each on a line.
   std::string Names() const;
-  // Takes from a call's `reduced` metrics those that Extras::Join() reported,
-  // and returns what they add to the loss, if anything.
+  // Takes from a call's `reduced` metrics those that are terms of the loss, and
+  // returns what they add to it, if anything.
   static at::Tensor TakeAddedLoss(std::map<std::string, at::Tensor>& reduced);
 
   static bool IsMean(std::string_view key) { return key[0] == 'm'; }

@@ -39,8 +39,9 @@ at::Tensor LossExaminer::WeightsOf(const TrialResult& result,
                                    Basis basis) const {
   const at::TensorOptions float64 = result.both.value.options();
   if (basis == Basis::kSum) return at::ones({2}, float64);
+  if (trial_.has_terms()) basis = Basis::kRows;
   const auto weight = [&](int index) {
-    return weigher_.on_device()
+    return weigher_.on_device() && !trial_.has_terms()
                ? weigher_.device_counts()[index]
                : at::full({}, weigher_.count(basis, index), float64);
   };
@@ -61,9 +62,10 @@ absl::StatusOr<TrialResult> LossExaminer::Try(const LossCall& seen,
 }
 
 absl::Status LossExaminer::TryAlone(const LossCall& seen, const Call& call) {
-  if (weigher_.count(Basis::kLabels, seen.microbatch) == 0)
+  if (weigher_.count(Basis::kLabels, seen.microbatch) == 0 &&
+      !trial_.has_terms())
     return absl::OkStatus();
-  if (!std::isfinite(seen.loss.item<double>())) return TryEmpty(seen, call);
+  if (!std::isfinite(trial_.ValueOf(seen))) return TryEmpty(seen, call);
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
                             Try(seen, Partner::kItself, call));
   const auto [mean, how] = JudgeNow(result, WeightsOf(result, Basis::kRows));
@@ -88,7 +90,7 @@ absl::Status LossExaminer::TryAlone(const LossCall& seen, const Call& call) {
 }
 
 absl::Status LossExaminer::TryEmpty(const LossCall& seen, const Call& call) {
-  if (std::isfinite(seen.loss.item<double>())) return absl::OkStatus();
+  if (std::isfinite(trial_.ValueOf(seen))) return absl::OkStatus();
   const auto twice = Try(seen, Partner::kItself, call);
   if (!twice.ok() || !std::isfinite(twice->both.value.item<double>()) ||
       std::isfinite(twice->parts[1].value.item<double>()))
@@ -153,7 +155,7 @@ bool LossExaminer::IsSuspect(const LossCall& seen, const LossShape& shape,
   if (const auto known = suspects_.find(recipe.outline);
       known != suspects_.end())
     return known->second;
-  if (!std::isfinite(seen.loss.item<double>())) return false;
+  if (!std::isfinite(trial_.ValueOf(seen))) return false;
   const Basis basis =
       weigher_.is_guess()
           ? BasisOf(shape, weigher_, seen.microbatch, call).first

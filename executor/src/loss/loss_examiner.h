@@ -37,9 +37,12 @@ class LossExaminer {
     bool is_of_a_pair = false;
   };
 
-  LossExaminer(const LossFunction& function, Weigher& weigher, Account& account,
-               Audit& audit)
-      : weigher_(weigher), account_(account), audit_(audit), trial_(function) {}
+  LossExaminer(const LossFunction& function, Weigher& weigher,
+               const TermWeigher& terms, Account& account, Audit& audit)
+      : weigher_(weigher),
+        account_(account),
+        audit_(audit),
+        trial_(function, &terms) {}
 
   // Tries each recipe that is not plain once, beside made-up rows.
   bool IsSuspect(const LossCall& seen, const LossShape& shape,

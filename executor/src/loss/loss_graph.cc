@@ -322,6 +322,22 @@ class Reader {
     return !TakesBatch(root, averages_rows);
   }
 
+  // Of the stage's outputs, only a number may be of weights alone.
+  bool DependsOnBatch(Node& start) const {
+    const auto never = [](Node&) { return false; };
+    const auto is_output = [&](Node& node) {
+      return node.sequence_nr() < first_node_;
+    };
+    return Leads(start, is_output, [&](Node& node) {
+      if (first_node_ == first_of_stage_)
+        return TakesData(node) || node.sequence_nr() < first_node_;
+      return node.sequence_nr() < first_node_ &&
+             (node.num_inputs() != 1 ||
+              !node.input_metadata(0).shape_as_dim_vector().empty() ||
+              TakesBatch(node, never));
+    });
+  }
+
   void Read(Node& node, Path path) {
     shape_.in_stage |= node.sequence_nr() < first_node_;
     if (path.scale == 0) return;
@@ -538,6 +554,10 @@ class Reader {
       const at::Tensor factor = ConstantOf(*product);
       if (IsNumber(factor)) {
         path.Scale(ValueOf(factor), /*divides=*/false, factors_);
+      } else if (std::ranges::all_of(node.next_edges(), [&](const Edge& edge) {
+                   return edge.is_valid() && DependsOnBatch(*edge.function);
+                 })) {
+        path.doubt = Doubt::kGrave;
       } else {
         const bool counts = factor.defined() && !factor.is_floating_point();
         path.doubt =
@@ -602,22 +622,6 @@ class Reader {
   bool TakesBatch(Node& start, Blocks blocks) const {
     return Leads(start, blocks, [&](Node& node) {
       return node.sequence_nr() < first_of_stage_ || TakesData(node);
-    });
-  }
-
-  // Of the stage's outputs, only a number may be of weights alone.
-  bool DependsOnBatch(Node& start) const {
-    const auto never = [](Node&) { return false; };
-    const auto is_output = [&](Node& node) {
-      return node.sequence_nr() < first_node_;
-    };
-    return Leads(start, is_output, [&](Node& node) {
-      if (first_node_ == first_of_stage_)
-        return TakesData(node) || node.sequence_nr() < first_node_;
-      return node.sequence_nr() < first_node_ &&
-             (node.num_inputs() != 1 ||
-              !node.input_metadata(0).shape_as_dim_vector().empty() ||
-              TakesBatch(node, never));
     });
   }
 
@@ -722,6 +726,10 @@ LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
   reader.Read(*loss.grad_fn(), {});
   reader.LookForCoupling(*loss.grad_fn());
   return reader.Finish();
+}
+
+bool DependsOnBatch(const at::Tensor& number, FirstNodes first) {
+  return Reader(first, {}, {}).DependsOnBatch(*number.grad_fn());
 }
 
 bool IsHeavy(const at::Tensor& loss, uint64_t first_of_loss) {

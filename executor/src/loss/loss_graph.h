@@ -110,6 +110,9 @@ struct Factors {
 LossShape ReadLoss(const at::Tensor& loss, FirstNodes first,
                    const Tensors& targets, const Factors& factors);
 
+// Whether a number that has a graph takes more than weights.
+bool DependsOnBatch(const at::Tensor& number, FirstNodes first);
+
 // Whether the nodes from `first_of_loss` on have a product of matrices, or a
 // kernel that is not PyTorch's own.
 bool IsHeavy(const at::Tensor& loss, uint64_t first_of_loss);

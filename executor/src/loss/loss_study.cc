@@ -45,13 +45,24 @@ absl::Status RefuseFactor(const LossCall& seen, const LossShape& shape) {
 
 LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
                      int num_replicas, Weigher& weigher, Account& account,
-                     Audit& audit)
+                     Audit& audit, c10::Device device)
     : options_(options),
       num_replicas_(num_replicas),
       has_peers_(num_microbatches > 1 || num_replicas > 1),
       weigher_(weigher),
-      examiner_(options.loss, weigher, account, audit),
-      divisors_(num_microbatches, num_replicas, weigher, audit) {}
+      terms_(num_replicas, weigher, audit, device),
+      examiner_(options.loss, weigher, terms_, account, audit),
+      divisors_(num_microbatches, audit) {}
+
+bool LossStudy::DoubtsNumbers(LossShape shape, const LossCall& seen) const {
+  // Each of those is held against a count of its own.
+  if (terms_.is_on()) {
+    std::erase_if(shape.means,
+                  [](const MeanTerm& term) { return term.factor.defined(); });
+  }
+  return internal::DoubtsNumbers(shape, weigher_, seen.microbatch,
+                                 seen.outputs);
+}
 
 bool LossStudy::HasChanged(const LossCall& seen, const LossShape& shape,
                            bool can_try) {
@@ -75,9 +86,14 @@ void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch,
       if (tensor.defined() && tensor.dim() == 0) shared.push_back(tensor);
     }
   }
-  watch.emplace(options_.constant_factors, count(Basis::kRows, microbatch),
-                state_, std::move(shared));
-  if (Watches() && weigher_.is_guess()) watch->WatchMasks(call, microbatch);
+  const double rows = count(Basis::kRows, microbatch);
+  watch.emplace(options_.constant_factors, rows, state_, std::move(shared));
+  if (Watches() &&
+      (weigher_.is_guess() || terms_.is_used() || terms_.is_on())) {
+    watch->WatchTerms(call.microbatch(microbatch),
+                      call.microbatch(microbatch > 0 ? 0 : call.active - 1),
+                      rows, call.training);
+  }
   if (options_.vouch_for_factor)
     watch->AskAboutFactors(options_.vouch_for_factor);
 }
@@ -101,9 +117,10 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
       seen.watch.value().TakesNumber(seen.loss, seen.outputs);
   has_missed_stage_ = stage_gives_a_number_ && !has_watched_stage;
   if (seen.microbatch >= call.active) return absl::OkStatus();
+  terms_.Read(seen, call);
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
-  PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
+  if (!terms_.is_on()) PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
   // Replicas need not make the same evaluations.
   if (!call.training && seen.microbatch == 0) even_statistic(call) = {};
   if (num_replicas_ > 1)
@@ -119,10 +136,7 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
 // tells is of one microbatch twice.
 absl::Status LossStudy::CheckDivision(const LossCall& seen, const Call& call) {
   const Division division = seen.watch.value().DivisionOf(seen.loss);
-  if (division.is_floored.defined())
-    divisors_.AddFloor(seen.microbatch, division.is_floored);
-  if (division.has_dividend.defined())
-    divisors_.AddDividend(seen.microbatch, division.has_dividend);
+  divisors_.AddDivision(seen.microbatch, division);
   const bool is_guess = weigher_.is_guess();
   const bool may_be_sum = is_guess ? !ruled_out_[static_cast<int>(Basis::kSum)]
                                    : weigher_.is_total();
@@ -131,7 +145,7 @@ absl::Status LossStudy::CheckDivision(const LossCall& seen, const Call& call) {
     return absl::OkStatus();
   if (stage_gives_a_number_ || !CanTry(seen)) {
     if (doubts_mean || weigher_.is_total())
-      divisors_.AddFloor(seen.microbatch, at::ones({}, at::kBool));
+      divisors_.AddDivision(seen.microbatch, {at::ones({}, at::kBool)});
     return absl::OkStatus();
   }
   if (!is_guess) return examiner_.TryBeside(seen, Partner::kItself, call);
@@ -185,9 +199,7 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
   const bool has_changed = HasChanged(seen, shape, can_try);
   const bool takes_statistic = watch.last_statistic() >= shape.first_node;
   may_keep_state_ |= has_changed || (takes_statistic && !state_.empty());
-  if (has_changed ||
-      (weigher_.is_guess() &&
-       DoubtsNumbers(shape, weigher_, seen.microbatch, seen.outputs)) ||
+  if (has_changed || (weigher_.is_guess() && DoubtsNumbers(shape, seen)) ||
       takes_statistic || (!can_try && watch.last_echo() >= shape.first_node) ||
       (can_try && shape.doubt == Doubt::kNone && !tries_this_step_ &&
        examiner_.IsSuspect(seen, shape, call)))
@@ -215,8 +227,13 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   counts_labels_ = CountsLabels(shape);
   const bool is_guess = weigher_.is_guess();
   const bool can_try = !shape.in_stage && CanTry(seen);
-  if (is_guess && !Recount(seen, shape, call))
+  const bool is_empty = is_guess && !Recount(seen, shape, call);
+  if (is_empty && !terms_.is_on())
     return can_try ? examiner_.TryEmpty(seen, call) : absl::OkStatus();
+  if (can_try && terms_.has_loose_part()) {
+    shape.doubt = Doubt::kGrave;
+    terms_.VouchForLoosePart();
+  }
   PIPELOOM_RETURN_IF_ERROR(Suspect(seen, shape, can_try, call));
   const bool needs_trial = can_try && shape.doubt != Doubt::kNone;
   // A divisor that cannot be seen may come to matter, as when padding starts.
@@ -234,6 +251,8 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     if (!examiner_.kind()) return absl::OkStatus();
   }
   shape.kind = examiner_.kind().value_or(shape.kind);
+  if (shape.kind == LossShape::Kind::kSum)
+    PIPELOOM_RETURN_IF_ERROR(terms_.Abandon());
   if (num_replicas_ > 1 && shape.kind == LossShape::Kind::kSum &&
       (shape.may_divide_by_count || !shape.means.empty())) {
     return AskForReduction(
@@ -243,7 +262,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   }
   if (is_guess) {
     const auto [basis, is_exact] = BasisOf(shape, weigher_, microbatch, call);
-    weigher_.Settle(basis, is_exact);
+    if (!is_empty) weigher_.Settle(basis, is_exact);
     if (beside_earlier)
       PIPELOOM_RETURN_IF_ERROR(examiner_.Judge(*beside_earlier));
   } else if (can_try && tries_this_step_) {
@@ -307,8 +326,7 @@ absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
       return false;
   } else if (!Recount(seen, *shape, call)) {
     return true;
-  } else if (shape->has_factor ||
-             DoubtsNumbers(*shape, weigher_, microbatch, seen.outputs)) {
+  } else if (shape->has_factor || DoubtsNumbers(*shape, seen)) {
     return false;
   } else if (ruled_out_.count() + 1 < ruled_out_.size()) {
     const Basis basis = BasisOf(*shape, weigher_, microbatch, call).first;
@@ -343,6 +361,26 @@ absl::Status LossStudy::CheckBranch(const LossCall& seen,
              : examiner_.TryBeside(seen, Partner::kMadeUp, call);
 }
 
+absl::Status LossStudy::ObserveTerms(const LossCall& seen,
+                                     const std::optional<LossShape>& shape,
+                                     bool can_try, const Call& call) {
+  // Metrics are still weighed like the first term.
+  PIPELOOM_ASSIGN_OR_RETURN(const bool is_read,
+                            ReadEvaluation(seen, shape, call));
+  const bool is_guess = weigher_.is_guess();
+  if (!can_try) {
+    is_unread_ |= is_guess && (shape ? !is_read : terms_.has_loose_part());
+    return absl::OkStatus();
+  }
+  const bool is_new = is_guess && !has_evaluated_a_pair_;
+  has_evaluated_a_pair_ |= is_guess && seen.microbatch > 0;
+  if (!HasChanged(seen, {}, can_try) && is_read && !is_new &&
+      !terms_.has_loose_part())
+    return absl::OkStatus();
+  terms_.VouchForLoosePart();
+  return examiner_.TryBeside(seen, Partner::kPrevious, call);
+}
+
 absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
                                           const Call& call) {
   const std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
@@ -354,6 +392,7 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
     return AskForReduction(
         "in this evaluation it passes a mean through a curve, such as a root");
   }
+  if (terms_.is_on()) return ObserveTerms(seen, shape, can_try, call);
   // A mean often stands aside for `output.sum() * 0` where it would be empty.
   if (shape && shape->kind == LossShape::Kind::kSum &&
       (weigher_.is_guess() || !weigher_.is_total()) &&
@@ -406,7 +445,15 @@ absl::Status LossStudy::EndCall() {
   tries_this_step_ = std::exchange(may_keep_state_, false);
   losses_seen_ = 0;
   has_read_one_ = has_learnt_mask_ = false;
-  return divisors_.Compare();
+  if (terms_.is_on() || !weigher_.is_mean()) divisors_.DropTerms();
+  if (divisors_.most_terms() > 0) weigher_.SetTerms(divisors_.most_terms());
+  // A replica whose one term divides by the very count need not wait to know.
+  return divisors_.Compare(
+      {.on_host = weigher_.counts(),
+       .on_device =
+           weigher_.on_device() ? weigher_.device_counts() : at::Tensor(),
+       .are_exact = weigher_.is_exact() && num_replicas_ > 1,
+       .wants_ratio = weigher_.replicas_compare()});
 }
 
 absl::Status LossStudy::EndEvaluation(const Call& call) {

@@ -18,6 +18,7 @@
 #include "executor/src/loss/loss_examiner.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/op_watch.h"
+#include "executor/src/loss/term_weigher.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 
@@ -30,7 +31,8 @@ namespace pipeloom::internal {
 class LossStudy {
  public:
   LossStudy(const ExecutorOptions& options, int num_microbatches,
-            int num_replicas, Weigher& weigher, Account& account, Audit& audit);
+            int num_replicas, Weigher& weigher, Account& account, Audit& audit,
+            c10::Device device);
 
   bool Watches() const;
   // Starts `watch`, unless it runs already.
@@ -44,6 +46,7 @@ class LossStudy {
   absl::Status Observe(const LossCall& seen, const Call& call);
   absl::Status EndEvaluation(const Call& call);
 
+  TermWeigher& terms() { return terms_; }
   std::optional<double> ratio() const { return divisors_.ratio(); }
   EvenStatistic& even_statistic(const Call& call) {
     return even_statistics_[call.training ? 1 : 0];
@@ -65,6 +68,11 @@ class LossStudy {
   }
   absl::Status ObserveTraining(const LossCall& seen, const Call& call);
   absl::Status ObserveEvaluation(const LossCall& seen, const Call& call);
+  // The same where the loss's terms are weighed apart.
+  absl::Status ObserveTerms(const LossCall& seen,
+                            const std::optional<LossShape>& shape, bool can_try,
+                            const Call& call);
+  bool DoubtsNumbers(LossShape shape, const LossCall& seen) const;
   // Whether an evaluation plainly reduces otherwise than training does.
   bool IsAnotherLoss(const LossShape& shape) const;
   // Sees to an evaluation's loss that has taken another path than its first.
@@ -96,6 +104,7 @@ class LossStudy {
   const bool has_peers_;
   Weigher& weigher_;
 
+  TermWeigher terms_;
   LossExaminer examiner_;
   Divisors divisors_;
   std::array<EvenStatistic, 2> even_statistics_;

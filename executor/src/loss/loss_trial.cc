@@ -85,6 +85,13 @@ bool LossTrial::IsPossible(const at::Tensor& loss, const Tensors& outputs,
          !watch.TakesNumber(loss, with_graph);
 }
 
+double LossTrial::ValueOf(const LossCall& seen) const {
+  return (has_terms()
+              ? terms_->AsMeanOverRows(terms_->terms(), {seen.microbatch})
+              : seen.loss)
+      .item<double>();
+}
+
 TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   StageContext context = *CurrentStageContext();
   // It may take gradients of its own.
@@ -124,13 +131,25 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   const ContextScope scope(context);
   UndoneWrites writes(second.outputs);
   OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
+  if (has_terms()) {
+    const auto all_rows = RowsOf(TargetsOf(batch)).value_or(0);
+    watch.WatchTerms(batch, batch, static_cast<double>(all_rows),
+                     context.training);
+  }
   watch.BeginLoss();
   const at::Tensor loss = function_(second.outputs, batch.targets, context);
   watch.Stop();
   writes.Stop();
   second.outputs.clear();
+  at::Tensor weighed = loss;
+  if (has_terms()) {
+    std::vector<int> microbatches = {second.microbatch};
+    if (first != nullptr) microbatches.push_back(first->microbatch);
+    weighed = terms_->AsMeanOverRows(watch.TermsOf(loss), microbatches)
+                  .to(loss.scalar_type());
+  }
   TrialLoss result =
-      TrialLoss::Of(loss, leaves, first_node, watch.has_rounded());
+      TrialLoss::Of(weighed, leaves, first_node, watch.has_rounded());
   result.recipe = watch.RecipeOf(loss);
   result.metrics = std::move(extras.returned);
   for (auto& [name, metric] : result.metrics) metric.Read(watch);
@@ -151,7 +170,7 @@ absl::Status LossTrial::CheckIsFaithful(const TrialResult& result,
         output = output.detach().set_requires_grad(true);
     }
     const TrialLoss again = LossOf(nullptr, std::move(unmoved));
-    const std::array values = {loss.item<double>(), again.value.item<double>()};
+    const std::array values = {ValueOf(seen), again.value.item<double>()};
     if (!HalvesDiffer(values, again.precision)) return absl::OkStatus();
     return absl::FailedPreconditionError(absl::StrFormat(
         "for rows that have just given %g it takes another path and gives %g, "

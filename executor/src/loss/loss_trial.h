@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/op_watch.h"
+#include "executor/src/loss/term_weigher.h"
 #include "executor/src/loss/trial_result.h"
 #include "executor/src/run/call.h"
 #include "pipeloom/executor/stage.h"
@@ -34,7 +35,14 @@ class LossTrial {
     kPrevious,
   };
 
-  explicit LossTrial(const LossFunction& function) : function_(function) {}
+  // While `terms` are on, the loss is taken as their mean over rows.
+  explicit LossTrial(const LossFunction& function,
+                     const TermWeigher* terms = nullptr)
+      : function_(function), terms_(terms) {}
+
+  bool has_terms() const { return terms_ != nullptr && terms_->is_on(); }
+  // As a trial would give it. It waits for the device.
+  double ValueOf(const LossCall& seen) const;
 
   // A loss that the stage has reduced shows nothing in a trial, and nor does a
   // random one. `watch` has seen the function give `loss` for `outputs`.
@@ -77,6 +85,7 @@ class LossTrial {
   TrialLoss LossOf(const Piece* first, Piece second) const;
 
   const LossFunction& function_;
+  const TermWeigher* terms_;
   std::optional<Piece> previous_;
   // Outlines of losses that have failed no assertion beside such a partner.
   // Their later trials spare the host a wait.

@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <sstream>
 #include <string>
 
+#include "absl/strings/str_cat.h"
 #include "executor/src/loss/division.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
@@ -33,6 +35,8 @@ bool WorksWithinRows(const OperatorCall& op) {
     const int64_t dim = op["dim"].toInt();
     return dim != 0 && dim != -op.tensors()[0].dim() - 1;
   }
+  if (op.Is({"constant_pad_nd", "pad"}))
+    return std::ssize(op["pad"].toListRef()) < 2 * op.tensors()[0].dim();
   return op.Is({"all", "any", "select", "slice", "squeeze", "sum"}) &&
          !op.TakesDimension(0);
 }
@@ -42,6 +46,12 @@ bool Rearranges(const OperatorCall& op) {
                 "permute", "repeat", "repeat_interleave", "reshape",
                 "reshape_as", "squeeze", "t", "transpose", "unsqueeze", "view",
                 "view_as"});
+}
+
+// It puts what has been picked back among the rest.
+bool Scatters(const OperatorCall& op) {
+  return op.Is({"index_add", "index_copy", "index_put", "masked_scatter",
+                "scatter", "scatter_add", "scatter_reduce"});
 }
 
 }  // namespace
@@ -55,29 +65,28 @@ at::Tensor MaskRecipe::Count(const Batch& batch) const {
   return count;
 }
 
-MaskWatch::MaskWatch(const Call& call, int microbatch, double rows)
-    : batch_(call.microbatch(microbatch)), training_(call.training) {
-  const Batch& other = call.microbatch(microbatch > 0 ? 0 : call.active - 1);
-  const auto add = [&](std::function<at::Tensor(const Batch&)> take) {
+MaskWatch::MaskWatch(const Batch& batch, const Batch& other, double rows,
+                     bool training)
+    : batch_(batch), training_(training) {
+  const auto add = [&](std::string name,
+                       std::function<at::Tensor(const Batch&)> take) {
     const at::Tensor own = take(batch_);
-    // One that goes whole to each microbatch has no rows.
     if (HasPlainMemory(own) && !IsSubclass(own) && !own.requires_grad() &&
         own.dim() > 0 && static_cast<double>(own.size(0)) == rows &&
         (&other == &batch_ || !take(other).is_same(own)))
-      masks_.Set(own, MaskRecipe{std::move(take)});
+      masks_.Set(own, MaskRecipe{std::move(take), std::move(name)});
   };
   for (size_t index = 0; index < batch_.targets.size(); ++index) {
-    add([index](const Batch& batch) {
+    add(absl::StrCat(index), [index](const Batch& batch) {
       return index < batch.targets.size() ? batch.targets[index] : at::Tensor();
     });
   }
   for (const std::string& name : batch_.side | std::views::keys) {
-    add([name](const Batch& batch) {
+    add(name, [name](const Batch& batch) {
       const auto found = batch.side.find(name);
       return found != batch.side.end() ? found->second : at::Tensor();
     });
   }
-  tap_.emplace(*this);
 }
 
 void MaskWatch::See(const OperatorCall& op,
@@ -85,12 +94,14 @@ void MaskWatch::See(const OperatorCall& op,
   const auto is_known = [&](const at::Tensor& each) {
     return masks_.Find(each) != nullptr || sums_.Find(each) != nullptr;
   };
+  const Tensors results = op.Results(outputs);
+  FollowPicks(op, results);
   if (std::ranges::none_of(op.tensors(), is_known)) return;
+  has_been_tested_ |= op.Is({"is_nonzero", "item"});
   // The host may divide by it, or only log it.
   if (const MaskRecipe* read = sums_.Find(op.tensors()[0]);
       read != nullptr && op.Is({"item"}))
     used_.insert(used_.begin(), *read);
-  const Tensors results = op.Results(outputs);
   if (results.empty()) return;
   const at::Tensor& result = results[0];
   if (op.Passes(result) || IsSubclass(result) || result.is_nested()) return;
@@ -101,11 +112,81 @@ void MaskWatch::See(const OperatorCall& op,
   recipe ? masks_.Set(result, *std::move(recipe)) : masks_.Erase(result);
 }
 
+void MaskWatch::FollowPicks(const OperatorCall& op, const Tensors& results) {
+  const Tensors& operands = op.tensors();
+  const auto is_picked = [&](const at::Tensor& each) {
+    return picked_.Find(each) != nullptr;
+  };
+  const auto first = std::ranges::find_if(operands, is_picked);
+  std::optional<MaskRecipe> mask;
+  if (PicksByData(op)) {
+    const auto is_mask = [](const at::Tensor& each) {
+      return each.scalar_type() == at::kBool;
+    };
+    const auto backwards = operands | std::views::reverse;
+    const auto last = std::ranges::find_if(backwards, is_mask);
+    if (last != backwards.end() && first != operands.begin() &&
+        masks_.Find(*last) != nullptr)
+      mask = *masks_.Find(*last);
+  } else if (first == operands.end() ||
+             (Scatters(op) && first != operands.begin())) {
+    return;
+  } else {
+    mask = *picked_.Find(*first);
+  }
+  for (const at::Tensor& result : results) {
+    if (HasPlainMemory(result) && result.dim() > 0) picked_.Set(result, mask);
+  }
+}
+
+std::optional<MaskRecipe> MaskWatch::LabelsIn(const OperatorCall& op) const {
+  const c10::IValue target = op["target"];
+  const c10::IValue ignored = op["ignore_index"];
+  if (!target.isTensor() || !ignored.isInt() ||
+      NumberOf(op["reduction"]) != at::Reduction::Mean)
+    return std::nullopt;
+  const MaskRecipe* labels = masks_.Find(target.toTensor());
+  if (labels == nullptr) return std::nullopt;
+  const at::Tensor weights =
+      op.tensors().size() > 2 ? op.tensors()[2] : at::Tensor();
+  MaskRecipe counted = *labels;
+  counted.name = absl::StrCat(weights.defined() ? "weighed " : "", "labels(",
+                              labels->name, ")");
+  counted.make = [make = labels->make, index = ignored.toInt(),
+                  weights](const Batch& batch) {
+    const at::Tensor all = make(batch);
+    return CountOfLabels(all, all.ne(index), weights);
+  };
+  return counted;
+}
+
+std::optional<MaskRecipe> MaskWatch::MaskBehind(const OperatorCall& op,
+                                                const MeanTerm& mean) const {
+  if (mean.first_divisor) {
+    const MaskRecipe* sum =
+        mean.factor.defined() ? sums_.Find(mean.factor) : nullptr;
+    return sum != nullptr ? std::optional(*sum) : std::nullopt;
+  }
+  if (std::optional<MaskRecipe> labels = LabelsIn(op);
+      labels && mean.over_labels)
+    return labels;
+  const auto* picked = picked_.Find(op.tensors()[0]);
+  return picked != nullptr && !mean.class_weights.defined() ? *picked
+                                                            : std::nullopt;
+}
+
+bool MaskWatch::CountsData(const OperatorCall& op, const MeanTerm& mean) const {
+  return mean.factor.defined() || mean.over_labels ||
+         (mean.first_divisor ? mean.over_selection
+                             : picked_.Find(op.tensors()[0]) != nullptr);
+}
+
 void MaskWatch::FollowSum(const OperatorCall& op, const at::Tensor& result) {
   if (result.numel() != 1 || result.requires_grad()) return;
   const ByTensor<MaskRecipe>& known =
-      op.Is({"count_nonzero", "sum"}) && masks_.Find(op.tensors()[0]) ? masks_
-                                                                      : sums_;
+      op.Is({"any", "count_nonzero", "sum"}) && masks_.Find(op.tensors()[0])
+          ? masks_
+          : sums_;
   for (const at::Tensor& tensor : op.tensors()) {
     if (const MaskRecipe* recipe = known.Find(tensor))
       return sums_.Set(result, *recipe);
@@ -119,17 +200,8 @@ void MaskWatch::NoteUse(const OperatorCall& op, const at::Tensor& result) {
     const MaskRecipe* recipe = (divides ? sums_ : masks_).Find(tensor);
     if (recipe != nullptr && (divides || picks)) used_.push_back(*recipe);
   }
-  const c10::IValue target = op["target"];
-  const c10::IValue ignored = op["ignore_index"];
-  if (!target.isTensor() || !ignored.isInt() ||
-      NumberOf(op["reduction"]) != at::Reduction::Mean)
-    return;
-  if (const MaskRecipe* labels = masks_.Find(target.toTensor())) {
-    used_.emplace_back(*labels).make =
-        [make = labels->make, index = ignored.toInt()](const Batch& batch) {
-          return make(batch).ne(index);
-        };
-  }
+  if (std::optional<MaskRecipe> labels = LabelsIn(op))
+    used_.push_back(*std::move(labels));
 }
 
 std::optional<MaskRecipe> MaskWatch::Follow(const OperatorCall& op,
@@ -151,6 +223,7 @@ std::optional<MaskRecipe> MaskWatch::Follow(const OperatorCall& op,
   return MaskRecipe{[make = first->make](const Batch& batch) {
                       return make(batch).flatten();
                     },
+                    first->name,
                     first->copies * static_cast<double>(result.numel()) /
                         static_cast<double>(operand.numel()),
                     /*is_flat=*/true};
@@ -167,8 +240,16 @@ std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
     arguments.at(
         op.handle().schema().argumentIndexWithName("end").value()) = {};
   std::vector<std::pair<size_t, decltype(made.make)>> operands;
+  std::ostringstream name;
+  name << op.name() << '(';
   for (size_t index = 0; index < arguments.size(); ++index) {
-    if (!arguments[index].isTensor() || NumberOf(arguments[index])) continue;
+    if (const std::optional<double> number = NumberOf(arguments[index])) {
+      // A bound is often the batch's length.
+      if (!op.Is({"clamp"})) name << *number << ' ';
+      continue;
+    }
+    if (arguments[index].isIntList()) name << arguments[index] << ' ';
+    if (!arguments[index].isTensor()) continue;
     const at::Tensor tensor = std::exchange(arguments[index], {}).toTensor();
     if (!tensor.defined()) continue;
     const MaskRecipe* recipe = masks_.Find(tensor);
@@ -179,7 +260,9 @@ std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
                                               : tensor.dim() != result.dim())))
       return std::nullopt;
     operands.emplace_back(index, recipe->make);
+    name << recipe->name << ' ';
   }
+  if (!op.Is({"to"})) made.name = name.str() + ')';
   made.make = [handle = op.handle(), arguments = std::move(arguments),
                operands = std::move(operands)](const Batch& batch) {
     std::vector<c10::IValue> stack = arguments;

@@ -6,14 +6,14 @@
 #define PIPELOOM_EXECUTOR_SRC_LOSS_MASK_RECIPE_H_
 
 #include <functional>
-#include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
+#include "executor/src/loss/loss_graph.h"
 #include "executor/src/operators/by_tensor.h"
 #include "executor/src/operators/operator_call.h"
-#include "executor/src/operators/operator_tap.h"
 #include "executor/src/run/call.h"
 
 namespace pipeloom::internal {
@@ -25,17 +25,30 @@ struct MaskRecipe {
 
   // Gives the mask, though perhaps in another shape. It may throw.
   std::function<at::Tensor(const Batch&)> make;
+  // Its operators, but for those that only cast or rearrange.
+  std::string name;
   // How often the loss repeats each of its elements.
   double copies = 1;
   // The loss's has another shape, which need not start with the rows.
   bool is_flat = false;
 };
 
-// It sees this thread's operators until Stop().
+// An OpWatch shows it the operators.
 class MaskWatch {
  public:
-  MaskWatch(const Call& call, int microbatch, double rows);
-  void Stop() { tap_.reset(); }
+  // What `batch` shares with an `other` microbatch has no rows.
+  MaskWatch(const Batch& batch, const Batch& other, double rows, bool training);
+
+  void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
+
+  // These two are of the `mean` that `op` has just made. The first is the mask
+  // to whose sum its divisor is in proportion, if that is known.
+  std::optional<MaskRecipe> MaskBehind(const OperatorCall& op,
+                                       const MeanTerm& mean) const;
+  // Whether that divisor depends on more than the batch's sizes.
+  bool CountsData(const OperatorCall& op, const MeanTerm& mean) const;
+  // Whether the host has asked if a mask is empty.
+  bool has_been_tested() const { return has_been_tested_; }
 
   // Of the masks whose sum has divided something, or that have picked elements,
   // the latest whose count is `divisor`, or else a whole part of it. It waits
@@ -43,10 +56,9 @@ class MaskWatch {
   std::optional<MaskRecipe> Find(double divisor, double precision) const;
 
  private:
-  friend class OperatorTap<MaskWatch>;
-  static bool LooksInto(const OperatorCall& op) { return !op.IsAten(); }
-  void See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
-
+  void FollowPicks(const OperatorCall& op, const Tensors& results);
+  // Those that a cross entropy counts.
+  std::optional<MaskRecipe> LabelsIn(const OperatorCall& op) const;
   void FollowSum(const OperatorCall& op, const at::Tensor& result);
   void NoteUse(const OperatorCall& op, const at::Tensor& result);
   std::optional<MaskRecipe> Follow(const OperatorCall& op,
@@ -59,8 +71,10 @@ class MaskWatch {
   ByTensor<MaskRecipe> masks_;
   // The numbers that are made of a mask's sum.
   ByTensor<MaskRecipe> sums_;
+  // What is as long as a mask has picked. That mask may be unknown.
+  ByTensor<std::optional<MaskRecipe>> picked_;
   std::vector<MaskRecipe> used_;
-  std::optional<OperatorTap<MaskWatch>> tap_;
+  bool has_been_tested_ = false;
 };
 
 }  // namespace pipeloom::internal

@@ -103,10 +103,17 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
                    .has_factor = shape->has_factor};
 }
 
-bool Bends(const OperatorCall& op, const LossShape& shape) {
-  return shape.kind == LossShape::Kind::kMean &&
-         op.Is({"exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "pow",
-                "reciprocal", "rsqrt", "sqrt", "square"});
+bool Bends(const OperatorCall& op, const NumberOperands& operands) {
+  const auto is_mean = [](const std::optional<LossShape>& shape) {
+    return shape && shape->kind == LossShape::Kind::kMean;
+  };
+  const bool first = is_mean(operands.first);
+  const bool second = is_mean(operands.second);
+  if (op.Is({"mul"})) return first && second;
+  // One mean over another is how a masked one may be written.
+  return (first || second) && op.handle().hasTag(at::Tag::pointwise) &&
+         !op.Is({"add", "clone", "div", "nan_to_num", "neg", "rsub", "sub",
+                 "true_divide", "where"});
 }
 
 LossShape WithCounts(LossShape shape) {

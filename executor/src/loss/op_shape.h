@@ -25,8 +25,8 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
                                            NumberOperands operands,
                                            const Factors& factors);
 
-// Whether it is a curve, and its operand of that shape a mean.
-bool Bends(const OperatorCall& op, const LossShape& shape);
+// Whether an operator on single numbers is not linear in those that are means.
+bool Bends(const OperatorCall& op, const NumberOperands& operands);
 
 // Gives each cross entropy in it the count of its labels.
 LossShape WithCounts(LossShape shape);

@@ -10,7 +10,6 @@
 
 #include "absl/hash/hash.h"
 #include "executor/src/gradients/account.h"
-#include "executor/src/loss/op_shape.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -74,6 +73,27 @@ void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
     has_rounded_ |= IsShort(result.scalar_type());
     if (!op.Passes(result)) Record(op, result);
   }
+  if (masks_) masks_->See(op, outputs);
+}
+
+void OpWatch::ShowTerms(const Op& op, const at::Tensor& result, Note& note) {
+  if (!terms_ || op.tensors().empty()) return;
+  note.is_of_weights = std::ranges::all_of(op.tensors(), [&](const auto& each) {
+    const Note* known = Find(each);
+    return known != nullptr
+               ? known->is_of_weights
+               : IsNumber(each) || (each.requires_grad() && each.is_leaf());
+  });
+  const auto is_reduced = [&](const at::Tensor& tensor) {
+    const Note* known = Find(tensor);
+    return known != nullptr && !known->is_of_weights &&
+           (known->is_statistic || known->origin || known->shape);
+  };
+  const bool reduces =
+      op.Joins(0) || (op.Is({"div", "true_divide"}) && IsSum(op.tensors()[0]));
+  terms_->See(
+      op, result,
+      {note.shape, note.division, reduces && !note.is_of_weights, is_reduced});
 }
 
 void OpWatch::RecordRead(const Op& op,
@@ -262,8 +282,12 @@ Division OpWatch::Divide(const Op& op, const at::Tensor& result) const {
     division.Merge(known->division);
     if (!known->is_statistic || tensor.numel() != 1) continue;
     division.by_statistic |= of_loss && !tensor.is_same(op.tensors()[0]);
-    if (result.numel() == 1 && !result.requires_grad())
-      division.Merge({IsFloored(op, tensor, result)});
+    if (result.numel() == 1 && !result.requires_grad()) {
+      division.Merge({.is_floored = IsFloored(op, tensor, result),
+                      .addend = AddendOf(op)});
+    }
+    if (of_sum && !tensor.is_same(op.tensors()[0]))
+      division.Merge({IsSmoothed(tensor, known->division.addend)});
   }
   for (const auto& [number, read] : read_divisions_) {
     if ((read.may_be_floored ? of_sum : of_loss) &&
@@ -364,19 +388,22 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   const bool has_origin = note.origin.has_value();
   if (joins_rows && result.requires_grad()) note.origin = op.node();
   if (result.numel() == 1) {
-    note.shape = !joins_rows                                 ? Combine(op)
-                 : note.is_statistic || note.is_of_some_rows ? std::nullopt
-                                                             : Reduce(op);
-    note.is_curved = std::ranges::any_of(op.tensors(), [&](const auto& each) {
-      const Note* known = Find(each);
-      return known != nullptr &&
-             (known->is_curved || (known->shape && Bends(op, *known->shape)));
-    });
+    NumberOperands operands = OperandsOf(op);
+    note.is_curved = (result.is_floating_point() && Bends(op, operands)) ||
+                     std::ranges::any_of(op.tensors(), [&](const auto& each) {
+                       return IsCurved(each);
+                     });
+    if (!joins_rows) {
+      note.shape = ShapeOfArithmetic(op, std::move(operands), factors());
+    } else if (!note.is_statistic && !note.is_of_some_rows) {
+      note.shape = Reduce(op);
+    }
     if (note.shape && joins_rows && !note.shape->means.empty())
       note.shape->means[0].over_selection = note.is_selected;
     if (note.shape && joins_rows && has_origin)
       note.shape->doubt = Doubt::kGrave;
   }
+  ShowTerms(op, result, note);
   if (in_loss_) {
     note.recipe = Follow(op, result);
     FollowStatistic(op, result, note);
@@ -386,7 +413,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (result.requires_grad()) note.echo.reset();
   if (in_loss_ || note.is_statistic || note.is_selected ||
       note.is_of_some_rows || note.is_positions || note.origin || note.echo ||
-      note.shape || note.is_curved || note.is_state ||
+      note.shape || note.is_curved || note.is_state || note.is_of_weights ||
       note.has_unproven_factor || note.division.has_any() || before != nullptr)
     notes_.Set(result, std::move(note));
 }
@@ -399,7 +426,7 @@ std::optional<LossShape> OpWatch::Reduce(const Op& op) const {
   return ShapeOfReduction(op);
 }
 
-std::optional<LossShape> OpWatch::Combine(const Op& op) const {
+NumberOperands OpWatch::OperandsOf(const Op& op) const {
   const Tensors& tensors = op.tensors();
   NumberOperands operands;
   if (const Note* note = !tensors.empty() ? Find(tensors[0]) : nullptr)
@@ -408,7 +435,7 @@ std::optional<LossShape> OpWatch::Combine(const Op& op) const {
     operands.second = note->shape;
     operands.is_second_floored = note->division.is_floored.defined();
   }
-  return ShapeOfArithmetic(op, std::move(operands), factors());
+  return operands;
 }
 
 std::optional<LossShape> OpWatch::ShapeOf(const at::Tensor& loss) const {

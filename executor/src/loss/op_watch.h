@@ -14,6 +14,8 @@
 #include "executor/src/loss/division.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/mask_recipe.h"
+#include "executor/src/loss/op_shape.h"
+#include "executor/src/loss/term_watch.h"
 #include "executor/src/operators/by_tensor.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/operators/operator_tap.h"
@@ -44,18 +46,21 @@ class OpWatch {
   void AskAboutFactors(const std::function<bool()>& vouch) { vouch_ = &vouch; }
   // The loss function's operators follow.
   void BeginLoss() { in_loss_ = true; }
-  // Also follows what becomes of that microbatch's tensors.
-  void WatchMasks(const Call& call, int microbatch) {
-    masks_.emplace(call, microbatch, rows_);
+  // Also follows what becomes of a microbatch's tensors, and the loss's terms.
+  // The arguments are MaskWatch's.
+  void WatchTerms(const Batch& batch, const Batch& other, double rows,
+                  bool training) {
+    terms_.emplace(masks_.emplace(batch, other, rows, training), training);
   }
-  void Stop() {
-    if (masks_) masks_->Stop();
-    tap_.reset();
-  }
+  void Stop() { tap_.reset(); }
 
   // The rest are for after Stop(). This is empty unless `loss` is plainly a
   // sum, or a sum of means.
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
+  // There are none without WatchTerms().
+  std::vector<Term> TermsOf(const at::Tensor& loss) const {
+    return terms_ ? terms_->TermsOf(loss) : std::vector<Term>();
+  }
   Recipe RecipeOf(const at::Tensor& loss) const;
   Division DivisionOf(const at::Tensor& loss) const;
   // Those without a graph that have gone back into its rows.
@@ -110,6 +115,8 @@ class OpWatch {
     bool is_curved = false;
     // It is one number, made of the host's and of single buffers alone.
     bool is_of_host = false;
+    // It is made of weights and numbers alone. Only WatchTerms() asks.
+    bool is_of_weights = false;
     // The latest node before it that has joined rows.
     std::optional<uint64_t> origin;
     // The node at which it compared rows with a statistic.
@@ -126,12 +133,16 @@ class OpWatch {
   };
 
   static bool LooksInto(const Op& op);
+  void Expect(const Op& op) {
+    if (terms_) terms_->Expect(op);
+  }
   void See(const Op& op, const std::vector<c10::IValue>& outputs);
 
   const Note* Find(const at::Tensor& tensor) const {
     return notes_.Find(tensor);
   }
   void Record(const Op& op, const at::Tensor& result);
+  void ShowTerms(const Op& op, const at::Tensor& result, Note& note);
   void FollowStatistic(const Op& op, const at::Tensor& result,
                        Note& note) const;
   bool IsOfHost(const Op& op) const;
@@ -143,7 +154,7 @@ class OpWatch {
   Recipe Follow(const Op& op, const at::Tensor& result) const;
   Division Divide(const Op& op, const at::Tensor& result) const;
   std::optional<LossShape> Reduce(const Op& op) const;
-  std::optional<LossShape> Combine(const Op& op) const;
+  NumberOperands OperandsOf(const Op& op) const;
 
   const bool constant_factors_;
   const std::function<bool()>* vouch_ = nullptr;
@@ -151,6 +162,7 @@ class OpWatch {
   const Tensors shared_;
   std::optional<OperatorTap<OpWatch>> tap_;
   std::optional<MaskWatch> masks_;
+  std::optional<TermWatch> terms_;
   bool in_loss_ = false;
   bool has_rounded_ = false;
   ByTensor<Note> notes_;

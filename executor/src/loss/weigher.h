@@ -77,6 +77,7 @@ class Weigher {
   bool awaits_replicas() const { return awaits_replicas_; }
   void ReviseMeanTotals(const Totals& means);
   void SetScale(double scale) { scale_ = scale; }
+  double scale() const { return scale_; }
 
   // For LossWeight.
   double Read(int microbatch);
@@ -108,6 +109,8 @@ class Weigher {
   void EndCall();
   // A backward will take the guessed weight.
   void RelyOnGuess() { was_read_ = true; }
+  // The loss's terms have turned out to have weights of their own.
+  void DisownGuess() { guessed_wrong_ = true; }
   double count(Basis basis, int microbatch) const {
     return counts_[Index(basis)][microbatch];
   }

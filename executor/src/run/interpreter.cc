@@ -41,7 +41,7 @@ Interpreter::Interpreter(const Schedule& schedule,
       updates_(options, account_, streams),
       weigher_(options, schedule.num_microbatches, agreement.num_replicas),
       study_(options, schedule.num_microbatches, agreement.num_replicas,
-             weigher_, account_, audit_),
+             weigher_, account_, audit_, streams.device()),
       metric_study_(options,
                     schedule.num_microbatches > 1 || agreement.num_replicas > 1,
                     weigher_, account_, streams.device()),
@@ -115,6 +115,7 @@ absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
     return std::has_single_bit(++evaluations_) ? collectives_.CompareTies()
                                                : absl::OkStatus();
   }
+  study_.terms().SetIsRead(meetings_.wants_weights());
   has_new_weights_ |= standing.weights_changed;
   if (standing.weights_changed && !agreement_.tied.empty())
     PIPELOOM_RETURN_IF_ERROR(GreetTies(stages_, options_, streams_));

@@ -186,12 +186,16 @@ Tensors StageRunner::GatherGradients(int microbatch, const Call& call) {
   if (is_last()) {
     const Weigher& weigher = env_.weigher;
     const at::Tensor& loss = call.weighed_losses[microbatch];
-    if (!activation.has_terms_apart) return {weigher.Seed(microbatch, loss)};
-    const at::Tensor plain =
-        at::empty({}, at::dtype(at::kDouble).device(env_.device));
-    return {weigher.Seed(microbatch, loss),
-            weigher.Seed(microbatch, plain, Basis::kElements),
-            weigher.Seed(microbatch, plain, Basis::kSum)};
+    Tensors seeds = {weigher.Seed(microbatch, loss)};
+    if (activation.has_terms_apart) {
+      const at::Tensor plain =
+          at::empty({}, at::dtype(at::kDouble).device(env_.device));
+      seeds.push_back(weigher.Seed(microbatch, plain, Basis::kElements));
+      seeds.push_back(weigher.Seed(microbatch, plain, Basis::kSum));
+    }
+    if (!activation.parts.empty())
+      seeds.push_back(env_.study.terms().Seed(activation.parts, microbatch));
+    return seeds;
   }
   Tensors gradients(activation.num_outputs);
   for (int consumer : env_.graph.consumers(stage_.index)) {
@@ -221,7 +225,10 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
     PIPELOOM_RETURN_IF_ERROR(Forward(action.microbatch, call, tensors));
     PIPELOOM_RETURN_IF_ERROR(Try(action.microbatch, call, tensors));
     // Not inside the forward, where ranks that are threads may take turns.
-    if (is_last()) PIPELOOM_RETURN_IF_ERROR(env_.replicas.Reweigh(call));
+    if (is_last()) {
+      PIPELOOM_RETURN_IF_ERROR(env_.replicas.Reweigh(call));
+      PIPELOOM_RETURN_IF_ERROR(env_.study.terms().CheckOneWeight(call));
+    }
     return env_.account.EndAction();
   }
   StageContext context = ContextFor(action.microbatch, call);
@@ -438,11 +445,12 @@ absl::Status StageRunner::RunLoss(Activation& activation,
                         ToString(SpecOf(loss))));
   }
   // If the model has computed the loss, the graph to read is the stage's.
-  at::Tensor to_read = loss;
+  std::optional<size_t> output;
   for (size_t index = 0; index < std::min(uncut.size(), tensors.size());
        ++index) {
-    if (loss.is_same(tensors[index])) to_read = uncut[index];
+    if (loss.is_same(tensors[index])) output = index;
   }
+  const at::Tensor to_read = output ? uncut[*output] : loss;
   const int microbatch = context.microbatch;
   PIPELOOM_RETURN_IF_ERROR(env_.weigher.Admit(tensors, call));
   const LossCall seen = {microbatch,
@@ -457,20 +465,31 @@ absl::Status StageRunner::RunLoss(Activation& activation,
   PIPELOOM_RETURN_IF_ERROR(env_.metric_study.Observe(
       std::move(activation.extras.returned), seen, call));
   if (loss.dim() != 0) loss = loss.reshape({});
-  const Tensors terms = activation.extras.Join(loss, microbatch, env_.weigher);
+  PIPELOOM_ASSIGN_OR_RETURN(
+      const std::optional<Parts> parts,
+      env_.study.terms().Take(seen, activation.extras, call));
+  Tensors terms = activation.extras.Join(parts ? at::zeros_like(loss) : loss,
+                                         microbatch, env_.weigher);
   activation.has_terms_apart = terms.size() > 1;
   if (env_.weigher.MayBeEmpty(microbatch))
     KeepZeroGradients(terms[0], activation.extras.first_node);
+  loss = parts ? loss + terms[0] : terms[0];
+  if (activation.has_terms_apart) loss = loss + terms[1] + terms[2];
+  activation.parts.clear();
+  activation.recomputed_loss = parts ? output : std::nullopt;
+  if (parts && !output) {
+    activation.parts = parts->names;
+    terms.push_back(parts->values);
+  }
   if (call.training)
     (activation.loss_tape ? activation.loss_tape : activation.tape)
         ->SetOutputs(terms);
-  loss = activation.has_terms_apart ? terms[0] + terms[1] + terms[2] : terms[0];
   call.weighed_losses.resize(env_.schedule.num_microbatches);
   call.weighed_losses[microbatch] = Compacted(terms[0]);
   call.result.microbatch_losses.resize(env_.schedule.num_microbatches);
   call.result.microbatch_losses[microbatch] =
-      activation.has_terms_apart ? loss.detach()
-                                 : call.weighed_losses[microbatch];
+      activation.has_terms_apart || parts ? loss.detach()
+                                          : call.weighed_losses[microbatch];
   tensors.push_back(std::move(loss));
   return absl::OkStatus();
 }
@@ -494,8 +513,11 @@ absl::Status StageRunner::Recompute(int microbatch, const Call& call) {
              activation.inputs, activation.input_marks);
     tap.emplace(*rows);
   }
+  std::optional<OpWatch> operators;
+  if (activation.recomputed_loss) env_.study.Watch(operators, microbatch, call);
   const Tensors outputs =
       CallStage(activation, std::exchange(activation.inputs, {}), context);
+  if (operators) operators->Stop();
   tap.reset();
   if (rows)
     GuardBackward(*rows, outputs, env_.has_replicas, env_.leftovers,
@@ -504,7 +526,15 @@ absl::Status StageRunner::Recompute(int microbatch, const Call& call) {
     for (const at::Tensor& output : outputs)
       KeepZeroGradients(output, extras.first_node);
   }
-  activation.tape.value().SetOutputs(outputs);
+  Tensors starts = outputs;
+  if (operators && activation.recomputed_loss) {
+    Parts parts = env_.study.terms().PartsOf(
+        operators->TermsOf(outputs.at(*activation.recomputed_loss)),
+        extras.first_node);
+    activation.parts = std::move(parts.names);
+    starts.push_back(std::move(parts.values));
+  }
+  activation.tape.value().SetOutputs(starts);
   return activation.replay.Compare(
       outputs,
       absl::StrFormat("stage %d, microbatch %d,", stage_.index, microbatch),
@@ -527,6 +557,10 @@ absl::Status StageRunner::Backward(const Action& action, const Call& call,
     replay.emplace(activation.replay, stage_.buffers, replay_memory_);
     PIPELOOM_RETURN_IF_ERROR(Recompute(action.microbatch, call));
     PIPELOOM_RETURN_IF_ERROR(replay->EndForward());
+    if (activation.recomputed_loss) {
+      gradients.push_back(
+          env_.study.terms().Seed(activation.parts, action.microbatch));
+    }
   }
   const auto no_autocast = WithoutAutocast();
   Tape& tape = activation.tape.value();

@@ -9,6 +9,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -97,6 +98,10 @@ class StageRunner {
     bool has_loss_out = false;
     // On the last stage: whether a mean and a sum are weighed beside the loss.
     bool has_terms_apart = false;
+    // If the loss's own terms are, these name the last output of the tape. That
+    // is the recomputed stage's if one of its outputs is the loss.
+    std::vector<std::string> parts;
+    std::optional<size_t> recomputed_loss;
     // For a stage that recomputes. Its loss has a tape of its own, so that the
     // loss function runs only once. It may still lead into the first forward's
     // graph, through a tensor that the stage has kept.

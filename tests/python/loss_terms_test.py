@@ -1,0 +1,377 @@
+"""A loss whose terms divide by different things."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from pipeloom import Batch, Executor, ExecutorError, Pipeline, Stage, add_loss, stage_context
+from ranks import (
+    WIDTH,
+    Opaque,
+    assert_close_gradients,
+    assert_same_gradients,
+    chain,
+    device,
+    everywhere,
+    linear,
+    on_ranks,
+    twins,
+)
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn import functional
+from torch.testing import assert_close
+from trainers import each_way
+from whole_models import QUICK, ROWS, TEXT, check_family, make, masked_tokens, tokens
+
+PLACES = 5
+# Which rows have a tag, and how many words. The last one's first microbatch has neither.
+BATCHES = [
+    ("11111111111111", "55555555555555"),
+    ("10110000111011", "55432211042153"),
+    ("00000110100111", "00000123451244"),
+]
+
+
+def labelled(tagged, lengths, places=PLACES):
+    def numbers(digits):
+        return torch.tensor([int(each) for each in digits], device=device())
+
+    rows = len(tagged)
+    x = torch.randn(rows, places, WIDTH, device=device())
+    words = torch.randint(WIDTH, (rows, places), device=device())
+    tags = torch.randint(WIDTH, (rows,), device=device())
+    is_word = torch.arange(places, device=device()) < numbers(lengths)[:, None]
+    return x, (words.where(is_word, -100), tags.where(numbers(tagged) > 0, -100))
+
+
+def of_words(output, words, **options):
+    return functional.cross_entropy(output.flatten(0, 1), words.flatten(), **options)
+
+
+def of_tags(output, tags):
+    return functional.cross_entropy(output[:, 0], tags)
+
+
+def z_loss(output):
+    return output.logsumexp(-1).square().mean()
+
+
+def by_hand(output, tags):
+    mask = (tags >= 0).to(output.dtype)
+    return (output[:, 1, 0].square() * mask).sum() / mask.sum().clamp(min=1)
+
+
+def in_place(output, words, tags):
+    loss = torch.zeros((), device=output.device)
+    loss += of_words(output, words)
+    second = of_tags(output, tags)
+    loss -= second
+    second *= 2
+    loss /= 4
+    return loss + second
+
+
+def where_labelled(output, words, tags):
+    loss = output.square().mean()
+    if (words >= 0).any():
+        loss = loss + of_words(output, words)
+    if (tags >= 0).sum() > 0:
+        loss = loss + 0.3 * functional.cross_entropy(output[tags >= 0, 0], tags[tags >= 0])
+    return loss
+
+
+def class_weights():
+    return torch.arange(1.0, WIDTH + 1, device=device())
+
+
+LOSSES = {
+    "two heads": lambda o, w, t: of_words(o, w) + of_tags(o, t),
+    "a z-loss": lambda o, w, t: 0.1 * z_loss(o) + of_words(o, w),
+    "by hand": lambda o, w, t: (of_words(o, w) - by_hand(o, t)) / 2 + 1,
+    "picked": lambda o, w, t: o[w >= 0].abs().mean() + o[t >= 0].square().mean(),
+    "stacked": lambda o, w, t: torch.stack([of_words(o, w), z_loss(o), by_hand(o, t)]).mean(),
+    "shifted": lambda o, w, t: sum(of_words(o[:, : PLACES - n], w[:, n:]) for n in range(3)),
+    "padded": lambda o, w, t: (
+        of_words(o, functional.pad(w, (0, 1), value=-100)[:, 1:]) + z_loss(o).add(1, alpha=2)
+    ),
+    "class weights": lambda o, w, t: of_words(o, w, weight=class_weights()) + z_loss(o),
+    "without NaN": lambda o, w, t: of_words(o, w).nan_to_num() + of_tags(o, t).nan_to_num(),
+    "in place": in_place,
+    "where labelled": where_labelled,
+}
+
+
+def check(executor, parts, reference, loss, batch, own=slice(None)):
+    x, targets = batch
+    (wanted := loss(chain(reference, x), *targets)).backward()
+    ours = Batch(x[own], target=tuple(each[own] for each in targets))
+    assert_close(executor.evaluate(ours).loss, wanted)
+    assert_close(executor.step(ours).loss, wanted)
+
+
+def as_function(loss):
+    return lambda output, targets: loss(output, *targets)
+
+
+@pytest.mark.parametrize("first", range(3))
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_term_is_weighed_by_its_own_count(name, first):
+    @each_way(interfaces=["executor"])
+    def _(way):
+        parts, reference = twins(way.size)
+        trainer = way.start_on_whole_batch(parts, as_function(LOSSES[name]), share_loss=True)
+        for batch in BATCHES[first:] + BATCHES[:first]:
+            check(trainer.executor, parts, reference, LOSSES[name], labelled(*batch))
+        assert_same_gradients(parts, reference, way.mine)
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["two heads", "stacked", "picked"])
+def test_replicas_pool_each_terms_count(name, on):
+    @each_way(4, on)
+    def _(way):
+        parts, reference = twins(way.size)
+        options = {"data_parallel": way.replicas, "share_loss": True}
+        trainer = way.start_on_whole_batch(parts, as_function(LOSSES[name]), **options)
+        own = [slice(8), slice(8, 12)][way.replica]
+        for batch in reversed(BATCHES):
+            x, targets = labelled(*(each[:12] for each in batch))
+            (wanted := LOSSES[name](chain(reference, x), *targets)).backward()
+            trainer.step(x[own], target=tuple(each[own] for each in targets))
+            assert_close(trainer.loss, wanted)
+        assert_same_gradients(parts, reference, way.mine)
+
+
+class Uncertain(nn.Module):
+    """It learns the terms' weights, and has a penalty."""
+
+    def __init__(self):
+        super().__init__()
+        self.logs = nn.Parameter(torch.tensor([0.2, -0.4], device=device()))
+        self.width = nn.Parameter(torch.tensor(1.5, device=device()))
+
+    def forward(self, output, words, tags):
+        loss = 0
+        for log, term in zip(self.logs, (of_words(output, words), z_loss(output)), strict=True):
+            loss = loss + torch.exp(-log) * term + log
+        loss = loss + of_tags(output, tags)
+        return loss / self.width**2 + self.logs.square().mean()
+
+
+def test_the_terms_weights_may_train():
+    @each_way(interfaces=["executor"])
+    def _(way):
+        (parts, reference), losses = twins(way.size), twins(1, Uncertain)
+        trainer = way.start_on_whole_batch(parts, as_function(losses[0][0]), share_loss=True)
+        for batch in reversed(BATCHES):
+            check(trainer.executor, parts, reference, losses[1][0], labelled(*batch))
+        assert_same_gradients(parts, reference, way.mine)
+        assert_same_gradients(*losses, [0] * way.has_last)
+
+
+class OwnTerms(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.blocks, self.loss = nn.Sequential(linear(), linear()), loss
+
+    def forward(self, x, labels, tags):
+        return self.loss(self.blocks(x), labels, tags)
+
+
+@pytest.mark.parametrize(
+    ("shard", "name"),
+    [
+        *((None, name) for name in ("two heads", "a z-loss", "by hand", "picked", "padded")),
+        (False, "two heads"),
+        (True, "a z-loss"),
+    ],
+)
+def test_a_models_own_terms(shard, name):
+    @on_ranks(2 if shard is None else 4)
+    def _(rank):
+        options, own = QUICK | {"microbatches": 2}, slice(None)
+        if shard is not None:
+            mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "pp"))
+            options |= {"mesh": mesh, "shard": shard}
+            own = [slice(8), slice(8, None)][rank // 2]
+        reference = copy.deepcopy(model := OwnTerms(LOSSES[name]))
+        pipeline = None
+        for each in BATCHES[1], BATCHES[0], BATCHES[2]:
+            x, (words, tags) = labelled(*each)
+            batch = {"x": x[own], "labels": words[own], "tags": tags[own]}
+            pipeline = pipeline or Pipeline(model, batch, **options)
+            (wanted := reference(x, words, tags)).backward()
+            assert_close(pipeline.evaluate(batch).loss, wanted)
+            assert_close(pipeline.step(batch).loss, wanted)
+        assert_close_gradients(pipeline, reference)
+
+
+@pytest.mark.parametrize("schedule", ["gpipe:p=1,m=4", "zb-h1:p=1,m=4"])
+@pytest.mark.parametrize("in_stage", [False, True])
+def test_the_last_stage_may_be_recomputed(schedule, in_stage):
+    @on_ranks(1)
+    def _(rank):
+        reference = copy.deepcopy(model := OwnTerms(LOSSES["two heads"]))
+        x, (words, tags) = labelled(*BATCHES[2])
+        (wanted := reference(x, words, tags)).backward()
+        stage, loss, batch = model, lambda own, _: own, Batch(x, labels=words, tags=tags)
+        if not in_stage:
+            stage, loss, batch = (
+                model.blocks,
+                as_function(model.loss),
+                Batch(x, target=(words, tags)),
+            )
+        executor = Executor(schedule, Stage(stage, recompute=True), loss)
+        assert_close(executor.step(batch).loss, wanted)
+        assert_same_gradients([model], [reference], [0])
+
+
+def test_microbatches_of_other_lengths():
+    """A plain mean may grow with the rows, or with their elements."""
+
+    def sums(output, words, tags):
+        return (
+            (of_words(output, words, reduction="sum"), (words >= 0).sum()),
+            (output.square().sum(), output.numel()),
+            (output[:, 1:].abs().sum(), output[:, 1:].numel()),
+            (output[:, 0, 0].sum(), len(output)),
+        )
+
+    def loss(output, words, tags):
+        rest = output.square().mean() + output[:, 1:].abs().mean() + output[:, 0, 0].mean()
+        return of_words(output, words) + rest
+
+    @on_ranks(1)
+    def _(rank):
+        parts, reference = twins(1)
+        batches = [labelled("111", "352", 11), labelled("11", "14", 4), labelled("1", "3", 7)]
+        terms = zip(*(sums(reference[0](x), *targets) for x, targets in batches), strict=True)
+        wanted = sum(sum(s for s, _ in each) / sum(n for _, n in each) for each in terms)
+        wanted.backward()
+        executor = Executor("gpipe:p=1,m=3", parts, as_function(loss), shapes="dynamic")
+        assert_close(executor.step([Batch(x, target=y) for x, y in batches]).loss, wanted)
+        assert_same_gradients(parts, reference, [0])
+
+
+def test_a_scale_an_added_loss_and_metrics_go_with_the_terms():
+    def loss(output, words, tags):
+        terms = {"words": of_words(output, words), "tags": of_tags(output, tags)}
+        return {"loss": sum(terms.values()), **terms}
+
+    def with_added(output, targets):
+        add_loss(output.abs().mean())
+        return loss(output, *targets)
+
+    @on_ranks(1)
+    def _(rank):
+        (parts, reference), (x, targets) = twins(1), labelled(*BATCHES[1])
+        wanted = loss(output := reference[0](x), *targets)
+        (8 * (total := wanted.pop("loss") + output.abs().mean())).backward()
+        executor = Executor("gpipe:p=1,m=4", parts, with_added)
+        result = executor.step(Batch(x, target=targets), loss_scale=8)
+        assert_close((result.loss, result.metrics), (total, wanted))
+        assert_same_gradients(parts, reference, [0])
+
+
+def test_a_sum_of_means_times_the_rows_stays_a_sum():
+    def loss(output, words, tags):
+        return len(output) * (of_words(output, words) + z_loss(output))
+
+    @on_ranks(1)
+    def _(rank):
+        (parts, reference), (x, targets) = twins(1), labelled(*BATCHES[0])
+        (wanted := loss(reference[0](x), *targets)).backward()
+        executor = Executor("gpipe:p=1,m=4", parts, as_function(loss))
+        assert_close(executor.step(Batch(x, target=targets)).loss, wanted)
+        assert_same_gradients(parts, reference, [0])
+
+
+def hooked(output, words, tags):
+    loss = LOSSES["two heads"](output, words, tags)
+    loss.register_hook(lambda gradient: gradient.mul_(2))
+    return loss
+
+
+def asking(output, words, tags):
+    float(stage_context().loss_weight)
+    return LOSSES["two heads"](output, words, tags)
+
+
+def adding_alike(output, words, tags):
+    add_loss(z_loss(output), "loss")
+    return LOSSES["two heads"](output, words, tags)
+
+
+def late(output, words, tags):
+    loss = of_words(output, words) + z_loss(output)
+    return loss + of_tags(output, tags) if stage_context().microbatch > 0 else loss
+
+
+REFUSED = {
+    "a product": lambda o, w, t: of_words(o, w) * z_loss(o),
+    "a ratio": lambda o, w, t: of_words(o, w) + z_loss(o) / z_loss(o).detach(),
+    "a root": lambda o, w, t: of_words(o, w) + z_loss(o) + of_tags(o, t).sqrt(),
+    "a sum": lambda o, w, t: of_words(o, w) + z_loss(o) + o.square().sum(),
+    "a sum over a constant": lambda o, w, t: of_words(o, w) + o.square().sum() / 100,
+    "a fused term": lambda o, w, t: of_words(o, w) + z_loss(o) + Opaque.apply(of_tags(o, t)),
+    "a mask of the outputs": lambda o, w, t: of_words(o, w) + z_loss(o) + o[o > 0].mean(),
+    "a share": lambda o, w, t: of_words(o, w) + z_loss(o) * (t >= 0).double().mean(),
+    "centred rows": lambda o, w, t: of_words(o, w) + (o - o.mean(0)).square().mean(),
+    "a smoothed count": lambda o, w, t: z_loss(o) + o[t >= 0].square().sum() / ((t >= 0).sum() + 1),
+    "a product of plain means": lambda o, w, t: z_loss(o) * o.square().mean(),
+    "a hook": hooked,
+    "loss_weight": asking,
+    "an added loss that is like it": adding_alike,
+    "a term that comes late": late,
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("in_stage", [False, True])
+def test_what_is_no_sum_of_such_means_is_refused(name, in_stage):
+    @on_ranks(1)
+    def _(rank):
+        model = OwnTerms(REFUSED[name])
+        x, (words, tags) = labelled("101101101110", "554322113421")
+        stage, loss, batch = model, lambda own, _: own, Batch(x, labels=words, tags=tags)
+        if not in_stage:
+            stage, loss, batch = (
+                model.blocks,
+                as_function(model.loss),
+                Batch(x, target=(words, tags)),
+            )
+        with pytest.raises(ExecutorError, match=r"[Ss]et `reduction`|act on each other"):
+            Executor("gpipe:p=1,m=4", stage, loss).step(batch)
+
+
+def test_replicas_with_other_terms_are_refused():
+    @on_ranks(2)
+    def _(rank):
+        options = {"data_parallel": dist.group.WORLD, "group": dist.new_subgroups(1)[0]}
+        loss = as_function(LOSSES[["two heads", "a z-loss"][rank]])
+        x, targets = labelled(*BATCHES[1])
+        with pytest.raises(ExecutorError, match="other terms or divisors on other replicas"):
+            Executor("gpipe:p=1,m=4", linear(), loss, **options).step(Batch(x, target=targets))
+
+
+def pretraining(length):
+    return masked_tokens(length) | {"next_sentence_label": torch.randint(2, (ROWS,))}
+
+
+def answers(length):
+    """An answer past the end is ignored."""
+    batch = tokens(length)
+    del batch["labels"]
+    starts = torch.tensor([1, length, 2, 3, length + 4, length])
+    return batch | {"start_positions": starts, "end_positions": starts.roll(1) + 1}
+
+
+@pytest.mark.parametrize(
+    ("head", "batch_of"), [("PreTraining", pretraining), ("QuestionAnswering", answers)]
+)
+def test_berts_own_losses(head, batch_of):
+    @on_ranks(2)
+    def _(rank):
+        check_family(make(head, "bert", **TEXT), batch_of)
