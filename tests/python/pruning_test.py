@@ -32,7 +32,7 @@ def by_shares(scores):
     return [each / total for each in scores]
 
 
-def train(pick, scoring_steps):
+def train(pick, scoring_steps, updates=False):
     stage, (x, y) = nn.Sequential(block(), block()), data(8)
     executor, weights = Executor("1f1b:p=2,m=2", stage, mse), list(stage.parameters())
     optimizer, scores = torch.optim.SGD(weights), [torch.zeros_like(each) for each in weights]
@@ -40,6 +40,8 @@ def train(pick, scoring_steps):
         executor.step(Batch(x, target=y))
         for score, weight in zip(scores, weights, strict=True):
             score += weight.grad.square()
+        if updates:
+            optimizer.step()
         optimizer.zero_grad()
     masks = pick(scores)
     for _ in range(2):
@@ -50,13 +52,15 @@ def train(pick, scoring_steps):
     return masks
 
 
-@pytest.mark.parametrize("scoring_steps", [1, 6, 200])
+@pytest.mark.parametrize(
+    ("scoring_steps", "updates"), [(1, False), (6, False), (200, False), (6, True)]
+)
 @pytest.mark.parametrize("pick", [by_places, by_a_bound, by_shares])
-def test_one_that_is_picked_among_a_ranks_own_scores_is_refused(pick, scoring_steps):
+def test_one_that_is_picked_among_a_ranks_own_scores_is_refused(pick, scoring_steps, updates):
     @on_ranks(2)
     def _(rank):
         with pytest.raises(ExecutorError, match="gradients alone"):
-            train(pick, scoring_steps)
+            train(pick, scoring_steps, updates)
 
 
 @pytest.mark.parametrize(

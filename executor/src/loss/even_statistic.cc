@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <cmath>
+#include <numbers>
 #include <utility>
 
 namespace pipeloom::internal {
@@ -21,14 +22,15 @@ at::Tensor SlantedMean(const at::Tensor& values) {
 }  // namespace
 
 void EvenStatistic::Add(const Tensors& statistics, int microbatch) {
-  Tensors parts;
+  // One number of the host's can be added to a device's with no wait.
+  at::Tensor digest;
   for (const at::Tensor& each : statistics) {
-    if (!each.is_complex() && each.device() == statistics[0].device())
-      parts.push_back(each.flatten().to(at::kDouble));
+    if (each.is_complex() || each.numel() == 0) continue;
+    const at::Tensor own =
+        SlantedMean(each.flatten().to(at::kDouble).abs().nan_to_num_(0, 0, 0));
+    digest = digest.defined() ? own + digest * std::numbers::phi : own;
   }
-  if (parts.empty()) return;
-  const at::Tensor digest =
-      SlantedMean(at::cat(parts).nan_to_num_(0, 0, 0).abs_());
+  if (!digest.defined()) return;
   if (std::exchange(latest_microbatch_, microbatch) >= microbatch ||
       steps_.empty()) {
     if (steps_.size() == kMostStepsKept) steps_.clear();

@@ -76,7 +76,8 @@ std::vector<Tensors> OtherResults(const OperatorCall& op) {
 
 }  // namespace
 
-void ChoiceWatch::Begin(const std::vector<Weight>& weights) {
+void ChoiceWatch::Begin(const std::vector<Weight>& weights, bool is_alone) {
+  is_alone_ = is_alone;
   if (!std::ranges::equal(weights, identities_, {}, &Weight::identity)) {
     memory_ = {};
     identities_.clear();
@@ -164,9 +165,10 @@ ChoiceWatch::Origin ChoiceWatch::Derive(const OperatorCall& op,
       if (found != numbers_.end()) Merge(found->second, of_single);
     }
   }
-  const bool chooses = compares || (scales && of_single.step == 0)
-                           ? IsWide(of_single)
-                           : Ranks(op) && IsWide(of_many);
+  const bool chooses =
+      compares || (scales && (is_alone_ || of_single.step == 0))
+          ? IsWide(of_single)
+          : Ranks(op) && IsWide(of_many);
   const bool takes_hosts_bound =
       compares && std::ranges::any_of(op.Numbers(), IsWorkedOut) &&
       IsHostsChoice();

@@ -19,7 +19,7 @@ namespace pipeloom::internal {
 // It follows the weights, the gradients and the scores that are made of them,
 // such as an optimiser's state, from step to step. A choice is a ranking of
 // scores from all over the rank, or a comparison with a number made of such.
-// So is scaling by a number of weights alone, which no StatisticWatch follows.
+// So is scaling by such a number, unless a StatisticWatch follows that.
 // What NumPy does is not seen, so a mask or a bound that comes from the host is
 // taken for a choice once that has been handed scores from all over the rank.
 class ChoiceWatch {
@@ -34,8 +34,8 @@ class ChoiceWatch {
     at::Tensor values;
     at::Tensor gradient;
   };
-  // After each step.
-  void Begin(const std::vector<Weight>& weights);
+  // After each step. It `is_alone` if no StatisticWatch has the gradients.
+  void Begin(const std::vector<Weight>& weights, bool is_alone);
 
   // Returns whether it has to do with any of that.
   bool See(const OperatorCall& op, const std::vector<c10::IValue>& outputs);
@@ -85,6 +85,7 @@ class ChoiceWatch {
 
   const ExecutorOptions& options_;
   int64_t step_ = 0;
+  bool is_alone_ = false;
   int64_t updated_ = -1;
   std::vector<const void*> identities_;
   std::vector<std::vector<int64_t>> shapes_;

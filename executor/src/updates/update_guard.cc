@@ -205,8 +205,6 @@ void UpdateGuard::EndStep(const Call& call,
         {each.unsafeGetTensorImpl(), account_.Values(each),
          each.requires_grad() ? account_.Gradient(each) : at::Tensor()});
   }
-  if (!choices_) choices_ = std::make_unique<ChoiceWatch>(options_);
-  choices_->Begin(parts);
   Tensors sharded;
   std::ranges::copy_if(weights, std::back_inserter(sharded), IsSubclass);
   std::erase_if(weights,
@@ -221,6 +219,8 @@ void UpdateGuard::EndStep(const Call& call,
       !kept.empty())
     patience_ = kMostStepsWatched;
   most_guests_ = std::max(most_guests_, guests.size());
+  if (!choices_) choices_ = std::make_unique<ChoiceWatch>(options_);
+  choices_->Begin(parts, /*is_alone=*/patience_ == 0);
   interlude_ = std::make_shared<Interlude>();
   interlude_->choices = std::move(choices_);
   interlude_->is_unreduced =
