@@ -96,6 +96,10 @@ LOSSES = {
     "padded": lambda o, w, t: (
         of_words(o, functional.pad(w, (0, 1), value=-100)[:, 1:]) + z_loss(o).add(1, alpha=2)
     ),
+    "rolled": lambda o, w, t: of_words(o, w) + of_words(o, w.roll(1, 1)) + z_loss(o),
+    "ignoring others": lambda o, w, t: (
+        of_words(o, w.clamp(min=0), ignore_index=0) + of_words(o, w.clamp(min=0), ignore_index=1)
+    ),
     "class weights": lambda o, w, t: of_words(o, w, weight=class_weights()) + z_loss(o),
     "without NaN": lambda o, w, t: of_words(o, w).nan_to_num() + of_tags(o, t).nan_to_num(),
     "in place": in_place,
@@ -128,7 +132,7 @@ def test_each_term_is_weighed_by_its_own_count(name, first):
 
 
 @everywhere
-@pytest.mark.parametrize("name", ["two heads", "stacked", "picked"])
+@pytest.mark.parametrize("name", ["two heads", "stacked", "picked", "ignoring others"])
 def test_replicas_pool_each_terms_count(name, on):
     @each_way(4, on)
     def _(way):
@@ -183,7 +187,7 @@ class OwnTerms(nn.Module):
 @pytest.mark.parametrize(
     ("shard", "name"),
     [
-        *((None, name) for name in ("two heads", "a z-loss", "by hand", "picked", "padded")),
+        *((None, name) for name in LOSSES if name not in ("shifted", "in place")),
         (False, "two heads"),
         (True, "a z-loss"),
     ],
@@ -321,6 +325,7 @@ REFUSED = {
     "centred rows": lambda o, w, t: of_words(o, w) + (o - o.mean(0)).square().mean(),
     "a smoothed count": lambda o, w, t: z_loss(o) + o[t >= 0].square().sum() / ((t >= 0).sum() + 1),
     "a product of plain means": lambda o, w, t: z_loss(o) * o.square().mean(),
+    "the first row's factor": lambda o, w, t: of_words(o, w) + z_loss(o) * w[0, 0].double(),
     "a hook": hooked,
     "loss_weight": asking,
     "an added loss that is like it": adding_alike,
@@ -352,8 +357,138 @@ def test_replicas_with_other_terms_are_refused():
         options = {"data_parallel": dist.group.WORLD, "group": dist.new_subgroups(1)[0]}
         loss = as_function(LOSSES[["two heads", "a z-loss"][rank]])
         x, targets = labelled(*BATCHES[1])
-        with pytest.raises(ExecutorError, match="other terms or divisors on other replicas"):
+        with pytest.raises(ExecutorError, match="other things on other replicas"):
             Executor("gpipe:p=1,m=4", linear(), loss, **options).step(Batch(x, target=targets))
+
+
+def over_tasks(join):
+    def loss(output, words, tags):
+        tasks = (output[:, 0], words[:, 0]), (output[:, 1], tags)
+        return join([functional.cross_entropy(*each) for each in tasks if (each[1] >= 0).any()])
+
+    return loss
+
+
+BOTH = "1" * 12, "5" * 12
+BRANCHES = {
+    "their mean": over_tasks(lambda terms: sum(terms) / len(terms)),
+    "a constant for each": over_tasks(lambda terms: sum(each + 1 for each in terms)),
+}
+# In each, the microbatches or the replicas have other tasks.
+UNLIKE = {"never both": ("000000111111", "555555000000"), "some both": ("111111000000", "5" * 12)}
+
+
+def start(loss, in_stage, rank, replicas):
+    model, options = OwnTerms(loss), {"constant_factors": True, "share_loss": True}
+    if replicas > 1:
+        options |= {"data_parallel": dist.group.WORLD, "group": dist.new_subgroups(1)[0]}
+    stage, function = (model, lambda own, _: own) if in_stage else (model.blocks, as_function(loss))
+    executor = Executor("gpipe:p=1,m=2", stage, function, **options)
+
+    def batch_of(x, targets):
+        x, words, tags = (each.chunk(replicas)[rank] for each in (x, *targets))
+        return Batch(x, labels=words, tags=tags) if in_stage else Batch(x, target=(words, tags))
+
+    return model, executor, batch_of
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize(("in_stage", "replicas"), [(True, 1), (False, 1), (False, 2)])
+@pytest.mark.parametrize("tasks", UNLIKE)
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_that_changes_the_other_terms_is_refused(name, tasks, in_stage, replicas, call):
+    @on_ranks(replicas)
+    def _(rank):
+        _, executor, batch_of = start(BRANCHES[name], in_stage, rank, replicas)
+        executor.step(batch_of(*labelled(*BOTH)))
+        with pytest.raises(ExecutorError, match="Set `reduction`"):
+            getattr(executor, call)(batch_of(*labelled(*UNLIKE[tasks])))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("in_stage", [False, True])
+def test_one_that_only_leaves_a_term_out_is_allowed(in_stage, replicas):
+    @on_ranks(replicas)
+    def _(rank):
+        model, executor, batch_of = start(over_tasks(sum), in_stage, rank, replicas)
+        reference = copy.deepcopy(model)
+        for tasks in BOTH, UNLIKE["some both"]:
+            x, targets = labelled(*tasks)
+            (wanted := reference(x, *targets)).backward()
+            assert_close(executor.step(batch_of(x, targets)).loss, wanted)
+            assert_close(executor.evaluate(batch_of(x, targets)).loss, wanted)
+        assert_same_gradients([model], [reference], [0])
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_term_that_cannot_be_counted_leaves_the_loss_one_weight(replicas):
+    def loss(output, words, tags):
+        more = of_words(output, torch.cat([words[:, 1:], words[:, :1]], 1)) if steps else 0
+        return of_words(output, words) + z_loss(output) + more
+
+    steps = []
+
+    @on_ranks(replicas)
+    def _(rank):
+        model, executor, batch_of = start(loss, True, rank, replicas)
+        reference = copy.deepcopy(model)
+        for _ in range(2):
+            x, targets = labelled(*BOTH)
+            reference(x, *targets).backward()
+            steps.append(executor.step(batch_of(x, targets)))
+        assert_same_gradients([model], [reference], [0])
+
+
+def test_replicas_may_have_factors_of_their_own():
+    """Each mixes its batch up by a number that it has drawn."""
+
+    def mixed(share):
+        return lambda o, w, t: share * of_words(o, w) + (1 - share) * of_tags(o, t)
+
+    @on_ranks(2)
+    def _(rank):
+        model, executor, batch_of = start(mixed([0.3, 0.8][rank]), False, rank, 2)
+        reference, (x, (words, tags)) = copy.deepcopy(model), labelled(*BOTH)
+        for share, *half in zip(
+            (0.3, 0.8), *(each.chunk(2) for each in (x, words, tags)), strict=True
+        ):
+            (mixed(share)(reference.blocks(half[0]), *half[1:]) / 2).backward()
+        executor.step(batch_of(x, (words, tags)))
+        assert_same_gradients([model], [reference], [0])
+
+
+def test_a_models_own_terms_may_have_weights_that_train():
+    @on_ranks(1)
+    def _(rank):
+        model, executor, batch_of = start(Uncertain(), True, rank, 1)
+        reference, (x, targets) = copy.deepcopy(model), labelled(*BATCHES[2])
+        (wanted := reference(x, *targets)).backward()
+        assert_close(executor.evaluate(batch_of(x, targets)).loss, wanted)
+        assert_close(executor.step(batch_of(x, targets)).loss, wanted)
+        assert_same_gradients([model], [reference], [0])
+
+
+def test_one_term_of_a_stages_own_may_not_take_the_first_rows_factor():
+    @on_ranks(1)
+    def _(rank):
+        x, (words, _) = labelled(*BOTH)
+        model = OwnTerms(lambda output, words, weights: z_loss(output) * weights[0, 0, 0])
+        executor = Executor("gpipe:p=1,m=2", model, lambda own, _: own)
+        with pytest.raises(ExecutorError, match="scales a term by another number"):
+            executor.step(Batch(x, labels=words, tags=x + 1))
+
+
+def test_a_sum_that_only_an_evaluation_adds_is_refused():
+    def loss(output, words, tags):
+        return z_loss(output) + (0 if output.requires_grad else output.square().sum() / 100)
+
+    @on_ranks(1)
+    def _(rank):
+        executor = Executor("gpipe:p=1,m=2", linear(), as_function(loss))
+        x, targets = labelled(*BOTH)
+        executor.step(Batch(x, target=targets))
+        with pytest.raises(ExecutorError, match="Set `reduction`"):
+            executor.evaluate(Batch(x, target=targets))
 
 
 def pretraining(length):

@@ -36,7 +36,7 @@ def test_an_example_of_one_token_shows_the_shift_and_one_of_no_labels_is_refused
         assert ours.step(batch).loss.item() == pytest.approx(wanted, rel=1e-5)
 
 
-def test_a_models_own_loss_of_two_divisors_is_still_refused():
+def test_a_models_own_loss_may_have_two_divisors():
     class Penalised(nn.Module):
         def __init__(self):
             super().__init__()
@@ -50,8 +50,10 @@ def test_a_models_own_loss_of_two_divisors_is_still_refused():
     def _(rank):
         batch = small_batch()
         batch = {"words": batch.args[0], "labels": batch.target}
-        with pytest.raises(ExecutorError, match="reduction"):
-            Pipeline(Penalised(), batch, output_pieces=3, **QUICK).step(batch)
+        reference = copy.deepcopy(model := Penalised())
+        reference(**batch).backward()
+        (pipeline := Pipeline(model, batch, output_pieces=3, **QUICK)).step(batch)
+        assert_close_gradients(pipeline, reference)
 
 
 def small_model(tied=False):

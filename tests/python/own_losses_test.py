@@ -23,14 +23,12 @@ def train(model, batches, loss_fn=None):
 
 
 @pytest.mark.parametrize("switch", ["output_hidden_states", "output_attentions"])
-def test_a_switch_turns_no_check_off(switch):
+def test_a_switch_is_not_taken_for_a_balance_loss(switch):
     @on_ranks(2)
     def _(rank):
         model = make("PreTraining", "bert", **TEXT, attn_implementation="eager", **{switch: True})
         batch = masked_tokens(9) | {"next_sentence_label": torch.randint(2, (ROWS,))}
-        with pytest.raises(Exception, match="Set `reduction`"):
-            pipeline = Pipeline(model, batch, **QUICK)
-            pipeline.step(batch)
+        train(model, [batch])
 
 
 def test_an_example_whose_rows_all_start_with_padding_shows_the_shift():

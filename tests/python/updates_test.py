@@ -141,7 +141,7 @@ def test_without_an_optimiser_the_next_call_fails(call):
 def test_one_that_starts_later_is_found():
     @each_way()
     def _(way):
-        with way.refuses(OWN_NUMBER):
+        with way.refuses("this rank's weights or gradients alone"):
             train(way, ascend, first=5)
 
 

@@ -44,9 +44,6 @@ constexpr double kClosing = 1;
 constexpr double kSharing = 2;
 constexpr double kReweighing = 3;
 
-constexpr const char* kOtherDivisors =
-    "it divides by other things on other replicas";
-
 std::string OccasionName(double occasion) {
   return occasion == kOpening   ? "the start of a step"
          : occasion == kClosing ? "the end of a step"
@@ -76,7 +73,7 @@ absl::Status CompareLosses(const Ballot& ballot) {
   const auto differ = [&](ReplicaQuestion question) {
     return ballot.votes[question].high > ballot.votes[question].low * 1.0001;
   };
-  if (differ(kRatio)) return AskForReduction(kOtherDivisors);
+  if (differ(kRatio)) return RefuseOtherDivisors();
   if (!differ(kEvenStatistic) || !ballot.votes[kStatisticVaries].empty())
     return absl::OkStatus();
   return AskForReduction(
@@ -190,14 +187,11 @@ absl::Status ReplicaMeetings::Reweigh(const Call& call) {
     ballot.votes[kWeighsTerms].Cast(terms.is_on() ? 1 : 0, agreement_.replica);
     std::ranges::copy(weigher_.totals(), ballot.sums.begin());
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
-    if (ballot.votes[kWeighsTerms].differ())
-      return AskForReduction(kOtherDivisors);
+    if (ballot.votes[kWeighsTerms].differ()) return RefuseOtherDivisors();
     weigher_.ReviseMeanTotals(MeansIn(ballot));
   }
-  const at::Tensor offer = terms.Offer(call);
-  if (!offer.defined()) return absl::OkStatus();
-  PIPELOOM_RETURN_IF_ERROR(Average(offer));
-  return terms.Adopt(offer);
+  return terms.EndForward(
+      call, [&](const at::Tensor& tensor) { return Average(tensor); });
 }
 
 absl::Status ReplicaMeetings::WeighReplica(const Call& call,
@@ -223,8 +217,10 @@ absl::Status ReplicaMeetings::WeighReplica(const Call& call,
   return Average(weigher_.device_total());
 }
 
-absl::Status ReplicaMeetings::Average(const at::Tensor& tensor) {
+absl::Status ReplicaMeetings::Average(const at::Tensor& tensor,
+                                      bool everywhere) {
   for (const Forum& forum : forums_) {
+    if (!everywhere && !Shares(forum.group())) continue;
     PIPELOOM_RETURN_IF_ERROR(Sum(forum.group(), tensor));
     tensor.div_(forum.group().size());
   }
@@ -307,8 +303,7 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
     CastLoss(study_, call, replica, ballot);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
-    if (ballot.votes[kLearntBasis].differ())
-      return AskForReduction(kOtherDivisors);
+    if (ballot.votes[kLearntBasis].differ()) return RefuseOtherDivisors();
     PIPELOOM_RETURN_IF_ERROR(CompareLosses(ballot));
     agree_on_basis_ = ballot.votes[kStillGuesses].empty();
     Dissent dissent("replica");
@@ -339,13 +334,19 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   }
   PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
   Dissent dissent("replica");
-  dissent.Check("the names of their metrics, or whether they add losses",
+  dissent.Check("the names of their metrics, or of their losses' terms",
                 ballot.votes[kMetricNames], AsDigest);
   if (!dissent.status().ok() || call.training) return dissent.status();
   for (size_t index = 0; index < bases.size(); ++index)
     bases[index] = !ballot.votes[kFirstRuledOut + index].empty();
   PIPELOOM_RETURN_IF_ERROR(CompareLosses(ballot));
-  return study_.RuleOut(bases, kOtherDivisors);
+  if (study_.terms().is_on()) {
+    PIPELOOM_RETURN_IF_ERROR(
+        study_.terms().CompareReplicas([&](const at::Tensor& tensor) {
+          return Average(tensor, /*everywhere=*/false);
+        }));
+  }
+  return study_.RuleOut(bases, "other replicas' evaluations fit other weights");
 }
 
 absl::Status ReplicaMeetings::ShareOverWrappers(const at::Tensor& outcome) {

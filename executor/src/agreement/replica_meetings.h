@@ -63,7 +63,8 @@ class ReplicaMeetings {
   }
   // In place, from any device.
   absl::Status Sum(Transport& group, const at::Tensor& tensor);
-  absl::Status Average(const at::Tensor& tensor);
+  // Unless it is `everywhere`, over the groups that share the loss.
+  absl::Status Average(const at::Tensor& tensor, bool everywhere = true);
   absl::Status Meet(const Call& call, Ballot& ballot);
   absl::StatusOr<Ballot> Attend(const Call& call, bool waiting);
   Totals MeansIn(const Ballot& ballot) const;

@@ -79,6 +79,15 @@ absl::Status AskForReduction(const std::string& why) {
       "at a time"));
 }
 
+absl::Status RefuseOtherFactors() {
+  return AskForReduction(
+      "it scales a term by another number in some microbatches");
+}
+
+absl::Status RefuseOtherDivisors() {
+  return AskForReduction("it divides by other things on other replicas");
+}
+
 void Divisors::AddDivision(int microbatch, const Division& division) {
   if (division.is_floored.defined())
     floors_.emplace_back(microbatch, division.is_floored);

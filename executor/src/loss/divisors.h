@@ -62,6 +62,9 @@ class Divisors {
 
 // The error for a loss whose reduction cannot be told, for the reason `why`.
 absl::Status AskForReduction(const std::string& why);
+// The same for two reasons that several checks give.
+absl::Status RefuseOtherFactors();
+absl::Status RefuseOtherDivisors();
 
 }  // namespace pipeloom::internal
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/run/layout.h"
+#include "executor/src/run/pinned.h"
 
 namespace pipeloom::internal {
 namespace {
@@ -19,15 +20,6 @@ constexpr std::string_view kMetricsLabel = "pipeloom's metrics:\n";
 // The terms that are weighed apart reach the step's loss as metrics.
 constexpr const char* kSumOf = "\tthe sum of ";
 constexpr const char* kCountOf = "\tthe count of ";
-
-// A float64 vector of one element.
-at::Tensor OnDevice(const at::Tensor& value, c10::Device device) {
-  // A copy from the host would wait for the device.
-  return value.is_cpu()
-             ? at::full({1}, value.item<double>(),
-                        at::dtype(at::kDouble).device(device))
-             : value.detach().reshape(1).to(at::kDouble, false, true);
-}
 
 }  // namespace
 
@@ -121,7 +113,7 @@ void Extras::Report(std::string_view name, const at::Tensor& value,
   } else if (!is_of_trial) {
     names_ += reduction == MetricReduction::kMean ? 'm' : 's';
     names_.append(name).push_back('\n');
-    values_.push_back(OnDevice(value, device));
+    values_.push_back(NumberOn(device, value).view(1));
   }
 }
 

@@ -38,7 +38,7 @@ class LossExaminer {
   };
 
   LossExaminer(const LossFunction& function, Weigher& weigher,
-               const TermWeigher& terms, Account& account, Audit& audit)
+               TermWeigher& terms, Account& account, Audit& audit)
       : weigher_(weigher),
         account_(account),
         audit_(audit),

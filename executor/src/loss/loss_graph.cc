@@ -116,6 +116,14 @@ std::optional<int64_t> DimensionOf(Node& node) {
   return found;
 }
 
+// As in `torch.stack(losses)`.
+bool StacksNumbers(const Node& node) {
+  return IsOneOf(node, {"Stack"}) &&
+         std::ranges::all_of(node.next_edges(), [](const Edge& edge) {
+           return !edge.is_valid() || RankAt(edge) == 0;
+         });
+}
+
 // Whether each row of its result is known to come from one row of each operand,
 // or it is a reduction.
 bool KeepsRowsApart(Node& node) {
@@ -332,7 +340,7 @@ class Reader {
       if (first_node_ == first_of_stage_)
         return TakesData(node) || node.sequence_nr() < first_node_;
       return node.sequence_nr() < first_node_ &&
-             (node.num_inputs() != 1 ||
+             ((node.num_inputs() != 1 && !IsOneOf(node, {"Unbind"})) ||
               !node.input_metadata(0).shape_as_dim_vector().empty() ||
               TakesBatch(node, never));
     });
@@ -363,7 +371,11 @@ class Reader {
           (shape_.in_stage || node.sequence_nr() >= first_node_) &&
           DependsOnBatch(node))
         Suspect(Doubt::kGrave);
-      if (KeepsRowsApart(node)) return false;
+      if (KeepsRowsApart(node) || StacksNumbers(node)) return false;
+      // One of the terms' own weights.
+      if (IsOneOf(node, {"Select", "Unbind"}) &&
+          RankAt({node.getptr(), 0}) == 0 && !TakesBatch(node, never))
+        return true;
       const bool in_function = node.sequence_nr() >= first_node_;
       const Product product = ReadProduct(node);
       if (product == Product::kOfLayer) {
@@ -516,6 +528,12 @@ class Reader {
   bool ReadReduction(Node& node, Path& path) {
     const int64_t reduction = ReductionOf(node);
     if (reduction == at::Reduction::None) return false;
+    if (const Edge& list = *OperandOf(node);
+        IsOneOf(node, {"Mean", "Sum"}) && StacksNumbers(*list.function)) {
+      if (reduction == at::Reduction::Mean) path.scale /= SizeAt(list);
+      Descend(*list.function, path);
+      return true;
+    }
     // A count that divides a mean is no less a factor.
     shape_.has_factor |= path.has_factor ||
                          (reduction != at::Reduction::Sum && path.divisor != 1);
@@ -559,6 +577,8 @@ class Reader {
                  })) {
         path.doubt = Doubt::kGrave;
       } else {
+        if (factor.defined() && !path.constant)
+          shape_.weights.push_back(factor);
         const bool counts = factor.defined() && !factor.is_floating_point();
         path.doubt =
             std::max(path.doubt, counts ? Doubt::kGrave : Doubt::kSlight);

@@ -65,7 +65,9 @@ struct LossShape {
   // For each term that is not multiplied by 0, the product of the host's
   // numbers that scale it, other than a sum's divisor.
   std::vector<double> scales;
-  // One of those numbers may have come from the batch's size.
+  // The tensors without a graph that scale a term of the batch.
+  Tensors weights;
+  // One of the host's numbers may have come from the batch's size.
   bool has_factor = false;
   // A sum that is not among `means` is divided by a single number, or its
   // elements are, or some term cannot be seen into.

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "executor/src/loss/basis_of.h"
 #include "executor/src/run/layout.h"
+#include "executor/src/run/pinned.h"
 #include "executor/src/startup/setup.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -50,13 +51,15 @@ LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
       num_replicas_(num_replicas),
       has_peers_(num_microbatches > 1 || num_replicas > 1),
       weigher_(weigher),
+      audit_(audit),
+      device_(device),
       terms_(num_replicas, weigher, audit, device),
       examiner_(options.loss, weigher, terms_, account, audit),
       divisors_(num_microbatches, audit) {}
 
 bool LossStudy::DoubtsNumbers(LossShape shape, const LossCall& seen) const {
-  // Each of those is held against a count of its own.
-  if (terms_.is_on()) {
+  // Each of those is held against a count that is known.
+  if (terms_.is_on() || !weigher_.is_guess()) {
     std::erase_if(shape.means,
                   [](const MeanTerm& term) { return term.factor.defined(); });
   }
@@ -74,6 +77,24 @@ bool LossStudy::HasChanged(const LossCall& seen, const LossShape& shape,
          !std::ranges::equal(form.scales, first.scales, [](double a, double b) {
            return std::abs(a - b) <= 1e-9 * std::abs(a);
          });
+}
+
+absl::Status LossStudy::CheckWeights(const LossShape& shape, const Call& call) {
+  if (shape.weights.empty() || !call.is_split || terms_.is_on())
+    return absl::OkStatus();
+  Tensors weights;
+  for (const at::Tensor& each : shape.weights)
+    weights.push_back(NumberOn(device_, each));
+  if (first_weights_.empty()) first_weights_ = weights;
+  if (first_weights_.size() != weights.size()) return RefuseOtherFactors();
+  weights.insert(weights.end(), first_weights_.begin(), first_weights_.end());
+  return audit_.Require(at::stack(weights), [](absl::Span<const double> known) {
+    for (size_t index = 0, half = known.size() / 2; index < half; ++index) {
+      if (HalvesDiffer({known[index], known[half + index]}, 1e-4))
+        return RefuseOtherFactors();
+    }
+    return absl::OkStatus();
+  });
 }
 
 void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch,
@@ -196,7 +217,10 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
   if (!can_try && (shape.has_factor || watch.HasUnprovenFactor(seen.loss)))
     return RefuseFactor(seen, shape);
   // Where it can be tried, the recipe shows what the host has done.
-  const bool has_changed = HasChanged(seen, shape, can_try);
+  // The terms' weigher compares their factors itself.
+  const bool has_changed = (can_try || !terms_.is_on() || !call.is_split) &&
+                           HasChanged(seen, shape, can_try);
+  if (!can_try) PIPELOOM_RETURN_IF_ERROR(CheckWeights(shape, call));
   const bool takes_statistic = watch.last_statistic() >= shape.first_node;
   may_keep_state_ |= has_changed || (takes_statistic && !state_.empty());
   if (has_changed || (weigher_.is_guess() && DoubtsNumbers(shape, seen)) ||
@@ -318,11 +342,13 @@ absl::Status LossStudy::RuleOut(Bases bases, const std::string& why) {
 
 absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
                                                std::optional<LossShape> shape,
-                                               const Call& call) {
+                                               bool can_try, const Call& call) {
   const int microbatch = seen.microbatch;
   if (!shape) return false;
   if (!weigher_.is_guess()) {
-    if ((shape->kind == LossShape::Kind::kSum) != weigher_.is_total())
+    // Training need not have had the same terms.
+    if ((shape->kind == LossShape::Kind::kSum) != weigher_.is_total() ||
+        (can_try && DoubtsNumbers(*shape, seen)))
       return false;
   } else if (!Recount(seen, *shape, call)) {
     return true;
@@ -366,7 +392,7 @@ absl::Status LossStudy::ObserveTerms(const LossCall& seen,
                                      bool can_try, const Call& call) {
   // Metrics are still weighed like the first term.
   PIPELOOM_ASSIGN_OR_RETURN(const bool is_read,
-                            ReadEvaluation(seen, shape, call));
+                            ReadEvaluation(seen, shape, can_try, call));
   const bool is_guess = weigher_.is_guess();
   if (!can_try) {
     is_unread_ |= is_guess && (shape ? !is_read : terms_.has_loose_part());
@@ -407,7 +433,7 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   }
   PIPELOOM_RETURN_IF_ERROR(RuleOut({}, "earlier evaluations fit no weights"));
   PIPELOOM_ASSIGN_OR_RETURN(const bool is_read,
-                            ReadEvaluation(seen, shape, call));
+                            ReadEvaluation(seen, shape, can_try, call));
   PIPELOOM_RETURN_IF_ERROR(CheckBranch(seen, shape, can_try, call));
   if (!is_read && !can_try && fits_by_chance_) {
     return AskForReduction(
@@ -440,6 +466,7 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
 absl::Status LossStudy::EndCall() {
   examiner_.EndCall();
   first_form_.reset();
+  first_weights_.clear();
   state_.clear();
   // State shows only between two microbatches that are both tried.
   tries_this_step_ = std::exchange(may_keep_state_, false);

@@ -82,7 +82,7 @@ class LossStudy {
   // Returns whether the operators have shown all that there is to know.
   absl::StatusOr<bool> ReadEvaluation(const LossCall& seen,
                                       std::optional<LossShape> shape,
-                                      const Call& call);
+                                      bool can_try, const Call& call);
   absl::Status RuleOutByTrial(const LossCall& seen, Partner partner,
                               const Call& call);
   // Takes over a cross entropy's way of counting or the loss's mask, and
@@ -95,6 +95,8 @@ class LossStudy {
                        const Call& call);
   // Since the step's first loss.
   bool HasChanged(const LossCall& seen, const LossShape& shape, bool can_try);
+  // For a loss that cannot be tried.
+  absl::Status CheckWeights(const LossShape& shape, const Call& call);
   absl::Status CheckDivision(const LossCall& seen, const Call& call);
   absl::Status EndCall();
 
@@ -103,6 +105,8 @@ class LossStudy {
   // There are several microbatches or replicas to weigh.
   const bool has_peers_;
   Weigher& weigher_;
+  Audit& audit_;
+  const c10::Device device_;
 
   TermWeigher terms_;
   LossExaminer examiner_;
@@ -123,6 +127,7 @@ class LossStudy {
   // The rest is of one call.
   int losses_seen_ = 0;
   std::optional<Form> first_form_;
+  Tensors first_weights_;
   std::vector<WeakTensor> state_;
   bool has_read_one_ = false;
   bool has_learnt_mask_ = false;

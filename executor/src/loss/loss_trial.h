@@ -36,8 +36,7 @@ class LossTrial {
   };
 
   // While `terms` are on, the loss is taken as their mean over rows.
-  explicit LossTrial(const LossFunction& function,
-                     const TermWeigher* terms = nullptr)
+  explicit LossTrial(const LossFunction& function, TermWeigher* terms = nullptr)
       : function_(function), terms_(terms) {}
 
   bool has_terms() const { return terms_ != nullptr && terms_->is_on(); }
@@ -85,7 +84,7 @@ class LossTrial {
   TrialLoss LossOf(const Piece* first, Piece second) const;
 
   const LossFunction& function_;
-  const TermWeigher* terms_;
+  TermWeigher* terms_;
   std::optional<Piece> previous_;
   // Outlines of losses that have failed no assertion beside such a partner.
   // Their later trials spare the host a wait.

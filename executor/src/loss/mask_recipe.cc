@@ -37,7 +37,7 @@ bool WorksWithinRows(const OperatorCall& op) {
   }
   if (op.Is({"constant_pad_nd", "pad"}))
     return std::ssize(op["pad"].toListRef()) < 2 * op.tensors()[0].dim();
-  return op.Is({"all", "any", "select", "slice", "squeeze", "sum"}) &&
+  return op.Is({"all", "any", "roll", "select", "slice", "squeeze", "sum"}) &&
          !op.TakesDimension(0);
 }
 

@@ -333,8 +333,10 @@ void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
                               known->is_statistic ? op.node() : known->origin);
     }
     // It has lost its graph on the way, or goes back to the rows.
-    if (!tensor.requires_grad() || result.numel() > 1 ||
-        (holds_rows(result) && op.tensors().size() > 1))
+    const bool lists_terms = op.Is({"stack"}) && tensor.dim() == 0;
+    if (!tensor.requires_grad() ||
+        (!lists_terms && (result.numel() > 1 ||
+                          (holds_rows(result) && op.tensors().size() > 1))))
       suspect(known->origin);
   }
   // The whole batch may reach a cap that no pair of microbatches does.

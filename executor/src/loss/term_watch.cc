@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <utility>
 
@@ -33,6 +34,12 @@ at::Tensor Snapshot(const at::Tensor& number) {
   if (number.grad_fn())
     torch::autograd::impl::set_gradient_edge(copy, EdgeOf(number));
   return copy;
+}
+
+void StartAt(const at::Tensor& number, Term& term) {
+  term.number = Snapshot(number);
+  term.scale = 1;
+  term.factors = term.divisors = {};
 }
 
 // One goes before a node's tensor hooks, and one after them.
@@ -86,6 +93,12 @@ at::Tensor Term::Value(c10::Device device) const {
              : at::zeros({}, value.options().device(device)) + value;
 }
 
+at::Tensor Term::Factor(c10::Device device) const {
+  return Term{at::full({}, scale, at::dtype(at::kDouble).device(device)), 1,
+              factors, divisors}
+      .Value(device);
+}
+
 void Term::KeepHooksFromChanging() const {
   auto& hooks = number.grad_fn()->tensor_pre_hooks();
   const auto before = std::make_shared<at::Tensor>();
@@ -132,16 +145,21 @@ std::optional<TermWatch::Sum> TermWatch::SumOf(const OperatorCall& op,
 }
 
 std::optional<TermWatch::Sum> TermWatch::Scale(const OperatorCall& op,
+                                               const at::Tensor& result,
                                                const Reading& reading) const {
   const bool divides = !op.Is({"mul"});
   std::optional<Sum> sum = SumOf(op, op["self"], reading);
   if (!sum || !op["rounding_mode"].isNone()) return std::nullopt;
   if (const std::optional<double> number = NumberOf(op["other"])) {
-    for (Term& term : sum->terms) term.scale *= divides ? 1 / *number : *number;
-    // As in `sum / rows / length`.
-    if (sum->terms.size() == 1 && reading.shape &&
-        reading.shape->means.size() == 1)
+    if (divides && sum->terms.size() == 1 && reading.shape &&
+        reading.shape->means.size() == 1 &&
+        reading.shape->means[0].first_divisor) {
+      // As in `sum / rows / length`.
       sum->terms[0].mean = reading.shape->means[0];
+      StartAt(result, sum->terms[0]);
+      return sum;
+    }
+    for (Term& term : sum->terms) term.scale *= divides ? 1 / *number : *number;
     return sum;
   }
   std::optional<Sum> by = SumOf(op, op["other"], reading);
@@ -177,15 +195,14 @@ std::optional<TermWatch::Sum> TermWatch::Combine(const OperatorCall& op,
     operands = {{op["self"], op.Is({"rsub"}) ? alpha : 1},
                 {op["other"], op.Is({"rsub"}) ? 1 : alpha}};
   } else if (is_number && op.Is({"div", "mul", "true_divide"})) {
-    return Scale(op, reading);
+    return Scale(op, result, reading);
   } else if (is_number && op.Is({"nan_to_num"})) {
     // It is for a mean over nothing, which has no weight anyway.
     std::optional<Sum> sum = SumOf(op, first, reading);
-    if (!sum || sum->terms.size() != 1) return std::nullopt;
-    Term& term = sum->terms[0];
-    term.number = Snapshot(result);
-    term.scale = 1;
-    term.factors = term.divisors = {};
+    if (!sum || sum->terms.size() != 1 || sum->terms[0].scale != 1 ||
+        !sum->terms[0].factors.empty() || !sum->terms[0].divisors.empty())
+      return std::nullopt;
+    StartAt(result, sum->terms[0]);
     return sum;
   }
   if (operands.empty()) return std::nullopt;
@@ -253,11 +270,11 @@ std::vector<Term> TermWatch::TermsOf(const at::Tensor& loss) const {
     torch::autograd::impl::set_gradient_edge(zero, edge);
     terms.push_back({.number = zero, .scale = 0, .is_for_hooks = true});
   }
-  int plain_means = 0;
+  std::map<std::string, int> seen;
   for (Term& term : terms) {
     if (!term.mean) continue;
-    term.name = term.mask ? "the mean over " + term.mask->name
-                          : absl::StrCat("plain mean ", ++plain_means);
+    const std::string over = term.mask ? term.mask->name : "";
+    term.name = absl::StrCat("mean ", ++seen[over], " over ", over);
   }
   return terms;
 }

@@ -22,6 +22,8 @@ namespace pipeloom::internal {
 struct Term {
   // In float64. Its graph leads into those of its tensors.
   at::Tensor Value(c10::Device device) const;
+  // All that scales `number`, in float64.
+  at::Tensor Factor(c10::Device device) const;
   // If it `is_for_hooks`, has the backward fail if they change the gradient.
   void KeepHooksFromChanging() const;
 
@@ -39,7 +41,8 @@ struct Term {
   std::optional<MeanTerm> mean;
   std::optional<MaskRecipe> mask;
   Division division;
-  // The same in every microbatch and on every replica.
+  // No other term of the loss has it. It is the same in every microbatch and on
+  // every replica.
   std::string name;
 };
 
@@ -84,7 +87,7 @@ class TermWatch {
                            const Reading& reading) const;
   std::optional<Sum> Combine(const OperatorCall& op, const at::Tensor& result,
                              const Reading& reading) const;
-  std::optional<Sum> Scale(const OperatorCall& op,
+  std::optional<Sum> Scale(const OperatorCall& op, const at::Tensor& result,
                            const Reading& reading) const;
   std::optional<Sum> NewMean(const OperatorCall& op, const at::Tensor& result,
                              const Reading& reading) const;

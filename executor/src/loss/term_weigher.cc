@@ -8,6 +8,7 @@
 #include <functional>
 #include <ranges>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "executor/src/loss/empty_mean.h"
@@ -21,16 +22,17 @@ namespace {
 
 // Any more count as no means.
 constexpr size_t kMostKinds = 128;
-// An offer has a digest of the names, and then these for each kind.
-enum Offered : int64_t { kTotal, kRatio, kHasRatio, kPerKind };
 
 MeanTerm Counted(const Term& term) {
   return WithCounts({.means = {term.mean.value()}}).means[0];
 }
 
-// One float64, for which the host does not wait.
-at::Tensor NumberOn(c10::Device device, const at::Tensor& number) {
-  return Term{.number = number.detach()}.Value(device);
+// Replicas that differ must not differ in the size of a collective.
+absl::StatusOr<at::Tensor> MeanOf(const at::Tensor& own, int64_t most,
+                                  TermWeigher::Average average) {
+  const at::Tensor all = at::constant_pad_nd(own, {0, most - own.numel()});
+  PIPELOOM_RETURN_IF_ERROR(average(all));
+  return all.slice(0, 0, own.numel());
 }
 
 bool DependsOnBatch(const Term& term, const LossCall& seen) {
@@ -47,27 +49,30 @@ bool TermWeigher::IsLoose(const Term& term, const LossCall& seen,
              : term.is_reduced;
 }
 
+bool TermWeigher::HasLooseTerm(const LossCall& seen, const Call& call) const {
+  // One of 0 may stand in for a mean over nothing.
+  return std::ranges::any_of(terms_, [&](const Term& term) {
+    return !term.mean && IsLoose(term, seen, call) &&
+           term.Value(device_).item<double>() != 0;
+  });
+}
+
 bool TermWeigher::Suits(const LossCall& seen, const Call& call) const {
   const std::optional<MaskWatch>& masks = seen.watch.value().masks();
   if (!masks) return false;
   // They could not agree on it.
   if (call.training && num_replicas_ > 1 && !weigher_.awaits_replicas())
     return false;
-  std::set<std::string> names;
-  bool has_mask = false;
+  std::set<std::tuple<std::string, int64_t, const void*>> counts;
   bool is_surely_mean = false;
   for (const Term& term : terms_) {
-    if (!IsLoose(term, seen, call)) continue;
-    if (term.mean) {
-      names.insert(term.name);
-      has_mask |= term.mask.has_value();
-      is_surely_mean |= term.mask || !term.mean->first_divisor;
-    } else if (call.training && term.Value(device_).item<double>() != 0) {
-      return false;
-    }
+    if (!term.mean || !IsLoose(term, seen, call)) continue;
+    counts.emplace(term.mask ? term.mask->name : "", term.mean->ignore_index,
+                   term.mean->class_weights.unsafeGetTensorImpl());
+    is_surely_mean |= term.mask || !term.mean->first_divisor;
   }
   // Other microbatches may have terms that this one has found no labels for.
-  return (has_mask && names.size() > 1) ||
+  return counts.size() > 1 ||
          (is_surely_mean && masks->has_been_tested() && num_replicas_ == 1);
 }
 
@@ -75,10 +80,14 @@ void TermWeigher::BeginCall(const LossCall& seen, const Call& call) {
   const auto is_known = [&](const Term& term) {
     return term.mask && known_.contains(term.name);
   };
-  is_on_ = call.training
-               ? !std::exchange(stands_aside_, false) &&
-                     (is_used_ || Suits(seen, call))
-               : std::ranges::any_of(terms_, is_known) || Suits(seen, call);
+  const bool as_before =
+      call.training ? is_used_ : std::ranges::any_of(terms_, is_known);
+  const bool stands_aside =
+      call.training && std::exchange(stands_aside_, false);
+  // One weight may still be right for all of a loss that has a loose term.
+  is_on_ = !stands_aside && (as_before || Suits(seen, call)) &&
+           !HasLooseTerm(seen, call);
+  branches_ = {};
   is_pooled_ = false;
   kinds_.clear();
   if (!is_on_) return;
@@ -136,9 +145,6 @@ void TermWeigher::Learn(const Term& term, const LossCall& seen,
     known_[term.name] = {kind.mask, kind.growth, kind.is_constant};
   if (kind.is_constant) return;
   Count(kind, call, size() > 0 ? mean.count / size() : 0);
-  if (!term.mask || num_replicas_ == 1) return;
-  kind.ratio = mean.count / kind.counts[seen.microbatch];
-  if (mean.factor.defined()) kind.ratio *= NumberOn(device_, mean.factor);
 }
 
 const TermWeigher::Kind* TermWeigher::KindOf(const Term& term) const {
@@ -171,14 +177,16 @@ absl::Status TermWeigher::Abandon() {
   return absl::OkStatus();
 }
 
-at::Tensor TermWeigher::AsMeanOverRows(
-    const std::vector<Term>& terms, absl::Span<const int> microbatches) const {
+at::Tensor TermWeigher::AsMeanOverRows(const std::vector<Term>& terms,
+                                       absl::Span<const int> microbatches) {
   const auto share = [&](const Kind& kind) {
     at::Tensor count = at::zeros_like(kind.total);
     for (const int index : microbatches) count += kind.counts[index];
     return count / kind.counts.sum();
   };
   const at::Tensor of_rows = share(kinds_.at(""));
+  branches_.AddTrial(std::ranges::count_if(
+      terms, [&](const Term& term) { return KindOf(term) != nullptr; }));
   Tensors values;
   for (const Term& term : terms) {
     values.push_back(term.Value(device_));
@@ -238,6 +246,29 @@ absl::Status TermWeigher::CheckSum(const Parts& parts, const LossCall& seen,
       });
 }
 
+void TermWeigher::Record(const std::vector<Term>& terms, const LossCall& seen,
+                         const Call& call) {
+  std::map<std::string, BranchCheck::Mean> means;
+  at::Tensor constants = at::zeros_like(kinds_.at("").total);
+  for (const Term& term : terms) {
+    if (KindOf(term) == nullptr) {
+      if (!IsLoose(term, seen, call)) constants += term.Value(device_);
+      continue;
+    }
+    Kind& kind = kinds_.at(term.name);
+    const MeanTerm mean = Counted(term);
+    BranchCheck::Mean& entry = means[term.name];
+    entry = {kind.counts[seen.microbatch], term.Factor(device_)};
+    if (num_replicas_ > 1) {
+      entry.ratio = mean.count / entry.count;
+      if (mean.factor.defined()) entry.ratio *= NumberOn(device_, mean.factor);
+    }
+    kind.divisors.value().Add(seen.microbatch, {mean});
+    kind.divisors.value().AddDivision(seen.microbatch, term.division);
+  }
+  branches_.Add(means, std::move(constants));
+}
+
 absl::StatusOr<std::optional<Parts>> TermWeigher::Take(const LossCall& seen,
                                                        Extras& extras,
                                                        const Call& call) {
@@ -245,6 +276,7 @@ absl::StatusOr<std::optional<Parts>> TermWeigher::Take(const LossCall& seen,
   if (microbatch >= call.active) return std::nullopt;
   losses_seen_ = (losses_seen_ + 1) % call.active;
   const std::vector<Term> terms = std::exchange(terms_, {});
+  has_ended_ = losses_seen_ == 0;
   if (!is_on_) return std::nullopt;
   Parts parts = PartsOf(terms, seen.first_nodes.of_stage);
   const c10::NoGradGuard no_grad;
@@ -252,16 +284,7 @@ absl::StatusOr<std::optional<Parts>> TermWeigher::Take(const LossCall& seen,
     kinds_.at(parts.names[index]).values[microbatch] =
         parts.values.detach()[static_cast<int64_t>(index)];
   }
-  for (auto& [name, kind] : kinds_) {
-    if (name.empty() || !kind.divisors) continue;
-    std::vector<MeanTerm> means;
-    for (const Term& term : terms) {
-      if (term.name != name) continue;
-      means.push_back(Counted(term));
-      kind.divisors->AddDivision(microbatch, term.division);
-    }
-    kind.divisors->Add(microbatch, std::move(means));
-  }
+  Record(terms, seen, call);
   if (extras.loss.defined()) {
     const at::Tensor size = NumberOn(device_, extras.loss[0]).abs();
     added_alike_ = added_alike_.defined() ? added_alike_ + size : size;
@@ -280,7 +303,6 @@ absl::Status TermWeigher::EndCall(Extras& extras, const Call& call) {
       extras.ReportTerm(name, zero, zero);
       continue;
     }
-    // One that has come late was not there before.
     for (int index = 0; index < call.active; ++index) {
       if (!kind.values[index].defined()) kind.divisors->Add(index, {});
     }
@@ -295,12 +317,10 @@ absl::Status TermWeigher::EndCall(Extras& extras, const Call& call) {
         at::stack(values).where(kind.counts > 0, 0).mul_(kind.counts).sum(),
         kind.counts.sum());
   }
-  has_ended_ = true;
-  return absl::OkStatus();
+  return branches_.Compare(call.is_split, audit_);
 }
 
 absl::Status TermWeigher::CheckOneWeight(const Call& call) {
-  if (!std::exchange(has_ended_, false)) return absl::OkStatus();
   const bool is_read = call.training && (is_read_ || weigher_.reads() > 0);
   const bool may_be_read = call.training && began_with_guess_;
   if (!is_read && !may_be_read && !added_alike_.defined())
@@ -330,55 +350,53 @@ absl::Status TermWeigher::CheckOneWeight(const Call& call) {
       });
 }
 
-at::Tensor TermWeigher::Offer(const Call& call) {
-  if (!call.training || !std::exchange(awaits_replicas_, false) || !is_on_)
-    return {};
+absl::Status TermWeigher::EndForward(const Call& call, Average average) {
+  if (call.training && std::exchange(awaits_replicas_, false) && is_used_)
+    PIPELOOM_RETURN_IF_ERROR(Pool(call, average));
+  if (!std::exchange(has_ended_, false)) return absl::OkStatus();
+  if (is_pooled_) PIPELOOM_RETURN_IF_ERROR(CompareReplicas(average));
+  return is_on_ ? CheckOneWeight(call) : absl::OkStatus();
+}
+
+// One that is off has no kinds, and takes part so that it can say so.
+absl::Status TermWeigher::Pool(const Call& call, Average average) {
   is_pooled_ = true;
-  const at::Tensor zero = at::zeros_like(kinds_.at("").total);
+  const at::Tensor zero = at::zeros({}, at::dtype(at::kDouble).device(device_));
   std::string names;
-  Tensors numbers;
+  Tensors totals = {zero};
   for (auto& [name, kind] : kinds_) {
     if (kind.mask && !kind.is_constant && !kind.counts.defined())
       Count(kind, call);
     names += name + '\n';
-    const at::Tensor has_ratio =
-        kind.ratio.defined() ? kind.ratio.isfinite().to(at::kDouble) : zero;
-    numbers.insert(
-        numbers.end(),
-        {kind.total.defined() ? kind.total : zero,
-         kind.ratio.defined() ? kind.ratio.nan_to_num(0, 0, 0) : zero,
-         has_ratio});
+    totals.push_back(kind.total.defined() ? kind.total : zero);
   }
-  numbers.push_back(
-      zero + static_cast<double>(std::hash<std::string>()(names) % (1 << 24)));
-  const int64_t size = kMostKinds * kPerKind + 1;
-  offer_ =
-      at::constant_pad_nd(at::stack(numbers), {size - std::ssize(numbers), 0});
-  return offer_.clone();
+  const auto digest =
+      static_cast<double>(std::hash<std::string>()(names) % (1 << 24));
+  totals[0] = zero + digest;
+  PIPELOOM_ASSIGN_OR_RETURN(const at::Tensor means,
+                            MeanOf(at::stack(totals), kMostKinds + 2, average));
+  int64_t place = 0;
+  for (Kind& kind : kinds_ | std::views::values) kind.total = means[++place];
+  return audit_.Require(
+      means.slice(0, 0, 1), [digest](absl::Span<const double> known) {
+        return IsNear(known[0], digest, 1e-12) ? absl::OkStatus()
+                                               : RefuseOtherDivisors();
+      });
 }
 
-absl::Status TermWeigher::Adopt(const at::Tensor& means) {
-  const int64_t size = std::ssize(kinds_) * kPerKind + 1;
-  const at::Tensor all = means.slice(0, -size);
-  int64_t place = 0;
-  for (Kind& kind : kinds_ | std::views::values) {
-    kind.total = all[place + kTotal];
-    place += kPerKind;
-  }
+absl::Status TermWeigher::CompareReplicas(Average average) {
+  constexpr int64_t kSize = (kMostKinds + 1) * BranchCheck::kFiguresPerName;
+  const auto names = kinds_ | std::views::keys;
+  const at::Tensor own =
+      is_on_ ? branches_.Summary({names.begin(), names.end()})
+             : at::zeros({1}, at::dtype(at::kDouble).device(device_));
+  PIPELOOM_ASSIGN_OR_RETURN(const at::Tensor means,
+                            MeanOf(own, kSize, average));
+  if (!is_on_) return absl::OkStatus();
   return audit_.Require(
-      at::cat({offer_.slice(0, -size), all}),
-      [size](absl::Span<const double> known) {
-        const auto own = known.first(size);
-        const auto mean = known.last(size);
-        bool agree = IsNear(own.back(), mean.back(), 1e-12);
-        for (int64_t at = 0; at + 1 < size; at += kPerKind) {
-          agree &= own[at + kHasRatio] == 0 ||
-                   IsNear(own[at + kRatio] * mean[at + kHasRatio],
-                          mean[at + kRatio], 2e-2);
-        }
-        return agree ? absl::OkStatus()
-                     : AskForReduction(
-                           "it has other terms or divisors on other replicas");
+      at::cat({own, means}), [](absl::Span<const double> known) {
+        return BranchCheck::Judge(known.first(known.size() / 2),
+                                  known.last(known.size() / 2));
       });
 }
 

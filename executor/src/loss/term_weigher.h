@@ -10,9 +10,11 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "executor/src/agreement/audit.h"
+#include "executor/src/loss/branch_check.h"
 #include "executor/src/loss/divisors.h"
 #include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/term_watch.h"
@@ -53,10 +55,14 @@ class TermWeigher {
   absl::StatusOr<std::optional<Parts>> Take(const LossCall& seen,
                                             Extras& extras, const Call& call);
 
-  // After that and Adopt(). Refuses what has taken the weigher's one weight for
-  // the loss's, if the terms' differ from it.
-  absl::Status CheckOneWeight(const Call& call);
-  // Whether a stage on any rank has read that weight.
+  // Averages a tensor over the replicas, in place.
+  using Average = absl::FunctionRef<absl::Status(const at::Tensor&)>;
+  // After each of those, and outside the forward.
+  absl::Status EndForward(const Call& call, Average average);
+  // Holds a call's branches against the other replicas', if all are on and have
+  // reported the same names. EndForward() does so for a step.
+  absl::Status CompareReplicas(Average average);
+  // Whether a stage on any rank has read the weigher's one weight.
   void SetIsRead(bool is_read) { is_read_ = is_read; }
 
   // These are for the study of that loss. The first says that something of the
@@ -68,7 +74,7 @@ class TermWeigher {
   // The loss of those `microbatches` together, with each term scaled so that
   // all are weighed by the rows.
   at::Tensor AsMeanOverRows(const std::vector<Term>& terms,
-                            absl::Span<const int> microbatches) const;
+                            absl::Span<const int> microbatches);
   const std::vector<Term>& terms() const { return terms_; }
 
   // Of a loss that has been computed again.
@@ -82,15 +88,11 @@ class TermWeigher {
     awaits_replicas_ = will_meet;
     stands_aside_ = !will_meet;
   }
-  // After the first loss: what is to be averaged over the replicas, if
-  // anything. Its size is always the same.
-  at::Tensor Offer(const Call& call);
-  absl::Status Adopt(const at::Tensor& means);
 
  private:
   // What a plain mean's operand grows with.
   enum class Growth { kElements, kShiftedElements, kRows };
-  // All terms of one name.
+  // The term of one name, in all losses.
   struct Kind {
     std::optional<MaskRecipe> mask;
     Growth growth = Growth::kElements;
@@ -101,14 +103,14 @@ class TermWeigher {
     // and `total` is their sum, or its mean over the replicas.
     at::Tensor counts;
     at::Tensor total;
-    // The divisor over the count in the first loss, for a mask.
-    at::Tensor ratio;
     std::optional<Divisors> divisors;
     // Each microbatch's part, if it has one.
     Tensors values;
   };
   using Kinds = std::map<std::string, Kind>;
 
+  // It may wait for the device.
+  bool HasLooseTerm(const LossCall& seen, const Call& call) const;
   bool Suits(const LossCall& seen, const Call& call) const;
   void BeginCall(const LossCall& seen, const Call& call);
   bool IsLoose(const Term& term, const LossCall& seen, const Call& call) const;
@@ -119,7 +121,13 @@ class TermWeigher {
   void Count(Kind& kind, const Call& call, double times = 1) const;
   absl::Status CheckSum(const Parts& parts, const LossCall& seen,
                         const Call& call);
+  void Record(const std::vector<Term>& terms, const LossCall& seen,
+              const Call& call);
   absl::Status EndCall(Extras& extras, const Call& call);
+  absl::Status Pool(const Call& call, Average average);
+  // Refuses what has taken the weigher's one weight for the loss's, if the
+  // terms' differ from it.
+  absl::Status CheckOneWeight(const Call& call);
 
   const int num_replicas_;
   Weigher& weigher_;
@@ -139,7 +147,7 @@ class TermWeigher {
   int losses_seen_ = 0;
   bool has_ended_ = false;
   Kinds kinds_;
-  at::Tensor offer_;
+  BranchCheck branches_;
   at::Tensor first_loose_;
   // The size of the added losses that are weighed like the loss.
   at::Tensor added_alike_;

@@ -34,4 +34,10 @@ at::Tensor FromHost(absl::Span<const double> numbers, c10::Device device) {
   return here.to(device, /*non_blocking=*/true);
 }
 
+at::Tensor NumberOn(c10::Device device, const at::Tensor& number) {
+  const at::TensorOptions float64 = at::dtype(at::kDouble).device(device);
+  return number.is_cpu() ? at::full({}, number.item<double>(), float64)
+                         : number.detach().reshape({}).to(float64, false, true);
+}
+
 }  // namespace pipeloom::internal

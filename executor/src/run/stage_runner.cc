@@ -225,10 +225,7 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
     PIPELOOM_RETURN_IF_ERROR(Forward(action.microbatch, call, tensors));
     PIPELOOM_RETURN_IF_ERROR(Try(action.microbatch, call, tensors));
     // Not inside the forward, where ranks that are threads may take turns.
-    if (is_last()) {
-      PIPELOOM_RETURN_IF_ERROR(env_.replicas.Reweigh(call));
-      PIPELOOM_RETURN_IF_ERROR(env_.study.terms().CheckOneWeight(call));
-    }
+    if (is_last()) PIPELOOM_RETURN_IF_ERROR(env_.replicas.Reweigh(call));
     return env_.account.EndAction();
   }
   StageContext context = ContextFor(action.microbatch, call);

@@ -112,7 +112,10 @@ void ChoiceWatch::Merge(const Origin& from, Origin& into) {
   into.first = std::min(into.first, from.first);
   into.last = std::max(into.last, from.last);
   into.step = std::max(into.step, from.step);
-  if (!into.choice) into.choice = from.choice;
+  if (from.choice && (!into.choice || into.keeps_order)) {
+    into.choice = from.choice;
+    into.keeps_order = from.keeps_order;
+  }
 }
 
 bool ChoiceWatch::IsWide(const Origin& origin) const {
@@ -175,8 +178,11 @@ ChoiceWatch::Origin ChoiceWatch::Derive(const OperatorCall& op,
   // A factor that all of a weight's scores share leaves them that weight's.
   if (has_many && GoesByElement(op)) of_single = of_single.Unplaced();
   Merge(of_single, of_many);
-  if ((chooses || takes_hosts_bound) && !of_many.choice)
+  if ((chooses || takes_hosts_bound) &&
+      (!of_many.choice || of_many.keeps_order)) {
     of_many.choice = Locate(options_);
+    of_many.keeps_order = scales && of_single.step > 0;
+  }
   return MayBeLayer(op) ? of_many.Unplaced() : of_many;
 }
 
@@ -282,7 +288,9 @@ bool ChoiceWatch::See(const OperatorCall& op,
   for (size_t place = 0; place < results.size(); ++place) {
     const Tensors operands = by_place ? OperandsAt(op, place) : op.tensors();
     if (!Writes(op, operands, results[place])) continue;
-    const Origin origin = Derive(op, operands);
+    Origin origin = Derive(op, operands);
+    if (origin.keeps_order && Ranks(op) && !results[place].is_floating_point())
+      origin.choice.reset();
     Write(results[place], origin, origin.choice && !Ranks(op));
     for (const Tensors& list : others) {
       if (place < list.size()) Write(list[place], origin, false);

@@ -49,7 +49,9 @@ class ChoiceWatch {
  private:
   struct Origin {
     bool empty() const { return last < 0 && step == 0 && !choice; }
-    Origin Unplaced() const { return {.step = step, .choice = choice}; }
+    Origin Unplaced() const {
+      return {.step = step, .choice = choice, .keeps_order = keeps_order};
+    }
 
     // The places of the first and the last weight that it is of.
     int first = std::numeric_limits<int>::max();
@@ -57,6 +59,8 @@ class ChoiceWatch {
     // The latest step whose gradients it is of, or 0.
     int64_t step = 0;
     CodePlace choice;
+    // That has only scaled it by a number of the gradients.
+    bool keeps_order = false;
   };
   struct Span {
     Bytes bytes;
