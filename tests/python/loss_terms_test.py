@@ -92,6 +92,12 @@ LOSSES = {
     "by hand": lambda o, w, t: (of_words(o, w) - by_hand(o, t)) / 2 + 1,
     "picked": lambda o, w, t: o[w >= 0].abs().mean() + o[t >= 0].square().mean(),
     "stacked": lambda o, w, t: torch.stack([of_words(o, w), z_loss(o), by_hand(o, t)]).mean(),
+    "a list": lambda o, w, t: (
+        torch.stack([of_words(o, w), z_loss(o)]) * o.new_tensor([0.3, 2]) / 2 - o.new_ones(2)
+    ).sum(),
+    "a stand-in": lambda o, w, t: (
+        of_words(o, w) + (of_tags(o, t) if t.ge(0).any() else o.mean() * 0)
+    ),
     "shifted": lambda o, w, t: sum(of_words(o[:, : PLACES - n], w[:, n:]) for n in range(3)),
     "padded": lambda o, w, t: (
         of_words(o, functional.pad(w, (0, 1), value=-100)[:, 1:]) + z_loss(o).add(1, alpha=2)
@@ -164,10 +170,17 @@ class Uncertain(nn.Module):
         return loss / self.width**2 + self.logs.square().mean()
 
 
-def test_the_terms_weights_may_train():
+class UncertainList(Uncertain):
+    def forward(self, output, words, tags):
+        terms = torch.stack([of_words(output, words), z_loss(output) + of_tags(output, tags)])
+        return (torch.exp(-self.logs) * terms + self.logs).mean() * self.width
+
+
+@pytest.mark.parametrize("kind", [Uncertain, UncertainList])
+def test_the_terms_weights_may_train(kind):
     @each_way(interfaces=["executor"])
     def _(way):
-        (parts, reference), losses = twins(way.size), twins(1, Uncertain)
+        (parts, reference), losses = twins(way.size), twins(1, kind)
         trainer = way.start_on_whole_batch(parts, as_function(losses[0][0]), share_loss=True)
         for batch in reversed(BATCHES):
             check(trainer.executor, parts, reference, losses[1][0], labelled(*batch))
@@ -187,7 +200,7 @@ class OwnTerms(nn.Module):
 @pytest.mark.parametrize(
     ("shard", "name"),
     [
-        *((None, name) for name in LOSSES if name not in ("shifted", "in place")),
+        *((None, name) for name in LOSSES if name not in ("a list", "shifted", "in place")),
         (False, "two heads"),
         (True, "a z-loss"),
     ],
@@ -372,6 +385,9 @@ def over_tasks(join):
 BOTH = "1" * 12, "5" * 12
 BRANCHES = {
     "their mean": over_tasks(lambda terms: sum(terms) / len(terms)),
+    "a term that goes by other labels": lambda o, w, t: (
+        o[:, 0, 0].abs().mean() + by_hand(o, t) + (z_loss(o) if t.ge(0).any() else 0)
+    ),
     "a constant for each": over_tasks(lambda terms: sum(each + 1 for each in terms)),
 }
 # In each, the microbatches or the replicas have other tasks.

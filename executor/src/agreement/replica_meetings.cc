@@ -342,7 +342,7 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   PIPELOOM_RETURN_IF_ERROR(CompareLosses(ballot));
   if (study_.terms().is_on()) {
     PIPELOOM_RETURN_IF_ERROR(
-        study_.terms().CompareReplicas([&](const at::Tensor& tensor) {
+        study_.terms().CompareReplicas(call, [&](const at::Tensor& tensor) {
           return Average(tensor, /*everywhere=*/false);
         }));
   }

@@ -88,23 +88,25 @@ absl::Status BranchCheck::Compare(bool is_split, Audit& audit) const {
   });
 }
 
-at::Tensor BranchCheck::Summary(const std::vector<std::string>& names) const {
+at::Tensor BranchCheck::Summary(
+    const std::map<std::string, at::Tensor>& counts) const {
   const at::Tensor constants = at::stack(constants_).mean();
   const at::Tensor zero = at::zeros_like(constants);
   const at::Tensor one = at::ones_like(constants);
   Tensors figures;
-  for (size_t index = 0; index < names.size(); ++index) {
-    const auto found = means_.find(names[index]);
-    if (found == means_.end()) {
-      figures.insert(figures.end(), kIsItsSize, zero);
+  size_t index = 0;
+  for (const auto& [name, count] : counts) {
+    figures.push_back(count);
+    if (const auto found = means_.find(name); found == means_.end()) {
+      figures.insert(figures.end(), {zero, zero, zero});
     } else {
-      const auto [counts, factors] = Gather(found->second, &Mean::factor);
+      const auto [each, factors] = Gather(found->second, &Mean::factor);
       const at::Tensor ratios = Gather(found->second, &Mean::ratio).second;
-      figures.insert(figures.end(), {counts.sum(), (counts * factors).nansum(),
-                                     (counts * ratios).nansum(), one});
+      figures.insert(figures.end(), {(each * factors).nansum(),
+                                     (each * ratios).nansum(), one});
     }
     figures.insert(figures.end(),
-                   {index == means_.size() ? one : zero, constants});
+                   {index++ == means_.size() ? one : zero, constants});
   }
   return at::stack(figures);
 }
@@ -119,7 +121,7 @@ absl::Status BranchCheck::Judge(absl::Span<const double> own,
       return Differ(own[at + figure] / own[at + kTermCount],
                     mean[at + figure] / mean[at + kTermCount], precision);
     };
-    // A count may have 16 bits.
+    // A count may have 16 bits. One that is left out has the ratio 0.
     if (differ(kTermRatio, 2e-2)) return RefuseOtherDivisors();
     factors_differ |= differ(kTermFactor, kPrecision);
     if (mean[at + kHasTerm] == 0) continue;

@@ -36,8 +36,10 @@ class BranchCheck {
   // have factors of their own, as replicas may, while all have the same terms.
   absl::Status Compare(bool is_split, Audit& audit) const;
 
-  // The replicas average this vector, for the same `names`, and judge that.
-  at::Tensor Summary(const std::vector<std::string>& names) const;
+  // The replicas average this vector, and judge that. `counts` has the same
+  // names on each, with what that term has to count there, even if it is left
+  // out.
+  at::Tensor Summary(const std::map<std::string, at::Tensor>& counts) const;
   static absl::Status Judge(absl::Span<const double> own,
                             absl::Span<const double> mean);
   // The most that it holds for each name.

@@ -22,9 +22,8 @@ Edge EdgeOf(const at::Tensor& tensor) {
   return {tensor.grad_fn(), static_cast<uint32_t>(tensor.output_nr())};
 }
 
-bool IsPlainNumber(const at::Tensor& tensor) {
-  return HasPlainMemory(tensor) && !IsSubclass(tensor) && tensor.numel() == 1 &&
-         !tensor.is_complex();
+bool HasRealElements(const at::Tensor& tensor) {
+  return HasPlainMemory(tensor) && !IsSubclass(tensor) && !tensor.is_complex();
 }
 
 // It has the same place in the graph, and misses any later edit.
@@ -80,8 +79,9 @@ bool KeepsTheSum(const OperatorCall& op) {
 }  // namespace
 
 at::Tensor Term::Value(c10::Device device) const {
-  const auto widen = [](const at::Tensor& tensor) {
-    return tensor.reshape({}).to(at::kDouble);
+  const auto widen = [&](const at::Tensor& tensor) {
+    return (tensor.numel() == 1 ? tensor.reshape({}) : tensor.flatten()[place])
+        .to(at::kDouble);
   };
   at::Tensor value = widen(number);
   if (scale != 1) value = value * scale;
@@ -95,7 +95,7 @@ at::Tensor Term::Value(c10::Device device) const {
 
 at::Tensor Term::Factor(c10::Device device) const {
   return Term{at::full({}, scale, at::dtype(at::kDouble).device(device)), 1,
-              factors, divisors}
+              factors, divisors, place}
       .Value(device);
 }
 
@@ -121,7 +121,7 @@ void TermWatch::Expect(const OperatorCall& op) {
   edited_.reset();
   edited_sum_.reset();
   if (!op.handle().schema().is_mutable() || op.tensors().empty() ||
-      !IsPlainNumber(op.tensors()[0]))
+      !HasRealElements(op.tensors()[0]) || op.tensors()[0].numel() != 1)
     return;
   edited_ = Snapshot(op.tensors()[0]);
   if (const Sum* sum = Find(op.tensors()[0])) edited_sum_ = *sum;
@@ -139,9 +139,45 @@ std::optional<TermWatch::Sum> TermWatch::SumOf(const OperatorCall& op,
   const bool is_edited = edited_.defined() && tensor.is_same(op.tensors()[0]);
   if (is_edited && edited_sum_) return edited_sum_;
   if (const Sum* sum = Find(tensor); sum != nullptr && !is_edited) return *sum;
-  if (!IsPlainNumber(tensor)) return std::nullopt;
-  return Sum{{{.number = is_edited ? edited_ : Snapshot(tensor),
-               .is_reduced = reading.is_reduced(tensor)}}};
+  if (!HasRealElements(tensor)) return std::nullopt;
+  Term term = {.number = is_edited ? edited_ : Snapshot(tensor),
+               .is_reduced = reading.is_reduced(tensor)};
+  Sum sum;
+  for (; term.place < tensor.numel(); ++term.place) sum.terms.push_back(term);
+  return sum;
+}
+
+std::optional<TermWatch::Sum> TermWatch::Stack(const OperatorCall& op,
+                                               const Reading& reading) const {
+  const auto is_list = [](const at::Tensor& each) { return each.numel() != 1; };
+  if (std::ranges::any_of(op.tensors(), is_list)) return std::nullopt;
+  Sum list;
+  int64_t place = 0;
+  for (const at::Tensor& each : op.tensors()) {
+    std::optional<Sum> sum = SumOf(op, each, reading);
+    if (!sum) return std::nullopt;
+    for (Term& term : sum->terms) {
+      if (is_list(term.number) || std::ranges::any_of(term.factors, is_list) ||
+          std::ranges::any_of(term.divisors, is_list))
+        return std::nullopt;
+      term.place = place;
+    }
+    list.Add(*std::move(sum), 1);
+    ++place;
+  }
+  return list;
+}
+
+bool TermWatch::KeepsPlaces(const OperatorCall& op,
+                            const at::Tensor& result) const {
+  if (result.numel() == 1) return true;
+  const bool scales = op.Is({"div", "mul", "true_divide"});
+  return !op.handle().schema().is_mutable() &&
+         (scales || !NumberOf(op["other"])) &&
+         std::ranges::all_of(op.tensors(), [&](const at::Tensor& each) {
+           return each.numel() == result.numel() ||
+                  (scales && each.numel() == 1 && Find(each) == nullptr);
+         });
 }
 
 std::optional<TermWatch::Sum> TermWatch::Scale(const OperatorCall& op,
@@ -164,7 +200,7 @@ std::optional<TermWatch::Sum> TermWatch::Scale(const OperatorCall& op,
   }
   std::optional<Sum> by = SumOf(op, op["other"], reading);
   const auto is_factor = [](const std::optional<Sum>& each) {
-    return each && each->edges.empty() && each->terms.size() == 1 &&
+    return each && each->edges.empty() && !each->terms.empty() &&
            !each->terms[0].is_reduced;
   };
   if (!divides && by && is_factor(sum)) std::swap(sum, by);
@@ -183,18 +219,18 @@ std::optional<TermWatch::Sum> TermWatch::Combine(const OperatorCall& op,
   std::vector<std::pair<c10::IValue, double>> operands;
   const at::Tensor& first = op.tensors()[0];
   const bool is_number = result.numel() == 1;
-  if (op.Is({"cat", "stack"})) {
-    for (const at::Tensor& each : op.tensors()) operands.emplace_back(each, 1);
-  } else if (KeepsTheSum(op) || op.Is({"neg"})) {
+  if (op.Is({"cat", "stack"})) return Stack(op, reading);
+  if ((KeepsTheSum(op) || op.Is({"neg"})) &&
+      (is_number || result.numel() == first.numel())) {
     operands = {{first, op.Is({"neg"}) ? -1 : 1}};
   } else if (is_number && op.Is({"mean"})) {
     operands = {{first, 1 / static_cast<double>(first.numel())}};
-  } else if (is_number && op.Is({"add", "rsub", "sub"})) {
+  } else if (op.Is({"add", "rsub", "sub"}) && KeepsPlaces(op, result)) {
     const double alpha =
         NumberOf(op["alpha"]).value_or(1) * (op.Is({"add"}) ? 1 : -1);
     operands = {{op["self"], op.Is({"rsub"}) ? alpha : 1},
                 {op["other"], op.Is({"rsub"}) ? 1 : alpha}};
-  } else if (is_number && op.Is({"div", "mul", "true_divide"})) {
+  } else if (op.Is({"div", "mul", "true_divide"}) && KeepsPlaces(op, result)) {
     return Scale(op, result, reading);
   } else if (is_number && op.Is({"nan_to_num"})) {
     // It is for a mean over nothing, which has no weight anyway.
@@ -272,6 +308,8 @@ std::vector<Term> TermWatch::TermsOf(const at::Tensor& loss) const {
   }
   std::map<std::string, int> seen;
   for (Term& term : terms) {
+    // As in `output.mean() * 0`, which may stand in for another.
+    if (term.scale == 0 && !term.mask) term.mean.reset();
     if (!term.mean) continue;
     const std::string over = term.mask ? term.mask->name : "";
     term.name = absl::StrCat("mean ", ++seen[over], " over ", over);

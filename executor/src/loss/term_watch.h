@@ -6,6 +6,7 @@
 
 #include <torch/csrc/autograd/edge.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,6 +33,8 @@ struct Term {
   double scale = 1;
   Tensors factors;
   Tensors divisors;
+  // Its own in those that are lists, as `torch.stack(terms) * weights` has.
+  int64_t place = 0;
   // Rows or weights have been reduced to `number`.
   bool is_reduced = false;
   // It is 0, and is there so that the hooks on a sum fire, as FSDP2's must.
@@ -87,6 +90,10 @@ class TermWatch {
                            const Reading& reading) const;
   std::optional<Sum> Combine(const OperatorCall& op, const at::Tensor& result,
                              const Reading& reading) const;
+  std::optional<Sum> Stack(const OperatorCall& op,
+                           const Reading& reading) const;
+  // Whether each of its elements takes one of each operand that has terms.
+  bool KeepsPlaces(const OperatorCall& op, const at::Tensor& result) const;
   std::optional<Sum> Scale(const OperatorCall& op, const at::Tensor& result,
                            const Reading& reading) const;
   std::optional<Sum> NewMean(const OperatorCall& op, const at::Tensor& result,

@@ -43,7 +43,7 @@ bool DependsOnBatch(const Term& term, const LossCall& seen) {
 
 bool TermWeigher::IsLoose(const Term& term, const LossCall& seen,
                           const Call& call) const {
-  if (term.is_for_hooks) return false;
+  if (term.scale == 0 && !term.mean) return false;
   return call.training && term.number.requires_grad()
              ? DependsOnBatch(term, seen)
              : term.is_reduced;
@@ -127,10 +127,13 @@ void TermWeigher::Count(Kind& kind, const Call& call, double times) const {
   kind.divisors.emplace(call.active, audit_);
 }
 
+bool TermWeigher::MayLearn() const {
+  return !is_pooled_ && kinds_.size() < kMostKinds;
+}
+
 void TermWeigher::Learn(const Term& term, const LossCall& seen,
                         const Call& call) {
-  if (KindOf(term) != nullptr || is_pooled_ || kinds_.size() == kMostKinds)
-    return;
+  if (KindOf(term) != nullptr || !MayLearn()) return;
   Kind& kind = kinds_[term.name];
   kind.mask = term.mask;
   if (call.training) kind.is_constant = !DependsOnBatch(term, seen);
@@ -157,6 +160,7 @@ const TermWeigher::Kind* TermWeigher::KindOf(const Term& term) const {
 void TermWeigher::Read(const LossCall& seen, const Call& call) {
   terms_ = seen.watch.value().TermsOf(seen.loss);
   loose_.reset();
+  call_ = &call;
   if (losses_seen_ == 0) BeginCall(seen, call);
   if (!is_on_) return;
   for (const Term& term : terms_) {
@@ -191,6 +195,12 @@ at::Tensor TermWeigher::AsMeanOverRows(const std::vector<Term>& terms,
   for (const Term& term : terms) {
     values.push_back(term.Value(device_));
     const Kind* kind = KindOf(term);
+    // A later microbatch's targets may bring a term before its own loss does.
+    Kind coming = {.mask = term.mask};
+    if (kind == nullptr && term.mask && MayLearn()) {
+      Count(coming, *call_);
+      kind = &coming;
+    }
     if (kind == nullptr) continue;
     const at::Tensor factor = (share(*kind) / of_rows).nan_to_num_(0);
     values.back() = values.back().where(factor > 0, 0) * factor;
@@ -354,7 +364,7 @@ absl::Status TermWeigher::EndForward(const Call& call, Average average) {
   if (call.training && std::exchange(awaits_replicas_, false) && is_used_)
     PIPELOOM_RETURN_IF_ERROR(Pool(call, average));
   if (!std::exchange(has_ended_, false)) return absl::OkStatus();
-  if (is_pooled_) PIPELOOM_RETURN_IF_ERROR(CompareReplicas(average));
+  if (is_pooled_) PIPELOOM_RETURN_IF_ERROR(CompareReplicas(call, average));
   return is_on_ ? CheckOneWeight(call) : absl::OkStatus();
 }
 
@@ -384,12 +394,15 @@ absl::Status TermWeigher::Pool(const Call& call, Average average) {
       });
 }
 
-absl::Status TermWeigher::CompareReplicas(Average average) {
+absl::Status TermWeigher::CompareReplicas(const Call& call, Average average) {
   constexpr int64_t kSize = (kMostKinds + 1) * BranchCheck::kFiguresPerName;
-  const auto names = kinds_ | std::views::keys;
-  const at::Tensor own =
-      is_on_ ? branches_.Summary({names.begin(), names.end()})
-             : at::zeros({1}, at::dtype(at::kDouble).device(device_));
+  at::Tensor own = at::zeros({1}, at::dtype(at::kDouble).device(device_));
+  std::map<std::string, at::Tensor> counts;
+  for (auto& [name, kind] : kinds_) {
+    if (kind.mask && !kind.counts.defined()) Count(kind, call);
+    counts[name] = (kind.counts.defined() ? kind : kinds_.at("")).counts.sum();
+  }
+  if (is_on_) own = branches_.Summary(counts);
   PIPELOOM_ASSIGN_OR_RETURN(const at::Tensor means,
                             MeanOf(own, kSize, average));
   if (!is_on_) return absl::OkStatus();

@@ -61,7 +61,7 @@ class TermWeigher {
   absl::Status EndForward(const Call& call, Average average);
   // Holds a call's branches against the other replicas', if all are on and have
   // reported the same names. EndForward() does so for a step.
-  absl::Status CompareReplicas(Average average);
+  absl::Status CompareReplicas(const Call& call, Average average);
   // Whether a stage on any rank has read the weigher's one weight.
   void SetIsRead(bool is_read) { is_read_ = is_read; }
 
@@ -116,6 +116,7 @@ class TermWeigher {
   bool IsLoose(const Term& term, const LossCall& seen, const Call& call) const;
   // Null for a term that is no mean of the batch.
   const Kind* KindOf(const Term& term) const;
+  bool MayLearn() const;
   void Learn(const Term& term, const LossCall& seen, const Call& call);
   double SizeOf(Growth growth, int microbatch) const;
   void Count(Kind& kind, const Call& call, double times = 1) const;
@@ -152,6 +153,7 @@ class TermWeigher {
   // The size of the added losses that are weighed like the loss.
   at::Tensor added_alike_;
   // These are of the latest loss.
+  const Call* call_ = nullptr;
   std::vector<Term> terms_;
   at::Tensor loose_;
 };
