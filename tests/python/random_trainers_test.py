@@ -29,7 +29,7 @@ def draw(seed):
     def sometimes():
         return chance.random() < 0.4
 
-    return types.SimpleNamespace(
+    case = types.SimpleNamespace(
         schedule=chance.choice(SCHEDULES),
         interface=chance.choice(INTERFACES),
         microbatches=chance.choice([2, 4]),
@@ -48,6 +48,11 @@ def draw(seed):
         extra_rows=[chance.choice([0, 0, 1, 5]) for _ in range(2)],
         **{name: sometimes() for name in ("tied", "padded", "whole_batch")},
     )
+    # A loss that is added like another has no weight beside two terms.
+    case.z_loss = chance.random() < 0.25
+    if case.z_loss:
+        case.auxiliary = [False] * 4
+    return case
 
 
 def mean_over_labels(values, mask):
@@ -83,6 +88,10 @@ def make_loss(kind, head):
     return lambda o, t: functional.cross_entropy(head(o) if kind == "with a head" else o, t)
 
 
+def z_loss(output):
+    return 0.1 * output.logsumexp(1).square().mean()
+
+
 def make_batch(case, replica):
     rows = case.microbatches + case.extra_rows[replica]
     labels = torch.randint(LENGTH, (rows, WIDTH))
@@ -109,20 +118,24 @@ class Reference:
 
     def step(self, batches, branches, own, whole_batch):
         """This replica's microbatches move the statistics; the others' must not."""
-        terms = []
+        terms, of_rows = [], []
         for replica in self.replicas:
             kept = [copy.deepcopy(layer.statistics) for layer in self.layers]
             pieces = (each.tensor_split(self.case.microbatches) for each in batches[replica])
             for x, labels in zip(*pieces, strict=True):
                 output = chain(self.layers, x, mask=mask_of(labels), branches=branches[replica])
                 terms.append((self.loss(output, labels) + sum(self.added), mask_of(labels).sum()))
+                of_rows += [(z_loss(output), len(x))] * self.case.z_loss
                 self.added.clear()
             for layer, statistics in zip(self.layers, kept, strict=True):
                 layer.statistics = layer.statistics if replica == own else statistics
-        # A mean over all labels is the mean of the parts' means, each by its labels.
-        counts = [count if whole_batch else 1 for _, count in terms]
-        loss = sum(term * count for (term, _), count in zip(terms, counts, strict=True))
-        (loss / sum(counts) / self.case.accumulate).backward()
+        loss = 0
+        for parts in filter(None, (terms, of_rows)):
+            # A mean over all labels is the mean of the parts' means, each by its labels.
+            counts = [count if whole_batch else 1 for _, count in parts]
+            total = sum(term * count for (term, _), count in zip(parts, counts, strict=True))
+            loss += total / sum(counts)
+        (loss / self.case.accumulate).backward()
 
 
 def keep_gradients(case, weights):
@@ -175,7 +188,8 @@ def train(case, way):
     options |= {"data_parallel": way.replicas} if case.wrapper == "data_parallel" else {}
     whole_batch = case.whole_batch or case.interface == "executor"
     start = way.start_on_whole_batch if whole_batch else way.start
-    trainer = start(stages, make_loss(case.loss, head), **options)
+    own = make_loss(case.loss, head)
+    trainer = start(stages, (lambda o, t: own(o, t) + z_loss(o)) if case.z_loss else own, **options)
 
     for branches in case.branches:
         for part in range(case.accumulate):
