@@ -1,6 +1,7 @@
 """A loss whose terms divide by different things."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -16,13 +17,14 @@ from ranks import (
     everywhere,
     linear,
     on_ranks,
+    report,
     twins,
 )
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 from torch.testing import assert_close
-from trainers import each_way
+from trainers import Way, each_way
 from whole_models import QUICK, ROWS, TEXT, check_family, make, masked_tokens, tokens
 
 PLACES = 5
@@ -154,6 +156,23 @@ def test_replicas_pool_each_terms_count(name, on):
         assert_same_gradients(parts, reference, way.mine)
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_no_host_waits_for_the_counts(replicas):
+    counts = []
+    meeting = threading.Barrier(2 * replicas, lambda: counts.append(report().host_waits))
+
+    @on_ranks(2 * replicas, "sim-nccl", ordered=True)
+    def _(rank):
+        way = Way("1f1b", "executor")
+        loss, (x, targets) = as_function(LOSSES["by hand"]), labelled(*BATCHES[1])
+        trainer = way.start(twins(2)[0], loss, data_parallel=way.replicas)
+        for steps in 5, 2:
+            for _ in range(steps):
+                trainer.step(x, target=targets)
+            meeting.wait()
+        assert counts[0] == counts[1]
+
+
 class Uncertain(nn.Module):
     """It learns the terms' weights, and has a penalty."""
 
@@ -197,6 +216,22 @@ class OwnTerms(nn.Module):
         return self.loss(self.blocks(x), labels, tags)
 
 
+def start(
+    loss, in_stage, rank=0, replicas=1, schedule="gpipe:p=1,m=2", recompute=False, constant=True
+):
+    model, options = OwnTerms(loss), {"constant_factors": constant, "share_loss": True}
+    if replicas > 1:
+        options |= {"data_parallel": dist.group.WORLD, "group": dist.new_subgroups(1)[0]}
+    stage, function = (model, lambda own, _: own) if in_stage else (model.blocks, as_function(loss))
+    executor = Executor(schedule, Stage(stage, recompute=recompute), function, **options)
+
+    def batch_of(x, targets):
+        x, words, tags = (each.chunk(replicas)[rank] for each in (x, *targets))
+        return Batch(x, labels=words, tags=tags) if in_stage else Batch(x, target=(words, tags))
+
+    return model, executor, batch_of
+
+
 @pytest.mark.parametrize(
     ("shard", "name"),
     [
@@ -230,18 +265,12 @@ def test_a_models_own_terms(shard, name):
 def test_the_last_stage_may_be_recomputed(schedule, in_stage):
     @on_ranks(1)
     def _(rank):
-        reference = copy.deepcopy(model := OwnTerms(LOSSES["two heads"]))
-        x, (words, tags) = labelled(*BATCHES[2])
-        (wanted := reference(x, words, tags)).backward()
-        stage, loss, batch = model, lambda own, _: own, Batch(x, labels=words, tags=tags)
-        if not in_stage:
-            stage, loss, batch = (
-                model.blocks,
-                as_function(model.loss),
-                Batch(x, target=(words, tags)),
-            )
-        executor = Executor(schedule, Stage(stage, recompute=True), loss)
-        assert_close(executor.step(batch).loss, wanted)
+        model, executor, batch_of = start(
+            LOSSES["two heads"], in_stage, schedule=schedule, recompute=True
+        )
+        reference, (x, targets) = copy.deepcopy(model), labelled(*BATCHES[2])
+        (wanted := reference(x, *targets)).backward()
+        assert_close(executor.step(batch_of(x, targets)).loss, wanted)
         assert_same_gradients([model], [reference], [0])
 
 
@@ -351,17 +380,11 @@ REFUSED = {
 def test_what_is_no_sum_of_such_means_is_refused(name, in_stage):
     @on_ranks(1)
     def _(rank):
-        model = OwnTerms(REFUSED[name])
-        x, (words, tags) = labelled("101101101110", "554322113421")
-        stage, loss, batch = model, lambda own, _: own, Batch(x, labels=words, tags=tags)
-        if not in_stage:
-            stage, loss, batch = (
-                model.blocks,
-                as_function(model.loss),
-                Batch(x, target=(words, tags)),
-            )
+        _, executor, batch_of = start(
+            REFUSED[name], in_stage, schedule="gpipe:p=1,m=4", constant=False
+        )
         with pytest.raises(ExecutorError, match=r"[Ss]et `reduction`|act on each other"):
-            Executor("gpipe:p=1,m=4", stage, loss).step(batch)
+            executor.step(batch_of(*labelled("101101101110", "554322113421")))
 
 
 def test_replicas_with_other_terms_are_refused():
@@ -392,20 +415,6 @@ BRANCHES = {
 }
 # In each, the microbatches or the replicas have other tasks.
 UNLIKE = {"never both": ("000000111111", "555555000000"), "some both": ("111111000000", "5" * 12)}
-
-
-def start(loss, in_stage, rank, replicas):
-    model, options = OwnTerms(loss), {"constant_factors": True, "share_loss": True}
-    if replicas > 1:
-        options |= {"data_parallel": dist.group.WORLD, "group": dist.new_subgroups(1)[0]}
-    stage, function = (model, lambda own, _: own) if in_stage else (model.blocks, as_function(loss))
-    executor = Executor("gpipe:p=1,m=2", stage, function, **options)
-
-    def batch_of(x, targets):
-        x, words, tags = (each.chunk(replicas)[rank] for each in (x, *targets))
-        return Batch(x, labels=words, tags=tags) if in_stage else Batch(x, target=(words, tags))
-
-    return model, executor, batch_of
 
 
 @pytest.mark.parametrize("call", ["step", "evaluate"])
