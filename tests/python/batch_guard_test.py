@@ -246,7 +246,8 @@ def test_ranks_whose_inputs_and_targets_both_differ_are_refused(call):
             with Executor("1f1b:p=3,m=4", parts[rank], mse) as executor:
                 for given in Batch(x, target=y), Batch(other_x, target=other_y):
                     getattr(executor, call)(given)
-                executor.step(Batch(x, target=y))
+                for _ in range(3):
+                    executor.step(Batch(x, target=y))
 
         # An earlier rank of an evaluation does not wait to hear of it.
         is_told = call == "step" or rank == 2
@@ -319,6 +320,8 @@ def test_a_batch_of_any_type_has_a_print(dtype):
     def _(rank):
         parts, (x, y) = twins(2)[0], data(8)
         x = (x > 0).to(dtype)
-        executor = Executor("1f1b:p=2,m=4", lambda x: parts[rank](x.double()), mse, share_loss=True)
+        executor = Executor(
+            "1f1b:p=2,m=4", lambda x: parts[rank](x.double()), mse, share_loss=True, device=x.device
+        )
         loss = executor.step(Batch(x, target=y)).loss
         torch.testing.assert_close(loss, mse(parts[1](parts[0](x.double())), y))

@@ -37,6 +37,21 @@ def test_an_update_by_them_is_refused(name, into):
             torch.optim.SGD(stage.parameters()).step()
 
 
+@pytest.mark.parametrize("kind", [nn.Buffer, lambda zeros: nn.Parameter(zeros, False)])
+def test_so_is_one_of_a_buffer_or_a_frozen_weight(kind):
+    """A router's bias, or a quantiser's scale, is set so."""
+
+    @on_ranks(2)
+    def _(rank):
+        (stage, kept), (x, y) = keeping(KEEPERS["the last"]), data(8)
+        stage.state = kind(torch.zeros(()))
+        executor = Executor("1f1b:p=2,m=4", stage, mse)
+        executor.step(Batch(x, target=y))
+        stage.state.copy_(kept[0].detach().abs().max())
+        with pytest.raises(ExecutorError, match="activations that a forward or its hook has kept"):
+            executor.step(Batch(x, target=y))
+
+
 def test_they_may_go_to_a_log():
     @on_ranks(2)
     def _(rank):

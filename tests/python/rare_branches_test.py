@@ -1,5 +1,7 @@
 """Branches that a loss or a stage takes only for some microbatches, and only now and then."""
 
+import math
+
 import pytest
 import torch
 from pipeloom import Batch, Executor, ExecutorError
@@ -38,6 +40,36 @@ def test_an_evaluation_stays_a_mean_where_a_guard_returns_zero(on, in_stage, tra
             labels[empty] = -100
             assert_close(executor.evaluate(batch(x, labels)).loss, entropy_if_any(layer(x), labels))
         executor.synchronize()
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("in_stage", [False, True])
+def test_a_floor_that_only_the_whole_batch_reaches_is_refused(in_stage, call):
+    def loss(output, target):
+        valid = target != 0
+        return output.sum() * 0 if valid.sum() < 7 else mse(output[valid], target[valid])
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = start(linear(), loss, in_stage), data(8)
+        executor.step(batch(x, y))
+        y[:, 1:] = 0
+        y[:2] = 0
+        assert getattr(executor, call)(batch(x, y)).loss == 0
+        y[0, 0] = 1
+        with pytest.raises(ExecutorError, match="the whole batch's count reaches that floor"):
+            getattr(executor, call)(batch(x, y))
+
+
+def test_a_share_of_the_best_rows_is_refused_while_it_is_all_of_a_microbatch():
+    def loss(output, target):
+        errors = (output - target).square().mean(1)
+        return errors[errors.argsort()[: math.ceil(0.85 * len(errors))]].mean()
+
+    @on_ranks(1)
+    def _(rank):
+        with pytest.raises(ExecutorError, match="compares rows with each other"):
+            start(linear(), loss).step(batch(*data(8)))
 
 
 OTHER_BRANCH = {

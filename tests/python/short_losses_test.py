@@ -77,6 +77,7 @@ def test_a_few_gaps_in_a_late_batch_are_refused(autocast):
         y[:3] = 0
         with pytest.raises(ExecutorError, match="Set `reduction`"):
             trainer.step(x, y)
+            trainer.executor.synchronize()
 
 
 def into_a_short_buffer(output, target, head):

@@ -138,6 +138,7 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
       seen.watch.value().TakesNumber(seen.loss, seen.outputs);
   has_missed_stage_ = stage_gives_a_number_ && !has_watched_stage;
   if (seen.microbatch >= call.active) return absl::OkStatus();
+  PIPELOOM_RETURN_IF_ERROR(CheckFloor(seen));
   terms_.Read(seen, call);
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
@@ -151,6 +152,17 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   state_ = seen.watch.value().State();
   // No other rank can end its step before this microbatch's backward.
   return ++losses_seen_ == call.active ? EndCall() : absl::OkStatus();
+}
+
+// No trial need reach it, and the host has waited for the count already.
+absl::Status LossStudy::CheckFloor(const LossCall& seen) {
+  const double share = seen.watch.value().share_of_floor();
+  if (share <= 0 || seen.loss.item<double>() != 0) return absl::OkStatus();
+  share_of_floor_ += share * num_replicas_;
+  if (share_of_floor_ < 1 - 1e-9) return absl::OkStatus();
+  return AskForReduction(
+      "it is 0 where a count is below a floor, as in `if mask.sum() < 10`, and "
+      "the whole batch's count reaches that floor");
 }
 
 // A sparse count is 0 or 1 in most pairs of microbatches too, so the trial that
@@ -467,6 +479,7 @@ absl::Status LossStudy::EndCall() {
   examiner_.EndCall();
   first_form_.reset();
   first_weights_.clear();
+  share_of_floor_ = 0;
   state_.clear();
   // State shows only between two microbatches that are both tried.
   tries_this_step_ = std::exchange(may_keep_state_, false);

@@ -97,6 +97,7 @@ class LossStudy {
   bool HasChanged(const LossCall& seen, const LossShape& shape, bool can_try);
   // For a loss that cannot be tried.
   absl::Status CheckWeights(const LossShape& shape, const Call& call);
+  absl::Status CheckFloor(const LossCall& seen);
   absl::Status CheckDivision(const LossCall& seen, const Call& call);
   absl::Status EndCall();
 
@@ -128,6 +129,8 @@ class LossStudy {
   int losses_seen_ = 0;
   std::optional<Form> first_form_;
   Tensors first_weights_;
+  // OpWatch's, summed over the losses that are 0.
+  double share_of_floor_ = 0;
   std::vector<WeakTensor> state_;
   bool has_read_one_ = false;
   bool has_learnt_mask_ = false;

@@ -68,6 +68,11 @@ void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
   // Python's max(count, 1) only compares it.
   const Note* tested = op.Is({"is_nonzero"}) ? Find(op.tensors()[0]) : nullptr;
   if (tested != nullptr && tested->is_statistic) ReadCount(0);
+  if (tested != nullptr && tested->threshold) {
+    const auto& [count, bound] = *tested->threshold;
+    const auto share = count.item<double>() / bound;
+    if (share < 1) share_of_floor_ = std::max(share_of_floor_, share);
+  }
   if (outputs.empty()) return;
   for (const at::Tensor& result : op.Results(outputs)) {
     has_rounded_ |= IsShort(result.scalar_type());
@@ -343,6 +348,11 @@ void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
   if (op.HasIdleCap() &&
       (op.Is({"topk"}) || note.origin || note.is_statistic || note.is_selected))
     note.ranking = op.node();
+  // A share of the sorted rows may be all of a few, and not of the whole batch.
+  if (op.Is({"argsort", "sort"}) && !result.is_floating_point() &&
+      op.tensors()[0].is_floating_point() && result.dim() == 1 &&
+      static_cast<double>(result.size(0)) == rows_ && in_loss_)
+    note.ranking = op.node();
   if (result.requires_grad())
     last_ranking_ = std::max(last_ranking_, std::exchange(note.ranking, {}));
   if (has_rows) last_echo_ = std::max(last_echo_, note.echo);
@@ -378,6 +388,9 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   note.has_unproven_factor = TakesUnprovenFactor(op, result);
   note.is_of_host = result.numel() == 1 && IsOfHost(op);
   Inherit(op, result, note);
+  if (op.Is({"ge", "gt", "le", "lt"}) && IsSum(op.tensors()[0]) &&
+      !op.tensors()[0].requires_grad() && NumberOf(op["other"]) > 1)
+    note.threshold.emplace(op.tensors()[0], NumberOf(op["other"]).value_or(1));
   note.is_of_some_rows |= TakesSomeRows(op, result, rows_);
   // What comes before a layer is for the stage's own checks, as in training.
   if (!in_loss_ && op.Is({"linear"}) && op.tensors()[1].requires_grad() &&

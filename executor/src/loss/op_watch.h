@@ -83,6 +83,9 @@ class OpWatch {
   Factors factors() const {
     return {constant_factors_, rows_, reads_, shared_};
   }
+  // If the host has found a count to be short of a number, as in
+  // `if mask.sum() < 10`: how much of that it is.
+  double share_of_floor() const { return share_of_floor_; }
   // Whether an operator has given 16 bits.
   bool has_rounded() const { return has_rounded_; }
   // The latest node at which rows may have acted on each other, in a way that
@@ -127,6 +130,8 @@ class OpWatch {
     // those that have been spread over rows on the way to it.
     Tensors statistics;
     Tensors spread;
+    // It compares this sum with that number.
+    std::optional<std::pair<at::Tensor, double>> threshold;
     std::optional<LossShape> shape;
     Recipe recipe;
     Division division;
@@ -165,6 +170,7 @@ class OpWatch {
   std::optional<TermWatch> terms_;
   bool in_loss_ = false;
   bool has_rounded_ = false;
+  double share_of_floor_ = 0;
   ByTensor<Note> notes_;
   std::optional<uint64_t> last_statistic_;
   std::optional<uint64_t> last_ranking_;

@@ -33,6 +33,7 @@ void RowWatch::NextMicrobatch(int64_t rows) {
   scene_.rows = rows;
   scene_.is_first = forwards_++ == 0;
   reads_ = {};
+  read_numbers_ = {};
   choices_.clear();
   by_node_.clear();
   shapes_.clear();
@@ -134,6 +135,7 @@ void RowWatch::RecordRead(const RowNote& read, const c10::IValue& value) {
              (value.isInt() && read.reach >= RowReach::kCoupled &&
               !read.axis)) {
     has_read_a_place_ = value.isInt();
+    if (value.isDouble()) read_numbers_.Add(value.toDouble(), *read.cause);
     last_read_ = absl::StrCat(read.cause->text,
                               ", and once the host has read that, they meet "
                               "numbers that differ between microbatches");
@@ -211,8 +213,9 @@ void RowWatch::See(const OperatorCall& op,
   if (op.Is({"randint", "randperm"}) && !outputs.empty())
     return Set(outputs[0].toTensor(), {RowReach::kChance});
   if (!operands.empty()) RecordPlaces(op, operands[0]);
+  const std::shared_ptr<const RowCause> of_host = read_numbers_.CauseIn(op);
   if (operands.empty() ||
-      (!scene_.numbers &&
+      (!scene_.numbers && of_host == nullptr &&
        std::ranges::all_of(operands, [](const RowNote& each) {
          return each.reach == RowReach::kNothing;
        })))
@@ -246,8 +249,13 @@ void RowWatch::See(const OperatorCall& op,
   int position = 0;
   for (const at::Tensor& result : op.Results(outputs)) {
     // A list's tensors are not each of all its operands.
-    if (!outputs.empty() && HasPlainMemory(result))
-      Record(op, result, DeriveNote(op, operands, result, position++, scene_));
+    if (outputs.empty() || !HasPlainMemory(result)) continue;
+    RowNote note = DeriveNote(op, operands, result, position++, scene_);
+    if (of_host != nullptr) {
+      note.Raise({.reach = note.axis ? RowReach::kCoupled : RowReach::kJoined,
+                  .cause = of_host});
+    }
+    Record(op, result, note);
   }
 }
 

@@ -21,6 +21,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/rows/by_memory.h"
+#include "executor/src/rows/read_numbers.h"
 #include "executor/src/rows/row_note.h"
 #include "executor/src/rows/row_reads.h"
 
@@ -99,6 +100,7 @@ class RowWatch {
   // Digests of their first sizes, from the rows' own on.
   absl::flat_hash_set<size_t> shapes_;
   RowReads reads_;
+  ReadNumbers read_numbers_;
   Choices choices_;
   // The choice for which the host last read a floating statistic, or a place
   // that one has picked.

@@ -200,7 +200,7 @@ absl::Status Interpreter::EndCall(Call& call) {
   weigher_.EndCall();
   if (call.training) collectives_.EndStep(call);
   if (call.training && options_.check_updates && schedule_.num_ranks() > 1)
-    updates_.EndStep(call, leftovers_.Kept());
+    updates_.EndStep(call, leftovers_.Kept(), stages_);
   leftovers_ = {};
   const bool has_checks = audit_.Submit();
   const bool is_new = call.training && std::exchange(has_new_weights_, false);

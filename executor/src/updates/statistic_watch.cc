@@ -66,6 +66,11 @@ void StatisticWatch::Distrust(const c10::Storage& kept) {
       {{0, static_cast<int64_t>(kept.nbytes())}, {.is_of_a_microbatch = true}}};
 }
 
+void StatisticWatch::Protect(const at::Tensor& state) {
+  if (HasElements(state) && memory_.Find(state) == nullptr)
+    memory_[state].has_state = true;
+}
+
 // Numbers, and stacks of one for each gradient, are a log's.
 bool StatisticWatch::IsKept(const Memory& memory) const {
   return !memory.has_weight && !memory.has_gradient &&
@@ -228,6 +233,8 @@ void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
   if (memory.has_weight && lineage.is_of_gradients)
     factors_.push_back(std::abs(lineage.factor.value_or(1)));
   if (memory.has_weight || memory.has_gradient) NoteApplied(lineage);
+  if (memory.has_state)
+    NoteApplied({.is_of_a_microbatch = lineage.is_of_a_microbatch});
   // What the trainer computes with its weights is no statistic of gradients.
   if (memory.has_weight) return;
   const Bytes written = Bytes::Of(tensor);
@@ -254,7 +261,7 @@ void StatisticWatch::See(const OperatorCall& op,
     bounded_.reset();
     norms_read_ = {};
     memory_.Filter([&](const Memory& memory) {
-      return memory.has_weight || memory.has_gradient ||
+      return memory.has_weight || memory.has_gradient || memory.has_state ||
              std::ranges::any_of(memory.spans, [&](const Span& span) {
                return !span.bytes.IsSummaryOf(num_gradients_);
              });

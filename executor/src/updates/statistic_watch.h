@@ -34,6 +34,8 @@ class StatisticWatch {
   // A forward has made it of one microbatch, as K-FAC's hooks do their factors.
   // So it must go into no update.
   void Distrust(const c10::Storage& kept);
+  // After that. Nor may it go into this buffer or frozen weight.
+  void Protect(const at::Tensor& state);
 
   // Whether the trainer has kept something of these gradients for a later
   // step: scores before any update, or what a statistic has gone into.
@@ -89,6 +91,7 @@ class StatisticWatch {
   struct Memory {
     bool has_weight = false;
     bool has_gradient = false;
+    bool has_state = false;
     std::vector<Span> spans;
   };
 

@@ -194,7 +194,8 @@ void UpdateGuard::Conclude(const StatisticWatch& watch) {
 }
 
 void UpdateGuard::EndStep(const Call& call,
-                          const std::vector<c10::Storage>& kept) {
+                          const std::vector<c10::Storage>& kept,
+                          absl::Span<const Stage> stages) {
   step_ = call.step;
   const bool has_norm = call.options.max_grad_norm.has_value();
   knows_of_norm_ |= has_norm;
@@ -239,6 +240,11 @@ void UpdateGuard::EndStep(const Call& call,
     if (earlier_) interlude_->watch->Inherit(*earlier_);
     earlier_.reset();
     for (const c10::Storage& memory : kept) interlude_->watch->Distrust(memory);
+    for (const Stage& stage : kept.empty() ? stages.first(0) : stages) {
+      for (const Tensors* state : {&stage.parameters, &stage.buffers}) {
+        for (const at::Tensor& each : *state) interlude_->watch->Protect(each);
+      }
+    }
     for (const at::Tensor& weight : guests)
       interlude_->watch->Expect(account_.Gradient(weight),
                                 account_.NameOf(weight));

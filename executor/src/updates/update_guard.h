@@ -45,7 +45,8 @@ class UpdateGuard {
 
   absl::Status BeginCall(bool training, Audit& audit);
   // `kept` is Leftovers::Kept().
-  void EndStep(const Call& call, const std::vector<c10::Storage>& kept);
+  void EndStep(const Call& call, const std::vector<c10::Storage>& kept,
+               absl::Span<const Stage> stages);
   // Of the latest step's update. With `is_over`, nothing is to follow it.
   absl::Status Verdict(bool is_over) const;
   // Of the latest step that the audit has seen to.
