@@ -430,9 +430,26 @@ def test_a_branch_that_changes_the_other_terms_is_refused(name, tasks, in_stage,
             getattr(executor, call)(batch_of(*labelled(*UNLIKE[tasks])))
 
 
+GATES = {
+    "a gate on another term": lambda o, w, t: by_hand(o, t) + z_loss(o) * t.ge(0).any(),
+    "a gate on a constant": lambda o, w, t: z_loss(o) + (by_hand(o, t) + 1) * (t.ge(0).sum() > 0),
+}
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("name", GATES)
+def test_so_is_a_factor_that_is_0_on_a_replica_without_labels(name, call):
+    @on_ranks(2)
+    def _(rank):
+        _, executor, batch_of = start(GATES[name], False, rank, 2)
+        executor.step(batch_of(*labelled(*BOTH)))
+        with pytest.raises(ExecutorError, match="leaves terms out"):
+            getattr(executor, call)(batch_of(*labelled(*UNLIKE["some both"])))
+
+
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("in_stage", [False, True])
-def test_one_that_only_leaves_a_term_out_is_allowed(in_stage, replicas):
+def test_a_branch_that_only_leaves_a_term_out_is_allowed(in_stage, replicas):
     @on_ranks(replicas)
     def _(rank):
         model, executor, batch_of = start(over_tasks(sum), in_stage, rank, replicas)
@@ -503,17 +520,17 @@ def test_one_term_of_a_stages_own_may_not_take_the_first_rows_factor():
             executor.step(Batch(x, labels=words, tags=x + 1))
 
 
-def test_a_sum_that_only_an_evaluation_adds_is_refused():
+@pytest.mark.parametrize("in_stage", [False, True])
+def test_a_sum_that_only_an_evaluation_adds_is_refused(in_stage):
     def loss(output, words, tags):
         return z_loss(output) + (0 if output.requires_grad else output.square().sum() / 100)
 
     @on_ranks(1)
     def _(rank):
-        executor = Executor("gpipe:p=1,m=2", linear(), as_function(loss))
-        x, targets = labelled(*BOTH)
-        executor.step(Batch(x, target=targets))
+        _, executor, batch_of = start(loss, in_stage, constant=in_stage)
+        executor.step(batch := batch_of(*labelled(*BOTH)))
         with pytest.raises(ExecutorError, match="Set `reduction`"):
-            executor.evaluate(Batch(x, target=targets))
+            executor.evaluate(batch)
 
 
 def pretraining(length):

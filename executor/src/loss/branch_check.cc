@@ -63,8 +63,10 @@ void BranchCheck::Add(const std::map<std::string, Mean>& means,
 absl::Status BranchCheck::Compare(bool is_split, Audit& audit) const {
   if (most_means_ < means_.size()) return RefuseBranches();
   const auto all = means_ | std::views::values;
-  const bool branches = std::ranges::any_of(
-      all, [&](const auto& each) { return each.size() < constants_.size(); });
+  const bool branches =
+      is_gated_ || std::ranges::any_of(all, [&](const auto& each) {
+        return each.size() < constants_.size();
+      });
   if (means_.empty() || !(branches || is_split)) return absl::OkStatus();
   Tensors rows;
   for (const std::vector<Mean>& each : all)
@@ -112,9 +114,9 @@ at::Tensor BranchCheck::Summary(
 }
 
 absl::Status BranchCheck::Judge(absl::Span<const double> own,
-                                absl::Span<const double> mean) {
+                                absl::Span<const double> mean, bool is_gated) {
   size_t names = 0;
-  bool branches = false;
+  bool branches = is_gated;
   bool factors_differ = Differ(own[kConstants], mean[kConstants]);
   for (size_t at = 0; at < own.size(); at += kFiguresPerName) {
     const auto differ = [&](TermFigure figure, double precision) {

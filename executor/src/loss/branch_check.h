@@ -29,6 +29,9 @@ class BranchCheck {
   };
   // For each loss. `constants` is the sum of its terms that take no batch.
   void Add(const std::map<std::string, Mean>& means, at::Tensor constants);
+  // A loss has had a Term that is_gated.
+  void AddGate() { is_gated_ = true; }
+  bool is_gated() const { return is_gated_; }
   // A trial has had so many means, and its loss is held against its parts'.
   void AddTrial(size_t means) { most_means_ = std::max(most_means_, means); }
 
@@ -41,7 +44,7 @@ class BranchCheck {
   // out.
   at::Tensor Summary(const std::map<std::string, at::Tensor>& counts) const;
   static absl::Status Judge(absl::Span<const double> own,
-                            absl::Span<const double> mean);
+                            absl::Span<const double> mean, bool is_gated);
   // The most that it holds for each name.
   static constexpr int64_t kFiguresPerName = 6;
 
@@ -49,6 +52,7 @@ class BranchCheck {
   std::map<std::string, std::vector<Mean>> means_;
   Tensors constants_;
   size_t most_means_ = 0;
+  bool is_gated_ = false;
 };
 
 }  // namespace pipeloom::internal

@@ -259,7 +259,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     divisors_.Add(microbatch, {});
     return absl::OkStatus();
   }
-  trains_curved_ |= seen.watch.value().IsCurved(seen.loss);
+  trained_twists_.Merge(seen.watch.value().TwistsIn(seen.loss));
   counts_labels_ = CountsLabels(shape);
   const bool is_guess = weigher_.is_guess();
   const bool can_try = !shape.in_stage && CanTry(seen);
@@ -425,11 +425,15 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   const bool can_try = !stage_gives_a_number_ && CanTry(seen);
   if (!can_try && seen.watch.value().HasUnprovenFactor(seen.loss))
     return RefuseFactor(seen, {.in_stage = stage_gives_a_number_});
-  // Training has shown that its own curves are of weights alone.
-  if (!can_try && !trains_curved_ && seen.watch.value().IsCurved(seen.loss)) {
+  // Training has shown that its own twists are of weights alone.
+  const Twists twists = seen.watch.value().TwistsIn(seen.loss);
+  if (!can_try && twists.is_curved && !trained_twists_.is_curved) {
     return AskForReduction(
         "in this evaluation it passes a mean through a curve, such as a root");
   }
+  if (!can_try && twists.has_sum && !trained_twists_.has_sum &&
+      !weigher_.is_guess())
+    return AskForReduction("in this evaluation it adds a sum to a mean");
   if (terms_.is_on()) return ObserveTerms(seen, shape, can_try, call);
   // A mean often stands aside for `output.sum() * 0` where it would be empty.
   if (shape && shape->kind == LossShape::Kind::kSum &&

@@ -115,7 +115,7 @@ class LossStudy {
   std::array<EvenStatistic, 2> even_statistics_;
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
-  bool trains_curved_ = false;
+  Twists trained_twists_;
   bool stage_gives_a_number_ = false;
   bool stage_has_a_part_ = false;
   // The latest loss is of such a number, and the watch began after the stage.

@@ -184,7 +184,8 @@ bool MaskWatch::CountsData(const OperatorCall& op, const MeanTerm& mean) const {
 void MaskWatch::FollowSum(const OperatorCall& op, const at::Tensor& result) {
   if (result.numel() != 1 || result.requires_grad()) return;
   const ByTensor<MaskRecipe>& known =
-      op.Is({"any", "count_nonzero", "sum"}) && masks_.Find(op.tensors()[0])
+      op.Is({"all", "any", "count_nonzero", "sum"}) &&
+              masks_.Find(op.tensors()[0])
           ? masks_
           : sums_;
   for (const at::Tensor& tensor : op.tensors()) {

@@ -47,6 +47,10 @@ class MaskWatch {
                                        const MeanTerm& mean) const;
   // Whether that divisor depends on more than the batch's sizes.
   bool CountsData(const OperatorCall& op, const MeanTerm& mean) const;
+  // Whether that number is made of a mask's sum, or of whether it is empty.
+  bool IsOfMask(const at::Tensor& number) const {
+    return sums_.Find(number) != nullptr;
+  }
   // Whether the host has asked if a mask is empty.
   bool has_been_tested() const { return has_been_tested_; }
 

@@ -74,7 +74,7 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
   }
   const bool is_read = number && sums && factors.IsCount(*number);
   if (number && !is_read && op.Is({"div", "mul", "true_divide"})) {
-    if (factors.are_constant) return shape;
+    if (factors.are_constant && !(sums && number == 0)) return shape;
     shape->has_factor |= factors.IsUnsure(*number);
   }
   if (op.Is({"mul"}) && number && !(sums && IsReciprocal(*number))) {
@@ -103,17 +103,25 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
                    .has_factor = shape->has_factor};
 }
 
-bool Bends(const OperatorCall& op, const NumberOperands& operands) {
+Twists TwistsOf(const OperatorCall& op, const NumberOperands& operands) {
   const auto is_mean = [](const std::optional<LossShape>& shape) {
     return shape && shape->kind == LossShape::Kind::kMean;
   };
+  // One that is multiplied by 0 stands in for a mean.
+  const auto is_sum = [](const std::optional<LossShape>& shape) {
+    return shape && shape->kind == LossShape::Kind::kSum &&
+           std::ranges::count(shape->multipliers, 0) == 0;
+  };
   const bool first = is_mean(operands.first);
   const bool second = is_mean(operands.second);
-  if (op.Is({"mul"})) return first && second;
+  if (!first && !second) return {};
+  if (op.Is({"mul"})) return {.is_curved = first && second};
+  if (op.Is({"add", "sub"}))
+    return {.has_sum = is_sum(operands.first) || is_sum(operands.second)};
   // One mean over another is how a masked one may be written.
-  return (first || second) && op.handle().hasTag(at::Tag::pointwise) &&
-         !op.Is({"add", "clone", "div", "nan_to_num", "neg", "rsub", "sub",
-                 "true_divide", "where"});
+  return {.is_curved = op.handle().hasTag(at::Tag::pointwise) &&
+                       !op.Is({"clone", "div", "nan_to_num", "neg", "rsub",
+                               "true_divide", "where"})};
 }
 
 LossShape WithCounts(LossShape shape) {

@@ -25,8 +25,19 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
                                            NumberOperands operands,
                                            const Factors& factors);
 
-// Whether an operator on single numbers is not linear in those that are means.
-bool Bends(const OperatorCall& op, const NumberOperands& operands);
+// The ways in which a number that is made of means may be no mean any more.
+struct Twists {
+  void Merge(const Twists& other) {
+    is_curved |= other.is_curved;
+    has_sum |= other.has_sum;
+  }
+  bool any() const { return is_curved || has_sum; }
+
+  bool is_curved = false;
+  bool has_sum = false;
+};
+// Those that an operator on single numbers brings.
+Twists TwistsOf(const OperatorCall& op, const NumberOperands& operands);
 
 // Gives each cross entropy in it the count of its labels.
 LossShape WithCounts(LossShape shape);

@@ -141,9 +141,9 @@ bool OpWatch::HasUnprovenFactor(const at::Tensor& loss) const {
   return note != nullptr && note->has_unproven_factor;
 }
 
-bool OpWatch::IsCurved(const at::Tensor& loss) const {
+Twists OpWatch::TwistsIn(const at::Tensor& loss) const {
   const Note* note = Find(loss);
-  return note != nullptr && note->is_curved;
+  return note != nullptr ? note->twists : Twists();
 }
 
 bool OpWatch::IsOfHost(const Op& op) const {
@@ -404,10 +404,9 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (joins_rows && result.requires_grad()) note.origin = op.node();
   if (result.numel() == 1) {
     NumberOperands operands = OperandsOf(op);
-    note.is_curved = (result.is_floating_point() && Bends(op, operands)) ||
-                     std::ranges::any_of(op.tensors(), [&](const auto& each) {
-                       return IsCurved(each);
-                     });
+    if (result.is_floating_point()) note.twists = TwistsOf(op, operands);
+    for (const at::Tensor& each : op.tensors())
+      note.twists.Merge(TwistsIn(each));
     if (!joins_rows) {
       note.shape = ShapeOfArithmetic(op, std::move(operands), factors());
     } else if (!note.is_statistic && !note.is_of_some_rows) {
@@ -428,7 +427,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (result.requires_grad()) note.echo.reset();
   if (in_loss_ || note.is_statistic || note.is_selected ||
       note.is_of_some_rows || note.is_positions || note.origin || note.echo ||
-      note.shape || note.is_curved || note.is_state || note.is_of_weights ||
+      note.shape || note.twists.any() || note.is_state || note.is_of_weights ||
       note.has_unproven_factor || note.division.has_any() || before != nullptr)
     notes_.Set(result, std::move(note));
 }

@@ -68,8 +68,7 @@ class OpWatch {
   // Whether it is scaled by a number of the host's that is not known to be a
   // constant, even one that has become a tensor on the way.
   bool HasUnprovenFactor(const at::Tensor& loss) const;
-  // Whether a mean has gone into it through a curve, such as a root.
-  bool IsCurved(const at::Tensor& loss) const;
+  Twists TwistsIn(const at::Tensor& loss) const;
   // Whether `loss` is a number among the stage's `outputs`, or may be made of
   // one.
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
@@ -114,8 +113,7 @@ class OpWatch {
     // It is older than the watch, and has been written to.
     bool is_state = false;
     bool has_unproven_factor = false;
-    // It is one number, and a mean has gone into it through a curve.
-    bool is_curved = false;
+    Twists twists;
     // It is one number, made of the host's and of single buffers alone.
     bool is_of_host = false;
     // It is made of weights and numbers alone. Only WatchTerms() asks.

@@ -142,6 +142,11 @@ std::optional<TermWatch::Sum> TermWatch::SumOf(const OperatorCall& op,
   if (!HasRealElements(tensor)) return std::nullopt;
   Term term = {.number = is_edited ? edited_ : Snapshot(tensor),
                .is_reduced = reading.is_reduced(tensor)};
+  if (masks_.IsOfMask(tensor) &&
+      (!term.is_reduced || tensor.scalar_type() == at::kBool)) {
+    term.is_reduced = false;
+    term.is_gated = true;
+  }
   Sum sum;
   for (; term.place < tensor.numel(); ++term.place) sum.terms.push_back(term);
   return sum;
@@ -208,8 +213,10 @@ std::optional<TermWatch::Sum> TermWatch::Scale(const OperatorCall& op,
   const at::Tensor& factor = by.value().terms[0].number;
   // One that does not train may be a count.
   if (divides && training_ && !factor.requires_grad()) return std::nullopt;
-  for (Term& term : sum.value().terms)
+  for (Term& term : sum.value().terms) {
     (divides ? term.divisors : term.factors).push_back(factor);
+    term.is_gated |= by.value().terms[0].is_gated;
+  }
   return sum;
 }
 

@@ -37,6 +37,8 @@ struct Term {
   int64_t place = 0;
   // Rows or weights have been reduced to `number`.
   bool is_reduced = false;
+  // A factor says whether a mask is empty, as a branch might have.
+  bool is_gated = false;
   // It is 0, and is there so that the hooks on a sum fire, as FSDP2's must.
   bool is_for_hooks = false;
 

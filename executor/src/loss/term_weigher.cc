@@ -261,6 +261,7 @@ void TermWeigher::Record(const std::vector<Term>& terms, const LossCall& seen,
   std::map<std::string, BranchCheck::Mean> means;
   at::Tensor constants = at::zeros_like(kinds_.at("").total);
   for (const Term& term : terms) {
+    if (term.is_gated) branches_.AddGate();
     if (KindOf(term) == nullptr) {
       if (!IsLoose(term, seen, call)) constants += term.Value(device_);
       continue;
@@ -407,9 +408,10 @@ absl::Status TermWeigher::CompareReplicas(const Call& call, Average average) {
                             MeanOf(own, kSize, average));
   if (!is_on_) return absl::OkStatus();
   return audit_.Require(
-      at::cat({own, means}), [](absl::Span<const double> known) {
+      at::cat({own, means}),
+      [is_gated = branches_.is_gated()](absl::Span<const double> known) {
         return BranchCheck::Judge(known.first(known.size() / 2),
-                                  known.last(known.size() / 2));
+                                  known.last(known.size() / 2), is_gated);
       });
 }
 
