@@ -4,7 +4,7 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_TERM_WATCH_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_TERM_WATCH_H_
 
-#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <cstdint>
 #include <optional>
