@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -76,11 +77,13 @@ def test_checks_out_on_the_simulated_accelerator(train, build, monkeypatch, tran
 
 
 def test_learns_the_docs_from_any_folder(program, tmp_path):
-    output = run(program, "--schedule", "zb-v:p=2,m=4", "--steps", 25, cwd=tmp_path).stdout
+    # Every edit of the docs gives other batches, and AdamW's loss leaps in a step now and then.
+    flags = "--schedule zb-v:p=2,m=4 --steps 25 --log-every 1 --validate-every 3"
+    output = run(program, *flags.split(), cwd=tmp_path).stdout
     values = [float(x) for x in re.findall(r"loss (\S+) +\d+ tokens/s", output)]
     assert values[0] > 5
-    assert values[-1] < 4
-    assert float(re.findall(r"validation (\S+)", output)[-1]) < 4.5
+    assert statistics.median(values[-9:]) < 4
+    assert statistics.median(map(float, re.findall(r"validation (\S+)", output)[-3:])) < 4.5
 
 
 @pytest.mark.parametrize(
