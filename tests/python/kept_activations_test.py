@@ -1,11 +1,15 @@
 """Hooks that keep one microbatch's activations for a backward or an update."""
 
+import contextlib
+
 import pytest
 import torch
+import torch.distributed as dist
 from pipeloom import Batch, Executor, ExecutorError
-from ranks import block, data, linear, mse, on_ranks
+from ranks import assert_same_gradients, block, chain, data, linear, mse, on_ranks, twins
 from torch import nn
 from torch.testing import assert_close
+from trainers import Way
 
 KEEPERS = {
     "the last": lambda before, x: x,
@@ -50,6 +54,83 @@ def test_so_is_one_of_a_buffer_or_a_frozen_weight(kind):
         stage.state.copy_(kept[0].detach().abs().max())
         with pytest.raises(ExecutorError, match="activations that a forward or its hook has kept"):
             executor.step(Batch(x, target=y))
+
+
+def clipping(write):
+    """A stage that keeps its largest activation in a buffer, as QK-Clip does."""
+    stage = nn.Sequential(block(), linear())
+    stage.largest, stage.table = nn.Buffer(torch.zeros(1)), nn.Buffer(torch.ones(()))
+    stage[1].register_forward_pre_hook(
+        lambda _, x: (write(stage.largest, (x[0] * stage.table).detach().amax()), None)[1]
+    )
+    return stage
+
+
+def clip_late(stage, x, y):
+    executor = Executor("1f1b:p=2,m=4", stage, mse)
+    for step in range(7):
+        executor.step(Batch(x, target=y))
+        torch.optim.SGD(stage.parameters(), lr=0.01).step()
+        if step == 5:
+            stage[1].weight.data.mul_((0.1 / stage.largest).sqrt())
+
+
+OVERWRITES = {
+    "a copy": lambda buffer, largest: buffer.copy_(largest),
+    "a fresh sum": lambda buffer, largest: buffer.zero_().add_(largest),
+    "an element": lambda buffer, largest: buffer.__setitem__(0, largest),
+}
+
+
+@pytest.mark.parametrize("name", OVERWRITES)
+def test_a_buffer_that_each_forward_overwrites_counts_as_kept(name):
+    @on_ranks(2)
+    def _(rank):
+        with pytest.raises(ExecutorError, match="activations that a forward or its hook has kept"):
+            clip_late(clipping(OVERWRITES[name]), *data(8))
+
+
+def test_one_that_gathers_all_microbatches_may_go_into_a_weight():
+    @on_ranks(2)
+    def _(rank):
+        stage = clipping(lambda buffer, largest: buffer.copy_(buffer.maximum(largest)))
+        before = stage[1].weight.norm()
+        clip_late(stage, *data(8))
+        assert stage[1].weight.norm() < 0.8 * before
+
+
+class Router(nn.Linear):
+    def __init__(self, *sizes, **options):
+        super().__init__(*sizes, **options)
+        self.counts, self.shift = (nn.Buffer(torch.zeros(self.out_features)) for _ in range(2))
+
+    def forward(self, x):
+        scores = super().forward(x) + self.shift
+        self.counts += (scores > 0).sum(0)
+        return scores.relu()
+
+    def balance(self):
+        self.shift += 0.1 * (self.counts.mean() - self.counts).sign()
+        self.counts.zero_()
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_a_replicas_counts_must_be_reduced_before_an_update(reduces):
+    @on_ranks(4)
+    def _(rank):
+        way, (parts, reference) = Way("1f1b", "executor"), twins(2, lambda: linear(Router))
+        trainer = way.start(parts, mse, data_parallel=way.replicas)
+        (index,), refusal = way.mine, pytest.raises(ExecutorError, match="only this replica's")
+        with contextlib.nullcontext() if reduces else refusal:
+            for _ in range(3):
+                x, y = data(16)
+                trainer.step(x.chunk(2)[way.replica], target=y.chunk(2)[way.replica])
+                mse(chain(reference, x), y).backward()
+                if reduces:
+                    dist.all_reduce(parts[index].counts, group=way.replicas)
+                for router in parts[index], *reference:
+                    router.balance()
+            assert_same_gradients(parts, reference, way.mine)
 
 
 def test_they_may_go_to_a_log():

@@ -387,6 +387,32 @@ def test_what_is_no_sum_of_such_means_is_refused(name, in_stage):
             executor.step(batch_of(*labelled("101101101110", "554322113421")))
 
 
+def test_so_is_loss_weight_that_an_earlier_rank_first_reads_in_a_later_step():
+    def stage(x):
+        return x * (float(stage_context().loss_weight) if stage_context().step else 1)
+
+    @on_ranks(2)
+    def _(rank):
+        x, targets = labelled(*BATCHES[1])
+        executor = Executor(
+            "gpipe:p=2,m=2", [stage, linear()][rank], as_function(LOSSES["a z-loss"])
+        )
+        executor.step(Batch(x, target=targets))
+        with pytest.raises(ExecutorError, match="loss_weight may have no right value"):
+            executor.step(Batch(x, target=targets))
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+def test_and_an_added_loss_that_is_like_it_where_only_replicas_differ(call):
+    @on_ranks(2)
+    def _(rank):
+        _, executor, batch_of = start(adding_alike, False, rank, 2)
+        executor.step(batch_of(*labelled(*BOTH)))
+        executor.evaluate(batch_of(*labelled(*BOTH)))
+        with pytest.raises(ExecutorError, match="has no one weight"):
+            getattr(executor, call)(batch_of(*labelled("1" * 12, "555555222222")))
+
+
 def test_replicas_with_other_terms_are_refused():
     @on_ranks(2)
     def _(rank):

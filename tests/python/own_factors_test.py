@@ -94,3 +94,21 @@ def test_a_constant_may_be_warmed_up_from_nothing(loss, in_head):
             assert_close(pipeline.step(batch).loss, wanted)
             assert_close(pipeline.evaluate(batch).loss, wanted)
         assert_close_gradients(pipeline, reference)
+
+
+@pytest.mark.parametrize("raised", [1e-2, 0.1])
+def test_a_sum_beside_a_mean_is_refused_once_its_factor_matters(raised):
+    """As a KL term's is annealed."""
+    factor = [1e-12]
+
+    def loss(output, target):
+        return mse(output, target) + factor[0] * output.square().sum()
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = Executor("gpipe:p=1,m=4", linear(), loss), data(8)
+        for _ in range(3):
+            executor.step(Batch(x, target=y))
+        factor[0] = raised
+        with pytest.raises(ExecutorError, match="Set `reduction`"):
+            executor.step(Batch(x, target=y))

@@ -36,7 +36,7 @@ struct Votes {
 // Of one size for every purpose, so that ranks which meet for different reasons
 // can still read each other's.
 struct Ballot {
-  std::array<Votes, 36> votes;
+  std::array<Votes, 37> votes;
   std::array<double, 5> sums = {};
 
   void Add(const Ballot& other);

@@ -41,6 +41,7 @@ enum Question {
   kSideNeedsGradient,
   kWantsWeights,
   kReplicasCompare,
+  kWeighsTermsApart,
   // The last stage's Tally.
   kBasis,
   kIsGuess,
@@ -236,7 +237,9 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
     affirm(kSideNeedsGradient, SideNeedsGradient(call));
     affirm(kWantsWeights, weigher_.reads() > 0);
     affirm(kReplicasCompare,
-           call.has_last_stage && weigher_.replicas_compare());
+           standing.has_branched ||
+               (call.has_last_stage && weigher_.replicas_compare()));
+    affirm(kWeighsTermsApart, standing.weighs_terms);
   }
   cast(kTimedSteps, standing.timed_steps);
   if (options.batch_rows)
@@ -284,6 +287,9 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
   weigher_.Adopt(tally, call, ballot.votes[kInputRows].value_or(1));
   if (!call.training) return absl::OkStatus();
   wants_weights_ = !ballot.votes[kWantsWeights].empty();
+  if (!call.has_last_stage && !wants_weights_ &&
+      !ballot.votes[kWeighsTermsApart].empty())
+    weigher_.Withhold();
   meets_at_close_ = !std::exchange(has_trained_, true) || tally.is_guess ||
                     !ballot.votes[kReplicasCompare].empty() ||
                     IsFromSeveral(ballot.votes[kSideNeedsGradient]);

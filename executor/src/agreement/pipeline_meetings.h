@@ -27,6 +27,10 @@ struct Standing {
   // frozen.
   bool weights_changed = false;
   bool compares_batches = false;
+  // These two are of the last stage's rank. Its loss has terms with weights of
+  // their own, or has branched where other replicas may not have.
+  bool weighs_terms = false;
+  bool has_branched = false;
   std::optional<Rescaling> rescaling;
   std::optional<Rescaling> reaction;
 };

@@ -33,6 +33,10 @@ enum ReplicaQuestion {
   kRatio,
   kEvenStatistic,
   kStatisticVaries,
+  kBranches,
+  kAnswers,
+  kPath,
+  kPathVaries,
   kMetricNames,
   kWeighsTerms,
   kFirstRuledOut,
@@ -59,11 +63,15 @@ void CastWeights(const Account& account, const Tensors& weights, int replica,
   ballot.votes[kWeightsDigest].Cast(AsVote(account.Digest(weights)), replica);
 }
 
-void CastLoss(LossStudy& study, const Call& call, int replica, Ballot& ballot) {
+void CastLoss(LossStudy& study, const Weigher& weigher, const Call& call,
+              int replica, Ballot& ballot) {
+  if (const auto digest = study.even_branch(call).Digest())
+    ballot.votes[kBranches].Cast(AsVote(*digest), replica);
   if (const auto ratio = study.ratio())
     ballot.votes[kRatio].Cast(*ratio, replica);
   if (const auto size = study.even_statistic(call).Take()) {
     const bool varies = std::isnan(*size);
+    if (!varies && weigher.Mass(at::kCPU).item<double>() == 0) return;
     ballot.votes[varies ? kStatisticVaries : kEvenStatistic].Cast(
         varies ? 1 : *size, replica);
   }
@@ -275,6 +283,35 @@ absl::Status ReplicaMeetings::AverageUnlisted(const Tensors& weights,
   return absl::OkStatus();
 }
 
+absl::Status ReplicaMeetings::CompareBranches(const Call& call,
+                                              const Ballot& earlier,
+                                              Basis basis) {
+  const EvenBranch own = std::exchange(study_.even_branch(call), {});
+  // A sum over nothing is 0 on either path.
+  if (!earlier.votes[kBranches].differ() || basis >= Basis::kSum)
+    return absl::OkStatus();
+  Ballot ballot;
+  const auto cast = [&](ReplicaQuestion question, double value) {
+    ballot.votes[question].Cast(value, agreement_.replica);
+  };
+  cast(kOccasion, earlier.votes[kOccasion].high);
+  for (const std::vector<Branch>& of_call : own.Weighed(basis)) {
+    for (const Branch& branch : of_call) {
+      cast(kAnswers, AsVote(branch.answers));
+      cast(kPath, AsVote(branch.path));
+      // A trial has then held the one against the other.
+      if (branch.path != of_call[0].path) cast(kPathVaries, 1);
+    }
+  }
+  PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
+  if (!ballot.votes[kAnswers].differ() || !ballot.votes[kPath].differ() ||
+      !ballot.votes[kPathVaries].empty())
+    return absl::OkStatus();
+  return AskForReduction(
+      "it branches on the data, as in `if mask.any()`, and other replicas take "
+      "another path");
+}
+
 absl::Status ReplicaMeetings::Close(const Call& call) {
   if (forums_.empty() || !call.reduces) return absl::OkStatus();
   Tensors unlisted = account_.Unlisted();
@@ -300,11 +337,15 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
       ballot.votes[kLearntBasis].Cast(static_cast<int>(weigher_.basis()),
                                       replica);
     if (weigher_.is_guess()) ballot.votes[kStillGuesses].Cast(1, replica);
-    CastLoss(study_, call, replica, ballot);
+    CastLoss(study_, weigher_, call, replica, ballot);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
     if (ballot.votes[kLearntBasis].differ()) return RefuseOtherDivisors();
     PIPELOOM_RETURN_IF_ERROR(CompareLosses(ballot));
+    PIPELOOM_RETURN_IF_ERROR(
+        CompareBranches(call, ballot,
+                        static_cast<Basis>(ballot.votes[kLearntBasis].value_or(
+                            static_cast<int>(Basis::kFixed)))));
     agree_on_basis_ = ballot.votes[kStillGuesses].empty();
     Dissent dissent("replica");
     const char* const what =
@@ -326,7 +367,7 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
   ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
                                   agreement_.replica);
-  CastLoss(study_, call, agreement_.replica, ballot);
+  CastLoss(study_, weigher_, call, agreement_.replica, ballot);
   Bases bases = study_.ruled_out();
   for (size_t index = 0; index < bases.size(); ++index) {
     if (bases[index])
@@ -346,7 +387,9 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
           return Average(tensor, /*everywhere=*/false);
         }));
   }
-  return study_.RuleOut(bases, "other replicas' evaluations fit other weights");
+  PIPELOOM_RETURN_IF_ERROR(
+      study_.RuleOut(bases, "other replicas' evaluations fit other weights"));
+  return CompareBranches(call, ballot, weigher_.basis());
 }
 
 absl::Status ReplicaMeetings::ShareOverWrappers(const at::Tensor& outcome) {

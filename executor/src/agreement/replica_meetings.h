@@ -69,6 +69,9 @@ class ReplicaMeetings {
   absl::StatusOr<Ballot> Attend(const Call& call, bool waiting);
   Totals MeansIn(const Ballot& ballot) const;
   absl::Status WeighReplica(const Call& call, const Ballot& ballot);
+  // After an `earlier` meeting, at which all have come to weigh by `basis`.
+  absl::Status CompareBranches(const Call& call, const Ballot& earlier,
+                               Basis basis);
   absl::Status AverageUnlisted(const Tensors& weights, bool compare_all);
 
   const ExecutorOptions& options_;

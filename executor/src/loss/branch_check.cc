@@ -113,6 +113,17 @@ at::Tensor BranchCheck::Summary(
   return at::stack(figures);
 }
 
+at::Tensor BranchCheck::SharesDiffer(const at::Tensor& own,
+                                     const at::Tensor& mean) {
+  const auto column = [](const at::Tensor& summary, TermFigure figure) {
+    return summary.view({-1, kFiguresPerName}).select(1, figure);
+  };
+  const at::Tensor shares =
+      (column(own, kTermCount) / column(mean, kTermCount))
+          .where(column(mean, kHasTerm) > 0, std::nan(""));
+  return (shares - shares.nanmean()).abs_().gt(1e-6).any();
+}
+
 absl::Status BranchCheck::Judge(absl::Span<const double> own,
                                 absl::Span<const double> mean, bool is_gated) {
   size_t names = 0;

@@ -45,6 +45,9 @@ class BranchCheck {
   at::Tensor Summary(const std::map<std::string, at::Tensor>& counts) const;
   static absl::Status Judge(absl::Span<const double> own,
                             absl::Span<const double> mean, bool is_gated);
+  // One bool: whether this replica has more of one term's count than of
+  // another's.
+  static at::Tensor SharesDiffer(const at::Tensor& own, const at::Tensor& mean);
   // The most that it holds for each name.
   static constexpr int64_t kFiguresPerName = 6;
 

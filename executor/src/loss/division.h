@@ -1,5 +1,4 @@
-// Follows a count of the data, such as a detector's positives, into a loss that
-// divides by it.
+// What has become of a count of the data, such as a detector's positives.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_DIVISION_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_DIVISION_H_
@@ -29,17 +28,6 @@ struct Division {
   // The largest number that has been added to a count on the way.
   double addend = 0;
 };
-
-// Division::is_floored of the one number that `op` has made of `count`. It is
-// undefined unless `op` is a floor.
-at::Tensor IsFloored(const OperatorCall& op, const at::Tensor& count,
-                     const at::Tensor& result);
-
-// Division::addend of the same.
-double AddendOf(const OperatorCall& op);
-// Whether that is enough of a `divisor` to act as a floor. It is undefined if
-// it cannot be.
-at::Tensor IsSmoothed(const at::Tensor& divisor, double addend);
 
 // Whether the length of its result is a count of the data.
 bool PicksByData(const OperatorCall& op);

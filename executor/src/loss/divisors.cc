@@ -76,7 +76,7 @@ absl::Status AskForReduction(const std::string& why) {
       "masks or weighs them in any other way, \"total\" for a sum, or "
       "\"per_token\". If its rows act on each other, none of these is the "
       "whole batch's loss, and \"microbatch_mean\" lets it see one microbatch "
-      "at a time"));
+      "at a time, which must then hold whole pairs if it pairs rows"));
 }
 
 absl::Status RefuseOtherFactors() {

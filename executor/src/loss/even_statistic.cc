@@ -9,9 +9,6 @@
 namespace pipeloom::internal {
 namespace {
 
-// A trainer may never reduce, and an accumulation is far shorter.
-constexpr size_t kMostStepsKept = 4096;
-
 // A mean in which each place counts otherwise, so that swapped values show.
 at::Tensor SlantedMean(const at::Tensor& values) {
   const at::Tensor slant =

@@ -11,6 +11,9 @@
 
 namespace pipeloom::internal {
 
+// A trainer may never reduce, and an accumulation is far shorter.
+inline constexpr size_t kMostStepsKept = 4096;
+
 // Methods may throw what libtorch throws.
 class EvenStatistic {
  public:

@@ -152,7 +152,7 @@ bool LossExaminer::IsSuspect(const LossCall& seen, const LossShape& shape,
       !(HasLongerTarget(call, seen.microbatch) &&
         RowsOf(seen.outputs) != RowsOf(targets)))
     return false;
-  if (const auto known = suspects_.find(recipe.outline);
+  if (const auto known = suspects_.find(recipe.magnitudes);
       known != suspects_.end())
     return known->second;
   if (!std::isfinite(trial_.ValueOf(seen))) return false;
@@ -162,9 +162,35 @@ bool LossExaminer::IsSuspect(const LossCall& seen, const LossShape& shape,
           : weigher_.basis();
   // With nothing else against it, it need not work on other rows.
   const auto result = Try(seen, Partner::kMadeUp, call);
-  return suspects_[recipe.outline] =
+  return suspects_[recipe.magnitudes] =
              result.ok() &&
              JudgeNow(*result, WeightsOf(*result, basis)).first == Fit::kBad;
+}
+
+bool LossExaminer::AveragesRows(const LossCall& seen, Basis basis,
+                                const Call& call) {
+  if (basis >= Basis::kSum) return false;
+  const auto density = [&](int index) {
+    return weigher_.count(basis, index) / weigher_.count(Basis::kRows, index);
+  };
+  std::optional<int> unlike;
+  for (int index = 0; index < call.active && !unlike; ++index) {
+    if (density(index) != density(seen.microbatch)) unlike = index;
+  }
+  // Any pair would fit both.
+  if (!unlike && basis > Basis::kElements) return false;
+  const Account::Shield shield(account_);
+  const auto result = trial_.Run(seen, Partner::kMadeUp, call, unlike);
+  const auto fit = [&](Basis each) {
+    return JudgeNow(*result, WeightsOf(*result, each)).first;
+  };
+  if (!result.ok() || fit(Basis::kRows) != Fit::kWell) return false;
+  const bool loops =
+      result->both.recipe.outline != result->parts[1].recipe.outline;
+  if (basis <= Basis::kElements) return loops;
+  // One count of the data may be in proportion to the rows by chance.
+  return fit(basis) == Fit::kBad &&
+         (loops || !seen.watch.value().DivisionOf(seen.loss).by_statistic);
 }
 
 absl::StatusOr<LossExaminer::Refutation> LossExaminer::Refute(

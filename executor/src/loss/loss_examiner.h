@@ -44,9 +44,13 @@ class LossExaminer {
         audit_(audit),
         trial_(function, &terms) {}
 
-  // Tries each recipe that is not plain once, beside made-up rows.
+  // Tries each recipe that is not plain once for each of its magnitudes, beside
+  // made-up rows.
   bool IsSuspect(const LossCall& seen, const LossShape& shape,
                  const Call& call);
+  // Whether a trial shows a mean over the rows, of which the `basis` that its
+  // graph suggests says nothing.
+  bool AveragesRows(const LossCall& seen, Basis basis, const Call& call);
   // Sets kind(), unless the loss shows nothing.
   absl::Status TryAlone(const LossCall& seen, const Call& call);
   std::optional<LossShape::Kind> kind() const { return kind_; }
@@ -73,7 +77,7 @@ class LossExaminer {
   Audit& audit_;
   LossTrial trial_;
   std::optional<LossShape::Kind> kind_;
-  // By a recipe's outline.
+  // By a recipe's magnitudes.
   absl::flat_hash_map<uint64_t, bool> suspects_;
 };
 

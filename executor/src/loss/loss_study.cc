@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -142,21 +143,37 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   terms_.Read(seen, call);
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
-  if (!terms_.is_on()) PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
-  // Replicas need not make the same evaluations.
-  if (!call.training && seen.microbatch == 0) even_statistic(call) = {};
-  if (num_replicas_ > 1)
-    even_statistic(call).Add(seen.watch.value().StatisticsIn(seen.loss),
-                             seen.microbatch);
+  if (!terms_.is_on() && !is_of_rows_)
+    PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
+  if (num_replicas_ > 1) KeepForReplicas(seen, call);
   if (!call.training) return absl::OkStatus();
   state_ = seen.watch.value().State();
   // No other rank can end its step before this microbatch's backward.
-  return ++losses_seen_ == call.active ? EndCall() : absl::OkStatus();
+  return ++losses_seen_ == call.active ? EndCall(call) : absl::OkStatus();
+}
+
+void LossStudy::KeepForReplicas(const LossCall& seen, const Call& call) {
+  const OpWatch& watch = seen.watch.value();
+  // Replicas need not make the same evaluations.
+  if (!call.training && seen.microbatch == 0) {
+    even_statistic(call) = {};
+    even_branch(call) = {};
+  }
+  Tensors statistics = watch.StatisticsIn(seen.loss);
+  has_branched_ = false;
+  // The terms' weigher compares their gates and branches itself.
+  if (!terms_.is_on()) {
+    Unite(watch.branches().GatesIn(seen.loss), statistics);
+    const std::optional<Branch> branch = watch.branches().BranchOf(seen.loss);
+    if (branch) even_branch(call).Add(*branch, seen.microbatch);
+    has_branched_ = branch || !statistics.empty();
+  }
+  even_statistic(call).Add(statistics, seen.microbatch);
 }
 
 // No trial need reach it, and the host has waited for the count already.
 absl::Status LossStudy::CheckFloor(const LossCall& seen) {
-  const double share = seen.watch.value().share_of_floor();
+  const double share = seen.watch.value().branches().share_of_floor();
   if (share <= 0 || seen.loss.item<double>() != 0) return absl::OkStatus();
   share_of_floor_ += share * num_replicas_;
   if (share_of_floor_ < 1 - 1e-9) return absl::OkStatus();
@@ -211,6 +228,25 @@ bool LossStudy::Recount(const LossCall& seen, const LossShape& shape,
          !(term.factor.defined() && count(Basis::kLabels, microbatch) == 0);
 }
 
+void LossStudy::LearnTestedMask(const LossCall& seen, const Call& call) {
+  const std::optional<MaskWatch>& masks = seen.watch.value().masks();
+  std::optional<MaskRecipe> mask = masks ? masks->FindEmpty() : std::nullopt;
+  if (!mask) return;
+  weigher_.LearnMask(std::move(mask), call);
+  const auto is_alike = [&](Basis basis) {
+    return std::ranges::all_of(
+        std::views::iota(0, call.active), [&](int index) {
+          return count(basis, index) == count(Basis::kMask, index);
+        });
+  };
+  // The other replicas would go by those.
+  if (is_alike(Basis::kLabels) || is_alike(Basis::kShiftedLabels)) {
+    weigher_.LearnMask(std::nullopt, call);
+  } else {
+    weigher_.Suppose(Basis::kMask);
+  }
+}
+
 absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
                                 bool can_try, const Call& call) {
   if (shape.kind == LossShape::Kind::kUnsure) {
@@ -256,6 +292,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   }
   stage_has_a_part_ |= shape.in_stage;
   if (shape.is_void) {
+    if (weigher_.awaits_replicas()) LearnTestedMask(seen, call);
     divisors_.Add(microbatch, {});
     return absl::OkStatus();
   }
@@ -274,7 +311,8 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   const bool needs_trial = can_try && shape.doubt != Doubt::kNone;
   // A divisor that cannot be seen may come to matter, as when padding starts.
   const bool is_blind =
-      examiner_.kind() == LossShape::Kind::kMean && shape.means.empty();
+      is_of_rows_ ||
+      (examiner_.kind() == LossShape::Kind::kMean && shape.means.empty());
   tries_this_step_ |= needs_trial || is_blind;
   std::optional<TrialResult> beside_earlier;
   if (is_guess && needs_trial) {
@@ -298,7 +336,11 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   }
   if (is_guess) {
     const auto [basis, is_exact] = BasisOf(shape, weigher_, microbatch, call);
-    if (!is_empty) weigher_.Settle(basis, is_exact);
+    is_of_rows_ = needs_trial && !terms_.is_on() &&
+                  examiner_.AveragesRows(seen, basis, call);
+    if (!is_empty)
+      weigher_.Settle(is_of_rows_ ? Basis::kRows : basis,
+                      is_exact && !is_of_rows_);
     if (beside_earlier)
       PIPELOOM_RETURN_IF_ERROR(examiner_.Judge(*beside_earlier));
   } else if (can_try && tries_this_step_) {
@@ -312,7 +354,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   if (weigher_.is_mean()) {
     fits_by_chance_ = MayFitByChance(shape, weigher_, call);
     // The rows stand in for a divisor that cannot be seen.
-    if (shape.means.empty()) {
+    if (is_of_rows_ || shape.means.empty()) {
       shape.means = {
           {.count = count(Basis::kRows, microbatch), .is_assumed = true}};
     }
@@ -435,6 +477,8 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
       !weigher_.is_guess())
     return AskForReduction("in this evaluation it adds a sum to a mean");
   if (terms_.is_on()) return ObserveTerms(seen, shape, can_try, call);
+  if (is_of_rows_ && can_try)
+    return examiner_.TryBeside(seen, Partner::kPrevious, call);
   // A mean often stands aside for `output.sum() * 0` where it would be empty.
   if (shape && shape->kind == LossShape::Kind::kSum &&
       (weigher_.is_guess() || !weigher_.is_total()) &&
@@ -479,7 +523,8 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
                  found.why);
 }
 
-absl::Status LossStudy::EndCall() {
+absl::Status LossStudy::EndCall(const Call& call) {
+  even_branch(call).EndCall(weigher_);
   examiner_.EndCall();
   first_form_.reset();
   first_weights_.clear();
@@ -507,7 +552,7 @@ absl::Status LossStudy::EndEvaluation(const Call& call) {
         "it cannot be tried on more rows, and this evaluation, whose loss no "
         "training has shown, has no plain mean or sum");
   }
-  return EndCall();
+  return EndCall(call);
 }
 
 }  // namespace pipeloom::internal

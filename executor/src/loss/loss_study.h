@@ -13,6 +13,7 @@
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/divisors.h"
+#include "executor/src/loss/even_branch.h"
 #include "executor/src/loss/even_statistic.h"
 #include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/loss_examiner.h"
@@ -51,6 +52,11 @@ class LossStudy {
   EvenStatistic& even_statistic(const Call& call) {
     return even_statistics_[call.training ? 1 : 0];
   }
+  EvenBranch& even_branch(const Call& call) {
+    return even_branches_[call.training ? 1 : 0];
+  }
+  // Whether the latest loss's replicas may find that they have branched apart.
+  bool has_branched() const { return has_branched_; }
   // The bases that evaluations have refuted, here or on another replica.
   Bases ruled_out() const { return ruled_out_; }
   absl::Status RuleOut(Bases bases, const std::string& why);
@@ -88,6 +94,9 @@ class LossStudy {
   // Takes over a cross entropy's way of counting or the loss's mask, and
   // returns whether the microbatch has anything to count.
   bool Recount(const LossCall& seen, const LossShape& shape, const Call& call);
+  // For a first loss that has stood aside, as after `if mask.any()`. Replicas
+  // will pool their counts before any mean has shown its mask.
+  void LearnTestedMask(const LossCall& seen, const Call& call);
   // Whether the bases that are left would weigh this evaluation alike.
   bool BasesAgree(const Call& call) const;
   // Raises the shape's doubt, and fails if no trial could lift it.
@@ -99,7 +108,8 @@ class LossStudy {
   absl::Status CheckWeights(const LossShape& shape, const Call& call);
   absl::Status CheckFloor(const LossCall& seen);
   absl::Status CheckDivision(const LossCall& seen, const Call& call);
-  absl::Status EndCall();
+  void KeepForReplicas(const LossCall& seen, const Call& call);
+  absl::Status EndCall(const Call& call);
 
   const ExecutorOptions& options_;
   const int num_replicas_;
@@ -113,6 +123,8 @@ class LossStudy {
   LossExaminer examiner_;
   Divisors divisors_;
   std::array<EvenStatistic, 2> even_statistics_;
+  std::array<EvenBranch, 2> even_branches_;
+  bool has_branched_ = false;
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
   Twists trained_twists_;
@@ -124,12 +136,15 @@ class LossStudy {
   bool counts_labels_ = false;
   // It divides by something of the data that may fit the weights by chance.
   bool fits_by_chance_ = false;
+  // Only a trial has shown that it goes by the rows, as a loop over them does
+  // whose terms have divisors of their own.
+  bool is_of_rows_ = false;
 
   // The rest is of one call.
   int losses_seen_ = 0;
   std::optional<Form> first_form_;
   Tensors first_weights_;
-  // OpWatch's, summed over the losses that are 0.
+  // BranchWatch's, summed over the losses that are 0.
   double share_of_floor_ = 0;
   std::vector<WeakTensor> state_;
   bool has_read_one_ = false;

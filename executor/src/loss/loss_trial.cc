@@ -204,12 +204,12 @@ LossTrial::Piece LossTrial::Own(const Tensors& outputs, bool is_wide) const {
   return piece;
 }
 
-LossTrial::Piece LossTrial::MakeUp(Piece own, const Call& call) const {
+LossTrial::Piece LossTrial::MakeUp(Piece own, const Call& call,
+                                   int other) const {
   for (at::Tensor& output : own.outputs) {
     if (output.defined() && output.requires_grad())
       output = Moved(output, own.microbatch + 1, /*must=*/true);
   }
-  const int other = own.microbatch > 0 ? own.microbatch - 1 : 1;
   if (other < call.active &&
       HaveSameSizes(TensorsOf(call.microbatch(other)), TensorsOf(own.batch))) {
     own.microbatch = other;
@@ -228,17 +228,20 @@ bool LossTrial::Widens(const LossCall& seen, bool training) {
 }
 
 absl::StatusOr<TrialResult> LossTrial::Run(const LossCall& seen,
-                                           Partner partner, const Call& call) {
+                                           Partner partner, const Call& call,
+                                           std::optional<int> other) {
   has_run_ = true;
-  if (!Widens(seen, call.training))
-    return Run(seen.outputs, partner, /*is_wide=*/false, call);
+  const auto run = [&](bool is_wide) {
+    return Run(seen.outputs, partner, is_wide, call,
+               other.value_or(seen.microbatch > 0 ? seen.microbatch - 1 : 1));
+  };
+  if (!Widens(seen, call.training)) return run(/*is_wide=*/false);
   // It has worked in float32 then, so another type would mend nothing.
   const bool has_worked = previous_.has_value();
-  absl::StatusOr<TrialResult> result =
-      Run(seen.outputs, partner, /*is_wide=*/true, call);
+  absl::StatusOr<TrialResult> result = run(/*is_wide=*/true);
   if (result.ok() || has_worked) return result;
   previous_.reset();
-  result = Run(seen.outputs, partner, /*is_wide=*/false, call);
+  result = run(/*is_wide=*/false);
   fails_widened_[call.training ? 1 : 0] = result.ok();
   return result;
 }
@@ -250,7 +253,7 @@ void LossTrial::EndCall() {
 
 absl::StatusOr<TrialResult> LossTrial::Run(const Tensors& outputs,
                                            Partner partner, bool is_wide,
-                                           const Call& call) {
+                                           const Call& call, int other) {
   return Catching([&]() -> absl::StatusOr<TrialResult> {
     const Piece own = Own(outputs, is_wide);
     std::optional<Piece> first = partner == Partner::kMadeUp
@@ -263,7 +266,7 @@ absl::StatusOr<TrialResult> LossTrial::Run(const Tensors& outputs,
     std::optional<AssertionGuard> guard;
     if (!harmless_.contains(form)) guard.emplace();
     if (partner == Partner::kItself) first = own;
-    if (partner == Partner::kMadeUp) first = MakeUp(own, call);
+    if (partner == Partner::kMadeUp) first = MakeUp(own, call, other);
     TrialResult result = {
         .microbatches = {first.value().microbatch, own.microbatch},
         .is_made_up = partner == Partner::kMadeUp,

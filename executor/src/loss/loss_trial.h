@@ -49,9 +49,10 @@ class LossTrial {
                          const OpWatch& watch);
 
   // The function is called on the outputs that were `seen` alone, and behind
-  // the partner's.
+  // the partner's. A made-up one has a neighbour's targets, or else `other`'s.
   absl::StatusOr<TrialResult> Run(const LossCall& seen, Partner partner,
-                                  const Call& call);
+                                  const Call& call,
+                                  std::optional<int> other = std::nullopt);
   // Fails if the function has taken another path in `result` than was `seen`,
   // and there gives another value for the same outputs.
   absl::Status CheckIsFaithful(const TrialResult& result,
@@ -77,9 +78,9 @@ class LossTrial {
 
   bool Widens(const LossCall& seen, bool training);
   absl::StatusOr<TrialResult> Run(const Tensors& outputs, Partner partner,
-                                  bool is_wide, const Call& call);
+                                  bool is_wide, const Call& call, int other);
   Piece Own(const Tensors& outputs, bool is_wide) const;
-  Piece MakeUp(Piece own, const Call& call) const;
+  Piece MakeUp(Piece own, const Call& call, int other) const;
   // Of `second`, behind `first` unless that is null.
   TrialLoss LossOf(const Piece* first, Piece second) const;
 

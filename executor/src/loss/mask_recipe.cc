@@ -98,10 +98,11 @@ void MaskWatch::See(const OperatorCall& op,
   FollowPicks(op, results);
   if (std::ranges::none_of(op.tensors(), is_known)) return;
   has_been_tested_ |= op.Is({"is_nonzero", "item"});
-  // The host may divide by it, or only log it.
-  if (const MaskRecipe* read = sums_.Find(op.tensors()[0]);
-      read != nullptr && op.Is({"item"}))
-    used_.insert(used_.begin(), *read);
+  if (const MaskRecipe* read = sums_.Find(op.tensors()[0])) {
+    if (op.Is({"is_nonzero", "item"})) tested_.push_back(*read);
+    // The host may divide by it, or only log it.
+    if (op.Is({"item"})) used_.insert(used_.begin(), *read);
+  }
   if (results.empty()) return;
   const at::Tensor& result = results[0];
   if (op.Passes(result) || IsSubclass(result) || result.is_nested()) return;
@@ -127,7 +128,7 @@ void MaskWatch::FollowPicks(const OperatorCall& op, const Tensors& results) {
     const auto last = std::ranges::find_if(backwards, is_mask);
     if (last != backwards.end() && first != operands.begin() &&
         masks_.Find(*last) != nullptr)
-      mask = *masks_.Find(*last);
+      mask = tested_.emplace_back(*masks_.Find(*last));
   } else if (first == operands.end() ||
              (Scatters(op) && first != operands.begin())) {
     return;
@@ -275,6 +276,14 @@ std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
     return stack.at(0).toTensor();
   };
   return made;
+}
+
+std::optional<MaskRecipe> MaskWatch::FindEmpty() const {
+  for (const MaskRecipe& recipe : tested_ | std::views::reverse) {
+    const at::Tensor count = recipe.Count(batch_);
+    if (count.defined() && count.item<double>() == 0) return recipe;
+  }
+  return std::nullopt;
 }
 
 std::optional<MaskRecipe> MaskWatch::Find(double divisor,

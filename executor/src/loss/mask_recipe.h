@@ -53,6 +53,8 @@ class MaskWatch {
   }
   // Whether the host has asked if a mask is empty.
   bool has_been_tested() const { return has_been_tested_; }
+  // The latest of those that is. It waits for the device.
+  std::optional<MaskRecipe> FindEmpty() const;
 
   // Of the masks whose sum has divided something, or that have picked elements,
   // the latest whose count is `divisor`, or else a whole part of it. It waits
@@ -79,6 +81,7 @@ class MaskWatch {
   ByTensor<std::optional<MaskRecipe>> picked_;
   std::vector<MaskRecipe> used_;
   bool has_been_tested_ = false;
+  std::vector<MaskRecipe> tested_;
 };
 
 }  // namespace pipeloom::internal

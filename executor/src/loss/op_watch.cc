@@ -3,12 +3,9 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <cmath>
-#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "absl/hash/hash.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/run/layout.h"
 
@@ -29,29 +26,12 @@ bool TakesSomeRows(const OperatorCall& op, const at::Tensor& result,
          result.numel() < whole.numel();
 }
 
-bool MayMakePairs(const OperatorCall& op) {
-  const Tensors& operands = op.tensors();
-  return op.Is({"unsqueeze"}) ||
-         (op.handle().hasTag(at::Tag::pointwise) && operands.size() == 2 &&
-          operands[0].dim() != operands[1].dim() &&
-          std::min(operands[0].dim(), operands[1].dim()) > 0);
-}
-
-void Unite(const Tensors& more, Tensors& all) {
-  for (const at::Tensor& each : more) {
-    if (std::ranges::count(all, each.unsafeGetTensorImpl(),
-                           &at::Tensor::unsafeGetTensorImpl) == 0)
-      all.push_back(each);
-  }
-}
-
 }  // namespace
 
 OpWatch::OpWatch(bool constant_factors, double rows,
                  absl::Span<const WeakTensor> state, Tensors shared)
-    : constant_factors_(constant_factors),
-      rows_(rows),
-      shared_(std::move(shared)),
+    : rows_(rows),
+      factors_(notes_, constant_factors, rows, std::move(shared)),
       tap_(std::in_place, *this) {
   for (const WeakTensor& each : state) notes_.Set(each, {.is_statistic = true});
 }
@@ -65,15 +45,11 @@ void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
   }
   // tolist() and numpy() call the second.
   if (op.Is({"item", "resolve_neg"})) RecordRead(op, outputs);
-  // Python's max(count, 1) only compares it.
-  const Note* tested = op.Is({"is_nonzero"}) ? Find(op.tensors()[0]) : nullptr;
-  if (tested != nullptr && tested->is_statistic) ReadCount(0);
-  if (tested != nullptr && tested->threshold) {
-    const auto& [count, bound] = *tested->threshold;
-    const auto share = count.item<double>() / bound;
-    if (share < 1) share_of_floor_ = std::max(share_of_floor_, share);
-  }
   if (outputs.empty()) return;
+  // Python's max(count, 1) only compares it.
+  if (op.Is({"is_nonzero"}) && notes_[op.tensors()[0]].is_statistic)
+    divisions_.ReadCount(0);
+  branches_.SeeQuestion(op, outputs[0]);
   for (const at::Tensor& result : op.Results(outputs)) {
     has_rounded_ |= IsShort(result.scalar_type());
     if (!op.Passes(result)) Record(op, result);
@@ -94,8 +70,8 @@ void OpWatch::ShowTerms(const Op& op, const at::Tensor& result, Note& note) {
     return known != nullptr && !known->is_of_weights &&
            (known->is_statistic || known->origin || known->shape);
   };
-  const bool reduces =
-      op.Joins(0) || (op.Is({"div", "true_divide"}) && IsSum(op.tensors()[0]));
+  const bool reduces = op.Joins(0) || (op.Is({"div", "true_divide"}) &&
+                                       notes_.IsSum(op.tensors()[0]));
   terms_->See(
       op, result,
       {note.shape, note.division, reduces && !note.is_of_weights, is_reduced});
@@ -113,13 +89,8 @@ void OpWatch::RecordRead(const Op& op,
   if (!number || !op.Is({"item"})) return;
   if (note != nullptr && note->shape) items_.emplace_back(read, *number);
   if (!is_statistic) return;
-  reads_.push_back(*number);
-  ReadCount(*number, note->division.is_floored);
-}
-
-Tensors OpWatch::StatisticsIn(const at::Tensor& loss) const {
-  const Note* note = Find(loss);
-  return note != nullptr ? note->spread : Tensors();
+  factors_.AddRead(*number);
+  divisions_.ReadCount(*number, note->division.is_floored);
 }
 
 void OpWatch::FollowStatistic(const Op& op, const at::Tensor& result,
@@ -136,119 +107,6 @@ void OpWatch::FollowStatistic(const Op& op, const at::Tensor& result,
     note.statistics = {result};
 }
 
-bool OpWatch::HasUnprovenFactor(const at::Tensor& loss) const {
-  const Note* note = Find(loss);
-  return note != nullptr && note->has_unproven_factor;
-}
-
-Twists OpWatch::TwistsIn(const at::Tensor& loss) const {
-  const Note* note = Find(loss);
-  return note != nullptr ? note->twists : Twists();
-}
-
-bool OpWatch::IsOfHost(const Op& op) const {
-  return op.Is({"lift_fresh"}) || !op["fill_value"].isNone() ||
-         std::ranges::all_of(op.tensors(), [&](const at::Tensor& each) {
-           const Note* note = Find(each);
-           return note != nullptr ? note->is_of_host
-                                  : each.numel() == 1 && !each.requires_grad();
-         });
-}
-
-bool OpWatch::TakesUnprovenFactor(const Op& op,
-                                  const at::Tensor& result) const {
-  if (result.numel() != 1) return false;
-  const auto is_vouched_for = [&] {
-    return vouch_ != nullptr ? (*vouch_)() : constant_factors_;
-  };
-  const auto is_unproven = [&](std::optional<double> number) {
-    return number && Factors{.rows = rows_}.IsUnsure(*number) &&
-           !is_vouched_for();
-  };
-  // Reading it from a device waits no more than its copy to there has.
-  if (op.Is({"lift_fresh"})) {
-    return !result.is_meta() && !result.is_complex() && !IsSubclass(result) &&
-           !is_vouched_for() && is_unproven(ValueOf(result));
-  }
-  if (const auto number = NumberOf(op["fill_value"]))
-    return is_unproven(number);
-  const bool divides = op.Is({"div", "true_divide"});
-  const bool scales = divides || op.Is({"mul"});
-  const std::optional<double> number = NumberOf(op["other"]);
-  if (scales && number == 0) return false;
-  // The study holds a sum's divisor against the counts.
-  if (divides && IsSum(op.tensors()[0]) &&
-      (!number || factors().IsCount(*number)))
-    return HasUnprovenFactor(op.tensors()[0]);
-  // A bound or an epsilon is no factor.
-  return std::ranges::any_of(
-             op.tensors(),
-             [&](const at::Tensor& each) {
-               return HasUnprovenFactor(each) &&
-                      (scales || !Find(each)->is_of_host || IsOfHost(op));
-             }) ||
-         (scales && is_unproven(number));
-}
-
-void OpWatch::ReadCount(double count, at::Tensor is_floored) {
-  read_divisions_.emplace_back(count == 0 ? 1 : count,
-                               Division{.is_floored = std::move(is_floored),
-                                        .may_be_floored = count == 0,
-                                        .by_statistic = count != 0});
-}
-
-bool OpWatch::IsSum(const at::Tensor& tensor) const {
-  const Note* note = Find(tensor);
-  return note != nullptr && note->shape &&
-         note->shape->kind == LossShape::Kind::kSum;
-}
-
-Recipe OpWatch::Follow(const Op& op, const at::Tensor& result) const {
-  // A cast may be no operator at all in a trial, which has other types.
-  if (op.Is({"to", "type_as"})) {
-    const Note* cast = Find(op.tensors()[0]);
-    if (cast == nullptr || !cast->is_raw) return RecipeOf(op.tensors()[0]);
-  }
-  Recipe recipe = {
-      .digest = absl::HashOf(op.name()),
-      .outline = absl::HashOf(op.name()),
-      // One row shows no pairs.
-      .is_plain = op.IsPlain(result) && !(rows_ == 1 && MayMakePairs(op)),
-      .is_random = op.IsRandom()};
-  for (const at::Tensor& tensor : op.tensors()) {
-    const Note* known = Find(tensor);
-    const Recipe earlier = known != nullptr ? known->recipe : Recipe();
-    recipe.digest = absl::HashOf(recipe.digest, earlier.digest);
-    recipe.outline = absl::HashOf(recipe.outline, earlier.outline);
-    recipe.is_plain &= earlier.is_plain;
-    recipe.is_random |= earlier.is_random;
-    const bool is_hosts = op.Is({"lift_fresh"}) ||
-                          (op.Is({"to"}) && known != nullptr && known->is_raw);
-    if (is_hosts && tensor.is_cpu() && !IsSubclass(tensor) &&
-        tensor.is_non_overlapping_and_dense()) {
-      recipe.digest = absl::HashOf(
-          recipe.digest,
-          std::string_view(static_cast<const char*>(tensor.const_data_ptr()),
-                           tensor.nbytes()));
-    }
-  }
-  const bool scales = op.Is({"div", "mul", "true_divide"});
-  const bool of_sum = scales && IsSum(op.tensors()[0]);
-  // A divisor that was not counted here may equal the count by chance.
-  if (of_sum && op.tensors().size() > 1) {
-    const Note* divisor = Find(op.tensors()[1]);
-    recipe.is_plain &= divisor != nullptr && divisor->is_statistic;
-  }
-  for (const double number : op.Numbers()) {
-    recipe.is_plain &= !scales;
-    recipe.outline = absl::HashOf(recipe.outline, number == 0);
-    // The study holds a sum's divisor against the counts.
-    if (!of_sum || (op.Is({"mul"}) && !IsReciprocal(number)))
-      recipe.digest = absl::HashOf(recipe.digest, number);
-  }
-  return recipe;
-}
-
 bool OpWatch::TakesNumber(const at::Tensor& loss,
                           const Tensors& outputs) const {
   return std::ranges::any_of(outputs, [&](const at::Tensor& output) {
@@ -262,48 +120,6 @@ bool OpWatch::TakesNumber(const at::Tensor& loss,
 std::vector<WeakTensor> OpWatch::State() const {
   return notes_.Where(
       [](const Note& note) { return note.is_statistic || note.is_state; });
-}
-
-Recipe OpWatch::RecipeOf(const at::Tensor& loss) const {
-  const Note* note = Find(loss);
-  return note != nullptr ? note->recipe : Recipe();
-}
-
-Division OpWatch::DivisionOf(const at::Tensor& loss) const {
-  const Note* note = Find(loss);
-  return note != nullptr ? note->division : Division();
-}
-
-Division OpWatch::Divide(const Op& op, const at::Tensor& result) const {
-  Division division;
-  // Any more in a stage belong to a layer, such as a quantised one.
-  if (!in_loss_ && result.numel() != 1) return division;
-  const bool divides = op.Is({"div", "true_divide"});
-  const bool of_sum = divides && IsSum(op.tensors()[0]);
-  const bool of_loss = of_sum || (divides && op.tensors()[0].requires_grad());
-  for (const at::Tensor& tensor : op.tensors()) {
-    const Note* known = Find(tensor);
-    if (known == nullptr || op.name().ends_with("_like")) continue;
-    division.Merge(known->division);
-    if (!known->is_statistic || tensor.numel() != 1) continue;
-    division.by_statistic |= of_loss && !tensor.is_same(op.tensors()[0]);
-    if (result.numel() == 1 && !result.requires_grad()) {
-      division.Merge({.is_floored = IsFloored(op, tensor, result),
-                      .addend = AddendOf(op)});
-    }
-    if (of_sum && !tensor.is_same(op.tensors()[0]))
-      division.Merge({IsSmoothed(tensor, known->division.addend)});
-  }
-  for (const auto& [number, read] : read_divisions_) {
-    if ((read.may_be_floored ? of_sum : of_loss) &&
-        NumberOf(op["other"]) == number)
-      division.Merge(read);
-  }
-  if (of_sum && division.has_any() && !IsSubclass(result)) {
-    division.Merge({.has_dividend =
-                        result.detach().nan_to_num(0, 1, 1).ne(0).reshape({})});
-  }
-  return division;
 }
 
 // Gives `note` what the operands have, and sees whether `result` suffers by it.
@@ -366,7 +182,7 @@ void OpWatch::Inherit(const Op& op, const at::Tensor& result, Note& note) {
   const Note* labels = target.isTensor() ? Find(target.toTensor()) : nullptr;
   // A constant beside a sum would count once for each microbatch.
   if ((labels != nullptr && labels->is_positions) ||
-      (op.Is({"add", "rsub", "sub"}) && IsSum(op.tensors()[0]) &&
+      (op.Is({"add", "rsub", "sub"}) && notes_.IsSum(op.tensors()[0]) &&
        NumberOf(op["other"]).value_or(0) != 0))
     suspect(op.node());
 }
@@ -385,20 +201,21 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   note.is_state = !result.requires_grad() && !op.tensors().empty() &&
                   result.is_same(op.tensors()[0]) && !op.Is({"lift_fresh"}) &&
                   (before == nullptr || before->is_state);
-  note.has_unproven_factor = TakesUnprovenFactor(op, result);
-  note.is_of_host = result.numel() == 1 && IsOfHost(op);
+  note.has_unproven_factor = factors_.TakesUnproven(op, result);
+  note.is_of_host = result.numel() == 1 && factors_.IsOfHost(op);
   Inherit(op, result, note);
-  if (op.Is({"ge", "gt", "le", "lt"}) && IsSum(op.tensors()[0]) &&
-      !op.tensors()[0].requires_grad() && NumberOf(op["other"]) > 1)
-    note.threshold.emplace(op.tensors()[0], NumberOf(op["other"]).value_or(1));
   note.is_of_some_rows |= TakesSomeRows(op, result, rows_);
   // What comes before a layer is for the stage's own checks, as in training.
   if (!in_loss_ && op.Is({"linear"}) && op.tensors()[1].requires_grad() &&
       op.tensors()[1].is_leaf())
     note.is_statistic = note.is_of_some_rows = false;
-  note.division = Divide(op, result);
+  // Any more in a stage belong to a layer, such as a quantised one.
+  if (in_loss_ || result.numel() == 1) {
+    note.division = divisions_.Follow(op, result);
+    branches_.Follow(op, result);
+  }
   if (PicksByData(op) && result.dim() > 0)
-    ReadCount(static_cast<double>(result.size(0)));
+    divisions_.ReadCount(static_cast<double>(result.size(0)));
   const bool joins_rows = op.Joins(0);
   const bool has_origin = note.origin.has_value();
   if (joins_rows && result.requires_grad()) note.origin = op.node();
@@ -419,7 +236,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   }
   ShowTerms(op, result, note);
   if (in_loss_) {
-    note.recipe = Follow(op, result);
+    note.recipe = FollowRecipe(op, result, notes_, rows_);
     FollowStatistic(op, result, note);
   }
   note.is_statistic =

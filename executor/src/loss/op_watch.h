@@ -11,28 +11,18 @@
 #include <utility>
 #include <vector>
 
-#include "executor/src/loss/division.h"
+#include "executor/src/loss/branch_watch.h"
+#include "executor/src/loss/division_watch.h"
+#include "executor/src/loss/host_factors.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/mask_recipe.h"
-#include "executor/src/loss/op_shape.h"
+#include "executor/src/loss/op_note.h"
 #include "executor/src/loss/term_watch.h"
 #include "executor/src/operators/by_tensor.h"
 #include "executor/src/operators/operator_call.h"
 #include "executor/src/operators/operator_tap.h"
 
 namespace pipeloom::internal {
-
-// How a loss function has come to a tensor, whatever its tensors held.
-struct Recipe {
-  // A digest of the operators, and of the host's numbers that they took.
-  uint64_t digest = 0;
-  // The same, with the numbers told only from 0.
-  uint64_t outline = 0;
-  // It is sure to work row by row, and scales by no number that might have been
-  // computed from the sizes.
-  bool is_plain = true;
-  bool is_random = false;
-};
 
 // It sees this thread's operators until Stop(), or until it is destroyed.
 class OpWatch {
@@ -43,7 +33,9 @@ class OpWatch {
           absl::Span<const WeakTensor> state = {}, Tensors shared = {});
 
   // See ExecutorOptions::vouch_for_factor, which must outlive it.
-  void AskAboutFactors(const std::function<bool()>& vouch) { vouch_ = &vouch; }
+  void AskAboutFactors(const std::function<bool()>& vouch) {
+    factors_.Ask(vouch);
+  }
   // The loss function's operators follow.
   void BeginLoss() { in_loss_ = true; }
   // Also follows what becomes of a microbatch's tensors, and the loss's terms.
@@ -61,14 +53,20 @@ class OpWatch {
   std::vector<Term> TermsOf(const at::Tensor& loss) const {
     return terms_ ? terms_->TermsOf(loss) : std::vector<Term>();
   }
-  Recipe RecipeOf(const at::Tensor& loss) const;
-  Division DivisionOf(const at::Tensor& loss) const;
+  Recipe RecipeOf(const at::Tensor& loss) const { return notes_[loss].recipe; }
+  Division DivisionOf(const at::Tensor& loss) const {
+    return notes_[loss].division;
+  }
   // Those without a graph that have gone back into its rows.
-  Tensors StatisticsIn(const at::Tensor& loss) const;
+  Tensors StatisticsIn(const at::Tensor& loss) const {
+    return notes_[loss].spread;
+  }
   // Whether it is scaled by a number of the host's that is not known to be a
   // constant, even one that has become a tensor on the way.
-  bool HasUnprovenFactor(const at::Tensor& loss) const;
-  Twists TwistsIn(const at::Tensor& loss) const;
+  bool HasUnprovenFactor(const at::Tensor& loss) const {
+    return notes_[loss].has_unproven_factor;
+  }
+  Twists TwistsIn(const at::Tensor& loss) const { return notes_[loss].twists; }
   // Whether `loss` is a number among the stage's `outputs`, or may be made of
   // one.
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
@@ -79,12 +77,8 @@ class OpWatch {
   const std::optional<MaskWatch>& masks() const { return masks_; }
   // The tensors by which this microbatch may act on the next.
   std::vector<WeakTensor> State() const;
-  Factors factors() const {
-    return {constant_factors_, rows_, reads_, shared_};
-  }
-  // If the host has found a count to be short of a number, as in
-  // `if mask.sum() < 10`: how much of that it is.
-  double share_of_floor() const { return share_of_floor_; }
+  Factors factors() const { return factors_.factors(); }
+  const BranchWatch& branches() const { return branches_; }
   // Whether an operator has given 16 bits.
   bool has_rounded() const { return has_rounded_; }
   // The latest node at which rows may have acted on each other, in a way that
@@ -100,40 +94,7 @@ class OpWatch {
  private:
   friend class OperatorTap<OpWatch>;
   using Op = OperatorCall;
-  struct Note {
-    // It depends on a reduction over rows, or was picked by a mask.
-    bool is_statistic = false;
-    bool is_selected = false;
-    // It has taken rows by their places, as in `chosen, rejected = x.chunk(2)`.
-    bool is_of_some_rows = false;
-    // It is made of positions alone, as a contrastive loss's labels are.
-    bool is_positions = false;
-    // No operator has filled it, so the host may have.
-    bool is_raw = false;
-    // It is older than the watch, and has been written to.
-    bool is_state = false;
-    bool has_unproven_factor = false;
-    Twists twists;
-    // It is one number, made of the host's and of single buffers alone.
-    bool is_of_host = false;
-    // It is made of weights and numbers alone. Only WatchTerms() asks.
-    bool is_of_weights = false;
-    // The latest node before it that has joined rows.
-    std::optional<uint64_t> origin;
-    // The node at which it compared rows with a statistic.
-    std::optional<uint64_t> ranking;
-    // It has no graph, and has taken a number since the host's read here.
-    std::optional<uint64_t> echo;
-    // In the loss function: the statistics that it is, or is made of alone, and
-    // those that have been spread over rows on the way to it.
-    Tensors statistics;
-    Tensors spread;
-    // It compares this sum with that number.
-    std::optional<std::pair<at::Tensor, double>> threshold;
-    std::optional<LossShape> shape;
-    Recipe recipe;
-    Division division;
-  };
+  using Note = OpNote;
 
   static bool LooksInto(const Op& op);
   void Expect(const Op& op) {
@@ -148,37 +109,27 @@ class OpWatch {
   void ShowTerms(const Op& op, const at::Tensor& result, Note& note);
   void FollowStatistic(const Op& op, const at::Tensor& result,
                        Note& note) const;
-  bool IsOfHost(const Op& op) const;
-  bool TakesUnprovenFactor(const Op& op, const at::Tensor& result) const;
   void RecordRead(const Op& op, const std::vector<c10::IValue>& outputs);
-  void ReadCount(double count, at::Tensor is_floored = {});
   void Inherit(const Op& op, const at::Tensor& result, Note& note);
-  bool IsSum(const at::Tensor& tensor) const;
-  Recipe Follow(const Op& op, const at::Tensor& result) const;
-  Division Divide(const Op& op, const at::Tensor& result) const;
   std::optional<LossShape> Reduce(const Op& op) const;
   NumberOperands OperandsOf(const Op& op) const;
 
-  const bool constant_factors_;
-  const std::function<bool()>* vouch_ = nullptr;
   const double rows_;
-  const Tensors shared_;
+  OpNotes notes_;
+  HostFactors factors_;
+  DivisionWatch divisions_{notes_};
+  BranchWatch branches_{notes_};
   std::optional<OperatorTap<OpWatch>> tap_;
   std::optional<MaskWatch> masks_;
   std::optional<TermWatch> terms_;
   bool in_loss_ = false;
   bool has_rounded_ = false;
-  double share_of_floor_ = 0;
-  ByTensor<Note> notes_;
   std::optional<uint64_t> last_statistic_;
   std::optional<uint64_t> last_ranking_;
   // The node before which the host last read a statistic, or whole rows.
   std::optional<uint64_t> last_read_;
   std::optional<uint64_t> last_echo_;
-  std::vector<double> reads_;
   std::vector<std::pair<at::Tensor, double>> items_;
-  // What it means to divide by a number that the host has read, or made of one.
-  std::vector<std::pair<double, Division>> read_divisions_;
   // The tensors of no dimensions that the loss function has used.
   std::vector<WeakTensor> numbers_taken_;
 };

@@ -352,6 +352,10 @@ absl::Status TermWeigher::CheckOneWeight(const Call& call) {
   if (may_be_read && differ.item<bool>()) weigher_.DisownGuess();
   if (!is_read && !added_alike_.defined()) return absl::OkStatus();
   if (!is_read) differ &= added_alike_ > 0;
+  return RefuseOneWeightIf(differ);
+}
+
+absl::Status TermWeigher::RefuseOneWeightIf(const at::Tensor& differ) {
   return audit_.Require(
       differ.to(at::kDouble).view(1), [](absl::Span<const double> known) {
         if (known[0] == 0) return absl::OkStatus();
@@ -407,6 +411,11 @@ absl::Status TermWeigher::CompareReplicas(const Call& call, Average average) {
   PIPELOOM_ASSIGN_OR_RETURN(const at::Tensor means,
                             MeanOf(own, kSize, average));
   if (!is_on_) return absl::OkStatus();
+  // A step's seeds have shown that already.
+  if (!call.training && added_alike_.defined()) {
+    PIPELOOM_RETURN_IF_ERROR(RefuseOneWeightIf(
+        BranchCheck::SharesDiffer(own, means) & (added_alike_ > 0)));
+  }
   return audit_.Require(
       at::cat({own, means}),
       [is_gated = branches_.is_gated()](absl::Span<const double> known) {

@@ -129,6 +129,7 @@ class TermWeigher {
   // Refuses what has taken the weigher's one weight for the loss's, if the
   // terms' differ from it.
   absl::Status CheckOneWeight(const Call& call);
+  absl::Status RefuseOneWeightIf(const at::Tensor& differ);
 
   const int num_replicas_;
   Weigher& weigher_;

@@ -217,7 +217,7 @@ void Weigher::Adopt(const Tally& tally, const Call& call, double input_rows) {
       options_.reduction == Reduction::kMicrobatchMean && call.has_last_stage
           ? 1.0 / active_
           : tally.weight;
-  was_read_ = guessed_wrong_ = awaits_replicas_ = false;
+  is_withheld_ = was_read_ = guessed_wrong_ = awaits_replicas_ = false;
   guess_.clear();
   output_rows_.reset();
   assumes_equal_rows_ = !tally.totals && is_mean();
@@ -252,6 +252,10 @@ std::optional<double> Weigher::Peek(int microbatch) const {
 }
 
 double Weigher::Read(int microbatch) {
+  TORCH_CHECK(!is_withheld_,
+              "the loss's terms divide by different things, so loss_weight may "
+              "have no right value; add the loss with add_loss(), or read "
+              "loss_weight from the first step on, which has that checked");
   was_read_ = true;
   ++reads_;
   if (!on_device_) return scale_ * HostWeight(microbatch, basis_);

@@ -79,6 +79,10 @@ class Weigher {
   void SetScale(double scale) { scale_ = scale; }
   double scale() const { return scale_; }
 
+  // For the rest of a call, Read() fails: the loss's terms may have other
+  // weights, and the last stage's rank does not know that it should check.
+  void Withhold() { is_withheld_ = true; }
+
   // For LossWeight.
   double Read(int microbatch);
   std::optional<double> Peek(int microbatch) const;
@@ -197,6 +201,7 @@ class Weigher {
   at::Tensor device_total_;
   double fixed_ = 1;
   double scale_ = 1;
+  bool is_withheld_ = false;
   bool was_read_ = false;
   bool guessed_wrong_ = false;
   bool awaits_replicas_ = false;

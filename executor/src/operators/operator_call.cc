@@ -5,6 +5,7 @@
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <string>
 #include <utility>
@@ -187,6 +188,13 @@ double ValueOf(const at::Tensor& number) {
   // A dispatch mode would be handed a Python number, which has no item().
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::DispatchKey::Python);
   return number.item<double>();
+}
+
+bool IsShortNumber(double number) {
+  if (!std::isnormal(number)) return false;
+  const double size = std::abs(number);
+  const double digits = size * std::pow(10, 3 - std::floor(std::log10(size)));
+  return std::abs(digits - std::round(digits)) < 1e-10;
 }
 
 std::optional<double> NumberOf(const c10::IValue& value) {

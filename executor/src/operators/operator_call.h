@@ -73,6 +73,8 @@ class OperatorCall : public at::ObserverContext {
 // Whether it is a Python number, or a C++ one, in the form of a tensor.
 bool IsNumber(const at::Tensor& tensor);
 double ValueOf(const at::Tensor& number);
+// As people write them: of four digits at most, and not 0.
+bool IsShortNumber(double number);
 // The value of a number of the host's, in either form.
 std::optional<double> NumberOf(const c10::IValue& value);
 

@@ -1,15 +1,24 @@
 #include "executor/src/rows/leftovers.h"
 
+#include <algorithm>
 #include <functional>
+#include <iterator>
 
 #include "absl/strings/str_format.h"
 #include "executor/src/run/call.h"
 
 namespace pipeloom::internal {
 
-void Leftovers::Begin(const StageContext& context, const Tensors& inputs) {
+void Leftovers::Begin(const StageContext& context, const Tensors& inputs,
+                      const RowWatch& rows, const Tensors& buffers) {
   now_ = {context.stage, context.microbatch};
   tainted_ = {};
+  of_buffers_ = {};
+  had_rows_.clear();
+  for (const at::Tensor& buffer : buffers) {
+    had_rows_.push_back(rows.Find(buffer).reach >= RowReach::kOwnRow);
+    if (had_rows_.back()) of_buffers_[buffer] = true;
+  }
   // The batch's memory serves every microbatch, and so may a message's.
   ForEachTensor(*context.batch, [&](const at::Tensor& each) {
     left_.Erase(each);
@@ -26,7 +35,25 @@ bool Leftovers::IsOfAnother(const at::Tensor& tensor, int microbatch) const {
 }
 
 std::vector<c10::Storage> Leftovers::Kept() const {
-  return kept_.Where(std::identity());
+  std::vector<c10::Storage> all = kept_.Where(std::identity());
+  std::ranges::copy(overwritten_.Where(std::identity()),
+                    std::back_inserter(all));
+  return all;
+}
+
+std::vector<c10::Storage> Leftovers::Tallies() const {
+  return tallies_.Where(std::identity());
+}
+
+void Leftovers::EndCall() {
+  left_ = tainted_ = {};
+  kept_ = tallies_ = of_buffers_ = {};
+  overwritten_.Filter(std::identity());
+}
+
+bool Leftovers::IsOfBuffers(const at::Tensor& tensor) const {
+  const bool* found = of_buffers_.Find(tensor);
+  return found != nullptr && *found;
 }
 
 std::optional<Leftovers::Origin> Leftovers::StaleOrigin(
@@ -42,19 +69,27 @@ std::optional<Leftovers::Origin> Leftovers::StaleOrigin(
 void Leftovers::See(const OperatorCall& op,
                     const std::vector<c10::IValue>& outputs) {
   std::optional<Origin> stale;
+  bool takes_buffer = false;
   for (const at::Tensor& tensor : op.tensors()) {
-    if (!stale && !IsOnlyAShape(op, tensor)) stale = StaleOrigin(tensor);
+    if (IsOnlyAShape(op, tensor)) continue;
+    if (!stale) stale = StaleOrigin(tensor);
+    takes_buffer |= IsOfBuffers(tensor);
   }
   const bool writes = op.handle().schema().is_mutable();
   for (const at::Tensor& result : op.Results(outputs)) {
     if (writes && IsOnlyAShape(op, result)) left_.Erase(result);
-    if (stale && HasPlainMemory(result) && (writes || !op.Passes(result)))
-      tainted_[result] = *stale;
+    if (!HasPlainMemory(result) || (!writes && op.Passes(result))) continue;
+    if (stale) tainted_[result] = *stale;
+    if (takes_buffer) {
+      of_buffers_[result] = true;
+    } else if (writes && result.nbytes() == result.storage().nbytes()) {
+      of_buffers_.Erase(result);
+    }
   }
 }
 
 absl::Status Leftovers::End(const Tensors& results, const RowWatch& rows,
-                            const Tensors& buffers) {
+                            const Tensors& buffers, bool has_collectives) {
   for (const at::Tensor& result : results) {
     const std::optional<Origin> origin = StaleOrigin(result);
     if (!origin) continue;
@@ -70,6 +105,14 @@ absl::Status Leftovers::End(const Tensors& results, const RowWatch& rows,
     for (const at::Tensor& each : *others) {
       if (HasPlainMemory(each)) kept_[each] = false;
     }
+  }
+  for (size_t index = 0; index < std::min(buffers.size(), had_rows_.size());
+       ++index) {
+    const at::Tensor& buffer = buffers[index];
+    if (!had_rows_[index] || !HasPlainMemory(buffer)) continue;
+    const bool has_rows = rows.Find(buffer).reach >= RowReach::kOwnRow;
+    overwritten_[buffer] = has_rows && !IsOfBuffers(buffer);
+    tallies_[buffer] = has_rows && IsOfBuffers(buffer) && !has_collectives;
   }
   return absl::OkStatus();
 }

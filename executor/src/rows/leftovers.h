@@ -16,18 +16,23 @@
 
 namespace pipeloom::internal {
 
-// It serves the watched forwards of one call, each under an OperatorTap.
+// It serves the watched forwards, each under an OperatorTap.
 class Leftovers {
  public:
-  void Begin(const StageContext& context, const Tensors& inputs);
+  void Begin(const StageContext& context, const Tensors& inputs,
+             const RowWatch& rows, const Tensors& buffers);
   // After the stage, which `rows` has seen, and any loss.
   absl::Status End(const Tensors& results, const RowWatch& rows,
-                   const Tensors& buffers);
+                   const Tensors& buffers, bool has_collectives);
 
   // Whether it holds the rows of another microbatch than that.
   bool IsOfAnother(const at::Tensor& tensor, int microbatch) const;
-  // What the forwards have made of rows and kept, other than in a buffer.
+  // What the forwards have made of rows and kept. A buffer counts only if each
+  // overwrites it, and then in later calls too.
   std::vector<c10::Storage> Kept() const;
+  // The other buffers that they have filled from rows, with no collective.
+  std::vector<c10::Storage> Tallies() const;
+  void EndCall();
 
   static bool LooksInto(const OperatorCall& op) {
     return IsComposite(op.handle());
@@ -43,12 +48,21 @@ class Leftovers {
   // Of another stage's rows, of another microbatch, that `tensor` is made of.
   std::optional<Origin> StaleOrigin(const at::Tensor& tensor) const;
 
+  bool IsOfBuffers(const at::Tensor& tensor) const;
+
   Origin now_;
   ByMemory<Origin> left_;
   // False for what the trainer has given or is given, and for buffers.
   ByMemory<bool> kept_;
-  // Of the running forward.
+  ByMemory<bool> overwritten_;
+  ByMemory<bool> tallies_;
+
+  // The rest is of the running forward.
   ByMemory<Origin> tainted_;
+  // Which buffers an earlier one has filled from its rows, and what is made of
+  // those.
+  std::vector<bool> had_rows_;
+  ByMemory<bool> of_buffers_;
 };
 
 }  // namespace pipeloom::internal

@@ -10,14 +10,6 @@ constexpr size_t kMostReads = 4;
 constexpr std::array kEpsilons = {0.0,  1e-12, 1e-8, 1e-7,
                                   1e-6, 1e-5,  1e-4, 1e-3};
 
-// As people write them: of four digits at most.
-bool IsShortNumber(double number) {
-  if (!std::isnormal(number)) return false;
-  const double size = std::abs(number);
-  const double digits = size * std::pow(10, 3 - std::floor(std::log10(size)));
-  return std::abs(digits - std::round(digits)) < 1e-10;
-}
-
 bool IsMadeOf(double number, double read) {
   for (const double epsilon : kEpsilons) {
     for (const double base : {read + epsilon, std::sqrt(read + epsilon),

@@ -86,7 +86,7 @@ void RowGuard::Watch(const Call& call, const StageContext& context,
   }
   call_->draws.NextMicrobatch(microbatch, watch);
   taps.draws.emplace(call_->draws);
-  leftovers_.Begin(context, inputs);
+  leftovers_.Begin(context, inputs, watch, stage_.buffers);
   taps.leftovers.emplace(leftovers_);
   call_->tables.reset();
   if (RowsIn(call, microbatch) == 1)
@@ -153,7 +153,8 @@ absl::Status RowGuard::CheckResults(const Tensors& results) {
   if (!call_->is_watching) return absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(call_->draws.status());
   if (call_->tables) PIPELOOM_RETURN_IF_ERROR(call_->tables->status());
-  return leftovers_.End(results, call_->watch.value(), stage_.buffers);
+  return leftovers_.End(results, call_->watch.value(), stage_.buffers,
+                        call_->effects.has_collectives());
 }
 
 absl::Status RowGuard::Try(const StageContext& context) {

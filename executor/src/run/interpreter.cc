@@ -94,7 +94,9 @@ double Interpreter::DivisorOf(const Call& call) const {
 
 absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
   Standing standing = {.timed_steps = timed_steps,
-                       .compares_batches = agreement_.checks_rows};
+                       .compares_batches = agreement_.checks_rows,
+                       .weighs_terms = study_.terms().is_used(),
+                       .has_branched = study_.has_branched()};
   if (call.training) {
     const uint64_t digest = account_.Digest(account_.listed().all);
     standing.weights_changed = std::exchange(weights_digest_, digest) != digest;
@@ -200,8 +202,8 @@ absl::Status Interpreter::EndCall(Call& call) {
   weigher_.EndCall();
   if (call.training) collectives_.EndStep(call);
   if (call.training && options_.check_updates && schedule_.num_ranks() > 1)
-    updates_.EndStep(call, leftovers_.Kept(), stages_);
-  leftovers_ = {};
+    updates_.EndStep(call, leftovers_, stages_);
+  leftovers_.EndCall();
   const bool has_checks = audit_.Submit();
   const bool is_new = call.training && std::exchange(has_new_weights_, false);
   // Before the meeting, so that no other rank ends a step that fails here.

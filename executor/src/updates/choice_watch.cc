@@ -6,9 +6,7 @@
 #include <cmath>
 #include <utility>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "executor/src/rows/row_note.h"
 #include "executor/src/run/layout.h"
 
@@ -41,13 +39,6 @@ bool Gathers(const OperatorCall& op) {
 bool IsOneNumber(const at::Tensor& tensor) {
   return HasElements(tensor) &&
          Bytes::Of(tensor).size() == tensor.element_size();
-}
-
-// People write bounds with a few digits.
-bool IsWorkedOut(double number) {
-  double rounded = 0;
-  return absl::SimpleAtod(absl::StrFormat("%.4g", number), &rounded) &&
-         std::isfinite(number) && rounded != number;
 }
 
 bool IsMask(const at::Tensor& tensor) {
@@ -173,7 +164,11 @@ ChoiceWatch::Origin ChoiceWatch::Derive(const OperatorCall& op,
           ? IsWide(of_single)
           : Ranks(op) && IsWide(of_many);
   const bool takes_hosts_bound =
-      compares && std::ranges::any_of(op.Numbers(), IsWorkedOut) &&
+      compares &&
+      std::ranges::any_of(op.Numbers(),
+                          [](double each) {
+                            return std::isnormal(each) && !IsShortNumber(each);
+                          }) &&
       IsHostsChoice();
   // A factor that all of a weight's scores share leaves them that weight's.
   if (has_many && GoesByElement(op)) of_single = of_single.Unplaced();

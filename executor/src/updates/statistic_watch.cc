@@ -58,12 +58,11 @@ void StatisticWatch::Expect(const at::Tensor& gradient, std::string name) {
   expected_.emplace_back(Read(gradient), std::move(name));
 }
 
-void StatisticWatch::Distrust(const c10::Storage& kept) {
+void StatisticWatch::Distrust(const c10::Storage& kept, Share share) {
   Memory& memory = memory_[kept];
   // A fused loss may have made a gradient in its forward.
   if (memory.has_weight || memory.has_gradient) return;
-  memory.spans = {
-      {{0, static_cast<int64_t>(kept.nbytes())}, {.is_of_a_microbatch = true}}};
+  memory.spans = {{{0, static_cast<int64_t>(kept.nbytes())}, {.share = share}}};
 }
 
 void StatisticWatch::Protect(const at::Tensor& state) {
@@ -108,7 +107,7 @@ void StatisticWatch::Merge(const Lineage& from, Lineage& into) {
   if (!into.use) into.use = from.use;
   if (!into.local) into.local = from.local;
   into.is_of_gradients |= from.is_of_gradients;
-  into.is_of_a_microbatch |= from.is_of_a_microbatch;
+  into.share = std::max(into.share, from.share);
   if (!into.factor) into.factor = from.factor;
   into.is_computed |= from.is_computed;
   into.is_size |= from.is_size;
@@ -194,6 +193,16 @@ CodePlace StatisticWatch::ReadNorms() const {
   return IsWide(norms_read_) ? place_of_norms_ : nullptr;
 }
 
+void StatisticWatch::NotePooled(const OperatorCall& op) {
+  for (const at::Tensor& operand : op.tensors()) {
+    if (memory_.Find(operand) == nullptr) continue;
+    for (Span& span : memory_[operand].spans) {
+      if (span.lineage.share == Share::kReplica)
+        span.lineage.share = Share::kAll;
+    }
+  }
+}
+
 void StatisticWatch::NoteRead(const OperatorCall& op) {
   const at::Tensor& operand = op.tensors()[0];
   const bool reads = op.Is({"_local_scalar_dense", "is_nonzero", "item"});
@@ -217,15 +226,17 @@ void StatisticWatch::NoteRead(const OperatorCall& op) {
 
 void StatisticWatch::NoteApplied(const Lineage& lineage) {
   if (!applied_) applied_ = lineage.use;
-  if (lineage.is_of_a_microbatch && !applied_microbatch_)
-    applied_microbatch_ = Locate(options_);
+  if (lineage.share > applied_share_) {
+    applied_share_ = lineage.share;
+    applied_part_ = Locate(options_);
+  }
   if (lineage.local)
     locals_.emplace(lineage.local->sources, lineage.local->place);
 }
 
 void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
   if (!HasElements(tensor) ||
-      (!lineage.is_of_gradients && !lineage.is_of_a_microbatch &&
+      (!lineage.is_of_gradients && lineage.share == Share::kAll &&
        !memory_.Find(tensor)))
     return;
   Memory& memory = memory_[tensor];
@@ -233,8 +244,7 @@ void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
   if (memory.has_weight && lineage.is_of_gradients)
     factors_.push_back(std::abs(lineage.factor.value_or(1)));
   if (memory.has_weight || memory.has_gradient) NoteApplied(lineage);
-  if (memory.has_state)
-    NoteApplied({.is_of_a_microbatch = lineage.is_of_a_microbatch});
+  if (memory.has_state) NoteApplied({.share = lineage.share});
   // What the trainer computes with its weights is no statistic of gradients.
   if (memory.has_weight) return;
   const Bytes written = Bytes::Of(tensor);
@@ -255,6 +265,7 @@ void StatisticWatch::Write(const at::Tensor& tensor, Lineage lineage) {
 void StatisticWatch::See(const OperatorCall& op,
                          const std::vector<c10::IValue>& outputs) {
   if (op.tensors().empty()) return;
+  if (op.IsCollective()) NotePooled(op);
   if (LeavesStage(op, options_)) {
     // Numbers, and stacks of one for each gradient, may now be all ranks'.
     measured_.reset();
@@ -302,9 +313,16 @@ absl::Status StatisticWatch::Verdict(bool is_over) const {
         "the step; otherwise reduce that number over the pipeline's group, or "
         "turn `check_updates` off"));
   }
-  if (applied_microbatch_) {
+  if (applied_share_ == Share::kReplica) {
     return absl::FailedPreconditionError(absl::StrCat(
-        *applied_microbatch_,
+        *applied_part_,
+        ", the update goes by a buffer that only this replica's forwards have "
+        "filled, as a router's counts are. Reduce that over the replicas "
+        "first, or turn `check_updates` off"));
+  }
+  if (applied_share_ == Share::kMicrobatch) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        *applied_part_,
         ", the update goes by activations that a forward or its hook has kept, "
         "as K-FAC's does, and each forward has seen only one microbatch. If "
         "that is meant, or if you have added up all of them, turn "

@@ -31,9 +31,12 @@ class StatisticWatch {
   // `name`, on the guess that the update will take it.
   void Expect(const at::Tensor& gradient, std::string name);
 
-  // A forward has made it of one microbatch, as K-FAC's hooks do their factors.
-  // So it must go into no update.
-  void Distrust(const c10::Storage& kept);
+  // How much of the batch something is of. A result has its operands' highest.
+  enum class Share { kAll, kReplica, kMicrobatch };
+  // Forwards have made it of only that, as K-FAC's hooks do their factors and a
+  // router its counts. So it must go into no update, or a replica's only after
+  // a collective.
+  void Distrust(const c10::Storage& kept, Share share);
   // After that. Nor may it go into this buffer or frozen weight.
   void Protect(const at::Tensor& state);
 
@@ -71,7 +74,7 @@ class StatisticWatch {
   };
   struct Lineage {
     bool is_of_gradients = false;
-    bool is_of_a_microbatch = false;
+    Share share = Share::kAll;
     // Those that it is known to be of.
     Sources sources;
     // Where the trainer's code has used such a number.
@@ -104,6 +107,7 @@ class StatisticWatch {
   Lineage Read(const at::Tensor& tensor) const;
   // `place` is the operands' in the lists of an operator that takes such.
   Lineage Derive(const OperatorCall& op, const Tensors& operands, size_t place);
+  void NotePooled(const OperatorCall& op);
   void NoteRead(const OperatorCall& op);
   void NoteApplied(const Lineage& lineage);
   void Write(const at::Tensor& tensor, Lineage lineage);
@@ -124,7 +128,8 @@ class StatisticWatch {
   // Of each write of gradients to a weight.
   std::vector<double> factors_;
   CodePlace applied_;
-  CodePlace applied_microbatch_;
+  CodePlace applied_part_;
+  Share applied_share_ = Share::kAll;
   // The places of those that were applied. A loop over layers has several,
   // whereas one alone may be of a module that goes on beyond this rank.
   std::map<Sources, CodePlace> locals_;

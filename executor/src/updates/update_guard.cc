@@ -136,6 +136,13 @@ class Relay {
   std::optional<OperatorTap<OfShards>> shard_tap_;
 };
 
+void Protect(absl::Span<const Stage> stages, StatisticWatch& watch) {
+  for (const Stage& stage : stages) {
+    for (const at::Tensor& each : stage.parameters) watch.Protect(each);
+    for (const at::Tensor& each : stage.buffers) watch.Protect(each);
+  }
+}
+
 absl::Status RefuseUnreduced() {
   return absl::FailedPreconditionError(
       "the latest step had `reduce_gradients` off, so each replica would "
@@ -193,10 +200,14 @@ void UpdateGuard::Conclude(const StatisticWatch& watch) {
   patience_ = host_has_looked_ ? kMostStepsWatched : 0;
 }
 
-void UpdateGuard::EndStep(const Call& call,
-                          const std::vector<c10::Storage>& kept,
+void UpdateGuard::EndStep(const Call& call, const Leftovers& leftovers,
                           absl::Span<const Stage> stages) {
   step_ = call.step;
+  const std::vector<c10::Storage> kept = leftovers.Kept();
+  const bool has_replicas = !ReplicaGridOf(options_).empty();
+  const std::vector<c10::Storage> tallies =
+      has_replicas ? leftovers.Tallies() : std::vector<c10::Storage>();
+  const bool has_left_any = !kept.empty() || !tallies.empty();
   const bool has_norm = call.options.max_grad_norm.has_value();
   knows_of_norm_ |= has_norm;
   Tensors weights = account_.AllWeights();
@@ -217,15 +228,14 @@ void UpdateGuard::EndStep(const Call& call,
            !account_.Gradient(each).defined();
   });
   if (std::has_single_bit(++steps_) || guests.size() > most_guests_ ||
-      !kept.empty())
+      has_left_any)
     patience_ = kMostStepsWatched;
   most_guests_ = std::max(most_guests_, guests.size());
   if (!choices_) choices_ = std::make_unique<ChoiceWatch>(options_);
   choices_->Begin(parts, /*is_alone=*/patience_ == 0);
   interlude_ = std::make_shared<Interlude>();
   interlude_->choices = std::move(choices_);
-  interlude_->is_unreduced =
-      !call.options.reduce_gradients && !ReplicaGridOf(options_).empty();
+  interlude_->is_unreduced = !call.options.reduce_gradients && has_replicas;
   if (!sharded.empty() && options_.sharded.local_part)
     interlude_->lost_writes.emplace(std::move(sharded), options_);
   interlude_->samples.emplace(account_, weights, step_, streams_);
@@ -239,12 +249,11 @@ void UpdateGuard::EndStep(const Call& call,
     interlude_->watch.emplace(weights, gradients, options_);
     if (earlier_) interlude_->watch->Inherit(*earlier_);
     earlier_.reset();
-    for (const c10::Storage& memory : kept) interlude_->watch->Distrust(memory);
-    for (const Stage& stage : kept.empty() ? stages.first(0) : stages) {
-      for (const Tensors* state : {&stage.parameters, &stage.buffers}) {
-        for (const at::Tensor& each : *state) interlude_->watch->Protect(each);
-      }
-    }
+    for (const c10::Storage& memory : kept)
+      interlude_->watch->Distrust(memory, StatisticWatch::Share::kMicrobatch);
+    for (const c10::Storage& memory : tallies)
+      interlude_->watch->Distrust(memory, StatisticWatch::Share::kReplica);
+    if (has_left_any) Protect(stages, *interlude_->watch);
     for (const at::Tensor& weight : guests)
       interlude_->watch->Expect(account_.Gradient(weight),
                                 account_.NameOf(weight));

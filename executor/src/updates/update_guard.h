@@ -7,12 +7,12 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
+#include "executor/src/rows/leftovers.h"
 #include "executor/src/updates/choice_watch.h"
 #include "executor/src/updates/rescaling.h"
 #include "executor/src/updates/statistic_watch.h"
@@ -44,8 +44,7 @@ class UpdateGuard {
       : options_(options), account_(account), streams_(streams) {}
 
   absl::Status BeginCall(bool training, Audit& audit);
-  // `kept` is Leftovers::Kept().
-  void EndStep(const Call& call, const std::vector<c10::Storage>& kept,
+  void EndStep(const Call& call, const Leftovers& leftovers,
                absl::Span<const Stage> stages);
   // Of the latest step's update. With `is_over`, nothing is to follow it.
   absl::Status Verdict(bool is_over) const;

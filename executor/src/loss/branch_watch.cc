@@ -1,0 +1,71 @@
+#include "executor/src/loss/branch_watch.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/hash.h>
+
+#include <algorithm>
+
+#include "executor/src/run/layout.h"
+
+namespace pipeloom::internal {
+
+void BranchWatch::SeeQuestion(const OperatorCall& op,
+                              const c10::IValue& output) {
+  const bool picks = output.isTensor() && PicksByData(op);
+  if (!picks && !op.Is({"is_nonzero", "item"})) return;
+  const bool yes = picks ? output.toTensor().sym_numel().maybe_as_int() != 0
+                   : output.isBool() ? output.toBool()
+                                     : NumberOf(output) != 0;
+  ++questions_;
+  if (!yes) answers_ = c10::get_hash(answers_, questions_);
+  const Facts& facts = FactsOf(op.tensors()[0]);
+  if (!facts.threshold) return;
+  const auto& [count, bound] = *facts.threshold;
+  const auto share = count.item<double>() / bound;
+  if (share < 1) share_of_floor_ = std::max(share_of_floor_, share);
+}
+
+void BranchWatch::FollowGates(const OperatorCall& op, const at::Tensor& result,
+                              Facts& facts) const {
+  bool takes_mean = false;
+  bool takes_statistic = op.Is({"all", "any"});
+  for (const at::Tensor& tensor : op.tensors()) {
+    const Facts& earlier = FactsOf(tensor);
+    if (earlier.verdict.defined()) facts.verdict = earlier.verdict;
+    Unite(earlier.gates, facts.gates);
+    takes_mean |= notes_.Reduces(tensor, LossShape::Kind::kMean);
+    takes_statistic |= notes_[tensor].is_statistic;
+  }
+  if (result.scalar_type() == at::kBool && takes_statistic &&
+      !IsSubclass(result)) {
+    facts.verdict = result;
+  } else if (takes_mean && facts.verdict.defined()) {
+    Unite({std::exchange(facts.verdict, {})}, facts.gates);
+  }
+}
+
+void BranchWatch::Follow(const OperatorCall& op, const at::Tensor& result) {
+  Facts facts = {.path = c10::get_hash(op.name())};
+  for (const at::Tensor& tensor : op.tensors())
+    facts.path = c10::get_hash(facts.path, FactsOf(tensor).path);
+  const std::optional<double> number = NumberOf(op["other"]);
+  if (number && !op.tensors().empty()) {
+    const at::Tensor& first = op.tensors()[0];
+    const std::optional<LossShape>& shape = notes_[first].shape;
+    // One that is divided by hand may go on to a second count.
+    if (shape && !shape->means.empty() && !shape->means[0].first_divisor)
+      facts.path = c10::get_hash(facts.path, *number);
+    if (op.Is({"ge", "gt", "le", "lt"}) && notes_.IsSum(first) &&
+        !first.requires_grad() && *number > 1)
+      facts.threshold.emplace(first, *number);
+  }
+  if (result.numel() == 1) FollowGates(op, result, facts);
+  facts_.Set(result, std::move(facts));
+}
+
+std::optional<Branch> BranchWatch::BranchOf(const at::Tensor& loss) const {
+  if (questions_ == 0) return std::nullopt;
+  return Branch{answers_, FactsOf(loss).path};
+}
+
+}  // namespace pipeloom::internal

@@ -1,0 +1,69 @@
+// Sees what a loss asks of a statistic, as in `if mask.any()` or
+// `mean * mask.any()`, and which way it then goes.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_BRANCH_WATCH_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_BRANCH_WATCH_H_
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "executor/src/loss/op_note.h"
+#include "executor/src/operators/by_tensor.h"
+#include "executor/src/operators/operator_call.h"
+
+namespace pipeloom::internal {
+
+// Its digests are the same in every process.
+struct Branch {
+  // Of where among its questions the host has been told no, or 0.
+  uint64_t answers = 0;
+  // Of the operators that have led to the loss, and of its means' factors.
+  uint64_t path = 0;
+};
+
+// It serves an OpWatch, whose `notes` must outlive it.
+class BranchWatch {
+ public:
+  explicit BranchWatch(const OpNotes& notes) : notes_(notes) {}
+
+  // For any operator, which may tell the host whether something is 0 or empty.
+  void SeeQuestion(const OperatorCall& op, const c10::IValue& output);
+  void Follow(const OperatorCall& op, const at::Tensor& result);
+
+  // It is empty if the host has asked nothing.
+  std::optional<Branch> BranchOf(const at::Tensor& loss) const;
+  // The single bools that have met one of its means.
+  Tensors GatesIn(const at::Tensor& loss) const { return FactsOf(loss).gates; }
+  // If the host has found a count to be short of a number, as in
+  // `if mask.sum() < 10`: how much of that it is.
+  double share_of_floor() const { return share_of_floor_; }
+
+ private:
+  struct Facts {
+    uint64_t path = 0;
+    // It is made of this bool of a statistic, which has met no mean yet.
+    at::Tensor verdict;
+    Tensors gates;
+    // It compares this sum with that number.
+    std::optional<std::pair<at::Tensor, double>> threshold;
+  };
+
+  const Facts& FactsOf(const at::Tensor& tensor) const {
+    const Facts* facts = facts_.Find(tensor);
+    return facts != nullptr ? *facts : blank_;
+  }
+  void FollowGates(const OperatorCall& op, const at::Tensor& result,
+                   Facts& facts) const;
+
+  const OpNotes& notes_;
+  const Facts blank_ = {};
+  ByTensor<Facts> facts_;
+  uint64_t questions_ = 0;
+  uint64_t answers_ = 0;
+  double share_of_floor_ = 0;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_BRANCH_WATCH_H_

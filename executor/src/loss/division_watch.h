@@ -1,0 +1,31 @@
+// Follows a count of the data into a loss that divides by it.
+
+#ifndef PIPELOOM_EXECUTOR_SRC_LOSS_DIVISION_WATCH_H_
+#define PIPELOOM_EXECUTOR_SRC_LOSS_DIVISION_WATCH_H_
+
+#include <utility>
+#include <vector>
+
+#include "executor/src/loss/op_note.h"
+#include "executor/src/operators/operator_call.h"
+
+namespace pipeloom::internal {
+
+// It serves an OpWatch, whose `notes` must outlive it.
+class DivisionWatch {
+ public:
+  explicit DivisionWatch(const OpNotes& notes) : notes_(notes) {}
+
+  // The host has learnt a count. It is 0 if the host has only compared that.
+  void ReadCount(double count, at::Tensor is_floored = {});
+  Division Follow(const OperatorCall& op, const at::Tensor& result) const;
+
+ private:
+  const OpNotes& notes_;
+  // What it means to divide by a number that the host has read, or made of one.
+  std::vector<std::pair<double, Division>> reads_;
+};
+
+}  // namespace pipeloom::internal
+
+#endif  // PIPELOOM_EXECUTOR_SRC_LOSS_DIVISION_WATCH_H_
