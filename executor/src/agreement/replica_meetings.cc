@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <cmath>
 #include <functional>
 #include <utility>
 
@@ -28,20 +27,11 @@ enum ReplicaQuestion {
   kWeightsDigest,
   kCountsOnDevice,
   kOwnTotal,
-  kLearntBasis,
   kStillGuesses,
-  kRatio,
-  kEvenStatistic,
-  kStatisticVaries,
-  kBranches,
-  kAnswers,
-  kPath,
-  kPathVaries,
   kMetricNames,
   kWeighsTerms,
-  kFirstRuledOut,
 };
-static_assert(kFirstRuledOut + Bases().size() <= Ballot().votes.size());
+static_assert(kWeighsTerms < LossVotes::kFirstQuestion);
 
 constexpr double kOpening = 0;
 constexpr double kClosing = 1;
@@ -63,32 +53,6 @@ void CastWeights(const Account& account, const Tensors& weights, int replica,
   ballot.votes[kWeightsDigest].Cast(AsVote(account.Digest(weights)), replica);
 }
 
-void CastLoss(LossStudy& study, const Weigher& weigher, const Call& call,
-              int replica, Ballot& ballot) {
-  if (const auto digest = study.even_branch(call).Digest())
-    ballot.votes[kBranches].Cast(AsVote(*digest), replica);
-  if (const auto ratio = study.ratio())
-    ballot.votes[kRatio].Cast(*ratio, replica);
-  if (const auto size = study.even_statistic(call).Take()) {
-    const bool varies = std::isnan(*size);
-    if (!varies && weigher.Mass(at::kCPU).item<double>() == 0) return;
-    ballot.votes[varies ? kStatisticVaries : kEvenStatistic].Cast(
-        varies ? 1 : *size, replica);
-  }
-}
-
-absl::Status CompareLosses(const Ballot& ballot) {
-  const auto differ = [&](ReplicaQuestion question) {
-    return ballot.votes[question].high > ballot.votes[question].low * 1.0001;
-  };
-  if (differ(kRatio)) return RefuseOtherDivisors();
-  if (!differ(kEvenStatistic) || !ballot.votes[kStatisticVaries].empty())
-    return absl::OkStatus();
-  return AskForReduction(
-      "its rows go by a statistic of them, such as a mask's mean, that is "
-      "another on other replicas");
-}
-
 std::string AsDigest(double vote) {
   return absl::StrFormat("the digest %x", static_cast<uint64_t>(vote));
 }
@@ -107,6 +71,7 @@ ReplicaMeetings::ReplicaMeetings(const ExecutorOptions& options,
       study_(study),
       audit_(audit),
       streams_(streams),
+      loss_votes_(study, weigher, agreement.replica),
       // A record knows the members of no other group.
       minutes_(CollectiveKind::kReplicaMeeting,
                options.data_parallel != nullptr ? recorder : nullptr) {}
@@ -283,33 +248,12 @@ absl::Status ReplicaMeetings::AverageUnlisted(const Tensors& weights,
   return absl::OkStatus();
 }
 
-absl::Status ReplicaMeetings::CompareBranches(const Call& call,
-                                              const Ballot& earlier,
-                                              Basis basis) {
-  const EvenBranch own = std::exchange(study_.even_branch(call), {});
-  // A sum over nothing is 0 on either path.
-  if (!earlier.votes[kBranches].differ() || basis >= Basis::kSum)
-    return absl::OkStatus();
-  Ballot ballot;
-  const auto cast = [&](ReplicaQuestion question, double value) {
-    ballot.votes[question].Cast(value, agreement_.replica);
-  };
-  cast(kOccasion, earlier.votes[kOccasion].high);
-  for (const std::vector<Branch>& of_call : own.Weighed(basis)) {
-    for (const Branch& branch : of_call) {
-      cast(kAnswers, AsVote(branch.answers));
-      cast(kPath, AsVote(branch.path));
-      // A trial has then held the one against the other.
-      if (branch.path != of_call[0].path) cast(kPathVaries, 1);
-    }
-  }
-  PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
-  if (!ballot.votes[kAnswers].differ() || !ballot.votes[kPath].differ() ||
-      !ballot.votes[kPathVaries].empty())
-    return absl::OkStatus();
-  return AskForReduction(
-      "it branches on the data, as in `if mask.any()`, and other replicas take "
-      "another path");
+absl::Status ReplicaMeetings::CompareLosses(const Call& call,
+                                            const Ballot& ballot) {
+  return loss_votes_.Judge(call, ballot, [&](Ballot& second) {
+    second.votes[kOccasion] = ballot.votes[kOccasion];
+    return Meet(call, second);
+  });
 }
 
 absl::Status ReplicaMeetings::Close(const Call& call) {
@@ -333,19 +277,11 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
     const int replica = agreement_.replica;
     ballot.votes[kOccasion].Cast(kClosing, replica);
     CastWeights(account_, unlisted, replica, ballot);
-    if (call.has_last_stage && !weigher_.is_guess())
-      ballot.votes[kLearntBasis].Cast(static_cast<int>(weigher_.basis()),
-                                      replica);
     if (weigher_.is_guess()) ballot.votes[kStillGuesses].Cast(1, replica);
-    CastLoss(study_, weigher_, call, replica, ballot);
+    loss_votes_.Cast(call, ballot);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
-    if (ballot.votes[kLearntBasis].differ()) return RefuseOtherDivisors();
-    PIPELOOM_RETURN_IF_ERROR(CompareLosses(ballot));
-    PIPELOOM_RETURN_IF_ERROR(
-        CompareBranches(call, ballot,
-                        static_cast<Basis>(ballot.votes[kLearntBasis].value_or(
-                            static_cast<int>(Basis::kFixed)))));
+    PIPELOOM_RETURN_IF_ERROR(CompareLosses(call, ballot));
     agree_on_basis_ = ballot.votes[kStillGuesses].empty();
     Dissent dissent("replica");
     const char* const what =
@@ -367,29 +303,19 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
   ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
                                   agreement_.replica);
-  CastLoss(study_, weigher_, call, agreement_.replica, ballot);
-  Bases bases = study_.ruled_out();
-  for (size_t index = 0; index < bases.size(); ++index) {
-    if (bases[index])
-      ballot.votes[kFirstRuledOut + index].Cast(1, agreement_.replica);
-  }
+  loss_votes_.Cast(call, ballot);
   PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
   Dissent dissent("replica");
   dissent.Check("the names of their metrics, or of their losses' terms",
                 ballot.votes[kMetricNames], AsDigest);
   if (!dissent.status().ok() || call.training) return dissent.status();
-  for (size_t index = 0; index < bases.size(); ++index)
-    bases[index] = !ballot.votes[kFirstRuledOut + index].empty();
-  PIPELOOM_RETURN_IF_ERROR(CompareLosses(ballot));
   if (study_.terms().is_on()) {
     PIPELOOM_RETURN_IF_ERROR(
         study_.terms().CompareReplicas(call, [&](const at::Tensor& tensor) {
           return Average(tensor, /*everywhere=*/false);
         }));
   }
-  PIPELOOM_RETURN_IF_ERROR(
-      study_.RuleOut(bases, "other replicas' evaluations fit other weights"));
-  return CompareBranches(call, ballot, weigher_.basis());
+  return CompareLosses(call, ballot);
 }
 
 absl::Status ReplicaMeetings::ShareOverWrappers(const at::Tensor& outcome) {

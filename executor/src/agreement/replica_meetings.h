@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "executor/src/agreement/forum.h"
+#include "executor/src/agreement/loss_votes.h"
 #include "executor/src/agreement/minutes.h"
 #include "executor/src/agreement/shared_group.h"
 #include "executor/src/gradients/account.h"
@@ -69,9 +70,7 @@ class ReplicaMeetings {
   absl::StatusOr<Ballot> Attend(const Call& call, bool waiting);
   Totals MeansIn(const Ballot& ballot) const;
   absl::Status WeighReplica(const Call& call, const Ballot& ballot);
-  // After an `earlier` meeting, at which all have come to weigh by `basis`.
-  absl::Status CompareBranches(const Call& call, const Ballot& earlier,
-                               Basis basis);
+  absl::Status CompareLosses(const Call& call, const Ballot& ballot);
   absl::Status AverageUnlisted(const Tensors& weights, bool compare_all);
 
   const ExecutorOptions& options_;
@@ -81,6 +80,7 @@ class ReplicaMeetings {
   LossStudy& study_;
   Audit& audit_;
   Streams& streams_;
+  LossVotes loss_votes_;
   Minutes minutes_;
   std::vector<std::shared_ptr<SharedGroup>> groups_;
   // One for each dimension of the grid of replicas.

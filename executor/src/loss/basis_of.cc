@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <ranges>
+#include <vector>
 
 namespace pipeloom::internal {
 namespace {
@@ -23,21 +25,36 @@ double DivisorOf(const MeanTerm& term) {
   return term.count * (term.factor.defined() ? term.factor.item<double>() : 1);
 }
 
-std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks,
-                                 const Weigher& weigher, int microbatch,
-                                 const Call& call) {
+std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks) {
   if (!term.factor.defined() && !term.over_selection) return std::nullopt;
-  const double divisor =
-      term.factor.defined() ? term.factor.item<double>() : term.count;
-  const auto fits = [&](Basis basis) {
-    return IsNear(divisor, weigher.count(basis, microbatch), term.precision);
-  };
-  // Labels are cheaper to count, where there are any.
-  if (term.over_labels && LabelsOf(call.microbatch(microbatch)).defined() &&
-      (term.class_weights.defined() || fits(Basis::kLabels) ||
-       fits(Basis::kShiftedLabels)))
-    return std::nullopt;
-  return masks.Find(divisor, term.precision);
+  auto used = masks.Find(
+      term.factor.defined() ? term.factor.item<double>() : term.count,
+      term.precision);
+  // As in `mean / mask.mean()`.
+  return used || term.over_labels || term.first_divisor ||
+                 !term.factor.defined()
+             ? used
+             : masks.FindReduced(DivisorOf(term), term.precision);
+}
+
+Basis BasisLike(const MaskRecipe& mask, const Weigher& weigher,
+                const Call& call) {
+  if (!mask.is_of_labels) return Basis::kMask;
+  std::vector<double> counts;
+  for (int index = 0; index < call.active; ++index) {
+    const at::Tensor count = mask.Count(call.microbatch(index));
+    if (!count.defined()) return Basis::kMask;
+    counts.push_back(count.item<double>());
+  }
+  for (const Basis basis : {Basis::kLabels, Basis::kShiftedLabels}) {
+    if (std::ranges::equal(counts, std::views::iota(0, call.active),
+                           [&](double count, int index) {
+                             return IsNear(count, weigher.count(basis, index),
+                                           1e-9);
+                           }))
+      return basis;
+  }
+  return Basis::kMask;
 }
 
 bool DoubtsNumbers(const LossShape& shape, const Weigher& weigher,
@@ -85,7 +102,9 @@ std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
                                int microbatch, const Call& call) {
   using enum Basis;
   if (shape.kind == LossShape::Kind::kSum) return {kSum, false};
-  if (shape.means.empty()) return {kLabels, false};
+  if (shape.means.empty())
+    return {weigher.count(kLabels, microbatch) > 0 ? kLabels : kElements,
+            false};
   const MeanTerm& term = shape.means[0];
   // Any other count fits by chance.
   if (weigher.has_learnt_mask()) {

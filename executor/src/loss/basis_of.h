@@ -22,9 +22,11 @@ inline constexpr std::array kLikeliest = {
 double DivisorOf(const MeanTerm& term);
 
 // The mask that the term goes by, if the loss has made one of the batch.
-std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks,
-                                 const Weigher& weigher, int microbatch,
-                                 const Call& call);
+std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks);
+// The labels' basis that counts as the `mask` does in all the call's
+// microbatches, or else Basis::kMask.
+Basis BasisLike(const MaskRecipe& mask, const Weigher& weigher,
+                const Call& call);
 
 // Whether the shape's numbers could mean something else than it says.
 bool DoubtsNumbers(const LossShape& shape, const Weigher& weigher,

@@ -27,27 +27,36 @@ void BranchWatch::SeeQuestion(const OperatorCall& op,
 
 void BranchWatch::FollowGates(const OperatorCall& op, const at::Tensor& result,
                               Facts& facts) const {
-  bool takes_mean = false;
   bool takes_statistic = op.Is({"all", "any"});
+  bool takes_verdict = false;
+  Tensors terms;
   for (const at::Tensor& tensor : op.tensors()) {
     const Facts& earlier = FactsOf(tensor);
-    if (earlier.verdict.defined()) facts.verdict = earlier.verdict;
-    Unite(earlier.gates, facts.gates);
-    takes_mean |= notes_.Reduces(tensor, LossShape::Kind::kMean);
-    takes_statistic |= notes_[tensor].is_statistic;
+    const OpNote& note = notes_[tensor];
+    takes_verdict |= earlier.is_verdict;
+    takes_statistic |= note.is_statistic || note.origin;
+    if (!earlier.is_verdict && tensor.is_floating_point() &&
+        (note.is_statistic || note.origin))
+      terms.push_back(tensor);
   }
-  if (result.scalar_type() == at::kBool && takes_statistic &&
-      !IsSubclass(result)) {
-    facts.verdict = result;
-  } else if (takes_mean && facts.verdict.defined()) {
-    Unite({std::exchange(facts.verdict, {})}, facts.gates);
-  }
+  facts.is_verdict = result.scalar_type() == at::kBool
+                         ? takes_statistic || takes_verdict
+                         : takes_verdict && terms.empty() && !takes_statistic;
+  facts.is_verdict |= takes_verdict && op.tensors().size() == 1;
+  if (!takes_verdict || IsSubclass(result) ||
+      !op.Is({"masked_fill", "mul", "where"}))
+    return;
+  for (const at::Tensor& term : terms)
+    facts.drops.push_back(term.detach().nan_to_num(0, 0, 0).ne(0) &
+                          result.detach().eq(0));
 }
 
 void BranchWatch::Follow(const OperatorCall& op, const at::Tensor& result) {
   Facts facts = {.path = c10::get_hash(op.name())};
-  for (const at::Tensor& tensor : op.tensors())
+  for (const at::Tensor& tensor : op.tensors()) {
     facts.path = c10::get_hash(facts.path, FactsOf(tensor).path);
+    Unite(FactsOf(tensor).drops, facts.drops);
+  }
   const std::optional<double> number = NumberOf(op["other"]);
   if (number && !op.tensors().empty()) {
     const at::Tensor& first = op.tensors()[0];

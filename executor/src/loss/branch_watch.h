@@ -33,8 +33,9 @@ class BranchWatch {
 
   // It is empty if the host has asked nothing.
   std::optional<Branch> BranchOf(const at::Tensor& loss) const;
-  // The single bools that have met one of its means.
-  Tensors GatesIn(const at::Tensor& loss) const { return FactsOf(loss).gates; }
+  // A bool for each of its terms that has met a statistic's yes or no: whether
+  // that has made it 0.
+  Tensors DropsIn(const at::Tensor& loss) const { return FactsOf(loss).drops; }
   // If the host has found a count to be short of a number, as in
   // `if mask.sum() < 10`: how much of that it is.
   double share_of_floor() const { return share_of_floor_; }
@@ -42,9 +43,9 @@ class BranchWatch {
  private:
   struct Facts {
     uint64_t path = 0;
-    // It is made of this bool of a statistic, which has met no mean yet.
-    at::Tensor verdict;
-    Tensors gates;
+    // It is a statistic's yes or no.
+    bool is_verdict = false;
+    Tensors drops;
     // It compares this sum with that number.
     std::optional<std::pair<at::Tensor, double>> threshold;
   };

@@ -23,6 +23,10 @@ struct Divisor {
   bool has_factor;
   // The loss shows none, and the rows stand in.
   bool is_assumed;
+  // It divides by hand, and so may have been kept from being 0.
+  bool may_be_floored;
+  // The loss has had no term.
+  bool is_void;
 };
 
 // Fails unless each term's divisors are in proportion to `counts`, and the
@@ -40,9 +44,14 @@ absl::StatusOr<std::optional<double>> CommonRatio(
       return AskForReduction(absl::StrFormat(
           "in microbatch %d its mask adds up to %g", each.microbatch, count));
     }
-    // A divisor is often kept from being 0.
+    if (each.is_void && count > 0) {
+      return AskForReduction(
+          absl::StrFormat("in microbatch %d it is 0 by a branch, and yet has "
+                          "%g rows, elements or labels to count",
+                          each.microbatch, count));
+    }
     if (count == 0
-            ? divisor <= 1
+            ? divisor <= (each.may_be_floored ? 1 : 0)
             : IsNear(ratios.emplace(each.term, divisor / count).first->second,
                      divisor / count, each.precision)) {
       continue;
@@ -138,12 +147,16 @@ absl::Status Divisors::Compare(const Counts& counts) {
   for (int index = 0; index < observed_.size(); ++index) {
     auto terms = std::exchange(observed_[index], std::nullopt);
     if (!terms) continue;
-    if (terms->empty()) terms->push_back({.count = 0});
+    const bool is_void = terms->empty();
+    if (is_void) terms->push_back({.count = 0});
     int position = 0;
     for (const MeanTerm& term : *terms) {
       Divisor& divisor = divisors.emplace_back(Divisor{
           index, position++, term.count, term.precision,
-          term.factor.defined() && !term.factor.is_cpu(), term.is_assumed});
+          term.factor.defined() && !term.factor.is_cpu(), term.is_assumed,
+          term.is_assumed || term.first_divisor ||
+              (term.factor.defined() && !term.over_labels),
+          is_void});
       if (divisor.has_factor) {
         factors.push_back(term.factor.to(at::kDouble).view(1));
       } else if (term.factor.defined()) {

@@ -46,7 +46,8 @@ std::vector<std::vector<Branch>> EvenBranch::Weighed(Basis basis) const {
     const at::Tensor counts =
         call.device_counts.defined() ? call.device_counts.cpu() : at::Tensor();
     for (const Loss& loss : call.losses) {
-      const double count = counts.defined()
+      const double count = basis >= Basis::kSum ? 1
+                           : counts.defined()
                                ? counts[loss.microbatch].item<double>()
                                : loss.counts[static_cast<int>(basis)];
       if (count > 0) branches.push_back(loss.branch);

@@ -62,10 +62,11 @@ absl::StatusOr<TrialResult> LossExaminer::Try(const LossCall& seen,
 }
 
 absl::Status LossExaminer::TryAlone(const LossCall& seen, const Call& call) {
+  const double value = trial_.ValueOf(seen);
   if (weigher_.count(Basis::kLabels, seen.microbatch) == 0 &&
-      !trial_.has_terms())
+      !trial_.has_terms() && !std::isnormal(value))
     return absl::OkStatus();
-  if (!std::isfinite(trial_.ValueOf(seen))) return TryEmpty(seen, call);
+  if (!std::isfinite(value)) return TryEmpty(seen, call);
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result,
                             Try(seen, Partner::kItself, call));
   const auto [mean, how] = JudgeNow(result, WeightsOf(result, Basis::kRows));
@@ -101,6 +102,24 @@ absl::Status LossExaminer::TryEmpty(const LossCall& seen, const Call& call) {
       "loss");
 }
 
+absl::Status LossExaminer::TryIdle(const LossCall& seen) {
+  const Account::Shield shield(account_);
+  const absl::StatusOr<TrialLoss> alone = trial_.Alone(seen);
+  return alone.ok() ? RequireIdle(*alone, at::ones({}, at::kBool))
+                    : absl::OkStatus();
+}
+
+absl::Status LossExaminer::RequireIdle(const TrialLoss& loss,
+                                       const at::Tensor& is_empty) {
+  return audit_.Require((loss.reach * is_empty).view(1),
+                        [](absl::Span<const double> known) {
+                          if (!(known[0] > 0)) return absl::OkStatus();
+                          return AskForReduction(
+                              "a microbatch has no labels or an empty mask, "
+                              "and yet a gradient, which would weigh nothing");
+                        });
+}
+
 absl::Status LossExaminer::TryBeside(const LossCall& seen, Partner partner,
                                      const Call& call) {
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
@@ -112,7 +131,11 @@ absl::Status LossExaminer::TryBeside(const LossCall& seen, Partner partner,
 }
 
 absl::Status LossExaminer::Judge(const TrialResult& result) {
-  const auto compared = result.Compare(WeightsOf(result, weigher_.basis()));
+  const at::Tensor weights = WeightsOf(result, weigher_.basis());
+  // A pair with a NaN shows nothing else.
+  PIPELOOM_RETURN_IF_ERROR(
+      RequireIdle(result.parts[1], weights[1].gt(0).logical_not_()));
+  const auto compared = result.Compare(weights);
   return audit_.Require(compared.first, [judge = compared.second](
                                             absl::Span<const double> known) {
     return judge.FitOf(known) == Fit::kBad
@@ -167,9 +190,16 @@ bool LossExaminer::IsSuspect(const LossCall& seen, const LossShape& shape,
              JudgeNow(*result, WeightsOf(*result, basis)).first == Fit::kBad;
 }
 
-bool LossExaminer::AveragesRows(const LossCall& seen, Basis basis,
+bool LossExaminer::AveragesRows(const LossCall& seen, LossShape shape,
                                 const Call& call) {
-  if (basis >= Basis::kSum) return false;
+  shape.kind = LossShape::Kind::kMean;
+  const Basis basis = BasisOf(shape, weigher_, seen.microbatch, call).first;
+  const bool may_loop = shape.means.size() > 1 ||
+                        seen.watch.value().branches().BranchOf(seen.loss);
+  // As in `sum(loss / count for ...) / len(rows)`.
+  const bool divides_each =
+      shape.means.size() > 1 && shape.means[0].factor.defined() &&
+      shape.means[0].count == weigher_.count(Basis::kRows, seen.microbatch);
   const auto density = [&](int index) {
     return weigher_.count(basis, index) / weigher_.count(Basis::kRows, index);
   };
@@ -177,8 +207,10 @@ bool LossExaminer::AveragesRows(const LossCall& seen, Basis basis,
   for (int index = 0; index < call.active && !unlike; ++index) {
     if (density(index) != density(seen.microbatch)) unlike = index;
   }
-  // Any pair would fit both.
-  if (!unlike && basis > Basis::kElements) return false;
+  // Without that, any pair would fit both.
+  const bool is_told = basis > Basis::kElements && unlike;
+  if (!is_told && !(basis > Basis::kElements ? divides_each : may_loop))
+    return false;
   const Account::Shield shield(account_);
   const auto result = trial_.Run(seen, Partner::kMadeUp, call, unlike);
   const auto fit = [&](Basis each) {
@@ -187,7 +219,7 @@ bool LossExaminer::AveragesRows(const LossCall& seen, Basis basis,
   if (!result.ok() || fit(Basis::kRows) != Fit::kWell) return false;
   const bool loops =
       result->both.recipe.outline != result->parts[1].recipe.outline;
-  if (basis <= Basis::kElements) return loops;
+  if (!is_told) return loops;
   // One count of the data may be in proportion to the rows by chance.
   return fit(basis) == Fit::kBad &&
          (loops || !seen.watch.value().DivisionOf(seen.loss).by_statistic);
@@ -197,6 +229,7 @@ absl::StatusOr<LossExaminer::Refutation> LossExaminer::Refute(
     const LossCall& seen, Partner partner, const Call& call) {
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
   Refutation found;
+  const bool has_value = std::isnormal(result.parts[1].value.item<double>());
   for (const Basis basis : kLikeliest) {
     const int index = static_cast<int>(basis);
     const auto [fit, how] = JudgeNow(result, WeightsOf(result, basis));
@@ -208,6 +241,9 @@ absl::StatusOr<LossExaminer::Refutation> LossExaminer::Refute(
                              weigher_.totals()[index] <= 0);
     found.nearly[index] = fit == Fit::kNearly;
     if (fit == Fit::kBad) found.why = how;
+    if (has_value && basis != Basis::kSum &&
+        weigher_.count(basis, seen.microbatch) == 0)
+      found.refuted[index] = true;
   }
   return found;
 }

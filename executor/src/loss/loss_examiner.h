@@ -48,14 +48,16 @@ class LossExaminer {
   // made-up rows.
   bool IsSuspect(const LossCall& seen, const LossShape& shape,
                  const Call& call);
-  // Whether a trial shows a mean over the rows, of which the `basis` that its
-  // graph suggests says nothing.
-  bool AveragesRows(const LossCall& seen, Basis basis, const Call& call);
+  // Whether a trial shows a mean over the rows, of which the `shape` says
+  // nothing.
+  bool AveragesRows(const LossCall& seen, LossShape shape, const Call& call);
   // Sets kind(), unless the loss shows nothing.
   absl::Status TryAlone(const LossCall& seen, const Call& call);
   std::optional<LossShape::Kind> kind() const { return kind_; }
   // For a loss that is not finite, such as a mean that divides by 0.
   absl::Status TryEmpty(const LossCall& seen, const Call& call);
+  // For one that weighs nothing, and so must give its outputs no gradient.
+  absl::Status TryIdle(const LossCall& seen);
   absl::StatusOr<TrialResult> Try(const LossCall& seen, Partner partner,
                                   const Call& call);
   // Under the weigher's basis. It does not wait for the device.
@@ -70,6 +72,7 @@ class LossExaminer {
   void EndCall() { trial_.EndCall(); }
 
  private:
+  absl::Status RequireIdle(const TrialLoss& loss, const at::Tensor& is_empty);
   at::Tensor WeightsOf(const TrialResult& result, Basis basis) const;
 
   Weigher& weigher_;

@@ -411,7 +411,8 @@ class Reader {
     if (!shape_.means.empty()) {
       shape_.kind = sums_ ? kUnsure : kMean;
       if (hidden_mean_) Suspect(Doubt::kSlight);
-      if (unread_ || curved_ || scaled_sums_) Suspect(Doubt::kGrave);
+      shape_.has_hidden_term = unread_ || curved_ || scaled_sums_;
+      if (shape_.has_hidden_term) Suspect(Doubt::kGrave);
     } else if (curved_) {
       shape_.kind = kUnsure;
     } else if (sums_ || scaled_sums_) {

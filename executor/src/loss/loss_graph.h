@@ -72,6 +72,8 @@ struct LossShape {
   // A sum that is not among `means` is divided by a single number, or its
   // elements are, or some term cannot be seen into.
   bool may_divide_by_count = false;
+  // Beside its `means` it has a term whose divisor cannot be seen.
+  bool has_hidden_term = false;
   // Every term is multiplied by 0.
   bool is_void = false;
 };

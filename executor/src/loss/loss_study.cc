@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -140,11 +139,13 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
   has_missed_stage_ = stage_gives_a_number_ && !has_watched_stage;
   if (seen.microbatch >= call.active) return absl::OkStatus();
   PIPELOOM_RETURN_IF_ERROR(CheckFloor(seen));
+  PIPELOOM_RETURN_IF_ERROR(CheckGates(seen));
   terms_.Read(seen, call);
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
   if (!terms_.is_on() && !is_of_rows_)
     PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
+  PIPELOOM_RETURN_IF_ERROR(CheckSumsPath(seen));
   if (num_replicas_ > 1) KeepForReplicas(seen, call);
   if (!call.training) return absl::OkStatus();
   state_ = seen.watch.value().State();
@@ -158,15 +159,33 @@ void LossStudy::KeepForReplicas(const LossCall& seen, const Call& call) {
   if (!call.training && seen.microbatch == 0) {
     even_statistic(call) = {};
     even_branch(call) = {};
+    is_idle_ = !terms_.is_on();
+    is_unsure_ = false;
   }
   Tensors statistics = watch.StatisticsIn(seen.loss);
   has_branched_ = false;
-  // The terms' weigher compares their gates and branches itself.
+  // The terms' weigher compares their branches itself.
   if (!terms_.is_on()) {
-    Unite(watch.branches().GatesIn(seen.loss), statistics);
     const std::optional<Branch> branch = watch.branches().BranchOf(seen.loss);
     if (branch) even_branch(call).Add(*branch, seen.microbatch);
     has_branched_ = branch || !statistics.empty();
+  }
+  const bool is_uncounted = std::exchange(is_uncounted_, false);
+  if (!call.training && weigher_.is_guess() && !terms_.is_on()) {
+    if (!std::isnormal(seen.loss.item<double>())) return;
+    is_idle_ = false;
+    is_unsure_ |= is_uncounted;
+  }
+  if (is_uncounted) {
+    // It may divide by any of these.
+    Tensors counts = watch.masks() ? watch.masks()->Counts() : Tensors();
+    counts.push_back(at::scalar_tensor(count(weigher_.basis(), seen.microbatch),
+                                       at::kDouble));
+    for (const at::Tensor& each : counts)
+      statistics.push_back(each / count(Basis::kRows, seen.microbatch));
+  } else if (!terms_.is_on() && weigher_.Peek(seen.microbatch) == 0) {
+    // What weighs nothing shows nothing of the weights.
+    return;
   }
   even_statistic(call).Add(statistics, seen.microbatch);
 }
@@ -180,6 +199,37 @@ absl::Status LossStudy::CheckFloor(const LossCall& seen) {
   return AskForReduction(
       "it is 0 where a count is below a floor, as in `if mask.sum() < 10`, and "
       "the whole batch's count reaches that floor");
+}
+
+absl::Status LossStudy::CheckGates(const LossCall& seen) {
+  for (const at::Tensor& drops :
+       seen.watch.value().branches().DropsIn(seen.loss)) {
+    PIPELOOM_RETURN_IF_ERROR(audit_.Require(
+        drops.to(at::kDouble).view(1), [](absl::Span<const double> known) {
+          if (known[0] == 0) return absl::OkStatus();
+          return AskForReduction(
+              "it drops a term that is not 0 by a yes or no of this "
+              "microbatch's, as in `term * mask.any()`, which the whole batch "
+              "need not share");
+        }));
+  }
+  return absl::OkStatus();
+}
+
+// A mean's divisor would show whether it has stood aside for nothing.
+absl::Status LossStudy::CheckSumsPath(const LossCall& seen) {
+  const std::optional<Branch> branch =
+      seen.watch.value().branches().BranchOf(seen.loss);
+  if (!branch || has_missed_stage_ || (!stage_gives_a_number_ && CanTry(seen)))
+    return absl::OkStatus();
+  const Branch& first =
+      first_branch_ ? *first_branch_ : first_branch_.emplace(*branch);
+  if (!weigher_.is_total() || branch->path == first.path ||
+      branch->answers == first.answers)
+    return absl::OkStatus();
+  return AskForReduction(
+      "it is a sum that takes another path in some microbatches, as after `if "
+      "mask.any()`, and cannot be tried on more rows");
 }
 
 // A sparse count is 0 or 1 in most pairs of microbatches too, so the trial that
@@ -210,41 +260,35 @@ bool LossStudy::Recount(const LossCall& seen, const LossShape& shape,
   const MeanTerm& term = shape.means[0];
   if (term.over_labels)
     weigher_.Recount(term.ignore_index, term.class_weights, call);
-  if (const std::optional<MaskWatch>& masks = seen.watch.value().masks()) {
-    auto mask = MaskOf(term, *masks, weigher_, microbatch, call);
-    // An evaluation's microbatches are all weighed by the same.
-    if (call.training || (mask && !std::exchange(has_learnt_mask_, true)))
-      weigher_.LearnMask(std::move(mask), call);
-  }
+  const std::optional<MaskWatch>& masks = seen.watch.value().masks();
+  std::optional<MaskRecipe> mask = masks ? MaskOf(term, *masks) : std::nullopt;
+  // Labels are cheaper to count, and other replicas know them unasked.
+  const Basis like = mask && mask->is_counted ? BasisLike(*mask, weigher_, call)
+                                              : Basis::kMask;
+  if (like != Basis::kMask) mask.reset();
+  // An evaluation's microbatches are all weighed by the same.
+  if (masks &&
+      (call.training || (mask && !std::exchange(has_learnt_mask_, true))))
+    weigher_.LearnMask(std::move(mask), call);
   // A divisor is often kept from being 0.
   const double divisor = DivisorOf(term);
-  const bool has_no_mask = count(Basis::kMask, microbatch) == 0;
-  const bool is_empty = divisor == 0 || (weigher_.has_learnt_mask() &&
-                                         has_no_mask && divisor <= 1);
-  if (is_empty && has_no_mask &&
-      (call.training || !ruled_out_[static_cast<int>(Basis::kMask)]))
-    weigher_.Suppose(Basis::kMask);
-  return !is_empty &&
-         !(term.factor.defined() && count(Basis::kLabels, microbatch) == 0);
+  const bool has_none = count(like, microbatch) == 0;
+  const bool is_empty =
+      divisor == 0 || (weigher_.has_learnt_mask() && has_none && divisor <= 1);
+  if (is_empty && has_none &&
+      (call.training || !ruled_out_[static_cast<int>(like)]))
+    weigher_.Suppose(like);
+  return !is_empty && (weigher_.has_learnt_mask() || !term.factor.defined() ||
+                       divisor > 1 || count(Basis::kLabels, microbatch) > 0);
 }
 
 void LossStudy::LearnTestedMask(const LossCall& seen, const Call& call) {
   const std::optional<MaskWatch>& masks = seen.watch.value().masks();
   std::optional<MaskRecipe> mask = masks ? masks->FindEmpty() : std::nullopt;
   if (!mask) return;
-  weigher_.LearnMask(std::move(mask), call);
-  const auto is_alike = [&](Basis basis) {
-    return std::ranges::all_of(
-        std::views::iota(0, call.active), [&](int index) {
-          return count(basis, index) == count(Basis::kMask, index);
-        });
-  };
-  // The other replicas would go by those.
-  if (is_alike(Basis::kLabels) || is_alike(Basis::kShiftedLabels)) {
-    weigher_.LearnMask(std::nullopt, call);
-  } else {
-    weigher_.Suppose(Basis::kMask);
-  }
+  const Basis like = BasisLike(*mask, weigher_, call);
+  if (like == Basis::kMask) weigher_.LearnMask(std::move(mask), call);
+  weigher_.Suppose(like);
 }
 
 absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
@@ -294,15 +338,29 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   if (shape.is_void) {
     if (weigher_.awaits_replicas()) LearnTestedMask(seen, call);
     divisors_.Add(microbatch, {});
-    return absl::OkStatus();
+    // No divisor tells whether a sum has stood aside for nothing.
+    has_stood_aside_ =
+        seen.watch.value().branches().BranchOf(seen.loss).has_value();
+    return has_stood_aside_ && !weigher_.is_guess() && weigher_.is_total() &&
+                   !stage_has_a_part_ && CanTry(seen)
+               ? examiner_.TryBeside(seen, Partner::kMadeUp, call)
+               : absl::OkStatus();
   }
   trained_twists_.Merge(seen.watch.value().TwistsIn(seen.loss));
   counts_labels_ = CountsLabels(shape);
   const bool is_guess = weigher_.is_guess();
   const bool can_try = !shape.in_stage && CanTry(seen);
   const bool is_empty = is_guess && !Recount(seen, shape, call);
-  if (is_empty && !terms_.is_on())
-    return can_try ? examiner_.TryEmpty(seen, call) : absl::OkStatus();
+  if (is_empty && !terms_.is_on()) {
+    divisors_.Add(microbatch, shape.means);
+    if (!can_try) return absl::OkStatus();
+    if (shape.doubt != Doubt::kNone)
+      PIPELOOM_RETURN_IF_ERROR(examiner_.TryIdle(seen));
+    return examiner_.TryEmpty(seen, call);
+  }
+  if (std::exchange(has_stood_aside_, false) && can_try &&
+      shape.kind == LossShape::Kind::kSum)
+    shape.doubt = Doubt::kGrave;
   if (can_try && terms_.has_loose_part()) {
     shape.doubt = Doubt::kGrave;
     terms_.VouchForLoosePart();
@@ -316,13 +374,17 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   tries_this_step_ |= needs_trial || is_blind;
   std::optional<TrialResult> beside_earlier;
   if (is_guess && needs_trial) {
+    is_of_rows_ = !terms_.is_on() && examiner_.AveragesRows(seen, shape, call);
     // Those have shown nothing alone, as where a mask is empty.
     if (losses_seen_ > 0) {
       PIPELOOM_ASSIGN_OR_RETURN(beside_earlier,
                                 examiner_.Try(seen, Partner::kPrevious, call));
     }
     PIPELOOM_RETURN_IF_ERROR(examiner_.TryAlone(seen, call));
-    if (!examiner_.kind()) return absl::OkStatus();
+    if (!examiner_.kind())
+      return weigher_.Peek(microbatch) == 0 && !terms_.is_on()
+                 ? examiner_.TryIdle(seen)
+                 : absl::OkStatus();
   }
   shape.kind = examiner_.kind().value_or(shape.kind);
   if (shape.kind == LossShape::Kind::kSum)
@@ -336,11 +398,10 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   }
   if (is_guess) {
     const auto [basis, is_exact] = BasisOf(shape, weigher_, microbatch, call);
-    is_of_rows_ = needs_trial && !terms_.is_on() &&
-                  examiner_.AveragesRows(seen, basis, call);
     if (!is_empty)
       weigher_.Settle(is_of_rows_ ? Basis::kRows : basis,
                       is_exact && !is_of_rows_);
+    rests_on_trials_ = needs_trial && (shape.means.size() != 1 || !is_exact);
     if (beside_earlier)
       PIPELOOM_RETURN_IF_ERROR(examiner_.Judge(*beside_earlier));
   } else if (can_try && tries_this_step_) {
@@ -352,6 +413,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
         "it is a sum in some microbatches and not in others");
   }
   if (weigher_.is_mean()) {
+    is_uncounted_ = shape.has_hidden_term && !terms_.is_on() && !is_of_rows_;
     fits_by_chance_ = MayFitByChance(shape, weigher_, call);
     // The rows stand in for a divisor that cannot be seen.
     if (is_of_rows_ || shape.means.empty()) {
@@ -494,6 +556,7 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   PIPELOOM_RETURN_IF_ERROR(RuleOut({}, "earlier evaluations fit no weights"));
   PIPELOOM_ASSIGN_OR_RETURN(const bool is_read,
                             ReadEvaluation(seen, shape, can_try, call));
+  is_uncounted_ = !is_read && weigher_.is_guess() && weigher_.is_mean();
   PIPELOOM_RETURN_IF_ERROR(CheckBranch(seen, shape, can_try, call));
   if (!is_read && !can_try && fits_by_chance_) {
     return AskForReduction(
@@ -527,13 +590,14 @@ absl::Status LossStudy::EndCall(const Call& call) {
   even_branch(call).EndCall(weigher_);
   examiner_.EndCall();
   first_form_.reset();
+  first_branch_.reset();
   first_weights_.clear();
   share_of_floor_ = 0;
   state_.clear();
   // State shows only between two microbatches that are both tried.
   tries_this_step_ = std::exchange(may_keep_state_, false);
   losses_seen_ = 0;
-  has_read_one_ = has_learnt_mask_ = false;
+  has_read_one_ = has_learnt_mask_ = has_stood_aside_ = false;
   if (terms_.is_on() || !weigher_.is_mean()) divisors_.DropTerms();
   if (divisors_.most_terms() > 0) weigher_.SetTerms(divisors_.most_terms());
   // A replica whose one term divides by the very count need not wait to know.

@@ -57,6 +57,14 @@ class LossStudy {
   }
   // Whether the latest loss's replicas may find that they have branched apart.
   bool has_branched() const { return has_branched_; }
+  // Whether its losses have all been 0 or empty, and so have shown no basis.
+  bool is_idle(const Call& call) const {
+    return weigher_.is_guess() && (call.training || is_idle_);
+  }
+  // Whether its basis has come from more than one plain divisor.
+  bool rests_on_trials(const Call& call) const {
+    return call.training ? rests_on_trials_ : is_unsure_;
+  }
   // The bases that evaluations have refuted, here or on another replica.
   Bases ruled_out() const { return ruled_out_; }
   absl::Status RuleOut(Bases bases, const std::string& why);
@@ -107,6 +115,8 @@ class LossStudy {
   // For a loss that cannot be tried.
   absl::Status CheckWeights(const LossShape& shape, const Call& call);
   absl::Status CheckFloor(const LossCall& seen);
+  absl::Status CheckGates(const LossCall& seen);
+  absl::Status CheckSumsPath(const LossCall& seen);
   absl::Status CheckDivision(const LossCall& seen, const Call& call);
   void KeepForReplicas(const LossCall& seen, const Call& call);
   absl::Status EndCall(const Call& call);
@@ -139,15 +149,24 @@ class LossStudy {
   // Only a trial has shown that it goes by the rows, as a loop over them does
   // whose terms have divisors of their own.
   bool is_of_rows_ = false;
+  bool rests_on_trials_ = false;
+  // These two are of the latest evaluation before any training.
+  bool is_idle_ = false;
+  bool is_unsure_ = false;
+  // Nothing but trials shows what the latest loss divides by.
+  bool is_uncounted_ = false;
 
   // The rest is of one call.
   int losses_seen_ = 0;
   std::optional<Form> first_form_;
+  std::optional<Branch> first_branch_;
   Tensors first_weights_;
   // BranchWatch's, summed over the losses that are 0.
   double share_of_floor_ = 0;
   std::vector<WeakTensor> state_;
   bool has_read_one_ = false;
+  // The latest training loss was 0 by a branch.
+  bool has_stood_aside_ = false;
   bool has_learnt_mask_ = false;
   bool tries_this_step_ = false;
   bool may_keep_state_ = false;

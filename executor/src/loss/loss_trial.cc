@@ -189,6 +189,12 @@ absl::StatusOr<LossTrial::Repeat> LossTrial::RepeatPrevious() const {
   });
 }
 
+absl::StatusOr<TrialLoss> LossTrial::Alone(const LossCall& seen) const {
+  return Catching([&]() -> absl::StatusOr<TrialLoss> {
+    return Own(seen.outputs, /*is_wide=*/false).alone;
+  });
+}
+
 LossTrial::Piece LossTrial::Own(const Tensors& outputs, bool is_wide) const {
   const StageContext& context = *CurrentStageContext();
   Piece piece = {context.microbatch, outputs, *context.batch, is_wide};

@@ -53,6 +53,7 @@ class LossTrial {
   absl::StatusOr<TrialResult> Run(const LossCall& seen, Partner partner,
                                   const Call& call,
                                   std::optional<int> other = std::nullopt);
+  absl::StatusOr<TrialLoss> Alone(const LossCall& seen) const;
   // Fails if the function has taken another path in `result` than was `seen`,
   // and there gives another value for the same outputs.
   absl::Status CheckIsFaithful(const TrialResult& result,

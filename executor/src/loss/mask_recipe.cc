@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "executor/src/loss/division.h"
+#include "executor/src/loss/weigher.h"
 #include "executor/src/run/layout.h"
 #include "pipeloom/executor/catch.h"
 
@@ -68,13 +69,16 @@ at::Tensor MaskRecipe::Count(const Batch& batch) const {
 MaskWatch::MaskWatch(const Batch& batch, const Batch& other, double rows,
                      bool training)
     : batch_(batch), training_(training) {
+  const at::Tensor labels = LabelsOf(batch);
   const auto add = [&](std::string name,
                        std::function<at::Tensor(const Batch&)> take) {
     const at::Tensor own = take(batch_);
     if (HasPlainMemory(own) && !IsSubclass(own) && !own.requires_grad() &&
         own.dim() > 0 && static_cast<double>(own.size(0)) == rows &&
         (&other == &batch_ || !take(other).is_same(own)))
-      masks_.Set(own, MaskRecipe{std::move(take), std::move(name)});
+      masks_.Set(own, MaskRecipe{.make = std::move(take),
+                                 .name = std::move(name),
+                                 .is_of_labels = own.is_same(labels)});
   };
   for (size_t index = 0; index < batch_.targets.size(); ++index) {
     add(absl::StrCat(index), [index](const Batch& batch) {
@@ -108,6 +112,9 @@ void MaskWatch::See(const OperatorCall& op,
   if (op.Passes(result) || IsSubclass(result) || result.is_nested()) return;
   // What has no graph in training is for a log.
   if (result.requires_grad() || !training_) NoteUse(op, result);
+  if (const MaskRecipe* mask = masks_.Find(op.tensors()[0]);
+      mask != nullptr && op.Joins(0))
+    reduced_.push_back(*mask);
   FollowSum(op, result);
   std::optional<MaskRecipe> recipe = Follow(op, result);
   recipe ? masks_.Set(result, *std::move(recipe)) : masks_.Erase(result);
@@ -151,6 +158,7 @@ std::optional<MaskRecipe> MaskWatch::LabelsIn(const OperatorCall& op) const {
   const at::Tensor weights =
       op.tensors().size() > 2 ? op.tensors()[2] : at::Tensor();
   MaskRecipe counted = *labels;
+  counted.is_counted = true;
   counted.name = absl::StrCat(weights.defined() ? "weighed " : "", "labels(",
                               labels->name, ")");
   counted.make = [make = labels->make, index = ignored.toInt(),
@@ -228,7 +236,7 @@ std::optional<MaskRecipe> MaskWatch::Follow(const OperatorCall& op,
                     first->name,
                     first->copies * static_cast<double>(result.numel()) /
                         static_cast<double>(operand.numel()),
-                    /*is_flat=*/true};
+                    /*is_flat=*/true, first->is_of_labels};
 }
 
 std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
@@ -262,6 +270,7 @@ std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
                                               : tensor.dim() != result.dim())))
       return std::nullopt;
     operands.emplace_back(index, recipe->make);
+    made.is_of_labels &= recipe->is_of_labels;
     name << recipe->name << ' ';
   }
   if (!op.Is({"to"})) made.name = name.str() + ')';
@@ -278,6 +287,17 @@ std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
   return made;
 }
 
+Tensors MaskWatch::Counts() const {
+  Tensors counts;
+  for (const auto* recipes : {&used_, &tested_, &reduced_}) {
+    for (const MaskRecipe& recipe : *recipes) {
+      if (at::Tensor count = recipe.Count(batch_); count.defined())
+        counts.push_back(std::move(count));
+    }
+  }
+  return counts;
+}
+
 std::optional<MaskRecipe> MaskWatch::FindEmpty() const {
   for (const MaskRecipe& recipe : tested_ | std::views::reverse) {
     const at::Tensor count = recipe.Count(batch_);
@@ -286,10 +306,11 @@ std::optional<MaskRecipe> MaskWatch::FindEmpty() const {
   return std::nullopt;
 }
 
-std::optional<MaskRecipe> MaskWatch::Find(double divisor,
-                                          double precision) const {
+std::optional<MaskRecipe> MaskWatch::FindIn(
+    const std::vector<MaskRecipe>& recipes, double divisor,
+    double precision) const {
   std::optional<MaskRecipe> of_a_part;
-  for (const MaskRecipe& recipe : used_ | std::views::reverse) {
+  for (const MaskRecipe& recipe : recipes | std::views::reverse) {
     const at::Tensor counted = recipe.Count(batch_);
     if (!counted.defined()) continue;
     const auto count = counted.item<double>();

@@ -31,6 +31,9 @@ struct MaskRecipe {
   double copies = 1;
   // The loss's has another shape, which need not start with the rows.
   bool is_flat = false;
+  // It is made of LabelsOf() alone, and is what a cross entropy counts there.
+  bool is_of_labels = false;
+  bool is_counted = false;
 };
 
 // An OpWatch shows it the operators.
@@ -56,12 +59,24 @@ class MaskWatch {
   // The latest of those that is. It waits for the device.
   std::optional<MaskRecipe> FindEmpty() const;
 
+  // The sum of each mask that has been reduced, or has picked elements.
+  Tensors Counts() const;
+
   // Of the masks whose sum has divided something, or that have picked elements,
   // the latest whose count is `divisor`, or else a whole part of it. It waits
   // for the device.
-  std::optional<MaskRecipe> Find(double divisor, double precision) const;
+  std::optional<MaskRecipe> Find(double divisor, double precision) const {
+    return FindIn(used_, divisor, precision);
+  }
+  // The same among all that have been reduced, as by `mask.mean()`.
+  std::optional<MaskRecipe> FindReduced(double divisor,
+                                        double precision) const {
+    return FindIn(reduced_, divisor, precision);
+  }
 
  private:
+  std::optional<MaskRecipe> FindIn(const std::vector<MaskRecipe>& recipes,
+                                   double divisor, double precision) const;
   void FollowPicks(const OperatorCall& op, const Tensors& results);
   // Those that a cross entropy counts.
   std::optional<MaskRecipe> LabelsIn(const OperatorCall& op) const;
@@ -82,6 +97,7 @@ class MaskWatch {
   std::vector<MaskRecipe> used_;
   bool has_been_tested_ = false;
   std::vector<MaskRecipe> tested_;
+  std::vector<MaskRecipe> reduced_;
 };
 
 }  // namespace pipeloom::internal

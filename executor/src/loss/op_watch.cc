@@ -105,6 +105,8 @@ void OpWatch::FollowStatistic(const Op& op, const at::Tensor& result,
   if (op.Joins(0) && !result.requires_grad() && !IsSubclass(result) &&
       result.numel() < op.tensors()[0].numel())
     note.statistics = {result};
+  if (op.Is({"nanmean"}) && op.Joins(0) && !IsSubclass(result))
+    note.spread.push_back(op.tensors()[0].isnan().to(at::kFloat).mean());
 }
 
 bool OpWatch::TakesNumber(const at::Tensor& loss,
@@ -210,10 +212,9 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
       op.tensors()[1].is_leaf())
     note.is_statistic = note.is_of_some_rows = false;
   // Any more in a stage belong to a layer, such as a quantised one.
-  if (in_loss_ || result.numel() == 1) {
-    note.division = divisions_.Follow(op, result);
-    branches_.Follow(op, result);
-  }
+  const bool may_be_loss = in_loss_ || result.numel() == 1;
+  if (may_be_loss) note.division = divisions_.Follow(op, result);
+  if (may_be_loss || op.Is({"stack"})) branches_.Follow(op, result);
   if (PicksByData(op) && result.dim() > 0)
     divisions_.ReadCount(static_cast<double>(result.size(0)));
   const bool joins_rows = op.Joins(0);
