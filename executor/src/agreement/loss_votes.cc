@@ -22,7 +22,7 @@ enum LossQuestion {
   // These three are of the second meeting.
   kAnswers,
   kPath,
-  kPathVaries,
+  kIsVouchedFor,
   // For each basis: whether an idle replica weighs anything under it, and
   // whether an evaluation has refuted it.
   kFirstIdleWeight,
@@ -109,14 +109,15 @@ absl::Status LossVotes::CompareBranches(const EvenBranch& own,
     for (const Branch& branch : of_call) {
       ballot.votes[kAnswers].Cast(AsVote(branch.answers), replica_);
       ballot.votes[kPath].Cast(AsVote(branch.path), replica_);
-      // A trial has then held the one against the other.
-      if (branch.path != of_call[0].path)
-        ballot.votes[kPathVaries].Cast(1, replica_);
+      // Where the paths vary, they have been held against each other.
+      if (branch.path != of_call[0].path ||
+          (branch.is_by_own_masks && weigher_.is_total()))
+        ballot.votes[kIsVouchedFor].Cast(1, replica_);
     }
   }
   PIPELOOM_RETURN_IF_ERROR(meet(ballot));
   if (!ballot.votes[kAnswers].differ() || !ballot.votes[kPath].differ() ||
-      !ballot.votes[kPathVaries].empty())
+      !ballot.votes[kIsVouchedFor].empty())
     return absl::OkStatus();
   return AskForReduction(
       "it branches on the data, as in `if mask.any()`, and other replicas take "

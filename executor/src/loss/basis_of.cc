@@ -27,6 +27,8 @@ double DivisorOf(const MeanTerm& term) {
 
 std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks) {
   if (!term.factor.defined() && !term.over_selection) return std::nullopt;
+  // Another's count may be the same by chance.
+  if (auto own = masks.CountedIn(term.labels)) return own;
   auto used = masks.Find(
       term.factor.defined() ? term.factor.item<double>() : term.count,
       term.precision);

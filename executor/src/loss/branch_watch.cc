@@ -17,6 +17,7 @@ void BranchWatch::SeeQuestion(const OperatorCall& op,
                    : output.isBool() ? output.toBool()
                                      : NumberOf(output) != 0;
   ++questions_;
+  if (!picks) roots_.Ask(op.tensors()[0]);
   if (!yes) answers_ = c10::get_hash(answers_, questions_);
   const Facts& facts = FactsOf(op.tensors()[0]);
   if (!facts.threshold) return;
@@ -51,7 +52,10 @@ void BranchWatch::FollowGates(const OperatorCall& op, const at::Tensor& result,
                           result.detach().eq(0));
 }
 
-void BranchWatch::Follow(const OperatorCall& op, const at::Tensor& result) {
+void BranchWatch::Follow(const OperatorCall& op, const at::Tensor& result,
+                         bool in_loss) {
+  roots_.Follow(op, result);
+  if (!in_loss && result.dim() > 0 && !op.Is({"stack"})) return;
   Facts facts = {.path = c10::get_hash(op.name())};
   for (const at::Tensor& tensor : op.tensors()) {
     facts.path = c10::get_hash(facts.path, FactsOf(tensor).path);
@@ -74,7 +78,7 @@ void BranchWatch::Follow(const OperatorCall& op, const at::Tensor& result) {
 
 std::optional<Branch> BranchWatch::BranchOf(const at::Tensor& loss) const {
   if (questions_ == 0) return std::nullopt;
-  return Branch{answers_, FactsOf(loss).path};
+  return Branch{answers_, FactsOf(loss).path, roots_.AreAllApplied()};
 }
 
 }  // namespace pipeloom::internal

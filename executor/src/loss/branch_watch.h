@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "executor/src/loss/mask_roots.h"
 #include "executor/src/loss/op_note.h"
 #include "executor/src/operators/by_tensor.h"
 #include "executor/src/operators/operator_call.h"
@@ -20,6 +21,9 @@ struct Branch {
   uint64_t answers = 0;
   // Of the operators that have led to the loss, and of its means' factors.
   uint64_t path = 0;
+  // Each mask that it has asked about has met the rows. A sum that then stands
+  // aside is one over nothing.
+  bool is_by_own_masks = false;
 };
 
 // It serves an OpWatch, whose `notes` must outlive it.
@@ -29,7 +33,8 @@ class BranchWatch {
 
   // For any operator, which may tell the host whether something is 0 or empty.
   void SeeQuestion(const OperatorCall& op, const c10::IValue& output);
-  void Follow(const OperatorCall& op, const at::Tensor& result);
+  // Before the loss function, only single numbers have a path.
+  void Follow(const OperatorCall& op, const at::Tensor& result, bool in_loss);
 
   // It is empty if the host has asked nothing.
   std::optional<Branch> BranchOf(const at::Tensor& loss) const;
@@ -60,6 +65,7 @@ class BranchWatch {
   const OpNotes& notes_;
   const Facts blank_ = {};
   ByTensor<Facts> facts_;
+  MaskRoots roots_;
   uint64_t questions_ = 0;
   uint64_t answers_ = 0;
   double share_of_floor_ = 0;

@@ -23,11 +23,19 @@ struct Divisor {
   bool has_factor;
   // The loss shows none, and the rows stand in.
   bool is_assumed;
-  // It divides by hand, and so may have been kept from being 0.
-  bool may_be_floored;
+  // The most that it may be with nothing to count: 1 times any constant beside
+  // it if it divides by hand, and otherwise 0.
+  double floor;
   // The loss has had no term.
   bool is_void;
 };
+
+double FloorOf(const MeanTerm& term) {
+  if (term.over_labels) return 0;
+  if (term.factor.defined() && term.first_divisor)
+    return std::max(term.count, 1.0);
+  return term.is_assumed || term.first_divisor || term.factor.defined() ? 1 : 0;
+}
 
 // Fails unless each term's divisors are in proportion to `counts`, and the
 // first's equal them if `exact`. Returns one number that moves with each ratio.
@@ -51,7 +59,7 @@ absl::StatusOr<std::optional<double>> CommonRatio(
                           each.microbatch, count));
     }
     if (count == 0
-            ? divisor <= (each.may_be_floored ? 1 : 0)
+            ? divisor <= each.floor
             : IsNear(ratios.emplace(each.term, divisor / count).first->second,
                      divisor / count, each.precision)) {
       continue;
@@ -151,12 +159,10 @@ absl::Status Divisors::Compare(const Counts& counts) {
     if (is_void) terms->push_back({.count = 0});
     int position = 0;
     for (const MeanTerm& term : *terms) {
-      Divisor& divisor = divisors.emplace_back(Divisor{
-          index, position++, term.count, term.precision,
-          term.factor.defined() && !term.factor.is_cpu(), term.is_assumed,
-          term.is_assumed || term.first_divisor ||
-              (term.factor.defined() && !term.over_labels),
-          is_void});
+      Divisor& divisor = divisors.emplace_back(
+          Divisor{index, position++, term.count, term.precision,
+                  term.factor.defined() && !term.factor.is_cpu(),
+                  term.is_assumed, FloorOf(term), is_void});
       if (divisor.has_factor) {
         factors.push_back(term.factor.to(at::kDouble).view(1));
       } else if (term.factor.defined()) {

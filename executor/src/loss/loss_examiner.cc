@@ -242,8 +242,11 @@ absl::StatusOr<LossExaminer::Refutation> LossExaminer::Refute(
     found.nearly[index] = fit == Fit::kNearly;
     if (fit == Fit::kBad) found.why = how;
     if (has_value && basis != Basis::kSum &&
-        weigher_.count(basis, seen.microbatch) == 0)
+        weigher_.count(basis, seen.microbatch) == 0) {
       found.refuted[index] = true;
+      if (found.why.empty())
+        found.why = "it is not 0 where there is nothing to count";
+    }
   }
   return found;
 }

@@ -21,6 +21,14 @@ bool CountsLabels(const LossShape& shape) {
   return std::ranges::any_of(shape.means, &MeanTerm::over_labels);
 }
 
+bool SumsDiffer(const std::vector<Branch>& branches) {
+  return std::ranges::none_of(branches, &Branch::is_by_own_masks) &&
+         std::ranges::any_of(branches, [&](const Branch& each) {
+           return each.path != branches[0].path &&
+                  each.answers != branches[0].answers;
+         });
+}
+
 bool CanTry(const LossCall& seen) {
   return seen.reaches.with_effects == 0 &&
          LossTrial::IsPossible(seen.loss, seen.outputs, seen.watch.value());
@@ -145,7 +153,9 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
                                          : ObserveEvaluation(seen, call));
   if (!terms_.is_on() && !is_of_rows_)
     PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
-  PIPELOOM_RETURN_IF_ERROR(CheckSumsPath(seen));
+  if (const auto branch = seen.watch.value().branches().BranchOf(seen.loss);
+      branch && !has_missed_stage_ && (stage_gives_a_number_ || !CanTry(seen)))
+    untried_branches_.push_back(*branch);
   if (num_replicas_ > 1) KeepForReplicas(seen, call);
   if (!call.training) return absl::OkStatus();
   state_ = seen.watch.value().State();
@@ -172,6 +182,7 @@ void LossStudy::KeepForReplicas(const LossCall& seen, const Call& call) {
   }
   const bool is_uncounted = std::exchange(is_uncounted_, false);
   if (!call.training && weigher_.is_guess() && !terms_.is_on()) {
+    if (ruled_out_.count() + 1 == ruled_out_.size()) is_idle_ = false;
     if (!std::isnormal(seen.loss.item<double>())) return;
     is_idle_ = false;
     is_unsure_ |= is_uncounted;
@@ -214,22 +225,6 @@ absl::Status LossStudy::CheckGates(const LossCall& seen) {
         }));
   }
   return absl::OkStatus();
-}
-
-// A mean's divisor would show whether it has stood aside for nothing.
-absl::Status LossStudy::CheckSumsPath(const LossCall& seen) {
-  const std::optional<Branch> branch =
-      seen.watch.value().branches().BranchOf(seen.loss);
-  if (!branch || has_missed_stage_ || (!stage_gives_a_number_ && CanTry(seen)))
-    return absl::OkStatus();
-  const Branch& first =
-      first_branch_ ? *first_branch_ : first_branch_.emplace(*branch);
-  if (!weigher_.is_total() || branch->path == first.path ||
-      branch->answers == first.answers)
-    return absl::OkStatus();
-  return AskForReduction(
-      "it is a sum that takes another path in some microbatches, as after `if "
-      "mask.any()`, and cannot be tried on more rows");
 }
 
 // A sparse count is 0 or 1 in most pairs of microbatches too, so the trial that
@@ -587,10 +582,16 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
 }
 
 absl::Status LossStudy::EndCall(const Call& call) {
+  // A mean's divisor shows whether it has stood aside for nothing.
+  if (const auto branches = std::exchange(untried_branches_, {});
+      weigher_.is_total() && SumsDiffer(branches)) {
+    return AskForReduction(
+        "it is a sum that takes another path in some microbatches, as after "
+        "`if mask.any()`, and cannot be tried on more rows");
+  }
   even_branch(call).EndCall(weigher_);
   examiner_.EndCall();
   first_form_.reset();
-  first_branch_.reset();
   first_weights_.clear();
   share_of_floor_ = 0;
   state_.clear();

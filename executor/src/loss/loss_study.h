@@ -116,7 +116,6 @@ class LossStudy {
   absl::Status CheckWeights(const LossShape& shape, const Call& call);
   absl::Status CheckFloor(const LossCall& seen);
   absl::Status CheckGates(const LossCall& seen);
-  absl::Status CheckSumsPath(const LossCall& seen);
   absl::Status CheckDivision(const LossCall& seen, const Call& call);
   void KeepForReplicas(const LossCall& seen, const Call& call);
   absl::Status EndCall(const Call& call);
@@ -159,7 +158,7 @@ class LossStudy {
   // The rest is of one call.
   int losses_seen_ = 0;
   std::optional<Form> first_form_;
-  std::optional<Branch> first_branch_;
+  std::vector<Branch> untried_branches_;
   Tensors first_weights_;
   // BranchWatch's, summed over the losses that are 0.
   double share_of_floor_ = 0;

@@ -210,8 +210,19 @@ void MaskWatch::NoteUse(const OperatorCall& op, const at::Tensor& result) {
     const MaskRecipe* recipe = (divides ? sums_ : masks_).Find(tensor);
     if (recipe != nullptr && (divides || picks)) used_.push_back(*recipe);
   }
-  if (std::optional<MaskRecipe> labels = LabelsIn(op))
-    used_.push_back(*std::move(labels));
+  if (std::optional<MaskRecipe> labels = LabelsIn(op)) {
+    used_.push_back(*labels);
+    counted_.emplace_back(op["target"].toTensor(), *std::move(labels));
+  }
+}
+
+std::optional<MaskRecipe> MaskWatch::CountedIn(const at::Tensor& labels) const {
+  for (const auto& [given, recipe] : counted_) {
+    if (Aliases(given, labels) && given.numel() == labels.numel() &&
+        given.storage_offset() == labels.storage_offset())
+      return recipe;
+  }
+  return std::nullopt;
 }
 
 std::optional<MaskRecipe> MaskWatch::Follow(const OperatorCall& op,

@@ -68,7 +68,9 @@ class MaskWatch {
   std::optional<MaskRecipe> Find(double divisor, double precision) const {
     return FindIn(used_, divisor, precision);
   }
-  // The same among all that have been reduced, as by `mask.mean()`.
+  // What a cross entropy has counted in these labels, if that is known.
+  std::optional<MaskRecipe> CountedIn(const at::Tensor& labels) const;
+  // As Find(), among all that have been reduced, as by `mask.mean()`.
   std::optional<MaskRecipe> FindReduced(double divisor,
                                         double precision) const {
     return FindIn(reduced_, divisor, precision);
@@ -96,6 +98,7 @@ class MaskWatch {
   ByTensor<std::optional<MaskRecipe>> picked_;
   std::vector<MaskRecipe> used_;
   bool has_been_tested_ = false;
+  std::vector<std::pair<at::Tensor, MaskRecipe>> counted_;
   std::vector<MaskRecipe> tested_;
   std::vector<MaskRecipe> reduced_;
 };

@@ -212,9 +212,9 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
       op.tensors()[1].is_leaf())
     note.is_statistic = note.is_of_some_rows = false;
   // Any more in a stage belong to a layer, such as a quantised one.
-  const bool may_be_loss = in_loss_ || result.numel() == 1;
-  if (may_be_loss) note.division = divisions_.Follow(op, result);
-  if (may_be_loss || op.Is({"stack"})) branches_.Follow(op, result);
+  if (in_loss_ || result.numel() == 1)
+    note.division = divisions_.Follow(op, result);
+  branches_.Follow(op, result, in_loss_);
   if (PicksByData(op) && result.dim() > 0)
     divisions_.ReadCount(static_cast<double>(result.size(0)));
   const bool joins_rows = op.Joins(0);
