@@ -56,6 +56,34 @@ def test_so_is_one_in_an_earlier_step_of_an_accumulation():
             executor.step(batch_of(*labelled(*BOTH)))
 
 
+@pytest.mark.parametrize(("in_stage", "replicas"), [(False, 1), (True, 1), (False, 2)])
+def test_so_is_a_sum_that_stands_aside_by_another_mask(in_stage, replicas):
+    def loss(output, words, tags):
+        return output.square().sum() if tags.ge(0).any() else output.sum() * 0
+
+    @on_ranks(replicas)
+    def _(rank):
+        _, executor, batch_of = start(loss, in_stage, rank, replicas)
+        with pytest.raises(ExecutorError, match="Set `reduction`"):
+            executor.step(batch_of(*labelled(*UNTAGGED)))
+
+
+@pytest.mark.parametrize("first", ["111111111111", "000111000111"])
+@pytest.mark.parametrize("in_stage", [False, True])
+def test_labels_that_are_not_the_first_target_are_counted_as_they_are(in_stage, first):
+    """At first there are as many tags as words."""
+
+    @on_ranks(1)
+    def _(rank):
+        model, executor, batch_of = start(lambda o, w, t: of_tags(o, t), in_stage)
+        reference = copy.deepcopy(model)
+        for tasks in (first, first), ("000001110111", "000000555555"):
+            x, targets = labelled(*tasks)
+            (wanted := reference(x, *targets)).backward()
+            assert_close(executor.step(batch_of(x, targets)).loss, wanted)
+        assert_same_gradients([model], [reference], [0])
+
+
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_replica_may_have_nothing_to_count(name):
     @on_ranks(2)

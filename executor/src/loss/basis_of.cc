@@ -10,13 +10,15 @@ namespace pipeloom::internal {
 namespace {
 
 // Whether a cross entropy counts the batch's `own` labels from the second on.
-bool AreShifted(const at::Tensor& given, const at::Tensor& own) {
+bool AreShifted(const MeanTerm& term, const at::Tensor& own) {
+  const at::Tensor& given = term.labels;
+  const auto counted = [&](const at::Tensor& labels) {
+    return labels.ge(0).logical_and_(labels.ne(term.ignore_index));
+  };
   return given.defined() && own.defined() && own.dim() > 1 &&
          given.numel() % own.size(0) == 0 && given.numel() > own.size(0) &&
-         given.reshape({own.size(0), -1})
-             .slice(1, 0, own.size(1) - 1)
-             .ge(0)
-             .equal(own.flatten(1).slice(1, 1).to(given.options()).ge(0));
+         counted(given.reshape({own.size(0), -1}).slice(1, 0, own.size(1) - 1))
+             .equal(counted(own.flatten(1).slice(1, 1).to(given.options())));
 }
 
 }  // namespace
@@ -93,6 +95,9 @@ bool MayFitByChance(const LossShape& shape, const Weigher& weigher,
       basis == Basis::kMask ||
       ((basis == Basis::kLabels || basis == Basis::kShiftedLabels) &&
        LabelsOf(call.microbatch(0)).defined());
+  const auto over_labels =
+      std::ranges::count_if(shape.means, &MeanTerm::over_labels);
+  if (over_labels > 0 && over_labels < std::ssize(shape.means)) return true;
   return !(counts_data && weigher.is_exact()) &&
          std::ranges::any_of(shape.means, [](const MeanTerm& term) {
            return !term.over_labels &&
@@ -117,7 +122,7 @@ std::pair<Basis, bool> BasisOf(const LossShape& shape, const Weigher& weigher,
       term.factor.defined() || term.over_selection
           ? std::array{kLabels, kShiftedLabels, kElements, kRows, kMask}
           : std::array{kElements, kRows, kLabels, kShiftedLabels, kMask};
-  if (AreShifted(term.labels, LabelsOf(call.microbatch(microbatch))))
+  if (AreShifted(term, LabelsOf(call.microbatch(microbatch))))
     std::swap(order[0], order[1]);
   // A row that is full fits both, and labels that show no padding need a mask.
   const Totals& totals = weigher.totals();

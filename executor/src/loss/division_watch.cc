@@ -71,7 +71,9 @@ Division DivisionWatch::Follow(const OperatorCall& op,
         NumberOf(op["other"]) == number)
       division.Merge(read);
   }
-  if (of_sum && division.has_any() && !IsSubclass(result)) {
+  if (((of_sum && division.has_any()) ||
+       (op.Is({"nanmean"}) && result.numel() == 1)) &&
+      !IsSubclass(result)) {
     division.Merge({.has_dividend =
                         result.detach().nan_to_num(0, 1, 1).ne(0).reshape({})});
   }
