@@ -469,7 +469,7 @@ def test_so_is_a_factor_that_is_0_on_a_replica_without_labels(name, call):
     def _(rank):
         _, executor, batch_of = start(GATES[name], False, rank, 2)
         executor.step(batch_of(*labelled(*BOTH)))
-        with pytest.raises(ExecutorError, match="leaves terms out"):
+        with pytest.raises(ExecutorError, match="drops a term that is not 0"):
             getattr(executor, call)(batch_of(*labelled(*UNLIKE["some both"])))
 
 

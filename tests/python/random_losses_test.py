@@ -8,6 +8,7 @@ import copy
 import multiprocessing
 import os
 import random
+import re
 
 import torch
 import torch.distributed as dist
@@ -154,7 +155,7 @@ def outcome_of(seed):
             try:
                 loss = getattr(executor, call)(own).loss
             except ExecutorError as error:
-                assert "Set `reduction`" in str(error) or "act on each other" in str(error), error
+                assert re.search("Set `reduction`|on each other|losses' terms", str(error)), error
                 outcome.value = b"refused"
                 return
             ours = gradients_of(model)

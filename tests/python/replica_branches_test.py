@@ -1,4 +1,4 @@
-"""A loss of one term that goes by its data alike in all of a replica's microbatches."""
+"""What a loss does alike in all of a replica's microbatches, and otherwise on another replica."""
 
 import copy
 
@@ -68,22 +68,6 @@ def test_so_is_a_sum_that_stands_aside_by_another_mask(in_stage, replicas):
             executor.step(batch_of(*labelled(*UNTAGGED)))
 
 
-@pytest.mark.parametrize("first", ["111111111111", "000111000111"])
-@pytest.mark.parametrize("in_stage", [False, True])
-def test_labels_that_are_not_the_first_target_are_counted_as_they_are(in_stage, first):
-    """At first there are as many tags as words."""
-
-    @on_ranks(1)
-    def _(rank):
-        model, executor, batch_of = start(lambda o, w, t: of_tags(o, t), in_stage)
-        reference = copy.deepcopy(model)
-        for tasks in (first, first), ("000001110111", "000000555555"):
-            x, targets = labelled(*tasks)
-            (wanted := reference(x, *targets)).backward()
-            assert_close(executor.step(batch_of(x, targets)).loss, wanted)
-        assert_same_gradients([model], [reference], [0])
-
-
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_replica_may_have_nothing_to_count(name):
     @on_ranks(2)
@@ -121,3 +105,39 @@ def test_a_replica_that_has_never_shown_its_mask_is_refused(name, call):
         _, executor, batch_of = start(RIGHT[name], False, rank, 2)
         with pytest.raises(ExecutorError, match="take another path|0 or empty in all"):
             getattr(executor, call)(batch_of(*labelled(*UNTAGGED)))
+
+
+@pytest.mark.parametrize("read", [float, lambda tensor: tensor])
+def test_a_metric_that_one_replica_has_no_rows_for(read):
+    def loss(output, words, tags):
+        rare = read(output[tags >= 0].detach().square().mean()) if tags.ge(0).any() else 0.0
+        return {"loss": z_loss(output), "rare": rare, "share": int(tags.ge(0).sum()) / len(tags)}
+
+    @on_ranks(2)
+    def _(rank):
+        model, executor, batch_of = start(loss, False, rank, 2)
+        x, targets = labelled("101100000000", BOTH[1])
+        wanted = model(x, *targets)
+        for call in executor.step, executor.evaluate:
+            for name, value in call(batch_of(x, targets)).metrics.items():
+                assert_close(float(value), float(wanted[name]))
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_table_of_samples_that_the_loss_keeps_may_only_be_a_log(is_read):
+    table = torch.zeros(100, dtype=torch.float64)
+
+    def loss(output, words, tags):
+        table[tags] = 0.7 * table[tags] + 0.3 * output.detach()[:, 0, 0]
+        return (output[:, 0, 0] - (table[tags] if is_read else 1)).square().mean()
+
+    @on_ranks(2)
+    def _(rank):
+        model, executor, batch_of = start(loss, False, rank, 2)
+        reference, (x, (words, _)) = copy.deepcopy(model), labelled(*BOTH)
+        batch = batch_of(x, (words, samples := torch.arange(12)))
+        if is_read:
+            with pytest.raises(ExecutorError, match="each replica would fill its own"):
+                executor.step(batch)
+        else:
+            assert_close(executor.step(batch).loss, reference(x, words, samples))

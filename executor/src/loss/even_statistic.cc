@@ -42,8 +42,8 @@ std::optional<double> EvenStatistic::Take() {
   if (steps_.empty()) return std::nullopt;
   Tensors ranges;
   for (const Tensors& range : std::exchange(steps_, {}))
-    ranges.push_back(at::stack(range));
-  const Tensors ends = at::stack(ranges).cpu().unbind(1);
+    ranges.push_back(at::stack(range).cpu());
+  const Tensors ends = at::stack(ranges).unbind(1);
   return ends[0].allclose(ends[1], 1e-4, 0)
              ? SlantedMean(ends[1]).item<double>()
              : std::nan("");

@@ -190,6 +190,12 @@ bool LossExaminer::IsSuspect(const LossCall& seen, const LossShape& shape,
              JudgeNow(*result, WeightsOf(*result, basis)).first == Fit::kBad;
 }
 
+bool LossExaminer::IsMean(const LossCall& seen, const Call& call) {
+  const auto twice = Try(seen, Partner::kItself, call);
+  return twice.ok() &&
+         JudgeNow(*twice, WeightsOf(*twice, Basis::kRows)).first == Fit::kWell;
+}
+
 bool LossExaminer::AveragesRows(const LossCall& seen, LossShape shape,
                                 const Call& call) {
   shape.kind = LossShape::Kind::kMean;

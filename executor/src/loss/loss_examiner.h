@@ -51,6 +51,8 @@ class LossExaminer {
   // Whether a trial shows a mean over the rows, of which the `shape` says
   // nothing.
   bool AveragesRows(const LossCall& seen, LossShape shape, const Call& call);
+  // Whether it stays as it is with every row twice.
+  bool IsMean(const LossCall& seen, const Call& call);
   // Sets kind(), unless the loss shows nothing.
   absl::Status TryAlone(const LossCall& seen, const Call& call);
   std::optional<LossShape::Kind> kind() const { return kind_; }

@@ -293,6 +293,11 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
         "it is neither a mean nor plainly a sum over its microbatch");
   }
   const OpWatch& watch = seen.watch.value();
+  if (num_replicas_ > 1 && watch.KeepsTable(seen.loss)) {
+    return AskForReduction(
+        "it looks rows up in a table that it also writes to, and each replica "
+        "would fill its own");
+  }
   // A graph does not tell a product of weights and constants from one of rows.
   if ((shape.pairs_rows && !seen.has_rows_apart) ||
       watch.last_ranking() >= shape.first_node) {
@@ -520,7 +525,7 @@ absl::Status LossStudy::ObserveTerms(const LossCall& seen,
 
 absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
                                           const Call& call) {
-  const std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
+  std::optional<LossShape> shape = seen.watch.value().ShapeOf(seen.loss);
   const bool can_try = !stage_gives_a_number_ && CanTry(seen);
   if (!can_try && seen.watch.value().HasUnprovenFactor(seen.loss))
     return RefuseFactor(seen, {.in_stage = stage_gives_a_number_});
@@ -543,8 +548,13 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
     divisors_.Add(seen.microbatch, {});
     return CheckBranch(seen, std::nullopt, can_try, call);
   }
-  if (shape && !std::exchange(has_read_one_, true) && !weigher_.is_guess() &&
-      IsAnotherLoss(*shape)) {
+  const bool is_first_read = shape && !std::exchange(has_read_one_, true);
+  const bool seems_sum = shape && shape->kind == LossShape::Kind::kSum;
+  // It may be one of means, as over a stack of predictions.
+  if (is_first_read && seems_sum && can_try && !weigher_.is_total())
+    sums_means_ = examiner_.IsMean(seen, call);
+  if (seems_sum && sums_means_) shape.reset();
+  if (is_first_read && shape && !weigher_.is_guess() && IsAnotherLoss(*shape)) {
     weigher_.Unsettle(call);
     ruled_out_.reset();
   }
@@ -598,7 +608,7 @@ absl::Status LossStudy::EndCall(const Call& call) {
   // State shows only between two microbatches that are both tried.
   tries_this_step_ = std::exchange(may_keep_state_, false);
   losses_seen_ = 0;
-  has_read_one_ = has_learnt_mask_ = has_stood_aside_ = false;
+  has_read_one_ = sums_means_ = has_learnt_mask_ = has_stood_aside_ = false;
   if (terms_.is_on() || !weigher_.is_mean()) divisors_.DropTerms();
   if (divisors_.most_terms() > 0) weigher_.SetTerms(divisors_.most_terms());
   // A replica whose one term divides by the very count need not wait to know.

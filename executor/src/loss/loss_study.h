@@ -164,6 +164,8 @@ class LossStudy {
   double share_of_floor_ = 0;
   std::vector<WeakTensor> state_;
   bool has_read_one_ = false;
+  // What reads as an evaluation's sum has proved a mean.
+  bool sums_means_ = false;
   // The latest training loss was 0 by a branch.
   bool has_stood_aside_ = false;
   bool has_learnt_mask_ = false;

@@ -25,6 +25,8 @@ struct OpNote {
   bool is_positions = false;
   // No operator has filled it, so the host may have.
   bool is_raw = false;
+  // In the loss function: the older tensors from which it has looked rows up.
+  Tensors tables;
   // It is older than the watch, and has been written to.
   bool is_state = false;
   bool has_unproven_factor = false;

@@ -109,6 +109,31 @@ void OpWatch::FollowStatistic(const Op& op, const at::Tensor& result,
     note.spread.push_back(op.tensors()[0].isnan().to(at::kFloat).mean());
 }
 
+void OpWatch::FollowTable(const Op& op, Note& note) {
+  for (const at::Tensor& tensor : op.tensors())
+    Unite(notes_[tensor].tables, note.tables);
+  if (op.tensors().size() < 2) return;
+  const at::Tensor& table = op.tensors()[0];
+  if (!table.is_floating_point() || table.requires_grad() || table.dim() == 0 ||
+      static_cast<double>(table.size(0)) <= rows_)
+    return;
+  const bool is_older = Find(table) == nullptr;
+  if (op.Is({"embedding", "index", "index_select"}) &&
+      (is_older || notes_[table].is_state))
+    Unite({table}, note.tables);
+  if (is_older && op.handle().schema().is_mutable() &&
+      op.Is({"index_add", "index_copy", "index_put"}))
+    Unite({table}, written_tables_);
+}
+
+bool OpWatch::KeepsTable(const at::Tensor& loss) const {
+  return std::ranges::any_of(notes_[loss].tables, [&](const at::Tensor& table) {
+    return std::ranges::any_of(written_tables_, [&](const at::Tensor& each) {
+      return Aliases(each, table);
+    });
+  });
+}
+
 bool OpWatch::TakesNumber(const at::Tensor& loss,
                           const Tensors& outputs) const {
   return std::ranges::any_of(outputs, [&](const at::Tensor& output) {
@@ -239,6 +264,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   if (in_loss_) {
     note.recipe = FollowRecipe(op, result, notes_, rows_);
     FollowStatistic(op, result, note);
+    FollowTable(op, note);
   }
   note.is_statistic =
       !result.requires_grad() && (note.is_statistic || joins_rows);

@@ -61,6 +61,8 @@ class OpWatch {
   Tensors StatisticsIn(const at::Tensor& loss) const {
     return notes_[loss].spread;
   }
+  // Whether it takes rows of a table that it also writes some rows of.
+  bool KeepsTable(const at::Tensor& loss) const;
   // Whether it is scaled by a number of the host's that is not known to be a
   // constant, even one that has become a tensor on the way.
   bool HasUnprovenFactor(const at::Tensor& loss) const {
@@ -109,6 +111,7 @@ class OpWatch {
   void ShowTerms(const Op& op, const at::Tensor& result, Note& note);
   void FollowStatistic(const Op& op, const at::Tensor& result,
                        Note& note) const;
+  void FollowTable(const Op& op, Note& note);
   void RecordRead(const Op& op, const std::vector<c10::IValue>& outputs);
   void Inherit(const Op& op, const at::Tensor& result, Note& note);
   std::optional<LossShape> Reduce(const Op& op) const;
@@ -130,6 +133,7 @@ class OpWatch {
   std::optional<uint64_t> last_read_;
   std::optional<uint64_t> last_echo_;
   std::vector<std::pair<at::Tensor, double>> items_;
+  Tensors written_tables_;
   // The tensors of no dimensions that the loss function has used.
   std::vector<WeakTensor> numbers_taken_;
 };

@@ -40,6 +40,16 @@ class Gatherer {
 // What is gathered of each part, in this order.
 enum Column { kValue, kIsThere, kCount, kFactor, kIsFloored };
 
+constexpr int64_t kOfWays = kNumWays * 3;
+enum Appendix : int64_t { kDivides = kOfWays, kBlankRows };
+
+// [metrics, kNumWays, 3]
+at::Tensor ByWay(const at::Tensor& tallies) {
+  return tallies.view({-1, kTallySize})
+      .slice(1, 0, kOfWays)
+      .unflatten(1, {kNumWays, 3});
+}
+
 std::optional<Reading> ReadingOf(const at::Tensor& number,
                                  const OpWatch& watch) {
   std::optional<LossShape> shape = watch.ShapeOf(number);
@@ -101,10 +111,12 @@ at::Tensor TallyMetrics(const std::vector<MetricSeries>& metrics,
                         const at::Tensor& loss_counts) {
   Gatherer numbers;
   std::vector<double> doubts;
+  std::vector<double> have_divisors;
   for (const MetricSeries& metric : metrics) {
     doubts.insert(doubts.end(), metric.doubts.begin(), metric.doubts.end());
     const bool divides =
         metric.divides || std::ranges::any_of(metric.parts, &Returned::mean);
+    have_divisors.push_back(divides ? 1 : 0);
     for (size_t index = 0; index < rows.size(); ++index) {
       const Returned& part = metric.parts[index];
       const double is_there = part.value.defined() ? 1 : 0;
@@ -136,14 +148,23 @@ at::Tensor TallyMetrics(const std::vector<MetricSeries>& metrics,
       (weights * values.unsqueeze(1)).where(weights != 0, 0);
   terms.select(1, kAsOwnMean).masked_fill_(is_lost, std::nan(""));
   weights.select(1, kAsOwnMean).mul_(1 - columns[kIsFloored]);
-  return at::stack({terms.sum(2), weights.sum(2),
-                    FromHost(doubts, device).view({-1, kNumWays})},
-                   2)
-      .view({-1, kTallySize});
+  const at::Tensor by_way =
+      at::stack({terms.sum(2), weights.sum(2),
+                 FromHost(doubts, device).view({-1, kNumWays})},
+                2);
+  const at::Tensor divides = FromHost(have_divisors, device);
+  const at::Tensor is_blank = divides.eq(0) & values.nan_to_num().eq(0).all(1);
+  return at::cat(
+      {by_way.flatten(1), at::stack({divides, divisors.sum(1) * is_blank}, 1)},
+      1);
 }
 
 at::Tensor ValuesByWay(const at::Tensor& tallies) {
-  const Tensors columns = tallies.view({-1, kNumWays, 3}).unbind(2);
+  const Tensors columns = ByWay(tallies).clone().unbind(2);
+  const at::Tensor all = tallies.view({-1, kTallySize});
+  columns[1]
+      .select(1, kAsOwnMean)
+      .sub_(all.select(1, kBlankRows) * all.select(1, kDivides).gt(0));
   const at::Tensor means = columns[0] / columns[1];
   const at::Tensor counts = columns[1].ne(0) | columns[0].isnan();
   // With nothing to weigh by, the way before stands in.
@@ -157,7 +178,7 @@ at::Tensor ValuesByWay(const at::Tensor& tallies) {
 
 at::Tensor LikeliestValues(const at::Tensor& tallies) {
   const auto [doubt, way] =
-      tallies.view({-1, kNumWays, 3}).select(2, 2).min(1, /*keepdim=*/true);
+      ByWay(tallies).select(2, 2).min(1, /*keepdim=*/true);
   return ValuesByWay(tallies)
       .gather(1, way)
       .masked_fill_(doubt >= 1, std::nan(""))

@@ -64,8 +64,10 @@ struct MetricSeries {
   Doubts doubts = {};
 };
 
-// For each metric and way: a numerator, a denominator and the doubt.
-inline constexpr int64_t kTallySize = kNumWays * 3;
+// For each metric and way: a numerator, a denominator and the doubt. Then
+// whether it has a divisor of its own, and its rows if it has only been 0. That
+// may stand in for a mean whose divisor only other replicas have seen.
+inline constexpr int64_t kTallySize = kNumWays * 3 + 2;
 
 // Gives [metrics, kTallySize] beside the `loss_counts`, and does not wait for
 // their device. Those and the `rows` have a number for each part.
