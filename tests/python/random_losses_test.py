@@ -59,7 +59,7 @@ GUARDS = [
 JOINS = ["{} + {}", "{} + 0.3 * {}", "({} + {}) / 2", "torch.stack([{}, {}]).mean()"]
 # Seeds whose first microbatch, or whose whole replica, suggests another divisor than the loss has.
 CHANCES = [102, 105, 135, 146, 151, 153, 165, 181, 200, 290, 329, 382, 386, 538, 589, 590, 598]
-CHANCES += [617, 627, 709, 728, 809, 844, 1211, 1401, 1463, 1877, 2129, 2738, 3395]
+CHANCES += [617, 627, 709, 725, 728, 809, 844, 1211, 1401, 1463, 1877, 2129, 2738, 3395]
 
 
 def draw_term(draw, forms):

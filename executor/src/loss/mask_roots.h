@@ -4,14 +4,15 @@
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_MASK_ROOTS_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_MASK_ROOTS_H_
 
+#include <cstddef>
 #include <set>
+#include <utility>
 
 #include "executor/src/operators/by_tensor.h"
 #include "executor/src/operators/operator_call.h"
 
 namespace pipeloom::internal {
 
-// It knows a mask by the memory of the tensor that it is made of.
 class MaskRoots {
  public:
   void Follow(const OperatorCall& op, const at::Tensor& result);
@@ -19,12 +20,16 @@ class MaskRoots {
   bool AreAllApplied() const;
 
  private:
-  // Null for what is not made of a mask or of integers alone.
-  const void* RootOf(const at::Tensor& tensor) const;
+  // The memory of the tensor that a mask is made of, and a digest of the
+  // comparison that has made it, or 0.
+  using Root = std::pair<const void*, size_t>;
 
-  ByTensor<const void*> roots_;
-  std::set<const void*> asked_;
-  std::set<const void*> applied_;
+  // It has no memory unless `tensor` is made of a mask or of integers alone.
+  Root RootOf(const at::Tensor& tensor) const;
+
+  ByTensor<Root> roots_;
+  std::set<Root> asked_;
+  std::set<Root> applied_;
 };
 
 }  // namespace pipeloom::internal

@@ -90,8 +90,11 @@ TrialLoss TrialLoss::Of(const at::Tensor& loss, const Tensors& outputs,
 std::pair<at::Tensor, TrialJudge> TrialResult::Compare(
     const at::Tensor& weights) const {
   const at::Tensor shares = weights.to(both.value.device());
+  // A mean over nothing is NaN.
+  const at::Tensor values =
+      at::stack({parts[0].value, parts[1].value}).where(shares != 0, 0);
   Tensors figures = {parts[0].value, parts[1].value, both.value,
-                     shares[0] * parts[0].value + shares[1] * parts[1].value,
+                     (shares * values).sum(),
                      at::maximum(parts[0].reach, parts[1].reach)};
   TrialJudge judge;
   for (const auto& each : both.gradients.by_leaf) {
@@ -129,7 +132,7 @@ Fit TrialJudge::FitOfValues(absl::Span<const double> figures) const {
   if (!std::isfinite(figures[kWeighted] + figures[kBoth])) return Fit::kUnknown;
   const double error = std::abs(figures[kWeighted] - figures[kBoth]);
   const double size =
-      std::max(std::abs(figures[kFirstLoss]), std::abs(figures[kSecondLoss]));
+      std::fmax(std::abs(figures[kFirstLoss]), std::abs(figures[kSecondLoss]));
   if (error <= precision * size) return Fit::kWell;
   const double terms = std::fmax(figures[kReach], forgives_small ? 1 : 0);
   return error <= precision * terms / 100 ? Fit::kNearly : Fit::kBad;
