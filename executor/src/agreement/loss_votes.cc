@@ -63,15 +63,15 @@ void LossVotes::Cast(const Call& call, Ballot& ballot) {
   const auto cast = [&](size_t question, double value) {
     ballot.votes[question].Cast(value, replica_);
   };
+  ReplicaEvidence& own = study_.evidence(call);
   if (call.training && !weigher_.is_guess())
     cast(kLearntBasis, static_cast<int>(weigher_.basis()));
   if (const auto ratio = study_.ratio()) cast(kRatio, *ratio);
-  if (const auto size = study_.even_statistic(call).Take())
+  if (const auto size = own.statistic.Take())
     std::isnan(*size) ? cast(kStatisticVaries, 1) : cast(kEvenStatistic, *size);
-  if (const auto digest = study_.even_branch(call).Digest())
-    cast(kBranches, AsVote(*digest));
-  if (study_.rests_on_trials(call)) cast(kRestsOnTrials, 1);
-  const bool is_idle = study_.is_idle(call);
+  if (const auto digest = own.branch.Digest()) cast(kBranches, AsVote(*digest));
+  if (own.rests_on_trials) cast(kRestsOnTrials, 1);
+  const bool is_idle = weigher_.is_guess() && (call.training || own.is_blank);
   cast(kIsIdle, is_idle ? 1 : 0);
   for (size_t index = 0; is_idle && index < kCounted; ++index) {
     if (weigher_.totals()[index] != 0) cast(kFirstIdleWeight + index, 1);
@@ -84,7 +84,7 @@ void LossVotes::Cast(const Call& call, Ballot& ballot) {
 absl::Status LossVotes::Judge(const Call& call, const Ballot& ballot,
                               Meet meet) {
   if (!call.has_last_stage) return absl::OkStatus();
-  const EvenBranch branches = std::exchange(study_.even_branch(call), {});
+  const EvenBranch branches = std::exchange(study_.evidence(call).branch, {});
   PIPELOOM_RETURN_IF_ERROR(CompareDivisors(ballot));
   if (!call.training) {
     Bases bases;

@@ -237,7 +237,7 @@ absl::Status PipelineMeetings::Open(Call& call, Program& program,
     affirm(kSideNeedsGradient, SideNeedsGradient(call));
     affirm(kWantsWeights, weigher_.reads() > 0);
     affirm(kReplicasCompare,
-           standing.has_branched ||
+           standing.may_differ ||
                (call.has_last_stage && weigher_.replicas_compare()));
     affirm(kWeighsTermsApart, standing.weighs_terms);
   }

@@ -28,9 +28,9 @@ struct Standing {
   bool weights_changed = false;
   bool compares_batches = false;
   // These two are of the last stage's rank. Its loss has terms with weights of
-  // their own, or has branched where other replicas may not have.
+  // their own, or may turn out to differ from other replicas'.
   bool weighs_terms = false;
-  bool has_branched = false;
+  bool may_differ = false;
   std::optional<Rescaling> rescaling;
   std::optional<Rescaling> reaction;
 };

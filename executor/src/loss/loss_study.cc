@@ -21,14 +21,6 @@ bool CountsLabels(const LossShape& shape) {
   return std::ranges::any_of(shape.means, &MeanTerm::over_labels);
 }
 
-bool SumsDiffer(const std::vector<Branch>& branches) {
-  return std::ranges::none_of(branches, &Branch::is_by_own_masks) &&
-         std::ranges::any_of(branches, [&](const Branch& each) {
-           return each.path != branches[0].path &&
-                  each.answers != branches[0].answers;
-         });
-}
-
 bool CanTry(const LossCall& seen) {
   return seen.reaches.with_effects == 0 &&
          LossTrial::IsPossible(seen.loss, seen.outputs, seen.watch.value());
@@ -63,7 +55,8 @@ LossStudy::LossStudy(const ExecutorOptions& options, int num_microbatches,
       device_(device),
       terms_(num_replicas, weigher, audit, device),
       examiner_(options.loss, weigher, terms_, account, audit),
-      divisors_(num_microbatches, audit) {}
+      divisors_(num_microbatches, audit),
+      guards_(num_replicas, audit) {}
 
 bool LossStudy::DoubtsNumbers(LossShape shape, const LossCall& seen) const {
   // Each of those is held against a count that is known.
@@ -146,16 +139,13 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
       seen.watch.value().TakesNumber(seen.loss, seen.outputs);
   has_missed_stage_ = stage_gives_a_number_ && !has_watched_stage;
   if (seen.microbatch >= call.active) return absl::OkStatus();
-  PIPELOOM_RETURN_IF_ERROR(CheckFloor(seen));
-  PIPELOOM_RETURN_IF_ERROR(CheckGates(seen));
+  PIPELOOM_RETURN_IF_ERROR(guards_.Add(
+      seen, !has_missed_stage_ && (stage_gives_a_number_ || !CanTry(seen))));
   terms_.Read(seen, call);
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
   if (!terms_.is_on() && !is_of_rows_)
     PIPELOOM_RETURN_IF_ERROR(CheckDivision(seen, call));
-  if (const auto branch = seen.watch.value().branches().BranchOf(seen.loss);
-      branch && !has_missed_stage_ && (stage_gives_a_number_ || !CanTry(seen)))
-    untried_branches_.push_back(*branch);
   if (num_replicas_ > 1) KeepForReplicas(seen, call);
   if (!call.training) return absl::OkStatus();
   state_ = seen.watch.value().State();
@@ -164,67 +154,23 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
 }
 
 void LossStudy::KeepForReplicas(const LossCall& seen, const Call& call) {
-  const OpWatch& watch = seen.watch.value();
+  ReplicaEvidence& own = evidence(call);
   // Replicas need not make the same evaluations.
-  if (!call.training && seen.microbatch == 0) {
-    even_statistic(call) = {};
-    even_branch(call) = {};
-    is_idle_ = !terms_.is_on();
-    is_unsure_ = false;
-  }
-  Tensors statistics = watch.StatisticsIn(seen.loss);
-  has_branched_ = false;
-  // The terms' weigher compares their branches itself.
-  if (!terms_.is_on()) {
-    const std::optional<Branch> branch = watch.branches().BranchOf(seen.loss);
-    if (branch) even_branch(call).Add(*branch, seen.microbatch);
-    has_branched_ = branch || !statistics.empty();
-  }
+  if (!call.training && seen.microbatch == 0) own = {};
   const bool is_uncounted = std::exchange(is_uncounted_, false);
-  if (!call.training && weigher_.is_guess() && !terms_.is_on()) {
-    if (ruled_out_.count() + 1 == ruled_out_.size()) is_idle_ = false;
-    if (!std::isnormal(seen.loss.item<double>())) return;
-    is_idle_ = false;
-    is_unsure_ |= is_uncounted;
+  // The terms' weigher compares their counts and branches itself.
+  if (terms_.is_on()) {
+    own.is_blank = false;
+    return own.statistic.Add(seen.watch.value().StatisticsIn(seen.loss),
+                             seen.microbatch);
   }
-  if (is_uncounted) {
-    // It may divide by any of these.
-    Tensors counts = watch.masks() ? watch.masks()->Counts() : Tensors();
-    counts.push_back(at::scalar_tensor(count(weigher_.basis(), seen.microbatch),
-                                       at::kDouble));
-    for (const at::Tensor& each : counts)
-      statistics.push_back(each / count(Basis::kRows, seen.microbatch));
-  } else if (!terms_.is_on() && weigher_.Peek(seen.microbatch) == 0) {
-    // What weighs nothing shows nothing of the weights.
-    return;
+  if (!call.training && weigher_.is_guess()) {
+    const bool has_value = std::isnormal(seen.loss.item<double>());
+    own.is_blank &= !has_value && ruled_out_.count() + 1 < ruled_out_.size();
+    own.rests_on_trials |= has_value && is_uncounted;
+    if (!has_value) return own.AddBranch(seen);
   }
-  even_statistic(call).Add(statistics, seen.microbatch);
-}
-
-// No trial need reach it, and the host has waited for the count already.
-absl::Status LossStudy::CheckFloor(const LossCall& seen) {
-  const double share = seen.watch.value().branches().share_of_floor();
-  if (share <= 0 || seen.loss.item<double>() != 0) return absl::OkStatus();
-  share_of_floor_ += share * num_replicas_;
-  if (share_of_floor_ < 1 - 1e-9) return absl::OkStatus();
-  return AskForReduction(
-      "it is 0 where a count is below a floor, as in `if mask.sum() < 10`, and "
-      "the whole batch's count reaches that floor");
-}
-
-absl::Status LossStudy::CheckGates(const LossCall& seen) {
-  for (const at::Tensor& drops :
-       seen.watch.value().branches().DropsIn(seen.loss)) {
-    PIPELOOM_RETURN_IF_ERROR(audit_.Require(
-        drops.to(at::kDouble).view(1), [](absl::Span<const double> known) {
-          if (known[0] == 0) return absl::OkStatus();
-          return AskForReduction(
-              "it drops a term that is not 0 by a yes or no of this "
-              "microbatch's, as in `term * mask.any()`, which the whole batch "
-              "need not share");
-        }));
-  }
-  return absl::OkStatus();
+  own.Add(seen, weigher_, is_uncounted);
 }
 
 // A sparse count is 0 or 1 in most pairs of microbatches too, so the trial that
@@ -401,7 +347,8 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     if (!is_empty)
       weigher_.Settle(is_of_rows_ ? Basis::kRows : basis,
                       is_exact && !is_of_rows_);
-    rests_on_trials_ = needs_trial && (shape.means.size() != 1 || !is_exact);
+    evidence(call).rests_on_trials =
+        needs_trial && (shape.means.size() != 1 || !is_exact);
     if (beside_earlier)
       PIPELOOM_RETURN_IF_ERROR(examiner_.Judge(*beside_earlier));
   } else if (can_try && tries_this_step_) {
@@ -592,18 +539,11 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
 }
 
 absl::Status LossStudy::EndCall(const Call& call) {
-  // A mean's divisor shows whether it has stood aside for nothing.
-  if (const auto branches = std::exchange(untried_branches_, {});
-      weigher_.is_total() && SumsDiffer(branches)) {
-    return AskForReduction(
-        "it is a sum that takes another path in some microbatches, as after "
-        "`if mask.any()`, and cannot be tried on more rows");
-  }
-  even_branch(call).EndCall(weigher_);
+  PIPELOOM_RETURN_IF_ERROR(guards_.EndCall(weigher_.is_total()));
+  evidence(call).branch.EndCall(weigher_);
   examiner_.EndCall();
   first_form_.reset();
   first_weights_.clear();
-  share_of_floor_ = 0;
   state_.clear();
   // State shows only between two microbatches that are both tried.
   tries_this_step_ = std::exchange(may_keep_state_, false);

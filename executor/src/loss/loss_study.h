@@ -13,12 +13,12 @@
 #include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/divisors.h"
-#include "executor/src/loss/even_branch.h"
-#include "executor/src/loss/even_statistic.h"
+#include "executor/src/loss/guard_check.h"
 #include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/loss_examiner.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/loss/op_watch.h"
+#include "executor/src/loss/replica_evidence.h"
 #include "executor/src/loss/term_weigher.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
@@ -49,21 +49,8 @@ class LossStudy {
 
   TermWeigher& terms() { return terms_; }
   std::optional<double> ratio() const { return divisors_.ratio(); }
-  EvenStatistic& even_statistic(const Call& call) {
-    return even_statistics_[call.training ? 1 : 0];
-  }
-  EvenBranch& even_branch(const Call& call) {
-    return even_branches_[call.training ? 1 : 0];
-  }
-  // Whether the latest loss's replicas may find that they have branched apart.
-  bool has_branched() const { return has_branched_; }
-  // Whether its losses have all been 0 or empty, and so have shown no basis.
-  bool is_idle(const Call& call) const {
-    return weigher_.is_guess() && (call.training || is_idle_);
-  }
-  // Whether its basis has come from more than one plain divisor.
-  bool rests_on_trials(const Call& call) const {
-    return call.training ? rests_on_trials_ : is_unsure_;
+  ReplicaEvidence& evidence(const Call& call) {
+    return evidence_[call.training ? 1 : 0];
   }
   // The bases that evaluations have refuted, here or on another replica.
   Bases ruled_out() const { return ruled_out_; }
@@ -114,8 +101,6 @@ class LossStudy {
   bool HasChanged(const LossCall& seen, const LossShape& shape, bool can_try);
   // For a loss that cannot be tried.
   absl::Status CheckWeights(const LossShape& shape, const Call& call);
-  absl::Status CheckFloor(const LossCall& seen);
-  absl::Status CheckGates(const LossCall& seen);
   absl::Status CheckDivision(const LossCall& seen, const Call& call);
   void KeepForReplicas(const LossCall& seen, const Call& call);
   absl::Status EndCall(const Call& call);
@@ -131,9 +116,8 @@ class LossStudy {
   TermWeigher terms_;
   LossExaminer examiner_;
   Divisors divisors_;
-  std::array<EvenStatistic, 2> even_statistics_;
-  std::array<EvenBranch, 2> even_branches_;
-  bool has_branched_ = false;
+  GuardCheck guards_;
+  std::array<ReplicaEvidence, 2> evidence_;
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
   Twists trained_twists_;
@@ -148,20 +132,13 @@ class LossStudy {
   // Only a trial has shown that it goes by the rows, as a loop over them does
   // whose terms have divisors of their own.
   bool is_of_rows_ = false;
-  bool rests_on_trials_ = false;
-  // These two are of the latest evaluation before any training.
-  bool is_idle_ = false;
-  bool is_unsure_ = false;
   // Nothing but trials shows what the latest loss divides by.
   bool is_uncounted_ = false;
 
   // The rest is of one call.
   int losses_seen_ = 0;
   std::optional<Form> first_form_;
-  std::vector<Branch> untried_branches_;
   Tensors first_weights_;
-  // BranchWatch's, summed over the losses that are 0.
-  double share_of_floor_ = 0;
   std::vector<WeakTensor> state_;
   bool has_read_one_ = false;
   // What reads as an evaluation's sum has proved a mean.
