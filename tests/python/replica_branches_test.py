@@ -103,7 +103,7 @@ def test_a_replica_that_has_never_shown_its_mask_is_refused(name, call):
     @on_ranks(2)
     def _(rank):
         _, executor, batch_of = start(RIGHT[name], False, rank, 2)
-        with pytest.raises(ExecutorError, match="take another path|0 or empty in all"):
+        with pytest.raises(ExecutorError, match=r"take another path|0 or empty in all"):
             getattr(executor, call)(batch_of(*labelled(*UNTAGGED)))
 
 
