@@ -169,3 +169,19 @@ def test_replicas_evaluate_a_loss_that_divides_by_its_rows_as_they_train_it(name
         batch = Batch(x.chunk(2)[rank], target=y.chunk(2)[rank])
         for call in executor.step, executor.evaluate:
             assert_close(call(batch).loss, loss(layer(x), y))
+
+
+def test_a_statistic_that_differs_in_an_earlier_step_of_an_accumulation_is_refused():
+    @on_ranks(2)
+    def _(rank):
+        options = {"data_parallel": dist.group.WORLD, "group": dist.new_subgroups(1)[0]}
+        executor = Executor(
+            "gpipe:p=1,m=2", linear(), over_the_masks_mean, share_loss=True, **options
+        )
+        x, y = data(8)
+        executor.step(Batch(x, target=y))
+        sparse = y.clone()
+        sparse[:, :rank] = 0
+        executor.step(Batch(x, target=sparse), reduce_gradients=False)
+        with pytest.raises(ExecutorError, match="another on other replicas"):
+            executor.step(Batch(x, target=y))

@@ -303,7 +303,8 @@ absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
   ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
   ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
                                   agreement_.replica);
-  loss_votes_.Cast(call, ballot);
+  // Training keeps its evidence for Close(), which may be several steps away.
+  if (!call.training) loss_votes_.Cast(call, ballot);
   PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
   Dissent dissent("replica");
   dissent.Check("the names of their metrics, or of their losses' terms",
