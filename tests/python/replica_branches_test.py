@@ -40,9 +40,10 @@ def test_one_that_the_whole_batch_would_not_take_is_refused(name, in_stage, step
     @on_ranks(2)
     def _(rank):
         _, executor, batch_of = start(WRONG[name], in_stage, rank, 2)
+        # A stage's own product with a bool is refused whatever that is.
+        for _ in range(0 if in_stage and name == "a gate" else steps):
+            executor.step(batch_of(*labelled(*BOTH)))
         with pytest.raises(ExecutorError, match="Set `reduction`"):
-            for _ in range(steps):
-                executor.step(batch_of(*labelled(*BOTH)))
             getattr(executor, call)(batch_of(*labelled(*UNTAGGED)))
 
 
