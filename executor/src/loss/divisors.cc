@@ -96,6 +96,15 @@ absl::Status AskForReduction(const std::string& why) {
       "at a time, which must then hold whole pairs if it pairs rows"));
 }
 
+absl::Status AskForReductionIf(const at::Tensor& flag, std::string why,
+                               Audit& audit) {
+  return audit.Require(flag.to(at::kDouble).view(1),
+                       [why = std::move(why)](absl::Span<const double> known) {
+                         return known[0] == 0 ? absl::OkStatus()
+                                              : AskForReduction(why);
+                       });
+}
+
 absl::Status RefuseOtherFactors() {
   return AskForReduction(
       "it scales a term by another number in some microbatches");
@@ -128,13 +137,8 @@ absl::Status Divisors::Check(Flags flags, const Counts& counts, bool is_empty,
     } else if ((counts.on_host[microbatch] == 0) != is_empty) {
       continue;
     }
-    PIPELOOM_RETURN_IF_ERROR(audit_->Require(
-        flag.to(at::kDouble).view(1),
-        [index = microbatch, why](absl::Span<const double> known) {
-          if (known[0] == 0) return absl::OkStatus();
-          return AskForReduction(
-              absl::StrCat("in microbatch ", index, " ", why));
-        }));
+    PIPELOOM_RETURN_IF_ERROR(AskForReductionIf(
+        flag, absl::StrCat("in microbatch ", microbatch, " ", why), *audit_));
   }
   return absl::OkStatus();
 }

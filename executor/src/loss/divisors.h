@@ -62,6 +62,9 @@ class Divisors {
 
 // The error for a loss whose reduction cannot be told, for the reason `why`.
 absl::Status AskForReduction(const std::string& why);
+// Has the `audit` give that if one bool, on any device, is set.
+absl::Status AskForReductionIf(const at::Tensor& flag, std::string why,
+                               Audit& audit);
 // The same for two reasons that several checks give.
 absl::Status RefuseOtherFactors();
 absl::Status RefuseOtherDivisors();

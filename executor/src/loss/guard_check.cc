@@ -35,14 +35,11 @@ absl::Status GuardCheck::CheckFloor(const LossCall& seen) {
 absl::Status GuardCheck::CheckGates(const LossCall& seen) {
   for (const at::Tensor& drops :
        seen.watch.value().branches().DropsIn(seen.loss)) {
-    PIPELOOM_RETURN_IF_ERROR(audit_.Require(
-        drops.to(at::kDouble).view(1), [](absl::Span<const double> known) {
-          if (known[0] == 0) return absl::OkStatus();
-          return AskForReduction(
-              "it drops a term that is not 0 by a yes or no of this "
-              "microbatch's, as in `term * mask.any()`, which the whole batch "
-              "need not share");
-        }));
+    PIPELOOM_RETURN_IF_ERROR(AskForReductionIf(
+        drops,
+        "it drops a term that is not 0 by a yes or no of this microbatch's, as "
+        "in `term * mask.any()`, which the whole batch need not share",
+        audit_));
   }
   return absl::OkStatus();
 }

@@ -111,13 +111,10 @@ absl::Status LossExaminer::TryIdle(const LossCall& seen) {
 
 absl::Status LossExaminer::RequireIdle(const TrialLoss& loss,
                                        const at::Tensor& is_empty) {
-  return audit_.Require((loss.reach * is_empty).view(1),
-                        [](absl::Span<const double> known) {
-                          if (!(known[0] > 0)) return absl::OkStatus();
-                          return AskForReduction(
-                              "a microbatch has no labels or an empty mask, "
-                              "and yet a gradient, which would weigh nothing");
-                        });
+  return AskForReductionIf(loss.reach.gt(0) & is_empty,
+                           "a microbatch has no labels or an empty mask, and "
+                           "yet a gradient, which would weigh nothing",
+                           audit_);
 }
 
 absl::Status LossExaminer::TryBeside(const LossCall& seen, Partner partner,

@@ -31,8 +31,9 @@ struct MaskRecipe {
   double copies = 1;
   // The loss's has another shape, which need not start with the rows.
   bool is_flat = false;
-  // It is made of LabelsOf() alone, and is what a cross entropy counts there.
+  // It is made of LabelsOf() alone.
   bool is_of_labels = false;
+  // It is what a cross entropy counts.
   bool is_counted = false;
 };
 

@@ -66,12 +66,9 @@ class OpNotes : public ByTensor<OpNote> {
     const OpNote* note = Find(tensor);
     return note != nullptr ? *note : blank_;
   }
-  bool Reduces(const at::Tensor& tensor, LossShape::Kind kind) const {
-    const std::optional<LossShape>& shape = (*this)[tensor].shape;
-    return shape && shape->kind == kind;
-  }
   bool IsSum(const at::Tensor& tensor) const {
-    return Reduces(tensor, LossShape::Kind::kSum);
+    const std::optional<LossShape>& shape = (*this)[tensor].shape;
+    return shape && shape->kind == LossShape::Kind::kSum;
   }
 
  private:

@@ -356,13 +356,11 @@ absl::Status TermWeigher::CheckOneWeight(const Call& call) {
 }
 
 absl::Status TermWeigher::RefuseOneWeightIf(const at::Tensor& differ) {
-  return audit_.Require(
-      differ.to(at::kDouble).view(1), [](absl::Span<const double> known) {
-        if (known[0] == 0) return absl::OkStatus();
-        return AskForReduction(
-            "its terms divide by different things, so it has no one weight for "
-            "loss_weight or for an added loss's \"loss\"");
-      });
+  return AskForReductionIf(
+      differ,
+      "its terms divide by different things, so it has no one weight for "
+      "loss_weight or for an added loss's \"loss\"",
+      audit_);
 }
 
 absl::Status TermWeigher::EndForward(const Call& call, Average average) {
