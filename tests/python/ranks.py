@@ -19,6 +19,9 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 import torch.distributed as dist
+
+# Or each fork would import it, which takes longer than most tests' work.
+import torch.distributed.tensor
 from pipeloom.selftest._job import Job
 from torch import nn
 

@@ -1,8 +1,6 @@
 #include "executor/src/agreement/loss_votes.h"
 
-#include <cmath>
-#include <utility>
-#include <vector>
+#include <algorithm>
 
 #include "absl/strings/str_cat.h"
 #include "executor/src/agreement/minutes.h"
@@ -14,15 +12,11 @@ namespace {
 enum LossQuestion {
   kLearntBasis = LossVotes::kFirstQuestion,
   kRatio,
-  kEvenStatistic,
-  kStatisticVaries,
   kRestsOnTrials,
   kIsIdle,
   kBranches,
-  // These three are of the second meeting.
-  kAnswers,
-  kPath,
-  kIsVouchedFor,
+  kHasFigures,
+  kMayGoByRows,
   // For each basis: whether an idle replica weighs anything under it, and
   // whether an evaluation has refuted it.
   kFirstIdleWeight,
@@ -30,17 +24,53 @@ enum LossQuestion {
 };
 static_assert(kFirstRuledOut + Bases().size() <= Ballot().votes.size());
 
-absl::Status CompareDivisors(const Ballot& ballot) {
-  const auto differ = [&](LossQuestion question) {
-    return ballot.votes[question].high > ballot.votes[question].low * 1.0001;
-  };
-  if (ballot.votes[kLearntBasis].differ() || differ(kRatio))
-    return RefuseOtherDivisors();
-  if (!differ(kEvenStatistic) || !ballot.votes[kStatisticVaries].empty())
+// Those of the second meeting, whose first vote is the occasion's.
+enum EvidenceQuestion {
+  // Of the losses that weigh anything, and of all.
+  kWeighedAnswers = 1,
+  kWeighedPath,
+  kAnswers,
+  kPath,
+  kPathVaries,
+  kIsByOwnMasks,
+  kWeighsZero,
+  kFirstFigure,
+};
+static_assert(kFirstFigure + ReplicaEvidence::kPlaces <= Ballot().votes.size());
+
+bool AreApart(const Votes& votes) { return votes.high > votes.low * 1.0001; }
+
+absl::Status JudgeBranches(const Ballot& ballot, Basis basis) {
+  const auto& votes = ballot.votes;
+  // Such a sum stands aside for nothing.
+  if (basis == Basis::kSum && !votes[kIsByOwnMasks].empty())
     return absl::OkStatus();
-  return AskForReduction(
-      "its rows go by a statistic of them, such as a mask's mean, that is "
-      "another on other replicas");
+  // Where the paths vary, they have been held against each other. That does not
+  // show what a loss of 0 has left out.
+  const bool weighed_differ = votes[kWeighedAnswers].differ() &&
+                              votes[kWeighedPath].differ() &&
+                              votes[kPathVaries].empty();
+  const bool stands_aside = votes[kAnswers].differ() && votes[kPath].differ() &&
+                            !votes[kWeighsZero].empty();
+  return weighed_differ || stands_aside
+             ? AskForReduction(
+                   "it branches on the data, as in `if "
+                   "mask.any()`, and other replicas take another "
+                   "path")
+             : absl::OkStatus();
+}
+
+absl::Status JudgeFigures(const Ballot& ballot, bool may_go_by_rows) {
+  for (int place = 0; place < ReplicaEvidence::kPlaces; ++place) {
+    const Votes& votes = ballot.votes[kFirstFigure + place];
+    if (votes.low >= 0 && AreApart(votes) &&
+        (place != ReplicaEvidence::kRowsPlace || may_go_by_rows)) {
+      return AskForReduction(
+          "its rows may go by a count or a statistic of them, such as a mask's "
+          "mean, that is another on other replicas");
+    }
+  }
+  return absl::OkStatus();
 }
 
 // A replica that has learnt nothing does no harm if the others are sure of a
@@ -63,13 +93,13 @@ void LossVotes::Cast(const Call& call, Ballot& ballot) {
   const auto cast = [&](size_t question, double value) {
     ballot.votes[question].Cast(value, replica_);
   };
-  ReplicaEvidence& own = study_.evidence(call);
+  const ReplicaEvidence& own = study_.evidence(call);
   if (call.training && !weigher_.is_guess())
     cast(kLearntBasis, static_cast<int>(weigher_.basis()));
   if (const auto ratio = study_.ratio()) cast(kRatio, *ratio);
-  if (const auto size = own.statistic.Take())
-    std::isnan(*size) ? cast(kStatisticVaries, 1) : cast(kEvenStatistic, *size);
-  if (const auto digest = own.branch.Digest()) cast(kBranches, AsVote(*digest));
+  if (const auto digest = own.BranchDigest()) cast(kBranches, AsVote(*digest));
+  if (own.has_figures()) cast(kHasFigures, 1);
+  if (own.may_go_by_rows()) cast(kMayGoByRows, 1);
   if (own.rests_on_trials) cast(kRestsOnTrials, 1);
   const bool is_idle = weigher_.is_guess() && (call.training || own.is_blank);
   cast(kIsIdle, is_idle ? 1 : 0);
@@ -84,44 +114,56 @@ void LossVotes::Cast(const Call& call, Ballot& ballot) {
 absl::Status LossVotes::Judge(const Call& call, const Ballot& ballot,
                               Meet meet) {
   if (!call.has_last_stage) return absl::OkStatus();
-  const EvenBranch branches = std::exchange(study_.evidence(call).branch, {});
-  PIPELOOM_RETURN_IF_ERROR(CompareDivisors(ballot));
+  const auto& votes = ballot.votes;
+  if (votes[kLearntBasis].differ() || AreApart(votes[kRatio]))
+    return RefuseOtherDivisors();
   if (!call.training) {
     Bases bases;
     for (size_t index = 0; index < bases.size(); ++index)
-      bases[index] = !ballot.votes[kFirstRuledOut + index].empty();
+      bases[index] = !votes[kFirstRuledOut + index].empty();
     PIPELOOM_RETURN_IF_ERROR(
         study_.RuleOut(bases, "other replicas' evaluations fit other weights"));
-  } else if (ballot.votes[kLearntBasis].empty()) {
-    return absl::OkStatus();
-  } else if (weigher_.is_guess()) {
-    weigher_.Suppose(static_cast<Basis>(ballot.votes[kLearntBasis].high));
+  } else if (weigher_.is_guess() && !votes[kLearntBasis].empty()) {
+    weigher_.Suppose(static_cast<Basis>(votes[kLearntBasis].high));
   }
   PIPELOOM_RETURN_IF_ERROR(CheckIdle(ballot, weigher_.basis()));
-  return ballot.votes[kBranches].differ() ? CompareBranches(branches, meet)
-                                          : absl::OkStatus();
+  ReplicaEvidence& own = study_.evidence(call);
+  if (votes[kBranches].differ() || !votes[kHasFigures].empty()) {
+    // If all are idle, any of their losses may be one that counts.
+    const Basis basis =
+        votes[kIsIdle].low == 1 ? Basis::kFixed : weigher_.basis();
+    PIPELOOM_RETURN_IF_ERROR(CompareEvidence(own, basis, ballot, meet));
+  }
+  own.Clear();
+  return absl::OkStatus();
 }
 
-absl::Status LossVotes::CompareBranches(const EvenBranch& own,
-                                        Meet meet) const {
-  Ballot ballot;
-  for (const std::vector<Branch>& of_call : own.Weighed(weigher_.basis())) {
-    for (const Branch& branch : of_call) {
-      ballot.votes[kAnswers].Cast(AsVote(branch.answers), replica_);
-      ballot.votes[kPath].Cast(AsVote(branch.path), replica_);
-      // Where the paths vary, they have been held against each other.
-      if (branch.path != of_call[0].path ||
-          (branch.is_by_own_masks && weigher_.is_total()))
-        ballot.votes[kIsVouchedFor].Cast(1, replica_);
+absl::Status LossVotes::CompareEvidence(const ReplicaEvidence& own, Basis basis,
+                                        const Ballot& ballot, Meet meet) const {
+  Ballot second;
+  const auto cast = [&](size_t question, double value) {
+    second.votes[question].Cast(value, replica_);
+  };
+  for (const auto& of_call : own.BranchesOfCalls(basis)) {
+    const auto first =
+        std::ranges::find_if(of_call, &ReplicaEvidence::Taken::weighs);
+    for (const auto& [branch, weighs, is_zero] : of_call) {
+      cast(kAnswers, AsVote(branch.answers));
+      cast(kPath, AsVote(branch.path));
+      if (branch.is_by_own_masks) cast(kIsByOwnMasks, 1);
+      if (!weighs) continue;
+      cast(kWeighedAnswers, AsVote(branch.answers));
+      cast(kWeighedPath, AsVote(branch.path));
+      if (branch.path != first->branch.path) cast(kPathVaries, 1);
+      if (is_zero) cast(kWeighsZero, 1);
     }
   }
-  PIPELOOM_RETURN_IF_ERROR(meet(ballot));
-  if (!ballot.votes[kAnswers].differ() || !ballot.votes[kPath].differ() ||
-      !ballot.votes[kIsVouchedFor].empty())
-    return absl::OkStatus();
-  return AskForReduction(
-      "it branches on the data, as in `if mask.any()`, and other replicas take "
-      "another path");
+  for (const auto& [place, figure] : own.FiguresUnder(basis))
+    cast(kFirstFigure + place, figure);
+  PIPELOOM_RETURN_IF_ERROR(meet(second));
+  if (ballot.votes[kBranches].differ())
+    PIPELOOM_RETURN_IF_ERROR(JudgeBranches(second, basis));
+  return JudgeFigures(second, !ballot.votes[kMayGoByRows].empty());
 }
 
 }  // namespace pipeloom::internal

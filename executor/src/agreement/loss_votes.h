@@ -28,7 +28,9 @@ class LossVotes {
   absl::Status Judge(const Call& call, const Ballot& ballot, Meet meet);
 
  private:
-  absl::Status CompareBranches(const EvenBranch& own, Meet meet) const;
+  // For a `ballot` that shows a need for the second meeting.
+  absl::Status CompareEvidence(const ReplicaEvidence& own, Basis basis,
+                               const Ballot& ballot, Meet meet) const;
 
   LossStudy& study_;
   Weigher& weigher_;

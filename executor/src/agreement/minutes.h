@@ -52,9 +52,9 @@ class Dissent {
   absl::Status status_;
 };
 
-// A digest that a double holds exactly.
+// A digest that a double holds exactly. It moves with each of the bits.
 inline double AsVote(uint64_t digest) {
-  return static_cast<double>(digest >> 12);
+  return static_cast<double>(digest % ((uint64_t{1} << 52) - 1));
 }
 
 }  // namespace pipeloom::internal

@@ -41,6 +41,15 @@ std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks) {
              : masks.FindReduced(DivisorOf(term), term.precision);
 }
 
+bool HasUnknownCount(const LossShape& shape,
+                     const std::optional<MaskWatch>& masks) {
+  return std::ranges::any_of(shape.means, [&](const MeanTerm& term) {
+    return !term.over_labels &&
+           (term.factor.defined() || term.over_selection) &&
+           !(masks && MaskOf(term, *masks));
+  });
+}
+
 Basis BasisLike(const MaskRecipe& mask, const Weigher& weigher,
                 const Call& call) {
   if (!mask.is_of_labels) return Basis::kMask;

@@ -23,6 +23,9 @@ double DivisorOf(const MeanTerm& term);
 
 // The mask that the term goes by, if the loss has made one of the batch.
 std::optional<MaskRecipe> MaskOf(const MeanTerm& term, const MaskWatch& masks);
+// Whether a term divides by something of the data that is no such mask's sum.
+bool HasUnknownCount(const LossShape& shape,
+                     const std::optional<MaskWatch>& masks);
 // The labels' basis that counts as the `mask` does in all the call's
 // microbatches, or else Basis::kMask.
 Basis BasisLike(const MaskRecipe& mask, const Weigher& weigher,

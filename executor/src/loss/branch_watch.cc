@@ -78,7 +78,7 @@ void BranchWatch::Follow(const OperatorCall& op, const at::Tensor& result,
 
 std::optional<Branch> BranchWatch::BranchOf(const at::Tensor& loss) const {
   if (questions_ == 0) return std::nullopt;
-  return Branch{answers_, FactsOf(loss).path, roots_.AreAllApplied()};
+  return Branch{answers_, PathOf(loss), roots_.AreAllApplied()};
 }
 
 }  // namespace pipeloom::internal

@@ -36,6 +36,10 @@ class BranchWatch {
   // Before the loss function, only single numbers have a path.
   void Follow(const OperatorCall& op, const at::Tensor& result, bool in_loss);
 
+  // See Branch::path.
+  uint64_t PathOf(const at::Tensor& tensor) const {
+    return FactsOf(tensor).path;
+  }
   // It is empty if the host has asked nothing.
   std::optional<Branch> BranchOf(const at::Tensor& loss) const;
   // A bool for each of its terms that has met a statistic's yes or no: whether

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <ranges>
 
 namespace pipeloom::internal {
 namespace {
@@ -28,7 +29,8 @@ bool PicksByData(const OperatorCall& op) {
   };
   return op.Is({"argwhere", "masked_select", "nonzero", "nonzero_numpy"}) ||
          (op.Is({"where"}) && op.arguments().size() == 1) ||
-         (op.Is({"index"}) && std::ranges::any_of(op.tensors(), is_mask));
+         (op.Is({"index"}) &&
+          std::ranges::any_of(op.tensors() | std::views::drop(1), is_mask));
 }
 
 }  // namespace pipeloom::internal

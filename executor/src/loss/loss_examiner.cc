@@ -233,6 +233,7 @@ absl::StatusOr<LossExaminer::Refutation> LossExaminer::Refute(
   PIPELOOM_ASSIGN_OR_RETURN(const TrialResult result, Try(seen, partner, call));
   Refutation found;
   const bool has_value = std::isnormal(result.parts[1].value.item<double>());
+  const bool pair_has_value = std::isnormal(result.both.value.item<double>());
   for (const Basis basis : kLikeliest) {
     const int index = static_cast<int>(basis);
     const auto [fit, how] = JudgeNow(result, WeightsOf(result, basis));
@@ -244,13 +245,17 @@ absl::StatusOr<LossExaminer::Refutation> LossExaminer::Refute(
                              weigher_.totals()[index] <= 0);
     found.nearly[index] = fit == Fit::kNearly;
     if (fit == Fit::kBad) found.why = how;
-    if (has_value && basis != Basis::kSum &&
-        weigher_.count(basis, seen.microbatch) == 0) {
+    const auto is_empty = [&](int microbatch) {
+      return basis != Basis::kSum && weigher_.count(basis, microbatch) == 0;
+    };
+    if (is_empty(seen.microbatch) &&
+        (has_value || (pair_has_value && is_empty(result.microbatches[0])))) {
       found.refuted[index] = true;
       if (found.why.empty())
         found.why = "it is not 0 where there is nothing to count";
     }
   }
+  if (found.why.empty()) found.why = "its evaluations fit no one count";
   return found;
 }
 

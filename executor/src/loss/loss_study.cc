@@ -26,6 +26,12 @@ bool CanTry(const LossCall& seen) {
          LossTrial::IsPossible(seen.loss, seen.outputs, seen.watch.value());
 }
 
+// The host has waited for the device already, if it has asked anything.
+bool StandsAside(const LossCall& seen) {
+  return seen.watch.value().branches().BranchOf(seen.loss) &&
+         seen.loss.item<double>() == 0;
+}
+
 const char* WhyNoTrial(const LossCall& seen, const LossShape& shape) {
   if (seen.reaches.with_effects > 0)
     return "a loss whose own backward runs hooks cannot be tried on more rows";
@@ -110,11 +116,14 @@ void LossStudy::Watch(std::optional<OpWatch>& watch, int microbatch,
   }
   const double rows = count(Basis::kRows, microbatch);
   watch.emplace(options_.constant_factors, rows, state_, std::move(shared));
-  if (Watches() &&
-      (weigher_.is_guess() || terms_.is_used() || terms_.is_on())) {
-    watch->WatchTerms(call.microbatch(microbatch),
+  const bool may_have_terms = weigher_.is_guess() || terms_.is_used() ||
+                              terms_.is_on() ||
+                              (!call.training && stage_gives_a_number_);
+  if (Watches() && (may_have_terms || num_replicas_ > 1)) {
+    watch->WatchMasks(call.microbatch(microbatch),
                       call.microbatch(microbatch > 0 ? 0 : call.active - 1),
                       rows, call.training);
+    if (may_have_terms) watch->WatchTerms(call.training);
   }
   if (options_.vouch_for_factor)
     watch->AskAboutFactors(options_.vouch_for_factor);
@@ -157,20 +166,17 @@ void LossStudy::KeepForReplicas(const LossCall& seen, const Call& call) {
   ReplicaEvidence& own = evidence(call);
   // Replicas need not make the same evaluations.
   if (!call.training && seen.microbatch == 0) own = {};
-  const bool is_uncounted = std::exchange(is_uncounted_, false);
-  // The terms' weigher compares their counts and branches itself.
+  const Shown shown = std::exchange(shown_, Shown::kAll);
   if (terms_.is_on()) {
     own.is_blank = false;
-    return own.statistic.Add(seen.watch.value().StatisticsIn(seen.loss),
-                             seen.microbatch);
+    return own.AddStatistics(seen);
   }
   if (!call.training && weigher_.is_guess()) {
     const bool has_value = std::isnormal(seen.loss.item<double>());
     own.is_blank &= !has_value && ruled_out_.count() + 1 < ruled_out_.size();
-    own.rests_on_trials |= has_value && is_uncounted;
-    if (!has_value) return own.AddBranch(seen);
+    own.rests_on_trials |= has_value && shown != Shown::kAll;
   }
-  own.Add(seen, weigher_, is_uncounted);
+  own.Add(seen, shown);
 }
 
 // A sparse count is 0 or 1 in most pairs of microbatches too, so the trial that
@@ -294,6 +300,7 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   }
   trained_twists_.Merge(seen.watch.value().TwistsIn(seen.loss));
   counts_labels_ = CountsLabels(shape);
+  most_trained_terms_ = std::max(most_trained_terms_, shape.scales.size());
   const bool is_guess = weigher_.is_guess();
   const bool can_try = !shape.in_stage && CanTry(seen);
   const bool is_empty = is_guess && !Recount(seen, shape, call);
@@ -347,8 +354,11 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
     if (!is_empty)
       weigher_.Settle(is_of_rows_ ? Basis::kRows : basis,
                       is_exact && !is_of_rows_);
+    has_unknown_count_ =
+        needs_trial && HasUnknownCount(shape, seen.watch.value().masks());
     evidence(call).rests_on_trials =
-        needs_trial && (shape.means.size() != 1 || !is_exact);
+        needs_trial &&
+        (shape.means.size() != 1 || !is_exact || has_unknown_count_);
     if (beside_earlier)
       PIPELOOM_RETURN_IF_ERROR(examiner_.Judge(*beside_earlier));
   } else if (can_try && tries_this_step_) {
@@ -360,8 +370,11 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
         "it is a sum in some microbatches and not in others");
   }
   if (weigher_.is_mean()) {
-    is_uncounted_ = shape.has_hidden_term && !terms_.is_on() && !is_of_rows_;
-    fits_by_chance_ = MayFitByChance(shape, weigher_, call);
+    if (shape.has_hidden_term || has_unknown_count_) shown_ = Shown::kNothing;
+    if (is_of_rows_) shown_ = Shown::kLoop;
+    if (shown_ == Shown::kAll && shape.means.size() == 1)
+      outline_of_one_mean_ = seen.watch.value().RecipeOf(seen.loss).outline;
+    fits_by_chance_ |= MayFitByChance(shape, weigher_, call);
     // The rows stand in for a divisor that cannot be seen.
     if (is_of_rows_ || shape.means.empty()) {
       shape.means = {
@@ -486,8 +499,10 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
       !weigher_.is_guess())
     return AskForReduction("in this evaluation it adds a sum to a mean");
   if (terms_.is_on()) return ObserveTerms(seen, shape, can_try, call);
-  if (is_of_rows_ && can_try)
+  if (is_of_rows_ && can_try) {
+    shown_ = Shown::kLoop;
     return examiner_.TryBeside(seen, Partner::kPrevious, call);
+  }
   // A mean often stands aside for `output.sum() * 0` where it would be empty.
   if (shape && shape->kind == LossShape::Kind::kSum &&
       (weigher_.is_guess() || !weigher_.is_total()) &&
@@ -508,20 +523,32 @@ absl::Status LossStudy::ObserveEvaluation(const LossCall& seen,
   PIPELOOM_RETURN_IF_ERROR(RuleOut({}, "earlier evaluations fit no weights"));
   PIPELOOM_ASSIGN_OR_RETURN(const bool is_read,
                             ReadEvaluation(seen, shape, can_try, call));
-  is_uncounted_ = !is_read && weigher_.is_guess() && weigher_.is_mean();
+  if (!is_read && weigher_.is_mean() && (can_try || weigher_.is_guess()) &&
+      !StandsAside(seen)) {
+    const bool is_as_trained =
+        outline_of_one_mean_ == seen.watch.value().RecipeOf(seen.loss).outline;
+    shown_ = is_as_trained ? Shown::kOneDivisor : Shown::kNothing;
+  }
   PIPELOOM_RETURN_IF_ERROR(CheckBranch(seen, shape, can_try, call));
-  if (!is_read && !can_try && fits_by_chance_) {
+  if (!is_read && !can_try && (fits_by_chance_ || terms_.is_used())) {
     return AskForReduction(
         "in training it divides by something of the data, and an evaluation's "
         "operators do not show by how much");
   }
-  if (!weigher_.is_guess())
-    return !is_read && can_try
+  has_left_one_unread_ |= !is_read;
+  if (!weigher_.is_guess()) {
+    if (!is_read && !can_try && terms_.CountOfBatch() > most_trained_terms_) {
+      return AskForReduction(
+          "this evaluation has a term that training has not shown, and its "
+          "operators do not show what that divides by");
+    }
+    return has_left_one_unread_ && can_try
                ? examiner_.TryBeside(seen, Partner::kPrevious, call)
                : absl::OkStatus();
+  }
   is_unread_ |= !is_read && !can_try;
   // The first pair also shows a loss that couples its rows.
-  if (!can_try || (is_read && has_evaluated_a_pair_) ||
+  if (!can_try || (!has_left_one_unread_ && has_evaluated_a_pair_) ||
       (call.active == 1 && BasesAgree(call)))
     return absl::OkStatus();
   return RuleOutByTrial(seen, Partner::kPrevious, call);
@@ -540,7 +567,7 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
 
 absl::Status LossStudy::EndCall(const Call& call) {
   PIPELOOM_RETURN_IF_ERROR(guards_.EndCall(weigher_.is_total()));
-  evidence(call).branch.EndCall(weigher_);
+  evidence(call).EndCall(weigher_);
   examiner_.EndCall();
   first_form_.reset();
   first_weights_.clear();
@@ -548,6 +575,7 @@ absl::Status LossStudy::EndCall(const Call& call) {
   // State shows only between two microbatches that are both tried.
   tries_this_step_ = std::exchange(may_keep_state_, false);
   losses_seen_ = 0;
+  has_left_one_unread_ = false;
   has_read_one_ = sums_means_ = has_learnt_mask_ = has_stood_aside_ = false;
   if (terms_.is_on() || !weigher_.is_mean()) divisors_.DropTerms();
   if (divisors_.most_terms() > 0) weigher_.SetTerms(divisors_.most_terms());

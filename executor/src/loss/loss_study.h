@@ -121,19 +121,25 @@ class LossStudy {
   Bases ruled_out_;
   bool has_evaluated_a_pair_ = false;
   Twists trained_twists_;
+  size_t most_trained_terms_ = 1;
   bool stage_gives_a_number_ = false;
   bool stage_has_a_part_ = false;
   // The latest loss is of such a number, and the watch began after the stage.
   bool has_missed_stage_ = false;
   // The latest training loss is a cross entropy's own mean.
   bool counts_labels_ = false;
-  // It divides by something of the data that may fit the weights by chance.
+  // One has divided by something of the data that may fit the weights by
+  // chance.
   bool fits_by_chance_ = false;
   // Only a trial has shown that it goes by the rows, as a loop over them does
   // whose terms have divisors of their own.
   bool is_of_rows_ = false;
-  // Nothing but trials shows what the latest loss divides by.
-  bool is_uncounted_ = false;
+  // A term of the first has fitted its count only by the number.
+  bool has_unknown_count_ = false;
+  // Of the latest loss.
+  Shown shown_ = Shown::kAll;
+  // Of the latest in training that was one mean.
+  std::optional<uint64_t> outline_of_one_mean_;
 
   // The rest is of one call.
   int losses_seen_ = 0;
@@ -141,6 +147,8 @@ class LossStudy {
   Tensors first_weights_;
   std::vector<WeakTensor> state_;
   bool has_read_one_ = false;
+  // Only trials tie the later losses to that one.
+  bool has_left_one_unread_ = false;
   // What reads as an evaluation's sum has proved a mean.
   bool sums_means_ = false;
   // The latest training loss was 0 by a branch.

@@ -133,8 +133,9 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   OpWatch watch(/*constant_factors=*/false, /*rows=*/0);
   if (has_terms()) {
     const auto all_rows = RowsOf(TargetsOf(batch)).value_or(0);
-    watch.WatchTerms(batch, batch, static_cast<double>(all_rows),
+    watch.WatchMasks(batch, batch, static_cast<double>(all_rows),
                      context.training);
+    watch.WatchTerms(context.training);
   }
   watch.BeginLoss();
   const at::Tensor loss = function_(second.outputs, batch.targets, context);
@@ -266,8 +267,7 @@ absl::StatusOr<TrialResult> LossTrial::Run(const Tensors& outputs,
                                      ? std::nullopt
                                      : std::exchange(previous_, own);
     if (partner == Partner::kPrevious && !first)
-      partner = call.training && own.microbatch > 0 ? Partner::kMadeUp
-                                                    : Partner::kItself;
+      partner = own.microbatch > 0 ? Partner::kMadeUp : Partner::kItself;
     const std::pair form(own.alone.recipe.outline, partner);
     std::optional<AssertionGuard> guard;
     if (!harmless_.contains(form)) guard.emplace();

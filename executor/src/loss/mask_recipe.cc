@@ -49,6 +49,15 @@ bool Rearranges(const OperatorCall& op) {
                 "view_as"});
 }
 
+// Whether it may set one label that is not negative against another. A batch
+// need not have that one yet.
+bool TellsLabelsApart(const OperatorCall& op) {
+  const std::optional<double> bound = NumberOf(op["other"]);
+  if (!bound || op.tensors()[0].scalar_type() == at::kBool) return false;
+  return op.Is({"ge", "lt"}) ? *bound > 0
+                             : op.Is({"eq", "gt", "le", "ne"}) && *bound >= 0;
+}
+
 // It puts what has been picked back among the rest.
 bool Scatters(const OperatorCall& op) {
   return op.Is({"index_add", "index_copy", "index_put", "masked_scatter",
@@ -113,7 +122,7 @@ void MaskWatch::See(const OperatorCall& op,
   // What has no graph in training is for a log.
   if (result.requires_grad() || !training_) NoteUse(op, result);
   if (const MaskRecipe* mask = masks_.Find(op.tensors()[0]);
-      mask != nullptr && op.Joins(0))
+      mask != nullptr && op.Joins(0) && result.scalar_type() != at::kBool)
     reduced_.push_back(*mask);
   FollowSum(op, result);
   std::optional<MaskRecipe> recipe = Follow(op, result);
@@ -284,6 +293,7 @@ std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
     made.is_of_labels &= recipe->is_of_labels;
     name << recipe->name << ' ';
   }
+  made.is_of_labels &= !TellsLabelsApart(op);
   if (!op.Is({"to"})) made.name = name.str() + ')';
   made.make = [handle = op.handle(), arguments = std::move(arguments),
                operands = std::move(operands)](const Batch& batch) {
@@ -298,12 +308,13 @@ std::optional<MaskRecipe> MaskWatch::Repeat(const OperatorCall& op,
   return made;
 }
 
-Tensors MaskWatch::Counts() const {
-  Tensors counts;
-  for (const auto* recipes : {&used_, &tested_, &reduced_}) {
+std::map<std::string, at::Tensor> MaskWatch::Counts() const {
+  std::map<std::string, at::Tensor> counts;
+  for (const auto* recipes : {&used_, &reduced_}) {
     for (const MaskRecipe& recipe : *recipes) {
+      if (counts.contains(recipe.name)) continue;
       if (at::Tensor count = recipe.Count(batch_); count.defined())
-        counts.push_back(std::move(count));
+        counts[recipe.name] = std::move(count);
     }
   }
   return counts;

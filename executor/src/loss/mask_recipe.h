@@ -6,6 +6,7 @@
 #define PIPELOOM_EXECUTOR_SRC_LOSS_MASK_RECIPE_H_
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -31,7 +32,7 @@ struct MaskRecipe {
   double copies = 1;
   // The loss's has another shape, which need not start with the rows.
   bool is_flat = false;
-  // It is made of LabelsOf() alone.
+  // It is made of LabelsOf() alone, and tells none apart but the negative.
   bool is_of_labels = false;
   // It is what a cross entropy counts.
   bool is_counted = false;
@@ -57,11 +58,13 @@ class MaskWatch {
   }
   // Whether the host has asked if a mask is empty.
   bool has_been_tested() const { return has_been_tested_; }
-  // The latest of those that is. It waits for the device.
+  // The same, or whether one has picked elements.
+  bool was_asked_about() const { return has_been_tested_ || !tested_.empty(); }
+  // The latest of those masks that is empty. It waits for the device.
   std::optional<MaskRecipe> FindEmpty() const;
 
-  // The sum of each mask that has been reduced, or has picked elements.
-  Tensors Counts() const;
+  // By their names, the sums of the masks that it may have divided by.
+  std::map<std::string, at::Tensor> Counts() const;
 
   // Of the masks whose sum has divided something, or that have picked elements,
   // the latest whose count is `divisor`, or else a whole part of it. It waits

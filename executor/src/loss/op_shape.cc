@@ -27,6 +27,11 @@ int64_t CountOf(const OperatorCall& op) {
 
 }  // namespace
 
+bool IsZeroUnless(const OperatorCall& op) {
+  return op.Is({"where"}) && op["self"].isTensor() &&
+         NumberOf(op["other"]) == 0;
+}
+
 std::optional<LossShape> ShapeOfReduction(const OperatorCall& op) {
   const c10::IValue how = op["reduction"];
   if (how.isInt() ? how.toInt() == at::Reduction::Sum
@@ -50,9 +55,10 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
                                            NumberOperands operands,
                                            const Factors& factors) {
   std::optional<LossShape> shape = std::move(operands.first);
-  if (op.Is({"alias", "clone", "contiguous", "detach", "mean", "neg", "reshape",
-             "squeeze", "sum", "to", "unsqueeze", "view"}))
+  if (op.Is({"alias", "clone", "contiguous", "detach", "mean", "nan_to_num",
+             "neg", "reshape", "squeeze", "sum", "to", "unsqueeze", "view"}))
     return shape;
+  if (IsZeroUnless(op)) return std::move(operands.second);
   if (!shape) return std::nullopt;
   const bool sums = shape->kind == LossShape::Kind::kSum;
   const c10::IValue other = op["other"];

@@ -11,6 +11,9 @@
 
 namespace pipeloom::internal {
 
+// As in `where(count > 0, mean, 0)`. GuardCheck sees to what that drops.
+bool IsZeroUnless(const OperatorCall& op);
+
 // Of an operator that joins rows into one number. It is empty unless that is
 // their sum or their mean.
 std::optional<LossShape> ShapeOfReduction(const OperatorCall& op);

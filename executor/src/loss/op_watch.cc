@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/hash/hash.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/run/layout.h"
 
@@ -87,7 +88,11 @@ void OpWatch::RecordRead(const Op& op,
   if (outputs.empty()) return;
   const std::optional<double> number = NumberOf(outputs[0]);
   if (!number || !op.Is({"item"})) return;
-  if (note != nullptr && note->shape) items_.emplace_back(read, *number);
+  if (note != nullptr && note->shape) {
+    uint64_t key = absl::HashOf(note->recipe.digest, branches_.PathOf(read));
+    while (std::ranges::count(items_, key, &Item::key) > 0) ++key;
+    items_.push_back({read, *number, key});
+  }
   if (!is_statistic) return;
   factors_.AddRead(*number);
   divisions_.ReadCount(*number, note->division.is_floored);

@@ -27,6 +27,15 @@ namespace pipeloom::internal {
 // It sees this thread's operators until Stop(), or until it is destroyed.
 class OpWatch {
  public:
+  // A sum or a mean that the host has read.
+  struct Item {
+    at::Tensor tensor;
+    double number;
+    // A digest of how it was made. No other of the call's has it, and it stays
+    // the same where a branch leaves others out.
+    uint64_t key;
+  };
+
   // `rows` are the microbatch's, and `state` is the previous one's State().
   // `shared` is for Factors.
   OpWatch(bool constant_factors, double rows,
@@ -38,12 +47,14 @@ class OpWatch {
   }
   // The loss function's operators follow.
   void BeginLoss() { in_loss_ = true; }
-  // Also follows what becomes of a microbatch's tensors, and the loss's terms.
-  // The arguments are MaskWatch's.
-  void WatchTerms(const Batch& batch, const Batch& other, double rows,
+  // Also follows what becomes of a microbatch's tensors. The arguments are
+  // MaskWatch's.
+  void WatchMasks(const Batch& batch, const Batch& other, double rows,
                   bool training) {
-    terms_.emplace(masks_.emplace(batch, other, rows, training), training);
+    masks_.emplace(batch, other, rows, training);
   }
+  // After that, it can follow the loss's terms too.
+  void WatchTerms(bool training) { terms_.emplace(masks_.value(), training); }
   void Stop() { tap_.reset(); }
 
   // The rest are for after Stop(). This is empty unless `loss` is plainly a
@@ -72,10 +83,7 @@ class OpWatch {
   // Whether `loss` is a number among the stage's `outputs`, or may be made of
   // one.
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
-  // The sums and means that the host has read, and their values, in order.
-  const std::vector<std::pair<at::Tensor, double>>& items() const {
-    return items_;
-  }
+  const std::vector<Item>& items() const { return items_; }
   const std::optional<MaskWatch>& masks() const { return masks_; }
   // The tensors by which this microbatch may act on the next.
   std::vector<WeakTensor> State() const;
@@ -132,7 +140,7 @@ class OpWatch {
   // The node before which the host last read a statistic, or whole rows.
   std::optional<uint64_t> last_read_;
   std::optional<uint64_t> last_echo_;
-  std::vector<std::pair<at::Tensor, double>> items_;
+  std::vector<Item> items_;
   Tensors written_tables_;
   // The tensors of no dimensions that the loss function has used.
   std::vector<WeakTensor> numbers_taken_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <ranges>
 
 #include "executor/src/run/pinned.h"
 
@@ -66,10 +67,9 @@ void Returned::Read(const OpWatch& watch) {
   reading = ReadingOf(value, watch);
   if (reading || !value.is_cpu()) return;
   const auto own = value.item<double>();
-  for (size_t index = 0; index < watch.items().size(); ++index) {
-    const auto& [tensor, number] = watch.items()[index];
+  for (const auto& [tensor, number, key] : watch.items()) {
     if (number != own && !(std::isnan(number) && std::isnan(own))) continue;
-    if (auto found = ReadingOf(tensor, watch)) equal_items[index] = *found;
+    if (auto found = ReadingOf(tensor, watch)) equal_items[key] = *found;
   }
 }
 
@@ -86,23 +86,37 @@ bool Returned::may_divide() const {
 }
 
 void MatchItems(std::vector<Returned>& parts) {
-  // A 0 may stand in for an item that there was nothing to work out from.
-  const auto is_there = [](const Returned& part) {
+  // A 0 may stand in for an item that there was nothing to work out from, and
+  // equal another by chance.
+  const auto tells = [](const Returned& part) {
     return part.value.defined() &&
-           (!part.equal_items.empty() || !part.value.is_cpu() ||
-            part.value.item<double>() != 0);
+           (!part.value.is_cpu() || part.value.item<double>() != 0);
   };
-  const auto first = std::ranges::find_if(parts, is_there);
+  auto first = std::ranges::find_if(parts, tells);
+  if (first == parts.end()) {
+    first = std::ranges::find_if(
+        parts, [](const Returned& part) { return !part.equal_items.empty(); });
+  }
   if (first == parts.end()) return;
-  for (const auto& item : first->equal_items) {
+  for (const uint64_t key : first->equal_items | std::views::keys) {
     const auto agrees = [&](const Returned& part) {
-      return !is_there(part) || part.equal_items.contains(item.first);
+      return !tells(part) || part.equal_items.contains(key);
     };
     if (!std::ranges::all_of(parts, agrees)) continue;
     for (Returned& part : parts) {
-      if (is_there(part)) part.reading = part.equal_items.at(item.first);
+      if (part.equal_items.contains(key)) part.reading = part.equal_items[key];
     }
     return;
+  }
+  // Its operators differ between the microbatches, as a loop's over rows do.
+  const auto is_plain = [&](const Returned& part) {
+    return part.equal_items.size() == 1 ||
+           (part.equal_items.empty() && !tells(part));
+  };
+  if (!std::ranges::all_of(parts, is_plain)) return;
+  for (Returned& part : parts) {
+    if (!part.equal_items.empty())
+      part.reading = part.equal_items.begin()->second;
   }
 }
 

@@ -47,12 +47,13 @@ struct Returned {
   // The stage has given it, and not the loss function.
   bool is_of_stage = false;
   std::optional<Reading> reading;
-  // A host's number may be any of OpWatch::items() that has its value.
-  std::map<size_t, Reading> equal_items;
+  // A host's number may be any of OpWatch::items() that has its value. These
+  // are by their keys.
+  std::map<uint64_t, Reading> equal_items;
 };
 
 // Gives the `parts` that are a host's numbers the readings of an item that all
-// of them equal.
+// of them equal, or else of the one item that each does.
 void MatchItems(std::vector<Returned>& parts);
 
 // One metric over some microbatches.

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "executor/src/autograd/backward_pass.h"
+#include "executor/src/loss/op_shape.h"
 #include "executor/src/run/layout.h"
 
 namespace pipeloom::internal {
@@ -239,9 +240,9 @@ std::optional<TermWatch::Sum> TermWatch::Combine(const OperatorCall& op,
                 {op["other"], op.Is({"rsub"}) ? 1 : alpha}};
   } else if (op.Is({"div", "mul", "true_divide"}) && KeepsPlaces(op, result)) {
     return Scale(op, result, reading);
-  } else if (is_number && op.Is({"nan_to_num"})) {
+  } else if (is_number && (op.Is({"nan_to_num"}) || IsZeroUnless(op))) {
     // It is for a mean over nothing, which has no weight anyway.
-    std::optional<Sum> sum = SumOf(op, first, reading);
+    std::optional<Sum> sum = SumOf(op, op["self"], reading);
     if (!sum || sum->terms.size() != 1 || sum->terms[0].scale != 1 ||
         !sum->terms[0].factors.empty() || !sum->terms[0].divisors.empty())
       return std::nullopt;

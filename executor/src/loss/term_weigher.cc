@@ -80,8 +80,11 @@ void TermWeigher::BeginCall(const LossCall& seen, const Call& call) {
   const auto is_known = [&](const Term& term) {
     return term.mask && known_.contains(term.name);
   };
+  const auto has_mean = [](const Term& term) { return term.mean.has_value(); };
+  // A loss with no mean may have left all its terms out.
   const bool as_before =
-      call.training ? is_used_ : std::ranges::any_of(terms_, is_known);
+      is_used_ && (call.training || std::ranges::any_of(terms_, is_known) ||
+                   std::ranges::none_of(terms_, has_mean));
   const bool stands_aside =
       call.training && std::exchange(stands_aside_, false);
   // One weight may still be right for all of a loss that has a loose term.
@@ -169,6 +172,12 @@ void TermWeigher::Read(const LossCall& seen, const Call& call) {
     const at::Tensor value = term.Value(device_);
     loose_ = loose_.defined() ? loose_ + value : value;
   }
+}
+
+size_t TermWeigher::CountOfBatch() const {
+  return std::ranges::count_if(terms_, [](const Term& term) {
+    return term.is_reduced && term.scale != 0;
+  });
 }
 
 absl::Status TermWeigher::Abandon() {

@@ -69,6 +69,8 @@ class TermWeigher {
   // batch is in no mean that can be counted.
   bool has_loose_part() const { return loose_.defined(); }
   void VouchForLoosePart() { loose_.reset(); }
+  // How many of its terms are of the batch, whether or not is_on().
+  size_t CountOfBatch() const;
   // A trial has found a sum.
   absl::Status Abandon();
   // The loss of those `microbatches` together, with each term scaled so that

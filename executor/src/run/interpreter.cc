@@ -96,7 +96,7 @@ absl::Status Interpreter::Open(Program& program, Call& call, int timed_steps) {
   Standing standing = {.timed_steps = timed_steps,
                        .compares_batches = agreement_.checks_rows,
                        .weighs_terms = study_.terms().is_used(),
-                       .may_differ = study_.evidence(call).may_differ};
+                       .may_differ = study_.evidence(call).may_differ()};
   if (call.training) {
     const uint64_t digest = account_.Digest(account_.listed().all);
     standing.weights_changed = std::exchange(weights_digest_, digest) != digest;

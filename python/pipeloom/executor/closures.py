@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pipeloom.executor.surroundings import is_library
+from pipeloom.executor.replay import own_attributes
+from pipeloom.executor.surroundings import is_library, is_table
 
 _Found = TypeVar("_Found")
 _DEPTH = 4
@@ -68,10 +69,17 @@ def _is_trainers(value: object) -> bool:
     return not is_library((value if is_function else type(value)).__module__)
 
 
-def owned_by(function: object) -> Iterator[list[Any] | deque[Any] | dict[Any, Any]]:
-    """The lists, short containers and objects' attributes that it reaches outside any library."""
-    for each in _walk(function, lambda v: _referents(v, False) if _is_trainers(v) else ()):
-        if isinstance(each, list) or (isinstance(each, deque | dict) and len(each) <= _LONGEST):
+def _owned(value: object) -> Iterable[object]:
+    if isinstance(value, torch.nn.Module):
+        return [*own_attributes(value).values(), *value.children()]
+    return _referents(value, False) if _is_trainers(value) else ()
+
+
+def owned_by(function: object) -> Iterator[Any]:
+    """The lists, short containers, arrays and attributes that it reaches outside any library."""
+    for each in _walk(function, _owned):
+        is_short = isinstance(each, deque | dict | set) and len(each) <= _LONGEST
+        if isinstance(each, list) or is_short or is_table(each):
             yield each
         elif _is_trainers(each) and not isinstance(each, torch.nn.Module | type):
             yield getattr(each, "__dict__", {})

@@ -17,15 +17,19 @@ def _refill(window: deque[Any], earlier: deque[Any]) -> None:
 
 @contextlib.contextmanager
 def unlogged(function: object) -> Iterator[None]:
-    """For the lists, dicts and meters within its reach. What another thread writes must stay."""
+    """For the containers, arrays and meters in its reach. What another thread writes must stay."""
     others, undo = generators.work_of_other_threads(), contextlib.ExitStack()
     for each in owned_by(function):
         if isinstance(each, list):
             undo.callback(each.__delitem__, slice(len(each), None))
         elif isinstance(each, deque):
             undo.callback(_refill, each, each.copy())
-        else:
+        elif isinstance(each, set):
+            undo.callback(each.intersection_update, each.copy())
+        elif isinstance(each, dict):
             undo.callback(put_back, each, each.copy())
+        else:
+            undo.callback(each.__setitem__, ..., each.copy())
     try:
         yield
     finally:

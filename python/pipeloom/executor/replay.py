@@ -24,16 +24,21 @@ def is_copied(buffer: torch.Tensor) -> bool:
     return buffer.numel() <= extension.MOST_COPIED
 
 
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in vars(module).copy().items() if name not in _OF_ANY_MODULE}
+
+
 def containers_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The lists, sets and dicts among its own attributes, such as logs and caches."""
-    own = ((name, each) for name, each in vars(module).copy().items() if name not in _OF_ANY_MODULE)
-    return {name: each for name, each in own if type(each) in _CONTAINERS}
+    """The lists, sets and dicts among those, such as logs and caches."""
+    return {k: each for k, each in own_attributes(module).items() if type(each) in _CONTAINERS}
 
 
 def put_back(entries: dict[str, Any], earlier: dict[str, Any]) -> None:
     for name in entries.keys() - earlier.keys():
         del entries[name]
-    entries.update(earlier)
+    # A Counter's own update() would add.
+    for name, each in earlier.items():
+        entries[name] = each
 
 
 @contextlib.contextmanager

@@ -87,6 +87,17 @@ def is_library(name: object) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES
 
 
+def _array_type() -> Any:
+    return getattr(sys.modules.get("numpy"), "ndarray", ())
+
+
+def is_table(value: Any) -> bool:
+    """Whether it is one of NumPy's arrays that may be a meter's, as a confusion matrix is."""
+    is_small = issubclass(type(value), _array_type()) and value.size <= _MOST_OBJECTS
+    # Memory that it does not own may be another process's too.
+    return is_small and value.flags.writeable and value.flags.owndata and not value.dtype.hasobject
+
+
 def _names_in_code(code: types.CodeType, strings: bool) -> Iterator[str]:
     yield from code.co_names
     for each in code.co_consts:
@@ -164,9 +175,8 @@ def _contents(value: Any) -> list[Any]:
         return [value.locked()]
     if isinstance(value, types.SimpleNamespace | threading.local):
         return [vars(value)]
-    if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        array: Any = value
-        return [hash(array.tobytes())] if array.size <= _MOST_OBJECTS else []
+    if isinstance(value, _array_type()):
+        return [value.tobytes()] if value.size <= _MOST_OBJECTS else []
     return _of_instance(value)
 
 
@@ -252,10 +262,14 @@ class Surroundings:
         return [*classes, *(each for each in plain if not isinstance(each, torch.nn.Module))]
 
     def put_back(self, only: Iterable[object] | None = None) -> None:
-        """Its lists, sets, dicts, attributes and closures. A forward may log only now and then."""
+        """Its containers, arrays, attributes and closures. A forward may log only now and then."""
         keys = self._seen.keys() if only is None else self._seen.keys() & set(map(id, only))
         for value, contents in (self._seen[key] for key in keys):
-            if not isinstance(value, _MUTABLE) or _are_same(contents, _contents(value)):
+            is_mutable = isinstance(value, _MUTABLE) or is_table(value)
+            if not is_mutable or _are_same(contents, _contents(value)):
+                continue
+            if is_table(value):
+                value[...] = _array_type()(value.shape, value.dtype, contents[0])
                 continue
             if isinstance(value, types.CellType):
                 value.cell_contents = next(iter(contents), None)
