@@ -39,7 +39,7 @@ def test_a_statistic_that_is_even_on_each_replica_and_differs_between_them_is_re
     def _(way):
         options = {"data_parallel": way.replicas, "share_loss": True}
         x, y = data(8)
-        with way.refuses("another on other replicas"):
+        with way.refuses("another on other replicas" if call == "step" else "a term divides by"):
             trainer = way.start_on_whole_batch(twins(way.size)[0], over_the_masks_mean, **options)
             trainer.step(x, target=y)
             y[:, : gaps * way.replica] = 0

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import io
 
+import numpy
 import pipeloom
 import pytest
 import torch
@@ -534,6 +535,7 @@ def test_a_trial_leaves_nothing_in_the_trainers_logs():
     class Meter:
         def __init__(self):
             self.rows, self.window = 0, collections.deque(maxlen=2)
+            self.sizes, self.table, self.seen = collections.Counter(), numpy.zeros(5), set()
 
     @on_ranks(1)
     def _(rank):
@@ -544,12 +546,33 @@ def test_a_trial_leaves_nothing_in_the_trainers_logs():
             by_name[f"of {len(target)}"].append(1)
             meter.rows += len(target)
             meter.window.append(len(target))
+            meter.sizes[len(target)] += 1
+            meter.table[len(target)] += 1
+            meter.seen.add(len(target))
             return Opaque.apply(mse(output, target))
 
         x, y = data(8)
         step(start(linear(), loss), x, y)
         assert (rows, by_name) == (y.tolist(), {"of 2": [1] * 4})
         assert (meter.rows, list(meter.window)) == (8, [2, 2])
+        assert (meter.sizes, meter.table.tolist(), meter.seen) == ({2: 4}, [0, 0, 4, 0, 0], {2})
+
+
+def test_nor_in_a_meter_that_a_loss_module_holds():
+    class Meter:
+        rows = 0
+
+    class Loss(nn.Module):
+        def forward(self, output, target):
+            self.meter.rows += len(target)
+            return Opaque.apply(mse(output, target))
+
+    @on_ranks(1)
+    def _(rank):
+        loss = Loss()
+        loss.meter = Meter()
+        step(start(linear(), loss), *data(8))
+        assert loss.meter.rows == 8
 
 
 @pytest.mark.parametrize("row", [0, 7])

@@ -4,9 +4,11 @@ import copy
 import math
 import statistics
 
+import numpy
 import pipeloom
 import pytest
 import torch
+import torch.distributed as dist
 from pipeloom import Batch, Executor, ExecutorError, Pipeline
 from ranks import WIDTH, data, device, everywhere, linear, mse, on_ranks, twins
 from torch import nn
@@ -34,6 +36,17 @@ RIGHT = {
     "over a count and a little": lambda output, labels: (
         output[labels[:, 1] < 0].sum() / ((labels[:, 1] < 0).double().sum() + 1e-9)
     ),
+    "a share of some rows, in per cent": lambda output, labels: (
+        100 * output[labels[:, 1] < 0].mean().item()
+    ),
+    "a precision, in Python": lambda output, labels: (
+        int(hits(output, labels).sum()) / max(int((output[..., 0] > 0).sum()), 1)
+    ),
+    "a mean of what is no NaN": lambda output, labels: output.where(output > 0, math.nan).nanmean(),
+    "a mean over a mask's mean": lambda output, labels: (
+        output.detach().relu().mean() / (output > 0).double().mean()
+    ),
+    "rows over a count": lambda output, labels: (output.relu() / (output > 0).sum()).sum(),
     "a sum over a constant": lambda output, labels: output.square().sum() / 4,
 }
 NEITHER = {
@@ -41,8 +54,8 @@ NEITHER = {
     "a maximum": lambda output, labels: output.max(),
     "a whole maximum": lambda output, labels: (labels >= 0).sum(1).max(),
     "a flag": lambda output, labels: (labels[:, 1] < 0).any(),
-    "a share of some rows, in Python": lambda output, labels: (
-        100 * output[labels[:, 1] < 0].mean().item()
+    "a third of some rows' mean, in Python": lambda output, labels: (
+        output[labels[:, 1] < 0].mean().item() / 3
     ),
     "a variance": lambda output, labels: (output - output.mean()).square().mean(),
     "a sum over a maximum": lambda output, labels: output.sum() / output.max(),
@@ -326,17 +339,18 @@ def test_a_meter_of_tensors_counts_no_trials_rows(on):
 def test_building_a_pipeline_leaves_nothing_in_the_losss_logs():
     @on_ranks(2)
     def _(rank):
-        rows, log, (x, y) = torch.zeros(()), [], data(6)
+        rows, log, table, (x, y) = torch.zeros(()), [], numpy.zeros(2), data(6)
 
         def loss(output, target):
             rows.add_(len(target))
+            table[1] += len(target)
             log.append(len(target))
             return mse(output, target)
 
         options = {"microbatches": 2, "seconds": 0.05, "progress": None, "schedule": "1f1b"}
         model = nn.Sequential(linear(), linear())
         Pipeline(model, Batch(x, target=y), loss_fn=loss, **options).step(Batch(x, target=y))
-        assert (rows, log) == (6 * rank, [3, 3] * rank)
+        assert (rows, table[1], log) == (6 * rank, 6 * rank, [3, 3] * rank)
 
 
 @pytest.mark.parametrize("finish", [torch.Tensor.detach, torch.Tensor.item])
@@ -362,7 +376,7 @@ def test_a_zero_that_stands_in_for_a_mean_weighs_what_it_does_in_the_batch(
 
 def test_a_ratio_that_python_works_out_turns_nan_in_the_call_in_which_it_is_no_mean():
     def loss(output, target):
-        return mse(output, target), 100 * int((target > 0).sum()) / int((target > -50).sum())
+        return mse(output, target), 7 * int((target > 0).sum()) / int((target > -50).sum())
 
     @on_ranks(1)
     def _(rank):
@@ -397,3 +411,61 @@ def test_a_mean_that_is_put_together_row_by_row_goes_by_the_rows():
     def _(rank):
         executor, (x, y) = start(layer := linear(), loss), data(7)
         assert_close(executor.step(Batch(x, target=y)).metrics["1"], loss(layer(x), y)[1])
+
+
+def test_a_guards_zero_is_not_taken_for_another_number_that_python_has_read():
+    def loss(output, labels):
+        is_kept = labels >= 0
+        share = (hits(output, labels).sum() / is_kept.sum()).item() if is_kept.any() else 0.0
+        return entropy(output, labels), {"share": share, "rows": is_kept.double().mean().item()}
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, labels) = start(layer := linear(), loss), padded()
+        for step in range(7):
+            labels[3:5] = -100 if step > 4 else 2
+            found = executor.step(Batch(x, target=labels)).metrics
+            assert floats(found) == pytest.approx(loss(layer(x), labels)[1])
+
+
+def test_a_replica_may_leave_a_metric_out_but_not_a_report():
+    def loss(output, target):
+        outliers = target[target > 50]
+        if len(outliers) and reports:
+            pipeloom.report("seen", 1)
+        return mse(output, target), {"outliers": outliers.mean()} if len(outliers) else {}
+
+    reports = []
+
+    @each_way(4, interfaces=["executor"])
+    def _(way):
+        reports.clear()
+        options = {"data_parallel": way.replicas, "share_loss": True}
+        trainer = way.start_on_whole_batch(twins(way.size)[0], loss, **options)
+        x, y = data(2, 8)
+        y[1, :3, 0] = torch.tensor([60, 70, 110])
+        trainer.step(x[way.replica], target=y[way.replica])
+        assert floats(trainer.metrics) == {"outliers": 80}
+        reports.append(True)
+        with way.refuses('they have "seen", and each must have all'):
+            trainer.step(x[way.replica], target=y[way.replica])
+
+
+def test_what_only_the_replicas_weigh_differently_is_nan_until_trials_tell(capfd):
+    def loss(output, labels):
+        return entropy(output, labels), statistics.fmean(output.flatten().tolist())
+
+    @on_ranks(2)
+    def _(rank):
+        group = dist.new_subgroups(1)[0]
+        options = {"group": group, "data_parallel": dist.group.WORLD, "share_loss": True}
+        executor = Executor("gpipe:p=1,m=2", layer := linear(), loss, **options)
+        x = data(2, 2, 5)[0]
+        for lengths, is_told in ([[5, 5], [2, 2]], False), ([[5, 3], [2, 2]], True):
+            labels = torch.where(torch.arange(5) < torch.tensor(lengths)[..., None], 1, -100)
+            found = executor.step(Batch(x[rank], target=labels[rank])).metrics["1"].item()
+            assert found == pytest.approx(
+                layer(x).mean().item() if is_told else math.nan, nan_ok=True
+            )
+
+    assert 'the metric "1", which comes beside the loss, is NaN until' in capfd.readouterr().err

@@ -72,3 +72,19 @@ def test_a_sum_over_a_stack_of_means_is_a_mean(first):
         x, targets = labelled("1" * 12, "5" * 12)
         for call in first, "step", "evaluate":
             assert_close(getattr(executor, call)(batch_of(x, targets)).loss, model(x, *targets))
+
+
+def test_a_look_up_in_an_attention_mask_picks_no_rows():
+    def loss(output, words, tags):
+        is_word = words >= 0
+        if not is_word.all():
+            is_word = is_word[torch.arange(len(words))[:, None], torch.arange(words.size(1))]
+        return (output * is_word[..., None])[:, 0].square().mean()
+
+    @on_ranks(1)
+    def _(rank):
+        model, executor, batch_of = start(loss, True, rank, 1)
+        reference, (x, targets) = copy.deepcopy(model), labelled("1" * 12, "554321542153")
+        (wanted := reference(x, *targets)).backward()
+        assert_close(executor.step(batch_of(x, targets)).loss, wanted)
+        assert_same_gradients([model], [reference], [0])

@@ -19,11 +19,22 @@ LOSSES = ["o.square().mean()", "entropy(o.flatten(0, 1), words.flatten())", "o.s
 # Accuracies are often 0, and often equal by chance.
 ERRORS = ["o[..., 0].square()", "(o[..., 1] > 0).double()", "(o.argmax(-1) == words).double()"]
 READS = ["{t}", "{t}.item()", "({t}.item() if {m}.any() else 0.0)", "({t} if {m}.any() else None)"]
+# Python works these out.
+QUOTIENTS = [
+    "({e} * {m}).sum().item() / len(o)",
+    "({e} * {m}).sum().item() / words.numel()",
+    "({e} * {m}).sum().item() / max({m}.sum().item(), 1)",
+    "100 * ({e} * {m}).sum().item() / ({m}.sum().item() + 1e-12)",
+    "({e}[{m}].sum().item() / int({m}.sum()) if {m}.any() else 0)",
+    "100 * {e}[{m}].mean().item()",
+]
 
 
 def draw_metric(draw):
     form, own = draw.choice(list((SUMS if draw.random() < 0.2 else MEANS).items()))
     mask = draw.choice(MASKS)
+    if draw.random() < 0.2:
+        return draw.choice(QUOTIENTS).format(e=draw.choice(ERRORS), m=mask)
     term = f"({form.format(e=draw.choice(ERRORS), m=mask)}).detach()"
     has_mask = "{m}" in form or own != "{m}"
     return draw.choice(READS if has_mask else READS[:2]).format(t=term, m=own.format(m=mask))

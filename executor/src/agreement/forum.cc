@@ -3,7 +3,10 @@
 #include <ATen/EmptyTensor.h>
 
 #include <cstring>
+#include <string_view>
 
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "executor/src/startup/all_gather.h"
 #include "pipeloom/ir/status_macros.h"
 
@@ -150,6 +153,22 @@ absl::Status Forum::Broadcast(std::string& bytes, int source) {
     std::transform(ours, ours + bytes.size(), theirs, ours, std::bit_or());
   };
   return Combine(absl::MakeSpan(bytes), true, either, either);
+}
+
+absl::Status Forum::Unite(std::set<std::string>& lines) {
+  std::set<std::string> unheard = lines;
+  while (true) {
+    std::string bytes = absl::StrJoin(unheard, "\n");
+    Ballot ballot;
+    Votes& sizes = ballot.votes[0];
+    sizes.Cast(static_cast<double>(bytes.size()), group_.rank());
+    PIPELOOM_RETURN_IF_ERROR(Meet(ballot));
+    if (sizes.high == 0) return Adjourn();
+    bytes.resize(static_cast<size_t>(sizes.high));
+    PIPELOOM_RETURN_IF_ERROR(Broadcast(bytes, sizes.high_rank));
+    for (const std::string_view line : absl::StrSplit(bytes, '\n'))
+      unheard.erase(*lines.emplace(line).first);
+  }
 }
 
 }  // namespace pipeloom::internal

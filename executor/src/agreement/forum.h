@@ -8,6 +8,7 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -62,6 +63,8 @@ class Forum {
 
   // Every member gets rank `source`'s `bytes`, whose size they all know.
   absl::Status Broadcast(std::string& bytes, int source);
+  // Every member gets all the others' `lines`.
+  absl::Status Unite(std::set<std::string>& lines);
 
   // The transport must have been aborted.
   void Clear() { pending_.clear(); }

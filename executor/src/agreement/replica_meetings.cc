@@ -4,10 +4,13 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "executor/src/gradients/gradient_bucket.h"
 #include "executor/src/run/layout.h"
 #include "executor/src/startup/setup.h"
@@ -51,6 +54,14 @@ void CastWeights(const Account& account, const Tensors& weights, int replica,
                                      weights, &at::Tensor::requires_grad)),
                                  replica);
   ballot.votes[kWeightsDigest].Cast(AsVote(account.Digest(weights)), replica);
+}
+
+Ballot SharingBallot(const CallOutcome& outcome, int replica) {
+  Ballot ballot;
+  ballot.votes[kOccasion].Cast(kSharing, replica);
+  ballot.votes[kMetricNames].Cast(
+      AsVote(std::hash<std::string>()(outcome.Keys())), replica);
+  return ballot;
 }
 
 std::string AsDigest(double vote) {
@@ -296,20 +307,36 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
                           : AverageUnlisted(unlisted, agreed != digest);
 }
 
+absl::Status ReplicaMeetings::UniteMetrics(const Call& call,
+                                           CallOutcome& outcome) {
+  std::set<std::string> keys =
+      absl::StrSplit(outcome.Keys(), '\n', absl::SkipEmpty());
+  PIPELOOM_RETURN_IF_ERROR(minutes_.Keep(call, [&] {
+    for (Forum& forum : forums_) {
+      if (Shares(forum.group())) PIPELOOM_RETURN_IF_ERROR(forum.Unite(keys));
+    }
+    return absl::OkStatus();
+  }));
+  const std::vector<std::string> others = outcome.Include(keys, call);
+  Ballot ballot = SharingBallot(outcome, agreement_.replica);
+  PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
+  if (!ballot.votes[kMetricNames].differ()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the replicas disagree on the names of what they give to report(), or of "
+      "their losses' terms. Between them they have ",
+      absl::StrJoin(others, ", "), ", and each must have all"));
+}
+
 absl::Status ReplicaMeetings::PrepareSharing(const Call& call,
-                                             const std::string& names) {
+                                             CallOutcome& outcome) {
   if (!call.training) minutes_.BeginCall();
-  Ballot ballot;
-  ballot.votes[kOccasion].Cast(kSharing, agreement_.replica);
-  ballot.votes[kMetricNames].Cast(AsVote(std::hash<std::string>()(names)),
-                                  agreement_.replica);
+  Ballot ballot = SharingBallot(outcome, agreement_.replica);
   // Training keeps its evidence for Close(), which may be several steps away.
   if (!call.training) loss_votes_.Cast(call, ballot);
   PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
-  Dissent dissent("replica");
-  dissent.Check("the names of their metrics, or of their losses' terms",
-                ballot.votes[kMetricNames], AsDigest);
-  if (!dissent.status().ok() || call.training) return dissent.status();
+  if (ballot.votes[kMetricNames].differ())
+    PIPELOOM_RETURN_IF_ERROR(UniteMetrics(call, outcome));
+  if (call.training) return absl::OkStatus();
   if (study_.terms().is_on()) {
     PIPELOOM_RETURN_IF_ERROR(
         study_.terms().CompareReplicas(call, [&](const at::Tensor& tensor) {

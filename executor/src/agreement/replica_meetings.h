@@ -17,6 +17,7 @@
 #include "executor/src/agreement/shared_group.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/loss_study.h"
+#include "executor/src/loss/outcome.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/startup/handshake.h"
 
@@ -45,9 +46,9 @@ class ReplicaMeetings {
   absl::Status Close(const Call& call);
 
   // These two are for the last stage's rank, if it shares the loss with others.
-  // The first compares the metrics' `names`, and pools what evaluations have
-  // shown of the loss.
-  absl::Status PrepareSharing(const Call& call, const std::string& names);
+  // The first agrees on the `outcome`'s metrics, and pools what evaluations
+  // have shown of the loss.
+  absl::Status PrepareSharing(const Call& call, CallOutcome& outcome);
   // Sums the `outcome` in place. The Plan does that over `data_parallel`.
   absl::Status ShareOverWrappers(const at::Tensor& outcome);
 
@@ -70,6 +71,8 @@ class ReplicaMeetings {
   absl::StatusOr<Ballot> Attend(const Call& call, bool waiting);
   Totals MeansIn(const Ballot& ballot) const;
   absl::Status WeighReplica(const Call& call, const Ballot& ballot);
+  // For replicas whose outcomes have other keys.
+  absl::Status UniteMetrics(const Call& call, CallOutcome& outcome);
   absl::Status CompareLosses(const Call& call, const Ballot& ballot);
   absl::Status AverageUnlisted(const Tensors& weights, bool compare_all);
 

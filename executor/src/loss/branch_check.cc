@@ -138,6 +138,9 @@ absl::Status BranchCheck::Judge(absl::Span<const double> own,
     if (differ(kTermRatio, 2e-2)) return RefuseOtherDivisors();
     factors_differ |= differ(kTermFactor, kPrecision);
     if (mean[at + kHasTerm] == 0) continue;
+    // Only those with nothing to count have it.
+    if (mean[at + kTermCount] > 0 && mean[at + kTermRatio] == 0)
+      return RefuseOtherDivisors();
     ++names;
     branches |= Differ(mean[at + kHasTerm], 1, 1e-9);
   }

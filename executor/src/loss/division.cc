@@ -19,6 +19,7 @@ void Division::Merge(const Division& other) {
   Raise(is_floored, other.is_floored);
   Raise(has_dividend, other.has_dividend);
   may_be_floored |= other.may_be_floored;
+  follows_zero |= other.follows_zero;
   by_statistic |= other.by_statistic;
   addend = std::max(addend, other.addend);
 }

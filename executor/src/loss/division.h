@@ -23,6 +23,8 @@ struct Division {
   at::Tensor has_dividend;
   // The host has seen a count that may be 0, and has then divided a sum by 1.
   bool may_be_floored = false;
+  // The very last count that it saw before that was 0.
+  bool follows_zero = false;
   // Something that the loss is made of was divided by a statistic of the rows.
   bool by_statistic = false;
   // The largest number that has been added to a count on the way.

@@ -45,6 +45,25 @@ void DivisionWatch::ReadCount(double count, at::Tensor is_floored) {
                       Division{.is_floored = std::move(is_floored),
                                .may_be_floored = count == 0,
                                .by_statistic = count != 0});
+  latest_is_zero_ = count == 0;
+}
+
+void DivisionWatch::CompareCount(const Tensors& statistics) {
+  ReadCount(0);
+  // The host has just waited for it.
+  latest_is_zero_ = statistics.size() != 1 || statistics[0].numel() != 1 ||
+                    statistics[0].is_complex() ||
+                    statistics[0].item<double>() == 0;
+}
+
+bool DivisionWatch::IsMeanOverCount(const OperatorCall& op) const {
+  const Tensors& operands = op.tensors();
+  if (op.Is({"div", "true_divide"}) && operands.size() == 2) {
+    const OpNote& second = notes_[operands[1]];
+    return notes_[operands[0]].shape && second.is_statistic && second.shape;
+  }
+  return op.Is({"nanmean"}) ||
+         (!operands.empty() && notes_[operands[0]].count_below.defined());
 }
 
 Division DivisionWatch::Follow(const OperatorCall& op,
@@ -71,8 +90,10 @@ Division DivisionWatch::Follow(const OperatorCall& op,
         NumberOf(op["other"]) == number)
       division.Merge(read);
   }
+  division.follows_zero |=
+      of_sum && latest_is_zero_ && NumberOf(op["other"]) == 1;
   if (((of_sum && division.has_any()) ||
-       (op.Is({"nanmean"}) && result.numel() == 1)) &&
+       (result.numel() == 1 && IsMeanOverCount(op))) &&
       !IsSubclass(result)) {
     division.Merge({.has_dividend =
                         result.detach().nan_to_num(0, 1, 1).ne(0).reshape({})});

@@ -44,21 +44,21 @@ absl::Status GuardCheck::CheckGates(const LossCall& seen) {
   return absl::OkStatus();
 }
 
-absl::Status GuardCheck::Add(const LossCall& seen, bool is_untried) {
+absl::Status GuardCheck::Add(const LossCall& seen, bool has_whole_path) {
   const auto branch = seen.watch.value().branches().BranchOf(seen.loss);
-  if (branch && is_untried) untried_branches_.push_back(*branch);
+  if (branch && has_whole_path) branches_.push_back(*branch);
   PIPELOOM_RETURN_IF_ERROR(CheckFloor(seen));
   return CheckGates(seen);
 }
 
-absl::Status GuardCheck::EndCall(bool is_sum) {
+absl::Status GuardCheck::EndCall(bool may_be_sum) {
   share_of_floor_ = 0;
   // A mean's divisor shows whether it has stood aside for nothing.
-  if (const auto branches = std::exchange(untried_branches_, {});
-      is_sum && SumsDiffer(branches)) {
+  if (const auto branches = std::exchange(branches_, {});
+      may_be_sum && SumsDiffer(branches)) {
     return AskForReduction(
-        "it is a sum that takes another path in some microbatches, as after "
-        "`if mask.any()`, and cannot be tried on more rows");
+        "it takes another path in some microbatches, as after `if mask.any()`, "
+        "and not by a mask that picks or weighs its rows");
   }
   return absl::OkStatus();
 }

@@ -19,9 +19,9 @@ class GuardCheck {
   GuardCheck(int num_replicas, Audit& audit)
       : num_replicas_(num_replicas), audit_(audit) {}
 
-  // For each loss. It `is_untried` if only its operators can show its path.
-  absl::Status Add(const LossCall& seen, bool is_untried);
-  absl::Status EndCall(bool is_sum);
+  // For each loss. It `has_whole_path` if its watch has seen all of that.
+  absl::Status Add(const LossCall& seen, bool has_whole_path);
+  absl::Status EndCall(bool may_be_sum);
 
  private:
   absl::Status CheckFloor(const LossCall& seen);
@@ -31,7 +31,7 @@ class GuardCheck {
   Audit& audit_;
 
   // The rest is of one call.
-  std::vector<Branch> untried_branches_;
+  std::vector<Branch> branches_;
   // BranchWatch's, summed over the losses that are 0.
   double share_of_floor_ = 0;
 };

@@ -212,8 +212,9 @@ bool LossExaminer::AveragesRows(const LossCall& seen, LossShape shape,
   }
   // Without that, any pair would fit both.
   const bool is_told = basis > Basis::kElements && unlike;
-  if (!is_told && !(basis > Basis::kElements ? divides_each : may_loop))
-    return false;
+  const bool may_tell = basis > Basis::kElements ? divides_each : may_loop;
+  const bool is_lone = weigher_.count(Basis::kRows, seen.microbatch) == 1;
+  if (!is_told && !may_tell && !is_lone) return false;
   const Account::Shield shield(account_);
   const auto result = trial_.Run(seen, Partner::kMadeUp, call, unlike);
   const auto fit = [&](Basis each) {
@@ -222,7 +223,11 @@ bool LossExaminer::AveragesRows(const LossCall& seen, LossShape shape,
   if (!result.ok() || fit(Basis::kRows) != Fit::kWell) return false;
   const bool loops =
       result->both.recipe.outline != result->parts[1].recipe.outline;
-  if (!is_told) return loops;
+  if (!is_told) {
+    return may_tell ? loops
+                    : result->parts[1].num_means > 0 &&
+                          result->both.num_means > result->parts[1].num_means;
+  }
   // One count of the data may be in proportion to the rows by chance.
   return fit(basis) == Fit::kBad &&
          (loops || !seen.watch.value().DivisionOf(seen.loss).by_statistic);

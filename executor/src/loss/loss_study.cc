@@ -148,8 +148,7 @@ absl::Status LossStudy::Observe(const LossCall& seen, const Call& call) {
       seen.watch.value().TakesNumber(seen.loss, seen.outputs);
   has_missed_stage_ = stage_gives_a_number_ && !has_watched_stage;
   if (seen.microbatch >= call.active) return absl::OkStatus();
-  PIPELOOM_RETURN_IF_ERROR(guards_.Add(
-      seen, !has_missed_stage_ && (stage_gives_a_number_ || !CanTry(seen))));
+  PIPELOOM_RETURN_IF_ERROR(guards_.Add(seen, !has_missed_stage_));
   terms_.Read(seen, call);
   PIPELOOM_RETURN_IF_ERROR(call.training ? ObserveTraining(seen, call)
                                          : ObserveEvaluation(seen, call));
@@ -428,7 +427,8 @@ absl::StatusOr<bool> LossStudy::ReadEvaluation(const LossCall& seen,
       return false;
   } else if (!Recount(seen, *shape, call)) {
     return true;
-  } else if (shape->has_factor || DoubtsNumbers(*shape, seen)) {
+  } else if (shape->has_factor || DoubtsNumbers(*shape, seen) ||
+             seen.watch.value().DivisionOf(seen.loss).follows_zero) {
     return false;
   } else if (ruled_out_.count() + 1 < ruled_out_.size()) {
     const Basis basis = BasisOf(*shape, weigher_, microbatch, call).first;
@@ -566,7 +566,9 @@ absl::Status LossStudy::RuleOutByTrial(const LossCall& seen, Partner partner,
 }
 
 absl::Status LossStudy::EndCall(const Call& call) {
-  PIPELOOM_RETURN_IF_ERROR(guards_.EndCall(weigher_.is_total()));
+  PIPELOOM_RETURN_IF_ERROR(guards_.EndCall(
+      weigher_.is_total() ||
+      (call.training && weigher_.is_guess() && !terms_.is_on())));
   evidence(call).EndCall(weigher_);
   examiner_.EndCall();
   first_form_.reset();

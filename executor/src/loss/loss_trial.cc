@@ -152,8 +152,9 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   TrialLoss result =
       TrialLoss::Of(weighed, leaves, first_node, watch.has_rounded());
   result.recipe = watch.RecipeOf(loss);
+  result.num_means = watch.CountMeans(loss);
   result.metrics = std::move(extras.returned);
-  for (auto& [name, metric] : result.metrics) metric.Read(watch);
+  for (auto& [name, metric] : result.metrics) metric.Read(watch, batch);
   return result;
 }
 

@@ -8,15 +8,17 @@
 #include <cstdint>
 #include <initializer_list>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "executor/src/agreement/audit.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/loss/extras.h"
 #include "executor/src/loss/loss_call.h"
 #include "executor/src/loss/loss_trial.h"
-#include "executor/src/loss/returned_metrics.h"
+#include "executor/src/loss/metric_tally.h"
 #include "executor/src/loss/weigher.h"
 #include "executor/src/run/call.h"
 #include "pipeloom/executor/options.h"
@@ -27,12 +29,13 @@ namespace pipeloom::internal {
 // microbatches, which waits for the device: in the first call, the second, the
 // fourth and so on, in the first whose microbatches are known to weigh
 // differently, and when a metric is first seen or first leaves 0. One pair is
-// tried in any call in which the operators leave a metric in doubt. Training
+// tried for each metric that the operators leave in doubt in a call. Training
 // and evaluation are studied apart.
 class MetricStudy {
  public:
   MetricStudy(const ExecutorOptions& options, bool has_peers,
-              const Weigher& weigher, Account& account, c10::Device device);
+              const Weigher& weigher, Account& account, Audit& audit,
+              c10::Device device);
 
   // Whether it needs an OpWatch of the loss function, and of the last stage.
   bool Watches(const Call& call) const;
@@ -42,23 +45,33 @@ class MetricStudy {
   // `returned` came with `seen.loss`.
   absl::Status Observe(ReturnedMetrics returned, const LossCall& seen,
                        const Call& call);
+  // For one that another replica has.
+  void Include(const std::string& name, const Call& call) {
+    by_microbatch_[name].resize(call.active);
+  }
   // Of the running call's metrics.
   std::vector<std::string> Names() const;
   // Gives their tallies in that order, if there are any.
   at::Tensor EndCall(const Call& call);
+  // For MetricValues::is_in_doubt of the metrics with those `names`. It
+  // does not wait for the device.
+  void NoteDoubts(const std::vector<std::string>& names,
+                  const at::Tensor& is_in_doubt, const Call& call);
 
  private:
-  struct Finding {
-    bool is_open() const { return may_be[kAsSum] && may_be[kLikeTheLoss]; }
+  struct Finding : MetricFacts {
+    bool is_open() const { return may_be[kAsSum] && is_mean(); }
+    bool is_mean() const {
+      return may_be[kAsOwnMean] || may_be[kByRows] || may_be[kLikeTheLoss];
+    }
+    bool is_refused() const { return !may_be[kAsSum] && !is_mean(); }
     // Takes in what the operators show of these, and returns them as read.
-    MetricSeries Learn(std::vector<Returned> parts);
-    bool is_refused() const { return may_be == decltype(may_be){}; }
+    MetricSeries Learn(std::vector<Returned> parts,
+                       const std::vector<double>& rows);
 
-    std::array<bool, kNumWays> may_be = {true, true, true};
-    // Its operators have shown a mean, or they or its type suggest a sum.
-    bool divides = false;
-    bool seems_sum = false;
+    ItemMatcher matcher;
     bool has_been_tried = false;
+    bool has_been_in_doubt = false;
   };
   struct Mode {
     std::map<std::string, Finding> findings;
@@ -79,12 +92,12 @@ class MetricStudy {
                     int microbatch, const Call& call);
   absl::Status Refuse(const std::string& name, const std::string& why,
                       bool may_fail) const;
-  Doubts DoubtsOf(const Finding& finding) const;
 
   const bool has_peers_;
   const bool studies_;
   const Weigher& weigher_;
   Account& account_;
+  Audit& audit_;
   const c10::Device device_;
   LossTrial trial_;
   // By whether the call trains.
@@ -93,7 +106,7 @@ class MetricStudy {
 
   // The rest is of one call.
   bool tries_this_call_ = false;
-  bool has_tried_a_doubt_ = false;
+  std::set<std::string> tried_doubts_;
   std::map<std::string, std::vector<Returned>> by_microbatch_;
 };
 

@@ -45,6 +45,9 @@ struct OpNote {
   // those that have been spread over rows on the way to it.
   Tensors statistics;
   Tensors spread;
+  // The one statistic that it takes, if that is a count by which all its
+  // elements have been divided.
+  at::Tensor count_below;
   std::optional<LossShape> shape;
   Recipe recipe;
   Division division;

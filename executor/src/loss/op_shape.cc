@@ -25,7 +25,21 @@ int64_t CountOf(const OperatorCall& op) {
              : input.numel();
 }
 
+bool IsOnePlainMean(const std::optional<LossShape>& shape) {
+  return shape && shape->means.size() == 1 && !shape->means[0].over_labels &&
+         !shape->means[0].factor.defined();
+}
+
 }  // namespace
+
+LossShape DividedBy(LossShape shape, const at::Tensor& count) {
+  if (shape.means.empty()) shape.means = {{.first_divisor = 0}};
+  shape.kind = LossShape::Kind::kMean;
+  MeanTerm& term = shape.means[0];
+  term.factor = count;
+  term.precision = PrecisionOf(count.scalar_type());
+  return shape;
+}
 
 bool IsZeroUnless(const OperatorCall& op) {
   return op.Is({"where"}) && op["self"].isTensor() &&
@@ -37,6 +51,10 @@ std::optional<LossShape> ShapeOfReduction(const OperatorCall& op) {
   if (how.isInt() ? how.toInt() == at::Reduction::Sum
                   : op.Is({"sum", "nansum"}))
     return LossShape{.kind = LossShape::Kind::kSum};
+  if (op.Is({"nanmean"}) && !IsSubclass(op.tensors()[0])) {
+    const at::Tensor& all = op.tensors()[0];
+    return LossShape{.means = {{.factor = all.isnan().logical_not_().sum()}}};
+  }
   if (!how.isInt() && !op.Is({"mean"})) return std::nullopt;
   MeanTerm term = {.count = static_cast<double>(CountOf(op))};
   const c10::IValue ignored = op["ignore_index"];
@@ -87,6 +105,10 @@ std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
     shape->multipliers.push_back(std::abs(*number));
     return shape;
   }
+  // As in `(errors * mask).mean() / mask.mean()`.
+  if (op.Is({"div", "true_divide"}) && IsOnePlainMean(shape) &&
+      IsOnePlainMean(operands.second) && operands.is_second_without_graph)
+    return DividedBy(*std::move(shape), other.toTensor());
   if (!op.Is({"div", "true_divide"}) ||
       (!number && !(sums && other.isTensor())))
     return std::nullopt;

@@ -14,6 +14,9 @@ namespace pipeloom::internal {
 // As in `where(count > 0, mean, 0)`. GuardCheck sees to what that drops.
 bool IsZeroUnless(const OperatorCall& op);
 
+// For a sum, or one mean that divides by no tensor yet.
+LossShape DividedBy(LossShape shape, const at::Tensor& count);
+
 // Of an operator that joins rows into one number. It is empty unless that is
 // their sum or their mean.
 std::optional<LossShape> ShapeOfReduction(const OperatorCall& op);
@@ -23,6 +26,7 @@ struct NumberOperands {
   std::optional<LossShape> first;
   std::optional<LossShape> second;
   bool is_second_floored = false;
+  bool is_second_without_graph = false;
 };
 std::optional<LossShape> ShapeOfArithmetic(const OperatorCall& op,
                                            NumberOperands operands,

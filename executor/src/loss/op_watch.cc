@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/hash/hash.h"
 #include "executor/src/gradients/account.h"
 #include "executor/src/run/layout.h"
 
@@ -47,9 +46,9 @@ void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
   // tolist() and numpy() call the second.
   if (op.Is({"item", "resolve_neg"})) RecordRead(op, outputs);
   if (outputs.empty()) return;
-  // Python's max(count, 1) only compares it.
   if (op.Is({"is_nonzero"}) && notes_[op.tensors()[0]].is_statistic)
-    divisions_.ReadCount(0);
+    divisions_.CompareCount(notes_[op.tensors()[0]].statistics);
+  may_have_guard_ |= op.Is({"is_nonzero"}) || PicksByData(op);
   branches_.SeeQuestion(op, outputs[0]);
   for (const at::Tensor& result : op.Results(outputs)) {
     has_rounded_ |= IsShort(result.scalar_type());
@@ -85,11 +84,13 @@ void OpWatch::RecordRead(const Op& op,
   const bool is_statistic = note != nullptr && note->is_statistic;
   if (read.grad_fn() || is_statistic || !op.Is({"item"}))
     last_read_ = op.node();
+  may_have_guard_ |= note == nullptr || !note->shape || notes_.IsSum(read);
   if (outputs.empty()) return;
   const std::optional<double> number = NumberOf(outputs[0]);
   if (!number || !op.Is({"item"})) return;
-  if (note != nullptr && note->shape) {
-    uint64_t key = absl::HashOf(note->recipe.digest, branches_.PathOf(read));
+  if (note != nullptr && (note->shape || is_statistic || note->origin)) {
+    uint64_t key =
+        note->recipe.digest != 0 ? note->recipe.digest : branches_.PathOf(read);
     while (std::ranges::count(items_, key, &Item::key) > 0) ++key;
     items_.push_back({read, *number, key});
   }
@@ -112,6 +113,26 @@ void OpWatch::FollowStatistic(const Op& op, const at::Tensor& result,
     note.statistics = {result};
   if (op.Is({"nanmean"}) && op.Joins(0) && !IsSubclass(result))
     note.spread.push_back(op.tensors()[0].isnan().to(at::kFloat).mean());
+}
+
+at::Tensor OpWatch::CountBelow(const Op& op, const at::Tensor& result) const {
+  const Tensors& operands = op.tensors();
+  if (result.dim() == 0) return {};
+  const auto takes_statistic = [&](const at::Tensor& each) {
+    return notes_[each].is_statistic || notes_[each].origin;
+  };
+  if (std::ranges::count_if(operands, takes_statistic) != 1) return {};
+  const at::Tensor& taken = *std::ranges::find_if(operands, takes_statistic);
+  const Note& note = notes_[taken];
+  if (op.Is({"div", "true_divide"}) && taken.dim() == 0 &&
+      !taken.requires_grad() && !IsSubclass(taken) &&
+      !taken.is_same(operands[0]) &&
+      (note.shape || note.division.is_floored.defined()))
+    return taken;
+  return op.Is({"abs", "detach", "flatten", "mul", "nan_to_num", "neg",
+                "reshape", "to", "view"})
+             ? note.count_below
+             : at::Tensor();
 }
 
 void OpWatch::FollowTable(const Op& op, Note& note) {
@@ -257,6 +278,10 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
       note.twists.Merge(TwistsIn(each));
     if (!joins_rows) {
       note.shape = ShapeOfArithmetic(op, std::move(operands), factors());
+    } else if (const at::Tensor& count = notes_[op.tensors()[0]].count_below;
+               count.defined() && !note.is_of_some_rows &&
+               op.Is({"mean", "sum"})) {
+      note.shape = DividedBy(Reduce(op).value(), count);
     } else if (!note.is_statistic && !note.is_of_some_rows) {
       note.shape = Reduce(op);
     }
@@ -265,6 +290,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
     if (note.shape && joins_rows && has_origin)
       note.shape->doubt = Doubt::kGrave;
   }
+  note.count_below = CountBelow(op, result);
   ShowTerms(op, result, note);
   if (in_loss_) {
     note.recipe = FollowRecipe(op, result, notes_, rows_);
@@ -296,6 +322,7 @@ NumberOperands OpWatch::OperandsOf(const Op& op) const {
     operands.first = note->shape;
   if (const Note* note = tensors.size() > 1 ? Find(tensors[1]) : nullptr) {
     operands.second = note->shape;
+    operands.is_second_without_graph = note->is_statistic;
     operands.is_second_floored = note->division.is_floored.defined();
   }
   return operands;

@@ -27,7 +27,7 @@ namespace pipeloom::internal {
 // It sees this thread's operators until Stop(), or until it is destroyed.
 class OpWatch {
  public:
-  // A sum or a mean that the host has read.
+  // A statistic that the host has read.
   struct Item {
     at::Tensor tensor;
     double number;
@@ -60,6 +60,10 @@ class OpWatch {
   // The rest are for after Stop(). This is empty unless `loss` is plainly a
   // sum, or a sum of means.
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
+  size_t CountMeans(const at::Tensor& loss) const {
+    const std::optional<LossShape>& shape = notes_[loss].shape;
+    return shape ? shape->means.size() : 0;
+  }
   // There are none without WatchTerms().
   std::vector<Term> TermsOf(const at::Tensor& loss) const {
     return terms_ ? terms_->TermsOf(loss) : std::vector<Term>();
@@ -84,6 +88,14 @@ class OpWatch {
   // one.
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
   const std::vector<Item>& items() const { return items_; }
+  bool IsSum(const at::Tensor& number) const { return notes_.IsSum(number); }
+  // Whether its operators have made the `number`, and not the host.
+  bool HasMade(const at::Tensor& number) const {
+    const Note* note = Find(number);
+    return note != nullptr && (note->is_statistic || note->origin);
+  }
+  // Whether the host has looked at anything but means.
+  bool may_have_guard() const { return may_have_guard_; }
   const std::optional<MaskWatch>& masks() const { return masks_; }
   // The tensors by which this microbatch may act on the next.
   std::vector<WeakTensor> State() const;
@@ -119,6 +131,7 @@ class OpWatch {
   void ShowTerms(const Op& op, const at::Tensor& result, Note& note);
   void FollowStatistic(const Op& op, const at::Tensor& result,
                        Note& note) const;
+  at::Tensor CountBelow(const Op& op, const at::Tensor& result) const;
   void FollowTable(const Op& op, Note& note);
   void RecordRead(const Op& op, const std::vector<c10::IValue>& outputs);
   void Inherit(const Op& op, const at::Tensor& result, Note& note);
@@ -135,6 +148,7 @@ class OpWatch {
   std::optional<TermWatch> terms_;
   bool in_loss_ = false;
   bool has_rounded_ = false;
+  bool may_have_guard_ = false;
   std::optional<uint64_t> last_statistic_;
   std::optional<uint64_t> last_ranking_;
   // The node before which the host last read a statistic, or whole rows.

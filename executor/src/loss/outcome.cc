@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 
 namespace pipeloom::internal {
@@ -33,6 +35,20 @@ std::string CallOutcome::Keys() const {
   for (const std::string& name : study_.Names())
     keys += kReturned + name + '\n';
   return keys;
+}
+
+std::vector<std::string> CallOutcome::Include(const std::set<std::string>& keys,
+                                              const Call& call) {
+  std::vector<std::string> others;
+  for (const std::string& key : keys) {
+    if (key[0] == kReturned) {
+      study_.Include(key.substr(1), call);
+    } else {
+      others.push_back(
+          absl::StrCat("\"", absl::StripAsciiWhitespace(key.substr(1)), "\""));
+    }
+  }
+  return others;
 }
 
 void CallOutcome::Reduce(Call& call) {
@@ -87,9 +103,13 @@ void CallOutcome::Finish(Call& call) {
       added.defined())
     loss = loss + added.to(loss.scalar_type());
   if (const auto keys = KeysIn(names_, /*returned=*/true); !keys.empty()) {
-    const Tensors values = LikeliestValues(tallies_).unbind();
-    for (size_t index = 0; index < keys.size(); ++index)
-      reduced_[keys[index]] = values[index];
+    const MetricValues chosen = ChooseValues(tallies_);
+    std::vector<std::string> names;
+    for (const std::string& key : keys) {
+      reduced_[key] = chosen.values[std::ssize(names)];
+      names.push_back(key.substr(1));
+    }
+    if (call.has_last_stage) study_.NoteDoubts(names, chosen.is_in_doubt, call);
   }
   for (const auto& [key, value] : reduced_) {
     TORCH_CHECK(

@@ -5,7 +5,9 @@
 #define PIPELOOM_EXECUTOR_SRC_LOSS_OUTCOME_H_
 
 #include <map>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "executor/src/loss/extras.h"
 #include "executor/src/loss/metric_study.h"
@@ -23,6 +25,10 @@ class CallOutcome {
 
   // The keys of the metrics so far, each on a line.
   std::string Keys() const;
+  // Takes those of all replicas' `keys` that are of returned metrics for ones
+  // that every microbatch here has left out. It returns the rest's names.
+  std::vector<std::string> Include(const std::set<std::string>& keys,
+                                   const Call& call);
   // Reduces the microbatches' losses and metrics, on the last stage's rank.
   void Reduce(Call& call);
   // Their keys. Other ranks are to be given the last stage's.

@@ -1,44 +1,37 @@
-// The numbers that come beside a loss with no word of how they are reduced.
-// Each is added up in every way that it might be. Replicas then add up those
-// tallies and their doubts, and the least doubted way is taken.
+// The numbers that come beside a loss with no word of how they are reduced, and
+// what their operators show of that.
 
 #ifndef PIPELOOM_EXECUTOR_SRC_LOSS_RETURNED_METRICS_H_
 #define PIPELOOM_EXECUTOR_SRC_LOSS_RETURNED_METRICS_H_
 
-#include <array>
 #include <cstdint>
 #include <map>
-#include <optional>
+#include <set>
 #include <vector>
 
 #include "executor/src/loss/op_watch.h"
 
 namespace pipeloom::internal {
 
-enum MetricWay : int64_t {
-  kAsSum,
-  // A mean over what it has been seen to divide by, or else over the rows.
-  kAsOwnMean,
-  kLikeTheLoss,
-  kNumWays
-};
-// What speaks against each way. 1 rules it out.
-using Doubts = std::array<double, kNumWays>;
-
-// The operators of a number that is plainly a sum, or one mean.
+// What the operators of a number show. That may be neither a sum nor means.
 struct Reading {
+  bool divides() const { return !shape.means.empty(); }
+  bool sums() const { return shape.kind == LossShape::Kind::kSum; }
+
   LossShape shape;
-  // See Division::is_floored.
-  at::Tensor is_floored;
+  Division division;
+  // Python has worked the number out from those that it has read.
+  bool is_derived = false;
 };
 
 // What one call of a stage or a loss function gave for a metric.
 struct Returned {
-  // Fills in what `watch` has seen of the value.
-  void Read(const OpWatch& watch);
-  // Null unless its reading is of a mean.
-  const MeanTerm* mean() const;
-  // Whether it has one, or may be given one by MatchItems().
+  // Fills in what `watch` has seen of the value, in a call on that `batch`.
+  void Read(const OpWatch& watch, const Batch& batch);
+  // A 0 shows nothing. It may stand in for what there was nothing to work out
+  // from, and equal any other number by chance.
+  bool is_zero() const;
+  // Whether a reading does, or one that ItemMatcher may give it.
   bool may_divide() const;
 
   // One float64, wherever it was made.
@@ -46,39 +39,24 @@ struct Returned {
   bool is_integer = false;
   // The stage has given it, and not the loss function.
   bool is_of_stage = false;
-  std::optional<Reading> reading;
-  // A host's number may be any of OpWatch::items() that has its value. These
-  // are by their keys.
+  // One of these is true, if there are any. A tensor has at most one.
+  std::vector<Reading> readings;
+  // A host's number may be anything of its value that the host has read, or a
+  // quotient of those. Each has the same key in every call.
   std::map<uint64_t, Reading> equal_items;
 };
 
-// Gives the `parts` that are a host's numbers the readings of an item that all
-// of them equal, or else of the one item that each does.
-void MatchItems(std::vector<Returned>& parts);
+// Finds which of its equal items one metric is, over many calls.
+class ItemMatcher {
+ public:
+  // Gives readings to the `parts` that are a host's numbers. It returns false
+  // if those are a guess, since all have been 0 so far.
+  bool Match(std::vector<Returned>& parts);
 
-// One metric over some microbatches.
-struct MetricSeries {
-  // Those of microbatches that have left it out have no value.
-  std::vector<Returned> parts;
-  // It is known to have a divisor of its own, though no part may show that.
-  bool divides = false;
-  Doubts doubts = {};
+ private:
+  // Those that have fitted every value so far.
+  std::set<uint64_t> keys_;
 };
-
-// For each metric and way: a numerator, a denominator and the doubt. Then
-// whether it has a divisor of its own, and its rows if it has only been 0. That
-// may stand in for a mean whose divisor only other replicas have seen.
-inline constexpr int64_t kTallySize = kNumWays * 3 + 2;
-
-// Gives [metrics, kTallySize] beside the `loss_counts`, and does not wait for
-// their device. Those and the `rows` have a number for each part.
-at::Tensor TallyMetrics(const std::vector<MetricSeries>& metrics,
-                        const std::vector<double>& rows,
-                        const at::Tensor& loss_counts);
-// [metrics, kNumWays]: what each way makes of each.
-at::Tensor ValuesByWay(const at::Tensor& tallies);
-// [metrics]: by the least doubted way, or NaN if all are ruled out.
-at::Tensor LikeliestValues(const at::Tensor& tallies);
 
 }  // namespace pipeloom::internal
 

@@ -44,7 +44,7 @@ Interpreter::Interpreter(const Schedule& schedule,
              weigher_, account_, audit_, streams.device()),
       metric_study_(options,
                     schedule.num_microbatches > 1 || agreement.num_replicas > 1,
-                    weigher_, account_, streams.device()),
+                    weigher_, account_, audit_, streams.device()),
       outcome_(weigher_, metric_study_, streams.device()),
       random_(streams.device(), options, agreement.replica, watchdog),
       meetings_(schedule, agreement.executor,
@@ -182,7 +182,7 @@ absl::Status Interpreter::CloseCompute(Call& call) {
   PIPELOOM_RETURN_IF_ERROR(call.training ? replicas_.Close(call)
                                          : study_.EndEvaluation(call));
   if (SharesOverReplicas(options_) && call.has_last_stage)
-    PIPELOOM_RETURN_IF_ERROR(replicas_.PrepareSharing(call, outcome_.Keys()));
+    PIPELOOM_RETURN_IF_ERROR(replicas_.PrepareSharing(call, outcome_));
   outcome_.Reduce(call);
   if (options_.share_over_wrappers && call.has_last_stage)
     PIPELOOM_RETURN_IF_ERROR(
