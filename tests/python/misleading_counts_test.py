@@ -84,7 +84,7 @@ def test_a_look_up_in_an_attention_mask_picks_no_rows():
     @on_ranks(1)
     def _(rank):
         model, executor, batch_of = start(loss, True, rank, 1)
-        reference, (x, targets) = copy.deepcopy(model), labelled("1" * 12, "554321542153")
+        reference, (x, targets) = copy.deepcopy(model), labelled("1" * 12, "554321542111")
         (wanted := reference(x, *targets)).backward()
         assert_close(executor.step(batch_of(x, targets)).loss, wanted)
         assert_same_gradients([model], [reference], [0])

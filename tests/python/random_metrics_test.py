@@ -12,6 +12,7 @@ import warnings
 
 import torch
 from pipeloom import Batch, ExecutorError
+from pipeloom.executor.losses import take_loss
 from random_losses_test import MASKS, MEANS, SUMS, Model, draw_batch, start
 from ranks import on_ranks
 
@@ -40,6 +41,13 @@ def draw_metric(draw):
     return draw.choice(READS if has_mask else READS[:2]).format(t=term, m=own.format(m=mask))
 
 
+class WithOwnMetrics(Model):
+    """Its numbers reach the executor as those of a Pipeline's model do."""
+
+    def forward(self, x, labels, tags, marks):
+        return take_loss(super().forward(x, labels, tags, marks))
+
+
 def outcome_of(seed):
     draw = random.Random(seed)
     metrics = "".join(f", {name}={draw_metric(draw)}" for name in "abc"[: draw.randint(1, 3)])
@@ -47,21 +55,25 @@ def outcome_of(seed):
     count, replicas = draw.choice([(1, 2), (2, 1), (2, 2), (3, 1), (3, 1), (3, 2)])
     sizes = [[draw.randint(1, 3)] * count for _ in range(replicas)]
     calls = draw.choices(["step", "step", "evaluate"], k=6)
+    in_stage = draw.random() < 0.3
     outcome = multiprocessing.get_context("fork").Array("c", 8)
 
     @on_ranks(replicas)
     def _(rank):
         warnings.simplefilter("ignore")
         torch.manual_seed(seed)
-        executor = start(model := Model(text), text, False, count, replicas)
+        model = (WithOwnMetrics if in_stage else Model)(text)
+        executor = start(model, text, in_stage, count, replicas)
         for index, call in enumerate(calls):
             batch = draw_batch(draw, sizes)
-            wanted = model(*batch)
+            wanted = Model.forward(model, *batch)
             if not wanted.pop("loss").isfinite():
                 continue
             x, *targets = (each.split(list(map(sum, sizes)))[rank] for each in batch)
+            named = dict(zip(("labels", "tags", "marks"), targets, strict=True))
+            own = Batch(x, **named) if in_stage else Batch(x, target=tuple(targets))
             try:
-                found = getattr(executor, call)(Batch(x, target=tuple(targets))).metrics
+                found = getattr(executor, call)(own).metrics
             except ExecutorError:
                 outcome.value = b"refused"
                 return
@@ -73,7 +85,9 @@ def outcome_of(seed):
                     outcome.value = b"NaN"
                     continue
                 about = f"{seed=}: {name} is {ours}, not {value}, in {call} {index} of {text}"
-                assert math.isclose(ours, value, rel_tol=1e-6), f"{about}, {sizes=}, {batch[1:]}"
+                assert math.isclose(ours, value, rel_tol=1e-6), (
+                    f"{about}, {in_stage=}, {sizes=}, {batch[1:]}"
+                )
 
     return outcome.value.decode() or "right"
 

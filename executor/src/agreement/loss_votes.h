@@ -17,7 +17,7 @@ namespace pipeloom::internal {
 class LossVotes {
  public:
   // It takes a ballot's votes from here on.
-  static constexpr int kFirstQuestion = 12;
+  static constexpr int kFirstQuestion = 13;
 
   LossVotes(LossStudy& study, Weigher& weigher, int replica)
       : study_(study), weigher_(weigher), replica_(replica) {}

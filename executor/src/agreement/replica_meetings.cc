@@ -31,6 +31,7 @@ enum ReplicaQuestion {
   kCountsOnDevice,
   kOwnTotal,
   kStillGuesses,
+  kIsExact,
   kMetricNames,
   kWeighsTerms,
 };
@@ -289,11 +290,13 @@ absl::Status ReplicaMeetings::Close(const Call& call) {
     ballot.votes[kOccasion].Cast(kClosing, replica);
     CastWeights(account_, unlisted, replica, ballot);
     if (weigher_.is_guess()) ballot.votes[kStillGuesses].Cast(1, replica);
+    ballot.votes[kIsExact].Cast(weigher_.is_exact() ? 1 : 0, replica);
     loss_votes_.Cast(call, ballot);
     PIPELOOM_RETURN_IF_ERROR(Meet(call, ballot));
 
     PIPELOOM_RETURN_IF_ERROR(CompareLosses(call, ballot));
-    agree_on_basis_ = ballot.votes[kStillGuesses].empty();
+    agree_on_basis_ =
+        ballot.votes[kStillGuesses].empty() && !ballot.votes[kIsExact].differ();
     Dissent dissent("replica");
     const char* const what =
         "the weights that their backwards reach and no stage lists, which "

@@ -223,11 +223,10 @@ bool LossExaminer::AveragesRows(const LossCall& seen, LossShape shape,
   if (!result.ok() || fit(Basis::kRows) != Fit::kWell) return false;
   const bool loops =
       result->both.recipe.outline != result->parts[1].recipe.outline;
-  if (!is_told) {
-    return may_tell ? loops
-                    : result->parts[1].num_means > 0 &&
-                          result->both.num_means > result->parts[1].num_means;
-  }
+  const bool divides_more =
+      result->both.num_divisions > std::max({1, result->parts[0].num_divisions,
+                                             result->parts[1].num_divisions});
+  if (!is_told) return may_tell ? loops : divides_more;
   // One count of the data may be in proportion to the rows by chance.
   return fit(basis) == Fit::kBad &&
          (loops || !seen.watch.value().DivisionOf(seen.loss).by_statistic);

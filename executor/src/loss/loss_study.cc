@@ -42,6 +42,11 @@ const char* WhyNoTrial(const LossCall& seen, const LossShape& shape) {
              : "a loss that the stage computes cannot be tried on more rows";
 }
 
+absl::Status RefuseOpenGraph(const LossCall& seen, const LossShape& shape) {
+  return AskForReduction(absl::StrCat("its graph leaves that open, and ",
+                                      WhyNoTrial(seen, shape)));
+}
+
 absl::Status RefuseFactor(const LossCall& seen, const LossShape& shape) {
   return AskForReduction(absl::StrCat(
       "it is scaled by a number that may come from the batch's size, and ",
@@ -271,9 +276,8 @@ absl::Status LossStudy::Suspect(const LossCall& seen, LossShape& shape,
       (can_try && shape.doubt == Doubt::kNone && !tries_this_step_ &&
        examiner_.IsSuspect(seen, shape, call)))
     shape.doubt = Doubt::kGrave;
-  if (shape.doubt != Doubt::kGrave || can_try) return absl::OkStatus();
-  return AskForReduction(absl::StrCat("its graph leaves that open, and ",
-                                      WhyNoTrial(seen, shape)));
+  return shape.doubt != Doubt::kGrave || can_try ? absl::OkStatus()
+                                                 : RefuseOpenGraph(seen, shape);
 }
 
 absl::Status LossStudy::ObserveTraining(const LossCall& seen,
@@ -289,10 +293,11 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   if (shape.is_void) {
     if (weigher_.awaits_replicas()) LearnTestedMask(seen, call);
     divisors_.Add(microbatch, {});
-    // No divisor tells whether a sum has stood aside for nothing.
+    // No known divisor tells whether those have stood aside for nothing.
+    const bool needs_trial = weigher_.is_total() || has_unknown_count_;
     has_stood_aside_ =
         seen.watch.value().branches().BranchOf(seen.loss).has_value();
-    return has_stood_aside_ && !weigher_.is_guess() && weigher_.is_total() &&
+    return has_stood_aside_ && !weigher_.is_guess() && needs_trial &&
                    !stage_has_a_part_ && CanTry(seen)
                ? examiner_.TryBeside(seen, Partner::kMadeUp, call)
                : absl::OkStatus();
@@ -305,7 +310,10 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   const bool is_empty = is_guess && !Recount(seen, shape, call);
   if (is_empty && !terms_.is_on()) {
     divisors_.Add(microbatch, shape.means);
-    if (!can_try) return absl::OkStatus();
+    // Its other terms need not be empty.
+    if (!can_try)
+      return shape.has_hidden_term ? RefuseOpenGraph(seen, shape)
+                                   : absl::OkStatus();
     if (shape.doubt != Doubt::kNone)
       PIPELOOM_RETURN_IF_ERROR(examiner_.TryIdle(seen));
     return examiner_.TryEmpty(seen, call);

@@ -152,7 +152,7 @@ TrialLoss LossTrial::LossOf(const Piece* first, Piece second) const {
   TrialLoss result =
       TrialLoss::Of(weighed, leaves, first_node, watch.has_rounded());
   result.recipe = watch.RecipeOf(loss);
-  result.num_means = watch.CountMeans(loss);
+  result.num_divisions = watch.num_divisions();
   result.metrics = std::move(extras.returned);
   for (auto& [name, metric] : result.metrics) metric.Read(watch, batch);
   return result;

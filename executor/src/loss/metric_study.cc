@@ -89,7 +89,8 @@ MetricSeries MetricStudy::Finding::Learn(std::vector<Returned> parts,
     divides |= all(&Reading::divides) && of_host.size() != 1;
     divides_by_size |= all(is_size);
     divides_by_data |= all(is_data);
-    seems_sum |= parts[index].is_integer || all(&Reading::sums);
+    seems_sum |= parts[index].is_integer ||
+                 std::ranges::any_of(readings, &Reading::sums);
   }
   return {std::move(parts), static_cast<const MetricFacts&>(*this), is_blank};
 }

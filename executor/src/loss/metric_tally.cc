@@ -95,6 +95,8 @@ enum Flag : int64_t {
   // A part has no reading, and is not 0, or is.
   kIsUnread,
   kStandsIn,
+  // A part equals a mean, and a number that cannot be read.
+  kHasTwin,
   // Python has worked it out, or may have where it has only been 0.
   kIsDerived,
   kBlankMayBeDerived,
@@ -109,6 +111,7 @@ void AddFlags(const MetricSeries& metric, std::vector<double>& flags) {
   bool reads_as_mean = false;
   bool is_unread = false;
   bool stands_in = false;
+  bool has_twin = false;
   bool is_derived = false;
   bool may_be_derived = false;
   for (const Returned& part : metric.parts) {
@@ -118,12 +121,16 @@ void AddFlags(const MetricSeries& metric, std::vector<double>& flags) {
     may_be_derived |= metric.is_blank &&
                       std::ranges::any_of(part.equal_items | std::views::values,
                                           &Reading::is_derived);
+    has_twin |= means > 0 && !part.is_zero() &&
+                std::ranges::any_of(part.readings, [](const Reading& each) {
+                  return each.shape.kind == LossShape::Kind::kUnsure;
+                });
     if (means == 0) (part.is_zero() ? stands_in : is_unread) = true;
   }
   for (const bool may_be : facts.may_be) flags.push_back(may_be ? 0 : 1);
   for (const bool flag :
-       {reads_as_mean, facts.seems_sum, is_unread, stands_in, is_derived,
-        may_be_derived, facts.divides, facts.divides_by_size})
+       {reads_as_mean, facts.seems_sum, is_unread, stands_in, has_twin,
+        is_derived, may_be_derived, facts.divides, facts.divides_by_size})
     flags.push_back(flag ? 1 : 0);
 }
 
@@ -224,7 +231,7 @@ MetricValues ChooseValues(const at::Tensor& tallies) {
       may_be[kAsSum] & ~is_own & (flags[kSeemsSum] | ~is_other_mean);
   // A 0 in place of a mean over all rows may stand for zeros, or for nothing.
   const at::Tensor doubts_own =
-      differ(kAsOwnMean, kRival) |
+      differ(kAsOwnMean, kRival) | flags[kHasTwin] |
       (may_be_diluted & differ(kAsOwnMean, kByRows)) |
       (flags[kIsDerived] & flags[kBlankMayBeDerived]) |
       (may_be[kAsSum] & flags[kSeemsSum] & differ(kAsOwnMean, kAsSum));

@@ -20,6 +20,9 @@ bool TakesSomeRows(const OperatorCall& op, const at::Tensor& result,
               "tensor_split", "unbind"}))
     return false;
   const at::Tensor& whole = op.tensors()[0];
+  // A loop over a mask's rows may have only one.
+  if (whole.scalar_type() == at::kBool && result.dim() < whole.dim())
+    return static_cast<double>(whole.size(0)) == rows && op.TakesDimension(0);
   return whole.is_floating_point() && !whole.requires_grad() &&
          whole.dim() > 0 && whole.dim() <= 2 &&
          static_cast<double>(whole.size(0)) == rows && op.TakesDimension(0) &&
@@ -92,7 +95,7 @@ void OpWatch::RecordRead(const Op& op,
     uint64_t key =
         note->recipe.digest != 0 ? note->recipe.digest : branches_.PathOf(read);
     while (std::ranges::count(items_, key, &Item::key) > 0) ++key;
-    items_.push_back({read, *number, key});
+    items_.push_back({read, *number, key, note->recipe.digest == 0});
   }
   if (!is_statistic) return;
   factors_.AddRead(*number);
@@ -265,6 +268,10 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
   // Any more in a stage belong to a layer, such as a quantised one.
   if (in_loss_ || result.numel() == 1)
     note.division = divisions_.Follow(op, result);
+  if (op.Is({"div", "true_divide"}) && op.tensors().back().dim() == 0 &&
+      !op.tensors().back().is_same(op.tensors()[0]) &&
+      notes_[op.tensors().back()].is_statistic)
+    ++num_divisions_;
   branches_.Follow(op, result, in_loss_);
   if (PicksByData(op) && result.dim() > 0)
     divisions_.ReadCount(static_cast<double>(result.size(0)));
@@ -282,6 +289,7 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
                count.defined() && !note.is_of_some_rows &&
                op.Is({"mean", "sum"})) {
       note.shape = DividedBy(Reduce(op).value(), count);
+      note.division.Merge(notes_[count].division);
     } else if (!note.is_statistic && !note.is_of_some_rows) {
       note.shape = Reduce(op);
     }

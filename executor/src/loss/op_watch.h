@@ -34,6 +34,8 @@ class OpWatch {
     // A digest of how it was made. No other of the call's has it, and it stays
     // the same where a branch leaves others out.
     uint64_t key;
+    // The stage has read it, where two that are made alike may swap keys.
+    bool is_of_stage;
   };
 
   // `rows` are the microbatch's, and `state` is the previous one's State().
@@ -60,10 +62,6 @@ class OpWatch {
   // The rest are for after Stop(). This is empty unless `loss` is plainly a
   // sum, or a sum of means.
   std::optional<LossShape> ShapeOf(const at::Tensor& loss) const;
-  size_t CountMeans(const at::Tensor& loss) const {
-    const std::optional<LossShape>& shape = notes_[loss].shape;
-    return shape ? shape->means.size() : 0;
-  }
   // There are none without WatchTerms().
   std::vector<Term> TermsOf(const at::Tensor& loss) const {
     return terms_ ? terms_->TermsOf(loss) : std::vector<Term>();
@@ -101,6 +99,8 @@ class OpWatch {
   std::vector<WeakTensor> State() const;
   Factors factors() const { return factors_.factors(); }
   const BranchWatch& branches() const { return branches_; }
+  // How often an operator has divided by a single statistic.
+  int num_divisions() const { return num_divisions_; }
   // Whether an operator has given 16 bits.
   bool has_rounded() const { return has_rounded_; }
   // The latest node at which rows may have acted on each other, in a way that
@@ -149,6 +149,7 @@ class OpWatch {
   bool in_loss_ = false;
   bool has_rounded_ = false;
   bool may_have_guard_ = false;
+  int num_divisions_ = 0;
   std::optional<uint64_t> last_statistic_;
   std::optional<uint64_t> last_ranking_;
   // The node before which the host last read a statistic, or whole rows.

@@ -45,8 +45,8 @@ std::map<uint64_t, Reading> HostDivisors(const OpWatch& watch,
                 {.by_statistic = is_read},
                 /*is_derived=*/true};
   };
-  for (const auto& [tensor, number, key] : watch.items()) {
-    if (watch.IsSum(tensor)) add(key, number, /*is_read=*/true);
+  for (const OpWatch::Item& item : watch.items()) {
+    if (watch.IsSum(item.tensor)) add(item.key, item.number, /*is_read=*/true);
   }
   const Tensors targets = TargetsOf(batch);
   if (const std::optional<int64_t> rows = RowsOf(targets)) {
@@ -67,7 +67,8 @@ void Returned::Read(const OpWatch& watch, const Batch& batch) {
   const bool may_derive = !is_integer && watch.items().size() <= kMostItems;
   const auto divisors =
       may_derive ? HostDivisors(watch, batch) : std::map<uint64_t, Reading>();
-  for (const auto& [tensor, number, key] : watch.items()) {
+  for (const auto& [tensor, number, key, in_stage] : watch.items()) {
+    items_of_stage += in_stage ? 1 : 0;
     Reading reading = ReadingOf(tensor, watch)
                           .value_or(Reading{{.kind = LossShape::Kind::kUnsure,
                                              .doubt = Doubt::kGrave}});
@@ -108,6 +109,8 @@ bool ItemMatcher::Match(std::vector<Returned>& parts) {
     });
   };
   const auto first = std::ranges::find_if(parts, tells);
+  for (const Returned& part : parts)
+    most_items_of_stage_ = std::max(most_items_of_stage_, part.items_of_stage);
   narrow();
   if (keys_.empty() && first != parts.end()) {
     const auto keys = first->equal_items | std::views::keys;
@@ -129,8 +132,10 @@ bool ItemMatcher::Match(std::vector<Returned>& parts) {
         part.readings.push_back(item.second);
     }
     // A guard may have kept the host from working one of them out.
-    if (!part.readings.empty() && part.readings.size() < keys_.size())
-      part.readings.emplace_back();
+    const bool may_stand_in = part.readings.size() < keys_.size() ||
+                              (part.equal_items.contains(kStandIn) &&
+                               part.items_of_stage < most_items_of_stage_);
+    if (!part.readings.empty() && may_stand_in) part.readings.emplace_back();
   }
   return !has_no_key || first != parts.end();
 }

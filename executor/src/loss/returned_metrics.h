@@ -44,6 +44,8 @@ struct Returned {
   // A host's number may be anything of its value that the host has read, or a
   // quotient of those. Each has the same key in every call.
   std::map<uint64_t, Reading> equal_items;
+  // How many numbers the stage has read in that call.
+  int items_of_stage = 0;
 };
 
 // Finds which of its equal items one metric is, over many calls.
@@ -56,6 +58,7 @@ class ItemMatcher {
  private:
   // Those that have fitted every value so far.
   std::set<uint64_t> keys_;
+  int most_items_of_stage_ = 0;
 };
 
 }  // namespace pipeloom::internal

@@ -34,8 +34,8 @@ struct TrialLoss {
   double precision = 0;
   double gradient_precision = 0;
   Recipe recipe;
-  // Those that its operators show.
-  size_t num_means = 0;
+  // How often it has divided by a statistic.
+  int num_divisions = 0;
   // Those that it has returned beside the loss.
   std::map<std::string, Returned> metrics;
 };
