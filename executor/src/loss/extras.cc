@@ -1,6 +1,7 @@
 #include "executor/src/loss/extras.h"
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "executor/src/loss/added_watch.h"
 #include "executor/src/loss/loss_graph.h"
 #include "executor/src/run/layout.h"
 #include "executor/src/run/pinned.h"
@@ -62,9 +64,13 @@ void Extras::AddLoss(const at::Tensor& more, AddedReduction reduction,
   TORCH_CHECK(!training || c10::GradMode::is_enabled(),
               "a loss was added where no graph is recorded, so it would have "
               "no gradient; under a checkpoint, pass use_reentrant=False");
+  // A watch would take the rest for a mean that goes back into the rows.
+  const at::RecordFunctionGuard unseen(false);
   if (reduction == AddedReduction::kAuto) {
+    has_assumed_mean |= !has_reduction;
     TORCH_CHECK(
-        has_reduction || !more.grad_fn() || IsPlainMean(more, first_node),
+        has_reduction || ((!more.grad_fn() || IsPlainMean(more, first_node)) &&
+                          !(watch != nullptr && watch->Doubts(more))),
         "an added loss is not plainly a mean over its microbatch's rows. Give "
         "add_loss its `reduction`: "
         "\"mean\" if it is one, \"sum\" for a sum, or \"loss\" if it reduces "

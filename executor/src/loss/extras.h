@@ -23,6 +23,8 @@ namespace pipeloom::internal {
 
 using ReturnedMetrics = std::map<std::string, Returned>;
 
+class AddedWatch;
+
 class Extras {
  public:
   // Takes those that Pack() has added from the end of a message.
@@ -56,6 +58,10 @@ class Extras {
   // The number of the running stage's first node.
   uint64_t first_node = 0;
   bool has_reduction = false;
+  // There may be one while the stage runs.
+  AddedWatch* watch = nullptr;
+  // The stage has added a loss that is taken for a mean over the rows.
+  bool has_assumed_mean = false;
   c10::Device device = at::kCPU;
 
  private:

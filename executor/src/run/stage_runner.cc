@@ -10,9 +10,11 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "executor/src/autograd/backward_pass.h"
 #include "executor/src/autograd/running.h"
+#include "executor/src/loss/added_watch.h"
 #include "executor/src/loss/empty_mean.h"
 #include "executor/src/rows/backward_guard.h"
 #include "executor/src/rows/row_marks.h"
@@ -246,6 +248,21 @@ absl::Status StageRunner::Run(const Action& action, Call& call,
   return env_.account.EndAction();
 }
 
+Tensors StageRunner::CallWatchingAdded(Tensors& inputs,
+                                       const StageContext& context) {
+  Extras& extras = *context.extras;
+  const int mode = context.training ? 1 : 0;
+  std::optional<AddedWatch> watch;
+  if (watches_added_[mode] && !extras.has_reduction && !context.recomputing)
+    extras.watch = &watch.emplace(inputs, *context.batch);
+  const absl::Cleanup forget = [&] { extras.watch = nullptr; };
+  Tensors outputs = stage_.forward(inputs, context);
+  has_judged_added_[mode] |= watch && watch->has_judged();
+  watches_added_[mode] =
+      std::exchange(extras.has_assumed_mean, false) && !has_judged_added_[mode];
+  return outputs;
+}
+
 Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
                                const StageContext& context) {
   if (context.training) {
@@ -262,7 +279,7 @@ Tensors StageRunner::CallStage(Activation& activation, Tensors inputs,
   activation.output_labels.clear();
   extras.first_node = at::sequence_number::peek();
   extras.has_reduction = env_.options.reduction != Reduction::kAuto;
-  Tensors outputs = stage_.forward(inputs, context);
+  Tensors outputs = CallWatchingAdded(inputs, context);
   for (at::Tensor& output : outputs) {
     const auto is_output = [&](const at::Tensor& input) {
       return Aliases(input, output);

@@ -148,6 +148,9 @@ class StageRunner {
   absl::Status RunLoss(Activation& activation, const StageContext& context,
                        const Tensors& uncut, std::optional<OpWatch>& operators,
                        Call& call, Tensors& tensors);
+  // An AddedWatch sees the first forward, and any that follows an added loss
+  // until it has judged one.
+  Tensors CallWatchingAdded(Tensors& inputs, const StageContext& context);
   absl::Status Recompute(int microbatch, const Call& call);
   absl::Status Backward(const Action& action, const Call& call,
                         Tensors& gradients);
@@ -165,7 +168,9 @@ class StageRunner {
   int weight_passes_ = 0;
   bool has_counted_uses_ = false;
   SeedGuard seed_guard_;
-  // For evaluation and for training.
+  // These three are for evaluation and for training.
+  std::array<bool, 2> watches_added_ = {true, true};
+  std::array<bool, 2> has_judged_added_ = {};
   std::array<RowGuard, 2> row_guards_;
   int forwards_ = 0;
   // What the loss function had in the latest training step.
