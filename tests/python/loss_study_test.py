@@ -1,9 +1,12 @@
 """Losses that hide how they treat their rows: behind zeros, the host, or a late start."""
 
+import argparse
 import collections
 import contextlib
 import copy
+import dataclasses
 import io
+import types
 
 import numpy
 import pipeloom
@@ -558,10 +561,13 @@ def test_a_trial_leaves_nothing_in_the_trainers_logs():
         assert (meter.sizes, meter.table.tolist(), meter.seen) == ({2: 4}, [0, 0, 4, 0, 0], {2})
 
 
-def test_nor_in_a_meter_that_a_loss_module_holds():
-    class Meter:
-        rows = 0
+@dataclasses.dataclass(slots=True)
+class SlottedMeter:
+    rows: int
 
+
+@pytest.mark.parametrize("kind", [SlottedMeter, argparse.Namespace, types.SimpleNamespace])
+def test_nor_in_a_meter_that_a_loss_module_holds(kind):
     class Loss(nn.Module):
         def forward(self, output, target):
             self.meter.rows += len(target)
@@ -570,7 +576,7 @@ def test_nor_in_a_meter_that_a_loss_module_holds():
     @on_ranks(1)
     def _(rank):
         loss = Loss()
-        loss.meter = Meter()
+        loss.meter = kind(rows=0)
         step(start(linear(), loss), *data(8))
         assert loss.meter.rows == 8
 

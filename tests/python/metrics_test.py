@@ -469,3 +469,61 @@ def test_what_only_the_replicas_weigh_differently_is_nan_until_trials_tell(capfd
             )
 
     assert 'the metric "1", which comes beside the loss, is NaN until' in capfd.readouterr().err
+
+
+class WithPenalty(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.blocks, self.finish = nn.Sequential(linear(), linear()), finish
+
+    def forward(self, x, y):
+        return self.finish((self.blocks(x) - y).square(), self.blocks[1].weight.square().sum())
+
+
+def with_penalty(finish, rows):
+    model, batch = WithPenalty(finish), dict(zip("xy", data(rows), strict=True))
+    wanted = copy.deepcopy(model)(**batch)
+    return Pipeline(model, batch, microbatches=4, seconds=0.05, progress=None), batch, wanted
+
+
+def test_a_models_sum_over_its_weights_counts_once():
+    def finish(errors, penalty):
+        return {"loss": errors.mean(), "penalty": penalty, "read": penalty.item()}
+
+    @on_ranks(1)
+    def _(rank):
+        pipeline, batch, wanted = with_penalty(finish, 8)
+        del wanted["loss"]
+        for call in pipeline.evaluate, pipeline.step, pipeline.step:
+            assert floats(call(batch).metrics) == pytest.approx(floats(wanted))
+
+
+def test_nor_does_an_evaluation_add_it_to_each_microbatchs_sum():
+    @on_ranks(1)
+    def _(rank):
+        pipeline, batch, _ = with_penalty(lambda errors, penalty: errors.sum() + penalty, 8)
+        with pytest.raises(ExecutorError, match="Set `reduction`"):
+            pipeline.evaluate(batch)
+
+
+def test_a_models_mean_times_its_one_row_is_not_averaged():
+    def finish(errors, penalty):
+        return {"loss": errors.mean(), "running": errors.mean().detach() * len(errors)}
+
+    @on_ranks(1)
+    def _(rank):
+        pipeline, batch, _ = with_penalty(finish, 4)
+        assert pipeline.step(batch).metrics["running"].isnan()
+
+
+def test_a_running_loss_is_a_sum_where_microbatches_have_one_row():
+    def loss(output, target):
+        error = mse(output, target)
+        return error, error.item() * len(target)
+
+    @on_ranks(1)
+    def _(rank):
+        executor, (x, y) = start(layer := linear(), loss), data(3)
+        for call in executor.evaluate, executor.step, executor.step, executor.step:
+            found = call(Batch(x, target=y)).metrics["1"].item()
+            assert found == pytest.approx(loss(layer(x), y)[1])

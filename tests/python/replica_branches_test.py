@@ -142,3 +142,21 @@ def test_a_table_of_samples_that_the_loss_keeps_may_only_be_a_log(is_read):
                 executor.step(batch)
         else:
             assert_close(executor.step(batch).loss, reference(x, words, samples))
+
+
+COUPLED = {
+    "a scale from the outputs": lambda o, w, t: z_loss(o) / o.abs().mean().detach(),
+    "the hardest half": lambda o, w, t: o.flatten().topk(o.numel() // 2).values.mean(),
+    "a variance": lambda o, w, t: o.square().mean() - 0.5 * o.mean().square(),
+    "a maximum beside it": lambda o, w, t: {"loss": z_loss(o), "top": o.max()},
+}
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate"])
+@pytest.mark.parametrize("name", COUPLED)
+def test_one_microbatch_on_each_replica_is_tried_beside_other_rows(name, call):
+    @on_ranks(2)
+    def _(rank):
+        _, executor, batch_of = start(COUPLED[name], False, rank, 2, "gpipe:p=1,m=1")
+        with pytest.raises(ExecutorError, match="cannot tell"):
+            getattr(executor, call)(batch_of(*labelled(*BOTH)))

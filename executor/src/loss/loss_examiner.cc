@@ -54,6 +54,8 @@ absl::StatusOr<TrialResult> LossExaminer::Try(const LossCall& seen,
                                               Partner partner,
                                               const Call& call) {
   const Account::Shield shield(account_);
+  if (partner == Partner::kPrevious && weigher_.is_lone())
+    partner = Partner::kMadeUp;
   absl::StatusOr<TrialResult> result = trial_.Run(seen, partner, call);
   if (result.ok()) return result;
   return AskForReduction(

@@ -335,8 +335,9 @@ absl::Status LossStudy::ObserveTraining(const LossCall& seen,
   std::optional<TrialResult> beside_earlier;
   if (is_guess && needs_trial) {
     is_of_rows_ = !terms_.is_on() && examiner_.AveragesRows(seen, shape, call);
-    // Those have shown nothing alone, as where a mask is empty.
-    if (losses_seen_ > 0) {
+    // Those have shown nothing alone, as where a mask is empty, or are on other
+    // replicas.
+    if (losses_seen_ > 0 || weigher_.is_lone()) {
       PIPELOOM_ASSIGN_OR_RETURN(beside_earlier,
                                 examiner_.Try(seen, Partner::kPrevious, call));
     }

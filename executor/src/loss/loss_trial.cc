@@ -215,8 +215,13 @@ LossTrial::Piece LossTrial::Own(const Tensors& outputs, bool is_wide) const {
 LossTrial::Piece LossTrial::MakeUp(Piece own, const Call& call,
                                    int other) const {
   for (at::Tensor& output : own.outputs) {
-    if (output.defined() && output.requires_grad())
-      output = Moved(output, own.microbatch + 1, /*must=*/true);
+    // An evaluation's stay as they are beside other targets.
+    if (output.defined() &&
+        (output.requires_grad() ||
+         (!call.training && call.active == 1 && output.is_floating_point()))) {
+      output = Moved(output, own.microbatch + 1, /*must=*/true)
+                   .set_requires_grad(call.training);
+    }
   }
   if (other < call.active &&
       HaveSameSizes(TensorsOf(call.microbatch(other)), TensorsOf(own.batch))) {

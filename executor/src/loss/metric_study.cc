@@ -134,7 +134,8 @@ absl::Status MetricStudy::Observe(ReturnedMetrics returned,
   if (can_try && tries_this_call_) {
     // The first shows the weights. The second tells a sum from a ratio that is
     // 0 in the other microbatch, and needs none of the same length.
-    PIPELOOM_RETURN_IF_ERROR(Try(seen, {kPrevious, kItself}, call));
+    PIPELOOM_RETURN_IF_ERROR(
+        Try(seen, {weigher_.is_lone() ? kMadeUp : kPrevious, kItself}, call));
   } else if (can_try) {
     bool has_doubt = false;
     for (const std::string& name : by_microbatch_ | std::views::keys)
@@ -274,7 +275,10 @@ absl::Status MetricStudy::Read(const std::string& name, const Returned& metric,
     const LossShape& shape = reading.shape;
     const double divisor = shape.means.empty() ? -1 : shape.means[0].count;
     // A constant would look just like any other number of the host's.
+    // A mean times its rows is a sum.
     return shape.doubt == Doubt::kNone &&
+           std::ranges::count(shape.multipliers,
+                              weigher_.count(Basis::kRows, microbatch)) == 0 &&
            (!shape.has_factor ||
             divisor == weigher_.count(Basis::kRows, microbatch) ||
             divisor == weigher_.count(Basis::kElements, microbatch));

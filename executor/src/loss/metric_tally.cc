@@ -185,9 +185,9 @@ at::Tensor TallyMetrics(const std::vector<MetricSeries>& metrics,
   // A mean over nothing is NaN or 0. Any other number over nothing is lost, and
   // leaves its own mean unknown. The loss's weights may well pass it over.
   const at::Tensor terms = (weights * values).where(weights != 0, 0);
-  terms.select(2, kAsOwnMean)
-      .masked_fill_(divisors.select(2, 0).eq(0) & values.squeeze(2).abs().gt(0),
-                    std::nan(""));
+  const Tensors is_lost = (divisors.eq(0) & values.abs().gt(0)).unbind(2);
+  terms.select(2, kAsOwnMean).masked_fill_(is_lost[0], std::nan(""));
+  terms.select(2, kRival).masked_fill_(is_lost[1], std::nan(""));
   return at::cat({terms.sum(1), by_way(divisors * (1 - own[2])).sum(1),
                   FromHost(flags, device).view({std::ssize(metrics), -1})},
                  1);
@@ -231,7 +231,9 @@ MetricValues ChooseValues(const at::Tensor& tallies) {
       may_be[kAsSum] & ~is_own & (flags[kSeemsSum] | ~is_other_mean);
   // A 0 in place of a mean over all rows may stand for zeros, or for nothing.
   const at::Tensor doubts_own =
-      differ(kAsOwnMean, kRival) | flags[kHasTwin] |
+      differ(kAsOwnMean, kRival) |
+      (flags[kHasTwin] &
+       (differ(kAsOwnMean, kByRows) | differ(kAsOwnMean, kLikeTheLoss))) |
       (may_be_diluted & differ(kAsOwnMean, kByRows)) |
       (flags[kIsDerived] & flags[kBlankMayBeDerived]) |
       (may_be[kAsSum] & flags[kSeemsSum] & differ(kAsOwnMean, kAsSum));

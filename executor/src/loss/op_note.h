@@ -33,7 +33,7 @@ struct OpNote {
   Twists twists;
   // It is one number, made of the host's and of single buffers alone.
   bool is_of_host = false;
-  // It is made of weights and numbers alone. Only WatchTerms() asks.
+  // It is made of weights and numbers alone.
   bool is_of_weights = false;
   // The latest node before it that has joined rows.
   std::optional<uint64_t> origin;

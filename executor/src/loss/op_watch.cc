@@ -60,14 +60,16 @@ void OpWatch::See(const Op& op, const std::vector<c10::IValue>& outputs) {
   if (masks_) masks_->See(op, outputs);
 }
 
-void OpWatch::ShowTerms(const Op& op, const at::Tensor& result, Note& note) {
+bool OpWatch::IsOfWeights(const at::Tensor& tensor) const {
+  const Note* known = Find(tensor);
+  return known != nullptr
+             ? known->is_of_weights
+             : IsNumber(tensor) || (tensor.requires_grad() && tensor.is_leaf());
+}
+
+void OpWatch::ShowTerms(const Op& op, const at::Tensor& result,
+                        const Note& note) {
   if (!terms_ || op.tensors().empty()) return;
-  note.is_of_weights = std::ranges::all_of(op.tensors(), [&](const auto& each) {
-    const Note* known = Find(each);
-    return known != nullptr
-               ? known->is_of_weights
-               : IsNumber(each) || (each.requires_grad() && each.is_leaf());
-  });
   const auto is_reduced = [&](const at::Tensor& tensor) {
     const Note* known = Find(tensor);
     return known != nullptr && !known->is_of_weights &&
@@ -298,6 +300,14 @@ void OpWatch::Record(const Op& op, const at::Tensor& result) {
     if (note.shape && joins_rows && has_origin)
       note.shape->doubt = Doubt::kGrave;
   }
+  const auto of_weights = std::ranges::count_if(
+      op.tensors(), [&](const at::Tensor& each) { return IsOfWeights(each); });
+  note.is_of_weights = of_weights > 0 && of_weights == std::ssize(op.tensors());
+  // A penalty beside a sum would count once for each microbatch.
+  if (op.Is({"add", "sub"}) && op.tensors().size() == 2 && of_weights == 1 &&
+      notes_.IsSum(op.tensors()[0]) && notes_.IsSum(op.tensors()[1]) &&
+      !in_loss_)
+    note.shape.reset();
   note.count_below = CountBelow(op, result);
   ShowTerms(op, result, note);
   if (in_loss_) {

@@ -87,6 +87,10 @@ class OpWatch {
   bool TakesNumber(const at::Tensor& loss, const Tensors& outputs) const;
   const std::vector<Item>& items() const { return items_; }
   bool IsSum(const at::Tensor& number) const { return notes_.IsSum(number); }
+  // Whether the stage has made it of weights alone.
+  bool IsConstantOfStage(const at::Tensor& number) const {
+    return notes_[number].is_of_weights && notes_[number].recipe.digest == 0;
+  }
   // Whether its operators have made the `number`, and not the host.
   bool HasMade(const at::Tensor& number) const {
     const Note* note = Find(number);
@@ -128,7 +132,9 @@ class OpWatch {
     return notes_.Find(tensor);
   }
   void Record(const Op& op, const at::Tensor& result);
-  void ShowTerms(const Op& op, const at::Tensor& result, Note& note);
+  // In a trial, the outputs look like weights too.
+  bool IsOfWeights(const at::Tensor& tensor) const;
+  void ShowTerms(const Op& op, const at::Tensor& result, const Note& note);
   void FollowStatistic(const Op& op, const at::Tensor& result,
                        Note& note) const;
   at::Tensor CountBelow(const Op& op, const at::Tensor& result) const;

@@ -25,6 +25,8 @@ std::optional<Reading> ReadingOf(const at::Tensor& number,
                                  const OpWatch& watch) {
   std::optional<LossShape> shape = watch.ShapeOf(number);
   if (!shape) return std::nullopt;
+  // Any mean of a constant is that constant.
+  if (watch.IsConstantOfStage(number)) return Reading{{.means = {MeanTerm()}}};
   return Reading{*std::move(shape), watch.DivisionOf(number)};
 }
 
@@ -69,18 +71,19 @@ void Returned::Read(const OpWatch& watch, const Batch& batch) {
       may_derive ? HostDivisors(watch, batch) : std::map<uint64_t, Reading>();
   for (const auto& [tensor, number, key, in_stage] : watch.items()) {
     items_of_stage += in_stage ? 1 : 0;
-    Reading reading = ReadingOf(tensor, watch)
-                          .value_or(Reading{{.kind = LossShape::Kind::kUnsure,
-                                             .doubt = Doubt::kGrave}});
-    const bool is_sum = reading.sums();
     const bool is_equal =
         number == own || (std::isnan(number) && std::isnan(own));
-    reading.is_derived = !is_equal;
-    if ((!reading.divides() || !is_integer) &&
-        (is_equal || MayComeFrom(own, number)))
-      equal_items[key] = std::move(reading);
+    if (is_equal || MayComeFrom(own, number)) {
+      Reading reading = ReadingOf(tensor, watch)
+                            .value_or(Reading{{.kind = LossShape::Kind::kUnsure,
+                                               .doubt = Doubt::kGrave}});
+      reading.is_derived = !is_equal;
+      if (!reading.divides() || !is_integer)
+        equal_items[key] = std::move(reading);
+    }
+    if (!watch.IsSum(tensor)) continue;
     for (const auto& [of_divisor, quotient] : divisors) {
-      if (is_sum && of_divisor != key &&
+      if (of_divisor != key &&
           MayComeFrom(own, number / quotient.shape.means[0].count))
         equal_items[absl::HashOf(key, of_divisor)] = quotient;
     }

@@ -141,6 +141,9 @@ class Weigher {
     return options_.reduction == Reduction::kAuto && num_replicas_ > 1 &&
            is_mean() && (!is_exact_ || has_several_terms_);
   }
+  // The call has one microbatch here, which other replicas' are weighed
+  // against.
+  bool is_lone() const { return active_ == 1 && num_replicas_ > 1; }
   // As far as the host knows.
   bool is_uneven() const;
   bool is_guess() const { return is_guess_; }

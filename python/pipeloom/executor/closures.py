@@ -1,5 +1,6 @@
 """Finds what a stage or a loss that is no module refers to."""
 
+import argparse
 import functools
 import types
 from collections import deque
@@ -65,21 +66,35 @@ def reachable(function: object, kind: type[_Found], through_names: bool = False)
 def _is_trainers(value: object) -> bool:
     if isinstance(value, list | tuple | dict | functools.partial | types.MethodType):
         return True
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return True
     is_function = isinstance(value, types.FunctionType)
     return not is_library((value if is_function else type(value)).__module__)
+
+
+def _slots_of(value: object) -> list[str]:
+    members = (each for kind in type(value).__mro__ for each in vars(kind).items())
+    slots = (name for name, each in members if isinstance(each, types.MemberDescriptorType))
+    return [name for name in slots if hasattr(type(value), "__slots__") and hasattr(value, name)]
 
 
 def _owned(value: object) -> Iterable[object]:
     if isinstance(value, torch.nn.Module):
         return [*own_attributes(value).values(), *value.children()]
-    return _referents(value, False) if _is_trainers(value) else ()
+    if not _is_trainers(value):
+        return ()
+    return [*_referents(value, False), *(getattr(value, name) for name in _slots_of(value))]
 
 
 def owned_by(function: object) -> Iterator[Any]:
-    """The lists, short containers, arrays and attributes that it reaches outside any library."""
+    """The lists, short containers, arrays and attributes that it reaches outside any library.
+
+    An attribute in a slot comes as its owner and its name.
+    """
     for each in _walk(function, _owned):
         is_short = isinstance(each, deque | dict | set) and len(each) <= _LONGEST
         if isinstance(each, list) or is_short or is_table(each):
             yield each
         elif _is_trainers(each) and not isinstance(each, torch.nn.Module | type):
             yield getattr(each, "__dict__", {})
+            yield from ((each, name) for name in _slots_of(each))

@@ -24,6 +24,8 @@ def unlogged(function: object) -> Iterator[None]:
             undo.callback(each.__delitem__, slice(len(each), None))
         elif isinstance(each, deque):
             undo.callback(_refill, each, each.copy())
+        elif isinstance(each, tuple):
+            undo.callback(object.__setattr__, *each, getattr(*each))
         elif isinstance(each, set):
             undo.callback(each.intersection_update, each.copy())
         elif isinstance(each, dict):
