@@ -253,7 +253,7 @@ def test_where_nothing_can_be_tried_a_whole_number_is_refused():
             executor = start(lambda x, y: mse(layer(x), y), loss, **options)
             return executor.step(Batch(x, target=y, y=y)).metrics["1"].item()
 
-        assert step(lambda own: 2 * own) == pytest.approx(2 * mse(layer(x), y).item())
+        assert step(lambda own: 5 * own) == pytest.approx(5 * mse(layer(x), y).item())
         assert step(lambda own: 3, reduction="microbatch_mean") == 3
         with pytest.raises(ExecutorError, match=r'metric "1".*cannot be tried'):
             step(lambda own: 3)

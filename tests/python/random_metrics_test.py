@@ -97,3 +97,8 @@ def test_each_is_right_or_refused():
     outcomes = collections.Counter(map(outcome_of, range(seeds)))
     print(outcomes)
     assert outcomes["right"] > 0.5 * seeds
+
+
+def test_those_that_fit_another_divisor_by_chance():
+    for seed in 30445, 30735:
+        outcome_of(seed)

@@ -53,13 +53,15 @@ std::vector<Denominator> DenominatorsOf(const Returned& part, double rows,
   for (const auto& [shape, division, is_derived] : part.readings) {
     if (shape.means.empty()) all.emplace_back();
     // A lone row's `/ len(x)` looks just like `/ max(count, 1)`.
-    const bool may_be_floor = division.follows_zero && !facts.divides_by_size;
     const bool may_be_rows = rows == 1 && !facts.divides_by_data;
+    const at::Tensor floor =
+        division.follows_zero ? at::ones({}, at::kBool) : division.is_floored;
     for (const MeanTerm& mean : shape.means) {
-      if (may_be_floor)
-        all.push_back({mean.count, mean.factor, at::ones({}, at::kBool)});
-      if (!may_be_floor || may_be_rows)
-        all.push_back({mean.count, mean.factor, division.is_floored});
+      const bool may_be_floor =
+          floor.defined() && (mean.factor.defined() || !facts.divides_by_size);
+      if (may_be_floor) all.push_back({mean.count, mean.factor, floor});
+      if (!may_be_floor || (may_be_rows && !mean.factor.defined()))
+        all.push_back({mean.count, mean.factor});
     }
   }
   if (all.empty()) all.emplace_back();
@@ -102,6 +104,7 @@ enum Flag : int64_t {
   kBlankMayBeDerived,
   kDivides,
   kDividesBySize,
+  kDividesByData,
   kNumEntries
 };
 static_assert(kNumEntries == kTallySize);
@@ -128,9 +131,9 @@ void AddFlags(const MetricSeries& metric, std::vector<double>& flags) {
     if (means == 0) (part.is_zero() ? stands_in : is_unread) = true;
   }
   for (const bool may_be : facts.may_be) flags.push_back(may_be ? 0 : 1);
-  for (const bool flag :
-       {reads_as_mean, facts.seems_sum, is_unread, stands_in, has_twin,
-        is_derived, may_be_derived, facts.divides, facts.divides_by_size})
+  for (const bool flag : {reads_as_mean, facts.seems_sum, is_unread, stands_in,
+                          has_twin, is_derived, may_be_derived, facts.divides,
+                          facts.divides_by_size, facts.divides_by_data})
     flags.push_back(flag ? 1 : 0);
 }
 
@@ -222,10 +225,11 @@ MetricValues ChooseValues(const at::Tensor& tallies) {
   };
 
   const at::Tensor may_be_diluted =
-      flags[kStandsIn] & flags[kDividesBySize] & may_be[kByRows];
-  const at::Tensor is_own = may_be[kAsOwnMean] & flags[kReadsAsMean] &
-                            ~flags[kIsUnread] &
-                            ~(may_be_diluted & flags[kIsDerived]);
+      flags[kStandsIn] & (flags[kDividesBySize] | ~flags[kDividesByData]) &
+      may_be[kByRows];
+  const at::Tensor is_own =
+      may_be[kAsOwnMean] & flags[kReadsAsMean] & ~flags[kIsUnread] &
+      ~(may_be_diluted & flags[kDividesBySize] & flags[kIsDerived]);
   const at::Tensor is_other_mean = may_be[kByRows] | may_be[kLikeTheLoss];
   const at::Tensor is_sum =
       may_be[kAsSum] & ~is_own & (flags[kSeemsSum] | ~is_other_mean);

@@ -48,7 +48,7 @@ struct MetricSeries {
 bool HasRivalDivisors(const Returned& part, double rows,
                       const MetricFacts& facts);
 
-inline constexpr int64_t kTallySize = 3 * kNumWays + 11;
+inline constexpr int64_t kTallySize = 3 * kNumWays + 12;
 
 // Gives [metrics, kTallySize] beside the `loss_counts`. Those and the `rows`
 // have a number for each part. None of these three waits for the device.
