@@ -111,6 +111,7 @@ std::vector<double> ReplicaEvidence::InCall::Weights(Basis basis) const {
   const at::Tensor here =
       device_counts.defined() ? device_counts.cpu() : at::Tensor();
   std::vector<double> weights;
+  weights.reserve(losses.size());
   for (const Loss& loss : losses) {
     weights.push_back(
         basis >= Basis::kSum || (basis == Basis::kMask && doubts_mask) ? 1

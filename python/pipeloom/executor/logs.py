@@ -25,7 +25,8 @@ def unlogged(function: object) -> Iterator[None]:
         elif isinstance(each, deque):
             undo.callback(_refill, each, each.copy())
         elif isinstance(each, tuple):
-            undo.callback(object.__setattr__, *each, getattr(*each))
+            owner, name = each
+            undo.callback(object.__setattr__, owner, name, getattr(owner, name))
         elif isinstance(each, set):
             undo.callback(each.intersection_update, each.copy())
         elif isinstance(each, dict):
