@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 
 #include <cstring>
-#include <string_view>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -166,8 +165,8 @@ absl::Status Forum::Unite(std::set<std::string>& lines) {
     if (sizes.high == 0) return Adjourn();
     bytes.resize(static_cast<size_t>(sizes.high));
     PIPELOOM_RETURN_IF_ERROR(Broadcast(bytes, sizes.high_rank));
-    for (const std::string_view line : absl::StrSplit(bytes, '\n'))
-      unheard.erase(*lines.emplace(line).first);
+    for (const auto line : absl::StrSplit(bytes, '\n'))
+      unheard.erase(*lines.emplace(line.data(), line.size()).first);
   }
 }
 
